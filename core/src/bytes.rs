@@ -1,0 +1,96 @@
+use std::{fmt, iter::Sum, ops};
+
+/// An amount of memory. Sums and differences saturate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Bytes(pub u64);
+
+impl Bytes {
+    /// No memory.
+    pub const ZERO: Self = Self(0);
+
+    /// `count` mebibytes.
+    pub const fn mib(count: u64) -> Self {
+        Self(count << 20)
+    }
+
+    /// `count` gibibytes.
+    pub const fn gib(count: u64) -> Self {
+        Self(count << 30)
+    }
+
+    /// The amount in mebibytes, rounded down.
+    pub const fn whole_mib(self) -> u64 {
+        self.0 >> 20
+    }
+}
+
+/// Exact, and a valid Kubernetes quantity: the largest unit that divides the amount.
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [(u64, &str); 7] = [
+            (1 << 40, "Ti"),
+            (1 << 30, "Gi"),
+            (1_000_000_000, "G"),
+            (1 << 20, "Mi"),
+            (1_000_000, "M"),
+            (1 << 10, "Ki"),
+            (1_000, "k"),
+        ];
+        let divides = |(size, _): &&(u64, &str)| self.0 != 0 && self.0.is_multiple_of(*size);
+        // 125Gi is also a whole number of thousands: the first match is the plainest.
+        match UNITS.iter().find(divides) {
+            Some((size, unit)) => write!(f, "{}{unit}", self.0 / size),
+            None => write!(f, "{}", self.0),
+        }
+    }
+}
+
+impl ops::Add for Bytes {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0))
+    }
+}
+
+impl ops::Sub for Bytes {
+    type Output = Self;
+    fn sub(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0))
+    }
+}
+
+impl ops::AddAssign for Bytes {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl ops::SubAssign for Bytes {
+    fn sub_assign(&mut self, other: Self) {
+        *self = *self - other;
+    }
+}
+
+impl Sum for Bytes {
+    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+        amounts.fold(Self::ZERO, ops::Add::add)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prints_the_plainest_exact_unit() {
+        for (bytes, text) in [
+            (Bytes::ZERO, "0"),
+            (Bytes::gib(125), "125Gi"),
+            (Bytes::mib(81_079), "81079Mi"),
+            (Bytes(4_000_000_000), "4G"),
+            (Bytes(1_000_001), "1000001"),
+        ] {
+            assert_eq!(bytes.to_string(), text);
+        }
+    }
+}
