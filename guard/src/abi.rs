@@ -1,0 +1,172 @@
+//! The kernel driver's numbers and layouts, as far as the guard needs them.
+//!
+//! Each names its counterpart in NVIDIA's open-gpu-kernel-modules. They hold for the releases in
+//! `tranche_node_agent::driver::KNOWN_RELEASES`.
+
+use core::mem::offset_of;
+
+use crate::memory::Plain;
+
+/// Declares a layout of plain numbers, and asserts its size and the offsets of its fields.
+macro_rules! layout {
+    ($(#[$doc:meta])* $name:ident = $size:literal { $($field:ident: $type:ty = $offset:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy)]
+        #[repr(C)]
+        pub struct $name { $(pub $field: $type,)* }
+        const _: () = assert!(size_of::<$name>() == $size $(&& offset_of!($name, $field) == $offset)*);
+        // SAFETY: every field is an integer or an array of them.
+        unsafe impl Plain for $name {}
+    };
+}
+
+/// The type byte of the driver's ioctls. Framebuffers share it, but not these numbers and sizes.
+pub const IOCTL_TYPE: u8 = b'F';
+
+/// Ioctl numbers: `NV_ESC_*` in `nv_escape.h` and `nv-ioctl-numbers.h`.
+pub mod escape {
+    pub const ALLOC_MEMORY: u32 = 0x27;
+    pub const FREE: u32 = 0x29;
+    pub const CONTROL: u32 = 0x2A;
+    pub const ALLOC: u32 = 0x2B;
+    pub const HEAP: u32 = 0x4A;
+    pub const TRANSFER: u32 = 211;
+}
+
+/// Object classes, from `class/cl*.h`.
+pub mod class {
+    pub const CLIENTS: [u32; 3] = [0x0, 0x1, 0x41];
+    pub const VIDEO_MEMORY: u32 = 0x40;
+    pub const DEVICE: u32 = 0x80;
+    pub const SUBDEVICE: u32 = 0x2080;
+    pub const CONTEXT_SHARE: u32 = 0x9067;
+    pub const ADDRESS_SPACE: u32 = 0x90F1;
+    pub const CHANNEL_GROUP: u32 = 0xA06C;
+}
+
+/// Control commands, from `ctrl0000gpu.h` and `ctrl2080fb.h`.
+pub mod command {
+    pub const ATTACHED_IDS: u32 = 0x201;
+    pub const ID_INFO: u32 = 0x205;
+    pub const UUID_FROM_ID: u32 = 0x275;
+    pub const FB_INFO: u32 = 0x2080_1301;
+    pub const FB_INFO_V2: u32 = 0x2080_1303;
+}
+
+/// `NV_OK`
+pub const OK: u32 = 0;
+/// `NV_ERR_NO_MEMORY`
+pub const NO_MEMORY: u32 = 0x51;
+
+layout! {
+    /// `nv_ioctl_xfer_t`: another ioctl, wrapped.
+    Transfer = 16 { number: u32 = 0, size: u32 = 4, argument: usize = 8, }
+}
+
+layout! {
+    /// `NVOS00_PARAMETERS`
+    Free = 16 { client: u32 = 0, parent: u32 = 4, handle: u32 = 8, status: u32 = 12, }
+}
+
+layout! {
+    /// What `NVOS21_PARAMETERS` and `NVOS64_PARAMETERS` have in common.
+    Alloc = 24 {
+        client: u32 = 0, parent: u32 = 4, handle: u32 = 8, class: u32 = 12, parameters: usize = 16,
+    }
+}
+
+impl Alloc {
+    /// The offset of the status, given the size of the whole argument.
+    pub fn status_offset(size: usize) -> Option<usize> {
+        match size {
+            32 => Some(28),
+            48 => Some(40),
+            _ => None,
+        }
+    }
+}
+
+/// The offset of `size` in `NV_MEMORY_ALLOCATION_PARAMS`.
+pub const MEMORY_SIZE_OFFSET: usize = 64;
+
+layout! {
+    /// `nv_ioctl_nvos02_parameters_with_fd`. `last_byte` is the size less one.
+    AllocMemory = 56 {
+        client: u32 = 0, parent: u32 = 4, handle: u32 = 8, class: u32 = 12, flags: u32 = 16,
+        address: u64 = 24, last_byte: u64 = 32, status: u32 = 40, padding: u32 = 44, fd: i32 = 48,
+    }
+}
+
+layout! {
+    /// `NVOS32_PARAMETERS`. What follows `flags` depends on the function.
+    Heap = 184 {
+        client: u32 = 0, parent: u32 = 4, function: u32 = 8, space: [u32; 2] = 12, status: u32 = 20,
+        total: u64 = 24, free: u64 = 32,
+        owner: u32 = 40, handle: u32 = 44, kind: u32 = 48, flags: u32 = 52, words: [u64; 16] = 56,
+    }
+}
+
+impl Heap {
+    pub const FREE: u32 = 3;
+    pub const INFO: u32 = 5;
+    const ALLOC_SIZE: u32 = 2;
+    const ALLOC_TILED: u32 = 6;
+    const ALLOC_RANGE: u32 = 14;
+
+    /// The size that an allocating function asks of video memory, or has been given.
+    pub fn video_bytes(&self) -> Option<u64> {
+        const VIRTUAL: u32 = 0x8_0000;
+        const LOCATION: u64 = 3 << 25;
+        let [at_56, at_64, _, at_80, at_88, ..] = self.words;
+        let (attributes, size) = match self.function {
+            Self::ALLOC_SIZE => (at_56, at_88),
+            Self::ALLOC_RANGE => (at_56, at_80),
+            // Height times pitch, until the driver writes the size back.
+            Self::ALLOC_TILED => (at_64, at_88.max((at_56 & 0xFFFF_FFFF) * (at_56 >> 32))),
+            _ => return None,
+        };
+        (self.flags & VIRTUAL == 0 && attributes & LOCATION == 0).then_some(size)
+    }
+}
+
+layout! {
+    /// `NVOS54_PARAMETERS`
+    Control = 32 {
+        client: u32 = 0, object: u32 = 4, command: u32 = 8, flags: u32 = 12,
+        parameters: usize = 16, size: u32 = 24, status: u32 = 28,
+    }
+}
+
+layout! {
+    /// `NV2080_CTRL_FB_GET_INFO_PARAMS`. In the second version the list follows the count.
+    FbInfoList = 16 { count: u32 = 0, list: usize = 8, }
+}
+
+layout! {
+    /// `NV2080_CTRL_FB_INFO`. Sizes are in KiB.
+    FbInfo = 8 { index: u32 = 0, value: u32 = 4, }
+}
+
+impl FbInfo {
+    /// `NV2080_CTRL_FB_INFO_MAX_LIST_SIZE`, at its largest.
+    pub const MAX_COUNT: u32 = 0x80;
+    /// RAM, total RAM, heap, mappable heap and usable RAM.
+    pub const TOTALS: [u32; 5] = [0x7, 0x8, 0x9, 0xA, 0x20];
+    pub const LARGEST_FREE: u32 = 0x12;
+    pub const FREE: u32 = 0x16;
+}
+
+layout! {
+    /// `NV0000_CTRL_GPU_GET_ATTACHED_IDS_PARAMS`. The list ends at `u32::MAX`.
+    AttachedIds = 128 { ids: [u32; 32] = 0, }
+}
+
+layout! {
+    /// `NV0000_CTRL_GPU_GET_ID_INFO_V2_PARAMS`
+    IdInfo = 32 { id: u32 = 0, flags: u32 = 4, device_instance: u32 = 8, rest: [u32; 5] = 12, }
+}
+
+layout! {
+    /// `NV0000_CTRL_GPU_GET_UUID_FROM_GPU_ID_PARAMS`. No flags means text.
+    UuidFromId = 268 { id: u32 = 0, flags: u32 = 4, text: [u8; 256] = 8, length: u32 = 264, }
+}

@@ -1,0 +1,163 @@
+//! What the guard does around each of the driver's ioctls.
+
+use core::mem::offset_of;
+
+use tranche_ledger::sys;
+
+use crate::{
+    abi::{self, Alloc, AllocMemory, Free, Heap, class, escape},
+    driver::{Client, Ioctl},
+    memory::Region,
+    objects::Key,
+    process::with_books,
+    sizes,
+};
+
+const MIB: u64 = 1 << 20;
+/// The driver rounds sizes up, as a rule to no more than this.
+const LARGE_PAGE: u64 = 2 * MIB;
+/// What the card loses to each CUDA context, and to each address space, beyond what ioctls show.
+const CONTEXT_OVERHEAD: u64 = 8 * MIB;
+const ADDRESS_SPACE_OVERHEAD: u64 = 2 * MIB;
+
+/// Makes the program's ioctl, within its limit.
+pub fn handle(call: Ioctl) -> sys::Result<usize> {
+    let guarded = call.decode().and_then(|(number, argument)| guard(call, number, argument));
+    guarded.unwrap_or_else(|| call.forward())
+}
+
+/// Makes the call, or leaves it to the caller. Not inlined, so that other ioctls need little stack.
+#[inline(never)]
+fn guard(call: Ioctl, number: u32, argument: Region) -> Option<sys::Result<usize>> {
+    match number {
+        escape::ALLOC => alloc(call, argument),
+        escape::ALLOC_MEMORY => alloc_memory(call, argument),
+        escape::HEAP => heap(call, argument),
+        escape::FREE => {
+            let Free { client, handle, .. } = argument.read(0)?;
+            Some(free(call, Key { client, handle }, argument, offset_of!(Free, status)))
+        }
+        escape::CONTROL => sizes::control(call, argument),
+        _ => None,
+    }
+}
+
+/// A call that makes an object. Every such argument starts with the client and the parent.
+struct Creation {
+    call: Ioctl,
+    argument: Region,
+    handle_offset: usize,
+    status_offset: usize,
+}
+
+fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
+    let request: Alloc = argument.read(0)?;
+    let status_offset = Alloc::status_offset(argument.len())?;
+    let creation =
+        Creation { call, argument, handle_offset: offset_of!(Alloc, handle), status_offset };
+    // SAFETY: the call names these parameters, and each class has at least as many as are read.
+    let parameters = |length| unsafe { Region::checked(request.parameters, length) };
+    match request.class {
+        class::VIDEO_MEMORY => {
+            let parameters = parameters(abi::MEMORY_SIZE_OFFSET + 8)?;
+            creation.charged(|| parameters.read(abi::MEMORY_SIZE_OFFSET))
+        }
+        class::CONTEXT_SHARE => creation.charged(|| Some(CONTEXT_OVERHEAD)),
+        class::ADDRESS_SPACE => creation.charged(|| Some(ADDRESS_SPACE_OVERHEAD)),
+        class::DEVICE => {
+            // With no parameters the driver takes the first device.
+            let instance = parameters(4).and_then(|parameters| parameters.read(0)).unwrap_or(0);
+            Some(creation.uncharged(|key| {
+                let card = Client { fd: call.fd, handle: key.client }.card(instance);
+                with_books(|books| books.add_device(key, card));
+            }))
+        }
+        class::SUBDEVICE | class::CHANNEL_GROUP => Some(
+            creation.uncharged(|key| with_books(|books| books.add_parent(key, request.parent))),
+        ),
+        other if class::CLIENTS.contains(&other) => {
+            Some(creation.uncharged(|Key { handle, .. }| {
+                // A new client cannot have the handle of one that is still alive.
+                with_books(|books| books.remove(Key { client: handle, handle }, u64::MAX));
+            }))
+        }
+        _ => None,
+    }
+}
+
+fn alloc_memory(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
+    let creation = Creation {
+        call,
+        argument,
+        handle_offset: offset_of!(AllocMemory, handle),
+        status_offset: offset_of!(AllocMemory, status),
+    };
+    creation.charged(|| {
+        let request: AllocMemory = argument.read(0)?;
+        (request.class == class::VIDEO_MEMORY).then(|| request.last_byte.saturating_add(1))
+    })
+}
+
+fn heap(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
+    let Heap { client, handle, function, .. } = argument.read(0)?;
+    let status_offset = offset_of!(Heap, status);
+    match function {
+        Heap::FREE => Some(free(call, Key { client, handle }, argument, status_offset)),
+        Heap::INFO => Some(sizes::heap_info(call, argument)),
+        _ => Creation { call, argument, handle_offset: offset_of!(Heap, handle), status_offset }
+            .charged(|| argument.read::<Heap>(0)?.video_bytes()),
+    }
+}
+
+fn free(call: Ioctl, key: Key, argument: Region, status_offset: usize) -> sys::Result<usize> {
+    // Another thread may be given the same handle before this one is back at the books.
+    let newest = with_books(|books| books.newest());
+    let result = call.forward();
+    if result.is_ok() && argument.read(status_offset) == Some(abi::OK) {
+        with_books(|books| books.remove(key, newest));
+    }
+    result
+}
+
+impl Creation {
+    /// Makes the call, and gives the new object if it succeeded.
+    fn forward(&self) -> (sys::Result<usize>, Option<Key>) {
+        let result = self.call.forward();
+        let made = result.is_ok() && self.argument.read(self.status_offset) == Some(abi::OK);
+        let handles = self.argument.read(0).zip(self.argument.read(self.handle_offset));
+        (result, handles.filter(|_| made).map(|(client, handle)| Key { client, handle }))
+    }
+
+    fn uncharged(self, record: impl FnOnce(Key)) -> sys::Result<usize> {
+        let (result, made) = self.forward();
+        made.map(record);
+        result
+    }
+
+    /// Charges for the object first, and settles up afterwards. `size` gives the video memory that
+    /// is asked for before the call, and that was granted after it.
+    fn charged(self, size: impl Fn() -> Option<u64>) -> Option<sys::Result<usize>> {
+        let parent = Key { client: self.argument.read(0)?, handle: self.argument.read(4)? };
+        let estimate = size()?.checked_next_multiple_of(LARGE_PAGE).unwrap_or(u64::MAX);
+        let Some(charge) = with_books(|books| books.reserve(parent, estimate)) else {
+            return Some(self.refuse());
+        };
+        let (result, made) = self.forward();
+        let Some(key) = made else {
+            with_books(|books| books.cancel(charge));
+            return Some(result);
+        };
+        let granted = size().unwrap_or(0);
+        if with_books(|books| books.settle(charge, key, parent.handle, granted)) {
+            return Some(result);
+        }
+        Client { fd: self.call.fd, handle: key.client }.free(parent.handle, key.handle);
+        Some(self.refuse())
+    }
+
+    /// Answers as the driver does when the card is full.
+    fn refuse(&self) -> sys::Result<usize> {
+        self.argument.write(self.status_offset, abi::NO_MEMORY);
+        Ok(0)
+    }
+}

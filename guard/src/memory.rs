@@ -1,0 +1,98 @@
+//! Reading and writing the arguments of the program's ioctls.
+
+use core::ptr;
+
+use tranche_ledger::sys::{Call, Errno, syscall};
+
+const PAGE: usize = 4096;
+
+/// A type for which any bits are a valid value.
+///
+/// # Safety
+///
+/// Implement it for nothing else.
+pub unsafe trait Plain: Copy {}
+
+// SAFETY: an integer.
+unsafe impl Plain for u32 {}
+// SAFETY: an integer.
+unsafe impl Plain for u64 {}
+
+/// Bytes that the program has handed to the driver, and that are known to be mapped.
+#[derive(Clone, Copy)]
+pub struct Region {
+    start: usize,
+    length: usize,
+}
+
+impl Region {
+    /// A region, unless part of it cannot be read. The driver then gives its own error.
+    ///
+    /// # Safety
+    ///
+    /// The program must have passed these bytes in the current ioctl, and the region must not
+    /// outlive that call.
+    pub unsafe fn checked(start: usize, length: usize) -> Option<Self> {
+        let last = start.checked_add(length.checked_sub(1)?)?;
+        (start / PAGE..=last / PAGE).all(is_mapped).then_some(Self { start, length })
+    }
+
+    /// A region that the driver has just filled in without complaint.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::checked`], and the driver must have done so.
+    pub unsafe fn answered(start: usize, length: usize) -> Self {
+        Self { start, length }
+    }
+
+    pub fn len(self) -> usize {
+        self.length
+    }
+
+    pub fn read<T: Plain>(self, offset: usize) -> Option<T> {
+        // SAFETY: the bytes are mapped, and any bits are a `T`.
+        self.at(offset).map(|place: *mut T| unsafe { place.read_unaligned() })
+    }
+
+    pub fn write<T: Plain>(self, offset: usize, value: T) {
+        if let Some(place) = self.at::<T>(offset) {
+            // SAFETY: the bytes are mapped, and the program expects the driver to write them.
+            unsafe { place.write_unaligned(value) };
+        }
+    }
+
+    fn at<T>(self, offset: usize) -> Option<*mut T> {
+        let fits = offset.checked_add(size_of::<T>())? <= self.length;
+        fits.then(|| ptr::with_exposed_provenance_mut(self.start + offset))
+    }
+}
+
+/// Has the kernel read from a page. It copies a signal mask in before it looks at the operation,
+/// so an invalid operation changes nothing and tells a bad address from a good one.
+fn is_mapped(page: usize) -> bool {
+    const NO_SUCH_OPERATION: usize = usize::MAX;
+    // SAFETY: the call always fails, and writes nothing.
+    let result = unsafe { syscall(Call::RtSigprocmask, [NO_SUCH_OPERATION, page * PAGE, 0, 8]) };
+    page != 0 && result != Err(Errno::EFAULT)
+}
+
+#[cfg(test)]
+mod tests {
+    use tranche_ledger::sys;
+
+    use super::*;
+
+    #[test]
+    fn only_mapped_bytes_are_touched() {
+        let start = sys::map(None, PAGE).unwrap().as_ptr().expose_provenance();
+        // SAFETY: the test owns the page, and the other addresses are never mapped.
+        let region = |start, length| unsafe { Region::checked(start, length) };
+        let page = region(start, PAGE).unwrap();
+        page.write(PAGE - 4, 7u32);
+        assert_eq!((page.read::<u32>(PAGE - 4), page.read::<u32>(PAGE - 3)), (Some(7), None));
+        for bad in [0, 8, PAGE, (1 << 47) - 4, usize::MAX - 3] {
+            assert!(region(bad, 8).is_none(), "{bad:#x}");
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The lock around this process's books, which survives `fork`.
+//!
+//! The lock holds the id of the process that took it. A child that finds its parent's id there was
+//! forked while another thread was at the books. That thread does not exist in the child, which
+//! takes the lock over and starts afresh.
+
+use core::{
+    cell::UnsafeCell,
+    sync::atomic::{
+        AtomicU32,
+        Ordering::{Acquire, Relaxed, Release},
+    },
+};
+
+use tranche_ledger::sys::{self, Call};
+
+use crate::books::Books;
+
+const FREE: u32 = 0;
+/// Set beside the holder's id when a thread may be asleep on the lock.
+const CONTENDED: u32 = 1 << 31;
+const FUTEX_WAIT_PRIVATE: usize = 128;
+const FUTEX_WAKE_PRIVATE: usize = 129;
+
+struct Shared {
+    lock: AtomicU32,
+    /// The process that the books belong to.
+    owner: AtomicU32,
+    books: UnsafeCell<Books>,
+}
+
+// SAFETY: the books are reached only under the lock, and are tied to no thread.
+unsafe impl Sync for Shared {}
+
+static SHARED: Shared = Shared {
+    lock: AtomicU32::new(FREE),
+    owner: AtomicU32::new(0),
+    books: UnsafeCell::new(Books::new()),
+};
+
+/// Runs `step` with the books to itself. It must not call the driver, which can take long.
+pub fn with_books<T>(step: impl FnOnce(&mut Books) -> T) -> T {
+    // SAFETY: the lock is held from `acquire` to `release`, and the reference ends in between.
+    let result = step(unsafe { &mut *acquire() });
+    release();
+    result
+}
+
+fn acquire() -> *mut Books {
+    let me = sys::process_id();
+    let mut mine = me;
+    let previous = loop {
+        let seen = SHARED.lock.load(Relaxed);
+        let held_here = seen & !CONTENDED == me;
+        let wanted = if held_here { seen | CONTENDED } else { mine };
+        if SHARED.lock.compare_exchange(seen, wanted, Acquire, Relaxed).is_ok() {
+            if !held_here {
+                break seen;
+            }
+            futex(FUTEX_WAIT_PRIVATE, wanted);
+            mine = wanted;
+        }
+    };
+    let books = SHARED.books.get();
+    let forked = ![0, me].contains(&SHARED.owner.swap(me, Relaxed));
+    if previous != FREE {
+        // SAFETY: the lock is held. The half-changed books are not read or dropped.
+        unsafe { books.write(Books::new()) };
+    } else if forked {
+        // SAFETY: the lock is held, and the books were whole at the fork.
+        unsafe { (*books).start_in_child() };
+    }
+    books
+}
+
+fn release() {
+    if SHARED.lock.swap(FREE, Release) & CONTENDED != 0 {
+        futex(FUTEX_WAKE_PRIVATE, 1);
+    }
+}
+
+fn futex(operation: usize, value: u32) {
+    // SAFETY: the word is static, and the kernel only reads it.
+    let _ = unsafe {
+        sys::syscall(
+            Call::Futex,
+            [SHARED.lock.as_ptr().expose_provenance(), operation, value as usize],
+        )
+    };
+}

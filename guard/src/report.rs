@@ -1,0 +1,78 @@
+//! The one line that the guard writes when it refuses memory.
+
+use core::fmt;
+
+use tranche_ledger::{
+    Error, LEDGER_FILE, LIMIT_FILE, MAX_POOLS,
+    layout::SLOTS,
+    limit::Uuid,
+    sys::{self, Fd},
+};
+
+use crate::text::Text;
+
+/// The least time between two lines of one process, in milliseconds. Frameworks probe for memory.
+const QUIET: u64 = 10_000;
+const MIB: u64 = 1 << 20;
+
+/// Why memory was refused.
+#[derive(Clone, Copy)]
+pub enum Refusal {
+    OverLimit { used: u64, limit: u64 },
+    ForeignCard { card: Uuid },
+    UnknownCard,
+    BadLimit { folder: &'static [u8] },
+    BadLedger { folder: &'static [u8], error: Error },
+    NoPool,
+    NestedTooDeep,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |folder| str::from_utf8(folder).unwrap_or("…");
+        match *self {
+            Self::OverLimit { used, limit } => {
+                write!(f, "{} MiB of the {} MiB limit are in use", used.div_ceil(MIB), limit / MIB)
+            }
+            Self::ForeignCard { card } => write!(f, "this process has no share of {card}"),
+            Self::UnknownCard => f.write_str("the driver did not say which card it is for"),
+            Self::BadLimit { folder } => {
+                write!(f, "{}/{LIMIT_FILE} is missing or damaged", name(folder))
+            }
+            Self::BadLedger { error: Error::Crowded, .. } => {
+                write!(f, "{SLOTS} other processes of this share have the GPU open")
+            }
+            Self::BadLedger { folder, error: Error::System(errno) } => {
+                write!(f, "{}/{LEDGER_FILE} cannot be used (errno {})", name(folder), errno.0)
+            }
+            Self::BadLedger { folder, .. } => {
+                write!(f, "{}/{LEDGER_FILE} is damaged", name(folder))
+            }
+            Self::NoPool => {
+                f.write_str("the guard is loaded without a limit; start with `tranche run`")
+            }
+            Self::NestedTooDeep => write!(f, "shares are nested more than {MAX_POOLS} deep"),
+        }
+    }
+}
+
+pub struct Reporter {
+    last_line: Option<u64>,
+}
+
+impl Reporter {
+    pub const fn new() -> Self {
+        Self { last_line: None }
+    }
+
+    pub fn refused(&mut self, bytes: u64, why: Refusal) {
+        let now = sys::milliseconds();
+        if self.last_line.is_none_or(|then| now.wrapping_sub(then) >= QUIET) {
+            self.last_line = Some(now);
+            let mib = bytes.div_ceil(MIB);
+            let line =
+                Text::<512>::of(format_args!("tranche: refused {mib} MiB of GPU memory: {why}\n"));
+            let _ = Fd(2).write(line.as_bytes());
+        }
+    }
+}

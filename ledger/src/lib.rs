@@ -1,0 +1,34 @@
+//! The two files of a pool, and the protocol by which processes share them.
+//!
+//! A pool is a folder with a read-only [`limit`] and a ledger (see [`layout`]) in which each
+//! process keeps an [`Account`]. This crate runs inside users' processes, as part of the guard:
+//! it links nothing, allocates nothing and cannot panic.
+
+#![cfg_attr(not(test), no_std)]
+#![cfg_attr(not(test), warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::panic))]
+
+mod account;
+pub mod layout;
+pub mod limit;
+pub mod sys;
+
+pub use account::{Account, Error};
+
+/// The limit's name in a pool's folder.
+pub const LIMIT_FILE: &str = "limit";
+/// The ledger's name in a pool's folder.
+pub const LEDGER_FILE: &str = "ledger";
+/// The guard's file name. Each folder from which `LD_PRELOAD` takes it is a pool.
+pub const GUARD_FILE: &str = "libtranche_guard.so";
+
+/// The folder under which a container gets Tranche's files. Its presence marks a pod.
+pub const POD_ROOT: &str = "/.tranche";
+/// Where a container finds its pool.
+pub const POD_POOL: &str = "/.tranche/pool";
+/// Where a container finds the guard.
+pub const POD_LIBRARIES: &str = "/.tranche/lib";
+
+/// The most cards in one pool.
+pub const MAX_CARDS: usize = 16;
+/// The most pools that one process can be in: shares within shares.
+pub const MAX_POOLS: usize = 8;

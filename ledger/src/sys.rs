@@ -1,0 +1,225 @@
+//! The few Linux x86-64 system calls that the ledger and the guard make, without a C library.
+
+use core::{arch::asm, ffi::CStr, ptr::NonNull};
+
+/// An error number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(pub i32);
+
+#[allow(missing_docs, reason = "the kernel's own names")]
+impl Errno {
+    pub const ENOENT: Self = Self(2);
+    pub const EINTR: Self = Self(4);
+    pub const EAGAIN: Self = Self(11);
+    pub const ENOMEM: Self = Self(12);
+    pub const EFAULT: Self = Self(14);
+    pub const ENFILE: Self = Self(23);
+    pub const EMFILE: Self = Self(24);
+}
+
+/// The result of a system call.
+pub type Result<T> = core::result::Result<T, Errno>;
+
+/// System call numbers.
+#[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the kernel's own names")]
+pub enum Call {
+    Write = 1,
+    Close = 3,
+    Fstat = 5,
+    Mmap = 9,
+    Munmap = 11,
+    RtSigprocmask = 14,
+    Ioctl = 16,
+    Pread = 17,
+    Access = 21,
+    Getpid = 39,
+    Fcntl = 72,
+    Futex = 202,
+    ClockGettime = 228,
+    Openat = 257,
+}
+
+/// Makes a system call. Arguments that are left out are zero.
+///
+/// # Safety
+///
+/// The arguments must be as that call requires, and its effect must not break Rust's rules.
+#[inline]
+pub unsafe fn syscall<const N: usize>(call: Call, arguments: [usize; N]) -> Result<usize> {
+    let argument = |i: usize| arguments.get(i).copied().unwrap_or(0);
+    let result: isize;
+    // SAFETY: this is the kernel's calling convention; the caller answers for the effect.
+    unsafe {
+        asm!(
+            "syscall",
+            inlateout("rax") call as isize => result,
+            in("rdi") argument(0), in("rsi") argument(1), in("rdx") argument(2),
+            in("r10") argument(3), in("r8") argument(4), in("r9") argument(5),
+            lateout("rcx") _, lateout("r11") _,
+            options(nostack),
+        );
+    }
+    match i32::try_from(result) {
+        Ok(error @ -4095..0) => Err(Errno(-error)),
+        _ => Ok(result.cast_unsigned()),
+    }
+}
+
+/// The address of `value`, for a call that fills it in.
+pub fn out<T: ?Sized>(value: &mut T) -> usize {
+    core::ptr::from_mut(value).cast::<u8>().expose_provenance()
+}
+
+/// A descriptor's number. Whoever opens one closes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fd(pub usize);
+
+/// What tells one file from another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FileId {
+    /// The file system's device number.
+    pub device: u64,
+    /// The inode's number.
+    pub inode: u64,
+}
+
+/// The commands of `fcntl` that concern record locks.
+#[derive(Clone, Copy)]
+pub enum Locking {
+    /// `F_SETLKW`: owned by the process. A forked child does not inherit it.
+    WaitAsProcess = 7,
+    /// `F_OFD_GETLK`
+    Test = 36,
+    /// `F_OFD_SETLK`: lasts as long as any copy or mapping of the descriptor.
+    TryAsDescription = 37,
+}
+
+/// The types of record lock.
+#[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the kernel's own names")]
+pub enum Lock {
+    Read = 0,
+    Write = 1,
+    Unlock = 2,
+}
+
+/// `struct flock`
+#[repr(C)]
+struct Flock {
+    kind: i16,
+    whence: i16,
+    start: u64,
+    length: u64,
+    pid: i32,
+}
+
+impl Fd {
+    /// Opens a file until `exec`, without waiting on a pipe that stands in its place.
+    pub fn open(path: &CStr, writable: bool) -> Result<Self> {
+        const AT_FDCWD: usize = (-100isize).cast_unsigned();
+        const O_RDWR: usize = 2;
+        const O_NONBLOCK_CLOEXEC: usize = 0o4000 | 0o2_000_000;
+        let flags = O_NONBLOCK_CLOEXEC | if writable { O_RDWR } else { 0 };
+        // SAFETY: the path ends in NUL and is only read.
+        unsafe { syscall(Call::Openat, [AT_FDCWD, path.as_ptr().expose_provenance(), flags]) }
+            .map(Self)
+    }
+
+    /// Moves a descriptor off the numbers of standard streams that the program has closed, where
+    /// its output would end up in our file.
+    pub fn above_standard_streams(self) -> Result<Self> {
+        const F_DUPFD_CLOEXEC: usize = 1030;
+        if self.0 > 2 {
+            return Ok(self);
+        }
+        // SAFETY: no memory is involved.
+        let copy = unsafe { syscall(Call::Fcntl, [self.0, F_DUPFD_CLOEXEC, 3]) };
+        self.close();
+        copy.map(Self)
+    }
+
+    /// Closes a descriptor that the caller opened.
+    pub fn close(self) {
+        // SAFETY: no memory is involved.
+        let _ = unsafe { syscall(Call::Close, [self.0]) };
+    }
+
+    /// Reads from the start of the file, and returns what was read.
+    pub fn read_start(self, buffer: &mut [u8]) -> Result<&[u8]> {
+        // SAFETY: the kernel writes at most `buffer.len()` bytes.
+        let length = unsafe { syscall(Call::Pread, [self.0, out(buffer), buffer.len(), 0]) }?;
+        Ok(buffer.get(..length).unwrap_or_default())
+    }
+
+    /// Writes as much of `bytes` as one call will.
+    pub fn write(self, bytes: &[u8]) -> Result<usize> {
+        // SAFETY: the kernel reads at most `bytes.len()` bytes.
+        unsafe { syscall(Call::Write, [self.0, bytes.as_ptr().expose_provenance(), bytes.len()]) }
+    }
+
+    /// The file's identity and size.
+    pub fn stat(self) -> Result<(FileId, u64)> {
+        let mut stat = [0u64; 18];
+        // SAFETY: `struct stat` is 18 words.
+        unsafe { syscall(Call::Fstat, [self.0, out(&mut stat)]) }?;
+        let [device, inode, _, _, _, _, size, ..] = stat;
+        Ok((FileId { device, inode }, size))
+    }
+
+    /// Locks or unlocks one byte. For [`Locking::Test`], tells whether another owner is in the way.
+    pub fn lock(self, how: Locking, kind: Lock, byte: u64) -> Result<bool> {
+        let mut lock = Flock { kind: kind as i16, whence: 0, start: byte, length: 1, pid: 0 };
+        loop {
+            // SAFETY: each of these commands takes a `struct flock`.
+            match unsafe { syscall(Call::Fcntl, [self.0, how as usize, out(&mut lock)]) } {
+                Err(Errno::EINTR) => {}
+                result => return result.map(|_| lock.kind != Lock::Unlock as i16),
+            }
+        }
+    }
+}
+
+/// Maps `length` writable bytes: of a file, shared, or else private zeroes.
+pub fn map(file: Option<Fd>, length: usize) -> Result<NonNull<u8>> {
+    const READ_WRITE: usize = 3;
+    const SHARED: usize = 1;
+    const PRIVATE_ANONYMOUS: usize = 0x22;
+    let (flags, fd) = file.map_or((PRIVATE_ANONYMOUS, usize::MAX), |fd| (SHARED, fd.0));
+    // SAFETY: the kernel chooses an unused address, so no memory in use changes.
+    let address = unsafe { syscall(Call::Mmap, [0, length, READ_WRITE, flags, fd, 0]) }?;
+    NonNull::new(core::ptr::with_exposed_provenance_mut(address)).ok_or(Errno::ENOMEM)
+}
+
+/// Undoes [`map`].
+///
+/// # Safety
+///
+/// Nothing may use the mapping afterwards.
+pub unsafe fn unmap(start: NonNull<u8>, length: usize) {
+    // SAFETY: the caller's promise.
+    let _ = unsafe { syscall(Call::Munmap, [start.addr().get(), length]) };
+}
+
+/// Whether a path is known not to exist.
+pub fn is_absent(path: &CStr) -> bool {
+    // SAFETY: the path ends in NUL and is only read.
+    unsafe { syscall(Call::Access, [path.as_ptr().expose_provenance(), 0]) == Err(Errno::ENOENT) }
+}
+
+/// This process's id.
+pub fn process_id() -> u32 {
+    // SAFETY: the call has no arguments and no effect.
+    let id = unsafe { syscall(Call::Getpid, []) };
+    id.ok().and_then(|id| id.try_into().ok()).unwrap_or(1)
+}
+
+/// Milliseconds on the monotonic clock.
+pub fn milliseconds() -> u64 {
+    const CLOCK_MONOTONIC: usize = 1;
+    let mut time = [0u64; 2];
+    // SAFETY: `struct timespec` is two words.
+    let _ = unsafe { syscall(Call::ClockGettime, [CLOCK_MONOTONIC, out(&mut time)]) };
+    let [seconds, nanoseconds] = time;
+    seconds.wrapping_mul(1000).wrapping_add(nanoseconds / 1_000_000)
+}
