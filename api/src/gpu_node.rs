@@ -1,0 +1,105 @@
+#![allow(clippy::duplicated_attributes, reason = "columns repeat their types")]
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tranche_core::Bytes;
+
+/// Empty: a `GpuNode` only reports.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[kube(
+    group = "tranche.dev",
+    version = "v1alpha1",
+    kind = "GpuNode",
+    status = "GpuNodeStatus",
+    category = "tranche",
+    doc = "The cards of the node with the same name, as its agent finds them.",
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Ready\")].status"
+    ),
+    printcolumn(
+        name = "Reason",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
+    ),
+    printcolumn(name = "Cards", type_ = "string", json_path = ".status.summary"),
+    printcolumn(name = "Driver", type_ = "string", json_path = ".status.driverVersion"),
+    printcolumn(
+        name = "Injection",
+        type_ = "string",
+        json_path = ".status.injection",
+        priority = 1
+    ),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+pub struct GpuNodeSpec {}
+
+/// What the node's agent has found.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuNodeStatus {
+    /// The version of the NVIDIA driver.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub driver_version: Option<String>,
+    /// How cards and driver reach a container: `mounts`, `toolkit` or `cdi`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub injection: Option<String>,
+    /// The cards that are shared.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cards: Vec<Card>,
+    /// The cards' capacities, in one line for people to read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub summary: Option<String>,
+    /// `Ready` says whether pods can be placed here, and if not, why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}
+
+/// One physical card.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Card {
+    /// As `nvidia-smi -L` shows it.
+    pub uuid: String,
+    /// The product's name.
+    pub model: String,
+    /// The whole card.
+    #[schemars(schema_with = "byte_count")]
+    pub total_bytes: u64,
+    /// What pods can book: the whole, less what the driver and the administrator reserve.
+    /// Fractions are of this.
+    #[schemars(schema_with = "byte_count")]
+    pub capacity_bytes: u64,
+}
+
+/// Kubernetes knows no unsigned format.
+fn byte_count(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "integer", "format": "int64", "minimum": 0})
+}
+
+impl Card {
+    /// What pods can book.
+    pub fn capacity(&self) -> Bytes {
+        Bytes(self.capacity_bytes)
+    }
+}
+
+impl GpuNode {
+    /// The type of the condition that says whether pods can be placed on the node.
+    pub const READY: &str = "Ready";
+
+    /// The cards that are shared.
+    pub fn cards(&self) -> &[Card] {
+        self.status.as_ref().map_or(&[], |status| &status.cards)
+    }
+
+    /// Whether pods can be placed on the node.
+    pub fn is_ready(&self) -> bool {
+        let mut conditions = self.status.iter().flat_map(|status| &status.conditions);
+        conditions.any(|condition| condition.type_ == Self::READY && condition.status == "True")
+    }
+}

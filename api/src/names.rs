@@ -1,0 +1,36 @@
+//! The names of annotations and resources. Users write them, so they never change.
+
+/// The pod's pool: its size.
+pub const GPU_MEMORY: &str = "tranche.dev/gpu-memory";
+/// The containers that share the pod's pool, separated by commas.
+pub const CONTAINERS: &str = "tranche.dev/containers";
+/// Followed by a container's name: the size of a pool of its own.
+pub const CONTAINER_GPU_MEMORY: &str = "gpu-memory.tranche.dev/";
+
+/// Written by the operator alone, as it binds a pod: see [`crate::placement`].
+pub const PLACEMENT: &str = "tranche.dev/placement";
+/// Changed by the operator to have the scheduler look at a pod again.
+pub const TOUCHED: &str = "tranche.dev/touched";
+
+/// The extended resource, in units of 256 MiB.
+pub const SLICES: &str = "tranche.dev/slices";
+/// The scheduler that places pods with a share.
+pub const SCHEDULER: &str = "tranche";
+/// The variable by which the NVIDIA container toolkit gives a container its cards.
+pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+/// The value of [`VISIBLE_DEVICES`] that has the toolkit leave a container alone.
+pub const NO_DEVICES: &str = "void";
+/// The file through which every process of a container loads the guard.
+pub const PRELOAD_FILE: &str = "/etc/ld.so.preload";
+
+/// Whether a key is Tranche's, or looks like an attempt at one of its keys.
+///
+/// The chart's `tranche.isOurKey` says the same in CEL.
+pub fn is_ours(key: &str) -> bool {
+    let key = key.to_ascii_lowercase();
+    let domain = key.split('/').next().unwrap_or_default();
+    domain == "tranche.dev"
+        || domain.ends_with(".tranche.dev")
+        || key.starts_with("gpu-memory.tranche")
+        || (key.starts_with("tranche") && key.contains("gpu-mem"))
+}

@@ -1,0 +1,103 @@
+//! The annotation in which the operator tells the node which cards a pod gets, and how much.
+//!
+//! It is the only record of a booking. Pods keep it across upgrades.
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+
+use crate::names::PLACEMENT;
+
+const VERSION: u32 = 1;
+
+/// Where a pod's pools are.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Placement {
+    version: u32,
+    /// Each container is in at most one.
+    pub pools: Vec<PlacedPool>,
+}
+
+/// One budget, and the containers that draw on it.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct PlacedPool {
+    /// Their names.
+    pub containers: Vec<String>,
+    /// The pool's part of each of its cards.
+    pub cards: Vec<Grant>,
+}
+
+/// A part of one card, in bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Grant {
+    /// The card.
+    pub uuid: String,
+    /// What the guard enforces.
+    pub limit: u64,
+    /// What is kept from other pods. Never less than the limit.
+    pub booked: u64,
+}
+
+/// Why a pod has no usable placement.
+#[derive(Debug, thiserror::Error)]
+pub enum PlacementError {
+    /// The operator did not bind it.
+    #[error("the pod was not placed by Tranche's scheduler, so it has no card; create it again")]
+    Missing,
+    /// It is not one of ours.
+    #[error("the pod's {PLACEMENT} annotation cannot be read: {0}")]
+    Damaged(#[from] serde_json::Error),
+    /// A later release wrote it.
+    #[error("the pod's placement has version {0}, which needs a later release of Tranche")]
+    Newer(u32),
+}
+
+impl Placement {
+    /// A placement of the current version.
+    pub fn new(pools: Vec<PlacedPool>) -> Self {
+        Self { version: VERSION, pools }
+    }
+
+    /// Reads a pod's annotation.
+    pub fn of(pod: &Pod) -> Result<Self, PlacementError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let text = pod.annotations().get(PLACEMENT).ok_or(PlacementError::Missing)?;
+        match serde_json::from_str::<Versioned>(text)?.version {
+            VERSION => Ok(serde_json::from_str(text)?),
+            other => Err(PlacementError::Newer(other)),
+        }
+    }
+
+    /// The annotation's value.
+    pub fn to_annotation(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Placement, PlacementError> {
+        let mut pod = Pod::default();
+        pod.annotations_mut().insert(PLACEMENT.into(), text.into());
+        Placement::of(&pod)
+    }
+
+    #[test]
+    fn version_1_is_read() {
+        let text = r#"{"version":1,"pools":[{"containers":["a"],"cards":[{"uuid":"GPU-1","limit":4,"booked":5}]}]}"#;
+        let cards = vec![Grant { uuid: "GPU-1".into(), limit: 4, booked: 5 }];
+        let placement = Placement::new(vec![PlacedPool { containers: vec!["a".into()], cards }]);
+        assert_eq!(read(text).unwrap(), placement);
+        assert_eq!(read(&placement.to_annotation()).unwrap(), placement);
+    }
+
+    #[test]
+    fn another_version_is_not_guessed_at() {
+        assert!(matches!(read(r#"{"version":2,"pools":7}"#), Err(PlacementError::Newer(2))));
+    }
+}

@@ -1,0 +1,103 @@
+//! What pods ask for, from the annotations and resources that users write.
+
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::{Value, json};
+use tranche_api::{containers, request::Request};
+
+fn pod(annotations: Value) -> Pod {
+    let pod = json!({
+        "metadata": {"annotations": annotations},
+        "spec": {
+            "initContainers": [{"name": "fetch"}, {"name": "log", "restartPolicy": "Always"}],
+            "containers": [{"name": "istio-proxy"}, {"name": "app"}, {"name": "aux"}],
+        },
+    });
+    serde_json::from_value(pod).unwrap()
+}
+
+/// Each pool as `containers share first..=last`, or the problems.
+fn read(pod: &Pod) -> Result<Vec<String>, String> {
+    let request =
+        Request::read(&pod.metadata, pod.spec.as_ref().unwrap()).map_err(|e| e.to_string())?;
+    let pools = request.pools.iter();
+    Ok(pools
+        .map(|p| format!("{} {} {:?}", p.containers.join(","), p.need.share, p.need.stages))
+        .collect())
+}
+
+#[test]
+fn the_share_goes_to_the_application() {
+    assert_eq!(read(&pod(json!({"tranche.dev/gpu-memory": "4Gi"}))).unwrap(), ["app 4Gi 2..=2"]);
+    let chosen =
+        json!({"tranche.dev/gpu-memory": "0.25", "kubectl.kubernetes.io/default-container": "aux"});
+    assert_eq!(read(&pod(chosen)).unwrap(), ["aux 25% 2..=2"]);
+}
+
+#[test]
+fn lists_are_read_however_they_are_spaced() {
+    for list in ["fetch,app", " app , fetch,", "app fetch", "fetch\r\napp\n", "app,app;fetch"] {
+        let annotations = json!({"tranche.dev/gpu-memory": "4Gi", "tranche.dev/containers": list});
+        assert_eq!(read(&pod(annotations)).unwrap(), ["app,fetch 4Gi 0..=2"]);
+    }
+}
+
+#[test]
+fn a_container_can_have_a_pool_of_its_own() {
+    let annotations = json!({
+        "tranche.dev/gpu-memory": "4Gi",
+        "gpu-memory.tranche.dev/app": "1Gi",
+        "gpu-memory.tranche.dev/fetch": "2Gi",
+        "gpu-memory.tranche.dev/log": "3Gi",
+    });
+    let expected = ["app 1Gi 2..=2", "fetch 2Gi 0..=0", "log 3Gi 1..=2", "aux 4Gi 2..=2"];
+    assert_eq!(read(&pod(annotations)).unwrap(), expected);
+}
+
+#[test]
+fn slices_ask_for_a_pool_where_no_annotation_does() {
+    let mut pod = pod(json!({"tranche.dev/gpu-memory": "4Gi"}));
+    let spec = pod.spec.as_mut().unwrap();
+    for (container, slices) in spec.containers[1..].iter_mut().zip(["2", "1k"]) {
+        container.resources =
+            serde_json::from_value(json!({"limits": {"tranche.dev/slices": slices}})).unwrap();
+    }
+    assert_eq!(containers::pod_slices(spec), 1002);
+    assert_eq!(read(&pod).unwrap(), ["app 4Gi 2..=2", "aux 250Gi 2..=2"]);
+}
+
+#[test]
+fn other_peoples_keys_are_left_alone() {
+    let annotations = json!({"tranche.example.com/owner": "x", "mytranche.dev/gpu": "y"});
+    assert_eq!(read(&pod(annotations)).unwrap(), [""; 0]);
+}
+
+#[test]
+fn mistakes_are_refused_with_what_to_write() {
+    let size = "tranche.dev/gpu-memory";
+    let list = "tranche.dev/containers";
+    for (annotations, expected) in [
+        (json!({"tranche.dev/gpu-memroy": "4Gi"}), "; write tranche.dev/gpu-memory"),
+        (json!({"Tranche.dev/GPU_Memory": "4Gi"}), "; write tranche.dev/gpu-memory"),
+        (json!({"tranche.io/gpu-memory": "4Gi"}), "; write tranche.dev/gpu-memory"),
+        (json!({"gpumemory.tranche.dev/app": "4Gi"}), "; write gpu-memory.tranche.dev/app"),
+        (
+            json!({"gpu-memory.tranche.dev/ap": "4Gi"}),
+            "no container \"ap\"; write one of: fetch, log",
+        ),
+        (json!({size: "4Gi", list: "app,nope"}), "no container \"nope\""),
+        (json!({size: "4Gi", list: " "}), "is empty"),
+        (json!({list: "app"}), "add tranche.dev/gpu-memory"),
+        (json!({size: "300Mi", list: "app,aux"}), "write 512Mi or more"),
+        (json!({size: "4Gi", list: "app", "gpu-memory.tranche.dev/app": "1Gi"}), "remove one"),
+    ] {
+        let message = read(&pod(annotations)).unwrap_err();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn all_mistakes_are_reported_together() {
+    let annotations =
+        json!({"tranche.dev/gpu-memory": "4096", "gpu-memory.tranche.dev/aux": "150%"});
+    assert_eq!(read(&pod(annotations)).unwrap_err().lines().count(), 2);
+}

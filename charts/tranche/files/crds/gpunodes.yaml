@@ -1,0 +1,134 @@
+# Generated from api/ by `make crds`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpunodes.tranche.dev
+spec:
+  group: tranche.dev
+  names:
+    categories:
+    - tranche
+    kind: GpuNode
+    plural: gpunodes
+    singular: gpunode
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.summary
+      name: Cards
+      type: string
+    - jsonPath: .status.driverVersion
+      name: Driver
+      type: string
+    - jsonPath: .status.injection
+      name: Injection
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: The cards of the node with the same name, as its agent finds them.
+        properties:
+          spec:
+            description: 'Empty: a `GpuNode` only reports.'
+            type: object
+          status:
+            description: What the node's agent has found.
+            nullable: true
+            properties:
+              cards:
+                description: The cards that are shared.
+                items:
+                  description: One physical card.
+                  properties:
+                    capacityBytes:
+                      description: |-
+                        What pods can book: the whole, less what the driver and the administrator reserve.
+                        Fractions are of this.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    model:
+                      description: The product's name.
+                      type: string
+                    totalBytes:
+                      description: The whole card.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    uuid:
+                      description: As `nvidia-smi -L` shows it.
+                      type: string
+                  required:
+                  - capacityBytes
+                  - model
+                  - totalBytes
+                  - uuid
+                  type: object
+                type: array
+              conditions:
+                description: '`Ready` says whether pods can be placed here, and if not, why.'
+                items:
+                  description: Condition contains details for one aspect of the current state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              driverVersion:
+                description: The version of the NVIDIA driver.
+                nullable: true
+                type: string
+              injection:
+                description: 'How cards and driver reach a container: `mounts`, `toolkit` or `cdi`.'
+                nullable: true
+                type: string
+              summary:
+                description: The cards' capacities, in one line for people to read.
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: GpuNode
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

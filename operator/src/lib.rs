@@ -1,0 +1,66 @@
+//! The operator: admits pods that ask for GPU memory, places them, and keeps the quotas.
+//!
+//! Every replica serves the [`webhook`]. The one whose `kube-scheduler` holds the Lease is also the
+//! [`placer`], which keeps the books and answers that scheduler as its extender.
+
+#![forbid(unsafe_code)]
+
+mod follow;
+mod placer;
+mod webhook;
+
+use std::{net::SocketAddr, time::Duration};
+
+use anyhow::{Context, Result};
+use axum::{Router, http::StatusCode, routing::get};
+use k8s_openapi::api::core::v1::Toleration;
+use kube::Client;
+use tokio::{net::TcpListener, sync::watch};
+
+/// The options of `tranche operator`.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Options {
+    /// Name of the webhook's Service, Secret and configurations, and of the scheduler's Lease
+    #[arg(long, default_value = "tranche")]
+    name: String,
+    /// This pod's host name, by which its scheduler signs the Lease
+    #[arg(long, env = "HOSTNAME")]
+    identity: String,
+    /// Where the webhook listens
+    #[arg(long, default_value = "0.0.0.0:10250")]
+    webhook_address: SocketAddr,
+    /// Where the scheduler's extender listens; it has no authentication, so keep it on loopback
+    #[arg(long, default_value = "127.0.0.1:8888")]
+    extender_address: SocketAddr,
+    /// Where /livez and /readyz are served
+    #[arg(long, default_value = "0.0.0.0:8080")]
+    health_address: SocketAddr,
+    /// How long each of the webhook's certificates lasts
+    #[arg(long, default_value = "90days", value_parser = webhook::parse_lifetime)]
+    certificate_lifetime: Duration,
+    /// A toleration, as JSON, to give every pod with a share; may be repeated
+    #[arg(long = "pod-toleration", value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Toleration>(text))]
+    pod_tolerations: Vec<Toleration>,
+}
+
+/// Runs until `stop`, or until a part cannot go on.
+pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
+    let client = Client::try_default().await.context("cannot reach Kubernetes")?;
+    let (set_ready, ready) = watch::channel(false);
+    let readiness = move || async move {
+        if *ready.borrow() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+    };
+    let health = Router::new().route("/livez", get(async || ())).route("/readyz", get(readiness));
+    tokio::select! {
+        result = serve(options.health_address, health) => result,
+        result = webhook::run(client.clone(), &options, set_ready) => result,
+        result = placer::run(client, &options) => result,
+        () = stop => Ok(()),
+    }
+}
+
+async fn serve(address: SocketAddr, routes: Router) -> Result<()> {
+    let listener =
+        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    Ok(axum::serve(listener, routes).await?)
+}

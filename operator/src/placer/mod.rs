@@ -1,0 +1,69 @@
+//! Placement: the books, and the extender through which a stock `kube-scheduler` consults them.
+//!
+//! The books exist only in the leader's memory, and are rebuilt from pods by each new leader.
+
+mod bind;
+mod books;
+mod extender;
+mod fleet;
+mod quotas;
+mod term;
+mod waiting;
+
+use std::{future::pending, sync::Arc};
+
+use anyhow::Result;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::{Api, Client, runtime::watcher};
+use tokio::sync::watch;
+
+use self::term::Term;
+use crate::{
+    Options,
+    follow::{Change, follow},
+};
+
+/// The term in office, once its books are whole.
+type Office = watch::Receiver<Option<Arc<Term>>>;
+
+pub async fn run(client: Client, options: &Options) -> Result<()> {
+    // A scheduler signs with its host name and an id that is new each time it starts.
+    let ours = format!("{}_", options.identity);
+    let (set_holder, mut holder) = watch::channel(None);
+    let config = watcher::Config::default().fields(&format!("metadata.name={}", options.name));
+    let lease = follow(Api::<Lease>::default_namespaced(client.clone()), config, |change| {
+        let now = match change {
+            Change::Present(lease) => {
+                term::tenure(&lease).filter(|(holder, _)| holder.starts_with(&ours))
+            }
+            Change::Gone(_) => None,
+            Change::Listed { .. } => return,
+        };
+        set_holder.send_if_modified(|before| std::mem::replace(before, now.clone()) != now);
+    });
+
+    let (set_office, office) = watch::channel(None);
+    let lead = async {
+        loop {
+            let tenure = holder.borrow_and_update().clone();
+            let serve = async {
+                match tenure {
+                    Some(tenure) => {
+                        Term::new(client.clone(), &options.name, tenure).serve(&set_office).await
+                    }
+                    None => pending().await,
+                }
+            };
+            tokio::select! {
+                () = serve => {}
+                changed = holder.changed() => changed?,
+            }
+            set_office.send_replace(None);
+        }
+    };
+    tokio::select! {
+        result = crate::serve(options.extender_address, extender::routes(office)) => result,
+        result = lead => result,
+        () = lease => Ok(()),
+    }
+}

@@ -1,0 +1,175 @@
+//! The webhook's certificates, which the replicas issue and renew among themselves.
+//!
+//! A Secret holds every certificate that has not expired, and the API server is told to trust all
+//! of them. A new one is added when the last is half spent, and served only once every API server
+//! has had time to hear of it. Each step can be repeated by any replica.
+
+use std::{convert::Infallible, fmt::Debug, time::Duration};
+
+use anyhow::{Context, Result};
+use axum_server::tls_rustls::RustlsConfig;
+use k8s_openapi::{
+    ByteString,
+    api::{
+        admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
+        core::v1::Secret,
+    },
+};
+use kube::{
+    Api, Client, Resource,
+    api::{Patch, PatchParams, PostParams},
+};
+use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::json;
+use time::OffsetDateTime;
+
+/// The Secret's key. Its name carries the version of its format.
+const KEY: &str = "certificates.v1.json";
+const SHORTEST_LIFETIME: Duration = Duration::from_secs(20);
+const LONGEST_LIFETIME: Duration = Duration::from_hours(24 * 3650);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// How far behind ours an API server's clock may be, in seconds.
+const CLOCK_SKEW: i64 = 3600;
+
+/// Reads `--certificate-lifetime`.
+pub fn parse_lifetime(text: &str) -> Result<Duration, String> {
+    let lifetime = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let sensible = (SHORTEST_LIFETIME..=LONGEST_LIFETIME).contains(&lifetime);
+    sensible.then_some(lifetime).ok_or_else(|| "write a time from 20s to 3650days".into())
+}
+
+/// A self-signed certificate. Times are Unix seconds.
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+struct Issued {
+    issued: i64,
+    expires: i64,
+    certificate: String,
+    key: String,
+}
+
+impl Issued {
+    fn new(host: &str, now: i64, lifetime: i64) -> Result<Self> {
+        let mut params = CertificateParams::new([host.to_owned()])?;
+        params.distinguished_name.push(DnType::CommonName, format!("tranche-webhook-{now}"));
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.not_before = OffsetDateTime::from_unix_timestamp(now - CLOCK_SKEW)?;
+        params.not_after = OffsetDateTime::from_unix_timestamp(now + lifetime)?;
+        let key = KeyPair::generate()?;
+        let certificate = params.self_signed(&key)?.pem();
+        Ok(Self { issued: now, expires: now + lifetime, certificate, key: key.serialize_pem() })
+    }
+
+    /// Whether a fraction `1 / divisor` of its life has passed. A shorter setting shortens it.
+    fn has_spent(&self, divisor: i64, now: i64, lifetime: i64) -> bool {
+        now - self.issued >= (self.expires - self.issued).min(lifetime) / divisor
+    }
+}
+
+pub struct Keeper {
+    client: Client,
+    name: String,
+    lifetime: Duration,
+    serving: Option<Issued>,
+}
+
+impl Keeper {
+    pub fn new(client: Client, name: &str, lifetime: Duration) -> Self {
+        Self { client, name: name.into(), lifetime, serving: None }
+    }
+
+    /// Waits until there is a certificate that the API server trusts.
+    pub async fn first(&mut self) -> RustlsConfig {
+        loop {
+            if let Some(tls) = self.next().await {
+                return tls;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// Keeps `tls` current, and puts the trust back if the configurations lose it.
+    pub async fn renew(mut self, tls: RustlsConfig) -> Infallible {
+        loop {
+            tokio::time::sleep(LONGEST_PAUSE.min(self.lifetime / 20)).await;
+            if let Some(newer) = self.next().await {
+                tls.reload_from_config(newer.get_inner());
+            }
+        }
+    }
+
+    /// The certificate to serve, if it is not the one being served.
+    async fn next(&mut self) -> Option<RustlsConfig> {
+        let step = async {
+            let due = self.due().await?;
+            if self.serving.as_ref() == Some(&due) {
+                return Ok(None);
+            }
+            let tls =
+                RustlsConfig::from_pem(due.certificate.clone().into(), due.key.clone().into())
+                    .await?;
+            tracing::info!(expires = due.expires, "serving a new certificate");
+            self.serving = Some(due);
+            anyhow::Ok(Some(tls))
+        };
+        step.await.unwrap_or_else(|error| {
+            tracing::warn!(
+                error = format!("{error:#}"),
+                "cannot look after the webhook's certificate"
+            );
+            None
+        })
+    }
+
+    async fn due(&self) -> Result<Issued> {
+        let now = OffsetDateTime::now_utc().unix_timestamp();
+        let lifetime = i64::try_from(self.lifetime.as_secs())?;
+        let all = self.stored(now, lifetime).await?;
+        let bundle = ByteString(all.iter().flat_map(|issued| issued.certificate.bytes()).collect());
+        self.publish::<MutatingWebhookConfiguration>(&bundle).await?;
+        self.publish::<ValidatingWebhookConfiguration>(&bundle).await?;
+        let settled = all.iter().rfind(|issued| issued.has_spent(4, now, lifetime));
+        settled.or(all.first()).cloned().context("no certificate")
+    }
+
+    /// The live certificates, oldest first.
+    async fn stored(&self, now: i64, lifetime: i64) -> Result<Vec<Issued>> {
+        let secrets = Api::<Secret>::default_namespaced(self.client.clone());
+        let mut secret = secrets.get(&self.name).await.context("reading the Secret")?;
+        let data = secret.data.get_or_insert_default();
+        let stored =
+            data.get(KEY).and_then(|bytes| serde_json::from_slice::<Vec<Issued>>(&bytes.0).ok());
+        let mut all = stored.unwrap_or_default();
+        all.retain(|issued| issued.expires > now);
+        if all.last().is_none_or(|newest| newest.has_spent(2, now, lifetime)) {
+            let host = format!("{}.{}.svc", self.name, self.client.default_namespace());
+            all.push(Issued::new(&host, now, lifetime)?);
+            data.insert(KEY.into(), ByteString(serde_json::to_vec(&all)?));
+            // If another replica got there first this fails, and the next round takes its work.
+            secrets
+                .replace(&self.name, &PostParams::default(), &secret)
+                .await
+                .context("writing the Secret")?;
+        }
+        Ok(all)
+    }
+
+    async fn publish<K>(&self, bundle: &ByteString) -> Result<()>
+    where
+        K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
+    {
+        let api = Api::<K>::all(self.client.clone());
+        let current = json!(api.get(&self.name).await?);
+        let webhooks = current["webhooks"].as_array().into_iter().flatten();
+        let stale: Vec<_> = webhooks
+            .filter(|webhook| webhook["clientConfig"]["caBundle"] != json!(bundle))
+            .map(|webhook| json!({"name": webhook["name"], "clientConfig": {"caBundle": bundle}}))
+            .collect();
+        if !stale.is_empty() {
+            let version = &current["metadata"]["resourceVersion"];
+            let patch = json!({"metadata": {"resourceVersion": version}, "webhooks": stale});
+            api.patch(&self.name, &PatchParams::default(), &Patch::Strategic(patch)).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,192 @@
+//! Prepares a new pod for the scheduler and the kubelet. A second pass changes nothing more.
+
+use serde_json::{Value, json};
+use tranche_api::{
+    containers,
+    names::{
+        CONTAINERS, GPU_MEMORY, NO_DEVICES, PLACEMENT, SCHEDULER, SLICES, TOUCHED, VISIBLE_DEVICES,
+    },
+    request::{Problems, Request},
+};
+use tranche_core::{Bytes, slices};
+
+use super::{
+    Cluster,
+    checks::{Checked, check, has_whole_cards},
+};
+
+pub fn admit(
+    cluster: &Cluster,
+    pod: &mut Value,
+    _: Option<&Value>,
+) -> Result<Vec<String>, Problems> {
+    let Checked { spec, request, warnings } = check(pod, cluster.cards)?;
+    if let Some(Value::Object(annotations)) = pod.pointer_mut("/metadata/annotations") {
+        // A copy of a running pod carries these.
+        annotations.retain(|key, _| key != PLACEMENT && key != TOUCHED);
+        // Written out, so that a sidecar that is injected later cannot become the default.
+        if let Some(pool) = request.pools.iter().find(|pool| pool.source == GPU_MEMORY) {
+            annotations.entry(CONTAINERS).or_insert_with(|| pool.containers.join(",").into());
+        }
+    }
+    if request.pools.is_empty() {
+        return Ok(warnings);
+    }
+
+    let edited = &mut pod["spec"];
+    edited["schedulerName"] = SCHEDULER.into();
+    turn_node_name_into_affinity(edited);
+    for toleration in &cluster.tolerations {
+        if !spec.tolerations.iter().flatten().any(|own| own == toleration) {
+            list(&mut edited["tolerations"]).push(json!(toleration));
+        }
+    }
+    let smallest_card = cluster.cards.map_or(Bytes::ZERO, |cards| cards.smallest);
+    let first_app = spec.init_containers.as_ref().map_or(0, Vec::len);
+    for (index, container) in containers::all(&spec).enumerate() {
+        let edited = match index.checked_sub(first_app) {
+            Some(index) => &mut edited["containers"][index],
+            None => &mut edited["initContainers"][index],
+        };
+        match slices_of(&request, &container.name, smallest_card) {
+            Some(slices) => give_slices(edited, slices),
+            None if has_whole_cards(container) => {}
+            None => hide_cards(edited),
+        }
+    }
+    Ok(warnings)
+}
+
+fn slices_of(request: &Request, container: &str, smallest_card: Bytes) -> Option<u64> {
+    request.pools.iter().find_map(|pool| {
+        let position = pool.containers.iter().position(|name| name == container)?;
+        slices::split(pool.need.share.of(smallest_card), pool.need.containers).nth(position)
+    })
+}
+
+fn give_slices(container: &mut Value, slices: u64) {
+    for kind in ["limits", "requests"] {
+        container["resources"][kind][SLICES] = slices.to_string().into();
+    }
+    // The pod's own value would win over the one that the node sets.
+    if let Some(Value::Array(variables)) = container.get_mut("env") {
+        variables.retain(|variable| variable["name"] != VISIBLE_DEVICES);
+    }
+}
+
+/// CUDA images ask the NVIDIA container toolkit for every card unless told otherwise.
+fn hide_cards(container: &mut Value) {
+    let variables = list(&mut container["env"]);
+    if !variables.iter().any(|variable| variable["name"] == VISIBLE_DEVICES) {
+        variables.push(json!({"name": VISIBLE_DEVICES, "value": NO_DEVICES}));
+    }
+}
+
+/// A pod that names its node would skip the scheduler, and so have no card.
+fn turn_node_name_into_affinity(spec: &mut Value) {
+    let Some(node) =
+        spec.as_object_mut().and_then(|spec| spec.remove("nodeName")).filter(|node| node != "")
+    else {
+        return;
+    };
+    let required =
+        &mut spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+    let terms = list(&mut required["nodeSelectorTerms"]);
+    if terms.is_empty() {
+        terms.push(json!({}));
+    }
+    for term in terms {
+        list(&mut term["matchFields"])
+            .push(json!({"key": "metadata.name", "operator": "In", "values": [node]}));
+    }
+}
+
+/// The list at `place`, made if there is none.
+fn list(place: &mut Value) -> &mut Vec<Value> {
+    match place {
+        Value::Array(list) => list,
+        other => {
+            *other = json!([]);
+            list(other)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::CardSizes, *};
+
+    fn admitted(annotations: Value, spec: Value) -> Result<Value, String> {
+        let cluster = Cluster {
+            cards: Some(CardSizes { smallest: Bytes::gib(24), largest: Bytes::gib(80) }),
+            tolerations: vec![
+                serde_json::from_value(json!({"key": "gpu", "operator": "Exists"})).unwrap(),
+            ],
+        };
+        let mut pod = json!({"metadata": {"annotations": annotations}, "spec": spec});
+        admit(&cluster, &mut pod, None).map_err(|problems| problems.to_string())?;
+        let mut again = pod.clone();
+        admit(&cluster, &mut again, None).unwrap();
+        assert_eq!(again, pod);
+        Ok(pod)
+    }
+
+    #[test]
+    fn a_pod_gets_slices_and_its_other_containers_no_cards() {
+        let spec = json!({
+            "futureField": 1,
+            "initContainers": [{"name": "init"}],
+            "containers": [{"name": "app"}, {"name": "log"}],
+        });
+        let pod =
+            admitted(json!({GPU_MEMORY: "25%", CONTAINERS: "app,init", PLACEMENT: "{}"}), spec)
+                .unwrap();
+        let slices = json!({"limits": {SLICES: "12"}, "requests": {SLICES: "12"}});
+        let expected = json!({
+            "futureField": 1,
+            "schedulerName": SCHEDULER,
+            "tolerations": [{"key": "gpu", "operator": "Exists"}],
+            "initContainers": [{"name": "init", "resources": slices}],
+            "containers": [
+                {"name": "app", "resources": slices},
+                {"name": "log", "env": [{"name": VISIBLE_DEVICES, "value": "void"}]},
+            ],
+        });
+        assert_eq!(pod["spec"], expected);
+        assert_eq!(pod["metadata"]["annotations"].get(PLACEMENT), None);
+    }
+
+    #[test]
+    fn a_node_name_narrows_every_term_of_the_affinity() {
+        const TERMS: &str = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
+        let required =
+            json!({"nodeSelectorTerms": [{"matchExpressions": []}, {"matchExpressions": []}]});
+        let affinity =
+            json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}});
+        let spec = json!({"nodeName": "n", "affinity": affinity, "containers": [{"name": "app"}]});
+        let pod = admitted(json!({GPU_MEMORY: "4Gi"}), spec).unwrap();
+        assert_eq!(pod["spec"].get("nodeName"), None);
+        for term in 0..2 {
+            assert_eq!(pod.pointer(TERMS).unwrap()[term]["matchFields"][0]["values"], json!(["n"]));
+        }
+    }
+
+    #[test]
+    fn what_could_not_run_limited_is_refused() {
+        let mount = |path| json!({"volumeMounts": [{"name": "v", "mountPath": path}]});
+        for (mut container, expected) in [
+            (json!({"securityContext": {"privileged": true}}), "privileged"),
+            (json!({"env": [{"name": VISIBLE_DEVICES, "value": "all"}]}), "remove the variable"),
+            (json!({"resources": {"limits": {"nvidia.com/gpu": "1"}}}), "remove nvidia.com/gpu"),
+            (json!({"terminationMessagePath": "/etc/ld.so.preload"}), "hide its limit"),
+            (mount("/.tranche"), "hide its limit"),
+            (mount("/tmp/..//.tranche/pool/limit"), "hide its limit"),
+            (mount("etc/./ld.so.preload"), "hide its limit"),
+        ] {
+            container["name"] = "app".into();
+            let message = admitted(json!({GPU_MEMORY: "4Gi"}), json!({"containers": [container]}))
+                .unwrap_err();
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+}

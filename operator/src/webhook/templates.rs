@@ -1,0 +1,35 @@
+//! Checks the pod template of a workload, whose faults only its controller would otherwise see.
+
+use serde_json::Value;
+use tranche_api::{names::GPU_MEMORY, request::Problems};
+
+use super::{Cluster, checks::check};
+
+pub fn admit(
+    cluster: &Cluster,
+    workload: &mut Value,
+    old: Option<&Value>,
+) -> Result<Vec<String>, Problems> {
+    let job = if workload["kind"] == "CronJob" { "/spec/jobTemplate" } else { "" };
+    let path = format!("{job}/spec/template");
+    let Some(template) = workload.pointer(&path) else { return Ok(Vec::new()) };
+    let misplaced = |workload: &Value| {
+        let annotations = |at: &str| workload.pointer(&format!("{at}/metadata/annotations"));
+        ["", job].into_iter().filter_map(annotations).any(|all| all.get(GPU_MEMORY).is_some())
+    };
+    // What was stored before must stay free to scale, finish and be deleted.
+    if old.is_some_and(|old| {
+        old.pointer(&path) == Some(template) && misplaced(old) == misplaced(workload)
+    }) {
+        return Ok(Vec::new());
+    }
+    let checked = check(template, cluster.cards)?;
+    if checked.request.pools.is_empty() && misplaced(workload) {
+        let place = path[1..].replace('/', ".");
+        let problem = format!(
+            "{GPU_MEMORY} does not reach the pods from here; move it to {place}.metadata.annotations"
+        );
+        return Err(Problems(vec![problem]));
+    }
+    Ok(checked.warnings)
+}
