@@ -1,0 +1,82 @@
+//! `tranche run`: a pool for one process tree, with no Kubernetes and no root.
+
+mod folder;
+mod plan;
+mod signals;
+mod supervise;
+
+use std::{
+    env,
+    ffi::OsString,
+    io::ErrorKind,
+    process::{Command, ExitCode},
+};
+
+use tranche_core::Share;
+use tranche_ledger::GUARD_FILE;
+use tranche_node_agent::driver::Driver;
+
+use self::{folder::PoolFolder, plan::Plan};
+
+/// As `env` and `timeout` have them.
+const OUR_FAILURE: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "The exit status is the command's. It is 125 if the limit cannot be set up, \
+    126 if the command cannot be run, and 127 if it is not found."
+)]
+pub struct Options {
+    /// The limit on each card: an amount such as 4Gi, or a fraction of the whole card such as 30%
+    #[arg(long, short, value_name = "SHARE", allow_hyphen_values = true)]
+    memory: Share,
+    /// Use only this card: its number in nvidia-smi, or its UUID [default: every card]
+    #[arg(long, short, value_name = "N")]
+    gpu: Option<String>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(options: &Options) -> ExitCode {
+    supervise::supervise(|spawn| {
+        let (mut command, folder) = prepare(options).map_err(|error| {
+            eprintln!("tranche: {error:#}");
+            OUR_FAILURE
+        })?;
+        let child = spawn(&mut command).map_err(|error| {
+            eprintln!("tranche: cannot run {:?}: {error}", command.get_program());
+            if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
+        })?;
+        Ok((child, folder))
+    })
+}
+
+fn prepare(options: &Options) -> anyhow::Result<(Command, PoolFolder)> {
+    let visible = env::var("CUDA_VISIBLE_DEVICES").ok();
+    let plan = Plan::new(
+        &Driver::probe(None)?,
+        options.memory,
+        options.gpu.as_deref(),
+        visible.as_deref(),
+    )?;
+    for warning in &plan.warnings {
+        eprintln!("tranche: warning: {warning}");
+    }
+    let folder = PoolFolder::create(&plan.limit)?;
+
+    // Last in the list, because the guard calls the kernel and would skip any `ioctl` after its own.
+    let mut preload = env::var_os("LD_PRELOAD").unwrap_or_default();
+    if !preload.is_empty() {
+        preload.push(":");
+    }
+    preload.push(folder.path().join(GUARD_FILE));
+    let mut command = Command::new(&options.command[0]);
+    command.args(&options.command[1..]).env("LD_PRELOAD", preload);
+    if let Some(card) = plan.only {
+        command.env("CUDA_VISIBLE_DEVICES", card.to_string());
+    }
+    Ok((command, folder))
+}

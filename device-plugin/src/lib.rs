@@ -1,0 +1,42 @@
+//! The device plugin: advertises slices to the kubelet, and learns which container each call is for.
+//!
+//! What a container then gets is up to a [`Provider`].
+
+#![forbid(unsafe_code)]
+
+mod admission;
+mod kubelet;
+mod registration;
+mod service;
+
+#[allow(clippy::all, clippy::cast_possible_wrap, missing_docs, dead_code, reason = "generated")]
+mod proto {
+    tonic::include_proto!("v1beta1");
+    tonic::include_proto!("v1");
+}
+
+use k8s_openapi::api::core::v1::Pod;
+
+pub use kubelet::Kubelet;
+pub use proto::{CdiDevice, DeviceFile, Edit, Mount};
+pub use registration::serve;
+
+/// Gives containers their pools. It remembers them across restarts.
+pub trait Provider: Send + Sync + 'static {
+    /// Whether [`Self::assign`] has been called for this container.
+    fn has_assigned(&self, pod_uid: &str, container: &str) -> bool;
+
+    /// Says what to add to a container, which now holds these slices. It cannot fail, because the
+    /// kubelet would fail the pod for good, and must be quick, because the whole node waits.
+    fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> Edit;
+
+    /// Makes ready for a start of the container that holds these slices.
+    ///
+    /// # Errors
+    ///
+    /// The kubelet shows the error on the pod, holds the container back and tries again.
+    fn prepare(&self, slices: &Slices) -> anyhow::Result<()>;
+}
+
+/// The numbers of some slices. Containers that run in turn can hold the same ones.
+pub type Slices = std::collections::BTreeSet<u64>;

@@ -1,0 +1,97 @@
+//! Staying registered with the kubelet.
+//!
+//! A kubelet that restarts deletes every plugin's socket, and fails pods whose plugin is not back
+//! within about a second.
+
+use std::{convert::Infallible, fs, path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use tokio::{
+    net::UnixListener,
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::transport::Server;
+use tranche_api::names::SLICES;
+
+use crate::{
+    Kubelet, Provider,
+    kubelet::connect,
+    proto::{
+        Introduction, device_plugin_server::DevicePluginServer,
+        registration_client::RegistrationClient,
+    },
+    service::{OPTIONS, Service},
+};
+
+const SOCKET: &str = "tranche.sock";
+/// How often to look for a kubelet that is away.
+const LOOK: Duration = Duration::from_millis(25);
+/// How long the kubelet may take to ask for the inventory.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Advertises `slices` through the sockets in `folder`, for ever. `connected` is true while the
+/// kubelet has the inventory.
+pub async fn serve(
+    folder: &Path,
+    kubelet: Kubelet,
+    provider: Arc<dyn Provider>,
+    slices: u64,
+    connected: &watch::Sender<bool>,
+) -> Infallible {
+    let mut last_complaint = String::new();
+    loop {
+        let (kubelet, provider) = (kubelet.clone(), provider.clone());
+        let service = Service {
+            kubelet,
+            provider,
+            slices,
+            watchers: watch::Sender::new(0),
+            admission: None.into(),
+        };
+        let Err(error) = session(folder, service, connected).await;
+        let complaint = format!("{error:#}");
+        if connected.send_replace(false) || complaint != last_complaint {
+            tracing::warn!(why = complaint, "not registered with the kubelet");
+            last_complaint = complaint;
+        }
+        sleep(LOOK).await;
+    }
+}
+
+/// One registration, until the kubelet goes away.
+async fn session(
+    folder: &Path,
+    service: Service,
+    connected: &watch::Sender<bool>,
+) -> Result<Infallible> {
+    // A kubelet that answers has already cleared the folder, so our socket will stay.
+    let channel = connect(&folder.join("kubelet.sock")).await.context("the kubelet is away")?;
+    let path = folder.join(SOCKET);
+    let _ = fs::remove_file(&path);
+    let listener = UnixListener::bind(&path)
+        .with_context(|| format!("cannot listen at {}", path.display()))?;
+
+    let mut watchers = service.watchers.subscribe();
+    let server = Server::builder()
+        .serve_with_incoming(DevicePluginServer::new(service), UnixListenerStream::new(listener));
+    let stay = async {
+        let (version, socket_name, resource) = ("v1beta1".into(), SOCKET.into(), SLICES.into());
+        RegistrationClient::new(channel)
+            .register(Introduction { version, socket_name, resource, options: Some(OPTIONS) })
+            .await?;
+        timeout(PATIENCE, watchers.wait_for(|count| *count > 0))
+            .await
+            .context("the kubelet did not call back")??;
+        tracing::info!("registered with the kubelet");
+        connected.send_replace(true);
+        watchers.wait_for(|count| *count == 0).await?;
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        result = server => result?,
+        result = stay => result?,
+    }
+    bail!("the kubelet hung up")
+}

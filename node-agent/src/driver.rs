@@ -1,0 +1,107 @@
+//! The NVIDIA driver and its cards, through NVML.
+
+use std::{ops::RangeInclusive, path::Path};
+
+use nvml_wrapper::{Nvml, error::NvmlError};
+use tranche_core::Bytes;
+use tranche_ledger::limit::Uuid;
+
+/// The driver releases for which the guard's layouts are known to hold.
+pub const KNOWN_RELEASES: RangeInclusive<u32> = 535..=595;
+
+/// Why the guard cannot work on this machine.
+#[derive(Debug, thiserror::Error)]
+pub enum Unsupported {
+    /// NVML did not load or did not answer.
+    #[error("the NVIDIA driver does not answer ({0}); check that nvidia-smi works")]
+    NoDriver(#[from] NvmlError),
+    /// The driver speaks another protocol there.
+    #[error(
+        "under WSL2 GPU memory is not asked of the NVIDIA kernel driver, so it cannot be limited"
+    )]
+    Wsl,
+    /// Outside [`KNOWN_RELEASES`].
+    #[error(
+        "driver {0} is not one whose requests Tranche can read; use a release from {first} to {last}",
+        first = KNOWN_RELEASES.start(), last = KNOWN_RELEASES.end()
+    )]
+    UnknownRelease(String),
+}
+
+/// The driver, as it was when asked.
+#[derive(Clone, Debug)]
+pub struct Driver {
+    /// Such as `580.178.04`.
+    pub version: String,
+    /// The cards that can be shared.
+    pub cards: Vec<Card>,
+    /// The index of each other card, and why it cannot be.
+    pub skipped: Vec<(u32, String)>,
+}
+
+/// A physical card.
+#[derive(Clone, Debug)]
+pub struct Card {
+    /// As `nvidia-smi` counts.
+    pub index: u32,
+    /// The N of `/dev/nvidiaN`.
+    pub minor: u32,
+    /// Its lasting name.
+    pub uuid: Uuid,
+    /// The product's name.
+    pub model: String,
+    /// The whole card.
+    pub total: Bytes,
+    /// The whole, less what the driver reserves.
+    pub usable: Bytes,
+    /// What no process holds just now.
+    pub free: Bytes,
+}
+
+impl Driver {
+    /// Asks the NVML at `library`, or the one that the loader finds, and lets go of it again.
+    pub fn probe(library: Option<&Path>) -> Result<Self, Unsupported> {
+        let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        if kernel.to_lowercase().contains("microsoft") || Path::new("/dev/dxg").exists() {
+            return Err(Unsupported::Wsl);
+        }
+        let nvml = Nvml::builder()
+            .lib_path(library.unwrap_or("libnvidia-ml.so.1".as_ref()).as_os_str())
+            .init()?;
+        let version = nvml.sys_driver_version()?;
+        let release = version.split('.').next().and_then(|release| release.parse().ok());
+        if !release.is_some_and(|release| KNOWN_RELEASES.contains(&release)) {
+            return Err(Unsupported::UnknownRelease(version));
+        }
+        let mut driver = Self { version, cards: Vec::new(), skipped: Vec::new() };
+        for index in 0..nvml.device_count()? {
+            match read_card(&nvml, index) {
+                Ok(card) => driver.cards.push(card),
+                Err(why) => driver.skipped.push((index, why.to_string())),
+            }
+        }
+        Ok(driver)
+    }
+
+    /// Why each skipped card was skipped, in one line.
+    pub fn excuses(&self) -> String {
+        let each = self.skipped.iter().map(|(index, why)| format!("GPU {index} is skipped: {why}"));
+        each.collect::<Vec<_>>().join("; ")
+    }
+}
+
+fn read_card(nvml: &Nvml, index: u32) -> anyhow::Result<Card> {
+    let device = nvml.device_by_index(index)?;
+    anyhow::ensure!(!device.mig_mode().is_ok_and(|mode| mode.current != 0), "it is in MIG mode");
+    let (uuid, memory) = (device.uuid()?, device.memory_info()?);
+    Ok(Card {
+        index,
+        minor: device.minor_number()?,
+        uuid: Uuid::parse(uuid.as_bytes())
+            .ok_or_else(|| anyhow::anyhow!("its UUID {uuid:?} has an unknown form"))?,
+        model: device.name()?,
+        total: Bytes(memory.total),
+        usable: Bytes::mib((Bytes(memory.total) - Bytes(memory.reserved)).whole_mib()),
+        free: Bytes(memory.free),
+    })
+}

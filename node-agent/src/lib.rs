@@ -1,0 +1,163 @@
+//! The node agent: publishes the node's cards, and gives each container its pool and its card.
+//!
+//! A running container needs nothing more of it.
+
+#![forbid(unsafe_code)]
+
+pub mod driver;
+mod host;
+mod injection;
+mod installation;
+pub mod pool_files;
+mod provider;
+mod report;
+mod store;
+
+use std::{
+    convert::Infallible,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, Client, Config};
+use tokio::{sync::watch, time::sleep};
+use tranche_core::Share;
+use tranche_device_plugin::Kubelet;
+
+use crate::{
+    host::Host,
+    provider::Pools,
+    report::{Finding, Reporter, Unready},
+};
+
+/// How often a node that cannot be used is looked at again.
+const RETRY: Duration = Duration::from_secs(5);
+const SWEEP: Duration = Duration::from_secs(5);
+/// How long pods that are already on their way are served after the node is closed.
+const DRAIN: Duration = Duration::from_secs(2);
+/// The kubelet uses this folder whatever its own is.
+const PLUGIN_FOLDER: &str = "/var/lib/kubelet/device-plugins";
+
+/// The options of `tranche node`. Paths are the node's own.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Options {
+    /// This node's name
+    #[arg(long, env = "NODE_NAME")]
+    node_name: String,
+    /// This node's address, where its kubelet listens
+    #[arg(long, env = "NODE_IP")]
+    node_ip: IpAddr,
+    /// Where the node's root folder is mounted
+    #[arg(long, default_value = "/host")]
+    host_root: PathBuf,
+    /// Where pools and libraries are kept; it must be mounted at the same path
+    #[arg(long, default_value = "/var/lib/tranche")]
+    state_dir: PathBuf,
+    /// The kubelet's folder
+    #[arg(long, default_value = "/var/lib/kubelet")]
+    kubelet_dir: PathBuf,
+    /// The folder under which the NVIDIA driver is installed [default: the usual places]
+    #[arg(long)]
+    driver_root: Option<PathBuf>,
+    /// How cards and driver reach a container
+    #[arg(long, value_enum, default_value_t)]
+    injection: injection::Choice,
+    /// What to keep back on each card, as an amount or a fraction
+    #[arg(long, default_value = "0", value_parser = Share::parse_bound)]
+    reserve: Share,
+    /// Where /livez and /readyz are served
+    #[arg(long, default_value = "0.0.0.0:8080")]
+    health_address: SocketAddr,
+}
+
+/// Runs until `stop`. `guard` is the library that containers get.
+pub async fn run(
+    options: Options,
+    guard: &'static [u8],
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let config = Config::infer().await.context("cannot reach Kubernetes")?;
+    let client = Client::try_from(config.clone())?;
+    let reporter = Reporter::new(client.clone(), &options.node_name);
+    let close = async {
+        stop.await;
+        reporter.close().await;
+        sleep(DRAIN).await;
+    };
+    tokio::select! {
+        never = work(&options, config, client, guard, &reporter) => match never {},
+        never = reporter.publish() => match never {},
+        result = reporter.serve_health(options.health_address) => result,
+        () = close => Ok(()),
+    }
+}
+
+async fn work(
+    options: &Options,
+    config: Config,
+    client: Client,
+    guard: &'static [u8],
+    reporter: &Reporter,
+) -> Infallible {
+    let (pools, kubelet) = loop {
+        match set_up(options, config.clone(), client.clone(), guard).await {
+            Ok(parts) => break parts,
+            Err(why) => reporter.found(Finding { offer: None, unready: Some(why) }),
+        }
+        sleep(RETRY).await;
+    };
+    let (set_connected, mut connected) = watch::channel(false);
+    let report = async {
+        loop {
+            let unready = if *connected.borrow_and_update() {
+                kubelet.check().await.err().map(Unready::because("KubeletUnreachable"))
+            } else {
+                Some(Unready {
+                    reason: "NotRegistered",
+                    message: "the kubelet has not taken the device plugin".into(),
+                })
+            };
+            let pause = if unready.is_some() { Duration::from_millis(500) } else { Duration::MAX };
+            reporter.found(Finding { offer: Some(pools.offer()), unready });
+            let _ = tokio::time::timeout(pause, connected.changed()).await;
+        }
+    };
+    let sweep = async {
+        loop {
+            sleep(SWEEP).await;
+            if let Err(error) = pools.sweep(&kubelet).await {
+                tracing::warn!(error = format!("{error:#}"), "cannot clear away ended pods");
+            }
+        }
+    };
+    let folder = PLUGIN_FOLDER.as_ref();
+    tokio::select! {
+        never = tranche_device_plugin::serve(folder, kubelet.clone(), pools.clone(), pools.slices(), &set_connected) => never,
+        never = report => never,
+        never = sweep => never,
+    }
+}
+
+async fn set_up(
+    options: &Options,
+    config: Config,
+    client: Client,
+    guard: &'static [u8],
+) -> Result<(Arc<Pools>, Kubelet), Unready> {
+    let host = Host::new(&options.host_root);
+    let installation = installation::find(&host, options.driver_root.as_deref())?;
+
+    let node = Api::<Node>::all(client).get(&options.node_name).await;
+    let status = node.map_err(Unready::because("NodeUnreadable"))?.status.unwrap_or_default();
+    let port = status.daemon_endpoints.and_then(|all| all.kubelet_endpoint?.port.try_into().ok());
+    let address = SocketAddr::new(options.node_ip, port.filter(|port| *port != 0).unwrap_or(10250));
+    let kubelet = Kubelet::new(config, address, &host.view(&options.kubelet_dir));
+    let kubelet = kubelet.map_err(Unready::because("KubeletUnreachable"))?;
+
+    let runtime = status.node_info.map(|info| info.container_runtime_version).unwrap_or_default();
+    Ok((Arc::new(Pools::new(options, host, installation, &runtime, guard)?), kubelet))
+}

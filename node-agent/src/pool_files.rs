@@ -1,0 +1,48 @@
+//! Making the files of a pool, for a pod or for `tranche run`.
+
+use std::{
+    fs::{self, Permissions},
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+use rustix::fs::{StatVfsMountFlags, statvfs};
+use tempfile::NamedTempFile;
+use tranche_ledger::{LEDGER_FILE, LIMIT_FILE, layout, limit::Limit};
+
+/// Gives a folder its limit and an empty ledger, unless it has them. Any user who can reach the
+/// folder can use the pool.
+pub fn create(folder: &Path, limit: &Limit) -> io::Result<()> {
+    let mut ledger = layout::SIGNATURE.to_vec();
+    // Written out in full, so that a full disk cannot fault a process that has it mapped.
+    ledger.resize(layout::SIZE, 0);
+    write_once(&folder.join(LEDGER_FILE), &ledger, 0o666)?;
+    write_once(&folder.join(LIMIT_FILE), limit.to_string().as_bytes(), 0o444)
+}
+
+/// Whether a library in this folder could be loaded. The loader skips one that cannot, and carries on.
+pub fn can_execute(folder: &Path) -> bool {
+    statvfs(folder).is_ok_and(|volume| !volume.f_flag.contains(StatVfsMountFlags::NOEXEC))
+}
+
+/// Writes a file that is not there yet. One that is may be in use, and is left alone.
+pub fn write_once(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if found.is_file() => return Ok(()),
+        // A container runtime makes a folder wherever the source of a mount is missing.
+        Ok(_) => fs::remove_dir(path)?,
+        Err(_) => {}
+    }
+    replace(path, contents, mode)
+}
+
+/// Writes a file so that it is seen whole or not at all.
+pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    file.write_all(contents)?;
+    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
+}

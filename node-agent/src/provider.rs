@@ -1,0 +1,234 @@
+//! Gives each container the pool and the cards that its pod's placement names.
+
+use std::{
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use tranche_api::{
+    names::PRELOAD_FILE,
+    placement::{Grant, Placement},
+};
+use tranche_core::{Bytes, Share, slices};
+use tranche_device_plugin::{Edit, Kubelet, Provider, Slices};
+use tranche_ledger::{GUARD_FILE, LEDGER_FILE, POD_LIBRARIES, POD_POOL, limit::Limit};
+
+use crate::{
+    Options,
+    driver::Card,
+    host::Host,
+    injection::{self, Injection, mount},
+    installation::Installation,
+    pool_files,
+    report::{Offer, Unready},
+    store::{Assignment, PRELOAD_LIST, Store, make_folder},
+};
+
+/// The kubelet makes a pod's folder a little after it admits the pod.
+const YOUTH: Duration = Duration::from_secs(5);
+
+pub struct Pools {
+    host: Host,
+    installation: Installation,
+    injection: Injection,
+    reserve: Share,
+    kubelet_pods: PathBuf,
+    store: Mutex<Store>,
+}
+
+impl Pools {
+    pub fn new(
+        options: &Options,
+        host: Host,
+        installation: Installation,
+        runtime: &str,
+        guard: &'static [u8],
+    ) -> Result<Self, Unready> {
+        let Installation { driver, files } = &installation;
+        if driver.cards.is_empty() {
+            return Err(Unready {
+                reason: "NoCards",
+                message: format!("the driver has no card to share. {}", driver.excuses()),
+            });
+        }
+        let injection = injection::choose(options.injection, &host, runtime, &driver.cards);
+        let injection = injection.map_err(Unready::because("NoInjection"))?;
+        if injection == Injection::Mounts && !host.has(files.devices.join("nvidia-uvm")) {
+            let message =
+                "CUDA needs /dev/nvidia-uvm; run nvidia-modprobe -u -c 0 on the node".into();
+            return Err(Unready { reason: "NoDriver", message });
+        }
+        let store = Store::open(&options.state_dir, guard)
+            .map_err(Unready::because("StateUnusable"))?
+            .into();
+        let kubelet_pods = options.kubelet_dir.join("pods");
+        Ok(Self { host, installation, injection, reserve: options.reserve, kubelet_pods, store })
+    }
+
+    pub fn offer(&self) -> Offer {
+        let driver = &self.installation.driver;
+        let publish = |card: &Card| tranche_api::Card {
+            uuid: card.uuid.to_string(),
+            model: card.model.clone(),
+            total_bytes: card.total.0,
+            capacity_bytes: self.capacity(card).0,
+        };
+        Offer {
+            driver_version: driver.version.clone(),
+            injection: self.injection.name(),
+            cards: driver.cards.iter().map(publish).collect(),
+            remarks: driver.excuses(),
+        }
+    }
+
+    /// How many slices to advertise. One that is held is never withdrawn: the kubelet would fail
+    /// its pod.
+    pub fn slices(&self) -> u64 {
+        let store = self.store.lock();
+        let held = store
+            .pods
+            .values()
+            .flat_map(|pod| pod.values())
+            .filter_map(|assignment| assignment.slices.last());
+        let capacity = self.installation.driver.cards.iter().map(|card| self.capacity(card)).sum();
+        slices::count(capacity).max(held.max().map_or(0, |last| last + 1))
+    }
+
+    /// Removes the files of pods that have gone. A kubelet that has just started knows of no pods,
+    /// and one that is still setting a pod up has no folder for it, so both signs must agree.
+    pub async fn sweep(&self, kubelet: &Kubelet) -> Result<()> {
+        let old = |assignment: &Assignment| !assignment.at.elapsed().is_ok_and(|age| age < YOUTH);
+        let mut gone: Vec<_> = {
+            let store = self.store.lock();
+            store
+                .pods
+                .iter()
+                .filter(|(_, pod)| pod.values().all(old))
+                .map(|(uid, _)| uid.clone())
+                .collect()
+        };
+        gone.retain(|uid| !self.host.has(self.kubelet_pods.join(uid)));
+        if !gone.is_empty() {
+            let ended = |pod: &Pod| {
+                matches!(
+                    pod.status.as_ref().and_then(|it| it.phase.as_deref()),
+                    Some("Succeeded" | "Failed")
+                )
+            };
+            let pods = kubelet.pods().await?;
+            gone.retain(|uid| {
+                pods.iter().all(|pod| pod.metadata.uid.as_ref() != Some(uid) || ended(pod))
+            });
+        }
+        let mut store = self.store.lock();
+        gone.iter().try_for_each(|uid| store.remove(uid))?;
+        store.remove_unused_guards()
+    }
+
+    fn capacity(&self, card: &Card) -> Bytes {
+        Bytes::mib((card.usable - self.reserve.of(card.usable)).whole_mib())
+    }
+
+    fn card(&self, grant: &Grant) -> Result<&Card> {
+        let found =
+            self.installation.driver.cards.iter().find(|card| card.uuid.to_string() == grant.uuid);
+        found.with_context(|| format!("the pod's card {} is not on this node", grant.uuid))
+    }
+
+    /// The number of a container's pool, and its cards.
+    fn place(&self, pod: &Pod, container: &str) -> Result<(usize, Vec<Grant>)> {
+        let mut pools = Placement::of(pod)?.pools.into_iter().enumerate();
+        let found = pools.find(|(_, pool)| pool.containers.iter().any(|name| name == container));
+        let (number, pool) = found.context("the pod's placement has no pool for this container")?;
+        pool.cards.iter().try_for_each(|grant| self.card(grant).map(drop))?;
+        Ok((number, pool.cards))
+    }
+}
+
+impl Provider for Pools {
+    fn has_assigned(&self, pod_uid: &str, container: &str) -> bool {
+        self.store.lock().pods.get(pod_uid).is_some_and(|pod| pod.contains_key(container))
+    }
+
+    fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> Edit {
+        let (mut store, uid) = (self.store.lock(), pod.uid().unwrap_or_default());
+        let placed = self.place(pod, container);
+        let refusal = placed.as_ref().err().map(|error| format!("{error:#}"));
+        let (pool, cards) = placed.unwrap_or_default();
+
+        let own_cards: Vec<_> = cards.iter().filter_map(|grant| self.card(grant).ok()).collect();
+        let mut edit = self.injection.edit(&self.host, &self.installation.files, &own_cards);
+        let (libraries, folder) =
+            (store.guard_folder(&store.digest), store.pool_folder(&uid, pool));
+        edit.mounts.extend([
+            mount(&libraries, POD_LIBRARIES, true),
+            mount(&libraries.join(PRELOAD_LIST), PRELOAD_FILE, true),
+            // As a folder, so that a new limit can be renamed into place.
+            mount(&folder, POD_POOL, true),
+            mount(&folder.join(LEDGER_FILE), format!("{POD_POOL}/{LEDGER_FILE}"), false),
+        ]);
+
+        tracing::debug!(
+            pod.metadata.namespace,
+            pod.metadata.name,
+            container,
+            ?cards,
+            refusal,
+            "assigned"
+        );
+        let mounted_driver =
+            (self.injection == Injection::Mounts).then(|| self.installation.driver.version.clone());
+        let (at, slices, guard) = (SystemTime::now(), slices.clone(), store.digest.clone());
+        let assignment = Assignment { at, slices, pool, cards, refusal, guard, mounted_driver };
+        store.pods.entry(uid.clone()).or_default().insert(container.into(), assignment);
+        // `prepare` tries again, where a failure can be borne.
+        let _ = store.save(&uid);
+        edit
+    }
+
+    fn prepare(&self, slices: &Slices) -> Result<()> {
+        let store = self.store.lock();
+        // Slices pass from pod to pod, so the latest to be given these is the one that holds them.
+        let all = store
+            .pods
+            .iter()
+            .flat_map(|(uid, pod)| pod.values().map(move |assignment| (uid, assignment)));
+        let holders = all.filter(|(_, assignment)| assignment.slices == *slices);
+        let Some((uid, _)) = holders.clone().max_by_key(|(_, assignment)| assignment.at) else {
+            bail!("the node has lost its record of this container's pool; create the pod again");
+        };
+        store.save(uid)?;
+        store.install_guard()?;
+        // An init container and its successor can hold the same slices, for different pools.
+        holders.filter(|(holder, _)| *holder == uid).try_for_each(|(_, assignment)| {
+            if let Some(refusal) = &assignment.refusal {
+                bail!("{refusal}");
+            }
+            let version = &self.installation.driver.version;
+            let same_driver =
+                assignment.mounted_driver.as_ref().is_none_or(|mounted| mounted == version);
+            ensure!(
+                same_driver,
+                "the node's driver has changed to {version}; create the pod again"
+            );
+            let libraries = store.guard_folder(&assignment.guard);
+            let has_guard =
+                [GUARD_FILE, PRELOAD_LIST].iter().all(|file| libraries.join(file).is_file());
+            ensure!(has_guard, "the node has lost this container's guard; create the pod again");
+
+            let limit = assignment.cards.iter().try_fold(Limit::default(), |limit, grant| {
+                limit
+                    .with(self.card(grant)?.uuid, grant.limit)
+                    .context("the placement has too many cards")
+            })?;
+            let folder = store.pool_folder(uid, assignment.pool);
+            make_folder(&folder)?;
+            pool_files::create(&folder, &limit)
+                .with_context(|| format!("cannot make a pool in {}", folder.display()))
+        })
+    }
+}

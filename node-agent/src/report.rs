@@ -1,0 +1,169 @@
+//! Keeps the node's `GpuNode` in step with what the agent finds.
+
+use std::{convert::Infallible, net::SocketAddr, time::Duration};
+
+use anyhow::{Context, Result};
+use axum::{Router, http::StatusCode, routing::get};
+use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Condition};
+use kube::{
+    Api, Client, Resource,
+    api::{Patch, PatchParams, PostParams},
+};
+use tokio::{
+    net::TcpListener,
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tranche_api::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, condition};
+
+/// How often the `GpuNode` is checked for having been deleted or edited.
+const RESYNC: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_secs(1);
+/// How long a stop waits for the API server.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Why no pod can be placed here.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unready {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Unready {
+    pub fn because<E: Into<anyhow::Error>>(reason: &'static str) -> impl FnOnce(E) -> Self {
+        move |error| Self { reason, message: format!("{:#}", error.into()) }
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Offer {
+    pub driver_version: String,
+    pub injection: &'static str,
+    pub cards: Vec<Card>,
+    pub remarks: String,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Finding {
+    pub offer: Option<Offer>,
+    pub unready: Option<Unready>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct State {
+    finding: Option<Finding>,
+    closed: bool,
+}
+
+pub struct Reporter {
+    client: Client,
+    node: String,
+    wanted: watch::Sender<State>,
+    published: watch::Sender<State>,
+}
+
+impl Reporter {
+    pub fn new(client: Client, node: &str) -> Self {
+        Self {
+            client,
+            node: node.into(),
+            wanted: Default::default(),
+            published: Default::default(),
+        }
+    }
+
+    pub fn found(&self, finding: Finding) {
+        self.wanted.send_if_modified(|state| state.finding.replace(finding) != state.finding);
+    }
+
+    /// Has the operator stop placing pods here, since the kubelet fails them while we are away.
+    pub async fn close(&self) {
+        self.wanted.send_modify(|state| state.closed = true);
+        let _ = timeout(PATIENCE, self.published.subscribe().wait_for(|state| state.closed)).await;
+    }
+
+    pub async fn publish(&self) -> Infallible {
+        let mut wanted = self.wanted.subscribe();
+        loop {
+            let state = wanted.borrow_and_update().clone();
+            if let Err(error) = self.write(&state).await {
+                tracing::warn!(error = format!("{error:#}"), "cannot write the GpuNode");
+                sleep(RETRY).await;
+                continue;
+            }
+            self.published.send_replace(state);
+            let _ = timeout(RESYNC, wanted.changed()).await;
+        }
+    }
+
+    /// The agent is ready once it has told the cluster either that the node is, or that it has
+    /// nothing to offer. A node with no GPU must not hold up a rollout.
+    pub async fn serve_health(&self, address: SocketAddr) -> Result<()> {
+        let published = self.published.subscribe();
+        let readiness = async move || match &published.borrow().finding {
+            Some(Finding { unready: None, .. } | Finding { offer: None, .. }) => StatusCode::OK,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        let routes =
+            Router::new().route("/livez", get(async || ())).route("/readyz", get(readiness));
+        let listener = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("cannot listen on {address}"))?;
+        Ok(axum::serve(listener, routes).await?)
+    }
+
+    async fn write(&self, state: &State) -> Result<()> {
+        let Some(finding) = &state.finding else { return Ok(()) };
+        let api = Api::<GpuNode>::all(self.client.clone());
+        let mut object = match api.get_opt(&self.node).await? {
+            Some(object) => object,
+            None => {
+                let node = Api::<Node>::all(self.client.clone()).get(&self.node).await?;
+                let mut object = GpuNode::new(&self.node, GpuNodeSpec {});
+                object.metadata.owner_references = node.owner_ref(&()).map(|owner| vec![owner]);
+                api.create(&PostParams::default(), &object).await?
+            }
+        };
+        let before = object.status.take().unwrap_or_default();
+        let status = status(finding, state.closed, &before.conditions);
+        if status != before {
+            let ready = &status.conditions[0];
+            tracing::info!(
+                ready = ready.status,
+                reason = ready.reason,
+                detail = ready.message,
+                "the node's state"
+            );
+            let whole = serde_json::json!([{"op": "add", "path": "/status", "value": status}]);
+            api.patch_status(
+                &self.node,
+                &PatchParams::default(),
+                &Patch::<()>::Json(serde_json::from_value(whole)?),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+}
+
+fn status(finding: &Finding, closed: bool, before: &[Condition]) -> GpuNodeStatus {
+    let offer = finding.offer.as_ref();
+    let (ready, reason, message) = match &finding.unready {
+        _ if closed => (false, "AgentStopped", "the node's agent has been told to stop".into()),
+        Some(Unready { reason, message }) => (false, *reason, message.clone()),
+        None => (true, "Ready", offer.map(|offer| offer.remarks.clone()).unwrap_or_default()),
+    };
+    let cards = offer.map(|offer| offer.cards.clone()).unwrap_or_default();
+    let runs = cards.chunk_by(|a, b| a.capacity_bytes == b.capacity_bytes);
+    let summary = runs
+        .map(|run| format!("{}x{}", run.len(), run[0].capacity()))
+        .collect::<Vec<_>>()
+        .join(",");
+    GpuNodeStatus {
+        driver_version: offer.map(|offer| offer.driver_version.clone()),
+        injection: offer.map(|offer| offer.injection.into()),
+        summary: offer.map(|_| summary),
+        cards,
+        conditions: vec![condition(before, GpuNode::READY, ready, reason, message)],
+    }
+}

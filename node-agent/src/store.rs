@@ -1,0 +1,194 @@
+//! What the agent keeps on the node's disk. Running pods depend on it across upgrades.
+//!
+//! ```text
+//! lib/<digest>/libtranche_guard.so    one folder for each build of the guard that is in use
+//! lib/<digest>/ld.so.preload
+//! pods/<uid>/assignments.json
+//! pods/<uid>/<pool>/limit, ledger     pools are numbered as in the pod's placement
+//! ```
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use tranche_api::placement::Grant;
+use tranche_device_plugin::Slices;
+use tranche_ledger::{GUARD_FILE, POD_LIBRARIES};
+
+use crate::pool_files;
+
+pub const PRELOAD_LIST: &str = "ld.so.preload";
+const ASSIGNMENTS: &str = "assignments.json";
+const VERSION: u32 = 1;
+
+/// What one container was told that it would get.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Assignment {
+    pub at: SystemTime,
+    pub slices: Slices,
+    /// Its pool's number in the placement.
+    pub pool: usize,
+    pub cards: Vec<Grant>,
+    /// Why it must never start.
+    pub refusal: Option<String>,
+    /// The folder under `lib` from which it gets the guard.
+    pub guard: String,
+    /// The driver's release, if its files are mounted one by one.
+    pub mounted_driver: Option<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct PodFile {
+    version: u32,
+    containers: BTreeMap<String, Assignment>,
+}
+
+pub struct Store {
+    root: PathBuf,
+    guard: &'static [u8],
+    /// The folder under `lib` of this build's guard.
+    pub digest: String,
+    /// By the pod's UID. A pod whose file cannot be read has no assignments.
+    pub pods: HashMap<String, BTreeMap<String, Assignment>>,
+}
+
+impl Store {
+    pub fn open(root: &Path, guard: &'static [u8]) -> Result<Self> {
+        let digest = format!("{:.16x}", Sha256::digest(guard));
+        let mut store = Self { root: root.into(), guard, digest, pods: HashMap::new() };
+        make_folder(&root.join("pods"))?;
+        // Ledgers are writable by all who can reach them, which is to be their own pods only.
+        fs::set_permissions(root, Permissions::from_mode(0o700))?;
+        ensure!(
+            pool_files::can_execute(root),
+            "{} is mounted noexec; set node.stateDir to another folder",
+            root.display()
+        );
+        store.install_guard()?;
+        for uid in names_in(&root.join("pods"))? {
+            let file = fs::read(store.pod_folder(&uid).join(ASSIGNMENTS)).unwrap_or_default();
+            let file = serde_json::from_slice::<PodFile>(&file)
+                .ok()
+                .filter(|file| file.version == VERSION);
+            store.pods.insert(uid, file.map(|file| file.containers).unwrap_or_default());
+        }
+        Ok(store)
+    }
+
+    pub fn guard_folder(&self, digest: &str) -> PathBuf {
+        self.root.join("lib").join(digest)
+    }
+
+    pub fn pool_folder(&self, uid: &str, pool: usize) -> PathBuf {
+        self.pod_folder(uid).join(pool.to_string())
+    }
+
+    pub fn install_guard(&self) -> Result<()> {
+        let folder = self.guard_folder(&self.digest);
+        make_folder(&folder)?;
+        pool_files::write_once(&folder.join(GUARD_FILE), self.guard, 0o555)?;
+        let list = format!("{POD_LIBRARIES}/{GUARD_FILE}\n");
+        Ok(pool_files::write_once(&folder.join(PRELOAD_LIST), list.as_bytes(), 0o444)?)
+    }
+
+    /// Writes a pod's assignments, if they differ from what is there.
+    pub fn save(&self, uid: &str) -> Result<()> {
+        let file = PodFile {
+            version: VERSION,
+            containers: self.pods.get(uid).cloned().unwrap_or_default(),
+        };
+        let (path, contents) = (self.pod_folder(uid).join(ASSIGNMENTS), serde_json::to_vec(&file)?);
+        if fs::read(&path).ok().as_ref() != Some(&contents) {
+            make_folder(&self.pod_folder(uid))?;
+            pool_files::replace(&path, &contents, 0o600)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, uid: &str) -> Result<()> {
+        let folder = self.pod_folder(uid);
+        if folder.exists() {
+            fs::remove_dir_all(folder)?;
+        }
+        self.pods.remove(uid);
+        Ok(())
+    }
+
+    /// Removes the builds of the guard that no pod was given.
+    pub fn remove_unused_guards(&self) -> Result<()> {
+        // A pod whose file cannot be read may have any of them.
+        let may_use = |pod: &BTreeMap<_, Assignment>, digest: &str| {
+            pod.is_empty() || pod.values().any(|it| it.guard == digest)
+        };
+        for digest in names_in(&self.root.join("lib"))? {
+            if digest != self.digest && !self.pods.values().any(|pod| may_use(pod, &digest)) {
+                fs::remove_dir_all(self.guard_folder(&digest))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The API server makes UIDs, and they are safe as names.
+    fn pod_folder(&self, uid: &str) -> PathBuf {
+        self.root.join("pods").join(uid)
+    }
+}
+
+/// Makes a folder that any user of a container can read.
+pub fn make_folder(path: &Path) -> Result<()> {
+    let made = fs::create_dir_all(path)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)));
+    made.with_context(|| format!("cannot make {}", path.display()))
+}
+
+fn names_in(folder: &Path) -> Result<Vec<String>> {
+    fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+    use crate::host::tests::node_with;
+
+    #[test]
+    fn an_upgrade_reads_version_1_and_keeps_an_old_guard_until_its_last_pod_goes() {
+        let file = r#"{"version":1,"containers":{"app":{"at":{"secs_since_epoch":1,"nanos_since_epoch":0},
+            "slices":[4,5],"pool":0,"cards":[{"uuid":"GPU-1","limit":7,"booked":7}],"refusal":null,
+            "guard":"old","mountedDriver":"580.178.04"}}}"#;
+        let (root, _) = node_with(&[
+            ("/pods/uid/assignments.json", file),
+            ("/lib/old/libtranche_guard.so", ""),
+        ]);
+        let mut store = Store::open(root.path(), b"new").unwrap();
+        assert_eq!(store.pods["uid"]["app"].slices, [4, 5].into());
+        store.remove_unused_guards().unwrap();
+        assert!(store.guard_folder("old").exists());
+        store.remove("uid").unwrap();
+        store.remove_unused_guards().unwrap();
+        assert_eq!(names_in(&root.path().join("lib")).unwrap(), [store.digest]);
+    }
+
+    #[test]
+    fn a_restart_does_not_write_a_guard_that_may_be_in_use() {
+        let (root, _) = node_with(&[]);
+        let start = || {
+            let store = Store::open(root.path(), b"guard").unwrap();
+            let file = fs::metadata(store.guard_folder(&store.digest).join(GUARD_FILE)).unwrap();
+            (file.ino(), file.modified().unwrap())
+        };
+        assert_eq!(start(), start());
+    }
+}
