@@ -1,0 +1,33 @@
+export PATH := $(CURDIR)/.cache/tools/bin:$(PATH):$(HOME)/.cargo/bin
+SCRIPTS = $(shell grep -rlE '^.!/bin/bash|^. shellcheck shell' .ci scripts e2e --exclude-dir=__pycache__)
+
+.PHONY: help demo test lint dist push crds
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+demo: ## Show pods sharing cards on a local cluster, then clean up
+	@e2e/demo
+
+test: lint dist ## Run the linters and every test that needs no GPU
+	cargo test --locked --release --workspace --quiet
+	scripts/as-root pytest
+
+lint: ## Run the linters
+	@scripts/setup test
+	cargo fmt --all --check
+	cargo clippy --locked --release --workspace --all-targets --quiet -- -D warnings
+	shellcheck -x $(SCRIPTS)
+	ruff check --quiet && ruff format --check --quiet
+	helm lint --quiet --strict --kube-version 1.34.0 charts/tranche
+
+dist: ## Build the image, the chart, bin/ and lib/ into dist/
+	@scripts/setup build
+	scripts/dist
+
+push: dist ## Upload the image and the chart: make push REGISTRY=registry.example.com/team
+	@scripts/push
+
+crds: ## Write crds/ from the types in api/
+	WRITE_CRDS=1 cargo test --locked --release --workspace --quiet --test crds

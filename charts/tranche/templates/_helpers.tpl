@@ -1,0 +1,99 @@
+{{/*
+Names are fixed: a cluster has one scheduler called tranche, so it has one release.
+*/}}
+
+{{/* Takes (list $ NAME), and (list $ NAME true) for an object in the release's namespace. */}}
+{{- define "tranche.metadata" -}}
+{{- $root := index . 0 -}}
+metadata:
+  name: {{ index . 1 }}
+  {{- if gt (len .) 2 }}
+  namespace: {{ $root.Release.Namespace | quote }}
+  {{- end }}
+  labels:
+    app.kubernetes.io/name: tranche
+    app.kubernetes.io/instance: {{ $root.Release.Name | quote }}
+    app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+    app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- end }}
+
+{{/* Takes the component's name. */}}
+{{- define "tranche.selector" -}}
+{app.kubernetes.io/name: tranche, app.kubernetes.io/component: {{ . }}}
+{{- end }}
+
+{{/* Takes (list $ VALUES_OF_THE_COMPONENT). */}}
+{{- define "tranche.podSettings" -}}
+{{- $own := index . 1 -}}
+{{- $nodes := dict "kubernetes.io/os" "linux" "kubernetes.io/arch" "amd64" -}}
+{{- range $key, $value := $own.nodeSelector }}{{ $_ := set $nodes $key (toString $value) }}{{ end -}}
+imagePullSecrets: {{ toJson (index . 0).Values.imagePullSecrets }}
+nodeSelector: {{ toJson $nodes }}
+tolerations: {{ toJson $own.tolerations }}
+priorityClassName: {{ $own.priorityClassName | quote }}
+enableServiceLinks: false
+{{- end }}
+
+{{/* Takes (list $ VALUES_OF_THE_COMPONENT). */}}
+{{- define "tranche.containerSettings" -}}
+{{- $root := index . 0 -}}
+{{- $tag := $root.Values.image.tag | default $root.Chart.AppVersion -}}
+image: {{ printf "%s:%s" $root.Values.image.repository (toJson $tag | trimAll "\"") | quote }}
+imagePullPolicy: {{ $root.Values.image.pullPolicy }}
+resources: {{ toJson (index . 1).resources }}
+terminationMessagePolicy: FallbackToLogsOnError
+startupProbe:
+  httpGet: {port: health, path: /livez}
+  periodSeconds: 1
+  failureThreshold: 120
+livenessProbe:
+  httpGet: {port: health, path: /livez}
+  timeoutSeconds: 5
+  failureThreshold: 6
+readinessProbe:
+  httpGet: {port: health, path: /readyz}
+  timeoutSeconds: 5
+  periodSeconds: 2
+{{- end }}
+
+{{- define "tranche.restricted" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* CEL: whether `key` is Tranche's, or an attempt at one. `names::is_ours` in api/ says the same. */}}
+{{- define "tranche.isOurKey" -}}
+key.matches('(?i)^(([^/]*[.])?tranche[.]dev(/|$)|gpu-memory[.]tranche|tranche.*gpu-mem)')
+{{- end }}
+
+{{/* CEL: whether the pod or template at the given expression mentions Tranche. */}}
+{{- define "tranche.isOurPod" -}}
+{{- $ours := include "tranche.isOurKey" . -}}
+[{{ . }}.?metadata.?annotations.orValue({}), {{ . }}.?metadata.?labels.orValue({})].exists(all, all.exists(key, {{ $ours }}))
+|| [{{ . }}.?spec.?containers.orValue([]), {{ . }}.?spec.?initContainers.orValue([])].exists(list, list.exists(c,
+[c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(all, all.exists(key, {{ $ours }}))))
+{{- end }}
+
+{{/* Takes (list $ PATH). The operator fills in the caBundle. */}}
+{{- define "tranche.webhook" -}}
+admissionReviewVersions: [v1]
+sideEffects: None
+clientConfig:
+  service: {name: tranche, namespace: {{ (index . 0).Release.Namespace | quote }}, path: {{ index . 1 }}}
+{{- end }}
+
+{{/* Takes (list $ KIND ROLE ACCOUNT). */}}
+{{- define "tranche.binding" -}}
+{{- $root := index . 0 -}}
+{{- $kind := index . 1 -}}
+{{- $role := index . 2 -}}
+{{- $name := $role | replace "system:" "tranche-" -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+{{ include "tranche.metadata" (eq $kind "Role" | ternary (list $root $name true) (list $root $name)) }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role | quote }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ index . 3 }}, namespace: {{ $root.Release.Namespace | quote }}}
+{{- end }}

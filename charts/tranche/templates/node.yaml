@@ -1,0 +1,47 @@
+apiVersion: apps/v1
+kind: DaemonSet
+{{ include "tranche.metadata" (list . "tranche-node" true) }}
+spec:
+  selector:
+    matchLabels: {{ include "tranche.selector" "node" }}
+  updateStrategy:
+    # Two agents on one node would fight over the plugin's socket.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {{ include "tranche.selector" "node" }}
+    spec:
+      {{- include "tranche.podSettings" (list . .Values.node) | nindent 6 }}
+      serviceAccountName: tranche-node
+      containers:
+        - name: agent
+          {{- include "tranche.containerSettings" (list . .Values.node) | nindent 10 }}
+          args:
+            - node
+            - --injection={{ .Values.node.injection }}
+            - {{ print "--reserve=" .Values.node.reserve | quote }}
+            - {{ print "--kubelet-dir=" .Values.node.kubeletDir | quote }}
+            - {{ print "--state-dir=" .Values.node.stateDir | quote }}
+            {{- with .Values.node.driverRoot }}
+            - {{ print "--driver-root=" . | quote }}
+            {{- end }}
+          env:
+            - {name: TRANCHE_LOG, value: {{ .Values.logLevel }}}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+          ports:
+            - {name: health, containerPort: 8080}
+          securityContext:
+            # It opens every card, with no help from the container runtime.
+            privileged: true
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            # A driver container mounts its files after the agent may have started.
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: state, mountPath: {{ .Values.node.stateDir | quote }}}
+      volumes:
+        - {name: host, hostPath: {path: /}}
+        - {name: plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
+        - {name: state, hostPath: {path: {{ .Values.node.stateDir | quote }}, type: DirectoryOrCreate}}

@@ -1,0 +1,29 @@
+apiVersion: v1
+kind: ServiceAccount
+{{ include "tranche.metadata" (list . "tranche-operator" true) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "tranche.metadata" (list . "tranche-operator") }}
+rules:
+  # Reading pods and nodes, and binding, come with the scheduler's own role below.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [tranche.dev], resources: [gpunodes, gpumemoryquotas], verbs: [list, watch]}
+  - {apiGroups: [tranche.dev], resources: [gpumemoryquotas/status], verbs: [patch]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [tranche]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "tranche.metadata" (list . "tranche-operator" true) }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [tranche], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tranche], verbs: [get, list, watch, update]}
+---
+{{ include "tranche.binding" (list . "Role" "tranche-operator" "tranche-operator") }}
+{{- range list "tranche-operator" "system:kube-scheduler" "system:volume-scheduler" }}
+---
+{{ include "tranche.binding" (list $ "ClusterRole" . "tranche-operator") }}
+{{- end }}

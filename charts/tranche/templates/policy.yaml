@@ -1,0 +1,38 @@
+# The node believes a pod's placement, so only the operator may write one. This needs no webhook.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "tranche.metadata" (list . "tranche") }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods, pods/status, pods/binding, bindings]
+        operations: [CREATE, UPDATE]
+  matchConditions:
+    - name: not-the-operator
+      expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:tranche-operator'
+  variables:
+    - name: after
+      expression: object.metadata.?annotations.orValue({})
+    - name: before
+      expression: "oldObject == null ? {} : oldObject.metadata.?annotations.orValue({})"
+    - name: changed
+      expression: >-
+        (variables.after.filter(key, {{ include "tranche.isOurKey" . }})
+        + variables.before.filter(key, {{ include "tranche.isOurKey" . }}))
+        .filter(key, key != 'tranche.dev/touched' && variables.after[?key] != variables.before[?key])
+  validations:
+    - expression: "!('tranche.dev/placement' in variables.changed)"
+      message: tranche.dev/placement is written by Tranche alone
+      reason: Forbidden
+    - expression: (request.operation == 'CREATE' && request.kind.kind == 'Pod') || size(variables.changed) == 0
+      messageExpression: variables.changed[0] + ' cannot be changed once the pod exists; create the pod again'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+{{ include "tranche.metadata" (list . "tranche") }}
+spec:
+  policyName: tranche
+  validationActions: [Deny]

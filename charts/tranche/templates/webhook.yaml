@@ -1,0 +1,62 @@
+apiVersion: v1
+kind: Service
+{{ include "tranche.metadata" (list . "tranche" true) }}
+spec:
+  selector: {{ include "tranche.selector" "operator" }}
+  ports:
+    - {name: https, port: 443, targetPort: webhook}
+---
+# Empty here, so that the chart renders the same each time. The operator keeps its certificates in it.
+apiVersion: v1
+kind: Secret
+{{ include "tranche.metadata" (list . "tranche" true) }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+{{ include "tranche.metadata" (list . "tranche") }}
+webhooks:
+  # It fails closed, and is sent no pod that does not mention Tranche.
+  - name: pods.tranche.dev
+    {{- include "tranche.webhook" (list . "/pods") | nindent 4 }}
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    matchConditions:
+      - name: mentions-tranche
+        expression: {{ include "tranche.isOurPod" "object" | quote }}
+  # Here, because only mutating webhooks come before the schema, whose messages say less.
+  - name: quotas.tranche.dev
+    {{- include "tranche.webhook" (list . "/quotas") | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {apiGroups: [tranche.dev], apiVersions: ["*"], resources: [gpumemoryquotas], operations: [CREATE, UPDATE]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+{{ include "tranche.metadata" (list . "tranche") }}
+webhooks:
+  # These only bring errors forward. Each pod is checked again when it is made.
+  {{- range $name, $job := dict "templates" "object" "cronjobs" "object.?spec.?jobTemplate" }}
+  - name: {{ $name }}.tranche.dev
+    {{- include "tranche.webhook" (list $ "/templates") | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      {{- if eq $name "cronjobs" }}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [cronjobs], operations: [CREATE, UPDATE]}
+      {{- else }}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE, UPDATE]}
+      - apiGroups: [apps]
+        apiVersions: [v1]
+        resources: [deployments, statefulsets, daemonsets, replicasets]
+        operations: [CREATE, UPDATE]
+      {{- end }}
+    matchConditions:
+      - name: mentions-tranche
+        expression: >-
+          [object.?metadata.?annotations.orValue({}), {{ $job }}.?metadata.?annotations.orValue({})]
+          .exists(all, 'tranche.dev/gpu-memory' in all) ||
+          {{- include "tranche.isOurPod" (print $job ".?spec.?template") | nindent 10 }}
+  {{- end }}
