@@ -1,0 +1,5 @@
+//! Keeps the library loaded after `dlclose`, because its signal handler stays installed.
+
+fn main() {
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
+}

@@ -1,0 +1,18 @@
+//! A simulated GPU: stand-ins for `libcuda.so.1` and `libnvidia-ml.so.1`, in one file.
+//!
+//! Like the real libraries, they learn and do everything through `ioctl`, so a preloaded guard sees
+//! their calls and needs no test mode. A seccomp filter turns the system call itself into a signal,
+//! which the stand-in [`driver`] answers. No memory is really taken.
+//!
+//! Layouts are written here as plain offsets, apart from the guard's, so that the two cannot share
+//! a mistake.
+
+#![allow(non_snake_case, missing_docs, clippy::missing_safety_doc, reason = "NVIDIA's own API")]
+
+mod cards;
+mod client;
+mod cuda;
+mod driver;
+mod nvml;
+mod raw;
+mod trap;

@@ -1,0 +1,155 @@
+//! As much of NVML as Tranche uses. A device handle is the device's index plus 1.
+
+use std::{ffi::c_int, sync::OnceLock};
+
+use crate::{
+    cards::{Card, TABLE},
+    client::{Client, Device},
+    driver,
+    raw::Raw,
+};
+
+const UNINITIALIZED: c_int = 1;
+const INVALID_ARGUMENT: c_int = 2;
+const NOT_SUPPORTED: c_int = 3;
+const INSUFFICIENT_SIZE: c_int = 7;
+const DRIVER_NOT_LOADED: c_int = 9;
+
+static CLIENT: OnceLock<Client> = OnceLock::new();
+
+/// `nvmlMemory_v2_t`
+#[repr(C)]
+pub struct Memory {
+    version: u32,
+    total: u64,
+    reserved: u64,
+    free: u64,
+    used: u64,
+}
+
+/// `nvmlProcessInfo_t`
+#[repr(C)]
+pub struct Process {
+    pid: i32,
+    bytes: u64,
+    instances: [u32; 2],
+}
+
+fn with_device(handle: usize, step: impl FnOnce(&Client, Device, &Card) -> c_int) -> c_int {
+    let Some(client) = CLIENT.get() else { return UNINITIALIZED };
+    let device = client.devices.get(handle.wrapping_sub(1));
+    device.map_or(INVALID_ARGUMENT, |device| {
+        step(client, *device, &TABLE.cards[device.card as usize])
+    })
+}
+
+fn give<T>(place: &mut T, value: T) -> c_int {
+    *place = value;
+    0
+}
+
+fn give_text(buffer: usize, size: u32, text: &str) -> c_int {
+    if text.len() >= size as usize {
+        return INSUFFICIENT_SIZE;
+    }
+    // SAFETY: the caller's buffer has `size` bytes.
+    unsafe { Raw::new(buffer) }.set_text(0, text);
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlInit_v2() -> c_int {
+    if CLIENT.get().is_none() {
+        let Some(client) = Client::connect() else { return DRIVER_NOT_LOADED };
+        let _ = CLIENT.set(client);
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlShutdown() -> c_int {
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlSystemGetDriverVersion(buffer: usize, size: u32) -> c_int {
+    give_text(buffer, size, &TABLE.version)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetCount_v2(count: &mut u32) -> c_int {
+    CLIENT
+        .get()
+        .map_or(UNINITIALIZED, |client| give(count, client.devices.len().try_into().unwrap()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: &mut usize) -> c_int {
+    with_device(index as usize + 1, |_, _, _| give(handle, index as usize + 1))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetUUID(handle: usize, buffer: usize, size: u32) -> c_int {
+    with_device(handle, |_, _, card| give_text(buffer, size, &card.uuid))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetName(handle: usize, buffer: usize, size: u32) -> c_int {
+    with_device(handle, |_, _, card| give_text(buffer, size, &card.model))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetMinorNumber(handle: usize, minor: &mut u32) -> c_int {
+    with_device(handle, |_, device, _| give(minor, device.card))
+}
+
+/// A model whose name contains `MIG` is in MIG mode. Others know nothing of it.
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetMigMode(
+    handle: usize,
+    current: &mut u32,
+    pending: &mut u32,
+) -> c_int {
+    with_device(handle, |_, _, card| match card.model.contains("MIG") {
+        true => give(current, 1) | give(pending, 1),
+        false => NOT_SUPPORTED,
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: &mut Memory) -> c_int {
+    with_device(handle, |client, device, _| {
+        let sizes = client.sizes(device);
+        let (reserved, used) = (sizes.total - sizes.heap, sizes.heap - sizes.free);
+        let version = memory.version;
+        give(memory, Memory { version, total: sizes.total, reserved, free: sizes.free, used })
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
+    handle: usize,
+    count: &mut u32,
+    list: *mut Process,
+) -> c_int {
+    with_device(handle, |_, device, _| {
+        let holders = driver::holders(device.card);
+        if (std::mem::replace(count, holders.len().try_into().unwrap()) as usize) < holders.len() {
+            return INSUFFICIENT_SIZE;
+        }
+        for (i, (pid, bytes)) in holders.into_iter().enumerate() {
+            // SAFETY: the caller's list has room for the count that it passed.
+            unsafe { list.add(i).write(Process { pid, bytes, instances: [u32::MAX; 2] }) };
+        }
+        0
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
+    handle: usize,
+    count: &mut u32,
+    _: usize,
+) -> c_int {
+    with_device(handle, |_, _, _| give(count, 0))
+}
