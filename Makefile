@@ -1,11 +1,12 @@
 export PATH := $(CURDIR)/.cache/tools/bin:$(PATH):$(HOME)/.cargo/bin
+PYTHON ?= python3
 SCRIPTS = $(shell grep -rlE '^.!/bin/bash|^. shellcheck shell' .ci scripts e2e --exclude-dir=__pycache__)
 
-.PHONY: help demo test lint dist push crds
+.PHONY: help demo test gpu-test lint dist push crds
 .NOTPARALLEL:
 
 help: ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
 
 demo: ## Show pods sharing cards on a local cluster, then clean up
 	@e2e/demo
@@ -13,6 +14,11 @@ demo: ## Show pods sharing cards on a local cluster, then clean up
 test: lint dist ## Run the linters and every test that needs no GPU
 	cargo test --locked --release --workspace --quiet
 	scripts/as-root pytest
+
+gpu-test: ## Check limits on this machine's GPU; PYTHON must have PyTorch, JAX and CuPy
+	@scripts/setup cluster
+	scripts/dist
+	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m gpu $(CHECKS)
 
 lint: ## Run the linters
 	@scripts/setup test

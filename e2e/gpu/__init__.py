@@ -1,0 +1,1 @@
+"""Checks that need a real NVIDIA GPU. Run them with `make gpu-test`."""

@@ -1,0 +1,9 @@
+import importlib
+import sys
+
+CHECKS = ["pods", "fairness"]
+
+for name in sys.argv[1:] or CHECKS:
+    print(f"== {name}", flush=True)
+    importlib.import_module(f"gpu.{name}").main()
+print("all passed")

@@ -1,0 +1,100 @@
+"""PyTorch, JAX and CuPy pods on one real card, in the local cluster installed from the chart.
+
+The pods borrow this Python and its packages from the machine. The driver comes from Tranche.
+"""
+
+import contextlib
+import json
+import re
+import sys
+import sysconfig
+from collections import Counter
+from pathlib import Path
+
+from support import MIB, until
+from support.cluster import Namespace, container, placement, pod, quota, running_cluster
+from support.nvml import Card, Peaks
+
+SHARES = {"torch": "4Gi", "jax": "25%", "cupy": "6Gi"}
+
+
+def borrowed():
+    python = Path(sys.executable).resolve()
+    paths = [sys.prefix, sysconfig.get_path("stdlib"), python, Path(__file__).parent]
+    paths += ["/usr/lib/x86_64-linux-gnu", "/usr/lib64/ld-linux-x86-64.so.2", "/usr/local/cuda"]
+    if (link := Path(sys.executable)).is_symlink():
+        while link.is_symlink() and link.is_relative_to(sys.prefix):
+            link = link.parent / link.readlink()
+        paths.append(link)
+    return sorted({Path(path) for path in paths if Path(path).exists()} - {Path("/usr")})
+
+
+def framework_pod(name, share):
+    paths = borrowed()
+    app = container(
+        command=[sys.executable, str(Path(__file__).with_name("workload.py")), name],
+        env=[{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "user"}],
+        volumeMounts=[
+            {"name": f"v{i}", "mountPath": str(path), "readOnly": True}
+            for i, path in enumerate(paths)
+        ],
+    )
+    volumes = [
+        {"name": f"v{i}", "hostPath": {"path": str(path.resolve())}} for i, path in enumerate(paths)
+    ]
+    user = {"runAsUser": 1000, "runAsNonRoot": True}
+    return pod(
+        name, share, containers=[app], volumes=volumes, securityContext=user, restartPolicy="Never"
+    )
+
+
+def by_pod(card):
+    """What NVML says that each pod holds, by UID, and under "card" what the card has lost."""
+    held = Counter(card=card.memory().used)
+    for pid, size in card.processes().items():
+        with contextlib.suppress(OSError, TypeError):
+            held[re.search(r"pod([0-9a-f-]{36})", Path(f"/proc/{pid}/cgroup").read_text())[1]] += (
+                size
+            )
+    return held
+
+
+def report_of(team, name):
+    def find():
+        logs = team.logs(name)
+        assert team.phase(name) != "Failed", logs
+        return re.search(r"^report (.*)", logs, re.MULTILINE)
+
+    return json.loads(until(find, 180)[1])
+
+
+def main():
+    card = Card()
+    with running_cluster("real"):
+        team = Namespace("team").create()
+        print(team.kubectl("get", "gpunodes", "-o", "wide").stdout)
+        before = card.memory().used
+        with Peaks(lambda: by_pod(card)) as peaks:
+            team.apply(quota("team", "50%"), *(framework_pod(*each) for each in SHARES.items()))
+            reports = {name: report_of(team, name) for name in SHARES}
+        pods = team.pods()
+        assert all(each["status"]["phase"] == "Running" for each in pods.values())
+
+        limits = {name: placement(pods[name])["app"][1] for name in SHARES}
+        for name, report in reports.items():
+            limit, peak = limits[name], peaks[pods[name]["metadata"]["uid"]]
+            query = ["--query-gpu=memory.total", "--format=csv,noheader"]
+            smi = team.run_in(name, "nvidia-smi", *query).stdout.strip()
+            print(
+                f"{name}: asked {SHARES[name]}, limit {limit // MIB} MiB,"
+                f" sees {report['total'] // MIB} MiB, nvidia-smi {smi},"
+                f" filled {report['reached'] // MIB} MiB, peak by NVML {peak // MIB} MiB\n"
+                f"  refused with {report['refusal']}; recovered: {report['recovered']}"
+            )
+            assert report["total"] == limit and smi == f"{limit // MIB} MiB"
+            assert limit / 2 < report["reached"] < peak <= limit and report["recovered"]
+            assert re.search("out ?of ?memory|RESOURCE_EXHAUSTED", report["refusal"], re.IGNORECASE)
+        lost, allowed = peaks["card"] - before, sum(limits.values())
+        print(f"the card lost at most {lost // MIB} MiB, of {allowed // MIB} MiB allowed\n")
+        assert lost <= allowed
+        print(team.kubectl("get", "gpumemoryquotas").stdout)

@@ -1,0 +1,19 @@
+"""What the tests and the GPU scripts share. It needs only Python's standard library."""
+
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+TRANCHE = ROOT / "dist/bin/tranche"
+GUARD = ROOT / "dist/lib/libtranche_guard.so"
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def until(find, seconds=60):
+    """Calls `find` until it gives something true, and returns that."""
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline, f"still {found!r} after {seconds} s"
+        time.sleep(0.2)
+    return found

@@ -1,0 +1,129 @@
+"""The local cluster, used as a person would use it: through kubectl and helm."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+
+from support import ROOT, until
+
+IMAGE = "localhost/gpu-hold:test"
+SIZE = "tranche.dev/gpu-memory"
+
+
+def cluster(*args, stdin=None, check=True, env=None):
+    done = subprocess.run(
+        [ROOT / "e2e/cluster", *map(str, args)],
+        input=stdin,
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+    )
+    assert not check or done.returncode == 0, f"{args}: {done.stdout}{done.stderr}"
+    return done
+
+
+@contextlib.contextmanager
+def running_cluster(gpu):
+    """Starts a cluster of its own, or uses the one in CLUSTER_DIR if that is up."""
+    folder = os.environ.setdefault("CLUSTER_DIR", str(ROOT / ".cache/test-cluster"))
+    if os.environ.get("KEEP_CLUSTER") and os.path.exists(folder):
+        yield
+        return
+    cluster("down")
+    try:
+        cluster("up", env={"BUILD": "0", "GPU": gpu})
+        yield
+    finally:
+        if not os.environ.get("KEEP_CLUSTER"):
+            cluster("down")
+
+
+def container(name="app", hold="1Mi", **fields):
+    return {"name": name, "image": IMAGE, "command": ["gpu-hold", hold], **fields}
+
+
+def pod(name, share=None, hold="1Mi", node=None, annotations=None, **spec):
+    annotations = {**({SIZE: share} if share is not None else {}), **(annotations or {})}
+    if node:
+        spec["nodeSelector"] = {"kubernetes.io/hostname": node}
+    defaults = {"containers": [container(hold=hold)], "terminationGracePeriodSeconds": 1}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "annotations": annotations},
+        "spec": {**defaults, **spec},
+    }
+
+
+def quota(name, limit):
+    return {
+        "apiVersion": "tranche.dev/v1alpha1",
+        "kind": "GpuMemoryQuota",
+        "metadata": {"name": name},
+        "spec": {"limit": limit},
+    }
+
+
+def placement(pod):
+    """For each container with a share: its card and its limit in bytes."""
+    text = pod["metadata"].get("annotations", {}).get("tranche.dev/placement", '{"pools": []}')
+    return {
+        name: (pool["cards"][0]["uuid"], pool["cards"][0]["limit"])
+        for pool in json.loads(text)["pools"]
+        for name in pool["containers"]
+    }
+
+
+class Namespace:
+    def __init__(self, name):
+        self.name = name
+
+    def create(self):
+        cluster("kubectl", "create", "namespace", self.name)
+        self.kubectl("wait", "--for=create", "serviceaccount/default")
+        return self
+
+    def kubectl(self, *args, **options):
+        return cluster("kubectl", "--namespace", self.name, *args, **options)
+
+    def apply(self, *objects, dry_run=False, check=True):
+        text = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        flags = ["--dry-run=server"] if dry_run else []
+        return self.kubectl("apply", *flags, "-f", "-", stdin=text, check=check)
+
+    def refusal(self, *objects):
+        done = self.apply(*objects, dry_run=True, check=False)
+        assert done.returncode != 0, f"accepted: {objects}"
+        return done.stderr
+
+    def get(self, *what):
+        return json.loads(self.kubectl("get", *what, "-o", "json").stdout)
+
+    def pods(self, *selection):
+        return {p["metadata"]["name"]: p for p in self.get("pods", *selection)["items"]}
+
+    def phase(self, name):
+        return self.get("pod", name)["status"]["phase"]
+
+    def logs(self, name, container="app"):
+        return self.kubectl("logs", name, "-c", container, check=False).stdout
+
+    def held(self, name, container="app", seconds=60):
+        """Waits for gpu-hold's line, and gives its two figures."""
+        line = r"held (\d+) of (\d+)"
+        found = until(lambda: re.search(line, self.logs(name, container)), seconds)
+        return int(found[1]), int(found[2])
+
+    def event(self, name, text):
+        """Waits for an event of the pod that contains `text`."""
+
+        def find():
+            events = self.get("events", "--field-selector", f"involvedObject.name={name}")
+            return next((e["message"] for e in events["items"] if text in e["message"]), None)
+
+        return until(find)
+
+    def run_in(self, name, *command):
+        return self.kubectl("exec", name, "-c", "app", "--", *command, check=False)

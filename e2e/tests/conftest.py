@@ -1,0 +1,77 @@
+import itertools
+import os
+import subprocess
+import tempfile
+
+import pytest
+
+from support import ROOT, TRANCHE, until
+from support.cluster import Namespace, cluster, running_cluster
+
+
+class Machine:
+    """This machine with simulated cards, and a temporary folder of its own."""
+
+    def __init__(self, folder, cards, driver):
+        os.chmod(folder, 0o755)
+        setup = [ROOT / "e2e/simulate-gpus", folder, *cards]
+        subprocess.run(setup, check=True, env={**os.environ, "DRIVER_VERSION": driver})
+        self.folder, self.tmp = folder, f"{folder}/tmp"
+        os.mkdir(self.tmp)
+        os.chmod(self.tmp, 0o1777)
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "LD_LIBRARY_PATH": f"{folder}/usr/lib/x86_64-linux-gnu",
+            "SIMULATED_GPU_DEV": f"{folder}/dev",
+            "PYTHONPATH": f"{ROOT}/e2e:{ROOT}/e2e/tests",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "TMPDIR": self.tmp,
+        }
+
+    def start(self, *args, env=None, tranche=TRANCHE, **options):
+        pipes = {name: subprocess.PIPE for name in ("stdin", "stdout", "stderr")}
+        env = {**self.env, **(env or {})}
+        return subprocess.Popen([tranche, "run", *args], env=env, text=True, **pipes | options)
+
+    def run(self, *args, **options):
+        with self.start(*args, **options) as process:
+            out, err = process.communicate(timeout=600)
+        return subprocess.CompletedProcess(args, process.returncode, out, err)
+
+
+@pytest.fixture
+def machine_with():
+    folders = []
+
+    def make(*cards, driver="580.178.04"):
+        folders.append(tempfile.TemporaryDirectory())
+        return Machine(folders[-1].name, cards, driver)
+
+    yield make
+    for folder in folders:
+        folder.cleanup()
+
+
+@pytest.fixture
+def machine(machine_with):
+    """Two cards, each with 24,000 MiB beside the driver's reserve."""
+    return machine_with("24576:576", "24576:576")
+
+
+@pytest.fixture(scope="session")
+def kubernetes():
+    with running_cluster("simulated"):
+        yield Namespace("tranche-system")
+
+
+NAMES = (f"team-{os.getpid()}-{number}" for number in itertools.count())
+
+
+@pytest.fixture
+def team(kubernetes):
+    """A new namespace. Every card is free when a test starts."""
+    namespace = Namespace(next(NAMES)).create()
+    yield namespace
+    cluster("kubectl", "delete", "namespace", namespace.name, "--wait=false")
+    namespace.kubectl("delete", "pods", "--all", "--wait=false")
+    until(lambda: not namespace.pods(), 120)
