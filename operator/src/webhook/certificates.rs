@@ -60,10 +60,16 @@ impl Issued {
         Ok(Self { issued: now, expires: now + lifetime, certificate, key: key.serialize_pem() })
     }
 
-    /// Whether a fraction `1 / divisor` of its life has passed. A shorter setting shortens it.
-    fn has_spent(&self, divisor: i64, now: i64, lifetime: i64) -> bool {
-        now - self.issued >= (self.expires - self.issued).min(lifetime) / divisor
+    fn lifetime(&self) -> i64 {
+        self.expires - self.issued
     }
+}
+
+/// The newest certificate that has been trusted for a while, or else the oldest. That while is a
+/// quarter of the shortest lifetime in play, so it is over before any predecessor expires.
+fn to_serve(all: &[Issued], now: i64, lifetime: i64) -> Option<&Issued> {
+    let shortest = all.iter().map(Issued::lifetime).fold(lifetime, i64::min);
+    all.iter().rfind(|issued| now - issued.issued >= shortest / 4).or(all.first())
 }
 
 pub struct Keeper {
@@ -91,7 +97,10 @@ impl Keeper {
     /// Keeps `tls` current, and puts the trust back if the configurations lose it.
     pub async fn renew(mut self, tls: RustlsConfig) -> Infallible {
         loop {
-            tokio::time::sleep(LONGEST_PAUSE.min(self.lifetime / 20)).await;
+            // What is being served may have been issued under another setting.
+            let served = self.serving.as_ref().map_or(0, |issued| issued.lifetime().unsigned_abs());
+            let shorter = self.lifetime.min(Duration::from_secs(served)).max(SHORTEST_LIFETIME);
+            tokio::time::sleep(LONGEST_PAUSE.min(shorter / 20)).await;
             if let Some(newer) = self.next().await {
                 tls.reload_from_config(newer.get_inner());
             }
@@ -128,8 +137,7 @@ impl Keeper {
         let bundle = ByteString(all.iter().flat_map(|issued| issued.certificate.bytes()).collect());
         self.publish::<MutatingWebhookConfiguration>(&bundle).await?;
         self.publish::<ValidatingWebhookConfiguration>(&bundle).await?;
-        let settled = all.iter().rfind(|issued| issued.has_spent(4, now, lifetime));
-        settled.or(all.first()).cloned().context("no certificate")
+        to_serve(&all, now, lifetime).cloned().context("no certificate")
     }
 
     /// The live certificates, oldest first.
@@ -141,7 +149,10 @@ impl Keeper {
             data.get(KEY).and_then(|bytes| serde_json::from_slice::<Vec<Issued>>(&bytes.0).ok());
         let mut all = stored.unwrap_or_default();
         all.retain(|issued| issued.expires > now);
-        if all.last().is_none_or(|newest| newest.has_spent(2, now, lifetime)) {
+        if all
+            .last()
+            .is_none_or(|newest| now - newest.issued >= newest.lifetime().min(lifetime) / 2)
+        {
             let host = format!("{}.{}.svc", self.name, self.client.default_namespace());
             all.push(Issued::new(&host, now, lifetime)?);
             data.insert(KEY.into(), ByteString(serde_json::to_vec(&all)?));
@@ -171,5 +182,20 @@ impl Keeper {
             api.patch(&self.name, &PatchParams::default(), &Patch::Strategic(patch)).await?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_successor_takes_over_in_time_whatever_the_lifetime_has_become() {
+        for (before, after) in [(100, 100), (100, 100_000), (100_000, 100)] {
+            let all = [(0, before), (50, after)]
+                .map(|(now, life)| Issued::new("host", now, life).unwrap());
+            let served = |now| to_serve(&all, now, after).unwrap().issued;
+            assert_eq!((served(74), served(75)), (0, 50));
+        }
     }
 }
