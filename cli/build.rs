@@ -19,7 +19,7 @@ fn main() {
         "hook",
         "--target-dir",
     ]);
-    cargo.arg(&target).args(["--", "-C", "link-arg=-nostdlib"]);
+    cargo.arg(&target).args(["--crate-type", "cdylib", "--", "-C", "link-arg=-nostdlib"]);
     // Flags, linters and targets that are meant for this crate would spoil that one.
     for variable in
         ["CARGO_ENCODED_RUSTFLAGS", "RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER", "CARGO_BUILD_TARGET"]

@@ -22,3 +22,23 @@ pub fn context_warning(share: Bytes) -> Option<String> {
         )
     })
 }
+
+/// The fraction of a share that JAX should take, where its own three quarters would leave more than
+/// a context and the CUDA libraries need.
+pub fn jax_fraction(share: Bytes) -> Option<String> {
+    let percent =
+        (share - Bytes::gib(2)).whole_mib().checked_mul(100)?.checked_div(share.whole_mib())?;
+    (percent > 75).then(|| format!("0.{}", percent.min(95)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn jax_gets_more_only_of_a_large_share() {
+        let fractions =
+            [0, 8, 10, 20, 80].map(|gib| jax_fraction(Bytes::gib(gib)).unwrap_or_default());
+        assert_eq!(fractions, ["", "", "0.80", "0.90", "0.95"]);
+    }
+}

@@ -24,11 +24,14 @@ macro_rules! layout {
 pub const IOCTL_TYPE: u8 = b'F';
 
 /// Ioctl numbers: `NV_ESC_*` in `nv_escape.h` and `nv-ioctl-numbers.h`.
+///
+/// `NV_ESC_RM_ALLOC_MEMORY` is not among them. For video memory it only reports the card's extent.
 pub mod escape {
-    pub const ALLOC_MEMORY: u32 = 0x27;
     pub const FREE: u32 = 0x29;
     pub const CONTROL: u32 = 0x2A;
     pub const ALLOC: u32 = 0x2B;
+    pub const DUPLICATE: u32 = 0x34;
+    pub const SHARE: u32 = 0x35;
     pub const HEAP: u32 = 0x4A;
     pub const TRANSFER: u32 = 211;
 }
@@ -44,11 +47,15 @@ pub mod class {
     pub const CHANNEL_GROUP: u32 = 0xA06C;
 }
 
-/// Control commands, from `ctrl0000gpu.h` and `ctrl2080fb.h`.
+/// Control commands, from `ctrl0000gpu.h`, `ctrl0000unix.h` and `ctrl2080fb.h`.
 pub mod command {
     pub const ATTACHED_IDS: u32 = 0x201;
     pub const ID_INFO: u32 = 0x205;
     pub const UUID_FROM_ID: u32 = 0x275;
+    pub const EXPORT_ONE: u32 = 0x3D05;
+    pub const IMPORT_ONE: u32 = 0x3D06;
+    pub const EXPORT_MANY: u32 = 0x3D0B;
+    pub const IMPORT_MANY: u32 = 0x3D0C;
     pub const FB_INFO: u32 = 0x2080_1301;
     pub const FB_INFO_V2: u32 = 0x2080_1303;
 }
@@ -88,14 +95,6 @@ impl Alloc {
 
 /// The offset of `size` in `NV_MEMORY_ALLOCATION_PARAMS`.
 pub const MEMORY_SIZE_OFFSET: usize = 64;
-
-layout! {
-    /// `nv_ioctl_nvos02_parameters_with_fd`. `last_byte` is the size less one.
-    AllocMemory = 56 {
-        client: u32 = 0, parent: u32 = 4, handle: u32 = 8, class: u32 = 12, flags: u32 = 16,
-        address: u64 = 24, last_byte: u64 = 32, status: u32 = 40, padding: u32 = 44, fd: i32 = 48,
-    }
-}
 
 layout! {
     /// `NVOS32_PARAMETERS`. What follows `flags` depends on the function.
@@ -169,4 +168,58 @@ layout! {
 layout! {
     /// `NV0000_CTRL_GPU_GET_UUID_FROM_GPU_ID_PARAMS`. No flags means text.
     UuidFromId = 268 { id: u32 = 0, flags: u32 = 4, text: [u8; 256] = 8, length: u32 = 264, }
+}
+
+layout! {
+    /// `NVOS55_PARAMETERS`
+    Duplicate = 28 {
+        client: u32 = 0, parent: u32 = 4, handle: u32 = 8,
+        source_client: u32 = 12, source: u32 = 16, flags: u32 = 20, status: u32 = 24,
+    }
+}
+
+layout! {
+    /// `NVOS57_PARAMETERS`
+    Share = 24 { client: u32 = 0, handle: u32 = 4, policy: [u32; 3] = 8, status: u32 = 20, }
+}
+
+layout! {
+    /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECT_TO_FD_PARAMS`
+    ExportOne = 24 {
+        kind: u32 = 0, device: u32 = 4, parent: u32 = 8, handle: u32 = 12, fd: u32 = 16, flags: u32 = 20,
+    }
+}
+
+layout! {
+    /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECT_FROM_FD_PARAMS`
+    ImportOne = 20 { fd: u32 = 0, kind: u32 = 4, device: u32 = 8, parent: u32 = 12, handle: u32 = 16, }
+}
+
+layout! {
+    /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECTS_TO_FD_PARAMS`. It fills the descriptor's places from `first`.
+    ExportMany = 2128 {
+        fd: u32 = 0, device: u32 = 4, places: u16 = 8, metadata: [u8; 64] = 10,
+        handles: [u32; 512] = 76, count: u16 = 2124, first: u16 = 2126,
+    }
+}
+
+layout! {
+    /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_FROM_FD_PARAMS`
+    ImportMany = 652 {
+        fd: u32 = 0, parent: u32 = 4, handles: [u32; 128] = 8, kinds: [u8; 128] = 520,
+        count: u16 = 648, first: u16 = 650,
+    }
+}
+
+impl ImportMany {
+    /// `NV0000_CTRL_CMD_OS_UNIX_IMPORT_OBJECT_TYPE_VIDMEM`
+    pub const VIDEO_MEMORY: u8 = 1;
+}
+
+/// `UVM_VALIDATE_VA_RANGE` in `uvm_ioctl.h`. It is the whole request, with no type or size.
+pub const VALIDATE_RANGE: u32 = 72;
+
+layout! {
+    /// `UVM_VALIDATE_VA_RANGE_PARAMS`
+    ValidateRange = 24 { start: usize = 0, length: u64 = 8, status: u32 = 16, }
 }

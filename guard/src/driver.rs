@@ -1,6 +1,9 @@
 //! Calls into the kernel driver: the program's own, and the guard's few questions.
 
-use core::ffi::{c_int, c_ulong};
+use core::{
+    ffi::{c_int, c_ulong},
+    sync::atomic::AtomicUsize,
+};
 
 use tranche_ledger::{
     limit::Uuid,
@@ -32,12 +35,17 @@ impl Ioctl {
     pub fn decode(self) -> Option<(u32, Region)> {
         use escape::*;
         let [number, kind, size_low, size_high, ..] = self.request.to_le_bytes();
-        if kind != abi::IOCTL_TYPE {
-            return None;
-        }
         let size = usize::from(u16::from_le_bytes([size_low, size_high]) & 0x3FFF);
         // SAFETY: these are the call's argument, or what a wrapping call names as its argument.
         let region = |start, size| unsafe { Region::checked(start, size) };
+        if self.request == abi::VALIDATE_RANGE.into() {
+            return Some((
+                abi::VALIDATE_RANGE,
+                region(self.argument, size_of::<abi::ValidateRange>())?,
+            ));
+        } else if kind != abi::IOCTL_TYPE {
+            return None;
+        }
         let (number, size, start) = match (number.into(), size) {
             (TRANSFER, 16) => {
                 let inner: Transfer = region(self.argument, size)?.read(0)?;
@@ -46,11 +54,20 @@ impl Ioctl {
             (number, _) => (number, size, self.argument),
         };
         match (number, size) {
-            (ALLOC, 32 | 48) | (ALLOC_MEMORY, 56) | (HEAP, 184) | (FREE, 16) | (CONTROL, 32) => {
-                Some((number, region(start, size)?))
-            }
+            (ALLOC, 32 | 48)
+            | (HEAP, 184)
+            | (FREE, 16)
+            | (CONTROL, 32)
+            | (DUPLICATE, 28)
+            | (SHARE, 24) => Some((number, region(start, size)?)),
             _ => None,
         }
+    }
+
+    /// Hands the call to the kernel, and tells whether the driver then reports success at `status`.
+    pub fn attempt(self, argument: Region, status: usize) -> (sys::Result<usize>, bool) {
+        let result = self.forward();
+        (result, result.is_ok() && argument.read(status) == Some(abi::OK))
     }
 
     /// Hands the call to the kernel as it is.
@@ -61,6 +78,9 @@ impl Ioctl {
         unsafe { sys::syscall(Call::Ioctl, [self.fd.0, request, self.argument]) }
     }
 }
+
+/// The descriptor that the program last used to reach the driver's control device.
+pub static CONTROL_FD: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// One of the program's connections to the driver.
 #[derive(Clone, Copy)]

@@ -1,19 +1,20 @@
 //! What the guard does around each of the driver's ioctls.
 
-use core::mem::offset_of;
+use core::{mem::offset_of, sync::atomic::Ordering::Relaxed};
 
 use tranche_ledger::sys;
 
 use crate::{
-    abi::{self, Alloc, AllocMemory, Free, Heap, class, escape},
-    driver::{Client, Ioctl},
+    MIB,
+    abi::{self, Alloc, Control, Free, Heap, class, escape},
+    driver::{CONTROL_FD, Client, Ioctl},
+    managed,
     memory::Region,
     objects::Key,
     process::with_books,
-    sizes,
+    sharing, sizes,
 };
 
-const MIB: u64 = 1 << 20;
 /// The driver rounds sizes up, as a rule to no more than this.
 const LARGE_PAGE: u64 = 2 * MIB;
 /// What the card loses to each CUDA context, and to each address space, beyond what ioctls show.
@@ -29,15 +30,24 @@ pub fn handle(call: Ioctl) -> sys::Result<usize> {
 /// Makes the call, or leaves it to the caller. Not inlined, so that other ioctls need little stack.
 #[inline(never)]
 fn guard(call: Ioctl, number: u32, argument: Region) -> Option<sys::Result<usize>> {
+    if number != abi::VALIDATE_RANGE {
+        CONTROL_FD.store(call.fd.0, Relaxed);
+    }
     match number {
+        abi::VALIDATE_RANGE => managed::validate(call, argument),
+        escape::SHARE => sharing::share(call, argument),
+        escape::DUPLICATE => sharing::duplicate(call, argument),
         escape::ALLOC => alloc(call, argument),
-        escape::ALLOC_MEMORY => alloc_memory(call, argument),
         escape::HEAP => heap(call, argument),
         escape::FREE => {
             let Free { client, handle, .. } = argument.read(0)?;
             Some(free(call, Key { client, handle }, argument, offset_of!(Free, status)))
         }
-        escape::CONTROL => sizes::control(call, argument),
+        escape::CONTROL => {
+            let control: Control = argument.read(0)?;
+            sizes::control(call, argument, control)
+                .or_else(|| sharing::control(call, argument, control))
+        }
         _ => None,
     }
 }
@@ -62,7 +72,13 @@ fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
             let parameters = parameters(abi::MEMORY_SIZE_OFFSET + 8)?;
             creation.charged(|| parameters.read(abi::MEMORY_SIZE_OFFSET))
         }
-        class::CONTEXT_SHARE => creation.charged(|| Some(CONTEXT_OVERHEAD)),
+        class::CONTEXT_SHARE => {
+            managed::watch_unmapping();
+            with_books(|books| {
+                books.note_context(Key { client: request.client, handle: request.parent })
+            });
+            creation.charged(|| Some(CONTEXT_OVERHEAD))
+        }
         class::ADDRESS_SPACE => creation.charged(|| Some(ADDRESS_SPACE_OVERHEAD)),
         class::DEVICE => {
             // With no parameters the driver takes the first device.
@@ -85,19 +101,6 @@ fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     }
 }
 
-fn alloc_memory(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
-    let creation = Creation {
-        call,
-        argument,
-        handle_offset: offset_of!(AllocMemory, handle),
-        status_offset: offset_of!(AllocMemory, status),
-    };
-    creation.charged(|| {
-        let request: AllocMemory = argument.read(0)?;
-        (request.class == class::VIDEO_MEMORY).then(|| request.last_byte.saturating_add(1))
-    })
-}
-
 fn heap(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     let Heap { client, handle, function, .. } = argument.read(0)?;
     let status_offset = offset_of!(Heap, status);
@@ -112,8 +115,8 @@ fn heap(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
 fn free(call: Ioctl, key: Key, argument: Region, status_offset: usize) -> sys::Result<usize> {
     // Another thread may be given the same handle before this one is back at the books.
     let newest = with_books(|books| books.newest());
-    let result = call.forward();
-    if result.is_ok() && argument.read(status_offset) == Some(abi::OK) {
+    let (result, freed) = call.attempt(argument, status_offset);
+    if freed {
         with_books(|books| books.remove(key, newest));
     }
     result
@@ -122,8 +125,7 @@ fn free(call: Ioctl, key: Key, argument: Region, status_offset: usize) -> sys::R
 impl Creation {
     /// Makes the call, and gives the new object if it succeeded.
     fn forward(&self) -> (sys::Result<usize>, Option<Key>) {
-        let result = self.call.forward();
-        let made = result.is_ok() && self.argument.read(self.status_offset) == Some(abi::OK);
+        let (result, made) = self.call.attempt(self.argument, self.status_offset);
         let handles = self.argument.read(0).zip(self.argument.read(self.handle_offset));
         (result, handles.filter(|_| made).map(|(client, handle)| Key { client, handle }))
     }
@@ -140,7 +142,7 @@ impl Creation {
         let parent = Key { client: self.argument.read(0)?, handle: self.argument.read(4)? };
         let estimate = size()?.checked_next_multiple_of(LARGE_PAGE).unwrap_or(u64::MAX);
         let Some(charge) = with_books(|books| books.reserve(parent, estimate)) else {
-            return Some(self.refuse());
+            return Some(self.argument.refuse(self.status_offset));
         };
         let (result, made) = self.forward();
         let Some(key) = made else {
@@ -152,12 +154,6 @@ impl Creation {
             return Some(result);
         }
         Client { fd: self.call.fd, handle: key.client }.free(parent.handle, key.handle);
-        Some(self.refuse())
-    }
-
-    /// Answers as the driver does when the card is full.
-    fn refuse(&self) -> sys::Result<usize> {
-        self.argument.write(self.status_offset, abi::NO_MEMORY);
-        Ok(0)
+        Some(self.argument.refuse(self.status_offset))
     }
 }

@@ -13,16 +13,22 @@
 mod abi;
 mod books;
 mod driver;
+mod environment;
 mod hook;
+mod loader;
+mod managed;
 mod memory;
 mod objects;
 mod pools;
 mod process;
 mod report;
+mod sharing;
 mod sizes;
 mod text;
 
 use core::ffi::{c_int, c_ulong, c_void};
+
+const MIB: u64 = 1 << 20;
 
 unsafe extern "C" {
     safe fn __errno_location() -> *mut c_int;
@@ -35,6 +41,13 @@ unsafe extern "C" {
 /// As for the C library's.
 #[cfg_attr(not(test), unsafe(no_mangle))]
 pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { guarded_ioctl(fd, request, argument) }
+}
+
+/// The same under a private name, whose address is sure to be this library's.
+#[inline(never)]
+unsafe extern "C" fn guarded_ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
     // SAFETY: the caller's own ioctl.
     let call = unsafe { driver::Ioctl::new(fd, request, argument.expose_provenance()) };
     #[expect(clippy::cast_possible_truncation, clippy::cast_possible_wrap, reason = "as libc does")]
@@ -48,10 +61,22 @@ pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_voi
     }
 }
 
-/// Notes the pools before the program can change its environment.
+#[cfg(not(test))]
 #[used]
 #[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = pools::note_environment;
+static AT_LOAD: extern "C" fn() = at_load;
+
+#[cfg_attr(test, expect(dead_code))]
+extern "C" fn at_load() {
+    environment::keep_preload();
+    environment::offer_jax_fraction();
+    // A library that is opened with RTLD_DEEPBIND looks in the C library before it looks in ours.
+    loader::each_image(|image| {
+        if image.name().ends_with(b"libc.so.6") {
+            image.redirect_export(c"ioctl", guarded_ioctl as *const () as usize);
+        }
+    });
+}
 
 #[cfg(panic = "abort")]
 mod no_unwinding {

@@ -2,9 +2,11 @@
 
 use core::ptr;
 
-use tranche_ledger::sys::{Call, Errno, syscall};
+use tranche_ledger::sys::{self, Call, Errno, syscall};
 
-const PAGE: usize = 4096;
+use crate::abi;
+
+pub const PAGE: usize = 4096;
 
 /// A type for which any bits are a valid value.
 ///
@@ -55,6 +57,12 @@ impl Region {
         self.at(offset).map(|place: *mut T| unsafe { place.read_unaligned() })
     }
 
+    /// Answers as the driver does when the card is full.
+    pub fn refuse(self, status: usize) -> sys::Result<usize> {
+        self.write(status, abi::NO_MEMORY);
+        Ok(0)
+    }
+
     pub fn write<T: Plain>(self, offset: usize, value: T) {
         if let Some(place) = self.at::<T>(offset) {
             // SAFETY: the bytes are mapped, and the program expects the driver to write them.
@@ -79,8 +87,6 @@ fn is_mapped(page: usize) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use tranche_ledger::sys;
-
     use super::*;
 
     #[test]

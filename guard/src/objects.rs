@@ -2,7 +2,11 @@
 
 use core::{ptr::NonNull, slice};
 
-use tranche_ledger::{limit::Uuid, sys};
+use tranche_ledger::{
+    beacon::{Beacon, Beacons},
+    limit::Uuid,
+    sys::{self, Fd},
+};
 
 const FIRST_CAPACITY: usize = 256;
 
@@ -13,14 +17,27 @@ pub struct Key {
     pub handle: u32,
 }
 
+/// Why an object is tracked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, u8)]
+pub enum Role {
+    /// For its children's sake. It is first, so that zeroes are a valid role.
+    Parent,
+    /// It has been charged so many bytes. If it has beacons, others may hold it too.
+    Own { bytes: u64, beacons: Beacons },
+    /// It came through a descriptor, of which this copy keeps the maker's beacon lit.
+    Imported { copy: Fd },
+    /// It came by its maker's handle, and this descriptor keeps a beacon lit.
+    Opened { holder: Fd, beacon: Beacon },
+}
+
 /// What the guard knows of an object. All zeroes is a vacant place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Object {
     pub key: Key,
     pub parent: u32,
     pub card: Uuid,
-    /// What it has been charged. Objects with no charge are kept for their children's sake.
-    pub bytes: u64,
+    pub role: Role,
     /// Rises with each object made.
     pub serial: u64,
 }
@@ -56,6 +73,13 @@ impl Objects {
         }
         self.put(object);
         true
+    }
+
+    /// Changes an object that is there.
+    pub fn replace(&mut self, object: Object) {
+        if self.get(object.key).is_some() {
+            self.put(object);
+        }
     }
 
     pub fn remove(&mut self, key: Key) -> Option<Object> {
@@ -169,7 +193,7 @@ mod tests {
                     }
                     1..50 => prop_assert_eq!(table.remove(key), model.remove(&key)),
                     _ => {
-                        let object = Object { key, parent: 0, card: Uuid(1), bytes: 1, serial };
+                        let object = Object { key, parent: 0, card: Uuid(1), role: Role::Parent, serial };
                         prop_assert!(table.insert(object));
                         model.insert(key, object);
                     }

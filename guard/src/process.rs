@@ -6,15 +6,16 @@
 
 use core::{
     cell::UnsafeCell,
+    ptr,
     sync::atomic::{
-        AtomicU32,
+        AtomicPtr, AtomicU32,
         Ordering::{Acquire, Relaxed, Release},
     },
 };
 
 use tranche_ledger::sys::{self, Call};
 
-use crate::books::Books;
+use crate::{books::Books, memory::PAGE};
 
 const FREE: u32 = 0;
 /// Set beside the holder's id when a thread may be asleep on the lock.
@@ -47,7 +48,7 @@ pub fn with_books<T>(step: impl FnOnce(&mut Books) -> T) -> T {
 }
 
 fn acquire() -> *mut Books {
-    let me = sys::process_id();
+    let me = process_id();
     let mut mine = me;
     let previous = loop {
         let seen = SHARED.lock.load(Relaxed);
@@ -71,6 +72,28 @@ fn acquire() -> *mut Books {
         unsafe { (*books).start_in_child() };
     }
     books
+}
+
+/// The id is kept on a page that the kernel clears in a child. Before Linux 4.14 it is asked each time.
+fn process_id() -> u32 {
+    const MADV_WIPEONFORK: usize = 18;
+    static KEPT: AtomicPtr<AtomicU32> = AtomicPtr::new(ptr::null_mut());
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    // SAFETY: the pointer is null, or to a page of zeroes that is never unmapped.
+    if let Some(kept) = unsafe { KEPT.load(Acquire).as_ref() } {
+        if kept.load(Relaxed) == 0 {
+            kept.store(sys::process_id(), Relaxed);
+        }
+        return kept.load(Relaxed);
+    }
+    if TRIED.swap(1, Relaxed) == 0
+        && let Ok(page) = sys::map(None, PAGE)
+        // SAFETY: the page is ours, and zeroes are as valid there as any other value.
+        && unsafe { sys::syscall(Call::Madvise, [page.addr().get(), PAGE, MADV_WIPEONFORK]) }.is_ok()
+    {
+        KEPT.store(page.as_ptr().cast(), Release);
+    }
+    sys::process_id()
 }
 
 fn release() {

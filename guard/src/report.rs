@@ -4,16 +4,15 @@ use core::fmt;
 
 use tranche_ledger::{
     Error, LEDGER_FILE, LIMIT_FILE, MAX_POOLS,
-    layout::SLOTS,
+    layout::{SHARED_BLOCKS, SLOTS},
     limit::Uuid,
     sys::{self, Fd},
 };
 
-use crate::text::Text;
+use crate::{MIB, text::Text};
 
 /// The least time between two lines of one process, in milliseconds. Frameworks probe for memory.
 const QUIET: u64 = 10_000;
-const MIB: u64 = 1 << 20;
 
 /// Why memory was refused.
 #[derive(Clone, Copy)]
@@ -40,7 +39,10 @@ impl fmt::Display for Refusal {
                 write!(f, "{}/{LIMIT_FILE} is missing or damaged", name(folder))
             }
             Self::BadLedger { error: Error::Crowded, .. } => {
-                write!(f, "{SLOTS} other processes of this share have the GPU open")
+                write!(
+                    f,
+                    "a share can have at most {SLOTS} processes on the GPU and {SHARED_BLOCKS} blocks shared among them"
+                )
             }
             Self::BadLedger { folder, error: Error::System(errno) } => {
                 write!(f, "{}/{LEDGER_FILE} cannot be used (errno {})", name(folder), errno.0)

@@ -1,5 +1,7 @@
 //! Makes the driver's answers about a card's size describe the pool instead.
 
+use core::mem::offset_of;
+
 use tranche_ledger::sys;
 
 use crate::{
@@ -12,14 +14,12 @@ use crate::{
 };
 
 /// Makes a control call that asks for sizes, and corrects the answer. Others are not for us.
-pub fn control(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
-    let control: Control = argument.read(0)?;
+pub fn control(call: Ioctl, argument: Region, control: Control) -> Option<sys::Result<usize>> {
     if ![command::FB_INFO, command::FB_INFO_V2].contains(&control.command) {
         return None;
     }
-    let result = call.forward();
-    if result.is_ok() && argument.read::<Control>(0).is_some_and(|answer| answer.status == abi::OK)
-    {
+    let (result, answered) = call.attempt(argument, offset_of!(Control, status));
+    if answered {
         correct(control);
     }
     Some(result)

@@ -6,10 +6,12 @@
 //! - A process owns a slot for as long as it holds an open-file-description lock on the slot's
 //!   first byte. The figures in a slot that nobody has locked mean nothing.
 //! - Figures rise, and slots change hands, only under a process lock on byte 0.
+//! - Memory that other processes can hold has a record of its own, which counts until its maker has
+//!   let go and none of its [beacons](crate::beacon) is lit.
 
 use core::{
     mem::offset_of,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
 use crate::MAX_CARDS;
@@ -20,6 +22,8 @@ pub const SIGNATURE: &[u8; 16] = b"tranche-ledger 1";
 pub const SIZE: usize = size_of::<Ledger>();
 /// The most processes of one pool that can have a card open at once.
 pub const SLOTS: usize = 1024;
+/// The most blocks of one pool that can be shared between processes at once.
+pub const SHARED_BLOCKS: usize = 16_384;
 
 /// The byte that is locked while a charge is checked and made.
 pub(crate) const MUTEX_BYTE: u64 = 0;
@@ -27,18 +31,43 @@ pub(crate) const MUTEX_BYTE: u64 = 0;
 /// The bytes that one process holds on each card, in the order of the limit file.
 pub(crate) type Slot = [AtomicU64; MAX_CARDS];
 
+/// A block that can outlive the process that made it.
+#[repr(C)]
+pub(crate) struct Shared {
+    /// Zero in a vacant record. Written last.
+    pub bytes: AtomicU64,
+    pub column: AtomicU32,
+    /// The maker's slot while it holds the block, and then [`NO_MAKER`].
+    pub maker: AtomicU32,
+    pub beacons: [AtomicU64; 2],
+}
+
+pub(crate) const NO_MAKER: u32 = u32::MAX;
+
 #[repr(C)]
 pub(crate) struct Ledger {
     signature: [AtomicU64; 2],
     /// How many slots have ever been owned. Later ones need not be read.
     pub slots_seen: AtomicU64,
+    /// The same for the records of shared blocks.
+    pub shared_seen: AtomicU64,
+    /// For each card, at least the sum of those records.
+    pub shared_total: Slot,
     /// Zero. A later release may count things here that older guards can ignore.
-    reserved: [AtomicU64; 509],
+    reserved: [AtomicU64; 492],
     pub slots: [Slot; SLOTS],
+    pub shared: [Shared; SHARED_BLOCKS],
 }
 
-const _: () = assert!(offset_of!(Ledger, slots_seen) == 16 && offset_of!(Ledger, slots) == 4096);
-const _: () = assert!(SIZE == 135_168);
+const _: () =
+    assert!(offset_of!(Ledger, slots_seen) == 16 && offset_of!(Ledger, shared_total) == 32);
+const _: () = assert!(offset_of!(Ledger, slots) == 4096 && offset_of!(Ledger, shared) == 135_168);
+const _: () = assert!(SIZE == 659_456);
+
+/// Where a slot starts, which is the byte that its owner locks.
+pub(crate) const fn slot_offset(slot: usize) -> usize {
+    offset_of!(Ledger, slots) + slot * size_of::<Slot>()
+}
 
 impl Ledger {
     /// The slots that may be owned, each with the byte that its owner locks.
@@ -48,7 +77,12 @@ impl Ledger {
     }
 
     pub fn all(&self) -> impl Iterator<Item = (u64, &Slot)> {
-        let byte = |index| (offset_of!(Ledger, slots) + index * size_of::<Slot>()) as u64;
-        self.slots.iter().enumerate().map(move |(index, slot)| (byte(index), slot))
+        self.slots.iter().enumerate().map(|(index, slot)| (slot_offset(index) as u64, slot))
+    }
+
+    /// The records that are in use.
+    pub fn shared_blocks(&self) -> impl Iterator<Item = &Shared> {
+        let seen = usize::try_from(self.shared_seen.load(Relaxed)).unwrap_or(SHARED_BLOCKS);
+        self.shared.iter().take(seen).filter(|record| record.bytes.load(Relaxed) != 0)
     }
 }

@@ -8,8 +8,10 @@
 #![cfg_attr(not(test), warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::panic))]
 
 mod account;
+pub mod beacon;
 pub mod layout;
 pub mod limit;
+pub mod reader;
 pub mod sys;
 
 pub use account::{Account, Error};
@@ -27,6 +29,10 @@ pub const POD_ROOT: &str = "/.tranche";
 pub const POD_POOL: &str = "/.tranche/pool";
 /// Where a container finds the guard.
 pub const POD_LIBRARIES: &str = "/.tranche/lib";
+
+/// In a Python process, the guard turns this variable into the one that its name ends with, unless
+/// the user has chosen JAX's fraction.
+pub const JAX_DEFAULT: &str = "TRANCHE_DEFAULT_XLA_PYTHON_CLIENT_MEM_FRACTION";
 
 /// The most cards in one pool.
 pub const MAX_CARDS: usize = 16;

@@ -7,16 +7,18 @@
 //! ```
 //!
 //! Sizes are in bytes. A card's line number is its column in the ledger, so a rewritten file must
-//! keep its cards in order. A card that is not listed gets nothing.
+//! keep its cards in order. A card that is not listed gets nothing. The line `managed exempt`,
+//! after the first, leaves managed memory uncharged.
 
 use core::fmt;
 
 use crate::MAX_CARDS;
 
 const FIRST_LINE: &str = "tranche-limit 1";
+const EXEMPT_LINE: &str = "managed exempt\n";
 const LAST_LINE: &str = "end";
 /// A buffer of this size holds any valid limit file.
-pub const MAX_SIZE: usize = 1024;
+pub const MAX_SIZE: usize = 2048;
 
 /// A physical card.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +51,8 @@ impl fmt::Display for Uuid {
 pub struct Limit {
     cards: [(Uuid, u64); MAX_CARDS],
     count: usize,
+    /// Whether managed memory goes uncharged.
+    pub managed_exempt: bool,
 }
 
 impl Limit {
@@ -67,14 +71,19 @@ impl Limit {
     pub fn parse(file: &[u8]) -> Option<Self> {
         let body = file.strip_prefix(FIRST_LINE.as_bytes())?.strip_prefix(b"\n")?;
         let body = body.strip_suffix(b"\n")?.strip_suffix(LAST_LINE.as_bytes())?;
-        body.split_inclusive(|byte| *byte == b'\n').try_fold(Self::default(), |limit, line| {
-            let (card, size) = line.strip_suffix(b"\n")?.split_at_checked(40)?;
-            let digits = size.strip_prefix(b" ").filter(|digits| !digits.is_empty())?;
-            let bytes = digits.iter().try_fold(0u64, |value, digit| {
-                value.checked_mul(10)?.checked_add(char::from(*digit).to_digit(10)?.into())
-            })?;
-            limit.with(Uuid::parse(card)?, bytes)
-        })
+        let rest = body.strip_prefix(EXEMPT_LINE.as_bytes());
+        let empty = Self { managed_exempt: rest.is_some(), ..Self::default() };
+        rest.unwrap_or(body).split_inclusive(|byte| *byte == b'\n').try_fold(
+            empty,
+            |limit, line| {
+                let (card, size) = line.strip_suffix(b"\n")?.split_at_checked(40)?;
+                let digits = size.strip_prefix(b" ").filter(|digits| !digits.is_empty())?;
+                let bytes = digits.iter().try_fold(0u64, |value, digit| {
+                    value.checked_mul(10)?.checked_add(char::from(*digit).to_digit(10)?.into())
+                })?;
+                limit.with(Uuid::parse(card)?, bytes)
+            },
+        )
     }
 
     /// The cards and their limits, in the order of the ledger's columns.
@@ -92,6 +101,7 @@ impl Limit {
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{FIRST_LINE}")?;
+        f.write_str(if self.managed_exempt { EXEMPT_LINE } else { "" })?;
         for (card, bytes) in self.cards() {
             writeln!(f, "{card} {bytes}")?;
         }
@@ -136,9 +146,9 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), ..ProptestConfig::default() })]
 
         #[test]
-        fn any_limit_reads_back(cards in btree_map(any::<u128>(), any::<u64>(), 0..=MAX_CARDS)) {
+        fn any_limit_reads_back(cards in btree_map(any::<u128>(), any::<u64>(), 0..=MAX_CARDS), managed_exempt: bool) {
             let limit = cards.into_iter()
-                .try_fold(Limit::default(), |limit, (card, bytes)| limit.with(Uuid(card), bytes)).unwrap();
+                .try_fold(Limit { managed_exempt, ..Limit::default() }, |limit, (card, bytes)| limit.with(Uuid(card), bytes)).unwrap();
             let file = limit.to_string();
             prop_assert!(file.len() < MAX_SIZE);
             prop_assert_eq!(Limit::parse(file.as_bytes()), Some(limit));

@@ -28,13 +28,16 @@ pub enum Call {
     Close = 3,
     Fstat = 5,
     Mmap = 9,
+    Mprotect = 10,
     Munmap = 11,
     RtSigprocmask = 14,
     Ioctl = 16,
     Pread = 17,
     Access = 21,
+    Madvise = 28,
     Getpid = 39,
     Fcntl = 72,
+    Getrlimit = 97,
     Futex = 202,
     ClockGettime = 228,
     Openat = 257,
@@ -87,6 +90,8 @@ pub struct FileId {
 /// The commands of `fcntl` that concern record locks.
 #[derive(Clone, Copy)]
 pub enum Locking {
+    /// `F_GETLK`: unlike [`Self::Test`], it also sees the descriptor's own locks.
+    TestAsProcess = 5,
     /// `F_SETLKW`: owned by the process. A forked child does not inherit it.
     WaitAsProcess = 7,
     /// `F_OFD_GETLK`
@@ -129,14 +134,19 @@ impl Fd {
     /// Moves a descriptor off the numbers of standard streams that the program has closed, where
     /// its output would end up in our file.
     pub fn above_standard_streams(self) -> Result<Self> {
-        const F_DUPFD_CLOEXEC: usize = 1030;
         if self.0 > 2 {
             return Ok(self);
         }
-        // SAFETY: no memory is involved.
-        let copy = unsafe { syscall(Call::Fcntl, [self.0, F_DUPFD_CLOEXEC, 3]) };
+        let copy = self.duplicate();
         self.close();
-        copy.map(Self)
+        copy
+    }
+
+    /// A copy that lasts until `exec`, and is not a standard stream.
+    pub fn duplicate(self) -> Result<Self> {
+        const F_DUPFD_CLOEXEC: usize = 1030;
+        // SAFETY: no memory is involved.
+        unsafe { syscall(Call::Fcntl, [self.0, F_DUPFD_CLOEXEC, 3]) }.map(Self)
     }
 
     /// Closes a descriptor that the caller opened.
@@ -145,10 +155,10 @@ impl Fd {
         let _ = unsafe { syscall(Call::Close, [self.0]) };
     }
 
-    /// Reads from the start of the file, and returns what was read.
-    pub fn read_start(self, buffer: &mut [u8]) -> Result<&[u8]> {
+    /// Reads from a place in the file, and returns what was read.
+    pub fn read_at(self, offset: usize, buffer: &mut [u8]) -> Result<&[u8]> {
         // SAFETY: the kernel writes at most `buffer.len()` bytes.
-        let length = unsafe { syscall(Call::Pread, [self.0, out(buffer), buffer.len(), 0]) }?;
+        let length = unsafe { syscall(Call::Pread, [self.0, out(buffer), buffer.len(), offset]) }?;
         Ok(buffer.get(..length).unwrap_or_default())
     }
 
@@ -167,9 +177,14 @@ impl Fd {
         Ok((FileId { device, inode }, size))
     }
 
-    /// Locks or unlocks one byte. For [`Locking::Test`], tells whether another owner is in the way.
+    /// Locks or unlocks one byte. For a test, tells whether another owner is in the way.
     pub fn lock(self, how: Locking, kind: Lock, byte: u64) -> Result<bool> {
-        let mut lock = Flock { kind: kind as i16, whence: 0, start: byte, length: 1, pid: 0 };
+        self.lock_range(how, kind, byte, 1)
+    }
+
+    /// The same for several bytes.
+    pub fn lock_range(self, how: Locking, kind: Lock, start: u64, length: u64) -> Result<bool> {
+        let mut lock = Flock { kind: kind as i16, whence: 0, start, length, pid: 0 };
         loop {
             // SAFETY: each of these commands takes a `struct flock`.
             match unsafe { syscall(Call::Fcntl, [self.0, how as usize, out(&mut lock)]) } {
@@ -205,6 +220,15 @@ pub unsafe fn unmap(start: NonNull<u8>, length: usize) {
 pub fn is_absent(path: &CStr) -> bool {
     // SAFETY: the path ends in NUL and is only read.
     unsafe { syscall(Call::Access, [path.as_ptr().expose_provenance(), 0]) == Err(Errno::ENOENT) }
+}
+
+/// How many descriptors this process may have open.
+pub fn descriptor_limit() -> usize {
+    const RLIMIT_NOFILE: usize = 7;
+    let mut limits = [0usize; 2];
+    // SAFETY: `struct rlimit` is two words.
+    let _ = unsafe { syscall(Call::Getrlimit, [RLIMIT_NOFILE, out(&mut limits)]) };
+    limits[0]
 }
 
 /// This process's id.

@@ -1,3 +1,5 @@
+mod shared;
+
 use core::{
     ffi::CStr,
     ptr::NonNull,
@@ -5,6 +7,7 @@ use core::{
 };
 
 use crate::{
+    beacon::Lookout,
     layout::{Ledger, MUTEX_BYTE, SIGNATURE, SIZE},
     sys::{self, Errno, Fd, FileId, Lock, Locking},
 };
@@ -19,7 +22,7 @@ pub enum Error {
     },
     /// The file is not a ledger of this version, or is no longer the one that was opened.
     Damaged,
-    /// Every slot is taken.
+    /// Every slot is taken, or every record of a shared block.
     Crowded,
     /// A system call failed.
     System(Errno),
@@ -68,12 +71,14 @@ impl Account {
         column: usize,
         bytes: u64,
         limit: u64,
+        lookout: Lookout,
     ) -> Result<(), Error> {
         self.keep_open(path)?;
         self.exclusively(|account| {
             let fits = |used: u64| used.checked_add(bytes).is_some_and(|total| total <= limit);
             if !fits(account.sum(column)) {
                 account.clear_dead_slots(column)?;
+                account.clear_dead_blocks(lookout)?;
                 let used = account.sum(column);
                 if !fits(used) {
                     return Err(Error::OverLimit { used });
@@ -92,10 +97,11 @@ impl Account {
     }
 
     /// What the pool's living processes hold on a card.
-    pub fn used(&mut self, path: &CStr, column: usize) -> Result<u64, Error> {
+    pub fn used(&mut self, path: &CStr, column: usize, lookout: Lookout) -> Result<u64, Error> {
         self.keep_open(path)?;
         self.exclusively(|account| {
             account.clear_dead_slots(column)?;
+            account.clear_dead_blocks(lookout)?;
             Ok(account.sum(column))
         })
     }
@@ -112,6 +118,7 @@ impl Account {
 
     fn sum(&self, column: usize) -> u64 {
         let figures = self.ledger().seen().filter_map(|(_, slot)| slot.get(column));
+        let figures = figures.chain(self.ledger().shared_total.get(column));
         figures.fold(0, |sum, figure| sum.saturating_add(figure.load(Relaxed)))
     }
 
@@ -128,6 +135,7 @@ impl Account {
                 Err(Errno::EAGAIN) => continue,
                 result => result?,
             };
+            self.orphan_blocks_of(index);
             slot.iter().for_each(|figure| figure.store(0, Relaxed));
             self.ledger().slots_seen.fetch_max(index as u64 + 1, Relaxed);
             return Ok(index);
@@ -176,7 +184,7 @@ impl Drop for Account {
 
 fn map_ledger(fd: Fd) -> Result<(FileId, NonNull<Ledger>), Error> {
     let (file, size) = fd.stat()?;
-    if size < SIZE as u64 || fd.read_start(&mut [0; SIGNATURE.len()])? != SIGNATURE {
+    if size < SIZE as u64 || fd.read_at(0, &mut [0; SIGNATURE.len()])? != SIGNATURE {
         return Err(Error::Damaged);
     }
     Ok((file, sys::map(Some(fd), SIZE)?.cast()))
@@ -191,7 +199,7 @@ mod tests {
 
     use super::*;
 
-    fn file_of(start: &[u8], size: usize) -> (NamedTempFile, CString) {
+    pub fn file_of(start: &[u8], size: usize) -> (NamedTempFile, CString) {
         let file = NamedTempFile::new().unwrap();
         fs::write(&file, start).unwrap();
         file.as_file().set_len(size as u64).unwrap();
@@ -211,10 +219,13 @@ mod tests {
     fn a_charge_outlives_its_descriptor() {
         let (_file, path) = file_of(SIGNATURE, SIZE);
         let mut first = Account::open(&path).unwrap();
-        first.charge(&path, 0, 60, 100).unwrap();
+        first.charge(&path, 0, 60, 100, Lookout::BLIND).unwrap();
         std::mem::replace(&mut first.fd, Fd(1)).close();
-        assert_eq!(Account::open(&path).unwrap().used(&path, 0), Ok(60));
-        assert_eq!(first.charge(&path, 0, 41, 100), Err(Error::OverLimit { used: 60 }));
+        assert_eq!(Account::open(&path).unwrap().used(&path, 0, Lookout::BLIND), Ok(60));
+        assert_eq!(
+            first.charge(&path, 0, 41, 100, Lookout::BLIND),
+            Err(Error::OverLimit { used: 60 })
+        );
     }
 
     proptest! {
@@ -237,10 +248,10 @@ mod tests {
                         accounts[who].release(column, bytes);
                         held[who][column] -= bytes;
                     }
-                    2 => prop_assert_eq!(accounts[who].used(&path, column), Ok(used)),
+                    2 => prop_assert_eq!(accounts[who].used(&path, column, Lookout::BLIND), Ok(used)),
                     _ => {
                         let expected = if used + bytes <= 100 { Ok(()) } else { Err(Error::OverLimit { used }) };
-                        prop_assert_eq!(accounts[who].charge(&path, column, bytes, 100), expected);
+                        prop_assert_eq!(accounts[who].charge(&path, column, bytes, 100, Lookout::BLIND), expected);
                         held[who][column] += expected.map_or(0, |()| bytes);
                     }
                 }

@@ -1,9 +1,12 @@
 //! What this process holds: its objects, and their charges in its pools.
 
-use tranche_ledger::limit::Uuid;
+mod managed;
+mod sharing;
+
+use tranche_ledger::{MAX_CARDS, beacon::Beacons, limit::Uuid};
 
 use crate::{
-    objects::{Key, Object, Objects},
+    objects::{Key, Object, Objects, Role},
     pools::{Pools, View},
     report::{Refusal, Reporter},
 };
@@ -23,17 +26,28 @@ pub struct Books {
     pools: Pools,
     reporter: Reporter,
     serial: u64,
+    /// The cards on which the process has made a CUDA context.
+    context_cards: [Option<Uuid>; MAX_CARDS],
+    /// How many new contexts have yet to make their own range.
+    context_ranges_due: u32,
 }
 
 impl Books {
     pub const fn new() -> Self {
-        Self { objects: Objects::new(), pools: Pools::new(), reporter: Reporter::new(), serial: 0 }
+        Self {
+            objects: Objects::new(),
+            pools: Pools::new(),
+            reporter: Reporter::new(),
+            serial: 0,
+            context_cards: [None; MAX_CARDS],
+            context_ranges_due: 0,
+        }
     }
 
     /// Leaves the charges to the parent process, and keeps what is known of its devices.
     pub fn start_in_child(&mut self) {
-        core::mem::forget(core::mem::replace(&mut self.pools, Pools::new()));
-        self.objects.remove_all(|_, object| object.bytes != 0, drop);
+        self.pools.start_in_child();
+        self.objects.remove_all(|_, object| object.role != Role::Parent, drop);
     }
 
     /// The serial number of the newest object.
@@ -43,8 +57,9 @@ impl Books {
 
     /// Records a device. One whose card is unknown gets no memory.
     pub fn add_device(&mut self, key: Key, card: Option<Uuid>) {
+        self.pools.note_control_device();
         match card {
-            Some(card) => _ = self.add(key, key.client, card, 0),
+            Some(card) => _ = self.add(key, key.client, card, Role::Parent),
             None => self.remove(key, u64::MAX),
         }
     }
@@ -52,7 +67,7 @@ impl Books {
     /// Records an object under which memory can be made.
     pub fn add_parent(&mut self, key: Key, parent: u32) {
         if let Some(Object { card, .. }) = self.objects.get(Key { handle: parent, ..key }) {
-            self.add(key, parent, card, 0);
+            self.add(key, parent, card, Role::Parent);
         }
     }
 
@@ -79,7 +94,12 @@ impl Books {
             return false;
         }
         charge.bytes = granted;
-        let added = self.add(key, parent, charge.card, granted);
+        let added = self.add(
+            key,
+            parent,
+            charge.card,
+            Role::Own { bytes: granted, beacons: Beacons::NONE },
+        );
         if !added {
             self.cancel(charge);
         }
@@ -89,7 +109,13 @@ impl Books {
     /// Forgets an object and its descendants, except those made after `newest`.
     pub fn remove(&mut self, key: Key, newest: u64) {
         let Self { objects, pools, .. } = self;
-        let mut release = |object: Object| pools.release(object.card, object.bytes);
+        let mut release = |object: Object| match object.role {
+            Role::Parent => {}
+            Role::Own { bytes, beacons: Beacons::NONE } => pools.release(object.card, bytes),
+            Role::Own { beacons, .. } => pools.let_go(beacons),
+            Role::Imported { copy } => copy.close(),
+            Role::Opened { holder, beacon } => beacon.put_out(holder, object.serial),
+        };
         let of_then = |object: &Object| object.key.client == key.client && object.serial <= newest;
         if key.handle == key.client {
             objects.remove_all(|_, object| of_then(object), release);
@@ -97,7 +123,7 @@ impl Books {
             objects.remove(key);
             release(object);
             // Memory has no children that are tracked, so its release takes constant time.
-            for _ in (0..DEPTH).filter(|_| object.bytes == 0) {
+            for _ in (0..DEPTH).filter(|_| object.role == Role::Parent) {
                 objects.remove_all(
                     |objects, object| of_then(object) && is_orphan(objects, object),
                     &mut release,
@@ -118,11 +144,11 @@ impl Books {
             .is_ok()
     }
 
-    fn add(&mut self, key: Key, parent: u32, card: Uuid, bytes: u64) -> bool {
+    fn add(&mut self, key: Key, parent: u32, card: Uuid, role: Role) -> bool {
         // The driver has reused the handle, so whatever had it is gone.
         self.remove(key, u64::MAX);
         self.serial += 1;
-        self.objects.insert(Object { key, parent, card, bytes, serial: self.serial })
+        self.objects.insert(Object { key, parent, card, role, serial: self.serial })
     }
 }
 

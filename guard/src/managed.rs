@@ -1,0 +1,67 @@
+//! Managed memory, which is mapped rather than allocated.
+//!
+//! CUDA has the driver validate each new range, and that is where it is charged. No ioctl says that
+//! a range has gone, so the guard watches the calls by which NVIDIA's libraries unmap memory. It
+//! leaves every other library's alone: RDMA stacks and allocators hook those calls themselves.
+
+use core::ffi::{c_int, c_void};
+
+use tranche_ledger::sys::{self, Errno};
+
+use crate::{abi::ValidateRange, driver::Ioctl, loader, memory::Region, process::with_books};
+
+const MAP_FIXED: c_int = 0x10;
+
+unsafe extern "C" {
+    fn mmap(
+        start: *mut c_void,
+        length: usize,
+        access: c_int,
+        flags: c_int,
+        fd: c_int,
+        offset: i64,
+    ) -> *mut c_void;
+    fn munmap(start: *mut c_void, length: usize) -> c_int;
+}
+
+pub fn validate(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
+    let ValidateRange { start, length, .. } = argument.read(0)?;
+    // CUDA ignores a status here, but gives the range up if the call itself fails.
+    if !with_books(|books| books.add_range(start, length)) {
+        return Some(Err(Errno::ENOMEM));
+    }
+    Some(call.forward().inspect_err(|_| with_books(|books| books.remove_range(start))))
+}
+
+/// Call this before a context is made. Calling it again does no harm.
+pub fn watch_unmapping() {
+    let (map, unmap) = (watched_mmap as *const () as usize, watched_munmap as *const () as usize);
+    loader::each_image(|image| {
+        let file = image.name().rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+        if file.starts_with(b"libcuda.so") || file.starts_with(b"libnvidia-") {
+            image.redirect_imports(&[(c"mmap", map), (c"mmap64", map), (c"munmap", unmap)]);
+        }
+    });
+}
+
+unsafe extern "C" fn watched_mmap(
+    start: *mut c_void,
+    length: usize,
+    access: c_int,
+    flags: c_int,
+    fd: c_int,
+    offset: i64,
+) -> *mut c_void {
+    if flags & MAP_FIXED != 0 {
+        with_books(|books| books.remove_range(start.addr()));
+    }
+    // SAFETY: the caller's own call.
+    unsafe { mmap(start, length, access, flags, fd, offset) }
+}
+
+unsafe extern "C" fn watched_munmap(start: *mut c_void, length: usize) -> c_int {
+    // Beforehand, because afterwards another thread may already have a new range here.
+    with_books(|books| books.remove_range(start.addr()));
+    // SAFETY: the caller's own call.
+    unsafe { munmap(start, length) }
+}

@@ -1,0 +1,131 @@
+//! The pools that this process is in. A charge must fit every one of them.
+//!
+//! A pod's pool is at a fixed path, so nothing in the environment can take a process out of it.
+//! `tranche run` adds a pool by putting a guard from that pool's folder in `LD_PRELOAD`.
+
+mod pool;
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use tranche_ledger::{
+    MAX_POOLS, POD_POOL, POD_ROOT,
+    beacon::{Beacons, Lookout},
+    limit::Uuid,
+    sys::{self, Fd, FileId},
+};
+
+use self::pool::Pool;
+use crate::{driver::CONTROL_FD, environment, report::Refusal, text::Text};
+
+/// A card's size as this process is to see it.
+#[derive(Clone, Copy)]
+pub struct View {
+    pub total: u64,
+    pub free: u64,
+}
+
+impl View {
+    pub const NOTHING: Self = Self { total: 0, free: 0 };
+}
+
+pub struct Pools {
+    list: [Option<Pool>; MAX_POOLS],
+    control_device: Option<FileId>,
+}
+
+impl Pools {
+    pub const fn new() -> Self {
+        Self { list: [const { None }; MAX_POOLS], control_device: None }
+    }
+
+    /// Leaves the accounts to the parent process.
+    pub fn start_in_child(&mut self) {
+        self.list.iter_mut().map(Option::take).for_each(core::mem::forget);
+    }
+
+    /// Call this when the driver has just answered on its control device.
+    pub fn note_control_device(&mut self) {
+        self.control_device = self.lookout().fd.stat().ok().map(|(file, _)| file);
+    }
+
+    pub fn charge(&mut self, card: Uuid, bytes: u64) -> Result<(), Refusal> {
+        self.discover()?;
+        let (lookout, mut charged) = (self.lookout(), 0);
+        let result = self
+            .all()
+            .try_for_each(|pool| pool.charge(card, bytes, lookout).map(|()| charged += 1));
+        if result.is_err() {
+            self.all().take(charged).for_each(|pool| pool.release(card, bytes));
+        }
+        result
+    }
+
+    pub fn release(&mut self, card: Uuid, bytes: u64) {
+        self.all().for_each(|pool| pool.release(card, bytes));
+    }
+
+    /// Makes a charge one that can outlive this process.
+    pub fn share(&mut self, card: Uuid, bytes: u64, beacons: Beacons) -> Result<(), Refusal> {
+        let (lookout, mut shared) = (self.lookout(), 0);
+        let result = self
+            .all()
+            .try_for_each(|pool| pool.share(card, bytes, beacons, lookout).map(|()| shared += 1));
+        if result.is_err() {
+            self.all().take(shared).for_each(|pool| pool.take_back(card, bytes, beacons, lookout));
+        }
+        result
+    }
+
+    pub fn add_beacon(&mut self, before: Beacons, after: Beacons) {
+        self.all().for_each(|pool| pool.add_beacon(before, after));
+    }
+
+    /// Ends this process's hold on a shared charge.
+    pub fn let_go(&mut self, beacons: Beacons) {
+        let lookout = self.lookout();
+        self.all().for_each(|pool| pool.let_go(beacons, lookout));
+    }
+
+    pub fn view(&mut self, card: Uuid) -> View {
+        let _ = self.discover();
+        let lookout = self.lookout();
+        let views = self.all().map(|pool| pool.view(card, lookout).unwrap_or(View::NOTHING));
+        let lower =
+            |a: View, b: View| View { total: a.total.min(b.total), free: a.free.min(b.free) };
+        views.reduce(lower).unwrap_or(View::NOTHING)
+    }
+
+    pub fn exempt_managed_memory(&mut self) -> bool {
+        self.discover().is_ok() && self.all().all(Pool::exempts_managed_memory)
+    }
+
+    fn all(&mut self) -> impl Iterator<Item = &mut Pool> {
+        self.list.iter_mut().flatten()
+    }
+
+    fn lookout(&self) -> Lookout {
+        Lookout { fd: Fd(CONTROL_FD.load(Relaxed)), device: self.control_device }
+    }
+
+    fn discover(&mut self) -> Result<(), Refusal> {
+        if self.all().next().is_some() {
+            return Ok(());
+        }
+        let root = Text::<16>::of(format_args!("{POD_ROOT}"));
+        let in_pod = root.as_c_str().is_none_or(|root| !sys::is_absent(root));
+        for folder in
+            in_pod.then_some(POD_POOL.as_bytes()).into_iter().chain(environment::pool_folders())
+        {
+            // A pool that is named twice is charged once.
+            let mut places = self.list.iter_mut();
+            let Some(place) =
+                places.find(|place| place.as_ref().is_none_or(|pool| pool.folder == folder))
+            else {
+                *self = Self::new();
+                return Err(Refusal::NestedTooDeep);
+            };
+            *place = Some(Pool::new(folder));
+        }
+        self.all().next().map(drop).ok_or(Refusal::NoPool)
+    }
+}

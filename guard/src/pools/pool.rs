@@ -1,0 +1,145 @@
+//! One pool: its limit, and this process's account in its ledger.
+
+use core::ffi::CStr;
+
+use tranche_ledger::{
+    Account, Error, LEDGER_FILE, LIMIT_FILE,
+    beacon::{Beacons, Lookout},
+    limit::{self, Limit, Uuid},
+    sys::{self, Errno, Fd},
+};
+
+use super::View;
+use crate::{report::Refusal, text::Text};
+
+/// How long a limit is used before its file is read again, in milliseconds.
+const LIMIT_LIFETIME: u64 = 100;
+
+type Path = Text<1024>;
+
+pub struct Pool {
+    pub folder: &'static [u8],
+    /// The last limit that could be read. Its columns stay good for releases whatever follows.
+    limit: Option<Limit>,
+    /// When the limit was last found sound.
+    read_at: Option<u64>,
+    account: Option<Account>,
+}
+
+impl Pool {
+    pub fn new(folder: &'static [u8]) -> Self {
+        Self { folder, limit: None, read_at: None, account: None }
+    }
+
+    pub fn charge(&mut self, card: Uuid, bytes: u64, lookout: Lookout) -> Result<(), Refusal> {
+        let (column, limit) = self.find(card)?;
+        let result =
+            self.with_account(|account, path| account.charge(path, column, bytes, limit, lookout));
+        result.map_err(|error| match error {
+            Error::OverLimit { used } => Refusal::OverLimit { used, limit },
+            error => Refusal::BadLedger { folder: self.folder, error },
+        })
+    }
+
+    pub fn release(&mut self, card: Uuid, bytes: u64) {
+        if let (Some(column), Some(account)) = (self.column(card), &mut self.account) {
+            account.release(column, bytes);
+        }
+    }
+
+    pub fn share(
+        &mut self,
+        card: Uuid,
+        bytes: u64,
+        beacons: Beacons,
+        lookout: Lookout,
+    ) -> Result<(), Refusal> {
+        let column = self.column(card).ok_or(Refusal::ForeignCard { card })?;
+        let result =
+            self.with_account(|account, path| account.share(path, column, bytes, beacons, lookout));
+        result.map_err(|error| Refusal::BadLedger { folder: self.folder, error })
+    }
+
+    /// Undoes [`Self::share`].
+    pub fn take_back(&mut self, card: Uuid, bytes: u64, beacons: Beacons, lookout: Lookout) {
+        if let Some(column) = self.column(card) {
+            let _ = self.with_account(|account, path| {
+                account.charge(path, column, bytes, u64::MAX, lookout)
+            });
+            self.let_go(beacons, lookout);
+        }
+    }
+
+    pub fn add_beacon(&mut self, before: Beacons, after: Beacons) {
+        if let Some(account) = &mut self.account {
+            account.add_beacon(before, after);
+        }
+    }
+
+    /// If the ledger cannot be used, the charge stays until this process ends.
+    pub fn let_go(&mut self, beacons: Beacons, lookout: Lookout) {
+        let _ = self.with_account(|account, path| account.let_go(path, beacons, lookout));
+    }
+
+    pub fn view(&mut self, card: Uuid, lookout: Lookout) -> Option<View> {
+        let (column, total) = self.find(card).ok()?;
+        let used = self.with_account(|account, path| account.used(path, column, lookout));
+        Some(View { total, free: used.map_or(0, |used| total.saturating_sub(used)) })
+    }
+
+    pub fn exempts_managed_memory(&mut self) -> bool {
+        self.current_limit().is_some_and(|limit| limit.managed_exempt)
+    }
+
+    fn with_account<T>(
+        &mut self,
+        step: impl FnOnce(&mut Account, &CStr) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let path = self.path(LEDGER_FILE);
+        let path = path.as_c_str().ok_or(Errno::ENOENT)?;
+        let account = match &mut self.account {
+            Some(account) => account,
+            none => none.insert(Account::open(path)?),
+        };
+        step(account, path)
+    }
+
+    fn column(&self, card: Uuid) -> Option<usize> {
+        Some(self.limit.as_ref()?.find(card)?.0)
+    }
+
+    /// A card's column and limit.
+    fn find(&mut self, card: Uuid) -> Result<(usize, u64), Refusal> {
+        let folder = self.folder;
+        self.current_limit()
+            .ok_or(Refusal::BadLimit { folder })?
+            .find(card)
+            .ok_or(Refusal::ForeignCard { card })
+    }
+
+    fn current_limit(&mut self) -> Option<&Limit> {
+        let now = sys::milliseconds();
+        if self.read_at.is_none_or(|then| now.wrapping_sub(then) >= LIMIT_LIFETIME) {
+            match self.read_limit() {
+                Ok(Some(limit)) => (self.limit, self.read_at) = (Some(limit), Some(now)),
+                // Running short of descriptors says nothing about the file.
+                Err(Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM) => {}
+                _ => self.read_at = None,
+            }
+        }
+        self.read_at.and(self.limit.as_ref())
+    }
+
+    fn read_limit(&self) -> sys::Result<Option<Limit>> {
+        let fd = Fd::open(self.path(LIMIT_FILE).as_c_str().ok_or(Errno::ENOENT)?, false)?;
+        let limit = fd.read_at(0, &mut [0; limit::MAX_SIZE]).map(Limit::parse);
+        fd.close();
+        limit
+    }
+
+    fn path(&self, file: &str) -> Path {
+        let mut path = Path::new();
+        [self.folder, b"/", file.as_bytes()].into_iter().for_each(|part| path.push(part));
+        path
+    }
+}
