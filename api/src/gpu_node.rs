@@ -74,6 +74,10 @@ pub struct Card {
     /// Fractions are of this.
     #[schemars(schema_with = "byte_count")]
     pub capacity_bytes: u64,
+    /// What is in use outside any pod's booking, rounded up to 64 MiB. It is not offered to new pods.
+    #[serde(default)]
+    #[schemars(schema_with = "byte_count")]
+    pub unbooked_use_bytes: u64,
 }
 
 /// Kubernetes knows no unsigned format.

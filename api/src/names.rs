@@ -12,6 +12,9 @@ pub const PLACEMENT: &str = "tranche.dev/placement";
 /// Changed by the operator to have the scheduler look at a pod again.
 pub const TOUCHED: &str = "tranche.dev/touched";
 
+/// The pod condition that says whether its limit is in force, and by what.
+pub const LIMITED: &str = "tranche.dev/GpuMemoryLimited";
+
 /// The extended resource, in units of 256 MiB.
 pub const SLICES: &str = "tranche.dev/slices";
 /// The scheduler that places pods with a share.

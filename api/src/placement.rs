@@ -2,11 +2,15 @@
 //!
 //! It is the only record of a booking. Pods keep it across upgrades.
 
-use k8s_openapi::api::core::v1::Pod;
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use crate::names::PLACEMENT;
+use tranche_core::{Bytes, fit};
+
+use crate::{containers, names::PLACEMENT};
 
 const VERSION: u32 = 1;
 
@@ -19,7 +23,7 @@ pub struct Placement {
 }
 
 /// One budget, and the containers that draw on it.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct PlacedPool {
     /// Their names.
     pub containers: Vec<String>,
@@ -69,6 +73,24 @@ impl Placement {
             VERSION => Ok(serde_json::from_str(text)?),
             other => Err(PlacementError::Newer(other)),
         }
+    }
+
+    /// What a pod with this spec books on each card.
+    pub fn booked(&self, spec: &PodSpec) -> BTreeMap<String, Bytes> {
+        let stages = self.pools.iter().map(|pool| containers::stages_of(spec, &pool.containers));
+        self.booked_over(&stages.collect::<Vec<_>>())
+    }
+
+    /// The same, given the stages of each pool.
+    pub fn booked_over(&self, stages: &[RangeInclusive<usize>]) -> BTreeMap<String, Bytes> {
+        let pools = self.pools.iter().zip(stages);
+        let grants =
+            pools.flat_map(|(pool, stages)| pool.cards.iter().map(move |grant| (grant, stages)));
+        let peak_on = |uuid: &str| {
+            let on_card = grants.clone().filter(|(grant, _)| grant.uuid == uuid);
+            fit::peak(on_card.map(|(grant, stages)| (stages, Bytes(grant.booked))))
+        };
+        grants.clone().map(|(grant, _)| (grant.uuid.clone(), peak_on(&grant.uuid))).collect()
     }
 
     /// The annotation's value.

@@ -17,7 +17,13 @@ pods:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-# The node agent and device plugin. It is privileged, and reads the node's root folder.
+enforcement:
+  # Managed (unified) memory: charged in full, or exempt. It applies to pods that start afterwards.
+  managedMemory: charged
+  # Whether a pod that stays over its booking for 10 s is deleted, or only reported.
+  evict: true
+
+# The node agent and device plugin. It is privileged, and sees the node's files and processes.
 node:
   # How cards and driver reach a container: auto, mounts, toolkit or cdi. See docs/install.md.
   injection: auto

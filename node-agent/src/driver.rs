@@ -1,8 +1,8 @@
 //! The NVIDIA driver and its cards, through NVML.
 
-use std::{ops::RangeInclusive, path::Path};
+use std::{collections::HashMap, ops::RangeInclusive, path::Path};
 
-use nvml_wrapper::{Nvml, error::NvmlError};
+use nvml_wrapper::{Nvml, enums::device::UsedGpuMemory, error::NvmlError};
 use tranche_core::Bytes;
 use tranche_ledger::limit::Uuid;
 
@@ -20,7 +20,7 @@ pub enum Unsupported {
         "under WSL2 GPU memory is not asked of the NVIDIA kernel driver, so it cannot be limited"
     )]
     Wsl,
-    /// Outside [`KNOWN_RELEASES`].
+    /// Older than [`KNOWN_RELEASES`], or newer and not tested.
     #[error(
         "driver {0} is not one whose requests Tranche can read; use a release from {first} to {last}",
         first = KNOWN_RELEASES.start(), last = KNOWN_RELEASES.end()
@@ -29,8 +29,9 @@ pub enum Unsupported {
 }
 
 /// The driver, as it was when asked.
-#[derive(Clone, Debug)]
 pub struct Driver {
+    /// The connection. The driver cannot be unloaded while it lasts.
+    pub nvml: Nvml,
     /// Such as `580.178.04`.
     pub version: String,
     /// The cards that can be shared.
@@ -59,7 +60,7 @@ pub struct Card {
 }
 
 impl Driver {
-    /// Asks the NVML at `library`, or the one that the loader finds, and lets go of it again.
+    /// Asks the NVML at `library`, or the one that the loader finds.
     pub fn probe(library: Option<&Path>) -> Result<Self, Unsupported> {
         let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
         if kernel.to_lowercase().contains("microsoft") || Path::new("/dev/dxg").exists() {
@@ -69,18 +70,45 @@ impl Driver {
             .lib_path(library.unwrap_or("libnvidia-ml.so.1".as_ref()).as_os_str())
             .init()?;
         let version = nvml.sys_driver_version()?;
-        let release = version.split('.').next().and_then(|release| release.parse().ok());
-        if !release.is_some_and(|release| KNOWN_RELEASES.contains(&release)) {
+        if release(&version) < *KNOWN_RELEASES.start() {
             return Err(Unsupported::UnknownRelease(version));
         }
-        let mut driver = Self { version, cards: Vec::new(), skipped: Vec::new() };
+        let (mut cards, mut skipped) = (Vec::new(), Vec::new());
         for index in 0..nvml.device_count()? {
             match read_card(&nvml, index) {
-                Ok(card) => driver.cards.push(card),
-                Err(why) => driver.skipped.push((index, why.to_string())),
+                Ok(card) => cards.push(card),
+                Err(why) => skipped.push((index, why.to_string())),
             }
         }
-        Ok(driver)
+        Ok(Self { nvml, version, cards, skipped })
+    }
+
+    /// Whether the guard may be trusted with this release only after a self-test.
+    pub fn is_newer_than_known(&self) -> bool {
+        release(&self.version) > *KNOWN_RELEASES.end()
+    }
+
+    /// What each process holds on a card, by its id.
+    pub fn processes(&self, card: &Card) -> Result<HashMap<u32, Bytes>, NvmlError> {
+        let device = self.nvml.device_by_index(card.index)?;
+        let both = [
+            device.running_compute_processes()?,
+            device.running_graphics_processes().unwrap_or_default(),
+        ];
+        let mut held = HashMap::new();
+        for process in both.into_iter().flatten() {
+            // One that computes and draws is in both lists, with its whole use in each.
+            if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory {
+                let entry: &mut Bytes = held.entry(process.pid).or_default();
+                *entry = Bytes(bytes).max(*entry);
+            }
+        }
+        Ok(held)
+    }
+
+    /// What a card has lost to all its users.
+    pub fn used(&self, card: &Card) -> Result<Bytes, NvmlError> {
+        Ok(Bytes(self.nvml.device_by_index(card.index)?.memory_info()?.used))
     }
 
     /// Why each skipped card was skipped, in one line.
@@ -88,6 +116,10 @@ impl Driver {
         let each = self.skipped.iter().map(|(index, why)| format!("GPU {index} is skipped: {why}"));
         each.collect::<Vec<_>>().join("; ")
     }
+}
+
+fn release(version: &str) -> u32 {
+    version.split('.').next().and_then(|release| release.parse().ok()).unwrap_or(0)
 }
 
 fn read_card(nvml: &Nvml, index: u32) -> anyhow::Result<Card> {

@@ -45,7 +45,7 @@ pub struct Files {
     pub nvidia_smi: Option<PathBuf>,
     /// The folder of the device files.
     pub devices: PathBuf,
-    nvml: PathBuf,
+    pub nvml: PathBuf,
 }
 
 pub struct Installation {

@@ -1,9 +1,11 @@
-//! The node agent: publishes the node's cards, and gives each container its pool and its card.
+//! The node agent: publishes the node's cards, gives each container its pool and its card, and
+//! checks from outside that limits hold.
 //!
 //! A running container needs nothing more of it.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+mod audit;
 pub mod driver;
 mod host;
 mod injection;
@@ -11,6 +13,7 @@ mod installation;
 pub mod pool_files;
 mod provider;
 mod report;
+pub mod self_test;
 mod store;
 
 use std::{
@@ -42,6 +45,16 @@ const DRAIN: Duration = Duration::from_secs(2);
 /// The kubelet uses this folder whatever its own is.
 const PLUGIN_FOLDER: &str = "/var/lib/kubelet/device-plugins";
 
+/// What becomes of memory that can move between the host and a card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum ManagedMemory {
+    /// Charge it in full, wherever it is
+    #[default]
+    Charged,
+    /// Do not count it
+    Exempt,
+}
+
 /// The options of `tranche node`. Paths are the node's own.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
@@ -69,6 +82,12 @@ pub struct Options {
     /// What to keep back on each card, as an amount or a fraction
     #[arg(long, default_value = "0", value_parser = Share::parse_bound)]
     reserve: Share,
+    /// Whether managed (unified) memory counts against limits
+    #[arg(long, value_enum, default_value_t)]
+    managed_memory: ManagedMemory,
+    /// Whether a pod that stays over its booking is deleted, or only reported
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
+    evict: bool,
     /// Where /livez and /readyz are served
     #[arg(long, default_value = "0.0.0.0:8080")]
     health_address: SocketAddr,
@@ -139,6 +158,7 @@ async fn work(
         never = tranche_device_plugin::serve(folder, kubelet.clone(), pools.clone(), pools.slices(), &set_connected) => never,
         never = report => never,
         never = sweep => never,
+        never = audit::run(pools.clone(), client, &kubelet, options, reporter) => never,
     }
 }
 

@@ -3,11 +3,11 @@
 use std::{
     fs::{self, Permissions},
     io::{self, Write},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
     path::Path,
 };
 
-use rustix::fs::{StatVfsMountFlags, statvfs};
+use rustix::fs::{CWD, FileType, Mode, StatVfsMountFlags, mknodat, statvfs};
 use tempfile::NamedTempFile;
 use tranche_ledger::{LEDGER_FILE, LIMIT_FILE, layout, limit::Limit};
 
@@ -17,8 +17,24 @@ pub fn create(folder: &Path, limit: &Limit) -> io::Result<()> {
     let mut ledger = layout::SIGNATURE.to_vec();
     // Written out in full, so that a full disk cannot fault a process that has it mapped.
     ledger.resize(layout::SIZE, 0);
-    write_once(&folder.join(LEDGER_FILE), &ledger, 0o666)?;
-    write_once(&folder.join(LIMIT_FILE), limit.to_string().as_bytes(), 0o444)
+    write_once(&folder.join(LIMIT_FILE), limit.to_string().as_bytes(), 0o444)?;
+    // Last, so that a pool with a ledger is whole.
+    write_once(&folder.join(LEDGER_FILE), &ledger, 0o666)
+}
+
+/// Makes a file for the same device as `model`, unless there is one.
+pub fn copy_device(model: &Path, path: &Path) -> io::Result<()> {
+    let device = fs::metadata(model)?.rdev();
+    if !fs::metadata(path).is_ok_and(|found| found.file_type().is_char_device()) {
+        let _ = fs::remove_dir(path);
+        mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), device)?;
+    }
+    fs::set_permissions(path, Permissions::from_mode(0o666))
+}
+
+/// Whether a device file in this folder could be opened.
+pub fn can_hold_devices(folder: &Path) -> bool {
+    statvfs(folder).is_ok_and(|volume| !volume.f_flag.contains(StatVfsMountFlags::NODEV))
 }
 
 /// Whether a library in this folder could be loaded. The loader skips one that cannot, and carries on.

@@ -11,33 +11,36 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use tranche_api::{
     names::PRELOAD_FILE,
-    placement::{Grant, Placement},
+    placement::{Grant, PlacedPool, Placement},
 };
-use tranche_core::{Bytes, Share, slices};
+use tranche_core::{Bytes, Share, jax_fraction, slices};
 use tranche_device_plugin::{Edit, Kubelet, Provider, Slices};
-use tranche_ledger::{GUARD_FILE, LEDGER_FILE, POD_LIBRARIES, POD_POOL, limit::Limit};
+use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL, limit::Limit};
 
 use crate::{
-    Options,
+    ManagedMemory, Options,
     driver::Card,
     host::Host,
     injection::{self, Injection, mount},
     installation::Installation,
     pool_files,
     report::{Offer, Unready},
+    self_test,
     store::{Assignment, PRELOAD_LIST, Store, make_folder},
 };
 
 /// The kubelet makes a pod's folder a little after it admits the pod.
 const YOUTH: Duration = Duration::from_secs(5);
+const CONTROL_DEVICE: &str = "nvidiactl";
 
 pub struct Pools {
-    host: Host,
-    installation: Installation,
+    pub host: Host,
+    pub installation: Installation,
     injection: Injection,
     reserve: Share,
+    managed_exempt: bool,
     kubelet_pods: PathBuf,
-    store: Mutex<Store>,
+    pub store: Mutex<Store>,
 }
 
 impl Pools {
@@ -62,11 +65,24 @@ impl Pools {
                 "CUDA needs /dev/nvidia-uvm; run nvidia-modprobe -u -c 0 on the node".into();
             return Err(Unready { reason: "NoDriver", message });
         }
-        let store = Store::open(&options.state_dir, guard)
-            .map_err(Unready::because("StateUnusable"))?
-            .into();
+        let store =
+            Store::open(&options.state_dir, guard).map_err(Unready::because("StateUnusable"))?;
+        if driver.is_newer_than_known() {
+            let libraries =
+                files.libraries.iter().map(|(name, file)| (name.as_str(), host.view(file)));
+            self_test::once(&store.root, driver, guard, libraries)
+                .map_err(Unready::because("SelfTestFailed"))?;
+        }
         let kubelet_pods = options.kubelet_dir.join("pods");
-        Ok(Self { host, installation, injection, reserve: options.reserve, kubelet_pods, store })
+        Ok(Self {
+            host,
+            installation,
+            injection,
+            reserve: options.reserve,
+            managed_exempt: options.managed_memory == ManagedMemory::Exempt,
+            kubelet_pods,
+            store: store.into(),
+        })
     }
 
     pub fn offer(&self) -> Offer {
@@ -76,6 +92,7 @@ impl Pools {
             model: card.model.clone(),
             total_bytes: card.total.0,
             capacity_bytes: self.capacity(card).0,
+            unbooked_use_bytes: 0,
         };
         Offer {
             driver_version: driver.version.clone(),
@@ -92,7 +109,7 @@ impl Pools {
         let held = store
             .pods
             .values()
-            .flat_map(|pod| pod.values())
+            .flat_map(|pod| pod.containers.values())
             .filter_map(|assignment| assignment.slices.last());
         let capacity = self.installation.driver.cards.iter().map(|card| self.capacity(card)).sum();
         slices::count(capacity).max(held.max().map_or(0, |last| last + 1))
@@ -107,7 +124,7 @@ impl Pools {
             store
                 .pods
                 .iter()
-                .filter(|(_, pod)| pod.values().all(old))
+                .filter(|(_, pod)| pod.containers.values().all(old))
                 .map(|(uid, _)| uid.clone())
                 .collect()
         };
@@ -139,26 +156,30 @@ impl Pools {
         found.with_context(|| format!("the pod's card {} is not on this node", grant.uuid))
     }
 
-    /// The number of a container's pool, and its cards.
-    fn place(&self, pod: &Pod, container: &str) -> Result<(usize, Vec<Grant>)> {
+    /// The number of a container's pool, and the pool.
+    fn place(&self, pod: &Pod, container: &str) -> Result<(usize, PlacedPool)> {
         let mut pools = Placement::of(pod)?.pools.into_iter().enumerate();
         let found = pools.find(|(_, pool)| pool.containers.iter().any(|name| name == container));
         let (number, pool) = found.context("the pod's placement has no pool for this container")?;
         pool.cards.iter().try_for_each(|grant| self.card(grant).map(drop))?;
-        Ok((number, pool.cards))
+        Ok((number, pool))
     }
 }
 
 impl Provider for Pools {
     fn has_assigned(&self, pod_uid: &str, container: &str) -> bool {
-        self.store.lock().pods.get(pod_uid).is_some_and(|pod| pod.contains_key(container))
+        self.store
+            .lock()
+            .pods
+            .get(pod_uid)
+            .is_some_and(|pod| pod.containers.contains_key(container))
     }
 
     fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> Edit {
         let (mut store, uid) = (self.store.lock(), pod.uid().unwrap_or_default());
         let placed = self.place(pod, container);
         let refusal = placed.as_ref().err().map(|error| format!("{error:#}"));
-        let (pool, cards) = placed.unwrap_or_default();
+        let (pool, PlacedPool { containers, cards }) = placed.unwrap_or_default();
 
         let own_cards: Vec<_> = cards.iter().filter_map(|grant| self.card(grant).ok()).collect();
         let mut edit = self.injection.edit(&self.host, &self.installation.files, &own_cards);
@@ -172,6 +193,24 @@ impl Provider for Pools {
             mount(&folder.join(LEDGER_FILE), format!("{POD_POOL}/{LEDGER_FILE}"), false),
         ]);
 
+        // Locks on this file show which shared blocks are alive, and a runtime gives each container
+        // a file of its own. The toolkit instead gives every container the node's.
+        let own_control_device = containers.len() > 1
+            && self.injection != Injection::Toolkit
+            && pool_files::can_hold_devices(&store.root);
+        if own_control_device {
+            edit.mounts.push(mount(
+                &folder.join(CONTROL_DEVICE),
+                format!("/dev/{CONTROL_DEVICE}"),
+                false,
+            ));
+        }
+        if let Some(fraction) =
+            cards.iter().map(|grant| Bytes(grant.limit)).min().and_then(jax_fraction)
+        {
+            edit.variables.insert(JAX_DEFAULT.into(), fraction);
+        }
+
         tracing::debug!(
             pod.metadata.namespace,
             pod.metadata.name,
@@ -183,8 +222,23 @@ impl Provider for Pools {
         let mounted_driver =
             (self.injection == Injection::Mounts).then(|| self.installation.driver.version.clone());
         let (at, slices, guard) = (SystemTime::now(), slices.clone(), store.digest.clone());
-        let assignment = Assignment { at, slices, pool, cards, refusal, guard, mounted_driver };
-        store.pods.entry(uid.clone()).or_default().insert(container.into(), assignment);
+        let assignment = Assignment {
+            at,
+            slices,
+            pool,
+            cards,
+            refusal,
+            guard,
+            own_control_device,
+            mounted_driver,
+        };
+        let record = store.pods.entry(uid.clone()).or_default();
+        (record.namespace, record.name) = (pod.namespace().unwrap_or_default(), pod.name_any());
+        if let (Ok(placement), Some(spec)) = (Placement::of(pod), &pod.spec) {
+            record.booked =
+                placement.booked(spec).into_iter().map(|(card, bytes)| (card, bytes.0)).collect();
+        }
+        record.containers.insert(container.into(), assignment);
         // `prepare` tries again, where a failure can be borne.
         let _ = store.save(&uid);
         edit
@@ -193,10 +247,9 @@ impl Provider for Pools {
     fn prepare(&self, slices: &Slices) -> Result<()> {
         let store = self.store.lock();
         // Slices pass from pod to pod, so the latest to be given these is the one that holds them.
-        let all = store
-            .pods
-            .iter()
-            .flat_map(|(uid, pod)| pod.values().map(move |assignment| (uid, assignment)));
+        let all = store.pods.iter().flat_map(|(uid, pod)| {
+            pod.containers.values().map(move |assignment| (uid, assignment))
+        });
         let holders = all.filter(|(_, assignment)| assignment.slices == *slices);
         let Some((uid, _)) = holders.clone().max_by_key(|(_, assignment)| assignment.at) else {
             bail!("the node has lost its record of this container's pool; create the pod again");
@@ -220,13 +273,20 @@ impl Provider for Pools {
                 [GUARD_FILE, PRELOAD_LIST].iter().all(|file| libraries.join(file).is_file());
             ensure!(has_guard, "the node has lost this container's guard; create the pod again");
 
-            let limit = assignment.cards.iter().try_fold(Limit::default(), |limit, grant| {
+            let mut empty = Limit::default();
+            empty.managed_exempt = self.managed_exempt;
+            let limit = assignment.cards.iter().try_fold(empty, |limit, grant| {
                 limit
                     .with(self.card(grant)?.uuid, grant.limit)
                     .context("the placement has too many cards")
             })?;
             let folder = store.pool_folder(uid, assignment.pool);
             make_folder(&folder)?;
+            if assignment.own_control_device {
+                let model = self.host.view(self.installation.files.devices.join(CONTROL_DEVICE));
+                pool_files::copy_device(&model, &folder.join(CONTROL_DEVICE))
+                    .context("cannot make the control device")?;
+            }
             pool_files::create(&folder, &limit)
                 .with_context(|| format!("cannot make a pool in {}", folder.display()))
         })

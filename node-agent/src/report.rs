@@ -1,6 +1,6 @@
 //! Keeps the node's `GpuNode` in step with what the agent finds.
 
-use std::{convert::Infallible, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use axum::{Router, http::StatusCode, routing::get};
@@ -15,6 +15,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tranche_api::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, condition};
+use tranche_core::Bytes;
 
 /// How often the `GpuNode` is checked for having been deleted or edited.
 const RESYNC: Duration = Duration::from_secs(30);
@@ -52,6 +53,8 @@ pub struct Finding {
 #[derive(Clone, Default, PartialEq)]
 struct State {
     finding: Option<Finding>,
+    /// By card.
+    unbooked_use: BTreeMap<String, Bytes>,
     closed: bool,
 }
 
@@ -74,6 +77,12 @@ impl Reporter {
 
     pub fn found(&self, finding: Finding) {
         self.wanted.send_if_modified(|state| state.finding.replace(finding) != state.finding);
+    }
+
+    pub fn found_unbooked_use(&self, found: BTreeMap<String, Bytes>) {
+        self.wanted.send_if_modified(|state| {
+            std::mem::replace(&mut state.unbooked_use, found) != state.unbooked_use
+        });
     }
 
     /// Has the operator stop placing pods here, since the kubelet fails them while we are away.
@@ -125,15 +134,17 @@ impl Reporter {
             }
         };
         let before = object.status.take().unwrap_or_default();
-        let status = status(finding, state.closed, &before.conditions);
+        let status = status(finding, state, &before.conditions);
         if status != before {
             let ready = &status.conditions[0];
-            tracing::info!(
-                ready = ready.status,
-                reason = ready.reason,
-                detail = ready.message,
-                "the node's state"
-            );
+            if status.conditions != before.conditions {
+                tracing::info!(
+                    ready = ready.status,
+                    reason = ready.reason,
+                    detail = ready.message,
+                    "the node's state"
+                );
+            }
             let whole = serde_json::json!([{"op": "add", "path": "/status", "value": status}]);
             api.patch_status(
                 &self.node,
@@ -146,14 +157,19 @@ impl Reporter {
     }
 }
 
-fn status(finding: &Finding, closed: bool, before: &[Condition]) -> GpuNodeStatus {
+fn status(finding: &Finding, state: &State, before: &[Condition]) -> GpuNodeStatus {
     let offer = finding.offer.as_ref();
     let (ready, reason, message) = match &finding.unready {
-        _ if closed => (false, "AgentStopped", "the node's agent has been told to stop".into()),
+        _ if state.closed => {
+            (false, "AgentStopped", "the node's agent has been told to stop".into())
+        }
         Some(Unready { reason, message }) => (false, *reason, message.clone()),
         None => (true, "Ready", offer.map(|offer| offer.remarks.clone()).unwrap_or_default()),
     };
-    let cards = offer.map(|offer| offer.cards.clone()).unwrap_or_default();
+    let mut cards = offer.map(|offer| offer.cards.clone()).unwrap_or_default();
+    for card in &mut cards {
+        card.unbooked_use_bytes = state.unbooked_use.get(&card.uuid).map_or(0, |bytes| bytes.0);
+    }
     let runs = cards.chunk_by(|a, b| a.capacity_bytes == b.capacity_bytes);
     let summary = runs
         .map(|run| format!("{}x{}", run.len(), run[0].capacity()))

@@ -5,6 +5,7 @@
 //! lib/<digest>/ld.so.preload
 //! pods/<uid>/assignments.json
 //! pods/<uid>/<pool>/limit, ledger     pools are numbered as in the pod's placement
+//! tested/<driver version>             marks a release that has passed the self-test
 //! ```
 
 use std::{
@@ -41,23 +42,36 @@ pub struct Assignment {
     pub refusal: Option<String>,
     /// The folder under `lib` from which it gets the guard.
     pub guard: String,
+    /// Whether it gets its pool's own file for the driver's control device.
+    pub own_control_device: bool,
     /// The driver's release, if its files are mounted one by one.
     pub mounted_driver: Option<String>,
+}
+
+/// What is known of a pod that has been admitted.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct PodRecord {
+    pub namespace: String,
+    pub name: String,
+    /// The most that it may hold on each card, in bytes.
+    pub booked: BTreeMap<String, u64>,
+    pub containers: BTreeMap<String, Assignment>,
 }
 
 #[derive(Deserialize, Serialize)]
 struct PodFile {
     version: u32,
-    containers: BTreeMap<String, Assignment>,
+    #[serde(flatten)]
+    record: PodRecord,
 }
 
 pub struct Store {
-    root: PathBuf,
+    pub root: PathBuf,
     guard: &'static [u8],
     /// The folder under `lib` of this build's guard.
     pub digest: String,
     /// By the pod's UID. A pod whose file cannot be read has no assignments.
-    pub pods: HashMap<String, BTreeMap<String, Assignment>>,
+    pub pods: HashMap<String, PodRecord>,
 }
 
 impl Store {
@@ -78,7 +92,7 @@ impl Store {
             let file = serde_json::from_slice::<PodFile>(&file)
                 .ok()
                 .filter(|file| file.version == VERSION);
-            store.pods.insert(uid, file.map(|file| file.containers).unwrap_or_default());
+            store.pods.insert(uid, file.map(|file| file.record).unwrap_or_default());
         }
         Ok(store)
     }
@@ -101,10 +115,8 @@ impl Store {
 
     /// Writes a pod's assignments, if they differ from what is there.
     pub fn save(&self, uid: &str) -> Result<()> {
-        let file = PodFile {
-            version: VERSION,
-            containers: self.pods.get(uid).cloned().unwrap_or_default(),
-        };
+        let file =
+            PodFile { version: VERSION, record: self.pods.get(uid).cloned().unwrap_or_default() };
         let (path, contents) = (self.pod_folder(uid).join(ASSIGNMENTS), serde_json::to_vec(&file)?);
         if fs::read(&path).ok().as_ref() != Some(&contents) {
             make_folder(&self.pod_folder(uid))?;
@@ -126,8 +138,8 @@ impl Store {
     /// Removes the builds of the guard that no pod was given.
     pub fn remove_unused_guards(&self) -> Result<()> {
         // A pod whose file cannot be read may have any of them.
-        let may_use = |pod: &BTreeMap<_, Assignment>, digest: &str| {
-            pod.is_empty() || pod.values().any(|it| it.guard == digest)
+        let may_use = |pod: &PodRecord, digest: &str| {
+            pod.containers.is_empty() || pod.containers.values().any(|it| it.guard == digest)
         };
         for digest in names_in(&self.root.join("lib"))? {
             if digest != self.digest && !self.pods.values().any(|pod| may_use(pod, &digest)) {
@@ -165,15 +177,15 @@ mod tests {
 
     #[test]
     fn an_upgrade_reads_version_1_and_keeps_an_old_guard_until_its_last_pod_goes() {
-        let file = r#"{"version":1,"containers":{"app":{"at":{"secs_since_epoch":1,"nanos_since_epoch":0},
+        let file = r#"{"version":1,"namespace":"n","name":"p","booked":{"GPU-1":7},"containers":{"app":{"at":{"secs_since_epoch":1,"nanos_since_epoch":0},
             "slices":[4,5],"pool":0,"cards":[{"uuid":"GPU-1","limit":7,"booked":7}],"refusal":null,
-            "guard":"old","mountedDriver":"580.178.04"}}}"#;
+            "guard":"old","ownControlDevice":false,"mountedDriver":"580.178.04"}}}"#;
         let (root, _) = node_with(&[
             ("/pods/uid/assignments.json", file),
             ("/lib/old/libtranche_guard.so", ""),
         ]);
         let mut store = Store::open(root.path(), b"new").unwrap();
-        assert_eq!(store.pods["uid"]["app"].slices, [4, 5].into());
+        assert_eq!(store.pods["uid"].containers["app"].slices, [4, 5].into());
         store.remove_unused_guards().unwrap();
         assert!(store.guard_folder("old").exists());
         store.remove("uid").unwrap();

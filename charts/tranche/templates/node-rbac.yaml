@@ -10,5 +10,36 @@ rules:
   - {apiGroups: [""], resources: [nodes, nodes/pods], verbs: [get]}
   - {apiGroups: [tranche.dev], resources: [gpunodes], verbs: [get, create]}
   - {apiGroups: [tranche.dev], resources: [gpunodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+  {{- if .Values.enforcement.evict }}
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
+  {{- end }}
 ---
 {{ include "tranche.binding" (list . "ClusterRole" "tranche-node" "tranche-node") }}
+---
+# RBAC cannot say "on its own node".
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "tranche.metadata" (list . "tranche-node") }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods, pods/status], operations: [UPDATE, DELETE]}
+      - {apiGroups: [tranche.dev], apiVersions: ["*"], resources: [gpunodes, gpunodes/status], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - name: an-agent
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:tranche-node'
+  variables:
+    - name: own
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+  validations:
+    - expression: >-
+        request.resource.resource == 'pods'
+        ? oldObject.spec.?nodeName.orValue('') in variables.own && oldObject.spec.schedulerName == 'tranche'
+        : object.metadata.name in variables.own
+      message: an agent may change only its own GpuNode, and the pods that have shares on its node
+      reason: Forbidden
+---
+{{ include "tranche.policyBinding" (list . "tranche-node") }}

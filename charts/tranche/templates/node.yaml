@@ -13,12 +13,16 @@ spec:
     spec:
       {{- include "tranche.podSettings" (list . .Values.node) | nindent 6 }}
       serviceAccountName: tranche-node
+      # NVML names processes by their ids on the node.
+      hostPID: true
       containers:
         - name: agent
           {{- include "tranche.containerSettings" (list . .Values.node) | nindent 10 }}
           args:
             - node
             - --injection={{ .Values.node.injection }}
+            - --managed-memory={{ .Values.enforcement.managedMemory }}
+            - --evict={{ .Values.enforcement.evict }}
             - {{ print "--reserve=" .Values.node.reserve | quote }}
             - {{ print "--kubelet-dir=" .Values.node.kubeletDir | quote }}
             - {{ print "--state-dir=" .Values.node.stateDir | quote }}

@@ -30,9 +30,4 @@ spec:
     - expression: (request.operation == 'CREATE' && request.kind.kind == 'Pod') || size(variables.changed) == 0
       messageExpression: variables.changed[0] + ' cannot be changed once the pod exists; create the pod again'
 ---
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-{{ include "tranche.metadata" (list . "tranche") }}
-spec:
-  policyName: tranche
-  validationActions: [Deny]
+{{ include "tranche.policyBinding" (list . "tranche") }}

@@ -25,14 +25,7 @@ impl PoolFolder {
     pub fn create(limit: &Limit) -> Result<Self> {
         let outer = env::var("LD_PRELOAD").unwrap_or_default().matches(GUARD_FILE).count();
         ensure!(outer + 1 < MAX_POOLS, "shares can be nested at most {} deep", MAX_POOLS - 1);
-        let mut failures = Vec::new();
-        for parent in [env::temp_dir(), "/dev/shm".into(), "/var/tmp".into()] {
-            match Self::create_in(&parent, limit) {
-                Ok(folder) => return Ok(folder),
-                Err(error) => failures.push(format!("{parent:?}: {error:#}")),
-            }
-        }
-        bail!("no folder can hold the guard ({}); set TMPDIR to one that can", failures.join("; "))
+        in_temporary_folder(|parent| Self::create_in(parent, limit))
     }
 
     pub fn path(&self) -> &Path {
@@ -40,14 +33,8 @@ impl PoolFolder {
     }
 
     fn create_in(parent: &Path, limit: &Limit) -> Result<Self> {
-        let parent = parent.canonicalize()?;
-        // The loader splits LD_PRELOAD at these, or expands them, and has no way to quote them.
-        let plain = !parent.as_os_str().as_encoded_bytes().iter().any(|byte| b": $".contains(byte));
-        ensure!(plain, "LD_PRELOAD cannot carry its name");
-        ensure!(pool_files::can_execute(&parent), "it is mounted noexec");
-        remove_abandoned(&parent);
-
-        let folder = tempfile::Builder::new().prefix(PREFIX).tempdir_in(&parent)?;
+        remove_abandoned(parent);
+        let folder = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?;
         let claim = File::open(&folder)?;
         claim.lock().context("cannot lock")?;
         pool_files::create(folder.path(), limit)?;
@@ -60,6 +47,26 @@ impl PoolFolder {
         fs::set_permissions(&folder, Permissions::from_mode(0o711))?;
         Ok(Self { folder, _claim: claim })
     }
+}
+
+/// Tries `make` in each of the usual temporary folders from which a library could be preloaded.
+pub fn in_temporary_folder<T>(make: impl Fn(&Path) -> Result<T>) -> Result<T> {
+    let attempt = |parent: &Path| {
+        let parent = parent.canonicalize()?;
+        // The loader splits LD_PRELOAD at these, or expands them, and has no way to quote them.
+        let plain = !parent.as_os_str().as_encoded_bytes().iter().any(|byte| b": $".contains(byte));
+        ensure!(plain && parent.as_os_str().len() < 512, "LD_PRELOAD cannot carry its name");
+        ensure!(pool_files::can_execute(&parent), "it is mounted noexec");
+        make(&parent)
+    };
+    let mut failures = Vec::new();
+    for parent in [env::temp_dir(), "/dev/shm".into(), "/var/tmp".into()] {
+        match attempt(&parent) {
+            Ok(made) => return Ok(made),
+            Err(error) => failures.push(format!("{parent:?}: {error:#}")),
+        }
+    }
+    bail!("no folder can hold the guard ({}); set TMPDIR to one that can", failures.join("; "))
 }
 
 fn remove_abandoned(parent: &Path) {

@@ -1,6 +1,6 @@
 //! `tranche run`: a pool for one process tree, with no Kubernetes and no root.
 
-mod folder;
+pub mod folder;
 mod plan;
 mod signals;
 mod supervise;
@@ -9,12 +9,16 @@ use std::{
     env,
     ffi::OsString,
     io::ErrorKind,
+    path::Path,
     process::{Command, ExitCode},
 };
 
-use tranche_core::Share;
-use tranche_ledger::GUARD_FILE;
-use tranche_node_agent::driver::Driver;
+use tranche_core::{Bytes, Share, jax_fraction};
+use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, POD_ROOT};
+use tranche_node_agent::{
+    ManagedMemory,
+    driver::{Driver, Unsupported},
+};
 
 use self::{folder::PoolFolder, plan::Plan};
 
@@ -35,6 +39,9 @@ pub struct Options {
     /// Use only this card: its number in nvidia-smi, or its UUID [default: every card]
     #[arg(long, short, value_name = "N")]
     gpu: Option<String>,
+    /// Whether managed (unified) memory counts against the limit
+    #[arg(long, value_enum, default_value_t)]
+    managed_memory: ManagedMemory,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -56,12 +63,13 @@ pub fn run(options: &Options) -> ExitCode {
 
 fn prepare(options: &Options) -> anyhow::Result<(Command, PoolFolder)> {
     let visible = env::var("CUDA_VISIBLE_DEVICES").ok();
-    let plan = Plan::new(
-        &Driver::probe(None)?,
-        options.memory,
-        options.gpu.as_deref(),
-        visible.as_deref(),
-    )?;
+    let driver = Driver::probe(None)?;
+    // In a pod, the node has tested the driver.
+    if driver.is_newer_than_known() && !Path::new(POD_ROOT).exists() {
+        return Err(Unsupported::UnknownRelease(driver.version).into());
+    }
+    let mut plan = Plan::new(&driver, options.memory, options.gpu.as_deref(), visible.as_deref())?;
+    plan.limit.managed_exempt = options.managed_memory == ManagedMemory::Exempt;
     for warning in &plan.warnings {
         eprintln!("tranche: warning: {warning}");
     }
@@ -75,6 +83,11 @@ fn prepare(options: &Options) -> anyhow::Result<(Command, PoolFolder)> {
     preload.push(folder.path().join(GUARD_FILE));
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]).env("LD_PRELOAD", preload);
+    let smallest = plan.limit.cards().iter().map(|(_, bytes)| Bytes(*bytes)).min();
+    match smallest.and_then(jax_fraction) {
+        Some(fraction) => command.env(JAX_DEFAULT, fraction),
+        None => command.env_remove(JAX_DEFAULT),
+    };
     if let Some(card) = plan.only {
         command.env("CUDA_VISIBLE_DEVICES", card.to_string());
     }

@@ -110,7 +110,9 @@ fn keep(front: Pid, command: Pid, signals: &Signals) -> ExitStatus {
 }
 
 fn end_as(status: ExitStatus) -> ExitCode {
-    status.signal().map(signals::die_of);
+    if let Some(signal) = status.signal() {
+        signals::die_of(signal);
+    }
     // The first process of a container cannot signal itself to death.
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     code.and_then(|code| u8::try_from(code).ok()).unwrap_or(OUR_FAILURE).into()

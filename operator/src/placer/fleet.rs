@@ -1,9 +1,9 @@
 //! The nodes and their cards, and what is booked on each.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use k8s_openapi::api::core::v1::Node;
-use tranche_api::{GpuNode, containers, names::SLICES};
+use tranche_api::{Card, GpuNode, containers, names::SLICES};
 use tranche_core::{Bytes, fit};
 
 use crate::follow::{Change, Id};
@@ -12,7 +12,7 @@ use crate::follow::{Change, Id};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Load {
     /// By UUID.
-    pub cards: HashMap<String, Bytes>,
+    pub cards: BTreeMap<String, Bytes>,
     pub slices: u64,
     /// The pod's placement cannot be read, so it may be anywhere on the node.
     pub unknown: bool,
@@ -28,7 +28,7 @@ impl Load {
 pub struct Site {
     /// The UIDs of the `GpuNode` and the `Node` that were last seen.
     sources: [String; 2],
-    cards: Vec<(String, Bytes)>,
+    cards: Vec<Card>,
     ready: bool,
     /// As the kubelet reports them. None while it has no word from the device plugin.
     slices: u64,
@@ -44,18 +44,16 @@ impl Site {
     }
 
     pub fn cards(&self) -> Vec<fit::Card> {
-        let booked = |uuid| self.booked.get(uuid).copied().unwrap_or_default();
-        self.cards
-            .iter()
-            .map(|(uuid, capacity)| fit::Card {
-                capacity: *capacity,
-                free: *capacity - booked(uuid),
-            })
-            .collect()
+        let card = |card: &Card| {
+            let taken = self.booked.get(&card.uuid).copied().unwrap_or_default()
+                + Bytes(card.unbooked_use_bytes);
+            fit::Card { capacity: card.capacity(), free: card.capacity() - taken }
+        };
+        self.cards.iter().map(card).collect()
     }
 
     pub fn uuid(&self, card: usize) -> &str {
-        &self.cards[card].0
+        &self.cards[card].uuid
     }
 
     pub fn free_slices(&self) -> u64 {
@@ -63,7 +61,7 @@ impl Site {
     }
 
     fn capacity(&self) -> Bytes {
-        self.cards.iter().map(|(_, capacity)| *capacity).sum()
+        self.cards.iter().map(Card::capacity).sum()
     }
 }
 
@@ -91,8 +89,7 @@ impl Fleet {
 
     pub fn cards_changed(&mut self, change: Change<GpuNode>) {
         self.update(change, 0, |site, node| {
-            let cards = node.iter().flat_map(|node| node.cards());
-            site.cards = cards.map(|card| (card.uuid.clone(), card.capacity())).collect();
+            site.cards = node.map(|node| node.cards().to_vec()).unwrap_or_default();
             site.ready = node.is_some_and(GpuNode::is_ready);
         });
     }

@@ -65,6 +65,12 @@ spec:
                       format: int64
                       minimum: 0.0
                       type: integer
+                    unbookedUseBytes:
+                      default: 0
+                      description: What is in use outside any pod's booking, rounded up to 64 MiB. It is not offered to new pods.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
                     uuid:
                       description: As `nvidia-smi -L` shows it.
                       type: string

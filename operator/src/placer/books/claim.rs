@@ -1,17 +1,12 @@
 //! What a pod asks of the books, and what a placed pod takes.
 
-use std::collections::HashMap;
-
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use tranche_api::{
     containers,
     placement::{Placement, PlacementError},
     request::{Problems, Request},
 };
-use tranche_core::{
-    Bytes,
-    fit::{self, Need},
-};
+use tranche_core::fit::Need;
 
 use crate::{follow::Id, placer::fleet::Load};
 
@@ -45,7 +40,7 @@ impl Claim {
 
     pub fn load(&self, placement: &Placement) -> Load {
         let stages: Vec<_> = self.needs.iter().map(|need| need.stages.clone()).collect();
-        Load { cards: per_card(placement, &stages), slices: self.slices, unknown: false }
+        Load { cards: placement.booked_over(&stages), slices: self.slices, unknown: false }
     }
 }
 
@@ -53,28 +48,10 @@ impl Claim {
 pub fn load_of(pod: &Pod, spec: &PodSpec) -> Load {
     let mut load = Load { slices: containers::pod_slices(spec), ..Load::default() };
     match Placement::of(pod) {
-        Ok(placement) => {
-            let stages =
-                placement.pools.iter().map(|pool| containers::stages_of(spec, &pool.containers));
-            load.cards = per_card(&placement, &stages.collect::<Vec<_>>());
-        }
+        Ok(placement) => load.cards = placement.booked(spec),
         // The node gives such a pod no card.
         Err(PlacementError::Missing) => {}
         Err(_) => load.unknown = true,
     }
     load
-}
-
-fn per_card(
-    placement: &Placement,
-    stages: &[std::ops::RangeInclusive<usize>],
-) -> HashMap<String, Bytes> {
-    let pools = placement.pools.iter().zip(stages);
-    let grants =
-        pools.flat_map(|(pool, stages)| pool.cards.iter().map(move |grant| (grant, stages)));
-    let peak_on = |uuid: &str| {
-        let on_card = grants.clone().filter(|(grant, _)| grant.uuid == uuid);
-        fit::peak(on_card.map(|(grant, stages)| (stages, Bytes(grant.booked))))
-    };
-    grants.clone().map(|(grant, _)| (grant.uuid.clone(), peak_on(&grant.uuid))).collect()
 }

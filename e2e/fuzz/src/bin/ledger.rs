@@ -1,0 +1,54 @@
+//! A pod can write anything into its ledger. Neither the agent's reader nor an account may crash on
+//! it, and the same goes for a damaged limit.
+
+#![no_main]
+
+use std::{
+    ffi::CString,
+    os::unix::{ffi::OsStrExt, fs::FileExt},
+    sync::LazyLock,
+};
+
+use tempfile::NamedTempFile;
+use tranche_ledger::{
+    Account,
+    beacon::{Beacon, Beacons, Lookout},
+    layout::{SIGNATURE, SIZE},
+    limit::Limit,
+    reader,
+};
+
+static FILE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new_in("/dev/shm").unwrap());
+
+/// Where the header's figures, the slots and the shared records start.
+const PARTS: [u64; 4] = [0, 16, 4096, 135_168];
+
+libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<(u8, u8, &[u8])>)| {
+    let (limit, cut, writes) = input;
+    if let Some(limit) = Limit::parse(limit) {
+        assert_eq!(Limit::parse(limit.to_string().as_bytes()), Some(limit));
+    }
+
+    let (file, path) = (FILE.as_file(), CString::new(FILE.path().as_os_str().as_bytes()).unwrap());
+    file.set_len(0).and_then(|()| file.set_len(SIZE as u64)).unwrap();
+    file.write_all_at(SIGNATURE, 0).unwrap();
+    let mut account = Account::open(&path).unwrap();
+    for (part, word, bytes) in writes {
+        file.write_all_at(bytes, PARTS[usize::from(part) % PARTS.len()] + 8 * u64::from(word))
+            .unwrap();
+    }
+    if account.charge(&path, 0, 10, 100, Lookout::BLIND).is_ok() {
+        let beacons = Beacons { by_handle: Beacon::by_handle(1, 2), ..Beacons::NONE };
+        let _ = account.share(&path, 0, 10, beacons, Lookout::BLIND);
+        account.let_go(&path, beacons, Lookout::BLIND).unwrap();
+    }
+    // Once the pool has put its figures right, the reader agrees with it.
+    let seen_from_outside = reader::held(&path);
+    let used = account.used(&path, 0, Lookout::BLIND).unwrap();
+    assert!(seen_from_outside.is_none() || reader::held(&path).unwrap()[0] == used);
+
+    drop(account);
+    file.set_len(cut.map_or(SIZE as u64, |cut| u64::from(cut) % SIZE as u64)).unwrap();
+    assert_eq!(Account::open(&path).is_ok(), cut.is_none() && seen_from_outside.is_some());
+    let _ = reader::held(&path);
+});

@@ -1,0 +1,146 @@
+//! Tells the cluster of verdicts: a condition on each pod, events, and evictions.
+
+use std::{collections::HashMap, convert::Infallible, time::Duration};
+
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, Preconditions},
+    runtime::events::{Event, EventType, Recorder, Reporter},
+};
+use serde_json::json;
+use tokio::{sync::watch, time::timeout};
+use tranche_api::{condition, names::LIMITED};
+use tranche_device_plugin::Kubelet;
+
+use super::judge::Verdict;
+use crate::Options;
+
+/// What an evicted pod gets, whatever it asked for: its neighbours are short of memory meanwhile.
+const GRACE_SECONDS: u32 = 5;
+const PATIENCE: Duration = Duration::from_secs(5);
+const EVICTED: &str = "Evicted";
+
+pub struct Notifier {
+    client: Client,
+    events: Recorder,
+    evict: bool,
+    /// The reason that each pod was last given, by UID.
+    told: HashMap<String, String>,
+}
+
+impl Notifier {
+    pub fn new(client: Client, options: &Options) -> Self {
+        let reporter = Reporter {
+            controller: "tranche.dev/node".into(),
+            instance: Some(options.node_name.clone()),
+        };
+        Self {
+            events: Recorder::new(client.clone(), reporter),
+            client,
+            evict: options.evict,
+            told: HashMap::new(),
+        }
+    }
+
+    pub async fn run(
+        mut self,
+        kubelet: &Kubelet,
+        mut verdicts: watch::Receiver<Vec<Verdict>>,
+    ) -> Infallible {
+        // After a restart, most pods have their condition already.
+        for pod in kubelet.pods().await.unwrap_or_default() {
+            let mut conditions =
+                pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+            let reason = conditions.find(|it| it.type_ == LIMITED).and_then(|it| it.reason.clone());
+            self.told.extend(pod.uid().zip(reason));
+        }
+        while verdicts.changed().await.is_ok() {
+            let mut current = verdicts.borrow_and_update().clone();
+            self.told.retain(|uid, _| current.iter().any(|verdict| verdict.uid == *uid));
+            current.sort_by_key(|verdict| verdict.in_force);
+            for verdict in &current {
+                let told = timeout(PATIENCE, self.tell(verdict)).await.map_err(anyhow::Error::from);
+                if let Err(error) = told.and_then(|told| Ok(told?)) {
+                    tracing::warn!(verdict.namespace, verdict.name, %error, "cannot report on a pod");
+                    tokio::time::sleep(PATIENCE / 5).await;
+                }
+            }
+        }
+        std::future::pending().await
+    }
+
+    async fn tell(&mut self, verdict: &Verdict) -> kube::Result<()> {
+        let Verdict { uid, name, message, .. } = verdict;
+        let evict = verdict.evict && self.evict;
+        let reason = if evict { EVICTED } else { verdict.reason };
+        if self.told.get(uid).is_some_and(|told| told == reason || told == EVICTED) {
+            return Ok(());
+        }
+        let pods = Api::<Pod>::namespaced(self.client.clone(), &verdict.namespace);
+        let mut conditions =
+            vec![condition(&[], LIMITED, verdict.in_force, verdict.reason, message.clone())];
+        if evict {
+            conditions.push(condition(
+                &[],
+                "DisruptionTarget",
+                true,
+                "GpuMemoryOverLimit",
+                message.clone(),
+            ));
+        }
+        let write = async {
+            // A UID cannot be changed, so naming it keeps this off a successor of the same name.
+            let patch = json!({"metadata": {"uid": uid}, "status": {"conditions": conditions}});
+            let patched =
+                pods.patch_status(name, &PatchParams::default(), &Patch::Strategic(patch)).await;
+            if evict {
+                // Not through the eviction API, where a pod could shelter behind its own budget.
+                let this_pod = Preconditions { uid: Some(uid.clone()), resource_version: None };
+                let params =
+                    DeleteParams::default().grace_period(GRACE_SECONDS).preconditions(this_pod);
+                return pods.delete(name, &params).await.map(drop);
+            }
+            patched.map(drop)
+        };
+        match write.await {
+            // The pod has gone, or is not one that an agent may change.
+            Err(kube::Error::Api(status)) if [403, 404, 409, 422].contains(&status.code) => {
+                tracing::debug!(verdict.namespace, name, status.message, "a report was not taken");
+            }
+            Err(error) => return Err(error),
+            Ok(()) if verdict.in_force => {}
+            Ok(()) => self.warn(verdict, reason).await,
+        }
+        self.told.insert(uid.clone(), reason.into());
+        Ok(())
+    }
+
+    async fn warn(&self, verdict: &Verdict, reason: &str) {
+        tracing::warn!(
+            verdict.namespace,
+            verdict.name,
+            reason,
+            detail = verdict.message,
+            "a limit is not in force"
+        );
+        let pod = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Pod".into()),
+            namespace: Some(verdict.namespace.clone()),
+            name: Some(verdict.name.clone()),
+            uid: Some(verdict.uid.clone()),
+            ..ObjectReference::default()
+        };
+        let note = Some(format!("GPU memory: {}", verdict.message));
+        let event = Event {
+            type_: EventType::Warning,
+            reason: reason.into(),
+            note,
+            action: "Audit".into(),
+            secondary: None,
+        };
+        // The condition and the log say the same.
+        let _ = self.events.publish(&event, &pod).await;
+    }
+}

@@ -1,0 +1,93 @@
+//! Proves, by NVML's figures, that the guard holds a process to its limit under this driver.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use tranche_core::Bytes;
+use tranche_ledger::{GUARD_FILE, limit::Limit};
+
+use crate::{driver::Driver, pool_files, store::make_folder};
+
+/// The subcommand of this binary that takes memory until it is refused or has [`ENOUGH`], prints
+/// the card's size as it sees it, and waits.
+pub const SUBCOMMAND: &str = "fill";
+/// The limit under which that runs.
+pub const LIMIT: Bytes = Bytes::gib(1);
+/// Enough to be over the limit, with or without a context.
+pub const ENOUGH: Bytes = Bytes::mib(1280);
+/// How far under the limit it may stop.
+const SHORTFALL: Bytes = Bytes::mib(128);
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Runs the test on the card with most room, and gives what the process came to hold. `folder` is
+/// an empty one for its pool. The driver's libraries are found there first, then as usual.
+pub fn run(driver: &Driver, guard: &[u8], folder: &Path) -> Result<Bytes> {
+    let card = driver.cards.iter().max_by_key(|card| card.free).context("there is no card")?;
+    ensure!(card.free >= Bytes::gib(2), "the self-test needs 2Gi free on a card");
+    pool_files::create(folder, &Limit::default().with(card.uuid, LIMIT.0).context("no limit")?)?;
+    pool_files::write_once(&folder.join(GUARD_FILE), guard, 0o555)?;
+
+    let inherited = std::env::var_os("LD_LIBRARY_PATH");
+    let search =
+        [folder.to_owned()].into_iter().chain(inherited.iter().flat_map(std::env::split_paths));
+    let mut child = Command::new(std::env::current_exe()?)
+        .arg(SUBCOMMAND)
+        .env("LD_PRELOAD", folder.join(GUARD_FILE))
+        .env("LD_LIBRARY_PATH", std::env::join_paths(search)?)
+        .env("CUDA_VISIBLE_DEVICES", card.uuid.to_string())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let (output, (send, receive)) = (child.stdout.take(), mpsc::channel());
+    thread::spawn(move || {
+        send.send(output.and_then(|output| BufReader::new(output).lines().next()?.ok()))
+    });
+    let said = receive.recv_timeout(PATIENCE).ok().flatten().unwrap_or_else(|| "no answer".into());
+    let held = driver.processes(card).map(|all| all.get(&child.id()).copied());
+    let _ = (child.kill(), child.wait());
+
+    let seen: u64 =
+        said.parse().ok().with_context(|| format!("CUDA did not work under the guard: {said}"))?;
+    let held = held?.context("NVML does not show the test's process")?;
+    ensure!(held <= LIMIT, "under a limit of {LIMIT} a process took {held}");
+    ensure!(held >= LIMIT - SHORTFALL, "under a limit of {LIMIT} a process got only {held}");
+    ensure!(
+        Bytes(seen) == LIMIT,
+        "under a limit of {LIMIT} a process saw a card of {}",
+        Bytes(seen)
+    );
+    Ok(held)
+}
+
+/// Runs the test unless this release has passed it on this node: later, pods may leave no room.
+pub(crate) fn once<'a>(
+    state: &Path,
+    driver: &Driver,
+    guard: &[u8],
+    libraries: impl Iterator<Item = (&'a str, PathBuf)>,
+) -> Result<()> {
+    let passed = state.join("tested").join(driver.version.replace('/', "-"));
+    if !passed.exists() {
+        make_folder(&state.join("tested"))?;
+        let folder = tempfile::tempdir_in(state.join("tested"))?;
+        // Not the driver's whole folder, which may hold another C library than ours.
+        libraries
+            .into_iter()
+            .try_for_each(|(name, file)| symlink(file, folder.path().join(name)))?;
+        run(driver, guard, folder.path()).with_context(|| {
+            format!("the guard cannot be trusted with driver {}", driver.version)
+        })?;
+        fs::write(passed, "")?;
+    }
+    Ok(())
+}
