@@ -2,7 +2,7 @@ export PATH := $(CURDIR)/.cache/tools/bin:$(PATH):$(HOME)/.cargo/bin
 PYTHON ?= python3
 SCRIPTS = $(shell grep -rlE '^.!/bin/bash|^. shellcheck shell' .ci scripts e2e --exclude-dir=__pycache__)
 
-.PHONY: help demo test gpu-test lint dist push crds
+.PHONY: help demo test gpu-test fuzz lint dist push crds
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -20,10 +20,14 @@ gpu-test: ## Check limits on this machine's GPU; PYTHON must have PyTorch, JAX a
 	scripts/dist
 	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m gpu $(CHECKS)
 
+fuzz: ## Fuzz the ioctl decoder and the ledger reader, for SECONDS each
+	@scripts/setup build
+	e2e/fuzz/run $(SECONDS)
+
 lint: ## Run the linters
 	@scripts/setup test
 	cargo fmt --all --check
-	cargo clippy --locked --release --workspace --all-targets --quiet -- -D warnings
+	cargo clippy --locked --release --workspace --all-targets --all-features --quiet -- -D warnings
 	shellcheck -x $(SCRIPTS)
 	ruff check --quiet && ruff format --check --quiet
 	helm lint --quiet --strict --kube-version 1.34.0 charts/tranche

@@ -1,7 +1,7 @@
 import importlib
 import sys
 
-CHECKS = ["pods", "fairness"]
+CHECKS = ["routes", "pods", "fairness"]
 
 for name in sys.argv[1:] or CHECKS:
     print(f"== {name}", flush=True)

@@ -8,11 +8,20 @@ import json
 import re
 import sys
 import sysconfig
+import time
 from collections import Counter
 from pathlib import Path
 
 from support import MIB, until
-from support.cluster import Namespace, container, placement, pod, quota, running_cluster
+from support.cluster import (
+    Namespace,
+    container,
+    placement,
+    pod,
+    quota,
+    running_cluster,
+    unguarded_pod,
+)
 from support.nvml import Card, Peaks
 
 SHARES = {"torch": "4Gi", "jax": "25%", "cupy": "6Gi"}
@@ -68,6 +77,29 @@ def report_of(team, name):
     return json.loads(until(find, 180)[1])
 
 
+def evict_one_that_slips_the_guard(team, card):
+    before = card.memory().used
+    team.apply(unguarded_pod("cheat", "1Gi", "2Gi"))
+    until(lambda: card.memory().used > before + 2048 * MIB, pause=0.01)
+    began = time.monotonic()
+    over = until(lambda: (it := team.limited("cheat")) and it["reason"] == "OverLimit" and it)
+    reported = time.monotonic() - began
+    until(lambda: "cheat" not in team.pods())
+    print(f"a pod with no guard was reported after {reported:.1f} s: {over['message']}")
+    print(f"  it was gone after {time.monotonic() - began:.1f} s")
+
+
+def share_between_containers(team):
+    """Such containers get their pool's own file for the control device."""
+    both = {"annotations": {"tranche.dev/containers": "app,peer"}}
+    team.apply(
+        pod("pair", "4Gi", containers=[container(hold="1Gi"), container("peer", "1Gi")], **both)
+    )
+    assert team.held("pair") == team.held("pair", "peer") == (1024, 4096)
+    assert "out of memory" in team.run_in("pair", "gpu-hold", "1Gi").stderr
+    print("two containers drew on one pool")
+
+
 def main():
     card = Card()
     with running_cluster("real"):
@@ -94,7 +126,15 @@ def main():
             assert report["total"] == limit and smi == f"{limit // MIB} MiB"
             assert limit / 2 < report["reached"] < peak <= limit and report["recovered"]
             assert re.search("out ?of ?memory|RESOURCE_EXHAUSTED", report["refusal"], re.IGNORECASE)
+            reason = until(lambda name=name: team.limited(name))["reason"]
+            print(f"  its condition gives the limit as in force by: {reason}")
+            assert reason.startswith("Guard")
         lost, allowed = peaks["card"] - before, sum(limits.values())
         print(f"the card lost at most {lost // MIB} MiB, of {allowed // MIB} MiB allowed\n")
         assert lost <= allowed
         print(team.kubectl("get", "gpumemoryquotas").stdout)
+        assert team.get("gpunode", "node1")["status"]["cards"][0]["unbookedUseBytes"] == 0
+
+        evict_one_that_slips_the_guard(team, card)
+        assert all(team.phase(name) == "Running" for name in SHARES)
+        share_between_containers(team)

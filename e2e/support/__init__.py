@@ -10,10 +10,10 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 
-def until(find, seconds=60):
+def until(find, seconds=60, pause=0.2):
     """Calls `find` until it gives something true, and returns that."""
     deadline = time.monotonic() + seconds
     while not (found := find()):
         assert time.monotonic() < deadline, f"still {found!r} after {seconds} s"
-        time.sleep(0.2)
+        time.sleep(pause)
     return found

@@ -9,6 +9,8 @@ import subprocess
 from support import ROOT, until
 
 IMAGE = "localhost/gpu-hold:test"
+OPERATOR = "app.kubernetes.io/component=operator"
+AGENT = "app.kubernetes.io/component=node"
 SIZE = "tranche.dev/gpu-memory"
 
 
@@ -18,6 +20,7 @@ def cluster(*args, stdin=None, check=True, env=None):
         input=stdin,
         capture_output=True,
         text=True,
+        check=False,
         env={**os.environ, **(env or {})},
     )
     assert not check or done.returncode == 0, f"{args}: {done.stdout}{done.stderr}"
@@ -40,6 +43,24 @@ def running_cluster(gpu):
             cluster("down")
 
 
+def settle(system):
+    for workload in ("deployment/tranche-operator", "daemonset/tranche-node"):
+        system.kubectl("rollout", "status", workload, "--timeout=180s")
+    system.kubectl("wait", "--for=condition=Ready", "gpunodes", "--all", "--timeout=60s")
+
+
+@contextlib.contextmanager
+def settings(system, *values):
+    (chart,) = ROOT.glob("dist/*.tgz")
+    upgrade = ["helm", "--namespace", system.name, "upgrade", "tranche", chart, "--reset-values"]
+    try:
+        cluster(*upgrade, *(f"--set={value}" for value in values))
+        yield
+    finally:
+        cluster(*upgrade)
+        settle(system)
+
+
 def container(name="app", hold="1Mi", **fields):
     return {"name": name, "image": IMAGE, "command": ["gpu-hold", hold], **fields}
 
@@ -55,6 +76,11 @@ def pod(name, share=None, hold="1Mi", node=None, annotations=None, **spec):
         "metadata": {"name": name, "annotations": annotations},
         "spec": {**defaults, **spec},
     }
+
+
+def unguarded_pod(name, share, hold, **options):
+    app = container(command=["unguarded", "/usr/bin/gpu-hold", hold])
+    return pod(name, share, containers=[app], **options)
 
 
 def quota(name, limit):
@@ -124,6 +150,11 @@ class Namespace:
             return next((e["message"] for e in events["items"] if text in e["message"]), None)
 
         return until(find)
+
+    def limited(self, name):
+        """The pod's condition that says whether its limit is in force, if it has one yet."""
+        conditions = self.get("pod", name)["status"].get("conditions", [])
+        return next((c for c in conditions if c["type"] == "tranche.dev/GpuMemoryLimited"), None)
 
     def run_in(self, name, *command):
         return self.kubectl("exec", name, "-c", "app", "--", *command, check=False)

@@ -30,10 +30,13 @@ class Card:
 
     def processes(self):
         """Bytes by process id."""
-        found, count = (Process * 1024)(), c_uint(1024)
-        ask = self.nvml.nvmlDeviceGetComputeRunningProcesses_v3
-        assert ask(self.handle, byref(count), found) == 0
-        return {process.pid: process.bytes for process in found[: count.value]}
+        held = {}
+        for kind in ("Graphics", "Compute"):
+            found, count = (Process * 1024)(), c_uint(1024)
+            ask = getattr(self.nvml, f"nvmlDeviceGet{kind}RunningProcesses_v3")
+            assert ask(self.handle, byref(count), found) == 0
+            held |= {process.pid: process.bytes for process in found[: count.value]}
+        return held
 
 
 class Peaks(dict):

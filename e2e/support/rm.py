@@ -28,10 +28,14 @@ def request(number, size):
     return ctypes.c_ulong(0xC0004600 | size << 16 | number)
 
 
+def open_control():
+    return os.open(os.environ["SIMULATED_GPU_DEV"] + "/nvidiactl", os.O_RDWR)
+
+
 class Client:
     def __init__(self, wrapped=False):
         Cuda(device=None)
-        self.fd = os.open(os.environ["SIMULATED_GPU_DEV"] + "/nvidiactl", os.O_RDWR)
+        self.fd = open_control()
         self.wrapped, self.handles = wrapped, itertools.count(1)
         self.client = field(self.call(0x2B, 48, (12, "I", 0x41)), 8)
         self.device = self.alloc(self.client, 0x80, block(56))
@@ -70,6 +74,29 @@ class Client:
         names = (0, "I", self.client), (4, "I", target), (8, "I", command)
         answer = self.call(0x2A, 32, *names, (16, "Q", parameters), (24, "I", len(parameters)))
         assert field(answer, 28) == 0
+
+    def export(self, handle, fd=None, place=0):
+        fd = fd or open_control()
+        what = (76, "I", handle), (2124, "H", 1), (2126, "H", place)
+        self.control(self.client, 0x3D0B, block(2128, (0, "I", fd), *what))
+        return fd
+
+    def export_one(self, handle):
+        fd = open_control()
+        self.control(self.client, 0x3D05, block(24, (12, "I", handle), (16, "I", fd)))
+        return fd
+
+    def import_from(self, fd):
+        handle = next(self.handles)
+        what = (4, "I", self.device), (8, "I", handle), (648, "H", 1)
+        self.control(self.client, 0x3D0C, block(652, (0, "I", fd), *what))
+        return handle
+
+    def share(self, handle):
+        return field(self.call(0x35, 24, (0, "I", self.client), (4, "I", handle)), 20) == 0
+
+    def open(self, client, handle):
+        return self.make(0x34, 28, self.device, 8, 24, (12, "I", client), (16, "I", handle))
 
     def sizes(self):
         """Free and total bytes, by the older form of the query."""

@@ -26,7 +26,7 @@ def test_a_restricted_pod_is_limited_under_exec_and_an_empty_environment(team):
     }
     team.apply(pod("p", "4Gi", containers=[container(hold="3Gi", securityContext=restricted)]))
     assert team.held("p") == (3072, 4096)
-    for prefix in [[], ["env", "-i"], ["env", "LD_PRELOAD=", "CUDA_VISIBLE_DEVICES=0"]]:
+    for prefix in [[], ["env", "-i"], ["env", "LD_PRELOAD=libc.so.6", "CUDA_VISIBLE_DEVICES=0"]]:
         assert OUT_OF_MEMORY in team.run_in("p", *prefix, "/usr/bin/gpu-hold", "1Gi").stderr
         fits = team.run_in("p", "timeout", "2", *prefix, "/usr/bin/gpu-hold", "512Mi")
         assert fits.stdout == "held 512 of 4096\n"

@@ -1,6 +1,5 @@
 """Restarts, outages and upgrades."""
 
-import contextlib
 import json
 import re
 import socket
@@ -10,28 +9,7 @@ import time
 import pytest
 
 from support import ROOT, until
-from support.cluster import IMAGE, cluster, container, pod, quota
-
-OPERATOR = "app.kubernetes.io/component=operator"
-AGENT = "app.kubernetes.io/component=node"
-
-
-def settle(system):
-    for workload in ("deployment/tranche-operator", "daemonset/tranche-node"):
-        system.kubectl("rollout", "status", workload, "--timeout=180s")
-    system.kubectl("wait", "--for=condition=Ready", "gpunodes", "--all", "--timeout=60s")
-
-
-@contextlib.contextmanager
-def settings(system, *values):
-    (chart,) = ROOT.glob("dist/*.tgz")
-    upgrade = ["helm", "--namespace", system.name, "upgrade", "tranche", chart, "--reset-values"]
-    try:
-        cluster(*upgrade, *(f"--set={value}" for value in values))
-        yield
-    finally:
-        cluster(*upgrade)
-        settle(system)
+from support.cluster import AGENT, IMAGE, OPERATOR, cluster, container, pod, quota, settings, settle
 
 
 def restart_agents(system):
@@ -40,16 +18,18 @@ def restart_agents(system):
 
 def kill_agents(system):
     for node in ("node1", "node2"):
-        tasks = cluster("on", node, "ctr", "-n", "k8s.io", "containers", "list", "-q", IS_AGENT)
-        for task in tasks.stdout.split():
-            cluster("on", node, "ctr", "-n", "k8s.io", "tasks", "kill", "-s9", task, check=False)
-    statuses = lambda: (
-        p["status"]["containerStatuses"][0] for p in system.pods("-l", AGENT).values()
-    )
-    until(lambda: all(status["restartCount"] and status["ready"] for status in statuses()))
+        ctr = ["on", node, "ctr", "--namespace", "k8s.io"]
+        agents = cluster(
+            *ctr, "containers", "list", "-q", 'labels."io.kubernetes.container.name"==agent'
+        )
+        for task in agents.stdout.split():
+            cluster(*ctr, "tasks", "kill", "--signal", "KILL", task, check=False)
 
+    def is_back(agent):
+        (status,) = agent["status"]["containerStatuses"]
+        return status["restartCount"] and status["ready"]
 
-IS_AGENT = 'labels."io.kubernetes.container.name"==agent'
+    until(lambda: all(map(is_back, system.pods("-l", AGENT).values())))
 
 
 def restart_operators(system):

@@ -162,5 +162,6 @@ def test_forty_pods_at_once_each_get_their_own_and_overbook_nothing(team):
             seen |= fresh.keys()
         waves += 1
         team.kubectl("delete", "pods", "--ignore-not-found", *sorted(seen), check=False)
-        until(lambda: len(seen) == 40 or placed())
+        if len(seen) < 40:
+            until(placed)
     assert waves > 1

@@ -4,6 +4,7 @@ import os
 import pty
 import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -161,4 +162,16 @@ def test_what_a_killed_group_left_goes_with_the_next_run(machine):
         process.stdout.read()
     assert len(os.listdir(machine.tmp)) == 1
     machine.run("--memory", "1Gi", "true")
+    assert os.listdir(machine.tmp) == []
+
+
+@pytest.mark.parametrize(
+    "driver, verdict", [("615.1", "was stopped at"), ("999.1", "a process took")]
+)
+def test_the_self_test_tells_whether_a_newer_driver_is_held(machine_with, driver, verdict):
+    machine = machine_with("24576", driver=driver)
+    done = subprocess.run(
+        [TRANCHE, "self-test"], env=machine.env, capture_output=True, text=True, check=False
+    )
+    assert verdict in done.stdout + done.stderr and done.returncode == (driver == "999.1")
     assert os.listdir(machine.tmp) == []

@@ -25,6 +25,9 @@ use std::{
     sync::LazyLock,
 };
 
+/// Release 999 asks for memory in a way that the guard does not know.
+pub const FUTURE_MEMORY_CLASS: u32 = 0x4040;
+
 /// Each process's lock starts at a multiple of this.
 const LANE: i64 = 1 << 40;
 const LANES: i64 = 1024;

@@ -56,7 +56,15 @@ impl Client {
     pub fn alloc_video_memory(&self, device: Device, bytes: u64) -> Option<u32> {
         let mut parameters = [0; 16];
         parameters[8] = bytes;
-        self.alloc(device.handle, 0x40, &mut parameters)
+        let class =
+            if cards::TABLE.version.starts_with("999") { cards::FUTURE_MEMORY_CLASS } else { 0x40 };
+        self.alloc(device.handle, class, &mut parameters)
+    }
+
+    pub fn validate_range(&self, start: u64, length: u64) -> bool {
+        trap::arm();
+        // SAFETY: the argument has the size that this request takes.
+        unsafe { libc::ioctl(self.fd, 72, &mut [start, length, 0]) == 0 }
     }
 
     pub fn free(&self, handle: u32) -> bool {

@@ -5,7 +5,11 @@ use std::{
     collections::BTreeMap,
     env,
     ffi::c_int,
-    sync::{Mutex, OnceLock},
+    ptr,
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use crate::{
@@ -19,6 +23,9 @@ const NOT_INITIALIZED: c_int = 3;
 const NO_DEVICE: c_int = 100;
 const INVALID_DEVICE: c_int = 101;
 const INVALID_CONTEXT: c_int = 201;
+const UNKNOWN: c_int = 999;
+/// Where managed ranges start: far from anything that is really mapped.
+const MANAGED: u64 = 1 << 44;
 /// Less than a real context, so that the smallest shares can be tested.
 const CONTEXT_BYTES: u64 = 64 << 20;
 
@@ -66,9 +73,10 @@ impl Cuda {
         let group = self.client.alloc(device.handle, 0xA06C, &mut ())?;
         let share = self.client.alloc(group, 0x9067, &mut ());
         let memory = share.and_then(|_| self.client.alloc_video_memory(device, CONTEXT_BYTES));
-        if memory.is_none() {
-            self.client.free(group);
-        }
+        match memory {
+            Some(_) => self.client.validate_range(MANAGED / 2, 2 << 20),
+            None => self.client.free(group),
+        };
         Some([group, memory?])
     }
 }
@@ -147,13 +155,25 @@ pub extern "C" fn cuMemAlloc_v2(pointer: &mut u64, bytes: u64) -> c_int {
     })
 }
 
+/// Managed memory is an address range, and takes none of the simulated card.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemAllocManaged(pointer: &mut u64, bytes: u64, _flags: u32) -> c_int {
+    static NEXT: AtomicU64 = AtomicU64::new(MANAGED);
+    let length = bytes.next_multiple_of(2 << 20);
+    *pointer = NEXT.fetch_add(length, Relaxed);
+    call(|cuda| cuda.client.validate_range(*pointer, length).then_some(()).ok_or(UNKNOWN))
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFree_v2(pointer: u64) -> c_int {
     call(|cuda| {
-        pointer
-            .try_into()
-            .is_ok_and(|handle| cuda.client.free(handle))
-            .then_some(())
-            .ok_or(INVALID_VALUE)
+        let freed = match pointer.try_into() {
+            Ok(handle) => cuda.client.free(handle),
+            // SAFETY: nothing is mapped in that part of the address space.
+            Err(_) => unsafe {
+                libc::munmap(ptr::without_provenance_mut(pointer.try_into().unwrap()), 4096) == 0
+            },
+        };
+        freed.then_some(()).ok_or(INVALID_VALUE)
     })
 }

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, process, sync::Mutex};
 use crate::{
     cards::{self, Holdings, TABLE},
     raw::Raw,
+    replay,
 };
 
 const NO_MEMORY: u32 = 0x51;
@@ -55,8 +56,14 @@ pub fn ioctl(number: usize, size: usize, call: Raw) -> Result<(), i32> {
         call.set(offset, with_driver(|driver| step(driver, call)).err().unwrap_or(0));
         Ok(())
     };
+    if replay::answer(number, size, call) {
+        return Ok(());
+    }
     match (number, size) {
-        (0x27, 56) => answer(40, Driver::alloc_memory),
+        (72, 0) => Ok(()),
+        // Whoever has a handle to shared memory is given one, but only its maker holds the card's.
+        (0x34, 28) => answer(24, |driver, call| driver.create(call, 8, 0).map(drop)),
+        (0x35, 24) => answer(20, |_, _| Ok(())),
         (0x29, 16) => answer(12, |driver, call| driver.free(call.get(0), call.get(8))),
         (0x2A, 32) => answer(28, Driver::control),
         (0x2B, 32) => answer(28, Driver::alloc),
@@ -111,17 +118,14 @@ impl Driver {
                 self.objects.insert((client, handle), Object { parent: client, card, bytes: 0 });
             }
             0x40 if parameters.is_null() => return Err(NOT_SUPPORTED),
-            0x40 => parameters.set(64, self.create(call, 8, parameters.get(64))?),
+            0x40 | cards::FUTURE_MEMORY_CLASS => {
+                parameters.set(64, self.create(call, 8, parameters.get(64))?)
+            }
             // A context costs the card a little that no size shows.
             0x9067 => _ = self.create(call, 8, 6 << 20)?,
             _ => _ = self.create(call, 8, 0)?,
         }
         Ok(())
-    }
-
-    fn alloc_memory(&mut self, call: Raw) -> Status {
-        let bytes = if call.get::<u32>(12) == 0x40 { call.get::<u64>(32) + 1 } else { 0 };
-        self.create(call, 8, bytes).map(drop)
     }
 
     fn heap(&mut self, call: Raw) -> Status {
@@ -172,6 +176,13 @@ impl Driver {
             }
             (0x205, 32) => parameters.set(8, card_by_id()),
             (0x275, 268) => parameters.set_text(8, &TABLE.cards[card_by_id() as usize].uuid),
+            (0x3D05, 24) | (0x3D0B, 2128) => {}
+            (0x3D0C, 652) => {
+                let (client, parent) = (call.get(0), parameters.get(4));
+                let object = Object { parent, card: self.card_of(client, parent)?, bytes: 0 };
+                self.objects.insert((client, parameters.get(8)), object);
+                parameters.set(520, 1u8);
+            }
             (0x2080_1301, 16) => self.sizes(call, parameters.follow(8), 0)?,
             (0x2080_1303, 1028) => self.sizes(call, parameters, 4)?,
             _ => return Err(NOT_SUPPORTED),

@@ -15,4 +15,5 @@ mod cuda;
 mod driver;
 mod nvml;
 mod raw;
+mod replay;
 mod trap;

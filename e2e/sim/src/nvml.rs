@@ -1,6 +1,10 @@
 //! As much of NVML as Tranche uses. A device handle is the device's index plus 1.
 
-use std::{ffi::c_int, sync::OnceLock};
+use std::{
+    ffi::{CStr, c_char, c_int},
+    path::Path,
+    sync::OnceLock,
+};
 
 use crate::{
     cards::{Card, TABLE},
@@ -152,4 +156,32 @@ pub extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
     _: usize,
 ) -> c_int {
     with_device(handle, |_, _, _| give(count, 0))
+}
+
+/// `nvmlSetMemoryLimits_v1_t`
+#[repr(C)]
+pub struct Limits {
+    cgroup: *const c_char,
+    soft: u64,
+    hard: u64,
+}
+
+/// From release 615. It checks its arguments and reports them on standard error, but limits nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceSetMemoryLimits_v1(handle: usize, limits: &Limits) -> c_int {
+    const OPERATING_SYSTEM: c_int = 17;
+    // SAFETY: the caller passes a C string.
+    let cgroup = unsafe { CStr::from_ptr(limits.cgroup) }.to_string_lossy();
+    with_device(handle, |_, _, card| {
+        if TABLE.version.as_str() < "615" {
+            NOT_SUPPORTED
+        } else if limits.soft > limits.hard || limits.hard > card.total {
+            INVALID_ARGUMENT
+        } else if !Path::new(&*cgroup).join("cgroup.procs").exists() {
+            OPERATING_SYSTEM
+        } else {
+            eprintln!("simulated limit: {} {cgroup} {} {}", card.uuid, limits.soft, limits.hard);
+            0
+        }
+    })
 }
