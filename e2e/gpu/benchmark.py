@@ -79,7 +79,8 @@ def in_this_process(loops):
         return measure
 
     # The switch must really decide whether the guard sees a call.
-    totals = [setattr(switch, "value", on) or Card().memory().total for on in (False, True)]
+    card = Card()
+    totals = [setattr(switch, "value", on) or card.memory().total for on in (False, True)]
     assert totals[0] > totals[1]
 
     module, kernel, api = c_void_p(), c_void_p(), cuda.api

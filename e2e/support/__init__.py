@@ -1,11 +1,13 @@
 """What the tests and the GPU scripts share. It needs only Python's standard library."""
 
+import os
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TRANCHE = ROOT / "dist/bin/tranche"
 GUARD = ROOT / "dist/lib/libtranche_guard.so"
+BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release"
 MIB = 1 << 20
 GIB = 1 << 30
 

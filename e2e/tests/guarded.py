@@ -89,6 +89,14 @@ def every_form_of_allocation_is_charged():
         assert c.sizes()[0] == GIB
 
 
+def graphics_and_cuda_draw_on_one_budget():
+    cuda, graphics = Cuda(), rm.Client()
+    block = cuda.alloc(600 * MIB)
+    assert not graphics.heap(2, (88, "Q", 600 * MIB))
+    cuda.free(block)
+    assert graphics.heap(2, (88, "Q", 600 * MIB)) and not cuda.alloc(600 * MIB)
+
+
 def host_memory_and_address_ranges_are_not_charged():
     c = rm.Client()
     assert c.memory(2 * GIB, kind=0x3E)

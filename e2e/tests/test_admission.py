@@ -136,7 +136,14 @@ def test_the_examples_apply(team):
 
 
 @pytest.mark.parametrize(
-    "setting", ["node.injection=magic", "node.reserve=4096", "nodes.reserve=1Gi", "webhook.port=80"]
+    "setting",
+    [
+        "node.injection=magic",
+        "node.reserve=4096",
+        "nodes.reserve=1Gi",
+        "webhook.port=80",
+        "enforcement.evict=null",
+    ],
 )
 def test_bad_chart_values_are_refused(kubernetes, setting):
     done = cluster("helm", "template", ROOT / "charts/tranche", "--set", setting, check=False)

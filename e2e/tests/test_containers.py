@@ -1,6 +1,6 @@
 """What a container gets, and what it cannot get round."""
 
-from support import until
+from support import TRANCHE, until
 from support.cluster import cluster, container, pod
 
 OUT_OF_MEMORY = "command terminated with exit code 3"
@@ -30,6 +30,22 @@ def test_a_restricted_pod_is_limited_under_exec_and_an_empty_environment(team):
         assert OUT_OF_MEMORY in team.run_in("p", *prefix, "/usr/bin/gpu-hold", "1Gi").stderr
         fits = team.run_in("p", "timeout", "2", *prefix, "/usr/bin/gpu-hold", "512Mi")
         assert fits.stdout == "held 512 of 4096\n"
+
+
+def test_tranche_run_in_a_pod_can_only_lower_the_limit(team):
+    app = container(hold="2Gi", volumeMounts=[{"name": "t", "mountPath": "/usr/bin/tranche"}])
+    volumes = [{"name": "t", "hostPath": {"path": str(TRANCHE)}}]
+    team.apply(pod("p", "4Gi", containers=[app], volumes=volumes))
+    team.held("p")
+
+    def inner(share, size):
+        done = team.run_in("p", "tranche", "run", "-m", share, "timeout", "2", "gpu-hold", size)
+        return done.stdout + done.stderr
+
+    assert "held 512 of 1024" in inner("25%", "512Mi")
+    assert "of the 1024 MiB limit" in inner("25%", "1Gi")
+    assert "of the 4096 MiB limit" in inner("100%", "2Gi")
+    assert "more than the card has" in inner("5Gi", "1Mi")
 
 
 def test_root_cannot_change_its_limit_or_guard(team):

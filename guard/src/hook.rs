@@ -66,7 +66,7 @@ fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     let creation =
         Creation { call, argument, handle_offset: offset_of!(Alloc, handle), status_offset };
     // SAFETY: the call names these parameters, and each class has at least as many as are read.
-    let parameters = |length| unsafe { Region::checked(request.parameters, length) };
+    let parameters = |length| unsafe { argument.checked_nearby(request.parameters, length) };
     match request.class {
         class::VIDEO_MEMORY => {
             let parameters = parameters(abi::MEMORY_SIZE_OFFSET + 8)?;

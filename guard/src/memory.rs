@@ -1,6 +1,6 @@
 //! Reading and writing the arguments of the program's ioctls.
 
-use core::ptr;
+use core::{ops::RangeInclusive, ptr};
 
 use tranche_ledger::sys::{self, Call, Errno, syscall};
 
@@ -35,8 +35,20 @@ impl Region {
     /// The program must have passed these bytes in the current ioctl, and the region must not
     /// outlive that call.
     pub unsafe fn checked(start: usize, length: usize) -> Option<Self> {
-        let last = start.checked_add(length.checked_sub(1)?)?;
-        (start / PAGE..=last / PAGE).all(is_mapped).then_some(Self { start, length })
+        // As a rule the argument is on the caller's stack, in the very page that we are using.
+        let ours = Self { start: ptr::from_ref(&start).addr(), length: 1 };
+        // SAFETY: the caller's promise.
+        unsafe { ours.checked_nearby(start, length) }
+    }
+
+    /// The same, with no need to ask about the pages that this region is in.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::checked`].
+    pub unsafe fn checked_nearby(self, start: usize, length: usize) -> Option<Self> {
+        let (region, known) = (Self { start, length }, self.pages()?);
+        region.pages()?.all(|page| known.contains(&page) || is_mapped(page)).then_some(region)
     }
 
     /// A region that the driver has just filled in without complaint.
@@ -68,6 +80,10 @@ impl Region {
             // SAFETY: the bytes are mapped, and the program expects the driver to write them.
             unsafe { place.write_unaligned(value) };
         }
+    }
+
+    fn pages(self) -> Option<RangeInclusive<usize>> {
+        Some(self.start / PAGE..=self.start.checked_add(self.length.checked_sub(1)?)? / PAGE)
     }
 
     fn at<T>(self, offset: usize) -> Option<*mut T> {

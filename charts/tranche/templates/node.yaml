@@ -43,9 +43,12 @@ spec:
           volumeMounts:
             # A driver container mounts its files after the agent may have started.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            # NVML is told of cgroups by their paths on the node.
+            - {name: cgroups, mountPath: /sys/fs/cgroup}
             - {name: plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: state, mountPath: {{ .Values.node.stateDir | quote }}}
       volumes:
         - {name: host, hostPath: {path: /}}
+        - {name: cgroups, hostPath: {path: /sys/fs/cgroup}}
         - {name: plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - {name: state, hostPath: {path: {{ .Values.node.stateDir | quote }}, type: DirectoryOrCreate}}
