@@ -23,7 +23,10 @@ static FILE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new_in("/
 /// Where the header's figures, the slots and the shared records start.
 const PARTS: [u64; 4] = [0, 16, 4096, 135_168];
 
-libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<(u8, u8, &[u8])>)| {
+/// A part, a word within it, and what to write there.
+type Write<'a> = (u8, u8, &'a [u8]);
+
+libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<Write<'_>>)| {
     let (limit, cut, writes) = input;
     if let Some(limit) = Limit::parse(limit) {
         assert_eq!(Limit::parse(limit.to_string().as_bytes()), Some(limit));
