@@ -91,9 +91,11 @@ async fn filter(office: Office, FilterArgs { pod, node_names }: FilterArgs) -> R
         .map_err(|problems| problems.to_string())
         .and_then(|claim| term.books.lock().reserve(&claim, &node_names, Instant::now()));
     let (mut fitting, why) = match fitting {
-        Ok(fitting) => (fitting, "another node is a better fit".into()),
+        Ok(fitting) => (fitting, "another is a better fit".to_owned()),
         Err(why) => (Vec::new(), why),
     };
+    // The scheduler puts the number of nodes in front.
+    let why = format!("node(s) refused: {why}");
     if !pod.spec.as_ref().is_some_and(has_preferences) {
         fitting.truncate(1);
     }
