@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use tranche_api::{
+    has_ended,
     names::PRELOAD_FILE,
     placement::{Grant, PlacedPool, Placement},
 };
@@ -130,15 +131,9 @@ impl Pools {
         };
         gone.retain(|uid| !self.host.has(self.kubelet_pods.join(uid)));
         if !gone.is_empty() {
-            let ended = |pod: &Pod| {
-                matches!(
-                    pod.status.as_ref().and_then(|it| it.phase.as_deref()),
-                    Some("Succeeded" | "Failed")
-                )
-            };
             let pods = kubelet.pods().await?;
             gone.retain(|uid| {
-                pods.iter().all(|pod| pod.metadata.uid.as_ref() != Some(uid) || ended(pod))
+                pods.iter().all(|pod| pod.metadata.uid.as_ref() != Some(uid) || has_ended(pod))
             });
         }
         let mut store = self.store.lock();

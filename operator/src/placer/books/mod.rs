@@ -12,7 +12,7 @@ use std::{
 
 use k8s_openapi::api::core::v1::Pod;
 use tranche_api::{
-    GpuMemoryQuotaStatus,
+    GpuMemoryQuotaStatus, has_ended,
     placement::{Grant, PlacedPool, Placement},
 };
 use tranche_core::{
@@ -46,7 +46,6 @@ enum Stage {
     Bound,
 }
 
-#[derive(PartialEq)]
 struct Booking {
     namespace: String,
     node: String,
@@ -142,11 +141,7 @@ impl Books {
 
     fn observe(&mut self, pod: &Pod) {
         let (id, Some(spec)) = (Id::of(pod), &pod.spec) else { return };
-        // The kubelet reports these phases only once the containers have stopped.
-        if matches!(
-            pod.status.as_ref().and_then(|status| status.phase.as_deref()),
-            Some("Succeeded" | "Failed")
-        ) {
+        if has_ended(pod) {
             return self.forget(&id.uid);
         }
         let Some(node) = spec.node_name.clone().filter(|node| !node.is_empty()) else {
@@ -160,9 +155,9 @@ impl Books {
             stage: Stage::Bound,
         };
         let before = self.take(&id.uid);
-        self.releases += u64::from(before.is_some_and(|before| {
-            (before.node, before.load) != (booking.node.clone(), booking.load.clone())
-        }));
+        self.releases += u64::from(
+            before.is_some_and(|before| before.node != booking.node || before.load != booking.load),
+        );
         self.put(&id.uid, booking);
     }
 
