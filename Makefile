@@ -30,6 +30,7 @@ lint: ## Run the linters
 	cargo clippy --locked --release --workspace --all-targets --all-features --quiet -- -D warnings
 	shellcheck -x $(SCRIPTS)
 	ruff check --quiet && ruff format --check --quiet
+	mypy --no-error-summary
 	helm lint --quiet --strict --kube-version 1.34.0 charts/tranche
 
 dist: ## Build the image, the chart, bin/ and lib/ into dist/

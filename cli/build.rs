@@ -1,34 +1,80 @@
-//! Builds the guard, which the binary carries inside it.
+//! Builds the libraries, which the binary carries inside it along with the Python package.
 //!
-//! It takes a Cargo of its own, because `panic = "abort"` cannot be set for one package.
+//! Each takes a Cargo of its own, because a profile cannot be set for one package.
 
-use std::{env, path::PathBuf, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+/// Where `scripts/setup` puts an old C library. Linked against that, the allocator loads in old images.
+const SYSROOT: &str = "../.cache/glibc-2.17/x86_64-conda-linux-gnu/sysroot";
 
 fn main() {
-    for input in ["../guard", "../ledger", "../Cargo.toml"] {
-        println!("cargo::rerun-if-changed={input}");
+    for input in ["allocator", "core", "guard", "ledger", "loader", "python/tranche", "Cargo.toml"]
+    {
+        println!("cargo::rerun-if-changed=../{input}");
     }
-    let target = PathBuf::from(env::var_os("OUT_DIR").expect("OUT_DIR")).join("guard");
+    println!("cargo::rerun-if-changed={SYSROOT}/usr/lib64/libc.so");
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("OUT_DIR"));
+
+    // Threads and hooks keep pointing into the allocator, so it must never be unloaded.
+    let mut linking = vec!["-Wl,-soname,libtranche.so,-z,nodelete,-Bsymbolic".to_owned()];
+    if let Ok(root) = fs::canonicalize(SYSROOT) {
+        let root = root.display();
+        linking.extend([
+            format!("--sysroot={root}"),
+            format!("-B{root}/usr/lib64"),
+            format!("-L{root}/usr/lib64"),
+        ]);
+    }
+    let mut files = vec![
+        ("libtranche_guard.so".to_owned(), build(&out, "guard", "hook", &["-nostdlib".into()])),
+        ("libtranche.so".into(), build(&out, "allocator", "allocator", &linking)),
+        ("include/tranche.h".into(), "../allocator/include/tranche.h".into()),
+    ];
+    add_python("python/tranche", &mut files);
+
+    let entry = |(name, path): &(String, PathBuf)| {
+        format!("({name:?}, include_bytes!({:?})),\n", path.canonicalize().expect("a file"))
+    };
+    let list = format!("&[\n{}]", files.iter().map(entry).collect::<String>());
+    fs::write(out.join("libraries.rs"), list).expect("a list of files");
+}
+
+fn build(out: &Path, name: &str, profile: &str, linking: &[String]) -> PathBuf {
     let mut cargo = Command::new(env::var_os("CARGO").expect("CARGO"));
     cargo.args([
         "rustc",
-        "--offline",
+        "--locked",
         "--package",
-        "tranche-guard",
+        &format!("tranche-{name}"),
         "--profile",
-        "hook",
-        "--target-dir",
+        profile,
     ]);
-    cargo.arg(&target).args(["--crate-type", "cdylib", "--", "-C", "link-arg=-nostdlib"]);
+    cargo.arg("--target-dir").arg(out).args(["--crate-type", "cdylib", "--"]);
+    cargo.args(linking.iter().map(|flag| format!("-Clink-arg={flag}")));
     // Flags, linters and targets that are meant for this crate would spoil that one.
     for variable in
         ["CARGO_ENCODED_RUSTFLAGS", "RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER", "CARGO_BUILD_TARGET"]
     {
         cargo.env_remove(variable);
     }
-    assert!(cargo.status().expect("cargo").success(), "the guard did not build");
-    println!(
-        "cargo::rustc-env=TRANCHE_GUARD={}",
-        target.join("hook/libtranche_guard.so").display()
-    );
+    assert!(cargo.status().expect("cargo").success(), "the {name} did not build");
+    out.join(profile).join(format!("libtranche_{name}.so"))
+}
+
+fn add_python(folder: &str, files: &mut Vec<(String, PathBuf)>) {
+    let entries = fs::read_dir(Path::new("..").join(folder)).expect("the Python package");
+    let mut paths: Vec<_> = entries.map(|entry| entry.expect("a file").path()).collect();
+    paths.sort();
+    for path in paths {
+        let name = format!("{folder}/{}", path.file_name().expect("a name").display());
+        if path.is_dir() {
+            add_python(&name, files);
+        } else if name.ends_with(".py") || name.ends_with(".typed") {
+            files.push((name, path));
+        }
+    }
 }

@@ -6,6 +6,8 @@ pub const GPU_MEMORY: &str = "tranche.dev/gpu-memory";
 pub const CONTAINERS: &str = "tranche.dev/containers";
 /// Followed by a container's name: the size of a pool of its own.
 pub const CONTAINER_GPU_MEMORY: &str = "gpu-memory.tranche.dev/";
+/// Whether the pod's frameworks are put on the shared allocator.
+pub const ALLOCATOR: &str = "tranche.dev/allocator";
 
 /// Written by the operator alone, as it binds a pod: see [`crate::placement`].
 pub const PLACEMENT: &str = "tranche.dev/placement";

@@ -1,6 +1,6 @@
 //! Reading what a pod, or a pod template, asks for.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use k8s_openapi::{
     api::core::v1::{Container, PodSpec},
@@ -10,7 +10,9 @@ use tranche_core::{Share, fit::Need, slices};
 
 use crate::{
     containers,
-    names::{self, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, PLACEMENT, SLICES, TOUCHED},
+    names::{
+        self, ALLOCATOR, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, PLACEMENT, SLICES, TOUCHED,
+    },
 };
 
 /// The most containers of one pod that can hold a share.
@@ -36,6 +38,36 @@ const SIDECARS: [&str; 10] = [
 pub struct Request {
     /// Each container is in at most one.
     pub pools: Vec<Pool>,
+    /// None leaves it to the cluster's default.
+    pub allocator: Option<Allocator>,
+}
+
+/// Where a program's frameworks get their memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Allocator {
+    /// Each from its own allocator, unless the program installs Tranche's.
+    #[default]
+    Native,
+    /// All from Tranche's pool.
+    Shared,
+}
+
+impl FromStr for Allocator {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let named = |choice: &Self| choice.to_string().eq_ignore_ascii_case(text.trim());
+        [Self::Native, Self::Shared].into_iter().find(named).ok_or_else(|| {
+            let text: String = text.chars().take(64).collect();
+            format!("{text:?} is not an allocator; write shared or native")
+        })
+    }
+}
+
+impl fmt::Display for Allocator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Shared { "shared" } else { "native" })
+    }
 }
 
 /// One budget, and the containers that are to draw on it.
@@ -69,6 +101,7 @@ impl Request {
         reader.read_container_pools();
         reader.read_pod_pool();
         reader.read_slices();
+        reader.read_allocator();
         if reader.request.holders().count() > MAX_HOLDERS {
             return Err(too_many());
         }
@@ -106,7 +139,8 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn check_keys(&mut self, metadata: &ObjectMeta) {
         for key in self.annotations.keys().filter(|key| names::is_ours(key)) {
-            let known = [GPU_MEMORY, CONTAINERS, PLACEMENT, TOUCHED].contains(&key.as_str());
+            let known =
+                [GPU_MEMORY, CONTAINERS, ALLOCATOR, PLACEMENT, TOUCHED].contains(&key.as_str());
             if !known && !key.starts_with(CONTAINER_GPU_MEMORY) {
                 self.problems
                     .push(format!("unknown annotation {key:?}; {}", self.suggest_key(key)));
@@ -135,7 +169,7 @@ impl Reader<'_> {
             .take(MAX_HOLDERS)
             .map(|c| format!("{CONTAINER_GPU_MEMORY}{}", c.name));
         let key: String = key.to_lowercase().chars().take(128).collect();
-        let known = [GPU_MEMORY, CONTAINERS].map(String::from).into_iter().chain(own);
+        let known = [GPU_MEMORY, CONTAINERS, ALLOCATOR].map(String::from).into_iter().chain(own);
         match known.map(|known| (strsim::damerau_levenshtein(&key, &known), known)).min() {
             Some((..=4, nearest)) => format!("write {nearest}"),
             _ => format!("write {GPU_MEMORY}, {CONTAINERS} or {CONTAINER_GPU_MEMORY}<container>"),
@@ -209,6 +243,16 @@ impl Reader<'_> {
             {
                 self.add(SLICES, Share::Amount(slices::size(count)), vec![container.name.clone()]);
             }
+        }
+    }
+
+    fn read_allocator(&mut self) {
+        match self.annotations.get(ALLOCATOR).map(|text| text.parse()).transpose() {
+            Ok(Some(_)) if self.request.pools.is_empty() && self.problems.is_empty() => {
+                self.problems.push(format!("{ALLOCATOR} needs a share of a GPU; add {GPU_MEMORY}"));
+            }
+            Ok(allocator) => self.request.allocator = allocator,
+            Err(error) => self.problems.push(format!("{ALLOCATOR}: {error}")),
         }
     }
 

@@ -13,6 +13,8 @@ logLevel: info
 
 # What the webhook adds to each pod that has a share.
 pods:
+  # For pods without the annotation tranche.dev/allocator: native, or shared. See docs/allocator.md.
+  allocator: native
   # GPU nodes are usually tainted, and a share does not ask for nvidia.com/gpu.
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -17,7 +17,7 @@ pub fn run() -> ExitCode {
             Driver::probe(None)?,
             folder::in_temporary_folder(|parent| Ok(tempfile::tempdir_in(parent)?))?,
         );
-        let held = self_test::run(&driver, crate::GUARD, folder.path())?;
+        let held = self_test::run(&driver, crate::LIBRARIES.guard(), folder.path())?;
         println!(
             "driver {}: under a limit of {LIMIT} a process was stopped at {held}",
             driver.version

@@ -30,6 +30,9 @@ pub struct BadShare {
 }
 
 impl Share {
+    /// All of it.
+    pub const WHOLE: Self = Self::Fraction(WHOLE);
+
     /// The bytes that this share gives of `whole`. Fractions round down to 1 MiB.
     pub fn of(self, whole: Bytes) -> Bytes {
         match self {

@@ -6,8 +6,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TRANCHE = ROOT / "dist/bin/tranche"
-GUARD = ROOT / "dist/lib/libtranche_guard.so"
+LIBRARIES = ROOT / "dist/lib"
+GUARD = LIBRARIES / "libtranche_guard.so"
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release"
+OLD_GLIBC = ROOT / ".cache/glibc-2.17/x86_64-conda-linux-gnu/sysroot"
+OLD_GLIBC_CC = [
+    *("cc", f"--sysroot={OLD_GLIBC}", f"-B{OLD_GLIBC}/usr/lib64", f"-L{OLD_GLIBC}/usr/lib64"),
+    f"-Wl,-rpath,{OLD_GLIBC}/lib64,--dynamic-linker,{OLD_GLIBC}/lib64/ld-linux-x86-64.so.2",
+]
 MIB = 1 << 20
 GIB = 1 << 30
 

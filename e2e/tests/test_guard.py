@@ -9,7 +9,7 @@ import guarded
 import guarded_sharing
 import pytest
 
-from support import GUARD, ROOT, TRANCHE
+from support import GUARD, OLD_GLIBC_CC, ROOT, TRANCHE
 
 PROGRAMS = [
     name
@@ -155,21 +155,14 @@ def test_the_file_needs_no_library_and_cannot_panic():
 
     assert names("--defined-only") == {"ioctl"}
     everywhere = """__errno_location dl_iterate_phdr environ program_invocation_short_name
-        bcmp memcmp memcpy memmove memset mmap munmap strlen"""
+        Py_Initialize bcmp memcmp memcpy memmove memset mmap munmap strlen"""
     assert names("--undefined-only") <= set(everywhere.split())
     assert not re.search("NEEDED|VERNEED|TEXTREL", tool("readelf", "--dynamic"))
     assert b"the guard panicked" not in GUARD.read_bytes()
     assert GUARD.read_bytes() in TRANCHE.read_bytes()
 
 
-OLD_GLIBC = ROOT / ".cache/glibc-2.17/x86_64-conda-linux-gnu/sysroot"
-COMPILERS = {
-    "musl": ["musl-gcc"],
-    "glibc-2.17": [
-        *("cc", f"--sysroot={OLD_GLIBC}", f"-B{OLD_GLIBC}/usr/lib64", f"-L{OLD_GLIBC}/usr/lib64"),
-        f"-Wl,-rpath,{OLD_GLIBC}/lib64,--dynamic-linker,{OLD_GLIBC}/lib64/ld-linux-x86-64.so.2",
-    ],
-}
+COMPILERS = {"musl": ["musl-gcc"], "glibc-2.17": OLD_GLIBC_CC}
 
 
 @pytest.mark.parametrize("library", COMPILERS)

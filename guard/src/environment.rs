@@ -9,21 +9,17 @@ use core::{
     sync::atomic::{AtomicPtr, Ordering},
 };
 
-use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, POD_LIBRARIES, sys};
-
-/// The variables by which a user chooses JAX's fraction. JAX refuses to start if both are set.
-const JAX_CHOICES: [&str; 2] = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
+use tranche_ledger::{GUARD_FILE, POD_LIBRARIES, sys};
 
 /// A copy of `LD_PRELOAD`, if it names a pool.
 static PRELOAD: AtomicPtr<c_char> = AtomicPtr::new(ptr::null_mut());
 
 unsafe extern "C" {
     static mut environ: *mut *const c_char;
-    static mut program_invocation_short_name: *const c_char;
 }
 
 /// A variable's place in the environment, and its value with the final NUL.
-fn find(name: &str) -> Option<(*mut *const c_char, &'static [u8])> {
+pub fn find(name: &str) -> Option<(*mut *const c_char, &'static [u8])> {
     // SAFETY: the environment is null, or a list of C strings that ends in null. Nothing changes it
     // before `main`, and a program that changes it while other threads read it is already unsound.
     unsafe {
@@ -68,19 +64,24 @@ fn folders(preload: &[u8]) -> impl Iterator<Item = &[u8]> {
         .filter(|folder| *folder != POD_LIBRARIES.as_bytes())
 }
 
-/// Sets JAX's fraction where the user has not. It waits until Python starts, because an image or a
-/// start-up script may make the choice after the node has set its variables.
-pub fn offer_jax_fraction() {
-    // SAFETY: the C library sets this to null or a C string, before it runs any constructor.
-    let program =
-        unsafe { program_invocation_short_name.as_ref().map(|name| CStr::from_ptr(name)) };
-    if program.is_some_and(|name| name.to_bytes().starts_with(b"python"))
-        && JAX_CHOICES.into_iter().all(|name| find(name).is_none())
-        && let Some((place, _)) = find(JAX_DEFAULT)
-    {
-        // SAFETY: the list is writable, and the entry starts with the longer name.
-        unsafe { *place = (*place).add(JAX_DEFAULT.len() - JAX_CHOICES[0].len()) };
+/// Puts a new entry in the place of an old one, or else adds it. Only for before `main`.
+pub fn put(old: Option<*mut *const c_char>, entry: *const c_char) -> Option<()> {
+    // SAFETY: as in `find`. A new list has room for the old entries, this one and a final null, and
+    // is never unmapped. The C library copies a list that it did not make before it adds to it.
+    unsafe {
+        if let Some(place) = old {
+            place.write(entry);
+            return Some(());
+        }
+        let count =
+            (0..).take_while(|i| !environ.is_null() && !(*environ.add(*i)).is_null()).count();
+        let list =
+            sys::map(None, (count + 2) * size_of::<usize>()).ok()?.cast::<*const c_char>().as_ptr();
+        (0..count).for_each(|index| ptr::write(list.add(index), *environ.add(index)));
+        list.add(count).write(entry);
+        environ = list;
     }
+    Some(())
 }
 
 #[cfg(test)]

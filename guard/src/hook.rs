@@ -7,6 +7,7 @@ use tranche_ledger::sys;
 use crate::{
     MIB,
     abi::{self, Alloc, Control, Free, Heap, class, escape},
+    borrow::patiently,
     driver::{CONTROL_FD, Client, Ioctl},
     managed,
     memory::Region,
@@ -141,7 +142,7 @@ impl Creation {
     fn charged(self, size: impl Fn() -> Option<u64>) -> Option<sys::Result<usize>> {
         let parent = Key { client: self.argument.read(0)?, handle: self.argument.read(4)? };
         let estimate = size()?.checked_next_multiple_of(LARGE_PAGE).unwrap_or(u64::MAX);
-        let Some(charge) = with_books(|books| books.reserve(parent, estimate)) else {
+        let Some(charge) = patiently(|books| books.reserve(parent, estimate)) else {
             return Some(self.argument.refuse(self.status_offset));
         };
         let (result, made) = self.forward();

@@ -12,15 +12,16 @@
 
 mod abi;
 mod books;
+mod borrow;
 mod driver;
 mod environment;
 mod hook;
-mod loader;
 mod managed;
 mod memory;
 mod objects;
 mod pools;
 mod process;
+mod python;
 mod report;
 mod sharing;
 mod sizes;
@@ -69,9 +70,9 @@ static AT_LOAD: extern "C" fn() = at_load;
 #[cfg_attr(test, expect(dead_code))]
 extern "C" fn at_load() {
     environment::keep_preload();
-    environment::offer_jax_fraction();
+    python::prepare();
     // A library that is opened with RTLD_DEEPBIND looks in the C library before it looks in ours.
-    loader::each_image(|image| {
+    tranche_loader::each_image(|image| {
         if image.name().ends_with(b"libc.so.6") {
             image.redirect_export(c"ioctl", guarded_ioctl as *const () as usize);
         }

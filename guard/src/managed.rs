@@ -8,7 +8,9 @@ use core::ffi::{c_int, c_void};
 
 use tranche_ledger::sys::{self, Errno};
 
-use crate::{abi::ValidateRange, driver::Ioctl, loader, memory::Region, process::with_books};
+use crate::{
+    abi::ValidateRange, borrow::patiently, driver::Ioctl, memory::Region, process::with_books,
+};
 
 const MAP_FIXED: c_int = 0x10;
 
@@ -27,7 +29,7 @@ unsafe extern "C" {
 pub fn validate(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     let ValidateRange { start, length, .. } = argument.read(0)?;
     // CUDA ignores a status here, but gives the range up if the call itself fails.
-    if !with_books(|books| books.add_range(start, length)) {
+    if patiently(|books| books.add_range(start, length)).is_none() {
         return Some(Err(Errno::ENOMEM));
     }
     Some(call.forward().inspect_err(|_| with_books(|books| books.remove_range(start))))
@@ -36,7 +38,7 @@ pub fn validate(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
 /// Call this before a context is made. Calling it again does no harm.
 pub fn watch_unmapping() {
     let (map, unmap) = (watched_mmap as *const () as usize, watched_munmap as *const () as usize);
-    loader::each_image(|image| {
+    tranche_loader::each_image(|image| {
         let file = image.name().rsplit(|byte| *byte == b'/').next().unwrap_or_default();
         if file.starts_with(b"libcuda.so") || file.starts_with(b"libnvidia-") {
             image.redirect_imports(&[(c"mmap", map), (c"mmap64", map), (c"munmap", unmap)]);

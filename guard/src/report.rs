@@ -14,6 +14,15 @@ use crate::{MIB, text::Text};
 /// The least time between two lines of one process, in milliseconds. Frameworks probe for memory.
 const QUIET: u64 = 10_000;
 
+/// The longest that the allocator takes to try a refused call again, in milliseconds.
+const RETRY: u64 = 2000;
+
+#[derive(Clone, Copy)]
+pub struct Refused {
+    pub bytes: u64,
+    pub why: Refusal,
+}
+
 /// Why memory was refused.
 #[derive(Clone, Copy)]
 pub enum Refusal {
@@ -23,6 +32,7 @@ pub enum Refusal {
     BadLimit { folder: &'static [u8] },
     BadLedger { folder: &'static [u8], error: Error },
     NoPool,
+    NoHostMemory,
     NestedTooDeep,
 }
 
@@ -53,6 +63,7 @@ impl fmt::Display for Refusal {
             Self::NoPool => {
                 f.write_str("the guard is loaded without a limit; start with `tranche run`")
             }
+            Self::NoHostMemory => f.write_str("there is no host memory in which to count it"),
             Self::NestedTooDeep => write!(f, "shares are nested more than {MAX_POOLS} deep"),
         }
     }
@@ -60,15 +71,25 @@ impl fmt::Display for Refusal {
 
 pub struct Reporter {
     last_line: Option<u64>,
+    last_first_try: Option<u64>,
 }
 
 impl Reporter {
     pub const fn new() -> Self {
-        Self { last_line: None }
+        Self { last_line: None, last_first_try: None }
     }
 
-    pub fn refused(&mut self, bytes: u64, why: Refusal) {
+    /// In a process with the allocator, a call that is over the limit gets a second try, with the
+    /// pool's idle memory. Only a refusal of that one is news.
+    pub fn refused(&mut self, Refused { bytes, why }: Refused, has_allocator: bool) {
         let now = sys::milliseconds();
+        if has_allocator
+            && matches!(why, Refusal::OverLimit { .. })
+            && self.last_first_try.take().is_none_or(|then| now.wrapping_sub(then) >= RETRY)
+        {
+            self.last_first_try = Some(now);
+            return;
+        }
         if self.last_line.is_none_or(|then| now.wrapping_sub(then) >= QUIET) {
             self.last_line = Some(now);
             let mib = bytes.div_ceil(MIB);

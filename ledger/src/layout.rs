@@ -8,10 +8,11 @@
 //! - Figures rise, and slots change hands, only under a process lock on byte 0.
 //! - Memory that other processes can hold has a record of its own, which counts until its maker has
 //!   let go and none of its [beacons](crate::beacon) is lit.
+//! - A [lender](crate::Lender) holds a process lock on the first byte of its seat.
 
 use core::{
     mem::offset_of,
-    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
 use crate::MAX_CARDS;
@@ -53,8 +54,14 @@ pub(crate) struct Ledger {
     pub shared_seen: AtomicU64,
     /// For each card, at least the sum of those records.
     pub shared_total: Slot,
+    /// How often lenders have been asked for memory. They sleep on it.
+    pub requests: AtomicU32,
+    /// How many seats have ever been taken.
+    pub seats_seen: AtomicU32,
+    /// For each lender's seat, the low half of the last request that it has answered.
+    pub answers: [AtomicU16; SLOTS],
     /// Zero. A later release may count things here that older guards can ignore.
-    reserved: [AtomicU64; 492],
+    reserved: [AtomicU64; 235],
     pub slots: [Slot; SLOTS],
     pub shared: [Shared; SHARED_BLOCKS],
 }
@@ -62,6 +69,7 @@ pub(crate) struct Ledger {
 const _: () =
     assert!(offset_of!(Ledger, slots_seen) == 16 && offset_of!(Ledger, shared_total) == 32);
 const _: () = assert!(offset_of!(Ledger, slots) == 4096 && offset_of!(Ledger, shared) == 135_168);
+const _: () = assert!(offset_of!(Ledger, requests) == 160 && offset_of!(Ledger, answers) == 168);
 const _: () = assert!(SIZE == 659_456);
 
 /// Where a slot starts, which is the byte that its owner locks.
@@ -78,6 +86,17 @@ impl Ledger {
 
     pub fn all(&self) -> impl Iterator<Item = (u64, &Slot)> {
         self.slots.iter().enumerate().map(|(index, slot)| (slot_offset(index) as u64, slot))
+    }
+
+    /// The byte that the lender in a seat locks.
+    pub const fn seat_offset(seat: usize) -> u64 {
+        (offset_of!(Self, answers) + seat * size_of::<AtomicU16>()) as u64
+    }
+
+    /// The seats that may be taken, each with that byte.
+    pub fn seats(&self) -> impl Iterator<Item = (u64, &AtomicU16)> {
+        let seats = self.answers.iter().take(self.seats_seen.load(Relaxed) as usize);
+        seats.enumerate().map(|(seat, answer)| (Self::seat_offset(seat), answer))
     }
 
     /// The records that are in use.

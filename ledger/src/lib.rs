@@ -14,7 +14,10 @@ pub mod limit;
 pub mod reader;
 pub mod sys;
 
-pub use account::{Account, Error};
+pub use account::{
+    Account, Error,
+    lending::{LENDING_WAIT, Lender, Request},
+};
 
 /// The limit's name in a pool's folder.
 pub const LIMIT_FILE: &str = "limit";
@@ -33,6 +36,9 @@ pub const POD_LIBRARIES: &str = "/.tranche/lib";
 /// In a Python process, the guard turns this variable into the one that its name ends with, unless
 /// the user has chosen JAX's fraction.
 pub const JAX_DEFAULT: &str = "TRANCHE_DEFAULT_XLA_PYTHON_CLIENT_MEM_FRACTION";
+
+/// In a Python process, the guard puts this variable's folders at the front of `PYTHONPATH`.
+pub const PYTHON_FOLDERS: &str = "TRANCHE_PYTHONPATH";
 
 /// The most cards in one pool.
 pub const MAX_CARDS: usize = 16;

@@ -1,6 +1,6 @@
 //! The few Linux x86-64 system calls that the ledger and the guard make, without a C library.
 
-use core::{arch::asm, ffi::CStr, ptr::NonNull};
+use core::{arch::asm, ffi::CStr, ptr::NonNull, sync::atomic::AtomicU32};
 
 /// An error number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,7 @@ pub enum Call {
     Pread = 17,
     Access = 21,
     Madvise = 28,
+    Nanosleep = 35,
     Getpid = 39,
     Fcntl = 72,
     Getrlimit = 97,
@@ -92,7 +93,9 @@ pub struct FileId {
 pub enum Locking {
     /// `F_GETLK`: unlike [`Self::Test`], it also sees the descriptor's own locks.
     TestAsProcess = 5,
-    /// `F_SETLKW`: owned by the process. A forked child does not inherit it.
+    /// `F_SETLK`: owned by the process. A forked child does not inherit it.
+    TryAsProcess = 6,
+    /// `F_SETLKW`: the same, and it waits.
     WaitAsProcess = 7,
     /// `F_OFD_GETLK`
     Test = 36,
@@ -246,4 +249,30 @@ pub fn milliseconds() -> u64 {
     let _ = unsafe { syscall(Call::ClockGettime, [CLOCK_MONOTONIC, out(&mut time)]) };
     let [seconds, nanoseconds] = time;
     seconds.wrapping_mul(1000).wrapping_add(nanoseconds / 1_000_000)
+}
+
+/// Sleeps for so many milliseconds, or until a signal comes.
+pub fn sleep(milliseconds: u64) {
+    // SAFETY: the argument is a `struct timespec`.
+    let _ = unsafe { syscall(Call::Nanosleep, [out(&mut timespec(milliseconds))]) };
+}
+
+/// Sleeps for at most so many milliseconds, while a word that processes share has this value.
+pub fn wait_while(word: &AtomicU32, value: u32, milliseconds: u64) {
+    const FUTEX_WAIT: usize = 0;
+    let (word, mut time) = (word.as_ptr().expose_provenance(), timespec(milliseconds));
+    // SAFETY: the kernel only reads the word and the `struct timespec`.
+    let _ = unsafe { syscall(Call::Futex, [word, FUTEX_WAIT, value as usize, out(&mut time)]) };
+}
+
+/// Wakes every process that is in [`wait_while`] on this word.
+pub fn wake_all(word: &AtomicU32) {
+    const FUTEX_WAKE: usize = 1;
+    const ALL: usize = 0x7FFF_FFFF;
+    // SAFETY: the kernel uses only the word's address.
+    let _ = unsafe { syscall(Call::Futex, [word.as_ptr().expose_provenance(), FUTEX_WAKE, ALL]) };
+}
+
+fn timespec(milliseconds: u64) -> [u64; 2] {
+    [milliseconds / 1000, milliseconds % 1000 * 1_000_000]
 }

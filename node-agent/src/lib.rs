@@ -10,6 +10,7 @@ pub mod driver;
 mod host;
 mod injection;
 mod installation;
+mod libraries;
 pub mod pool_files;
 mod provider;
 mod report;
@@ -31,6 +32,7 @@ use tokio::{sync::watch, time::sleep};
 use tranche_core::Share;
 use tranche_device_plugin::Kubelet;
 
+pub use crate::libraries::{Libraries, python_folders};
 use crate::{
     host::Host,
     provider::Pools,
@@ -93,10 +95,10 @@ pub struct Options {
     health_address: SocketAddr,
 }
 
-/// Runs until `stop`. `guard` is the library that containers get.
+/// Runs until `stop`. Containers get the `libraries`.
 pub async fn run(
     options: Options,
-    guard: &'static [u8],
+    libraries: Libraries,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let config = Config::infer().await.context("cannot reach Kubernetes")?;
@@ -108,7 +110,7 @@ pub async fn run(
         sleep(DRAIN).await;
     };
     tokio::select! {
-        never = work(&options, config, client, guard, &reporter) => match never {},
+        never = work(&options, config, client, libraries, &reporter) => match never {},
         never = reporter.publish() => match never {},
         result = reporter.serve_health(options.health_address) => result,
         () = close => Ok(()),
@@ -119,11 +121,11 @@ async fn work(
     options: &Options,
     config: Config,
     client: Client,
-    guard: &'static [u8],
+    libraries: Libraries,
     reporter: &Reporter,
 ) -> Infallible {
     let (pools, kubelet) = loop {
-        match set_up(options, config.clone(), client.clone(), guard).await {
+        match set_up(options, config.clone(), client.clone(), libraries).await {
             Ok(parts) => break parts,
             Err(why) => reporter.found(Finding { offer: None, unready: Some(why) }),
         }
@@ -166,7 +168,7 @@ async fn set_up(
     options: &Options,
     config: Config,
     client: Client,
-    guard: &'static [u8],
+    libraries: Libraries,
 ) -> Result<(Arc<Pools>, Kubelet), Unready> {
     let host = Host::new(&options.host_root);
     let installation = installation::find(&host, options.driver_root.as_deref())?;
@@ -179,5 +181,5 @@ async fn set_up(
     let kubelet = kubelet.map_err(Unready::because("KubeletUnreachable"))?;
 
     let runtime = status.node_info.map(|info| info.container_runtime_version).unwrap_or_default();
-    Ok((Arc::new(Pools::new(options, host, installation, &runtime, guard)?), kubelet))
+    Ok((Arc::new(Pools::new(options, host, installation, &runtime, libraries)?), kubelet))
 }

@@ -22,6 +22,15 @@ pub fn create(folder: &Path, limit: &Limit) -> io::Result<()> {
     write_once(&folder.join(LEDGER_FILE), &ledger, 0o666)
 }
 
+/// Makes a folder that any user of a container can read.
+pub fn make_folder(path: &Path) -> io::Result<()> {
+    let made = fs::create_dir_all(path)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)));
+    made.map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot make {}: {error}", path.display()))
+    })
+}
+
 /// Makes a file for the same device as `model`, unless there is one.
 pub fn copy_device(model: &Path, path: &Path) -> io::Result<()> {
     let device = fs::metadata(model)?.rdev();
@@ -51,6 +60,11 @@ pub fn write_once(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
         Err(_) => {}
     }
     replace(path, contents, mode)
+}
+
+/// Writes a file in a folder that nothing uses yet, and that need not outlast a crash.
+pub fn write_scratch(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    fs::write(path, contents).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
 }
 
 /// Writes a file so that it is seen whole or not at all.

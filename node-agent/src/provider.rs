@@ -11,23 +11,26 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use tranche_api::{
     has_ended,
-    names::PRELOAD_FILE,
+    names::{ALLOCATOR, PRELOAD_FILE},
     placement::{Grant, PlacedPool, Placement},
 };
 use tranche_core::{Bytes, Share, jax_fraction, slices};
 use tranche_device_plugin::{Edit, Kubelet, Provider, Slices};
-use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL, limit::Limit};
+use tranche_ledger::{
+    GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL, PYTHON_FOLDERS, limit::Limit,
+};
 
 use crate::{
-    ManagedMemory, Options,
+    Libraries, ManagedMemory, Options,
     driver::Card,
     host::Host,
     injection::{self, Injection, mount},
     installation::Installation,
-    pool_files,
+    pool_files::{self, make_folder},
+    python_folders,
     report::{Offer, Unready},
     self_test,
-    store::{Assignment, PRELOAD_LIST, Store, make_folder},
+    store::{Assignment, PRELOAD_LIST, Store},
 };
 
 /// The kubelet makes a pod's folder a little after it admits the pod.
@@ -50,7 +53,7 @@ impl Pools {
         host: Host,
         installation: Installation,
         runtime: &str,
-        guard: &'static [u8],
+        libraries: Libraries,
     ) -> Result<Self, Unready> {
         let Installation { driver, files } = &installation;
         if driver.cards.is_empty() {
@@ -66,12 +69,12 @@ impl Pools {
                 "CUDA needs /dev/nvidia-uvm; run nvidia-modprobe -u -c 0 on the node".into();
             return Err(Unready { reason: "NoDriver", message });
         }
-        let store =
-            Store::open(&options.state_dir, guard).map_err(Unready::because("StateUnusable"))?;
+        let store = Store::open(&options.state_dir, libraries)
+            .map_err(Unready::because("StateUnusable"))?;
         if driver.is_newer_than_known() {
-            let libraries =
+            let of_driver =
                 files.libraries.iter().map(|(name, file)| (name.as_str(), host.view(file)));
-            self_test::once(&store.root, driver, guard, libraries)
+            self_test::once(&store.root, driver, libraries.guard(), of_driver)
                 .map_err(Unready::because("SelfTestFailed"))?;
         }
         let kubelet_pods = options.kubelet_dir.join("pods");
@@ -138,7 +141,7 @@ impl Pools {
         }
         let mut store = self.store.lock();
         gone.iter().try_for_each(|uid| store.remove(uid))?;
-        store.remove_unused_guards()
+        store.remove_unused_libraries()
     }
 
     fn capacity(&self, card: &Card) -> Bytes {
@@ -179,7 +182,7 @@ impl Provider for Pools {
         let own_cards: Vec<_> = cards.iter().filter_map(|grant| self.card(grant).ok()).collect();
         let mut edit = self.injection.edit(&self.host, &self.installation.files, &own_cards);
         let (libraries, folder) =
-            (store.guard_folder(&store.digest), store.pool_folder(&uid, pool));
+            (store.library_folder(&store.digest), store.pool_folder(&uid, pool));
         edit.mounts.extend([
             mount(&libraries, POD_LIBRARIES, true),
             mount(&libraries.join(PRELOAD_LIST), PRELOAD_FILE, true),
@@ -205,6 +208,9 @@ impl Provider for Pools {
         {
             edit.variables.insert(JAX_DEFAULT.into(), fraction);
         }
+        let allocator = pod.annotations().get(ALLOCATOR).and_then(|text| text.parse().ok());
+        let folders = python_folders(POD_LIBRARIES.as_ref(), allocator.unwrap_or_default());
+        edit.variables.insert(PYTHON_FOLDERS.into(), folders.to_string_lossy().into());
 
         tracing::debug!(
             pod.metadata.namespace,
@@ -250,7 +256,7 @@ impl Provider for Pools {
             bail!("the node has lost its record of this container's pool; create the pod again");
         };
         store.save(uid)?;
-        store.install_guard()?;
+        store.install_libraries()?;
         // An init container and its successor can hold the same slices, for different pools.
         holders.filter(|(holder, _)| *holder == uid).try_for_each(|(_, assignment)| {
             if let Some(refusal) = &assignment.refusal {
@@ -263,7 +269,7 @@ impl Provider for Pools {
                 same_driver,
                 "the node's driver has changed to {version}; create the pod again"
             );
-            let libraries = store.guard_folder(&assignment.guard);
+            let libraries = store.library_folder(&assignment.guard);
             let has_guard =
                 [GUARD_FILE, PRELOAD_LIST].iter().all(|file| libraries.join(file).is_file());
             ensure!(has_guard, "the node has lost this container's guard; create the pod again");

@@ -15,7 +15,10 @@ use anyhow::{Context, Result, ensure};
 use tranche_core::Bytes;
 use tranche_ledger::{GUARD_FILE, limit::Limit};
 
-use crate::{driver::Driver, pool_files, store::make_folder};
+use crate::{
+    driver::Driver,
+    pool_files::{self, make_folder},
+};
 
 /// The subcommand of this binary that takes memory until it is refused or has [`ENOUGH`], prints
 /// the card's size as it sees it, and waits.

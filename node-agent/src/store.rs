@@ -1,7 +1,7 @@
 //! What the agent keeps on the node's disk. Running pods depend on it across upgrades.
 //!
 //! ```text
-//! lib/<digest>/libtranche_guard.so    one folder for each build of the guard that is in use
+//! lib/<digest>/                       one folder for each build of the libraries that is in use
 //! lib/<digest>/ld.so.preload
 //! pods/<uid>/assignments.json
 //! pods/<uid>/<pool>/limit, ledger     pools are numbered as in the pod's placement
@@ -18,12 +18,14 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use tranche_api::placement::Grant;
 use tranche_device_plugin::Slices;
 use tranche_ledger::{GUARD_FILE, POD_LIBRARIES};
 
-use crate::pool_files;
+use crate::{
+    Libraries,
+    pool_files::{self, make_folder},
+};
 
 pub const PRELOAD_LIST: &str = "ld.so.preload";
 const ASSIGNMENTS: &str = "assignments.json";
@@ -40,7 +42,7 @@ pub struct Assignment {
     pub cards: Vec<Grant>,
     /// Why it must never start.
     pub refusal: Option<String>,
-    /// The folder under `lib` from which it gets the guard.
+    /// The folder under `lib` from which it gets the guard and the other libraries.
     pub guard: String,
     /// Whether it gets its pool's own file for the driver's control device.
     pub own_control_device: bool,
@@ -67,17 +69,17 @@ struct PodFile {
 
 pub struct Store {
     pub root: PathBuf,
-    guard: &'static [u8],
-    /// The folder under `lib` of this build's guard.
+    libraries: Libraries,
+    /// The folder under `lib` of this build's libraries.
     pub digest: String,
     /// By the pod's UID. A pod whose file cannot be read has no assignments.
     pub pods: HashMap<String, PodRecord>,
 }
 
 impl Store {
-    pub fn open(root: &Path, guard: &'static [u8]) -> Result<Self> {
-        let digest = format!("{:.16x}", Sha256::digest(guard));
-        let mut store = Self { root: root.into(), guard, digest, pods: HashMap::new() };
+    pub fn open(root: &Path, libraries: Libraries) -> Result<Self> {
+        let digest = libraries.digest();
+        let mut store = Self { root: root.into(), libraries, digest, pods: HashMap::new() };
         make_folder(&root.join("pods"))?;
         // Ledgers are writable by all who can reach them, which is to be their own pods only.
         fs::set_permissions(root, Permissions::from_mode(0o700))?;
@@ -86,7 +88,7 @@ impl Store {
             "{} is mounted noexec; set node.stateDir to another folder",
             root.display()
         );
-        store.install_guard()?;
+        store.install_libraries()?;
         for uid in names_in(&root.join("pods"))? {
             let file = fs::read(store.pod_folder(&uid).join(ASSIGNMENTS)).unwrap_or_default();
             let file = serde_json::from_slice::<PodFile>(&file)
@@ -97,7 +99,7 @@ impl Store {
         Ok(store)
     }
 
-    pub fn guard_folder(&self, digest: &str) -> PathBuf {
+    pub fn library_folder(&self, digest: &str) -> PathBuf {
         self.root.join("lib").join(digest)
     }
 
@@ -105,10 +107,10 @@ impl Store {
         self.pod_folder(uid).join(pool.to_string())
     }
 
-    pub fn install_guard(&self) -> Result<()> {
-        let folder = self.guard_folder(&self.digest);
+    pub fn install_libraries(&self) -> Result<()> {
+        let folder = self.library_folder(&self.digest);
         make_folder(&folder)?;
-        pool_files::write_once(&folder.join(GUARD_FILE), self.guard, 0o555)?;
+        self.libraries.unpack(&folder, pool_files::write_once)?;
         let list = format!("{POD_LIBRARIES}/{GUARD_FILE}\n");
         Ok(pool_files::write_once(&folder.join(PRELOAD_LIST), list.as_bytes(), 0o444)?)
     }
@@ -135,15 +137,15 @@ impl Store {
         Ok(())
     }
 
-    /// Removes the builds of the guard that no pod was given.
-    pub fn remove_unused_guards(&self) -> Result<()> {
+    /// Removes the builds of the libraries that no pod was given.
+    pub fn remove_unused_libraries(&self) -> Result<()> {
         // A pod whose file cannot be read may have any of them.
         let may_use = |pod: &PodRecord, digest: &str| {
             pod.containers.is_empty() || pod.containers.values().any(|it| it.guard == digest)
         };
         for digest in names_in(&self.root.join("lib"))? {
             if digest != self.digest && !self.pods.values().any(|pod| may_use(pod, &digest)) {
-                fs::remove_dir_all(self.guard_folder(&digest))?;
+                fs::remove_dir_all(self.library_folder(&digest))?;
             }
         }
         Ok(())
@@ -153,13 +155,6 @@ impl Store {
     fn pod_folder(&self, uid: &str) -> PathBuf {
         self.root.join("pods").join(uid)
     }
-}
-
-/// Makes a folder that any user of a container can read.
-pub fn make_folder(path: &Path) -> Result<()> {
-    let made = fs::create_dir_all(path)
-        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)));
-    made.with_context(|| format!("cannot make {}", path.display()))
 }
 
 fn names_in(folder: &Path) -> Result<Vec<String>> {
@@ -184,12 +179,12 @@ mod tests {
             ("/pods/uid/assignments.json", file),
             ("/lib/old/libtranche_guard.so", ""),
         ]);
-        let mut store = Store::open(root.path(), b"new").unwrap();
+        let mut store = Store::open(root.path(), Libraries(&[(GUARD_FILE, b"new")])).unwrap();
         assert_eq!(store.pods["uid"].containers["app"].slices, [4, 5].into());
-        store.remove_unused_guards().unwrap();
-        assert!(store.guard_folder("old").exists());
+        store.remove_unused_libraries().unwrap();
+        assert!(store.library_folder("old").exists());
         store.remove("uid").unwrap();
-        store.remove_unused_guards().unwrap();
+        store.remove_unused_libraries().unwrap();
         assert_eq!(names_in(&root.path().join("lib")).unwrap(), [store.digest]);
     }
 
@@ -197,8 +192,8 @@ mod tests {
     fn a_restart_does_not_write_a_guard_that_may_be_in_use() {
         let (root, _) = node_with(&[]);
         let start = || {
-            let store = Store::open(root.path(), b"guard").unwrap();
-            let file = fs::metadata(store.guard_folder(&store.digest).join(GUARD_FILE)).unwrap();
+            let store = Store::open(root.path(), Libraries(&[(GUARD_FILE, b"guard")])).unwrap();
+            let file = fs::metadata(store.library_folder(&store.digest).join(GUARD_FILE)).unwrap();
             (file.ino(), file.modified().unwrap())
         };
         assert_eq!(start(), start());

@@ -16,6 +16,7 @@ use axum::{Router, http::StatusCode, routing::get};
 use k8s_openapi::api::core::v1::Toleration;
 use kube::Client;
 use tokio::{net::TcpListener, sync::watch};
+use tranche_api::request::Allocator;
 
 /// The options of `tranche operator`.
 #[derive(Clone, Debug, clap::Args)]
@@ -41,6 +42,9 @@ pub struct Options {
     /// A toleration, as JSON, to give every pod with a share; may be repeated
     #[arg(long = "pod-toleration", value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Toleration>(text))]
     pod_tolerations: Vec<Toleration>,
+    /// The allocator of a pod that does not choose one: shared or native
+    #[arg(long, default_value_t)]
+    pod_allocator: Allocator,
 }
 
 /// Runs until `stop`, or until a part cannot go on.

@@ -35,6 +35,7 @@ spec:
             - operator
             - --webhook-address=0.0.0.0:{{ .Values.webhook.port }}
             - --certificate-lifetime={{ .Values.webhook.certificateLifetime }}
+            - --pod-allocator={{ .Values.pods.allocator }}
             {{- range .Values.pods.tolerations }}
             - {{ print "--pod-toleration=" (toJson .) | quote }}
             {{- end }}

@@ -1,4 +1,4 @@
-//! The temporary folder that holds a command's pool and guard.
+//! The temporary folder that holds a command's pool and libraries.
 
 use std::{
     env,
@@ -38,7 +38,7 @@ impl PoolFolder {
         let claim = File::open(&folder)?;
         claim.lock().context("cannot lock")?;
         pool_files::create(folder.path(), limit)?;
-        pool_files::write_once(&folder.path().join(GUARD_FILE), crate::GUARD, 0o555)?;
+        crate::LIBRARIES.unpack(folder.path(), pool_files::write_scratch)?;
         // A process that changes user must still load the guard. Only root's processes can do that,
         // so nobody else's ledger is left open to other users.
         if !rustix::process::geteuid().is_root() {

@@ -13,11 +13,13 @@ use std::{
     process::{Command, ExitCode},
 };
 
+use tranche_api::request::Allocator;
 use tranche_core::{Bytes, Share, jax_fraction};
-use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, POD_ROOT};
+use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, POD_ROOT, PYTHON_FOLDERS};
 use tranche_node_agent::{
     ManagedMemory,
     driver::{Driver, Unsupported},
+    python_folders,
 };
 
 use self::{folder::PoolFolder, plan::Plan};
@@ -34,8 +36,17 @@ const NOT_FOUND: u8 = 127;
 )]
 pub struct Options {
     /// The limit on each card: an amount such as 4Gi, or a fraction of the whole card such as 30%
-    #[arg(long, short, value_name = "SHARE", allow_hyphen_values = true)]
-    memory: Share,
+    #[arg(
+        long,
+        short,
+        value_name = "SHARE",
+        allow_hyphen_values = true,
+        required_unless_present = "allocator"
+    )]
+    memory: Option<Share>,
+    /// With `shared`, a Python program's frameworks all draw on one pool; with `native`, each on its own
+    #[arg(long, value_name = "shared|native")]
+    allocator: Option<Allocator>,
     /// Use only this card: its number in nvidia-smi, or its UUID [default: every card]
     #[arg(long, short, value_name = "N")]
     gpu: Option<String>,
@@ -68,7 +79,8 @@ fn prepare(options: &Options) -> anyhow::Result<(Command, PoolFolder)> {
     if driver.is_newer_than_known() && !Path::new(POD_ROOT).exists() {
         return Err(Unsupported::UnknownRelease(driver.version).into());
     }
-    let mut plan = Plan::new(&driver, options.memory, options.gpu.as_deref(), visible.as_deref())?;
+    let memory = options.memory.unwrap_or(Share::WHOLE);
+    let mut plan = Plan::new(&driver, memory, options.gpu.as_deref(), visible.as_deref())?;
     plan.limit.managed_exempt = options.managed_memory == ManagedMemory::Exempt;
     for warning in &plan.warnings {
         eprintln!("tranche: warning: {warning}");
@@ -88,6 +100,11 @@ fn prepare(options: &Options) -> anyhow::Result<(Command, PoolFolder)> {
         Some(fraction) => command.env(JAX_DEFAULT, fraction),
         None => command.env_remove(JAX_DEFAULT),
     };
+    // Within another share, a command that does not choose has that one's allocator.
+    if options.allocator.is_some() || env::var_os(PYTHON_FOLDERS).is_none() {
+        let allocator = options.allocator.unwrap_or_default();
+        command.env(PYTHON_FOLDERS, python_folders(folder.path(), allocator));
+    }
     if let Some(card) = plan.only {
         command.env("CUDA_VISIBLE_DEVICES", card.to_string());
     }

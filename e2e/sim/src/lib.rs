@@ -2,7 +2,8 @@
 //!
 //! Like the real libraries, they learn and do everything through `ioctl`, so a preloaded guard sees
 //! their calls and needs no test mode. A seccomp filter turns the system call itself into a signal,
-//! which the stand-in [`driver`] answers. No memory is really taken.
+//! which the stand-in [`driver`] answers. Memory is the host's, and is taken only where
+//! it is written to.
 //!
 //! Layouts are written here as plain offsets, apart from the guard's, so that the two cannot share
 //! a mistake.

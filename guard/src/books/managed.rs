@@ -3,7 +3,11 @@
 use tranche_ledger::limit::Uuid;
 
 use super::Books;
-use crate::{MIB, objects::Key};
+use crate::{
+    MIB,
+    objects::Key,
+    report::{Refusal, Refused},
+};
 
 /// One such client for each card, counting down.
 const FIRST_CLIENT: u32 = u32::MAX;
@@ -32,23 +36,22 @@ impl Books {
     }
 
     /// Charges a range in full on every card that its pages could move to, or on none.
-    pub fn add_range(&mut self, start: usize, bytes: u64) -> bool {
+    pub fn add_range(&mut self, start: usize, bytes: u64) -> Result<(), Refused> {
         if bytes == CONTEXT_RANGE && self.context_ranges_due > 0 {
             self.context_ranges_due -= 1;
-            return true;
+            return Ok(());
         }
         if self.context_cards().next().is_none() || self.pools.exempt_managed_memory() {
-            return true;
+            return Ok(());
         }
-        let fits = self.context_cards().all(|(client, card)| {
-            let batch = key(client, BATCH_ADDRESS);
-            self.add_charged(key(client, start), card, bytes)
-                && (self.objects.get(batch).is_some() || self.add_charged(batch, card, BATCH))
+        let added = self.context_cards().try_for_each(|(client, card)| {
+            self.add_charged(key(client, start), card, bytes)?;
+            match self.objects.get(key(client, BATCH_ADDRESS)) {
+                Some(_) => Ok(()),
+                None => self.add_charged(key(client, BATCH_ADDRESS), card, BATCH),
+            }
         });
-        if !fits {
-            self.remove_range(start);
-        }
-        fits
+        added.inspect_err(|_| self.remove_range(start))
     }
 
     /// Forgets the range that starts here, if one does.
@@ -64,8 +67,9 @@ impl Books {
         (0..=FIRST_CLIENT).rev().zip(self.context_cards.into_iter().flatten())
     }
 
-    fn add_charged(&mut self, key: Key, card: Uuid, bytes: u64) -> bool {
-        self.charge(card, bytes)
-            && self.settle(super::Charge { card, bytes }, key, key.client, bytes)
+    fn add_charged(&mut self, key: Key, card: Uuid, bytes: u64) -> Result<(), Refused> {
+        let charge = self.charge(card, bytes)?;
+        let kept = self.settle(charge, key, key.client, bytes);
+        kept.then_some(()).ok_or(Refused { bytes, why: Refusal::NoHostMemory })
     }
 }

@@ -8,7 +8,7 @@ use tranche_ledger::{MAX_CARDS, beacon::Beacons, limit::Uuid};
 use crate::{
     objects::{Key, Object, Objects, Role},
     pools::{Pools, View},
-    report::{Refusal, Reporter},
+    report::{Refusal, Refused, Reporter},
 };
 
 /// The most generations between a device and an object that is tracked.
@@ -23,7 +23,7 @@ pub struct Charge {
 
 pub struct Books {
     objects: Objects,
-    pools: Pools,
+    pub pools: Pools,
     reporter: Reporter,
     serial: u64,
     /// The cards on which the process has made a CUDA context.
@@ -71,13 +71,16 @@ impl Books {
         }
     }
 
-    /// Charges for a child of `parent`, or says on standard error why not.
-    pub fn reserve(&mut self, parent: Key, bytes: u64) -> Option<Charge> {
-        let Some(Object { card, .. }) = self.objects.get(parent) else {
-            self.reporter.refused(bytes, Refusal::UnknownCard);
-            return None;
-        };
-        self.charge(card, bytes).then_some(Charge { card, bytes })
+    /// Charges for a child of `parent`.
+    pub fn reserve(&mut self, parent: Key, bytes: u64) -> Result<Charge, Refused> {
+        let parent =
+            self.objects.get(parent).ok_or(Refused { bytes, why: Refusal::UnknownCard })?;
+        self.charge(parent.card, bytes)
+    }
+
+    /// Says on standard error why memory was refused.
+    pub fn report(&mut self, refused: Refused) {
+        self.reporter.refused(refused, self.pools.is_lender());
     }
 
     pub fn cancel(&mut self, charge: Charge) {
@@ -89,7 +92,8 @@ impl Books {
     pub fn settle(&mut self, mut charge: Charge, key: Key, parent: u32, granted: u64) -> bool {
         if granted <= charge.bytes {
             self.pools.release(charge.card, charge.bytes - granted);
-        } else if !self.charge(charge.card, granted - charge.bytes) {
+        } else if let Err(refused) = self.charge(charge.card, granted - charge.bytes) {
+            self.report(refused);
             self.cancel(charge);
             return false;
         }
@@ -137,11 +141,9 @@ impl Books {
         self.objects.get(key).map_or(View::NOTHING, |object| self.pools.view(object.card))
     }
 
-    fn charge(&mut self, card: Uuid, bytes: u64) -> bool {
-        self.pools
-            .charge(card, bytes)
-            .map_err(|refusal| self.reporter.refused(bytes, refusal))
-            .is_ok()
+    fn charge(&mut self, card: Uuid, bytes: u64) -> Result<Charge, Refused> {
+        self.pools.charge(card, bytes).map_err(|why| Refused { bytes, why })?;
+        Ok(Charge { card, bytes })
     }
 
     fn add(&mut self, key: Key, parent: u32, card: Uuid, role: Role) -> bool {

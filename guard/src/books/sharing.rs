@@ -6,7 +6,10 @@ use tranche_ledger::{
 };
 
 use super::Books;
-use crate::objects::{Key, Object, Role};
+use crate::{
+    objects::{Key, Object, Role},
+    report::Refused,
+};
 
 impl Books {
     /// Readies a block for export to a place in a descriptor. Fails if it must not be shared.
@@ -63,8 +66,8 @@ impl Books {
         let mut beacons = before;
         add_beacon(&mut beacons, object.serial);
         if before == Beacons::NONE {
-            if let Err(refusal) = self.pools.share(object.card, bytes, beacons) {
-                self.reporter.refused(bytes, refusal);
+            if let Err(why) = self.pools.share(object.card, bytes, beacons) {
+                self.report(Refused { bytes, why });
                 return false;
             }
         } else if beacons != before {

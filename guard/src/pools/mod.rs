@@ -8,7 +8,7 @@ mod pool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use tranche_ledger::{
-    MAX_POOLS, POD_POOL, POD_ROOT,
+    Account, MAX_POOLS, POD_POOL, POD_ROOT, Request,
     beacon::{Beacons, Lookout},
     limit::Uuid,
     sys::{self, Fd, FileId},
@@ -93,6 +93,23 @@ impl Pools {
         let lower =
             |a: View, b: View| View { total: a.total.min(b.total), free: a.free.min(b.free) };
         views.reduce(lower).unwrap_or(View::NOTHING)
+    }
+
+    /// Asks the lenders of each pool for their idle memory.
+    pub fn ask_lenders(&self) -> [Option<Request>; MAX_POOLS] {
+        self.list.each_ref().map(|pool| Some(pool.as_ref()?.account.as_ref()?.ask_lenders()))
+    }
+
+    /// Whether some lender has yet to answer.
+    pub fn await_lenders(&self, requests: &[Option<Request>; MAX_POOLS]) -> bool {
+        self.list.iter().flatten().zip(requests).any(|(pool, request)| {
+            pool.account.as_ref().zip(*request).is_some_and(|(it, asked)| it.awaits_lender(asked))
+        })
+    }
+
+    /// Whether this process has the allocator.
+    pub fn is_lender(&self) -> bool {
+        self.list.iter().flatten().filter_map(|pool| pool.account.as_ref()).any(Account::lends)
     }
 
     pub fn exempt_managed_memory(&mut self) -> bool {

@@ -23,7 +23,7 @@ pub struct Pool {
     limit: Option<Limit>,
     /// When the limit was last found sound.
     read_at: Option<u64>,
-    account: Option<Account>,
+    pub account: Option<Account>,
 }
 
 impl Pool {

@@ -1,3 +1,4 @@
+pub mod lending;
 mod shared;
 
 use core::{

@@ -25,7 +25,10 @@ use kube::{
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tranche_api::{Bound, Card, GpuNode, request::Problems};
+use tranche_api::{
+    Bound, Card, GpuNode,
+    request::{Allocator, Problems},
+};
 use tranche_core::Bytes;
 
 pub use self::certificates::parse_lifetime;
@@ -48,11 +51,13 @@ struct CardSizes {
 struct Cluster {
     /// None while there are no cards.
     cards: Option<CardSizes>,
+    allocator: Allocator,
     tolerations: Vec<Toleration>,
 }
 
 struct Webhook {
     capacities: Mutex<HashMap<Id, Vec<Bytes>>>,
+    allocator: Allocator,
     tolerations: Vec<Toleration>,
 }
 
@@ -62,6 +67,7 @@ type Rule = fn(&Cluster, &mut Value, Option<&Value>) -> Result<Vec<String>, Prob
 pub async fn run(client: Client, options: &Options, ready: watch::Sender<bool>) -> Result<()> {
     let webhook = Arc::new(Webhook {
         capacities: Mutex::default(),
+        allocator: options.pod_allocator,
         tolerations: options.pod_tolerations.clone(),
     });
     let routes = Router::new()
@@ -148,7 +154,7 @@ impl Webhook {
         let all = || capacities.values().flatten().copied();
         let cards =
             all().min().zip(all().max()).map(|(smallest, largest)| CardSizes { smallest, largest });
-        Cluster { cards, tolerations: self.tolerations.clone() }
+        Cluster { cards, allocator: self.allocator, tolerations: self.tolerations.clone() }
     }
 }
 

@@ -4,9 +4,10 @@ use serde_json::{Value, json};
 use tranche_api::{
     containers,
     names::{
-        CONTAINERS, GPU_MEMORY, NO_DEVICES, PLACEMENT, SCHEDULER, SLICES, TOUCHED, VISIBLE_DEVICES,
+        ALLOCATOR, CONTAINERS, GPU_MEMORY, NO_DEVICES, PLACEMENT, SCHEDULER, SLICES, TOUCHED,
+        VISIBLE_DEVICES,
     },
-    request::{Problems, Request},
+    request::{Allocator, Problems, Request},
 };
 use tranche_core::{Bytes, slices};
 
@@ -33,6 +34,9 @@ pub fn admit(
         return Ok(warnings);
     }
 
+    if request.allocator.is_none() && cluster.allocator != Allocator::default() {
+        pod["metadata"]["annotations"][ALLOCATOR] = cluster.allocator.to_string().into();
+    }
     let edited = &mut pod["spec"];
     edited["schedulerName"] = SCHEDULER.into();
     turn_node_name_into_affinity(edited);
@@ -119,6 +123,7 @@ mod tests {
     fn admitted(annotations: Value, spec: Value) -> Result<Value, String> {
         let cluster = Cluster {
             cards: Some(CardSizes { smallest: Bytes::gib(24), largest: Bytes::gib(80) }),
+            allocator: Allocator::Shared,
             tolerations: vec![
                 serde_json::from_value(json!({"key": "gpu", "operator": "Exists"})).unwrap(),
             ],
@@ -154,6 +159,22 @@ mod tests {
         });
         assert_eq!(pod["spec"], expected);
         assert_eq!(pod["metadata"]["annotations"].get(PLACEMENT), None);
+    }
+
+    #[test]
+    fn the_default_allocator_is_for_pods_with_a_share_and_no_choice() {
+        let plain = json!({"containers": [{"name": "app"}]});
+        let slices =
+            json!({"containers": [{"name": "app", "resources": {"limits": {SLICES: "4"}}}]});
+        for (annotations, spec, expected) in [
+            (json!({GPU_MEMORY: "4Gi"}), &plain, json!("shared")),
+            (json!({GPU_MEMORY: "4Gi", ALLOCATOR: "Native "}), &plain, json!("Native ")),
+            (json!(null), &slices, json!("shared")),
+            (json!({}), &plain, json!(null)),
+        ] {
+            let pod = admitted(annotations, spec.clone()).unwrap();
+            assert_eq!(pod["metadata"]["annotations"][ALLOCATOR], expected);
+        }
     }
 
     #[test]

@@ -1,18 +1,22 @@
 //! Changes what a name means to one loaded library, in this process only.
 //!
-//! Only tables of addresses are written, never code. The layouts are ELF's.
+//! Only tables of addresses are written, never code. The layouts are ELF's. Like the guard, which
+//! uses it, this crate links nothing and cannot panic.
+
+#![no_std]
+#![warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::panic)]
 
 use core::{
     ffi::{CStr, c_char, c_int, c_void},
     mem::offset_of,
+    ops::Range,
     ptr, slice,
     sync::atomic::{AtomicUsize, Ordering::Release},
 };
 
 use tranche_ledger::sys::{Call, syscall};
 
-use crate::memory::PAGE;
-
+const PAGE: usize = 4096;
 const PT_LOAD: u32 = 1;
 const PT_DYNAMIC: u32 = 2;
 const PT_GNU_RELRO: u32 = 0x6474_E552;
@@ -100,6 +104,7 @@ pub fn each_image<F: FnMut(&Image)>(mut visit: F) {
 }
 
 impl Image {
+    /// Its path, which is empty for the program itself.
     pub fn name(&self) -> &[u8] {
         // SAFETY: the loader gives null or a C string.
         unsafe { self.name.as_ref().map_or(c"", |name| CStr::from_ptr(name)) }.to_bytes()
@@ -149,6 +154,33 @@ impl Image {
         }
     }
 
+    /// Replaces addresses that this library has looked up and kept in its own variables. `replace`
+    /// is shown every word of them that lies `within`.
+    pub fn redirect_kept(&self, within: &Range<usize>, replace: impl Fn(usize) -> Option<usize>) {
+        let writable = |segment: &&Segment| segment.kind == PT_LOAD && segment.flags & 2 != 0;
+        for Range { start, end } in self.segments().iter().filter(writable).map(|s| self.bounds(s))
+        {
+            for place in (start.next_multiple_of(8)..end & !7).step_by(8) {
+                // SAFETY: the word is aligned and in a loaded segment. Any bits are a number.
+                let word = unsafe { ptr::with_exposed_provenance::<usize>(place).read_volatile() };
+                if within.contains(&word) {
+                    replace(word).and_then(|address| self.overwrite(place, address));
+                }
+            }
+        }
+    }
+
+    /// The addresses that it is loaded at.
+    pub fn extent(&self) -> Range<usize> {
+        let loaded = self.segments().iter().filter(|segment| segment.kind == PT_LOAD);
+        let all = loaded.map(|segment| self.bounds(segment));
+        all.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+    }
+
+    fn bounds(&self, segment: &Segment) -> Range<usize> {
+        self.base + segment.start..self.base + segment.start + segment.size
+    }
+
     fn segments(&self) -> &[Segment] {
         // SAFETY: the loader gives the library's program headers and their number.
         unsafe { slice::from_raw_parts(self.segments, self.segment_count.into()) }
@@ -186,8 +218,7 @@ impl Image {
     /// Writes a word, and leaves its page as protected as it was. Where policy forbids, it does nothing.
     fn overwrite(&self, place: usize, value: usize) -> Option<()> {
         let page = place & !(PAGE - 1);
-        let bounds =
-            |segment: &Segment| self.base + segment.start..self.base + segment.start + segment.size;
+        let bounds = |segment| self.bounds(segment);
         let of_kind = |kind| self.segments().iter().filter(move |segment| segment.kind == kind);
         let flags = of_kind(PT_LOAD).find(|segment| bounds(segment).contains(&place))?.flags;
         // The loader protects only the pages that end within this segment.

@@ -1,0 +1,264 @@
+//! One pool for each device, started at its first use.
+
+use std::{
+    ffi::c_int,
+    ops::Range,
+    sync::{
+        OnceLock,
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Release},
+        },
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Mutex, MutexGuard};
+use tranche_core::Bytes;
+
+use crate::{
+    backends::{Backend, Choice, Upkeep, Want},
+    cuda::{self, Context, get},
+    error::{Error, Result, Status},
+    frameworks, pod,
+    pool::{ALIGNMENT, Patience},
+    settings::{self, MAX_DEVICES, Settings},
+    usage::Usage,
+};
+
+/// No card is this large, and sums of such sizes cannot overflow.
+const LARGEST: u64 = 1 << 48;
+
+pub struct Device {
+    pub ordinal: c_int,
+    pub choice: Choice,
+    pub context: Context,
+    /// Where its blocks can lie.
+    addresses: Range<u64>,
+    backend: Mutex<Backend>,
+}
+
+static DEVICES: [OnceLock<Box<Device>>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
+/// A bit for each that has started.
+static STARTED: AtomicU64 = AtomicU64::new(0);
+/// Held while a device starts, or its settings change.
+static STARTING: Mutex<()> = Mutex::new(());
+
+#[inline]
+pub fn started() -> impl Iterator<Item = &'static Device> {
+    let rest = |bits: &u64| Some(bits & (bits - 1)).filter(|rest| *rest != 0);
+    let sets = std::iter::successors(Some(STARTED.load(Acquire)).filter(|bits| *bits != 0), rest);
+    sets.filter_map(|bits| Some(&**DEVICES.get(bits.trailing_zeros() as usize)?.get()?))
+}
+
+#[inline]
+pub fn if_started(ordinal: c_int) -> Option<&'static Device> {
+    Some(DEVICES.get(usize::try_from(ordinal).ok()?)?.get()?)
+}
+
+/// Starts CUDA, and checks that it has this device.
+pub fn index(ordinal: c_int) -> Result<usize> {
+    let count = cuda::start()?.min(MAX_DEVICES);
+    usize::try_from(ordinal).ok().filter(|index| *index < count).ok_or_else(|| {
+        Status::Invalid.because(format_args!("there is no GPU {ordinal}; CUDA shows {count}"))
+    })
+}
+
+/// Takes a block. Before it fails, every cache in the process and the pod is asked to give back.
+#[inline]
+pub fn alloc(ordinal: c_int, size: u64, alignment: u64, stream: usize) -> Result<u64> {
+    let device = match if_started(ordinal) {
+        Some(device) => device,
+        None => start(ordinal)?,
+    };
+    if size > LARGEST {
+        return Err(device.out_of_memory(size));
+    }
+    let want = Want { size: size.next_multiple_of(ALIGNMENT), alignment, stream, insist: false };
+    let first = device.lock().alloc(want);
+    first.or_else(|error| device.insist(want, error))
+}
+
+/// Frees a block on a stream, or else on the one that took it. Gives its device and size.
+#[inline]
+pub fn free(address: u64, stream: Option<usize>) -> Result<(c_int, u64)> {
+    with_block(address, |device, backend| Ok((device.ordinal, backend.free(address, stream)?)))
+}
+
+/// Runs a step on the backend that has a block. For any other it must fail with `NotABlock`.
+#[inline]
+pub fn with_block<T>(
+    address: u64,
+    mut step: impl FnMut(&'static Device, &mut Backend) -> Result<T>,
+) -> Result<T> {
+    for device in started().filter(|device| device.addresses.contains(&address)) {
+        match step(device, &mut device.lock()) {
+            Err(Error::NotABlock(_)) => {}
+            result => return result,
+        }
+    }
+    Err(Error::NotABlock(address))
+}
+
+/// Changes the settings of some devices, and applies them to those that have started.
+pub fn configure(
+    indices: Range<usize>,
+    change: impl Fn(&mut Settings, Option<&Device>) -> Result<()>,
+) -> Result<()> {
+    let _starting = STARTING.lock();
+    indices.into_iter().try_for_each(|index| {
+        let device = DEVICES[index].get().map(Box::as_ref);
+        let mut settings = settings::all()?.devices[index].clone();
+        change(&mut settings, device)?;
+        device.map_or(Ok(()), |device| device.apply(&settings))?;
+        settings::all()?.devices[index] = settings;
+        Ok(())
+    })
+}
+
+/// Lets `peer` use the blocks of `device`.
+pub fn admit_peer(device: c_int, peer: c_int) -> Result<()> {
+    let (index, _) = (index(device)?, index(peer)?);
+    // SAFETY: it takes only a place for its result.
+    if device != peer && unsafe { get!(cuDeviceCanAccessPeer(peer, device)) }? == 0 {
+        return Err(
+            Status::Unsupported.because(format_args!("GPU {peer} cannot reach GPU {device}"))
+        );
+    }
+    configure(index..index + 1, |settings, _| {
+        if device != peer && !settings.peers.contains(&peer) {
+            settings.peers.push(peer);
+        }
+        Ok(())
+    })
+}
+
+/// Gives back all that this process holds idle, on every device.
+pub fn shrink_all() -> Result<()> {
+    frameworks::flush_caches();
+    started().try_for_each(Device::shrink)
+}
+
+/// The same for another process's sake, so it neither waits long nor keeps a pool locked meanwhile.
+pub fn lend(time: Duration) {
+    const PAUSE: Duration = Duration::from_millis(2);
+    let deadline = Instant::now() + time;
+    frameworks::flush_caches();
+    let has_more = |device: &Device| {
+        let shrink =
+            |mut it: MutexGuard<Backend>| it.upkeep().shrink(Patience::AtMost(Duration::ZERO));
+        device.backend.try_lock_for(PAUSE).map_or(Ok(true), shrink) == Ok(true)
+    };
+    while started().filter(|device| has_more(device)).count() > 0 && Instant::now() < deadline {
+        thread::sleep(PAUSE);
+    }
+}
+
+/// What a device's pool holds and may hold. It does not start one.
+pub fn usage(ordinal: c_int) -> Result<Usage> {
+    let index = index(ordinal)?;
+    let mut usage = Usage::default();
+    match if_started(ordinal) {
+        Some(device) => usage = *device.lock().upkeep().usage(),
+        None => {
+            let settings = settings::all()?.devices[index].clone();
+            (usage.limit, usage.headroom) = bounds(ordinal, &settings)?;
+        }
+    }
+    usage.limit = usage.limit.min(whole(ordinal)?);
+    Ok(usage)
+}
+
+/// The pod's limit on a device, or else its size.
+fn whole(ordinal: c_int) -> Result<u64> {
+    // SAFETY: these take only places for their results.
+    let (card, total) =
+        unsafe { (get!(cuDeviceGetUuid(ordinal))?, get!(cuDeviceTotalMem_v2(ordinal))?) };
+    Ok(pod::limit(card.bytes.map(i8::cast_unsigned)).unwrap_or(total as u64))
+}
+
+/// The limit and the headroom in bytes.
+fn bounds(ordinal: c_int, settings: &Settings) -> Result<(u64, u64)> {
+    let whole = Bytes(whole(ordinal)?);
+    let [limit, headroom] = [settings.limit, settings.headroom].map(|it| Some(it?.of(whole).0));
+    Ok((limit.unwrap_or(u64::MAX), headroom.unwrap_or(0).min(LARGEST)))
+}
+
+#[cold]
+fn start(ordinal: c_int) -> Result<&'static Device> {
+    let index = index(ordinal)?;
+    // Before the lock, because the hooks may make room for it.
+    let context = Context::primary(ordinal)?;
+    let _starting = STARTING.lock();
+    if let Some(device) = DEVICES[index].get() {
+        return Ok(device);
+    }
+    let settings = settings::all()?.devices[index].clone();
+    let _entered = context.enter()?;
+    let (backend, choice) = Backend::start(ordinal, context, settings.backend)?;
+    let addresses = match &backend {
+        Backend::Paged(paged) => paged.addresses(),
+        Backend::Direct(_) => 0..u64::MAX,
+    };
+    let device = Device { ordinal, choice, context, addresses, backend: backend.into() };
+    device.apply(&settings)?;
+    let device = DEVICES[index].get_or_init(|| device.into());
+    STARTED.fetch_or(1 << index, Release);
+    pod::start_lending();
+    Ok(device)
+}
+
+impl Device {
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, Backend> {
+        self.backend.lock()
+    }
+
+    pub fn upkeep<T>(&self, step: impl FnOnce(&mut dyn Upkeep) -> T) -> T {
+        step(self.lock().upkeep())
+    }
+
+    pub fn shrink(&self) -> Result<()> {
+        self.upkeep(|it| it.shrink(Patience::Endless)).map(drop)
+    }
+
+    fn apply(&self, settings: &Settings) -> Result<()> {
+        let (limit, headroom) = bounds(self.ordinal, settings)?;
+        self.upkeep(|backend| {
+            settings.peers.iter().try_for_each(|peer| backend.admit_peer(*peer))?;
+            let usage = backend.usage();
+            let tighter = (limit < usage.limit && limit < usage.held) || headroom > usage.headroom;
+            (usage.limit, usage.headroom) = (limit, headroom);
+            if tighter { backend.shrink(Patience::Endless).map(drop) } else { Ok(()) }
+        })
+    }
+
+    #[cold]
+    fn insist(&self, want: Want, error: Error) -> Result<u64> {
+        if error != Error::OutOfMemory {
+            return Err(error);
+        }
+        frameworks::flush_caches();
+        if self.choice != Choice::Virtual {
+            self.shrink()?;
+        }
+        let second = self.lock().alloc(Want { insist: true, ..want });
+        second
+            .map_err(|it| if it == Error::OutOfMemory { self.out_of_memory(want.size) } else { it })
+    }
+
+    #[cold]
+    fn out_of_memory(&self, size: u64) -> Error {
+        let Usage { live, held, limit, headroom, .. } = usage(self.ordinal).unwrap_or_default();
+        let available = self.context.enter().and_then(|_entered| cuda::available()).unwrap_or(0);
+        let [size, live, held, limit, headroom, available] =
+            [size, live, held, limit, headroom, available].map(|bytes| bytes.div_ceil(1 << 20));
+        Status::OutOfMemory.because(format_args!(
+            "out of memory on GPU {}: {size} MiB was asked for. The pool has {live} MiB in use and holds \
+             {held} MiB, under a limit of {limit} MiB. Outside it {available} MiB is free, of which \
+             {headroom} MiB is to be kept as headroom",
+            self.ordinal,
+        ))
+    }
+}

@@ -1,0 +1,210 @@
+//! What is used of PyTorch's C++ libraries. Each function is found by its mangled name, which says
+//! what it takes, so no compiler is needed and a change of signature cannot go unnoticed.
+
+use std::{
+    ffi::{CStr, c_void},
+    mem, slice,
+};
+
+use crate::frameworks::find;
+
+/// A `CUDAAllocator`.
+pub type This = *mut *const usize;
+pub type Deleter = unsafe extern "C-unwind" fn(u64);
+/// `MempoolId_t`
+pub type PoolId = [u64; 2];
+
+/// `c10::DataPtr`
+#[repr(C)]
+pub struct DataPtr {
+    pub data: u64,
+    pub deleter: Option<Deleter>,
+    pub context: u64,
+    /// Its type and index.
+    pub device: [i8; 2],
+}
+
+pub const CUDA: i8 = 1;
+
+/// `c10::cuda::CUDAStream`
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Stream([u64; 2]);
+
+/// `c10::CachingAllocator::Stat`
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Stat {
+    pub current: i64,
+    pub peak: i64,
+    pub allocated: i64,
+    pub freed: i64,
+}
+
+/// The start of `DeviceStats`. Each has the figures for all blocks, the small and the large.
+#[repr(C)]
+pub struct Stats {
+    pub allocation: [Stat; 3],
+    segment: [Stat; 3],
+    pub active: [Stat; 3],
+    inactive_split: [Stat; 3],
+    pub allocated_bytes: [Stat; 3],
+    pub reserved_bytes: [Stat; 3],
+    pub active_bytes: [Stat; 3],
+    inactive_split_bytes: [Stat; 3],
+    pub requested_bytes: [Stat; 3],
+}
+
+/// `ShareableHandle`, with libstdc++'s `std::string`.
+#[repr(C)]
+pub struct Shareable {
+    pub offset: isize,
+    pub text: *mut c_void,
+    pub length: usize,
+    pub capacity: [usize; 2],
+}
+
+/// Declares the allocator's virtual functions that are overridden, each with its mangled name.
+macro_rules! methods {
+    ($($field:ident = $name:literal: fn($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        #[derive(Clone, Copy)]
+        pub struct Methods {
+            $(pub $field: unsafe extern "C-unwind" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl Methods {
+            const NAMES: &[&str] = &[$($name),*];
+
+            /// # Safety
+            ///
+            /// The addresses must be of the functions that are named, in that order.
+            unsafe fn from_addresses(mut addresses: impl Iterator<Item = usize>) -> Option<Self> {
+                // SAFETY: the caller's promise.
+                Some(Self { $($field: unsafe { mem::transmute_copy(&addresses.next()?) },)* })
+            }
+
+            fn addresses(&self) -> Vec<usize> {
+                vec![$(self.$field as usize),*]
+            }
+        }
+    };
+}
+
+// A result with a destructor, or a large one, is written to a first argument, which is returned.
+methods! {
+    allocate = "8allocateEm": fn(*mut DataPtr, This, u64) -> *mut DataPtr;
+    raw_deleter = "11raw_deleterEv": fn(This) -> Deleter;
+    record_stream = "12recordStreamERKN3c107DataPtrENS3_4cuda10CUDAStreamE": fn(This, *const DataPtr, Stream);
+    empty_cache = "10emptyCacheESt4pairIyyE": fn(This, u64, u64);
+    begin_pool = "19beginAllocateToPoolEaSt4pairIyyESt8functionIFbP11CUstream_stEE": fn(This, i8, u64, u64, usize);
+    end_pool = "17endAllocateToPoolEaSt4pairIyyE": fn(This, i8, u64, u64);
+    stats = "14getDeviceStatsEa": fn(*mut Stats, This, i8) -> *mut Stats;
+    reset_peaks = "14resetPeakStatsEa": fn(This, i8);
+    reset_totals = "21resetAccumulatedStatsEa": fn(This, i8);
+    cache_info = "9cacheInfoEaPm": fn(This, i8, *mut u64);
+    set_fraction = "17setMemoryFractionEda": fn(This, f64, i8);
+    share = "14shareIpcHandleEPv": fn(*mut Shareable, This, u64) -> *mut Shareable;
+    copy = "11memcpyAsyncEPviPKvimP11CUstream_stb": fn(This, u64, i32, u64, i32, u64, usize, bool) -> u32;
+}
+
+pub struct Library {
+    pub allocator: This,
+    /// The functions that the allocator came with.
+    pub native: Methods,
+    /// Where each is in its table.
+    places: Vec<usize>,
+    table_length: usize,
+    pub current_device: unsafe extern "C-unwind" fn() -> i8,
+    pub current_stream: unsafe extern "C-unwind" fn(i8) -> Stream,
+    pub handle_of: unsafe extern "C-unwind" fn(&Stream) -> usize,
+    pub is_profiling: unsafe extern "C-unwind" fn() -> bool,
+    pub copy_between: unsafe extern "C" fn(u64, i32, u64, i32, u64, usize) -> u32,
+}
+
+// SAFETY: PyTorch's allocator lasts as long as the process, and is thread-safe.
+unsafe impl Send for Library {}
+// SAFETY: as above.
+unsafe impl Sync for Library {}
+
+/// The pluggable allocator has the same base class, and unlike the native one it exports its names.
+const PLUGGABLE: &str = "5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator";
+/// A table of virtual functions starts with an offset and a type, before where objects point.
+const TABLE_HEAD: usize = 2;
+
+impl Library {
+    /// `torch_cuda` is an open `libtorch_cuda.so`. Fails with the name of what it lacks.
+    pub fn find(torch_cuda: *mut c_void) -> Result<Self, String> {
+        /// # Safety
+        ///
+        /// As for `find`.
+        unsafe fn needed<F>(library: *mut c_void, name: &str) -> Result<F, String> {
+            let text = std::ffi::CString::new(name).unwrap_or_default();
+            // SAFETY: the caller's promise.
+            unsafe { find(library, &text) }.ok_or_else(|| name.into())
+        }
+        // SAFETY: each type is what the mangled name says. The table's symbol gives its size, and
+        // the native allocator's table has the base class's functions in the same places.
+        unsafe {
+            let model: *const usize = needed(torch_cuda, &format!("_ZTVN{PLUGGABLE}E"))?;
+            let model =
+                slice::from_raw_parts(model, symbol_size(model.cast()) / size_of::<usize>());
+            let place = |name: &&str| {
+                let address = needed::<usize>(torch_cuda, &format!("_ZN{PLUGGABLE}{name}"))
+                    .or_else(|_| needed(torch_cuda, &format!("_ZNK{PLUGGABLE}{name}")))?;
+                // The linker may have folded functions that do the same into one.
+                let mut found = (0..model.len()).filter(|place| model[*place] == address);
+                found.next().filter(|_| found.next().is_none()).ok_or_else(|| name.to_string())
+            };
+            let places = Methods::NAMES.iter().map(place).collect::<Result<Vec<_>, _>>()?;
+            let allocator = *needed::<*const This>(
+                torch_cuda,
+                "_ZN3c104cuda20CUDACachingAllocator9allocatorE",
+            )?;
+            let table = (*allocator).sub(TABLE_HEAD);
+            let native = Methods::from_addresses(places.iter().map(|place| *table.add(*place)));
+            Ok(Self {
+                allocator,
+                native: native.ok_or("its functions")?,
+                places,
+                table_length: model.len(),
+                current_device: needed(torch_cuda, "_ZN3c104cuda14current_deviceEv")?,
+                current_stream: needed(torch_cuda, "_ZN3c104cuda20getCurrentCUDAStreamEa")?,
+                handle_of: needed(torch_cuda, "_ZNK3c104cuda10CUDAStream6streamEv")?,
+                is_profiling: needed(torch_cuda, "_ZN3c1022memoryProfilingEnabledEv")?,
+                copy_between: needed(torch_cuda, "cudaMemcpyPeerAsync")?,
+            })
+        }
+    }
+
+    /// Makes the native allocator an object of a subclass with these functions.
+    pub fn subclass(&self, methods: &Methods) {
+        // The native class may add virtual functions of its own after those of the base.
+        const OWN: usize = 16;
+        // SAFETY: the table is among other read-only data of its library. The new one is never
+        // freed, and no thread is using the allocator yet.
+        unsafe {
+            let old =
+                slice::from_raw_parts((*self.allocator).sub(TABLE_HEAD), self.table_length + OWN);
+            let new = old.to_vec().leak();
+            self.places.iter().zip(methods.addresses()).for_each(|(place, it)| new[*place] = it);
+            self.allocator.write(new[TABLE_HEAD..].as_ptr());
+        }
+    }
+}
+
+fn symbol_size(address: *const c_void) -> usize {
+    const RTLD_DL_SYMENT: i32 = 1;
+    let mut symbol: *const libc::Elf64_Sym = std::ptr::null();
+    // SAFETY: with that flag it gives the symbol's entry, which lasts as long as its library.
+    unsafe {
+        libc::dladdr1(address, &mut mem::zeroed(), (&raw mut symbol).cast(), RTLD_DL_SYMENT);
+        symbol.as_ref().map_or(0, |symbol| crate::cuda::word(symbol.st_size))
+    }
+}
+
+/// A library that the process has loaded already.
+pub fn loaded(name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: the name is a C string, and nothing new is loaded.
+    Some(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })
+        .filter(|it| !it.is_null())
+}

@@ -1,0 +1,256 @@
+//! As much of CUDA's driver API as the guard's and the allocator's tests use.
+//!
+//! This file has devices and contexts. A context is its device's number plus 1. The variable
+//! `SIMULATED_GPU_LACKS` lists device attributes, by number, that are to be 0.
+
+mod memory;
+mod work;
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, btree_map::Entry},
+    env,
+    ffi::{CStr, c_char, c_int},
+    sync::{Mutex, OnceLock},
+};
+
+use crate::{
+    cards::TABLE,
+    client::{Client, Device},
+};
+
+const INVALID_VALUE: c_int = 1;
+const OUT_OF_MEMORY: c_int = 2;
+const NOT_INITIALIZED: c_int = 3;
+const NO_DEVICE: c_int = 100;
+const INVALID_DEVICE: c_int = 101;
+const INVALID_CONTEXT: c_int = 201;
+const UNKNOWN: c_int = 999;
+/// Where managed ranges start: far from anything that is really mapped.
+const MANAGED: u64 = 1 << 44;
+/// Less than a real context, so that the smallest shares can be tested.
+const CONTEXT_BYTES: u64 = 64 << 20;
+
+struct Cuda {
+    client: Client,
+    /// The visible devices in CUDA's order, each with its size as it was at `cuInit`.
+    devices: Vec<(Device, u64)>,
+    /// The objects of each device's primary context, and how many hold it.
+    contexts: Mutex<BTreeMap<usize, ([u32; 2], u32)>>,
+}
+
+static STACK_SIZE: Mutex<u64> = Mutex::new(1024);
+static CUDA: OnceLock<Option<Cuda>> = OnceLock::new();
+
+thread_local! {
+    static STACK: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+}
+
+fn current() -> usize {
+    STACK.try_with(|stack| stack.borrow().last().copied()).ok().flatten().unwrap_or(0)
+}
+
+impl Cuda {
+    fn start() -> Option<Self> {
+        let client = Client::connect()?;
+        let find = |name: &str| match name.parse::<usize>() {
+            Ok(index) => client.devices.get(index),
+            Err(_) => {
+                client.devices.iter().find(|device| TABLE.cards[device.card as usize].uuid == name)
+            }
+        };
+        let chosen = match env::var("CUDA_VISIBLE_DEVICES") {
+            Ok(names) => names.split(',').map_while(find).copied().collect(),
+            Err(_) => client.devices.clone(),
+        };
+        let devices: Vec<_> =
+            chosen.into_iter().map(|device| (device, client.sizes(device).heap)).collect();
+        (!devices.is_empty()).then(|| Self { client, devices, contexts: Mutex::default() })
+    }
+
+    fn device(&self, ordinal: u32) -> Result<(Device, u64), c_int> {
+        self.devices.get(ordinal as usize).copied().ok_or(INVALID_DEVICE)
+    }
+
+    fn current(&self) -> Result<(Device, u64), c_int> {
+        self.devices.get(current().wrapping_sub(1)).copied().ok_or(INVALID_CONTEXT)
+    }
+
+    fn end_context(&self, ordinal: u32) -> Result<(), c_int> {
+        let context = ordinal as usize + 1;
+        let (objects, _) = self.contexts.lock().unwrap().remove(&context).ok_or(INVALID_CONTEXT)?;
+        work::forget_context(context);
+        objects
+            .into_iter()
+            .all(|handle| self.client.free(handle))
+            .then_some(())
+            .ok_or(INVALID_CONTEXT)
+    }
+
+    fn new_context(&self, device: Device) -> Option<[u32; 2]> {
+        let group = self.client.alloc(device.handle, 0xA06C, &mut ())?;
+        let share = self.client.alloc(group, 0x9067, &mut ());
+        let memory = share.and_then(|_| self.client.alloc_video_memory(device, CONTEXT_BYTES));
+        match memory {
+            Some(_) => self.client.validate_range(MANAGED / 2, 2 << 20),
+            None => self.client.free(group),
+        };
+        Some([group, memory?])
+    }
+}
+
+fn call(step: impl FnOnce(&Cuda) -> Result<(), c_int>) -> c_int {
+    CUDA.get().and_then(Option::as_ref).ok_or(NOT_INITIALIZED).and_then(step).err().unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuInit(_flags: u32) -> c_int {
+    CUDA.get_or_init(Cuda::start).as_ref().map_or(NO_DEVICE, |_| 0)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDeviceGetCount(count: &mut u32) -> c_int {
+    call(|cuda| cuda.devices.len().try_into().map(|n| *count = n).or(Err(INVALID_VALUE)))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDeviceGet(device: &mut u32, ordinal: u32) -> c_int {
+    call(|cuda| cuda.device(ordinal).map(|_| *device = ordinal))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDeviceTotalMem_v2(bytes: &mut u64, device: u32) -> c_int {
+    call(|cuda| cuda.device(device).map(|(_, total)| *bytes = total))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDevicePrimaryCtxRetain(context: &mut usize, ordinal: u32) -> c_int {
+    call(|cuda| {
+        let (device, _) = cuda.device(ordinal)?;
+        *context = ordinal as usize + 1;
+        match cuda.contexts.lock().unwrap().entry(*context) {
+            Entry::Vacant(place) => {
+                _ = place.insert((cuda.new_context(device).ok_or(OUT_OF_MEMORY)?, 1))
+            }
+            Entry::Occupied(mut held) => held.get_mut().1 += 1,
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDevicePrimaryCtxRelease_v2(ordinal: u32) -> c_int {
+    call(|cuda| {
+        let mut contexts = cuda.contexts.lock().unwrap();
+        let (_, holders) = contexts.get_mut(&(ordinal as usize + 1)).ok_or(INVALID_CONTEXT)?;
+        *holders -= 1;
+        let is_last = *holders == 0;
+        drop(contexts);
+        if is_last { cuda.end_context(ordinal) } else { Ok(()) }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDevicePrimaryCtxReset_v2(ordinal: u32) -> c_int {
+    call(|cuda| cuda.end_context(ordinal))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDevicePrimaryCtxGetState(ordinal: u32, _: usize, active: &mut c_int) -> c_int {
+    call(|cuda| {
+        *active = cuda.contexts.lock().unwrap().contains_key(&(ordinal as usize + 1)).into();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxSetCurrent(context: usize) -> c_int {
+    STACK.with_borrow_mut(|stack| {
+        stack.pop();
+        stack.push(context);
+    });
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxPushCurrent_v2(context: usize) -> c_int {
+    STACK.try_with(|stack| stack.borrow_mut().push(context)).map_or(INVALID_CONTEXT, |()| 0)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxPopCurrent_v2(context: &mut usize) -> c_int {
+    STACK.with_borrow_mut(Vec::pop).map(|popped| *context = popped).map_or(INVALID_CONTEXT, |()| 0)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxGetCurrent(context: &mut usize) -> c_int {
+    *context = current();
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxGetDevice(device: &mut u32) -> c_int {
+    call(|cuda| cuda.current().map(|_| *device = u32::try_from(current() - 1).unwrap()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxSetLimit(_limit: u32, value: u64) -> c_int {
+    *STACK_SIZE.lock().unwrap() = value;
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuCtxGetLimit(value: &mut u64, _limit: u32) -> c_int {
+    *value = *STACK_SIZE.lock().unwrap();
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDriverGetVersion(version: &mut c_int) -> c_int {
+    *version = 13_000;
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDeviceGetAttribute(value: &mut c_int, attribute: u32, _device: u32) -> c_int {
+    let lacks = env::var("SIMULATED_GPU_LACKS").unwrap_or_default();
+    *value = lacks.split(',').all(|number| number.parse() != Ok(attribute)).into();
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDeviceGetUuid(uuid: &mut [u8; 16], ordinal: u32) -> c_int {
+    call(|cuda| {
+        let digits = TABLE.cards[cuda.device(ordinal)?.0.card as usize].uuid[4..].replace('-', "");
+        *uuid = u128::from_str_radix(&digits, 16).unwrap().to_be_bytes();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuDeviceCanAccessPeer(can: &mut c_int, device: u32, peer: u32) -> c_int {
+    *can = (device != peer).into();
+    0
+}
+
+/// As in the real driver, it gives the library's own functions, whatever its symbol table says.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuGetProcAddress_v2(
+    name: *const c_char,
+    function: &mut *const (),
+) -> c_int {
+    // SAFETY: the caller passes a C string.
+    *function = match unsafe { CStr::from_ptr(name) }.to_bytes() {
+        b"cuMemAlloc" => memory::cuMemAlloc_v2 as *const (),
+        _ => return INVALID_VALUE,
+    };
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemGetInfo_v2(free: &mut u64, total: &mut u64) -> c_int {
+    call(|cuda| {
+        cuda.current()
+            .map(|(device, size)| (*free, *total) = (cuda.client.sizes(device).free, size))
+    })
+}

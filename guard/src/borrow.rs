@@ -1,0 +1,40 @@
+//! Before memory is refused, the pool's other processes may give back what they hold idle.
+
+use tranche_ledger::{LENDING_WAIT, sys};
+
+use crate::{
+    books::Books,
+    process::with_books,
+    report::{Refusal, Refused},
+};
+
+/// The time between two tries, in milliseconds.
+const PAUSE: u64 = 1;
+
+/// Makes a charge, or says on standard error why not. It holds no lock while it waits.
+#[inline]
+pub fn patiently<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Option<T> {
+    let refused = match with_books(&charge) {
+        Ok(charged) => return Some(charged),
+        Err(refused) => refused,
+    };
+    let result = match refused.why {
+        Refusal::OverLimit { limit, .. } if refused.bytes <= limit => borrow(charge),
+        _ => Err(refused),
+    };
+    result.map_err(|refused| with_books(|books| books.report(refused))).ok()
+}
+
+#[cold]
+fn borrow<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Result<T, Refused> {
+    let (start, requests) = (sys::milliseconds(), with_books(|books| books.pools.ask_lenders()));
+    loop {
+        // In this order, so that the last try sees all that the last lender gave back.
+        let awaited = with_books(|books| books.pools.await_lenders(&requests));
+        let result = with_books(&charge);
+        if result.is_ok() || !awaited || sys::milliseconds().wrapping_sub(start) >= LENDING_WAIT {
+            return result;
+        }
+        sys::sleep(PAUSE);
+    }
+}

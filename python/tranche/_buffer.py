@@ -1,0 +1,63 @@
+"""Memory from the pool that belongs to no framework."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import weakref
+from typing import Any, NoReturn
+
+from . import _native
+from ._controls import ordinal
+
+_DLPACK_CUDA = 2
+
+
+class Buffer:
+    """Uninitialised bytes on a GPU, ready on every stream. `empty` makes one.
+
+    The memory lasts as long as this object, or any array that was made from it.
+    """
+
+    def __init__(self, nbytes: int, device: int | None = None) -> None:
+        self.nbytes = operator.index(nbytes)
+        if not 0 <= self.nbytes < 2**63:
+            raise ValueError(f"{nbytes} is not a number of bytes")
+        self.device = _native.get("python_current_device") if device is None else ordinal(device)
+        self._owner = _native.take("buffer_new", self.nbytes, self.device)
+        self.ptr = ctypes.c_uint64.from_address(self._owner).value
+        weakref.finalize(self, _native.library().tranche_buffer_drop, self._owner).atexit = False
+
+    def __repr__(self) -> str:
+        return f"<tranche.Buffer of {self.nbytes} bytes at {self.ptr:#x} on GPU {self.device}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a tranche.Buffer cannot be copied or pickled; make an array of it first")
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        data = (self.ptr, False)
+        return {"version": 3, "shape": (self.nbytes,), "typestr": "|u1", "data": data}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self.device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a tranche.Buffer can only be shared where it is, not copied")
+        # This kind of function is called with the interpreter's lock held.
+        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_bool)
+        make_capsule = prototype(_native.address_of("buffer_capsule"))
+        return make_capsule(self._owner, max_version is not None and max_version[0] >= 1)
+
+
+def empty(nbytes: int, device: int | None = None) -> Buffer:
+    """Takes uninitialised memory from the pool, by default on the current device."""
+    return Buffer(nbytes, device)

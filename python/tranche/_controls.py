@@ -1,0 +1,118 @@
+"""Looking at the pool, and steering it. A device of None means every device."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from typing import NamedTuple
+
+from . import _native
+from ._native import library
+
+_BACKENDS = ("virtual", "default-pool", "current-pool", "new-pool", "given-pool", "plain")
+
+
+class DeviceStats(NamedTuple):
+    """One device's pool. Sizes are in bytes."""
+
+    live: int
+    """In blocks that have not been freed."""
+    peak_live: int
+    held: int
+    """Taken from the card."""
+    peak_held: int
+    limit: int
+    """The lowest of the pool's limit, the pod's and the card's size."""
+    headroom: int
+    backend: str
+
+    @property
+    def idle(self) -> int:
+        """Held, and not live."""
+        return self.held - self.live
+
+
+def device_stats(device: int) -> DeviceStats:
+    live, peak_live, held, peak_held, limit, headroom, backend = (
+        _native.get("get", device, figure) for figure in range(len(DeviceStats._fields))
+    )
+    return DeviceStats(
+        live, peak_live, max(held, live), peak_held, limit, headroom, _BACKENDS[backend]
+    )
+
+
+def shrink(device: int | None = None) -> None:
+    """Waits for streams to finish with what they have freed, and gives back every free page."""
+    library().tranche_shrink(ordinal(device))
+
+
+def defragment(device: int | None = None) -> None:
+    """Puts the free pages side by side. The pool also does this itself before it runs out."""
+    library().tranche_defragment(ordinal(device))
+
+
+def reset_peaks(device: int | None = None) -> None:
+    """Starts the peak figures again from the present ones."""
+    library().tranche_reset_peaks(ordinal(device))
+
+
+def set_limit(limit: int | float | str | None, device: int | None = None) -> None:
+    """Caps the pool at so many bytes, at a fraction (0.5), or at "4Gi" or "50%". None lifts it.
+
+    A fraction is of the pod's limit, or else of the card. Live blocks are left alone.
+    """
+    if limit is None:
+        library().tranche_set_limit(ordinal(device), _native.SIZE_MAX)
+    else:
+        library().tranche_python_set_limit(ordinal(device), _share(limit))
+
+
+def set_headroom(headroom: int | float | str, device: int | None = None) -> None:
+    """Has the pool leave this much free for libraries that do not use it. Written as a limit is."""
+    library().tranche_python_set_headroom(ordinal(device), _share(headroom))
+
+
+def set_backend(backend: str | int, device: int | None = None) -> None:
+    """Chooses where a device's blocks come from, before its first allocation.
+
+    It is "virtual", "default-pool", "current-pool", "new-pool", "plain", or a CUmemoryPool handle.
+    """
+    if not isinstance(backend, str):
+        library().tranche_set_backend(ordinal(device), _BACKENDS.index("given-pool"), int(backend))
+        return
+    name = backend.strip().lower().replace("_", "-")
+    known = [name for name in _BACKENDS if name != "given-pool"]
+    if name not in known:
+        raise ValueError(f"the backend {backend!r} is not one of {', '.join(known)}")
+    library().tranche_set_backend(ordinal(device), _BACKENDS.index(name), None)
+
+
+def set_stack_reserve(keep: bool) -> None:
+    """With False, contexts start with no stack reserve. Call it before any has started.
+
+    That is unsafe for kernels whose stack the compiler cannot size: those with recursion, alloca
+    or indirect calls.
+    """
+    library().tranche_set_stack_reserve(bool(keep))
+
+
+def ordinal(device: int | None) -> int:
+    if device is None:
+        return _native.ALL_DEVICES
+    if not 0 <= operator.index(device) < 2**31:
+        raise ValueError(f"there is no GPU {device}")
+    return operator.index(device)
+
+
+def _share(size: object) -> bytes:
+    """Writes a size as a pod's annotation would."""
+    if isinstance(size, str):
+        return size.replace("\0", "\\0").encode(errors="replace")
+    if isinstance(size, bool) or not isinstance(size, numbers.Real):
+        raise TypeError(f"{size!r} is not a size; write bytes, a fraction, or text such as '4Gi'")
+    if not isinstance(size, numbers.Integral) and 0 <= float(size) <= 1:
+        return f"{abs(float(size)):.9f}".encode()
+    # 4e9 and 1.5 * 2**30 are amounts, but 1.5 could be anything.
+    if not isinstance(size, numbers.Integral) and 1 < float(size) < 2**20:
+        raise ValueError(f"{size} is neither a fraction nor an amount; write '{size}Gi' or '{size}%'")
+    return f"{float(size):.0f}B".encode()

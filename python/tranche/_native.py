@@ -1,0 +1,106 @@
+"""libtranche.so, through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import os
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+from ._errors import Error, NoDriverError, OutOfMemoryError
+
+ALL_DEVICES = -1
+ANY_STREAM = 2**64 - 1
+SIZE_MAX = 2**64 - 1
+
+_EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: OutOfMemoryError, 3: NoDriverError}
+
+# Each of these gives a status, which is raised.
+_CHECKED: dict[str, list[Any]] = {
+    "alloc_aligned": [POINTER(c_void_p), c_size_t, c_size_t, c_int, c_void_p],
+    "buffer_new": [POINTER(c_void_p), c_size_t, c_int],
+    "cuda_pool": [POINTER(c_void_p), c_int],
+    "defragment": [c_int],
+    "get": [POINTER(c_uint64), c_int, c_int],
+    "python_check": [],
+    "python_current_device": [POINTER(c_int)],
+    "python_device_count": [POINTER(c_size_t), c_int],
+    "python_set_headroom": [c_int, c_char_p],
+    "python_set_limit": [c_int, c_char_p],
+    "reset_peaks": [c_int],
+    "set_backend": [c_int, c_int, c_void_p],
+    "set_headroom": [c_int, c_size_t],
+    "set_limit": [c_int, c_size_t],
+    "set_limit_fraction": [c_int, c_double],
+    "set_stack_reserve": [c_int],
+    "shrink": [c_int],
+    "torch_install": [],
+}
+_UNCHECKED: dict[str, tuple[Any, list[Any]]] = {
+    "buffer_drop": (None, [c_void_p]),
+    "free": (c_int, [c_void_p, c_void_p]),
+    "last_error": (c_char_p, []),
+    "python_serve_xla": (c_bool, [c_size_t]),
+    "torch_direct": (c_bool, [c_int]),
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Loads it from inside the package, or from where a pod has it."""
+    package = os.path.dirname(os.path.abspath(__file__))
+    places = [os.path.join(package, folder, "libtranche.so") for folder in (".", "../..")]
+    try:
+        loaded = ctypes.CDLL(next(filter(os.path.exists, places), places[0]))
+    except OSError as error:
+        raise Error(f"the allocator's library cannot be loaded: {error}") from error
+    for name, arguments in _CHECKED.items():
+        function = getattr(loaded, f"tranche_{name}")
+        function.argtypes, function.errcheck = arguments, _raise_status
+    for name, (result, arguments) in _UNCHECKED.items():
+        function = getattr(loaded, f"tranche_{name}")
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+def _raise_status(status: int, *_: object) -> int:
+    if status:
+        raise last_error(status)
+    return status
+
+
+def last_error(status: int) -> Exception:
+    message = library().tranche_last_error().decode(errors="replace")
+    return _EXCEPTIONS.get(status, Error)(message)
+
+
+def get(function: str, *arguments: object) -> int:
+    """Calls a function whose first argument is its result."""
+    found = getattr(library(), f"tranche_{function}")
+    result = found.argtypes[0]._type_()
+    found(result, *arguments)
+    return int(result.value or 0)
+
+
+def take(function: str, *arguments: object) -> int:
+    """The same for an allocation, which may need what unreachable objects still hold."""
+    try:
+        return get(function, *arguments)
+    except OutOfMemoryError:
+        gc.collect()
+    return get(function, *arguments)
+
+
+def address_of(function: str) -> int:
+    return ctypes.cast(getattr(library(), f"tranche_{function}"), c_void_p).value or 0
+
+
+def has_cuda_started() -> bool:
+    return get("python_device_count", 0) > 0
+
+
+def devices() -> range:
+    """Starts CUDA, though no context."""
+    return range(get("python_device_count", 1))
