@@ -71,7 +71,7 @@ extern "C" fn tranche_alloc(
     device: c_int,
     stream: usize,
 ) -> c_int {
-    answer(out, || if size == 0 { Ok(0) } else { device::alloc(device, size, ALIGNMENT, stream) })
+    answer(out, || if size == 0 { Ok(0) } else { device::alloc_quickly(device, size, stream) })
 }
 
 #[unsafe(no_mangle)]
@@ -92,7 +92,7 @@ extern "C" fn tranche_alloc_aligned(
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_free(block: u64, stream: usize) -> c_int {
-    status(|| if block == 0 { Ok(()) } else { device::free(block, Some(stream)).map(drop) })
+    status(|| if block == 0 { Ok(()) } else { device::free_quickly(block, stream) })
 }
 
 #[unsafe(no_mangle)]

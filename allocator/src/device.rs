@@ -2,6 +2,7 @@
 
 use std::{
     ffi::c_int,
+    hint,
     ops::Range,
     sync::{
         OnceLock,
@@ -18,11 +19,11 @@ use parking_lot::{Mutex, MutexGuard};
 use tranche_core::Bytes;
 
 use crate::{
-    backends::{Backend, Choice, Upkeep, Want},
+    backends::{Backend, Choice, Shortcut, Upkeep, Want},
     cuda::{self, Context, get},
     error::{Error, Result, Status},
     frameworks, pod,
-    pool::{ALIGNMENT, Patience},
+    pool::{ALIGNMENT, Patience, shelf_size},
     settings::{self, MAX_DEVICES, Settings},
     usage::Usage,
 };
@@ -36,6 +37,7 @@ pub struct Device {
     pub context: Context,
     /// Where its blocks can lie.
     addresses: Range<u64>,
+    shortcut: Option<Shortcut>,
     backend: Mutex<Backend>,
 }
 
@@ -65,8 +67,34 @@ pub fn index(ordinal: c_int) -> Result<usize> {
     })
 }
 
-/// Takes a block. Before it fails, every cache in the process and the pod is asked to give back.
+/// Takes a block that will be given to [`free_quickly`], as a rule on the same stream.
 #[inline]
+pub fn alloc_quickly(ordinal: c_int, size: u64, stream: usize) -> Result<u64> {
+    if let Some(device) = if_started(ordinal)
+        && let Some((shortcut, size)) = device.shortcut.as_ref().zip(shelf_size(size))
+    {
+        let want = Want { size, alignment: ALIGNMENT, stream, insist: false, shelved: true };
+        // If the rounded size does not fit, the exact one may.
+        if let Some(address) =
+            shortcut.take(size, stream).or_else(|| device.lock().alloc(want).ok())
+        {
+            return Ok(address);
+        }
+    }
+    alloc(ordinal, size, ALIGNMENT, stream)
+}
+
+#[inline]
+pub fn free_quickly(address: u64, stream: usize) -> Result<()> {
+    let mut holders = started().filter(|device| device.addresses.contains(&address));
+    match holders.find_map(|device| device.shortcut.as_ref()?.put(address, stream)) {
+        Some(()) => Ok(()),
+        None => free(address, Some(stream)).map(drop),
+    }
+}
+
+/// Takes a block. Before it fails, every cache in the process and the pod is asked to give back.
+#[inline(never)]
 pub fn alloc(ordinal: c_int, size: u64, alignment: u64, stream: usize) -> Result<u64> {
     let device = match if_started(ordinal) {
         Some(device) => device,
@@ -75,13 +103,19 @@ pub fn alloc(ordinal: c_int, size: u64, alignment: u64, stream: usize) -> Result
     if size > LARGEST {
         return Err(device.out_of_memory(size));
     }
-    let want = Want { size: size.next_multiple_of(ALIGNMENT), alignment, stream, insist: false };
+    let want = Want {
+        size: size.next_multiple_of(ALIGNMENT),
+        alignment,
+        stream,
+        insist: false,
+        shelved: false,
+    };
     let first = device.lock().alloc(want);
     first.or_else(|error| device.insist(want, error))
 }
 
 /// Frees a block on a stream, or else on the one that took it. Gives its device and size.
-#[inline]
+#[inline(never)]
 pub fn free(address: u64, stream: Option<usize>) -> Result<(c_int, u64)> {
     with_block(address, |device, backend| Ok((device.ordinal, backend.free(address, stream)?)))
 }
@@ -160,7 +194,10 @@ pub fn usage(ordinal: c_int) -> Result<Usage> {
     let index = index(ordinal)?;
     let mut usage = Usage::default();
     match if_started(ordinal) {
-        Some(device) => usage = *device.lock().upkeep().usage(),
+        Some(device) => device.upkeep(|backend| {
+            usage = *backend.usage();
+            usage.live -= device.shortcut.as_ref().map_or(0, Shortcut::idle_bytes);
+        }),
         None => {
             let settings = settings::all()?.devices[index].clone();
             (usage.limit, usage.headroom) = bounds(ordinal, &settings)?;
@@ -197,11 +234,11 @@ fn start(ordinal: c_int) -> Result<&'static Device> {
     let settings = settings::all()?.devices[index].clone();
     let _entered = context.enter()?;
     let (backend, choice) = Backend::start(ordinal, context, settings.backend)?;
-    let addresses = match &backend {
-        Backend::Paged(paged) => paged.addresses(),
-        Backend::Direct(_) => 0..u64::MAX,
+    let (addresses, shortcut) = match &backend {
+        Backend::Paged(paged) => (paged.addresses(), Some(paged.shortcut())),
+        Backend::Direct(_) => (0..u64::MAX, None),
     };
-    let device = Device { ordinal, choice, context, addresses, backend: backend.into() };
+    let device = Device { ordinal, choice, context, addresses, shortcut, backend: backend.into() };
     device.apply(&settings)?;
     let device = DEVICES[index].get_or_init(|| device.into());
     STARTED.fetch_or(1 << index, Release);
@@ -212,7 +249,18 @@ fn start(ordinal: c_int) -> Result<&'static Device> {
 impl Device {
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, Backend> {
-        self.backend.lock()
+        self.backend.try_lock().unwrap_or_else(|| self.lock_contended())
+    }
+
+    /// The lock is held for so short a time that waking a thread would cost far more. Staying away
+    /// for longer and longer lets the holder make many calls while the books are in its cache.
+    #[cold]
+    fn lock_contended(&self) -> MutexGuard<'_, Backend> {
+        let attempt = |doublings: u32| {
+            (0..64 << doublings.min(5)).for_each(|_| hint::spin_loop());
+            self.backend.try_lock()
+        };
+        (0..12).find_map(attempt).unwrap_or_else(|| self.backend.lock())
     }
 
     pub fn upkeep<T>(&self, step: impl FnOnce(&mut dyn Upkeep) -> T) -> T {

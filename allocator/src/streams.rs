@@ -86,6 +86,11 @@ pub fn capture_of(stream: usize) -> Result<Option<Capture>> {
 }
 
 #[inline]
+pub fn may_be_capturing(stream: usize) -> bool {
+    CAPTURES.load(Relaxed) != 0 && !matches!(is_capturing(stream), Ok(false))
+}
+
+#[inline]
 pub fn is_capturing(stream: usize) -> Result<bool> {
     if stream <= LEGACY || stream == ANY {
         return Ok(false);

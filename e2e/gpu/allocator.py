@@ -23,7 +23,7 @@ def suite():
 
     def run(case):
         command = ["timeout", "60", TRANCHE, "run", "-m", "2Gi", "--", *pooled.command(*case)]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
         return done.returncode and f"{case}: {done.returncode} {done.stderr[-500:]}"
 
     with ThreadPoolExecutor(8) as threads:

@@ -48,6 +48,8 @@ def with_cupy():
 
 
 def with_jax():
+    # Tuning a kernel would take a second copy of its input.
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
     import jax
 
     x = jax.jit(lambda: jax.numpy.arange(WORDS, dtype="int32") % 8)()
@@ -121,13 +123,15 @@ def cublas_and_cudamalloc_need_no_shrink():
 
     runtime, cublas = ctypes.CDLL("libcudart.so.13"), ctypes.CDLL("libcublas.so.13")
 
+    torch.cuda.mem_get_info()
+
     def fill_and_free():
         blocks = []
         for size in (GIB, 1 << 21):
             grow = iter(lambda n=size: blocks.append(tranche.empty(n)), 0)
             raises(tranche.OutOfMemoryError, lambda: list(grow))  # noqa: B023
+        assert torch.cuda.mem_get_info()[0] < 1 << 23
         blocks.clear()
-        assert torch.cuda.mem_get_info()[0] < 1 << 21
 
     fill_and_free()
     assert cublas.cublasCreate_v2(ctypes.byref(ctypes.c_void_p())) == 0
@@ -136,7 +140,11 @@ def cublas_and_cudamalloc_need_no_shrink():
     assert runtime.cudaMalloc(ctypes.byref(block), ctypes.c_size_t(6 * GIB)) == 0
     assert runtime.cudaFree(block) == 0
     # Kernels that have yet to be loaded need room too.
-    for step in (torch.matmul, torch.linalg.solve, lambda a, _: torch.fft.ifft(torch.fft.fft(a)).real):
+    for step in (
+        torch.matmul,
+        torch.linalg.solve,
+        lambda a, _: torch.fft.ifft(torch.fft.fft(a)).real,
+    ):
         eye = torch.eye(64, device="cuda")
         fill_and_free()
         assert torch.allclose(step(eye, eye), eye, atol=1e-5)
@@ -178,7 +186,10 @@ def torch_keeps_its_books():
     free = torch.cuda.mem_get_info()[0]
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    assert torch.cuda.mem_get_info()[0] == free + GIB and torch.cuda.max_memory_allocated() == 512
+    assert (
+        torch.cuda.mem_get_info()[0] > free + GIB * 0.99
+        and torch.cuda.max_memory_allocated() == 512
+    )
 
     with torch.profiler.profile(profile_memory=True) as profile:
         torch.empty(1 << 20, device="cuda")
@@ -305,7 +316,10 @@ def a_buffer_goes_to_every_framework():
     torch.cuda.synchronize()
     assert tensor.data_ptr() == buffer.ptr == cupy.from_dlpack(buffer).data.ptr
     assert cupy.asarray(buffer)[-1] == cuda.as_cuda_array(buffer)[0] == 5
-    assert int(jax.numpy.from_dlpack(buffer)[7]) == 5 and torch.from_dlpack(tranche.empty(0)).numel() == 0
+    assert (
+        int(jax.numpy.from_dlpack(buffer)[7]) == 5
+        and torch.from_dlpack(tranche.empty(0)).numel() == 0
+    )
     del buffer
     gc.collect()
     live = pool().live

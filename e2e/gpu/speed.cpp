@@ -106,7 +106,8 @@ std::function<double()> rounds(Resource &resource, Mix mix, const std::vector<cu
 
 int main(int count, char **arguments) {
     auto load = [&] { return dlopen(arguments[1], RTLD_NOW); };
-    if (std::string(arguments[2]) == "early") load();
+    bool early = std::string(arguments[2]) == "early";
+    if (early) load();
     std::vector<cudaStream_t> streams(8);
     for (auto &stream : streams) cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
     Tranche tranche{(decltype(&tranche_alloc))dlsym(load(), "tranche_alloc"),
@@ -115,6 +116,7 @@ int main(int count, char **arguments) {
 
     for (Mix mix : {Mix{1, 1, MIB}, {1, 1000, MIB}, {1, 10000, MIB}, {1, 200, 64 * MIB}, {1, 1, MIB, true},
                     {1, 1000, MIB, true}, {8, 1, MIB}, {8, 1000, MIB}, {8, 25, 64 * MIB}}) {
+        if (!early && mix.live > 1000) break;
         rmm::mr::cuda_memory_resource plain;
         rmm::mr::pool_memory_resource pool(plain, 12 * GIB), under_bins(plain, 14 * GIB);
         rmm::mr::arena_memory_resource arena(plain, 20 * GIB);

@@ -28,8 +28,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         program = build(folder)
         for order in ("early", "late"):
-            print(f"ns a call, loaded {order}:".ljust(48), *(f"{n:>8}" for n in ["tranche", *PEERS]))
-            lines = subprocess.check_output([program, LIBRARIES / "libtranche.so", order], text=True)
+            print(
+                f"ns a call, loaded {order}:".ljust(48), *(f"{n:>8}" for n in ["tranche", *PEERS])
+            )
+            lines = subprocess.check_output(
+                [program, LIBRARIES / "libtranche.so", order], text=True
+            )
             for line in lines.splitlines():
                 threads, live, largest, default, ours, *peers = map(float, line.split())
                 where = "default stream" if default else f"{threads:.0f} streams"

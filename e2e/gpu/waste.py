@@ -78,7 +78,11 @@ def serve(name):
 
 
 def start(name):
-    env = {**os.environ, "PYTORCH_ALLOC_CONF": CONFIGURATIONS[name], "TRANSFORMERS_VERBOSITY": "error"}
+    env = {
+        **os.environ,
+        "PYTORCH_ALLOC_CONF": CONFIGURATIONS[name],
+        "TRANSFORMERS_VERBOSITY": "error",
+    }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     process = subprocess.Popen([sys.executable, __file__, name], env=env, text=True, **pipes)
 
@@ -114,9 +118,13 @@ def main():
         return [statistics.mean(part) for part in (times[name][:STEPS], times[name][STEPS:])]
 
     print(f"peak live {live / MIB:.0f} MiB; held / live, mean step of first and later passes, cap:")
-    ratios = {name: [a / b for a, b in zip(means(name), means("default"), strict=True)] for name in asks}
+    ratios = {
+        name: [a / b for a, b in zip(means(name), means("default"), strict=True)] for name in asks
+    }
     for name, (held, _) in peaks.items():
-        steps = (f"{1e3 * t:6.1f} ms ({r:.3f})" for t, r in zip(means(name), ratios[name], strict=True))
+        steps = (
+            f"{1e3 * t:6.1f} ms ({r:.3f})" for t, r in zip(means(name), ratios[name], strict=True)
+        )
         print(f"  {name:24} {held / live:.3f}", *steps, f" {caps[name]}")
     assert peaks["tranche"][0] < peaks["expandable_segments"][0] and holds
     assert max(ratios["tranche"]) <= 1.01

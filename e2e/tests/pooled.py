@@ -27,6 +27,8 @@ from support.pool import (
 )
 
 EVERY_BACKEND, OUR_POOL = [], []
+# A small block is freed to a shelf, and a larger one to the pool itself.
+SIZES = [MIB, 4 * MIB]
 OLD, NEW = 0x01D, 0x2E3
 
 
@@ -60,7 +62,7 @@ def in_thread(step):
 
 def overwrite_all_that_is_free(pool, gpu, stream):
     """Takes blocks until some must have come from what was freed, if the pool allows that."""
-    blocks = [pool.alloc(4 * MIB, stream) for _ in range(8)]
+    blocks = [pool.alloc(size, stream) for size in SIZES for _ in range(8)]
     for block in blocks:
         gpu.fill(block, NEW, stream)
     gpu.finish(stream)
@@ -94,6 +96,7 @@ def bad_calls_are_reported_and_change_nothing(pool, gpu):
     gpu.fill(kept, OLD)
     pool.free(freed)
     for block in (freed, foreign, kept + 256, 1, 2**64 - 256):
+        assert pool.status("free", block, gpu.stream()) == NOT_A_BLOCK
         assert pool.status("free", block, 0) == NOT_A_BLOCK and f"{block:#x}" in pool.error()
     out = c_uint64(1)
     for status, *call in [
@@ -120,12 +123,14 @@ def a_busy_stream_keeps_what_it_has_freed(pool, gpu):
 
     def free_while_busy(stream, free_on=None, then=lambda: None):
         gpu.must("cuCtxSetCurrent", context)
-        block = pool.alloc(4 * MIB, stream)
-        gpu.fill(block, OLD, stream)
+        blocks = [pool.alloc(size, stream) for size in SIZES]
+        for block in blocks:
+            gpu.fill(block, OLD, stream)
         gpu.finish(stream)
         gpu.hold_up(stream)
-        seen = gpu.peek(block, stream)
-        pool.free(block, free_on or stream)
+        seen = [gpu.peek(block, stream) for block in blocks]
+        for block in blocks:
+            pool.free(block, free_on or stream)
         then()
         return seen
 
@@ -145,13 +150,14 @@ def a_busy_stream_keeps_what_it_has_freed(pool, gpu):
         seen = case()
         overwrite_all_that_is_free(pool, gpu, taker())
         gpu.finish()
-        assert seen.value == OLD
+        assert {word.value for word in seen} == {OLD}
 
 
 @among(EVERY_BACKEND)
 def a_recorded_stream_is_waited_for(pool, gpu):
     home, visitor = gpu.stream(), gpu.stream()
-    block = pool.alloc(4 * MIB, home)
+    pool.free(pool.alloc(MIB, home), home)
+    block = pool.alloc(MIB, home)
     gpu.fill(block, OLD, home)
     gpu.finish(home)
     gpu.hold_up(visitor)
@@ -167,13 +173,14 @@ def a_recorded_stream_is_waited_for(pool, gpu):
 @among(EVERY_BACKEND)
 def a_graph_keeps_its_blocks_until_it_is_gone(pool, gpu):
     stream, other = gpu.stream(), gpu.stream()
-    before = pool.alloc(4 * MIB, stream)
-    gpu.fill(before, OLD, stream)
     pool.free(pool.alloc(4 * MIB, stream), stream)
+    before = pool.alloc(MIB, stream)
+    gpu.fill(before, OLD, stream)
+    pool.free(pool.alloc(MIB, stream), stream)
     gpu.begin_capture(stream)
     first = gpu.peek(before, stream)
     pool.free(before, stream)
-    scratch = pool.alloc(4 * MIB, stream)
+    scratch = pool.alloc(MIB, stream)
     gpu.fill(scratch, OLD + 1, stream)
     second = gpu.peek(scratch, stream)
     pool.free(scratch, stream)
@@ -181,7 +188,7 @@ def a_graph_keeps_its_blocks_until_it_is_gone(pool, gpu):
     for _ in range(2):
         pool.must("shrink", 0)
         overwrite_all_that_is_free(pool, gpu, other)
-        kept = [pool.alloc(4 * MIB, stream) for _ in range(12)]
+        kept = [pool.alloc(MIB, stream) for _ in range(60)]
         for block in kept:
             gpu.fill(block, NEW, stream)
         gpu.must("cuGraphLaunch", graph, c_void_p(stream))
@@ -226,6 +233,9 @@ def a_library_with_no_hook_gets_idle_memory(pool, gpu):
     for alloc in (gpu.api["cuMemAlloc_v2"], looked_up):
         for block in list(iter(lambda: pool.alloc(32 * MIB), None)):
             pool.free(block)
+        if backend_of(pool) not in ("virtual", "new-pool"):
+            # Another's pool is never trimmed, and by default lets go when it is waited for.
+            gpu.finish()
         out = c_uint64()
         assert alloc(byref(out), c_size_t(GIB)) == 0
         gpu.free(out)
@@ -280,7 +290,9 @@ def cudas_own_calls_reach_the_pool_through_its_stand_in(pool, gpu):
     stream, stand_in = c_void_p(gpu.stream()), c_void_p(pool.get("cuda_pool", 0))
     block = gpu.make("cuMemAllocFromPoolAsync", c_size_t(MIB), stand_in, stream)
     assert pool.figure("live") == MIB
-    assert not gpu.may("cuMemAllocFromPoolAsync", byref(c_void_p()), c_size_t(2**32), stand_in, stream)
+    assert not gpu.may(
+        "cuMemAllocFromPoolAsync", byref(c_void_p()), c_size_t(2**32), stand_in, stream
+    )
     gpu.must("cuMemFreeAsync", c_uint64(block), stream)
     default = c_void_p(gpu.make("cuDeviceGetDefaultMemPool", 0))
     foreign = gpu.make("cuMemAllocFromPoolAsync", c_size_t(MIB), default, stream)

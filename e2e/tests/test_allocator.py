@@ -7,10 +7,11 @@ import sys
 import pooled
 import pytest
 
-from support import LIBRARIES, OLD_GLIBC_CC
+from support import LIBRARIES, OLD_GLIBC_CC, ROOT
 from support.pool import BACKENDS
 
 LIBRARY = LIBRARIES / "libtranche.so"
+CONDA = ROOT / ".cache/conda"
 ORDERS = ["early", "late"]
 NO_VIRTUAL_MEMORY, NO_POOLS = 102, 115
 
@@ -137,14 +138,15 @@ def test_a_c_program_that_is_bound_to_the_driver_at_its_start_gets_idle_memory(m
 
 
 def test_it_loads_under_glibc_2_17_and_says_when_there_is_no_driver(tmp_path):
-    program = compile_program(tmp_path, OLD_GLIBC_CC, "-Wl,--disable-new-dtags")
+    # This machine's libgcc_s needs its own C library, and conda's does not.
+    program = compile_program(tmp_path, OLD_GLIBC_CC, f"-Wl,--disable-new-dtags,-rpath,{CONDA}/lib")
     said = subprocess.check_output([program], env={"CUDA_VISIBLE_DEVICES": ""}, text=True)
     assert re.match("3 (the NVIDIA driver's library.* cannot be loaded|CUDA does not start)", said)
 
 
 def test_it_exports_what_the_header_declares():
     header = (LIBRARIES / "include/tranche.h").read_text()
-    declared = set(re.findall(r"^(?:int |const char \*)(tranche_\w+)\(", header, re.M))
+    declared = set(re.findall(r"^(?:int |const char \*)(tranche_\w+)\(", header, re.MULTILINE))
     exported = subprocess.check_output(["nm", "-Dj", "--defined-only", LIBRARY], text=True).split()
     for_python = re.compile("tranche_(python|torch|cupy|buffer)_")
     assert {name for name in exported if not for_python.match(name)} == declared

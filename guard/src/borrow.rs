@@ -10,6 +10,8 @@ use crate::{
 
 /// The time between two tries, in milliseconds.
 const PAUSE: u64 = 1;
+/// The longest wait while memory keeps coming back, as it does slowly from a busy driver.
+const LONGEST: u64 = 5 * LENDING_WAIT;
 
 /// Makes a charge, or says on standard error why not. It holds no lock while it waits.
 #[inline]
@@ -28,11 +30,21 @@ pub fn patiently<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Option
 #[cold]
 fn borrow<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Result<T, Refused> {
     let (start, requests) = (sys::milliseconds(), with_books(|books| books.pools.ask_lenders()));
+    let (mut least_used, mut progress) = (u64::MAX, start);
     loop {
         // In this order, so that the last try sees all that the last lender gave back.
         let awaited = with_books(|books| books.pools.await_lenders(&requests));
-        let result = with_books(&charge);
-        if result.is_ok() || !awaited || sys::milliseconds().wrapping_sub(start) >= LENDING_WAIT {
+        let (result, now) = (with_books(&charge), sys::milliseconds());
+        let Err(Refused { why: Refusal::OverLimit { used, .. }, .. }) = result else {
+            return result;
+        };
+        if used < least_used {
+            (least_used, progress) = (used, now);
+        }
+        if !awaited
+            || now.wrapping_sub(progress) >= LENDING_WAIT
+            || now.wrapping_sub(start) >= LONGEST
+        {
             return result;
         }
         sys::sleep(PAUSE);

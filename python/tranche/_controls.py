@@ -56,7 +56,7 @@ def reset_peaks(device: int | None = None) -> None:
     library().tranche_reset_peaks(ordinal(device))
 
 
-def set_limit(limit: int | float | str | None, device: int | None = None) -> None:
+def set_limit(limit: float | str | None, device: int | None = None) -> None:
     """Caps the pool at so many bytes, at a fraction (0.5), or at "4Gi" or "50%". None lifts it.
 
     A fraction is of the pod's limit, or else of the card. Live blocks are left alone.
@@ -67,7 +67,7 @@ def set_limit(limit: int | float | str | None, device: int | None = None) -> Non
         library().tranche_python_set_limit(ordinal(device), _share(limit))
 
 
-def set_headroom(headroom: int | float | str, device: int | None = None) -> None:
+def set_headroom(headroom: float | str, device: int | None = None) -> None:
     """Has the pool leave this much free for libraries that do not use it. Written as a limit is."""
     library().tranche_python_set_headroom(ordinal(device), _share(headroom))
 
@@ -114,5 +114,7 @@ def _share(size: object) -> bytes:
         return f"{abs(float(size)):.9f}".encode()
     # 4e9 and 1.5 * 2**30 are amounts, but 1.5 could be anything.
     if not isinstance(size, numbers.Integral) and 1 < float(size) < 2**20:
-        raise ValueError(f"{size} is neither a fraction nor an amount; write '{size}Gi' or '{size}%'")
+        raise ValueError(
+            f"{size} is neither a fraction nor an amount; write '{size}Gi' or '{size}%'"
+        )
     return f"{float(size):.0f}B".encode()

@@ -126,7 +126,7 @@ def _attach(name: str) -> None:
     try:
         _native.library().tranche_python_check()
         _adapter(name).attach()
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001
         _failures[name] = str(error) or repr(error)
         message = f"tranche: {name} keeps its own allocator: {_failures[name]}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -5,7 +5,7 @@ mod paged;
 
 use std::{ffi::c_int, fmt};
 
-pub use self::{direct::Direct, paged::Paged};
+pub use self::{direct::Direct, paged::Paged, paged::Shortcut};
 use crate::{
     cuda::Context,
     error::{Result, Status, warn},
@@ -68,6 +68,8 @@ pub struct Want {
     pub stream: usize,
     /// Whether other processes may be asked for their idle memory.
     pub insist: bool,
+    /// Whether it is to be one of its stream's shelf. Its size is then a shelf's.
+    pub shelved: bool,
 }
 
 /// What every backend does, beside taking and freeing.

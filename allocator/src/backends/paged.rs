@@ -4,6 +4,7 @@ use std::{
     ffi::c_int,
     ops::Range,
     os::fd::OwnedFd,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -18,7 +19,7 @@ use crate::{
         pages::{Kind, Pages},
     },
     error::{Error, Result, Status},
-    pool::{COARSE_PAGE, Lane, Patience, Pool, Supplier},
+    pool::{COARSE_PAGE, Lane, Locked, Patience, Pool, Shelves, Supplier},
     streams::{self, ANY, LEGACY, WATCHED},
     usage::Usage,
 };
@@ -61,6 +62,47 @@ pub struct Paged {
     crowded: usize,
 }
 
+/// The way to a stream's shelf, which needs no lock on the pool.
+pub struct Shortcut {
+    shelves: Arc<Shelves>,
+    primary: Context,
+}
+
+/// No handle has its top bit set.
+fn key_of_id(id: u64) -> u64 {
+    id | 1 << 63
+}
+
+impl Shortcut {
+    #[inline]
+    pub fn take(&self, size: u64, stream: usize) -> Option<u64> {
+        self.shelf(stream)?.take(size)
+    }
+
+    #[inline]
+    pub fn put(&self, address: u64, stream: usize) -> Option<()> {
+        self.shelf(stream)?.put(address)
+    }
+
+    pub fn idle_bytes(&self) -> u64 {
+        self.shelves.idle_bytes()
+    }
+
+    #[inline]
+    fn shelf(&self, stream: usize) -> Option<Locked<'_>> {
+        if stream <= LEGACY {
+            let in_primary = Context::current().is_none_or(|context| context == self.primary);
+            return in_primary.then(|| self.shelves.of(LEGACY as u64))?;
+        }
+        if stream == ANY || streams::may_be_capturing(stream) {
+            return None;
+        }
+        self.shelves
+            .of(stream as u64)
+            .or_else(|| self.shelves.of(key_of_id(streams::id_of(stream).ok()?)))
+    }
+}
+
 impl Paged {
     pub fn start(device: c_int, context: Context) -> Result<Self> {
         let kind = Kind::of(device)?;
@@ -82,6 +124,10 @@ impl Paged {
         })
     }
 
+    pub fn shortcut(&self) -> Shortcut {
+        Shortcut { shelves: self.pool.shelves.clone(), primary: self.pool.supplier.context }
+    }
+
     pub fn addresses(&self) -> Range<u64> {
         let Pages { start, size, .. } = self.pool.supplier.pages;
         start..start + size
@@ -90,7 +136,13 @@ impl Paged {
     #[inline]
     pub fn alloc(&mut self, want: Want) -> Result<u64> {
         let lane = self.lane(want.stream)?;
-        self.pool.alloc(lane, want.size, want.alignment, want.insist)
+        let address = self.pool.alloc(lane, want.size, want.alignment, want.insist)?;
+        if want.shelved
+            && let Some(key) = self.shelf_key(want.stream, lane)
+        {
+            self.pool.shelve(address, key);
+        }
+        Ok(address)
     }
 
     #[inline]
@@ -113,6 +165,16 @@ impl Paged {
 
     pub fn export(&self, page: u64) -> Result<OwnedFd> {
         self.pool.supplier.pages.export(page)
+    }
+
+    /// The key by which [`Shortcut`] will look for the shelf of a stream's lane, if it will.
+    fn shelf_key(&self, stream: usize, lane: Lane) -> Option<u64> {
+        let Stream { context, handle } = *self.pool.stream(lane).filter(|_| stream != ANY)?;
+        match handle {
+            Some(LEGACY) if context != self.pool.supplier.context => None,
+            Some(handle) => Some(handle as u64),
+            None => streams::id_of(stream).ok().map(key_of_id),
+        }
     }
 
     /// The stream that took a block, if that could have started capturing since.

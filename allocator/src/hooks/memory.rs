@@ -14,7 +14,6 @@ use crate::{
     cuda::{self, Context, sys},
     device,
     error::{Error, Result},
-    pool::ALIGNMENT,
     settings::MAX_DEVICES,
     sharing::{self, Handle},
     streams::{self, ANY},
@@ -160,15 +159,15 @@ fn alloc_on(call: &Call, stream: usize) -> u32 {
         (Some(device), Some(place))
             if size > 0 && matches!(streams::capture_of(stream), Ok(None)) =>
         {
-            code_of(device::alloc(device, size as u64, ALIGNMENT, stream).map(|at| *place = at))
+            code_of(device::alloc_quickly(device, size as u64, stream).map(|at| *place = at))
         }
         _ => retry(call),
     }
 }
 
 fn free_on(call: &Call, stream: usize) -> u32 {
-    match (!cuda::is_inside()).then(|| device::free(call.arguments[0] as u64, Some(stream))) {
+    match (!cuda::is_inside()).then(|| device::free_quickly(call.arguments[0] as u64, stream)) {
         None | Some(Err(Error::NotABlock(_))) => call.forward(),
-        Some(freed) => code_of(freed.map(drop)),
+        Some(freed) => code_of(freed),
     }
 }

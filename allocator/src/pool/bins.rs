@@ -2,19 +2,22 @@
 
 use super::{ALIGNMENT, heap::Id};
 
-/// Each doubling of size has 32 classes.
-const STEPS: u32 = 5;
 const WORDS: usize = 32;
 const CLASSES: usize = WORDS * 64;
 
-/// The class of a size. Classes rise with size.
+/// The class of a size, where each doubling has 2 to the power of `STEPS`. Classes rise with size.
 #[inline]
-pub fn class_of(size: u64) -> usize {
+pub const fn class_among<const STEPS: u32>(size: u64) -> usize {
     let units = size / ALIGNMENT;
     let shift = (units | 1 << STEPS).ilog2() - STEPS;
-    #[expect(clippy::cast_possible_truncation, reason = "the shift leaves six bits")]
-    let class = ((shift << STEPS) + (units >> shift) as u32) as usize;
-    class % CLASSES
+    #[expect(clippy::cast_possible_truncation, reason = "the shift leaves a few bits")]
+    let top = (units >> shift) as u32;
+    ((shift << STEPS) + top) as usize
+}
+
+#[inline]
+pub fn class_of(size: u64) -> usize {
+    class_among::<5>(size)
 }
 
 /// The first span of each class.

@@ -87,6 +87,7 @@ impl<S: Supplier> Pool<S> {
 
     /// Closes an open lane whose stream cannot be asked for fences any more.
     pub fn close(&mut self, lane: Lane, last: Option<S::Fence>) {
+        self.vacate_shelf(lane);
         let slot = self.slot_mut(lane);
         (slot.stream, slot.generation) = (None, slot.generation.wrapping_add(1));
         let (index, halves) = (lane.slot as usize, [slot.open, slot.sealed()]);
@@ -116,6 +117,7 @@ impl<S: Supplier> Pool<S> {
 
     /// Puts a fence behind everything that has been freed so far.
     pub fn fence_all(&mut self) {
+        self.clear_shelves();
         let _entered = self.supplier.enter();
         (0..self.slots.len()).for_each(|index| self.place_fence(index, false));
     }
@@ -127,6 +129,7 @@ impl<S: Supplier> Pool<S> {
 
     /// Cleans what the streams have finished with. Says whether some work is still awaited.
     pub(super) fn settle(&mut self, patience: Patience) -> bool {
+        self.clear_shelves();
         let start = self.supplier.now();
         loop {
             let (moved, waiting) = self.sweep(None, patience == Patience::Endless);

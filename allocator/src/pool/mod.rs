@@ -2,24 +2,29 @@
 //!
 //! A freed block goes to the *lane* of its stream, which can reuse it at once. It becomes *clean*,
 //! for any stream to take, only behind a fence; and fences are placed only when memory is wanted
-//! elsewhere. This file is the fast path. `lanes` has the fences, and `pages` grows and shrinks.
+//! elsewhere. This file takes and frees. `shelves` stands before it for small blocks, `lanes` has
+//! the fences, and `pages` grows and shrinks.
 
 mod bins;
 mod heap;
 mod lanes;
 mod pages;
+mod shelves;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 
-pub use self::lanes::{Lane, Patience};
 use self::{
     heap::{Heap, Id, Owner, Region},
     lanes::Slot,
     pages::Allowance,
+};
+pub use self::{
+    lanes::{Lane, Patience},
+    shelves::{Locked, Shelves, shelf_size},
 };
 use crate::{
     error::{Error, Result},
@@ -68,6 +73,7 @@ struct Block {
     home: Lane,
     /// Whether it is in `Pool::visits`.
     travelled: bool,
+    shelf: Option<u8>,
 }
 
 pub struct Pool<S: Supplier> {
@@ -78,7 +84,9 @@ pub struct Pool<S: Supplier> {
     visits: FxHashMap<u64, Vec<Lane>>,
     slots: Vec<Slot<S>>,
     allowance: Allowance,
+    /// What lies idle on a shelf counts as live here.
     pub usage: Usage,
+    pub shelves: Arc<Shelves>,
     pub supplier: S,
 }
 
@@ -92,6 +100,7 @@ impl<S: Supplier> Pool<S> {
             slots: Vec::new(),
             allowance: Allowance::new(supplier.now()),
             usage: Usage::default(),
+            shelves: Arc::default(),
             supplier,
         };
         pool.open(anywhere);
@@ -102,7 +111,10 @@ impl<S: Supplier> Pool<S> {
     /// with `insist` are other processes asked for memory.
     #[inline]
     pub fn alloc(&mut self, lane: Lane, size: u64, alignment: u64, insist: bool) -> Result<u64> {
-        self.usage.admit(size)?;
+        self.usage.admit(size).or_else(|_| {
+            self.clear_shelves();
+            self.usage.admit(size)
+        })?;
         let padded = size + alignment - ALIGNMENT;
         let mut span = match self.find(lane, padded) {
             Some(span) => span,
@@ -119,7 +131,7 @@ impl<S: Supplier> Pool<S> {
         if travelled {
             self.visits.insert(address, vec![lane]);
         }
-        self.blocks.insert(address, Block { span, home: lane, travelled });
+        self.blocks.insert(address, Block { span, home: lane, travelled, shelf: None });
         self.usage.took(size);
         Ok(address)
     }
@@ -129,6 +141,15 @@ impl<S: Supplier> Pool<S> {
     #[inline]
     pub fn free(&mut self, address: u64, lane: Option<Lane>) -> Result<u64> {
         let block = self.blocks.remove(&address).ok_or(Error::NotABlock(address))?;
+        if let Some(Err(error)) = block.shelf.map(|shelf| self.unshelve(address, shelf)) {
+            self.blocks.insert(address, block);
+            return Err(error);
+        }
+        Ok(self.give_back(address, block, lane))
+    }
+
+    #[inline]
+    fn give_back(&mut self, address: u64, block: Block, lane: Option<Lane>) -> u64 {
         let size = self.heap[block.span].size;
         self.usage.gave_back(size);
         let slot = self.slot(lane.unwrap_or(block.home));
@@ -137,13 +158,14 @@ impl<S: Supplier> Pool<S> {
         } else {
             self.heap.give(block.span, slot.open, true);
         }
-        Ok(size)
+        size
     }
 
     /// Keeps a block, once it is freed, from being reused before this lane's work is done too.
     pub fn record_use(&mut self, address: u64, lane: Lane) -> Result<()> {
-        let block = self.blocks.get_mut(&address).ok_or(Error::NotABlock(address))?;
-        block.travelled = true;
+        let block = *self.blocks.get(&address).ok_or(Error::NotABlock(address))?;
+        block.shelf.map(|shelf| self.unshelve(address, shelf)).transpose()?;
+        self.blocks.insert(address, Block { travelled: true, shelf: None, ..block });
         let visits = self.visits.entry(address).or_default();
         if !visits.contains(&lane) {
             visits.push(lane);
@@ -153,8 +175,9 @@ impl<S: Supplier> Pool<S> {
 
     /// The size of the live block that starts here, that of its pages, and the lane that took it.
     pub fn describe(&self, address: u64) -> Option<(u64, u64, Lane)> {
-        let Block { span, home, .. } = *self.blocks.get(&address)?;
-        Some((self.heap[span].size, self.heap[span].region.page(), home))
+        let Block { span, home, shelf, .. } = *self.blocks.get(&address)?;
+        let is_live = !shelf.is_some_and(|shelf| self.lies_idle(address, shelf));
+        is_live.then(|| (self.heap[span].size, self.heap[span].region.page(), home))
     }
 
     #[inline]

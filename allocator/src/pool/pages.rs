@@ -15,7 +15,9 @@ use crate::error::{Error, Result};
 /// in this many, and [`LEEWAY`].
 const WASTE: u64 = 32;
 const LEEWAY: u64 = 4 * COARSE_PAGE;
-/// It would also rather move them than take the last of the card, where CUDA needs a little.
+/// It clears the shelves before it grows, if more than one part in this many lies on them.
+const SHELVED: u64 = 4;
+/// It would also rather move pages than take the last of the card, where CUDA needs a little.
 const COURTESY: u64 = 256 << 20;
 
 /// The time that may go on moving pages while there is room to grow instead.
@@ -83,6 +85,9 @@ impl<S: Supplier> Pool<S> {
     #[cold]
     pub(super) fn make_room(&mut self, lane: Lane, size: u64, insist: bool) -> Result<Id> {
         let _entered = self.supplier.enter()?;
+        if self.shelves.idle_bytes() > self.usage.held / SHELVED + LEEWAY {
+            self.clear_shelves();
+        }
         // The lane's own fence is needed only where it cannot reuse what it has freed.
         while self.sweep(Some(lane).filter(|lane| *lane != Lane::ANYWHERE), false).0 {}
         if let Some(span) = self.find(lane, size) {
@@ -107,6 +112,11 @@ impl<S: Supplier> Pool<S> {
             && self.plan(lane, Region::Coarse, size)?.size <= comfortable;
         let region = if coarse { Region::Coarse } else { Region::Fine };
 
+        // Small blocks would otherwise stop for a page every few calls while the pool fills.
+        let ahead = (usage.held / WASTE).min(comfortable) / FINE_PAGE * FINE_PAGE;
+        if size <= FINE_PAGE / 2 && ahead > FINE_PAGE {
+            return self.grow(self.plan(lane, region, ahead)?);
+        }
         let start = self.supplier.now();
         let time = self.allowance.left(start);
         let moving = !time.is_zero() && self.plan(lane, region, size)?.size > comfortable;

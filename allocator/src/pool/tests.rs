@@ -171,9 +171,23 @@ impl Program {
 
     fn alloc(&mut self, on: Option<(Lane, usize)>, size: u64, alignment: u64) -> Option<u64> {
         let (lane, queue) = on.unzip();
-        let address = match self.pool.alloc(lane.unwrap_or(Lane::ANYWHERE), size, alignment, true) {
-            Err(Error::OutOfMemory) => return None,
-            result => result.unwrap(),
+        // Odd multiples of the alignment are left to take the other way.
+        let key = queue.filter(|it| !self.model().graphs.contains(it)).map(|it| it as u64 + 1);
+        let shelved = key
+            .zip(shelf_size(size))
+            .filter(|_| alignment == ALIGNMENT && size.is_multiple_of(512));
+        let size = shelved.map_or(size, |(_, rounded)| rounded);
+        let address = match shelved.and_then(|(key, _)| self.pool.shelves.of(key)?.take(size)) {
+            Some(address) => address,
+            None => {
+                let address =
+                    match self.pool.alloc(lane.unwrap_or(Lane::ANYWHERE), size, alignment, true) {
+                        Err(Error::OutOfMemory) => return None,
+                        result => result.unwrap(),
+                    };
+                shelved.inspect(|(key, _)| self.pool.shelve(address, *key));
+                address
+            }
         };
         let (model, range) = (self.model(), address..address + size);
         assert!(address.is_multiple_of(alignment) && !model.is_live(&range));
@@ -190,8 +204,12 @@ impl Program {
     /// On its home stream, or on any.
     fn free(&mut self, address: u64) {
         let size = self.model().live.remove(&address).unwrap();
-        self.homes.remove(&address);
-        assert_eq!(self.pool.free(address, None), Ok(size));
+        let key = self.homes.remove(&address).unwrap().map(|queue| queue as u64 + 1);
+        let put = |pool: &Pool<Model>| pool.shelves.of(key?)?.put(address);
+        if put(&self.pool).is_none() {
+            assert_eq!(self.pool.free(address, None), Ok(size));
+        }
+        assert_eq!((put(&self.pool), self.pool.describe(address)), (None, None));
         assert_eq!(self.pool.free(address, None), Err(Error::NotABlock(address)));
     }
 
@@ -211,6 +229,7 @@ impl Program {
 
     fn check_books(&mut self) {
         let Usage { live, held, limit, .. } = self.pool.usage;
+        let live = live - self.pool.shelves.idle_bytes();
         assert_eq!((live, held), (self.model().live.values().sum(), self.model().held()));
         assert!(live <= limit && held <= limit.saturating_add(FINE_PAGE - 1));
     }
@@ -318,7 +337,7 @@ fn reuse_on_one_stream_places_no_fence() {
     let first = program.alloc(lane, 8 * MIB, ALIGNMENT).unwrap();
     program.free(first);
     let before = program.model().fences_placed;
-    for size in (1..1000).map(|it| it * 8192) {
+    for size in (1..1000).map(|it| it * 8192 + ALIGNMENT) {
         let block = program.alloc(lane, size, ALIGNMENT).unwrap();
         program.free(block);
     }
@@ -343,6 +362,15 @@ fn headroom_is_left_free() {
     program.pool.usage.headroom = 100 * MIB;
     while program.alloc(None, MIB, ALIGNMENT).is_some() {}
     assert_eq!(program.model().held(), GIB - 100 * MIB);
+}
+
+#[test]
+fn a_shelf_rounds_up_by_at_most_an_eighth() {
+    for size in 1..=MIB {
+        let rounded = shelf_size(size).unwrap();
+        assert!((size..=(size + size / 8).next_multiple_of(ALIGNMENT)).contains(&rounded));
+        assert_eq!((rounded % ALIGNMENT, shelf_size(rounded)), (0, Some(rounded)));
+    }
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::{
     sys::{self, Errno, Fd, FileId, Lock, Locking},
 };
 
-/// The longest that a process waits for lenders before it is refused, in milliseconds.
+/// How long a process waits for lenders that give nothing back, in milliseconds.
 pub const LENDING_WAIT: u64 = 1000;
 
 /// The number of a request. Numbers go round, and are compared by their difference.

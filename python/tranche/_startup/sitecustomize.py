@@ -15,7 +15,7 @@ def _install(folder):  # type: (str) -> None
         from tranche._install import install_at_startup
 
         install_at_startup()
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001
         sys.stderr.write("tranche: the shared allocator is off; it needs Python 3.9 or later: ")
         sys.stderr.write(repr(error) + "\n")
 

@@ -225,7 +225,12 @@ pub extern "C" fn cuMemPoolTrimTo(pool: usize) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn cuMemAllocFromPoolAsync(pointer: &mut u64, bytes: u64, pool: usize, stream: usize) -> c_int {
+pub extern "C" fn cuMemAllocFromPoolAsync(
+    pointer: &mut u64,
+    bytes: u64,
+    pool: usize,
+    stream: usize,
+) -> c_int {
     let made_for = pool.checked_sub(FIRST_NEW_POOL).map(|index| memory().pools[index]);
     let ordinal = made_for.unwrap_or_else(|| u32::try_from(pool - 1).unwrap());
     let mut capturing = 0;
