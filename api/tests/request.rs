@@ -101,3 +101,21 @@ fn all_mistakes_are_reported_together() {
         json!({"tranche.dev/gpu-memory": "4096", "gpu-memory.tranche.dev/aux": "150%"});
     assert_eq!(read(&pod(annotations)).unwrap_err().lines().count(), 2);
 }
+
+#[test]
+fn an_allocator_needs_a_share_and_a_known_name() {
+    for (annotations, expected) in [
+        (json!({"tranche.dev/allocator": "shared"}), "add tranche.dev/gpu-memory"),
+        (
+            json!({"tranche.dev/gpu-memory": "4Gi", "tranche.dev/allocator": "rmm"}),
+            "write shared or",
+        ),
+        (
+            json!({"tranche.dev/gpu-memory": "4Gi", "tranche.dev/alocator": "shared"}),
+            "write tranche.dev/allocator",
+        ),
+    ] {
+        let problems = read(&pod(annotations)).unwrap_err();
+        assert!(problems.contains(expected), "{problems}");
+    }
+}

@@ -89,6 +89,9 @@ def take_turn(turn):
     held = turn()
     assert pool().live >= 6 * GIB, turn
     del held
+    # Compiling a kernel leaves Numba's arguments in a cycle.
+    if turn is with_numba:
+        gc.collect()
 
 
 @program
@@ -98,6 +101,11 @@ def five_frameworks_take_turns():
         take_turn(turn)
     stats = tranche.stats()
     assert stats.on_pool == ("cupy", "jax", "numba", "rmm", "torch") and not stats.off_pool, stats
+
+
+def jax_and_cupy_take_turns():
+    for turn in TURNS[:3]:
+        take_turn(turn)
 
 
 @program

@@ -17,7 +17,9 @@ def main():
         options = ["--memory=8Gi", f"--allocator={allocator}"]
         command = ["timeout", "150", TRANCHE, "run", *options, sys.executable, programs.__file__]
         env = {**os.environ, "TRANCHE_TORCH_CACHE": cache}
-        done = subprocess.run([*command, name], env=env, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [*command, name], env=env, capture_output=True, text=True, check=False
+        )
         title = name.replace("_", " ") + (", with PyTorch's cache" if cache == "on" else "")
         print(f"  {title}:", f"FAILED\n{done.stderr[-900:]}" if done.returncode else "yes")
         return not done.returncode

@@ -1,47 +1,46 @@
-"""numba-cuda's own tests, with the shared allocator and without it."""
+"""numba-cuda's own tests on the shared allocator. Those that do not pass are run without it too."""
 
-import importlib.util
 import os
 import subprocess
 import sys
 import tempfile
 from collections import Counter
-from pathlib import Path
 from xml.etree import ElementTree
 
 from support import TRANCHE
 
-SUITES = ["cudadrv", "cudapy", "doc_examples", "nrt"]
+SUITES = [f"numba.cuda.tests.{name}" for name in ("cudadrv", "cudapy", "doc_examples", "nrt")]
+OPTIONS = "-q -pno:cacheprovider -oconsider_namespace_packages=true --import-mode=importlib"
 
 
-def start(allocator, folder):
-    tests = Path(importlib.util.find_spec("numba_cuda").origin).with_name("numba") / "cuda/tests"
-    options = ["-q", "-p", "no:cacheprovider", f"-n{os.cpu_count() // 2}", "--timeout=120"]
-    suites = [f"numba.cuda.tests.{suite}" for suite in SUITES if (tests / suite).exists()]
-    pytest = [sys.executable, "-m", "pytest", *options, f"--junitxml={allocator}.xml", "--pyargs"]
-    command = [TRANCHE, "run", "--memory=40%", f"--allocator={allocator}", *pytest, *suites]
-    return subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
+def outcome(case):
+    found = [child for child in case if child.tag in ("failure", "error", "skipped")]
+    return (found[0].tag, found[0].get("message", "")[:200]) if found else ("passed", "")
 
 
-def outcomes(report):
-    def outcome(case):
-        found = [child for child in case if child.tag in ("failure", "error", "skipped")]
-        return (found[0].tag, found[0].get("message", "")[:200]) if found else ("passed", "")
-
-    cases = ElementTree.parse(report).iter("testcase")
-    return {f"{case.get('classname')}.{case.get('name')}": outcome(case) for case in cases}
+def run(allocator, manager, *selection):
+    with tempfile.TemporaryDirectory() as folder:
+        options = [*OPTIONS.split(), f"-n{os.cpu_count()}", "--dist=worksteal", "--timeout=60"]
+        pytest = [sys.executable, "-m", "pytest", *options, "--junitxml=report", *selection]
+        command = [TRANCHE, "run", f"--allocator={allocator}", *pytest, "--pyargs", *SUITES]
+        # Some tests read their settings again from the variables.
+        env = {**os.environ, "NUMBA_CUDA_MEMORY_MANAGER": manager}
+        subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, check=False)
+        cases = ElementTree.parse(f"{folder}/report").iter("testcase")
+    return {
+        (case.get("classname").split(".")[-1], case.get("name")): outcome(case) for case in cases
+    }
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:
-        for process in [start(allocator, folder) for allocator in ("native", "shared")]:
-            process.wait()
-        native, shared = (outcomes(f"{folder}/{name}.xml") for name in ("native", "shared"))
-    for name, results in (("without the pool", native), ("on the pool", shared)):
-        print(f"  {name}: {dict(Counter(kind for kind, _ in results.values()))}")
-    passed = [name for name, (kind, _) in native.items() if kind == "passed"]
-    lost = {name: shared.get(name, ("missing", "")) for name in passed}
-    lost = {name: outcome for name, outcome in lost.items() if outcome[0] != "passed"}
-    for name, (kind, message) in lost.items():
-        print(f"  {kind}: {name}: {message}")
-    assert len(passed) > 1000 and all(kind == "skipped" for kind, _ in lost.values())
+    shared = run("shared", "tranche._adapters.numba")
+    print(f"  on the pool: {dict(Counter(kind for kind, _ in shared.values()))}")
+    others = {test: result for test, result in shared.items() if result[0] != "passed"}
+    names = {f"({group} and {name.split('[')[0]})" for group, name in others if group}
+    native = run("native", "default", "-k", " or ".join(names))
+    lost = {test: result for test, result in others.items() if native.get(test) == ("passed", "")}
+    print(f"  of the {len(others)} that did not pass, {len(lost)} pass without the pool:")
+    for (group, name), (kind, message) in lost.items():
+        print(f"    {group}.{name}: {kind}: {message}")
+    assert len(shared) - len(others) > 1000 and set(others) <= set(native)
+    assert all(kind == "skipped" for kind, _ in lost.values())

@@ -24,12 +24,13 @@ from support.cluster import (
 )
 from support.nvml import Card, Peaks
 
+HERE = Path(__file__).parent
 SHARES = {"torch": "4Gi", "jax": "25%", "cupy": "6Gi"}
 
 
 def borrowed():
     python = Path(sys.executable).resolve()
-    paths = [sys.prefix, sysconfig.get_path("stdlib"), python, Path(__file__).parent]
+    paths = [sys.prefix, sysconfig.get_path("stdlib"), python, HERE]
     paths += ["/usr/lib/x86_64-linux-gnu", "/usr/lib64/ld-linux-x86-64.so.2", "/usr/local/cuda"]
     if (link := Path(sys.executable)).is_symlink():
         while link.is_symlink() and link.is_relative_to(sys.prefix):
@@ -38,10 +39,15 @@ def borrowed():
     return sorted({Path(path) for path in paths if Path(path).exists()} - {Path("/usr")})
 
 
-def framework_pod(name, share):
+def framework_pod(name, share, program=None, **fields):
     paths = borrowed()
     app = container(
-        command=[sys.executable, str(Path(__file__).with_name("workload.py")), name],
+        command=[
+            sys.executable,
+            "-u",
+            str(HERE / (program or "workload.py")),
+            name.replace("-", "_"),
+        ],
         env=[{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "user"}],
         volumeMounts=[
             {"name": f"v{i}", "mountPath": str(path), "readOnly": True}
@@ -53,7 +59,13 @@ def framework_pod(name, share):
     ]
     user = {"runAsUser": 1000, "runAsNonRoot": True}
     return pod(
-        name, share, containers=[app], volumes=volumes, securityContext=user, restartPolicy="Never"
+        name,
+        share,
+        containers=[app],
+        volumes=volumes,
+        securityContext=user,
+        restartPolicy="Never",
+        **fields,
     )
 
 
@@ -100,6 +112,14 @@ def share_between_containers(team):
     print("two containers drew on one pool")
 
 
+def use_the_shared_allocator(team):
+    name, annotations = "jax-and-cupy-take-turns", {"tranche.dev/allocator": "shared"}
+    team.apply(framework_pod(name, "8Gi", "framework_programs.py", annotations=annotations))
+    until(lambda: team.phase(name) in ("Succeeded", "Failed"), 120)
+    assert team.phase(name) == "Succeeded", team.logs(name)
+    print("in a pod of 8Gi with the shared allocator, JAX and CuPy each had 6 GiB in turn")
+
+
 def main():
     card = Card()
     with running_cluster("real"):
@@ -138,3 +158,4 @@ def main():
         evict_one_that_slips_the_guard(team, card)
         assert all(team.phase(name) == "Running" for name in SHARES)
         share_between_containers(team)
+        use_the_shared_allocator(team)

@@ -1,9 +1,10 @@
 """What each PyTorch allocator holds, and how fast it is, on GPT-2 with batches of changing shape.
 
-The processes take turns, a step each, so that all meet the same noise. The first pass over the 70
-batches includes growing the pool and cuDNN's planning for each shape; later ones repeat them.
+Tranche and PyTorch's default take turns, a step each, so that both meet the same noise. The first
+pass over the 70 batches includes growing, and cuDNN's planning for each shape; the second does not.
 """
 
+import bisect
 import os
 import random
 import statistics
@@ -14,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from support import LIBRARIES, MIB
 
-STEPS, PASSES = 70, 3
+STEPS = 70
 CONFIGURATIONS = {
     "default": "",
     "cudaMallocAsync": "backend:cudaMallocAsync",
@@ -22,7 +23,7 @@ CONFIGURATIONS = {
     "tranche": "",
     "tranche, with the cache": "",
 }
-CAPS = [1.005, 1.01, 1.02, 1.03, 1.05, 1.075, 1.1, 1.15, 1.2, 1.3, 1.4]
+CAPS = [1.005, 1.01, 1.02, 1.03, 1.05, 1.1, 1.2]
 
 
 def serve(name):
@@ -96,38 +97,42 @@ def start(name):
 def main():
     processes = {name: start(name) for name in CONFIGURATIONS}
     asks = {name: ask for name, (_, ask) in processes.items()}
-    times, peaks = {name: [] for name in asks}, {}
+    times = {"tranche": [], "default": []}
     with ThreadPoolExecutor(len(asks)) as threads:
         # Loading the kernels is no part of an allocator's time.
         list(threads.map(lambda ask: ask(0), asks.values()))
-        for turn in range(STEPS * PASSES):
-            for name in random.Random(turn).sample(list(asks), len(asks)):
+        for turn in range(2 * STEPS):
+            for name in sorted(times, reverse=turn % 2):
                 times[name] += asks[name](turn % STEPS)
-        peaks = {name: ask("peaks") for name, ask in asks.items()}
-        live = min(live for _, live in peaks.values())
+        ratios = []
+        for title, part in (("first", slice(STEPS)), ("second", slice(STEPS, None))):
+            ours, default = (1e3 * statistics.mean(each[part]) for each in times.values())
+            ratios.append(ours / default)
+            print(
+                f"mean step of the {title} pass: {ours:.1f} ms, by default {default:.1f} ms", end=""
+            )
+            print(f"; ratio {ratios[-1]:.3f}")
+        live = int(asks["default"]("peaks")[1])
+        print(
+            f"peak live {live // MIB} MiB. Over that, the peak held and the smallest cap survived:"
+        )
 
-        def smallest_cap(ask):
-            return next((cap for cap in CAPS if ask(f"cap {int(cap * live)}") == [1]), None)
+        def measure(name):
+            ask = asks[name]
+            for number in range(0 if name in times else STEPS):
+                ask(number)
+            held = ask("peaks")[0] / live
+            caps = [cap for cap in CAPS if cap < held] + [round(held + 0.0005, 3)]
+            first = bisect.bisect(caps, 0, key=lambda cap: ask(f"cap {int(cap * live)}")[0])
+            print(f"  {name:24} {held:.3f}  {[*caps, 'none'][first]}")
+            return held
 
-        caps = dict(zip(asks, threads.map(smallest_cap, asks.values()), strict=True))
-        holds = asks["tranche"](f"cap {int(1.03 * live)}") == [1]
+        held = dict(zip(asks, threads.map(measure, asks), strict=True))
+    holds = asks["tranche"](f"cap {int(1.03 * live)}") == [1]
+    print(f"Tranche completes under a cap of 1.03: {holds}")
     for process, _ in processes.values():
         process.communicate()
-
-    def means(name):
-        return [statistics.mean(part) for part in (times[name][:STEPS], times[name][STEPS:])]
-
-    print(f"peak live {live / MIB:.0f} MiB; held / live, mean step of first and later passes, cap:")
-    ratios = {
-        name: [a / b for a, b in zip(means(name), means("default"), strict=True)] for name in asks
-    }
-    for name, (held, _) in peaks.items():
-        steps = (
-            f"{1e3 * t:6.1f} ms ({r:.3f})" for t, r in zip(means(name), ratios[name], strict=True)
-        )
-        print(f"  {name:24} {held / live:.3f}", *steps, f" {caps[name]}")
-    assert peaks["tranche"][0] < peaks["expandable_segments"][0] and holds
-    assert max(ratios["tranche"]) <= 1.01
+    assert held["tranche"] < held["expandable_segments"] and holds and max(ratios) <= 1.01
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pooled
 import pytest
@@ -37,6 +38,13 @@ def test_every_backend(machine, program, backend, order):
 @pytest.mark.parametrize("program", pooled.OUR_POOL)
 def test_our_pool(machine, program, order):
     run(machine, *pooled.command(program, "virtual", order))
+
+
+@pytest.mark.parametrize("program", pooled.EVERY_BACKEND)
+def test_a_driver_that_cannot_fence_a_whole_context(machine, program):
+    driver = Path(machine.env["LD_LIBRARY_PATH"], "libcuda.so.1")
+    driver.write_bytes(driver.read_bytes().replace(b"cuCtxRecordEvent", b"cuCtxRecordNever"))
+    run(machine, *pooled.command(program, "virtual", "late"))
 
 
 @pytest.mark.parametrize(
@@ -137,9 +145,28 @@ def test_a_c_program_that_is_bound_to_the_driver_at_its_start_gets_idle_memory(m
     assert failed.stdout.startswith("2 out of memory on GPU 0")
 
 
+def test_what_a_library_looked_up_earlier_is_hooked_and_its_protected_pages_are_left(
+    machine, tmp_path
+):
+    source = r"""
+        #include <dlfcn.h>
+        #include <sys/mman.h>
+        static int (*alloc)(void **, size_t), (*locked[2][512])() __attribute__((aligned(4096)));
+        __attribute__((constructor)) static void start(void) {
+            locked[0][0] = alloc = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuMemAlloc_v2");
+            mprotect(locked[0], 4096, PROT_READ), mprotect(locked[1], 4096, PROT_NONE);
+        }
+        int take(void) { void *block; return alloc(&block, 1 << 30); }
+    """
+    command = ["cc", "-std=gnu99", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "early.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    steps = "pool, gpu = Pool(), Gpu(); pool.free(pool.alloc(1500 * MIB)); assert early.take() == 0"
+    python(machine, f"early = ctypes.CDLL('{tmp_path}/early.so'); {steps}")
+
+
 def test_it_loads_under_glibc_2_17_and_says_when_there_is_no_driver(tmp_path):
     # This machine's libgcc_s needs its own C library, and conda's does not.
-    program = compile_program(tmp_path, OLD_GLIBC_CC, f"-Wl,--disable-new-dtags,-rpath,{CONDA}/lib")
+    program = compile_program(tmp_path, OLD_GLIBC_CC, f"-Wl,--allow-shlib-undefined,--disable-new-dtags,-rpath,{CONDA}/lib")
     said = subprocess.check_output([program], env={"CUDA_VISIBLE_DEVICES": ""}, text=True)
     assert re.match("3 (the NVIDIA driver's library.* cannot be loaded|CUDA does not start)", said)
 

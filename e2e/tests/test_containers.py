@@ -1,7 +1,9 @@
 """What a container gets, and what it cannot get round."""
 
-from support import TRANCHE, until
-from support.cluster import cluster, container, pod
+import sys
+
+from support import ROOT, TRANCHE, until
+from support.cluster import OPERATOR, cluster, container, pod, settings, settle
 
 OUT_OF_MEMORY = "command terminated with exit code 3"
 
@@ -30,6 +32,46 @@ def test_a_restricted_pod_is_limited_under_exec_and_an_empty_environment(team):
         assert OUT_OF_MEMORY in team.run_in("p", *prefix, "/usr/bin/gpu-hold", "1Gi").stderr
         fits = team.run_in("p", "timeout", "2", *prefix, "/usr/bin/gpu-hold", "512Mi")
         assert fits.stdout == "held 512 of 4096\n"
+
+
+def python_pod(name, source, **annotations):
+    """It borrows this Python, and has a path of its own, as many images do."""
+    folders = [sys.prefix, str(ROOT / "e2e"), "/usr/lib/x86_64-linux-gnu/libutil.so.1"]
+    app = container(
+        command=["env", f"PYTHONPATH={ROOT}/e2e", sys.executable, "-uc", source],
+        volumeMounts=[{"name": f"v{i}", "mountPath": it} for i, it in enumerate(folders)],
+    )
+    volumes = [{"name": f"v{i}", "hostPath": {"path": it}} for i, it in enumerate(folders)]
+    annotations = {f"tranche.dev/{key}": value for key, value in annotations.items()}
+    options = {"securityContext": {"runAsUser": 1000}, "restartPolicy": "Never"}
+    return pod(name, "2Gi", annotations=annotations, containers=[app], volumes=volumes, **options)
+
+
+def test_every_pod_has_the_package_and_can_choose_the_shared_allocator(kubernetes, team):
+    source = """
+import subprocess, sys
+installed = "tranche._install" in sys.modules
+import support, tranche
+tranche.empty(1500 << 20)
+subprocess.run([sys.executable, "-c", "import tranche; tranche.empty(1500 << 20)"], check=True)
+print(installed, tranche.stats().devices[0].limit >> 20)
+"""
+
+    def outputs(*pods):
+        team.apply(*pods)
+        names = [each["metadata"]["name"] for each in pods]
+        until(lambda: all(team.phase(name) in ("Succeeded", "Failed") for name in names))
+        return [team.logs(name).strip() for name in names]
+
+    first = outputs(python_pod("plain", source), python_pod("shared", source, allocator="Shared "))
+    assert first == ["False 2048", "True 2048"]
+    assert "write shared or native" in team.refusal(python_pod("p", source, allocator="true"))
+    with settings(kubernetes, "pods.allocator=shared"):
+        settle(kubernetes)
+        # A replica of the old settings answers until it has ended.
+        until(lambda: len(kubernetes.pods("-l", OPERATOR)) == 2)
+        pods = python_pod("default", source), python_pod("native", source, allocator="native")
+        assert outputs(*pods) == ["True 2048", "False 2048"]
 
 
 def test_tranche_run_in_a_pod_can_only_lower_the_limit(team):

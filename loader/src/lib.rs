@@ -155,16 +155,28 @@ impl Image {
     }
 
     /// Replaces addresses that this library has looked up and kept in its own variables. `replace`
-    /// is shown every word of them that lies `within`.
-    pub fn redirect_kept(&self, within: &Range<usize>, replace: impl Fn(usize) -> Option<usize>) {
-        let writable = |segment: &&Segment| segment.kind == PT_LOAD && segment.flags & 2 != 0;
-        for Range { start, end } in self.segments().iter().filter(writable).map(|s| self.bounds(s))
+    /// is shown every word of them that lies `within`. The library may have protected some of its
+    /// pages itself, so only those that the loader has sealed, or that `is_writable`, are read.
+    pub fn redirect_kept(
+        &self,
+        within: &Range<usize>,
+        is_writable: impl Fn(usize) -> bool,
+        replace: impl Fn(usize) -> Option<usize>,
+    ) {
+        let has_variables = |segment: &&Segment| segment.kind == PT_LOAD && segment.flags & 2 != 0;
+        for Range { start, end } in
+            self.segments().iter().filter(has_variables).map(|it| self.bounds(it))
         {
-            for place in (start.next_multiple_of(8)..end & !7).step_by(8) {
-                // SAFETY: the word is aligned and in a loaded segment. Any bits are a number.
-                let word = unsafe { ptr::with_exposed_provenance::<usize>(place).read_volatile() };
-                if within.contains(&word) {
-                    replace(word).and_then(|address| self.overwrite(place, address));
+            let pages = (start & !(PAGE - 1)..end).step_by(PAGE).map(|page| page.max(start));
+            for first in pages.filter(|first| self.is_sealed(*first) || is_writable(*first)) {
+                let last = ((first | (PAGE - 1)) + 1).min(end & !7);
+                for place in (first.next_multiple_of(8)..last).step_by(8) {
+                    // SAFETY: the word is aligned and readable. Any bits are a number.
+                    let word =
+                        unsafe { ptr::with_exposed_provenance::<usize>(place).read_volatile() };
+                    if within.contains(&word) {
+                        replace(word).and_then(|address| self.overwrite(place, address));
+                    }
                 }
             }
         }
@@ -215,17 +227,19 @@ impl Image {
         Some((place, symbol, unsafe { CStr::from_ptr(name) }))
     }
 
+    /// Whether the loader has made a place read-only. It does that to whole pages of one segment.
+    fn is_sealed(&self, place: usize) -> bool {
+        let relro = self.segments().iter().filter(|segment| segment.kind == PT_GNU_RELRO);
+        relro.map(|it| self.bounds(it)).any(|it| it.contains(&place) && place | (PAGE - 1) < it.end)
+    }
+
     /// Writes a word, and leaves its page as protected as it was. Where policy forbids, it does nothing.
     fn overwrite(&self, place: usize, value: usize) -> Option<()> {
         let page = place & !(PAGE - 1);
-        let bounds = |segment| self.bounds(segment);
-        let of_kind = |kind| self.segments().iter().filter(move |segment| segment.kind == kind);
-        let flags = of_kind(PT_LOAD).find(|segment| bounds(segment).contains(&place))?.flags;
-        // The loader protects only the pages that end within this segment.
-        let sealed = of_kind(PT_GNU_RELRO)
-            .map(bounds)
-            .any(|relro| relro.contains(&place) && page + PAGE <= relro.end);
-        let writable = flags & 2 != 0 && !sealed;
+        let holds =
+            |segment: &&Segment| segment.kind == PT_LOAD && self.bounds(segment).contains(&place);
+        let flags = self.segments().iter().find(holds)?.flags;
+        let writable = flags & 2 != 0 && !self.is_sealed(place);
         let access = PROT_READ | if flags & 1 != 0 { PROT_EXEC } else { 0 };
         let protect = |access| match writable {
             true => Ok(0),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import operator
-import weakref
 from typing import Any, NoReturn
 
 from . import _native
@@ -26,7 +25,11 @@ class Buffer:
         self.device = _native.get("python_current_device") if device is None else ordinal(device)
         self._owner = _native.take("buffer_new", self.nbytes, self.device)
         self.ptr = ctypes.c_uint64.from_address(self._owner).value
-        weakref.finalize(self, _native.library().tranche_buffer_drop, self._owner).atexit = False
+        self._drop = _native.library().tranche_buffer_drop
+
+    def __del__(self) -> None:
+        if hasattr(self, "_drop"):
+            self._drop(self._owner)
 
     def __repr__(self) -> str:
         return f"<tranche.Buffer of {self.nbytes} bytes at {self.ptr:#x} on GPU {self.device}>"

@@ -13,6 +13,7 @@ import cupy
 from cupy_backends.cuda import stream as _streams
 
 from . import _controls, _native
+from ._errors import Error
 
 __all__ = ["MemoryPool"]
 
@@ -35,7 +36,7 @@ def _current_stream_function() -> int:
     capsule = (py_object, _streams.__pyx_capi__["get_stream_ptr"])
     signature = _call_python("PyCapsule_GetName", c_char_p, capsule)
     if not signature.startswith(b"intptr_t (int)"):
-        raise _native.Error(f"this release of CuPy gives its current stream as {signature!r}")
+        raise Error(f"this release of CuPy gives its current stream as {signature!r}")
     return int(_call_python("PyCapsule_GetPointer", c_void_p, capsule, (c_char_p, signature)))
 
 

@@ -9,7 +9,9 @@ mod streams;
 
 use std::{
     ffi::CStr,
-    mem, ptr,
+    fs, mem,
+    ops::Range,
+    ptr,
     sync::{
         OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -139,14 +141,30 @@ fn redirect(was_loaded: bool) {
     let hooks = HOOKS.get().map_or(&[][..], Vec::as_slice);
     let reals = || hooks.iter().map(|hook| hook.real.load(Relaxed));
     let (Some(lowest), Some(highest)) = (reals().min(), reals().max()) else { return };
+    let writable = if was_loaded { writable_ranges() } else { Vec::new() };
+    let is_writable = |place| {
+        writable
+            .get(writable.partition_point(|it| it.end <= place))
+            .is_some_and(|it| it.contains(&place))
+    };
     tranche_loader::each_image(|image| {
         let extent = image.extent();
         if reals().any(|real| extent.contains(&real)) {
             hooks.iter().for_each(|hook| _ = image.redirect_export(hook.name, hook.entry));
         } else if was_loaded && !extent.contains(&ptr::from_ref(&HOOKS).addr()) {
-            image.redirect_kept(&(lowest..highest + 1), entry_for);
+            image.redirect_kept(&(lowest..highest + 1), is_writable, entry_for);
         }
     });
+}
+
+/// In order. Without `/proc` there are none, and so no telling what has been looked up already.
+fn writable_ranges() -> Vec<Range<usize>> {
+    let maps = fs::read("/proc/self/maps").inspect_err(|_| crate::streams::doubt_captures());
+    let range = |line: &str| {
+        let (start, end) = line.split_once(" rw")?.0.split_once('-')?;
+        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+    };
+    String::from_utf8_lossy(&maps.unwrap_or_default()).lines().filter_map(range).collect()
 }
 
 fn entry_for(real: usize) -> Option<usize> {

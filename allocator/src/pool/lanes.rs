@@ -14,6 +14,9 @@ use super::{
 /// How long to sleep between two looks at fences that have not passed.
 const PAUSE: Duration = Duration::from_micros(50);
 
+/// Fences are looked at whenever one part in this many of the pool has been freed away from home.
+const TRANSIT: u64 = 32;
+
 /// The memory of one stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lane {
@@ -162,6 +165,19 @@ impl<S: Supplier> Pool<S> {
             waiting |= slot.fence.is_some() && !slot.is_final;
         }
         (moved, waiting)
+    }
+
+    /// Memory that is freed away from home will be wanted there again. If its fence were left until
+    /// then, the pool would have to grow each time instead.
+    #[cold]
+    pub(super) fn note_transit(&mut self, size: u64) {
+        self.in_transit += size;
+        if self.in_transit > self.usage.held / TRANSIT
+            && let Ok(_entered) = self.supplier.enter()
+        {
+            self.in_transit = 0;
+            while self.sweep(None, false).0 {}
+        }
     }
 
     #[cold]

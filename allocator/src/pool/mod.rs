@@ -1,8 +1,8 @@
 //! A stream-ordered pool over pages that can be mapped at any address. It knows nothing of CUDA.
 //!
 //! A freed block goes to the *lane* of its stream, which can reuse it at once. It becomes *clean*,
-//! for any stream to take, only behind a fence; and fences are placed only when memory is wanted
-//! elsewhere. This file takes and frees. `shelves` stands before it for small blocks, `lanes` has
+//! for any stream to take, only behind a fence; and fences are placed only when memory is
+//! passing between streams. This file takes and frees. `shelves` stands before it for small blocks, `lanes` has
 //! the fences, and `pages` grows and shrinks.
 
 mod bins;
@@ -83,6 +83,8 @@ pub struct Pool<S: Supplier> {
     /// The lanes that a block must wait for, besides the one that it is freed to.
     visits: FxHashMap<u64, Vec<Lane>>,
     slots: Vec<Slot<S>>,
+    /// The bytes that have been freed away from home since fences were last looked at.
+    in_transit: u64,
     allowance: Allowance,
     /// What lies idle on a shelf counts as live here.
     pub usage: Usage,
@@ -98,6 +100,7 @@ impl<S: Supplier> Pool<S> {
             blocks: FxHashMap::default(),
             visits: FxHashMap::default(),
             slots: Vec::new(),
+            in_transit: 0,
             allowance: Allowance::new(supplier.now()),
             usage: Usage::default(),
             shelves: Arc::default(),
@@ -145,7 +148,14 @@ impl<S: Supplier> Pool<S> {
             self.blocks.insert(address, block);
             return Err(error);
         }
-        Ok(self.give_back(address, block, lane))
+        let size = self.give_back(address, block, lane);
+        if block.travelled
+            || block.home == Lane::ANYWHERE
+            || lane.is_some_and(|it| it != block.home)
+        {
+            self.note_transit(size);
+        }
+        Ok(size)
     }
 
     #[inline]

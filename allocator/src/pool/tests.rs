@@ -189,6 +189,9 @@ impl Program {
                 address
             }
         };
+        let (given, ..) = self.pool.describe(address).unwrap();
+        assert!(given == size || (shelved.is_some() && (size..=3 * size).contains(&given)));
+        let size = given;
         let (model, range) = (self.model(), address..address + size);
         assert!(address.is_multiple_of(alignment) && !model.is_live(&range));
         assert!(model.users(&range).iter().all(|user| Some(*user) == queue), "reused early");
@@ -354,6 +357,26 @@ fn an_idle_stream_hands_its_memory_on_and_a_busy_one_is_not_waited_for() {
     assert_eq!(program.model().queues[first.1].done, 0);
     program.model().finish(first.1, u64::MAX);
     assert_eq!(program.alloc(Some(third), 16 * MIB, ALIGNMENT), Some(block));
+}
+
+#[test]
+fn a_pipeline_between_busy_streams_stops_growing() {
+    const LAG: u64 = 10;
+    for recorded in [false, true] {
+        let mut program = Program::new(80 * GIB);
+        let [(home, home_queue), (away, away_queue)] = [(); 2].map(|()| program.open(false));
+        for _ in 0..2000 {
+            let block = program.pool.alloc(home, 8 * MIB, ALIGNMENT, true).unwrap();
+            recorded.then(|| program.pool.record_use(block, away).unwrap());
+            program.pool.free(block, Some(if recorded { home } else { away })).unwrap();
+            for index in [home_queue, away_queue] {
+                let queue = &mut program.model().queues[index];
+                queue.given += 1;
+                queue.done = queue.given.saturating_sub(LAG);
+            }
+        }
+        assert!(program.pool.usage.peak_held <= 4 * LAG * 8 * MIB, "{:?}", program.pool.usage);
+    }
 }
 
 #[test]

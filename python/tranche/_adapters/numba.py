@@ -69,6 +69,8 @@ def has_started() -> bool:
 
 def attach() -> None:
     cuda.set_memory_manager(Manager)
+    # Numba goes back to this whenever it is left with no manager.
+    driver.config.CUDA_MEMORY_MANAGER = __name__
 
 
 def departure() -> str | None:

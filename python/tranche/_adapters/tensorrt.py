@@ -9,6 +9,7 @@ from typing import Any
 import tensorrt
 
 from .. import _native
+from .._errors import Error
 
 
 class Allocator(tensorrt.IGpuAsyncAllocator):
@@ -19,7 +20,7 @@ class Allocator(tensorrt.IGpuAsyncAllocator):
         try:
             device = _native.get("python_current_device")
             return _native.take("alloc_aligned", size, alignment or 256, device, stream)
-        except (_native.Error, ValueError) as error:
+        except (Error, ValueError) as error:
             print(f"tranche: TensorRT was refused memory: {error}", file=sys.stderr)
             return 0
 
