@@ -15,7 +15,7 @@ test: lint dist ## Run the linters and every test that needs no GPU
 	cargo test --locked --release --workspace --quiet
 	scripts/as-root pytest
 
-gpu-test: ## Check limits on this machine's GPU; PYTHON must have PyTorch, JAX and CuPy
+gpu-test: ## Check limits and the allocator on this machine's GPU, with the frameworks of PYTHON
 	@scripts/setup cluster
 	scripts/dist
 	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m gpu $(CHECKS)

@@ -1,4 +1,7 @@
-"""numba-cuda's own tests on the shared allocator. Those that do not pass are run without it too."""
+"""numba-cuda's own tests on the shared allocator. Those that do not pass are run without it too.
+
+PYTHON needs pytest-xdist, pytest-timeout, filecheck and cffi.
+"""
 
 import os
 import subprocess
@@ -7,10 +10,18 @@ import tempfile
 from collections import Counter
 from xml.etree import ElementTree
 
-from support import TRANCHE
+import pytest
+
+from support import ROOT, TRANCHE
 
 SUITES = [f"numba.cuda.tests.{name}" for name in ("cudadrv", "cudapy", "doc_examples", "nrt")]
 OPTIONS = "-q -pno:cacheprovider -oconsider_namespace_packages=true --import-mode=importlib"
+
+
+@pytest.fixture(scope="class")
+def initialize_from_pytest_config(request):
+    """The tests ask for this, and their wheel leaves it out. This module is their plug-in."""
+    request.cls._dump_failed_filechecks = False
 
 
 def outcome(case):
@@ -21,10 +32,12 @@ def outcome(case):
 def run(allocator, manager, *selection):
     with tempfile.TemporaryDirectory() as folder:
         options = [*OPTIONS.split(), f"-n{os.cpu_count()}", "--dist=worksteal", "--timeout=60"]
-        pytest = [sys.executable, "-m", "pytest", *options, "--junitxml=report", *selection]
-        command = [TRANCHE, "run", f"--allocator={allocator}", *pytest, "--pyargs", *SUITES]
+        options += ["-p", __name__, "-pno:benchmark", "--junitxml=report", *selection]
+        program = [sys.executable, "-m", "pytest", *options]
+        command = [TRANCHE, "run", f"--allocator={allocator}", *program, "--pyargs", *SUITES]
         # Some tests read their settings again from the variables.
         env = {**os.environ, "NUMBA_CUDA_MEMORY_MANAGER": manager}
+        env["PYTHONPATH"] = os.pathsep.join([str(ROOT / "e2e"), env.get("PYTHONPATH", "")])
         subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, check=False)
         cases = ElementTree.parse(f"{folder}/report").iter("testcase")
     return {

@@ -164,9 +164,20 @@ def test_what_a_library_looked_up_earlier_is_hooked_and_its_protected_pages_are_
     python(machine, f"early = ctypes.CDLL('{tmp_path}/early.so'); {steps}")
 
 
+def test_the_toolkits_stub_is_not_taken_for_the_driver(machine):
+    stub = Path(machine.env["LD_LIBRARY_PATH"], "libcuda.so")
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", stub]
+    subprocess.run(command, input="int cuInit(void) { return 34; }", text=True, check=True)
+    python(machine, "assert Pool().alloc(MIB)")
+
+
 def test_it_loads_under_glibc_2_17_and_says_when_there_is_no_driver(tmp_path):
     # This machine's libgcc_s needs its own C library, and conda's does not.
-    program = compile_program(tmp_path, OLD_GLIBC_CC, f"-Wl,--allow-shlib-undefined,--disable-new-dtags,-rpath,{CONDA}/lib")
+    program = compile_program(
+        tmp_path,
+        OLD_GLIBC_CC,
+        f"-Wl,--allow-shlib-undefined,--disable-new-dtags,-rpath,{CONDA}/lib",
+    )
     said = subprocess.check_output([program], env={"CUDA_VISIBLE_DEVICES": ""}, text=True)
     assert re.match("3 (the NVIDIA driver's library.* cannot be loaded|CUDA does not start)", said)
 

@@ -5,7 +5,10 @@ mod paged;
 
 use std::{ffi::c_int, fmt};
 
-pub use self::{direct::Direct, paged::Paged, paged::Shortcut};
+pub use self::{
+    direct::Direct,
+    paged::{Paged, Shortcut},
+};
 use crate::{
     cuda::Context,
     error::{Result, Status, warn},

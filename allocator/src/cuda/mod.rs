@@ -2,6 +2,7 @@
 
 mod context;
 pub mod fence;
+pub mod library;
 pub mod pages;
 
 use std::{
@@ -51,8 +52,7 @@ pub fn check(function: &'static str, code: u32) -> Result<()> {
 
 /// Loads the driver's library, and starts nothing.
 pub fn load() -> Result<()> {
-    // SAFETY: that has no preconditions.
-    (hooks::install() && unsafe { sys::is_culib_present() }).then_some(()).ok_or_else(|| {
+    hooks::install().then_some(()).ok_or_else(|| {
         Status::NoDriver.because(
             "the NVIDIA driver's library, libcuda.so.1, cannot be loaded; install the driver, or give this container a GPU",
         )

@@ -113,23 +113,17 @@ static HOOKS: OnceLock<Vec<Hook>> = OnceLock::new();
 
 /// Loads the driver's library and hooks it, unless that has been done. Says whether it is there.
 pub fn install() -> bool {
-    const DRIVER: &CStr = c"libcuda.so.1";
     if HOOKS.get().is_some() {
         return true;
     }
-    // SAFETY: the name is a C string, and the library is never closed.
-    let [before, driver] = [libc::RTLD_NOLOAD, 0]
-        .map(|flag| unsafe { libc::dlopen(DRIVER.as_ptr(), libc::RTLD_LAZY | flag) });
-    if driver.is_null() {
-        return false;
-    }
+    let Some((driver, was_loaded)) = cuda::library::open() else { return false };
     // SAFETY: the handle is open, and names are C strings.
     let find = |name: &CStr| unsafe { libc::dlsym(driver, name.as_ptr()) }.expose_provenance();
     let mut hooks = all();
     hooks.iter().for_each(|hook| hook.real.store(find(hook.name), Relaxed));
     hooks.retain(|hook| hook.real.load(Relaxed) != 0);
     if HOOKS.set(hooks).is_ok() {
-        redirect(!before.is_null());
+        redirect(was_loaded);
         if cuda::is_started() {
             crate::streams::doubt_captures();
         }

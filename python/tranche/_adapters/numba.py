@@ -57,7 +57,8 @@ class Manager(cuda.HostOnlyCUDAMemoryManager):
 
     @property
     def _device(self) -> int:
-        return int(self.context.device.id)
+        # A context that another library made has the driver's number in place of a device.
+        return int(getattr(self.context.device, "id", self.context.device))
 
 
 _numba_memory_manager = Manager

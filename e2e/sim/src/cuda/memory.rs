@@ -112,10 +112,8 @@ fn release(cuda: &Cuda, key: u64) -> Result<u64, c_int> {
 
 pub fn free(address: u64) -> c_int {
     // SAFETY: the piece was mapped there.
-    call(|cuda| {
-        release(cuda, address)
-            .map(|size| _ = unsafe { libc::syscall(libc::SYS_munmap, address, size) })
-    })
+    let unmap = |size: u64| _ = unsafe { libc::syscall(libc::SYS_munmap, address, size) };
+    call(|cuda| release(cuda, address).map(unmap))
 }
 
 fn reopen(process: u32, fd: c_int) -> Result<File, c_int> {

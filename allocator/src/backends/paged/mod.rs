@@ -1,25 +1,27 @@
-//! The pool, over CUDA's virtual memory and streams.
+//! The pool as a backend. This file keeps a lane for each of CUDA's streams.
 
-use std::{
-    ffi::c_int,
-    ops::Range,
-    os::fd::OwnedFd,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+mod card;
+mod shortcut;
+
+use std::{ffi::c_int, ops::Range, os::fd::OwnedFd, time::Instant};
 
 use rustc_hash::FxHashMap;
 
+pub use self::shortcut::Shortcut;
+use self::{
+    card::{Card, Stream},
+    shortcut::key_of_id,
+};
 use super::{Upkeep, Want};
 use crate::{
     cuda::{
-        self, Context,
+        Context,
         fence::Fence,
         get,
         pages::{Kind, Pages},
     },
     error::{Error, Result, Status},
-    pool::{COARSE_PAGE, Lane, Locked, Patience, Pool, Shelves, Supplier},
+    pool::{COARSE_PAGE, Lane, Patience, Pool, Supplier},
     streams::{self, ANY, LEGACY, WATCHED},
     usage::Usage,
 };
@@ -29,28 +31,12 @@ const ADDRESSES: u64 = 1 << 40;
 /// How many lanes of streams that may be gone are kept, at least.
 const UNWATCHED: usize = 128;
 
-/// How to place a fence behind a lane's work.
-#[derive(Clone, Copy)]
-pub struct Stream {
-    context: Context,
-    /// None if the handle cannot be trusted to last, so that the whole context must be fenced.
-    handle: Option<usize>,
-}
-
 /// What tells apart the streams whose handles do not.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
     Legacy(Option<Context>),
     Id(u64),
     Captured { capture: u64, stream: usize },
-}
-
-struct Card {
-    device: c_int,
-    context: Context,
-    kind: Kind,
-    pages: Pages,
-    born: Instant,
 }
 
 pub struct Paged {
@@ -60,47 +46,6 @@ pub struct Paged {
     others: FxHashMap<Key, Lane>,
     /// The length at which `others` is next weeded.
     crowded: usize,
-}
-
-/// The way to a stream's shelf, which needs no lock on the pool.
-pub struct Shortcut {
-    shelves: Arc<Shelves>,
-    primary: Context,
-}
-
-/// No handle has its top bit set.
-fn key_of_id(id: u64) -> u64 {
-    id | 1 << 63
-}
-
-impl Shortcut {
-    #[inline]
-    pub fn take(&self, size: u64, stream: usize) -> Option<u64> {
-        self.shelf(stream)?.take(size)
-    }
-
-    #[inline]
-    pub fn put(&self, address: u64, stream: usize) -> Option<()> {
-        self.shelf(stream)?.put(address)
-    }
-
-    pub fn idle_bytes(&self) -> u64 {
-        self.shelves.idle_bytes()
-    }
-
-    #[inline]
-    fn shelf(&self, stream: usize) -> Option<Locked<'_>> {
-        if stream <= LEGACY {
-            let in_primary = Context::current().is_none_or(|context| context == self.primary);
-            return in_primary.then(|| self.shelves.of(LEGACY as u64))?;
-        }
-        if stream == ANY || streams::may_be_capturing(stream) {
-            return None;
-        }
-        self.shelves
-            .of(stream as u64)
-            .or_else(|| self.shelves.of(key_of_id(streams::id_of(stream).ok()?)))
-    }
 }
 
 impl Paged {
@@ -305,48 +250,5 @@ impl Upkeep for Paged {
         self.others.retain(|key, lane| keep(lane) && *key != Key::Legacy(Some(context)));
         // The fences that are left in that context have passed, and must go before it does.
         self.pool.look_at_all();
-    }
-}
-
-impl Supplier for Card {
-    type Stream = Stream;
-    type Fence = Fence;
-    type Entered = cuda::Entered;
-
-    fn enter(&mut self) -> Result<cuda::Entered> {
-        self.context.enter_primary(self.device)
-    }
-
-    fn map(&mut self, start: u64, size: u64, page: u64) -> Result<()> {
-        self.pages.map(start, size, page, || self.kind.create(page))
-    }
-
-    fn unmap(&mut self, start: u64, size: u64, page: u64) -> Result<()> {
-        self.pages.unmap(start, size, page)
-    }
-
-    fn available(&mut self) -> Result<u64> {
-        cuda::available()
-    }
-
-    /// The guard asks the other processes before it refuses.
-    fn demand(&mut self, bytes: u64) -> Result<()> {
-        self.kind.try_out(bytes)
-    }
-
-    fn fence(&mut self, stream: &Stream, may_block: bool) -> Option<Fence> {
-        match stream.handle {
-            _ if streams::is_any_capturing() => None,
-            Some(handle) => Fence::behind_stream(stream.context, handle).ok(),
-            None => Fence::behind_context(stream.context, may_block).ok()?,
-        }
-    }
-
-    fn has_passed(&mut self, fence: &Fence, wait: bool) -> bool {
-        fence.has_passed(wait)
-    }
-
-    fn now(&mut self) -> Duration {
-        self.born.elapsed()
     }
 }

@@ -1,0 +1,32 @@
+//! Giving back what the whole process holds idle.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use parking_lot::MutexGuard;
+
+use super::{Device, started};
+use crate::{backends::Backend, error::Result, frameworks, pool::Patience};
+
+/// Gives back all that this process holds idle, on every device.
+pub fn shrink_all() -> Result<()> {
+    frameworks::flush_caches();
+    started().try_for_each(Device::shrink)
+}
+
+/// The same for another process's sake, so it neither waits long nor keeps a pool locked meanwhile.
+pub fn lend(time: Duration) {
+    const PAUSE: Duration = Duration::from_millis(2);
+    let deadline = Instant::now() + time;
+    frameworks::flush_caches();
+    let has_more = |device: &Device| {
+        let shrink =
+            |mut it: MutexGuard<Backend>| it.upkeep().shrink(Patience::AtMost(Duration::ZERO));
+        device.backend.try_lock_for(PAUSE).map_or(Ok(true), shrink) == Ok(true)
+    };
+    while started().filter(|device| has_more(device)).count() > 0 && Instant::now() < deadline {
+        thread::sleep(PAUSE);
+    }
+}
