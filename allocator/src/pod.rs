@@ -21,7 +21,7 @@ use crate::{barrier, device, error::warn, settings::MAX_DEVICES};
 /// How often a limit is looked at, in milliseconds.
 const WATCH: u64 = 500;
 /// How long streams get to finish with memory that is to be lent. Unmapping it takes time too.
-const PATIENCE: Duration = Duration::from_millis(LENDING_WAIT / 2);
+const PATIENCE: Duration = Duration::from_millis(LENDING_WAIT / 4);
 
 /// The folders of this process's shares. Each guard that it has loaded stands for one.
 static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {

@@ -48,7 +48,11 @@ def framework_pod(name, share, program=None, **fields):
             str(HERE / (program or "workload.py")),
             name.replace("-", "_"),
         ],
-        env=[{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "user"}],
+        env=[
+            {"name": "HOME", "value": "/tmp"},
+            {"name": "USER", "value": "user"},
+            {"name": "LD_LIBRARY_PATH", "value": "/usr/local/cuda/lib64"},
+        ],
         volumeMounts=[
             {"name": f"v{i}", "mountPath": str(path), "readOnly": True}
             for i, path in enumerate(paths)

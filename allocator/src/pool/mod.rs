@@ -103,7 +103,7 @@ impl<S: Supplier> Pool<S> {
             in_transit: 0,
             allowance: Allowance::new(supplier.now()),
             usage: Usage::default(),
-            shelves: Arc::default(),
+            shelves: Shelves::new(start).into(),
             supplier,
         };
         pool.open(anywhere);

@@ -20,6 +20,9 @@ const SHELVED: u64 = 4;
 /// It would also rather move pages than take the last of the card, where CUDA needs a little.
 const COURTESY: u64 = 256 << 20;
 
+/// A block this large is worth coarse pages even near a limit: fine ones would be slow to give back.
+const HUGE: u64 = 2 << 30;
+
 /// The time that may go on moving pages while there is room to grow instead.
 pub struct Allowance {
     /// Up to when it has been used.
@@ -105,10 +108,10 @@ impl<S: Supplier> Pool<S> {
         let fair = (peak + peak / WASTE + LEEWAY).saturating_sub(usage.held);
         let room = usage.room(available);
         let comfortable = fair.min(room).min(available.saturating_sub(COURTESY));
-        // Coarse pages are harder to free, so the last half of the way to a limit has none. Pages
+        // Coarse pages are harder to free, so the last half of the way to a limit has few. Pages
         // that move become fine ones, which every block can use, so that they do not move back.
         let coarse = size >= LARGE
-            && usage.held + size < room.saturating_sub(size)
+            && (size >= HUGE || usage.held + size < room.saturating_sub(size))
             && self.plan(lane, Region::Coarse, size)?.size <= comfortable;
         let region = if coarse { Region::Coarse } else { Region::Fine };
 
@@ -152,7 +155,9 @@ impl<S: Supplier> Pool<S> {
             return Err(Error::OutOfMemory);
         }
         self.supplier.demand((plan.size + self.usage.headroom).next_multiple_of(FINE_PAGE))?;
-        self.grow(plan)
+        let coarse = self.plan(lane, Region::Coarse, size)?;
+        let suits = size >= HUGE && coarse.size <= self.room()?.min(plan.size + COARSE_PAGE);
+        self.grow(if suits { coarse } else { plan })
     }
 
     /// Maps pages for a block, and first gives back idle ones to keep the growth within `growth`.

@@ -15,7 +15,7 @@ const LARGEST: u64 = 1 << 20;
 /// Each doubling of size has 8 classes, so each is at most an eighth larger than the last.
 const STEPS: u32 = 3;
 const CLASSES: usize = class_among::<STEPS>(LARGEST) + 1;
-/// The most blocks of one class on a shelf.
+/// The most idle blocks of one class on a shelf: this many, and a 64th of all its blocks.
 const DEPTH: usize = 32;
 /// How many classes can serve a request: its own, and the next ones up.
 const REACH: usize = 3;
@@ -30,10 +30,21 @@ pub fn shelf_size(size: u64) -> Option<u64> {
     (size <= LARGEST).then(|| (size + step - 1) & !(step - 1))
 }
 
+/// A block's distance from the pool's start, and its size, count in units of [`ALIGNMENT`]. They are
+/// kept short because, with many blocks live, a free waits mostly for its entry to reach the cache.
+type Place = u32;
+
 #[derive(Clone, Copy)]
 struct Entry {
-    size: u32,
+    units: u16,
     lies_idle: bool,
+}
+
+impl Entry {
+    #[inline]
+    fn size(self) -> u64 {
+        u64::from(self.units) * ALIGNMENT
+    }
 }
 
 /// Aligned, so that two threads' shelves share no cache line.
@@ -41,10 +52,9 @@ struct Entry {
 #[repr(align(128))]
 struct Shelf {
     lane: Option<Lane>,
-    /// By address.
-    entries: FxHashMap<u64, Entry>,
-    /// The addresses that lie idle, by class.
-    stacks: Vec<Vec<u64>>,
+    entries: FxHashMap<Place, Entry>,
+    /// The blocks that lie idle, by class.
+    stacks: Vec<Vec<Place>>,
     idle_bytes: u64,
 }
 
@@ -55,25 +65,26 @@ pub struct Shelves {
     shelves: [Mutex<Shelf>; SHELVES],
     /// How many have ever been in use.
     seen: AtomicUsize,
+    /// The pool's first address.
+    start: u64,
 }
 
-impl Default for Shelves {
-    fn default() -> Self {
+impl Shelves {
+    pub fn new(start: u64) -> Self {
         let shelves = std::array::from_fn(|_| Mutex::default());
         Self {
             keys: [const { AtomicU64::new(VACANT) }; SHELVES],
             shelves,
             seen: AtomicUsize::new(0),
+            start,
         }
     }
-}
 
-impl Shelves {
     #[inline]
     pub fn of(&self, key: u64) -> Option<Locked<'_>> {
         let index = self.index_of(key)?;
         let shelf = self.shelves[index].lock();
-        (self.keys[index].load(Relaxed) == key).then_some(Locked(shelf))
+        (self.keys[index].load(Relaxed) == key).then_some(Locked(shelf, self))
     }
 
     pub fn idle_bytes(&self) -> u64 {
@@ -87,73 +98,79 @@ impl Shelves {
         keys.position(|other| other.load(Relaxed) == key)
     }
 
+    #[inline]
+    fn place_of(&self, address: u64) -> Option<Place> {
+        let distance = address.checked_sub(self.start).filter(|it| it.is_multiple_of(ALIGNMENT))?;
+        (distance / ALIGNMENT).try_into().ok()
+    }
+
+    #[inline]
+    fn address_of(&self, place: Place) -> u64 {
+        self.start + u64::from(place) * ALIGNMENT
+    }
+
     fn in_use(&self) -> impl Iterator<Item = usize> {
         (0..self.seen.load(Relaxed)).filter(|index| self.keys[*index].load(Relaxed) != VACANT)
     }
 }
 
-pub struct Locked<'a>(MutexGuard<'a, Shelf>);
+pub struct Locked<'a>(MutexGuard<'a, Shelf>, &'a Shelves);
 
 impl Locked<'_> {
     /// `size` is a [`shelf_size`].
     #[inline]
     pub fn take(mut self, size: u64) -> Option<u64> {
         let stacks = self.0.stacks.get_mut(class_among::<STEPS>(size)..)?;
-        let address = stacks.iter_mut().take(REACH).find_map(Vec::pop)?;
-        let entry = self.0.entries.get_mut(&address)?;
+        let place = stacks.iter_mut().take(REACH).find_map(Vec::pop)?;
+        let entry = self.0.entries.get_mut(&place)?;
         entry.lies_idle = false;
-        self.0.idle_bytes -= u64::from(entry.size);
-        Some(address)
+        self.0.idle_bytes -= entry.size();
+        Some(self.1.address_of(place))
     }
 
     /// Fails unless it is a live block of this shelf, and there is room for it.
     #[inline]
     pub fn put(mut self, address: u64) -> Option<()> {
         let Shelf { entries, stacks, idle_bytes, .. } = &mut *self.0;
-        let entry = entries.get_mut(&address).filter(|entry| !entry.lies_idle)?;
-        let stack = stacks.get_mut(class_among::<STEPS>(entry.size.into()))?;
-        (stack.len() < DEPTH).then(|| {
-            stack.push(address);
+        let (place, depth) = (self.1.place_of(address)?, DEPTH + entries.len() / 64);
+        let entry = entries.get_mut(&place).filter(|entry| !entry.lies_idle)?;
+        let stack = stacks.get_mut(class_among::<STEPS>(entry.size()))?;
+        (stack.len() < depth).then(|| {
+            stack.push(place);
             entry.lies_idle = true;
-            *idle_bytes += u64::from(entry.size);
+            *idle_bytes += entry.size();
         })
     }
 }
 
 impl<S: Supplier> Pool<S> {
-    /// Makes a block that has just been taken, at a [`shelf_size`], one of its lane's shelf.
-    pub fn shelve(&mut self, address: u64, key: u64) {
-        let Some(block) = self.blocks.get_mut(&address) else { return };
-        let Ok(size) = self.heap[block.span].size.try_into() else { return };
-        let Some(index) = self.shelves.index_of(key).or_else(|| self.shelves.index_of(VACANT))
-        else {
-            return;
-        };
+    /// Makes a block that has just been taken, at a [`shelf_size`], one of its lane's shelf, if
+    /// there is one to be had.
+    pub fn shelve(&mut self, address: u64, key: u64) -> Option<()> {
+        let (block, place) = (self.blocks.get_mut(&address)?, self.shelves.place_of(address)?);
+        let units = (self.heap[block.span].size / ALIGNMENT).try_into().ok()?;
+        let index = self.shelves.index_of(key).or_else(|| self.shelves.index_of(VACANT))?;
         let mut shelf = self.shelves.shelves[index].lock();
         if shelf.lane.replace(block.home).is_none() {
             shelf.stacks.resize(CLASSES, Vec::new());
             self.shelves.keys[index].store(key, Relaxed);
             self.shelves.seen.fetch_max(index + 1, Relaxed);
         }
-        shelf.entries.insert(address, Entry { size, lies_idle: false });
+        shelf.entries.insert(place, Entry { units, lies_idle: false });
         block.shelf = u8::try_from(index).ok();
+        Some(())
     }
 
     /// Takes a block off its shelf's books, unless it lies idle there.
     pub(super) fn unshelve(&self, address: u64, index: u8) -> Result<()> {
         let entries = &mut self.shelves.shelves[usize::from(index)].lock().entries;
-        match entries.remove(&address) {
-            Some(entry @ Entry { lies_idle: true, .. }) => {
-                entries.insert(address, entry);
-                Err(Error::NotABlock(address))
-            }
-            _ => Ok(()),
-        }
+        let place = self.shelves.place_of(address).filter(|place| !is_idle(entries, *place));
+        place.map(|place| _ = entries.remove(&place)).ok_or(Error::NotABlock(address))
     }
 
     pub(super) fn lies_idle(&self, address: u64, index: u8) -> bool {
         let shelf = self.shelves.shelves[usize::from(index)].lock();
-        shelf.entries.get(&address).is_some_and(|entry| entry.lies_idle)
+        self.shelves.place_of(address).is_some_and(|place| is_idle(&shelf.entries, place))
     }
 
     /// Frees, each to its lane, all the blocks that lie idle.
@@ -169,8 +186,10 @@ impl<S: Supplier> Pool<S> {
             let mut shelf = shelves.shelves[index].lock();
             if shelf.lane == Some(lane) {
                 self.clear(&mut shelf);
-                for address in std::mem::take(&mut *shelf).entries.keys() {
-                    self.blocks.entry(*address).and_modify(|block| block.shelf = None);
+                for place in std::mem::take(&mut *shelf).entries.into_keys() {
+                    self.blocks
+                        .entry(shelves.address_of(place))
+                        .and_modify(|block| block.shelf = None);
                 }
                 shelves.keys[index].store(VACANT, Relaxed);
             }
@@ -178,12 +197,17 @@ impl<S: Supplier> Pool<S> {
     }
 
     fn clear(&mut self, shelf: &mut Shelf) {
-        for address in shelf.stacks.iter_mut().flat_map(|stack| stack.drain(..)) {
-            shelf.entries.remove(&address);
+        for place in shelf.stacks.iter_mut().flat_map(|stack| stack.drain(..)) {
+            shelf.entries.remove(&place);
+            let address = self.shelves.address_of(place);
             if let Some(block) = self.blocks.remove(&address) {
                 self.give_back(address, block, None);
             }
         }
         shelf.idle_bytes = 0;
     }
+}
+
+fn is_idle(entries: &FxHashMap<Place, Entry>, place: Place) -> bool {
+    entries.get(&place).is_some_and(|entry| entry.lies_idle)
 }

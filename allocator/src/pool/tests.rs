@@ -185,7 +185,7 @@ impl Program {
                         Err(Error::OutOfMemory) => return None,
                         result => result.unwrap(),
                     };
-                shelved.inspect(|(key, _)| self.pool.shelve(address, *key));
+                shelved.inspect(|(key, _)| self.pool.shelve(address, *key).unwrap());
                 address
             }
         };
@@ -376,6 +376,15 @@ fn a_pipeline_between_busy_streams_stops_growing() {
             }
         }
         assert!(program.pool.usage.peak_held <= 4 * LAG * 8 * MIB, "{:?}", program.pool.usage);
+    }
+}
+
+#[test]
+fn a_huge_block_has_coarse_pages_unless_they_would_not_fit() {
+    for (size, page) in [(6 * GIB, COARSE_PAGE), (7 * GIB + FINE_PAGE, FINE_PAGE)] {
+        let mut program = Program::new(7 * GIB + FINE_PAGE);
+        program.alloc(None, size, ALIGNMENT).unwrap();
+        assert!(program.model().pages.values().all(|found| *found == page));
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How long a process waits for lenders that give nothing back, in milliseconds.
-pub const LENDING_WAIT: u64 = 1000;
+pub const LENDING_WAIT: u64 = 2000;
 
 /// The number of a request. Numbers go round, and are compared by their difference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
