@@ -5,6 +5,7 @@
 //! passing between streams. This file takes and frees. `shelves` stands before it for small blocks, `lanes` has
 //! the fences, and `pages` grows and shrinks.
 
+mod allowance;
 mod bins;
 mod heap;
 mod lanes;
@@ -18,9 +19,9 @@ use std::{sync::Arc, time::Duration};
 use rustc_hash::FxHashMap;
 
 use self::{
+    allowance::Allowance,
     heap::{Heap, Id, Owner, Region},
     lanes::Slot,
-    pages::Allowance,
 };
 pub use self::{
     lanes::{Lane, Patience},

@@ -15,38 +15,14 @@ use crate::error::{Error, Result};
 /// in this many, and [`LEEWAY`].
 const WASTE: u64 = 32;
 const LEEWAY: u64 = 4 * COARSE_PAGE;
+/// To grow by more than one part in this many at once is a leap.
+const LEAP: u64 = 64;
 /// It clears the shelves before it grows, if more than one part in this many lies on them.
 const SHELVED: u64 = 4;
 /// It would also rather move pages than take the last of the card, where CUDA needs a little.
 const COURTESY: u64 = 256 << 20;
-
 /// A block this large is worth coarse pages even near a limit: fine ones would be slow to give back.
 const HUGE: u64 = 2 << 30;
-
-/// The time that may go on moving pages while there is room to grow instead.
-pub struct Allowance {
-    /// Up to when it has been used.
-    spent_until: Duration,
-}
-
-impl Allowance {
-    /// One part in this many of all time.
-    const SHARE: u32 = 50;
-    const MOST: Duration = Duration::from_millis(100);
-
-    pub fn new(now: Duration) -> Self {
-        Self { spent_until: now }
-    }
-
-    fn left(&mut self, now: Duration) -> Duration {
-        self.spent_until = self.spent_until.max(now.saturating_sub(Self::MOST * Self::SHARE));
-        now.saturating_sub(self.spent_until) / Self::SHARE
-    }
-
-    fn spend(&mut self, time: Duration) {
-        self.spent_until += time * Self::SHARE;
-    }
-}
 
 /// Where to map pages for a block.
 struct Plan {
@@ -120,19 +96,16 @@ impl<S: Supplier> Pool<S> {
         if size <= FINE_PAGE / 2 && ahead > FINE_PAGE {
             return self.grow(self.plan(lane, region, ahead)?);
         }
-        let start = self.supplier.now();
-        let time = self.allowance.left(start);
-        let moving = !time.is_zero() && self.plan(lane, region, size)?.size > comfortable;
-        if moving {
-            self.settle(Patience::AtMost(time));
-        }
-        let span = match self.find(lane, size) {
-            Some(span) => Ok(span),
-            None => self.replace(lane, region, size, if moving { comfortable } else { u64::MAX }),
+        let growth = self.plan(lane, region, size)?.size;
+        let (start, is_leap) = (self.supplier.now(), growth > usage.held / LEAP);
+        let permit = (growth > comfortable).then(|| self.allowance.permit(start, peak, is_leap));
+        let Some(permit) = permit.flatten() else {
+            return self.replace(lane, region, size, u64::MAX);
         };
-        if moving {
-            self.allowance.spend(self.supplier.now() - start);
-        }
+        let timed_out = self.settle(Patience::AtMost(permit.patience));
+        let span =
+            self.find(lane, size).map_or_else(|| self.replace(lane, region, size, comfortable), Ok);
+        self.allowance.charge(permit, growth, self.supplier.now(), timed_out);
         span
     }
 
