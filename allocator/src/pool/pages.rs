@@ -54,7 +54,7 @@ impl<S: Supplier> Pool<S> {
         let hole = self.heap.find(Owner::HOLE, Region::Fine, size.max(1));
         let Some(hole) = hole.filter(|_| size > 0) else { return Ok(()) };
         match self.grow(Plan { hole, size, head: None }) {
-            // Another process was quicker. The pages are as good there for when they are needed.
+            // Another process has taken the memory meanwhile, as it could have asked to.
             Err(Error::OutOfMemory) => Ok(()),
             grown => grown.map(drop),
         }
