@@ -85,18 +85,17 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> bool {
 
 fn lend(folder: &Path, mut lender: Lender) {
     let cards = || read_limit(folder).map(|limit| limit.cards().to_vec());
-    let mut known = cards().unwrap_or_default();
-    while lender.serve(WATCH, || unless_ending(|| device::lend(PATIENCE))).is_ok() {
-        if let Some(now) = cards().filter(|now| *now != known) {
-            let lowered = now.iter().zip(&known).any(|((_, now), (_, before))| now < before);
+    let (mut known, mut owes) = (cards().unwrap_or_default(), false);
+    while lender.serve(WATCH, || unless_ending(|| _ = device::lend(PATIENCE))).is_ok() {
+        let changed = cards().filter(|now| *now != known);
+        owes |= changed.iter().flatten().zip(&known).any(|((_, now), (_, before))| now < before);
+        if owes {
+            unless_ending(|| owes = device::lend(PATIENCE));
+        }
+        if let Some(now) = changed {
             known = now;
-            unless_ending(|| {
-                if lowered {
-                    device::lend(PATIENCE);
-                }
-                // Fractions follow the limit.
-                let _ = device::configure(0..MAX_DEVICES, |_, _| Ok(()));
-            });
+            // Fractions follow the limit.
+            unless_ending(|| _ = device::configure(0..MAX_DEVICES, |_, _| Ok(())));
         }
     }
 }

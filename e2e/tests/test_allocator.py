@@ -97,13 +97,15 @@ assert (pool.figure("live", 0), pool.figure("live", 1)) == (GIB + 64 * MIB, 0)
 def test_a_lowered_limit_takes_idle_pages_and_moves_a_fraction(machine):
     source = """
 from pathlib import Path
-pool = Pool()
+pool, gpu = Pool(), Gpu()
 pool.must("set_limit_fraction", 0, 0.5)
-pool.free(pool.alloc(400 * MIB))
+block = pool.alloc(400 * MIB)
+gpu.hold_up(0, 3)
+pool.free(block)
 limit = Path(os.environ["LD_PRELOAD"]).with_name("limit")
 limit.with_name("new").write_text(limit.read_text().replace(str(2 * GIB), str(GIB)))
 limit.with_name("new").rename(limit)
-until(lambda: (pool.figure("held"), pool.figure("limit")) == (0, 512 * MIB), 10)
+until(lambda: (pool.figure("held"), pool.figure("limit")) == (0, 512 * MIB), 30)
 """
     python(machine, source)
 

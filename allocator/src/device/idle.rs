@@ -17,7 +17,8 @@ pub fn shrink_all() -> Result<()> {
 }
 
 /// The same for another process's sake, so it neither waits long nor keeps a pool locked meanwhile.
-pub fn lend(time: Duration) {
+/// Says whether more would come with time.
+pub fn lend(time: Duration) -> bool {
     const PAUSE: Duration = Duration::from_millis(2);
     let deadline = Instant::now() + time;
     frameworks::flush_caches();
@@ -26,7 +27,12 @@ pub fn lend(time: Duration) {
             |mut it: MutexGuard<Backend>| it.upkeep().shrink(Patience::AtMost(Duration::ZERO));
         device.backend.try_lock_for(PAUSE).map_or(Ok(true), shrink) == Ok(true)
     };
-    while started().filter(|device| has_more(device)).count() > 0 && Instant::now() < deadline {
+    loop {
+        // Counted, so that every device has its turn.
+        let more = started().filter(|device| has_more(device)).count() > 0;
+        if !more || Instant::now() >= deadline {
+            return more;
+        }
         thread::sleep(PAUSE);
     }
 }

@@ -36,6 +36,7 @@ const NOT_FOUND: u8 = 127;
 )]
 pub struct Options {
     /// The limit on each card: an amount such as 4Gi, or a fraction of the whole card such as 30%
+    /// [default with --allocator: all of it]
     #[arg(
         long,
         short,
@@ -82,7 +83,7 @@ fn prepare(options: &Options) -> anyhow::Result<(Command, PoolFolder)> {
     let memory = options.memory.unwrap_or(Share::WHOLE);
     let mut plan = Plan::new(&driver, memory, options.gpu.as_deref(), visible.as_deref())?;
     plan.limit.managed_exempt = options.managed_memory == ManagedMemory::Exempt;
-    for warning in &plan.warnings {
+    for warning in plan.warnings.iter().filter(|_| options.memory.is_some()) {
         eprintln!("tranche: warning: {warning}");
     }
     let folder = PoolFolder::create(&plan.limit)?;
