@@ -1,4 +1,4 @@
-"""JAX. It is told to use CUDA's default pool, and is given ours when it asks for that."""
+"""JAX."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import os
 
 from jax._src import xla_bridge
 
-from .._native import library
+from ._xla import Xla
 
-_LIBRARY = 0
-_ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
+_XLA = Xla(0, "XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
 
 
 def has_started() -> bool:
@@ -17,15 +16,9 @@ def has_started() -> bool:
 
 
 def attach() -> None:
-    library().tranche_python_serve_xla(_LIBRARY)
-    os.environ.update({_ALLOCATOR: "cuda_async", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+    _XLA.attach()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 def departure() -> str | None:
-    if library().tranche_python_serve_xla(_LIBRARY):
-        return None
-    if os.environ.get(_ALLOCATOR) != "cuda_async":
-        return f"{_ALLOCATOR} was changed from cuda_async"
-    if has_started():
-        return "it started with another allocator"
-    return "it runs without a GPU" if xla_bridge._backends else None
+    return _XLA.departure(has_started, lambda: bool(xla_bridge._backends))
