@@ -20,6 +20,8 @@ use crate::{
 
 /// `TRANCHE_ALL_DEVICES`
 const ALL_DEVICES: c_int = -1;
+/// `TRANCHE_LIMIT`
+const LIMIT: u32 = 4;
 const LARGEST_ALIGNMENT: u64 = 1 << 30;
 
 #[inline]
@@ -182,7 +184,8 @@ extern "C" fn tranche_enable_peer_access(device: c_int, peer: c_int) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn tranche_get(out: Option<&mut u64>, device: c_int, figure: u32) -> c_int {
     answer(out, || {
-        let (usage, started) = (device::usage(device)?, device::if_started(device));
+        let measure = if figure == LIMIT { device::usage_in_pod } else { device::usage };
+        let (usage, started) = (measure(device)?, device::if_started(device));
         let chosen = settings::all()?.devices[device::index(device)?].backend;
         let figures = [
             usage.live,

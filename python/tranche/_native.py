@@ -6,7 +6,7 @@ import ctypes
 import functools
 import gc
 import os
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from ._errors import Error, NoDriverError, OutOfMemoryError
@@ -31,9 +31,7 @@ _CHECKED: dict[str, list[Any]] = {
     "python_set_limit": [c_int, c_char_p],
     "reset_peaks": [c_int],
     "set_backend": [c_int, c_int, c_void_p],
-    "set_headroom": [c_int, c_size_t],
     "set_limit": [c_int, c_size_t],
-    "set_limit_fraction": [c_int, c_double],
     "set_stack_reserve": [c_int],
     "shrink": [c_int],
     "torch_install": [],
@@ -43,7 +41,7 @@ _UNCHECKED: dict[str, tuple[Any, list[Any]]] = {
     "free": (c_int, [c_void_p, c_void_p]),
     "last_error": (c_char_p, []),
     "python_serve_xla": (c_bool, [c_size_t]),
-    "torch_direct": (c_bool, [c_int]),
+    "torch_direct": (None, [c_bool]),
 }
 
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::{Device, LARGEST, if_started, start, started, usage};
+use super::{Device, LARGEST, if_started, start, started, usage_in_pod};
 use crate::{
     backends::{Backend, Choice, Want},
     cuda,
@@ -97,7 +97,8 @@ impl Device {
 
     #[cold]
     fn out_of_memory(&self, size: u64) -> Error {
-        let Usage { live, held, limit, headroom, .. } = usage(self.ordinal).unwrap_or_default();
+        let Usage { live, held, limit, headroom, .. } =
+            usage_in_pod(self.ordinal).unwrap_or_default();
         let available = self.context.enter().and_then(|_entered| cuda::available()).unwrap_or(0);
         let [size, live, held, limit, headroom, available] =
             [size, live, held, limit, headroom, available].map(|bytes| bytes.div_ceil(1 << 20));

@@ -105,7 +105,7 @@ pub fn admit_peer(device: c_int, peer: c_int) -> Result<()> {
     })
 }
 
-/// What a device's pool holds and may hold. It does not start one.
+/// What a device's pool holds, and its own bounds. It does not start one.
 pub fn usage(ordinal: c_int) -> Result<Usage> {
     let index = index(ordinal)?;
     let mut usage = Usage::default();
@@ -119,6 +119,12 @@ pub fn usage(ordinal: c_int) -> Result<Usage> {
             (usage.limit, usage.headroom) = bounds(ordinal, &settings)?;
         }
     }
+    Ok(usage)
+}
+
+/// The same with the lowest of all its limits, which takes reading the pod's.
+pub fn usage_in_pod(ordinal: c_int) -> Result<Usage> {
+    let mut usage = usage(ordinal)?;
     usage.limit = usage.limit.min(whole(ordinal)?);
     Ok(usage)
 }

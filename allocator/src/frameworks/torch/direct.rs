@@ -255,7 +255,7 @@ unsafe extern "C-unwind" fn cache_info(this: This, device: i8, largest: *mut u64
     // SAFETY: the caller's own call, and its place for the result.
     unsafe {
         (torch().native.cache_info)(this, device, largest);
-        if let Ok(usage) = shield(|| device::usage(device.into())) {
+        if let Ok(usage) = shield(|| device::usage_in_pod(device.into())) {
             let idle = usage.held.saturating_sub(usage.live);
             *largest = (*largest).max(idle).min(usage.limit.saturating_sub(usage.live));
         }

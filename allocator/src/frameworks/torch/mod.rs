@@ -133,11 +133,8 @@ extern "C" fn tranche_torch_install() -> c_int {
     })
 }
 
-/// Turns the direct path on with 1 or off with 0, and says whether it is on.
+/// Turns the direct path on or off.
 #[unsafe(no_mangle)]
-extern "C" fn tranche_torch_direct(wanted: c_int) -> bool {
-    if wanted >= 0 {
-        DIRECT.store(wanted != 0, Relaxed);
-    }
-    DIRECT.load(Relaxed)
+extern "C" fn tranche_torch_direct(wanted: bool) {
+    DIRECT.store(wanted, Relaxed);
 }
