@@ -8,6 +8,9 @@ impl Bytes {
     /// No memory.
     pub const ZERO: Self = Self(0);
 
+    /// More than any bound.
+    pub const MAX: Self = Self(u64::MAX);
+
     /// `count` mebibytes.
     pub const fn mib(count: u64) -> Self {
         Self(count << 20)
@@ -16,6 +19,11 @@ impl Bytes {
     /// `count` gibibytes.
     pub const fn gib(count: u64) -> Self {
         Self(count << 30)
+    }
+
+    /// `count` of this amount.
+    pub const fn times(self, count: usize) -> Self {
+        Self(self.0.saturating_mul(count as u64))
     }
 
     /// The amount in mebibytes, rounded down.

@@ -1,8 +1,8 @@
-//! Choosing a card of one node for each pool of a pod.
+//! Choosing cards of one node for each pool of a pod.
 
 use std::ops::RangeInclusive;
 
-use crate::{Bytes, Share, slices};
+use crate::{Bytes, Policy, Share, slices};
 
 /// Steps after which the search for an arrangement settles for the best so far. A pod with four
 /// pools on eight cards is still searched in full.
@@ -17,11 +17,25 @@ pub struct Card {
     pub free: Bytes,
 }
 
+/// Some of a node's cards, a bit for each.
+pub type Mask = u64;
+
+/// The most that a pod may book of some cards together.
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    /// The cards that count.
+    pub cards: Mask,
+    /// The amount.
+    pub room: Bytes,
+}
+
 /// What one pool asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Need {
-    /// Its size.
+    /// Its size on each card.
     pub share: Share,
+    /// How many distinct cards.
+    pub cards: usize,
     /// How many containers draw on it.
     pub containers: u64,
     /// The stages of its pod's life in which it can hold memory. Each init container is a stage,
@@ -39,8 +53,8 @@ impl Need {
 /// An arrangement of a pod's pools on a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fit {
-    /// For each pool, the index of its card and its size there.
-    pub pools: Vec<(usize, Bytes)>,
+    /// For each pool, the index of each of its cards and its size there.
+    pub pools: Vec<Vec<(usize, Bytes)>>,
     /// What the pod books, over all cards.
     pub booked: Bytes,
     /// What stays free on the cards that it uses. The less, the tighter the packing.
@@ -55,53 +69,100 @@ pub fn peak<'a>(pools: impl Iterator<Item = (&'a RangeInclusive<usize>, Bytes)> 
     pools.clone().map(|(stages, _)| held_at(stages.start())).max().unwrap_or_default()
 }
 
-/// The tightest arrangement that overbooks no card and books at most `allowance`.
-pub fn tightest(cards: &[Card], needs: &[Need], allowance: Bytes) -> Option<Fit> {
+/// Whether a card is among some.
+pub fn has(cards: Mask, card: usize) -> bool {
+    card < Mask::BITS as usize && cards >> card & 1 == 1
+}
+
+/// The policy's choice among the arrangements that overbook no card and no allowance.
+pub fn best(
+    cards: &[Card],
+    needs: &[Need],
+    allowances: &[Allowance],
+    policy: Policy,
+) -> Option<Fit> {
+    let (chosen, loads) = (vec![Vec::new(); needs.len()], vec![Bytes::ZERO; cards.len()]);
     let mut search =
-        Search { cards, needs, allowance, chosen: Vec::new(), best: None, steps: SEARCH_STEPS };
-    search.extend(Bytes::ZERO, Bytes::ZERO);
+        Search { cards, needs, allowances, policy, chosen, loads, best: None, steps: SEARCH_STEPS };
+    search.place(0);
     search.best
 }
 
 struct Search<'a> {
     cards: &'a [Card],
     needs: &'a [Need],
-    allowance: Bytes,
-    chosen: Vec<(usize, Bytes)>,
+    allowances: &'a [Allowance],
+    policy: Policy,
+    chosen: Vec<Vec<(usize, Bytes)>>,
+    /// What `chosen` books of each card.
+    loads: Vec<Bytes>,
     best: Option<Fit>,
     steps: u32,
 }
 
 impl Search<'_> {
-    /// Tries each card for the next pool. `opened` is the room on the cards chosen so far.
-    fn extend(&mut self, booked: Bytes, opened: Bytes) {
-        let Some(need) = self.needs.get(self.chosen.len()) else {
-            let leftover = opened - booked;
-            if self.best.as_ref().is_none_or(|best| leftover < best.leftover) {
-                self.best = Some(Fit { pools: self.chosen.clone(), booked, leftover });
-            }
-            return;
+    /// Finds cards for this pool and those after it.
+    fn place(&mut self, pool: usize) {
+        let Some(need) = self.needs.get(pool) else { return self.note() };
+        let option = |(index, card): (usize, &Card)| {
+            let size = need.size_on(card.capacity)?;
+            let load = self.load(index, need, size);
+            (load <= card.free).then_some((index, size, load))
         };
-        for (index, card) in self.cards.iter().enumerate() {
-            let Some(size) = need.size_on(card.capacity).filter(|_| self.steps > 0) else {
-                continue;
-            };
-            self.steps -= 1;
-            let before = self.load(index);
-            self.chosen.push((index, size));
-            let after = self.load(index);
-            let booked = booked + after - before;
-            if after <= card.free && booked <= self.allowance {
-                let first_use = before == Bytes::ZERO;
-                self.extend(booked, if first_use { opened + card.free } else { opened });
+        let mut options: Vec<_> = self.cards.iter().enumerate().filter_map(option).collect();
+        options.sort_by_key(|(index, _, load)| self.policy.rank(self.cards[*index].free - *load));
+        self.pick(pool, &options);
+    }
+
+    /// Tries each of `options`, which are a card with the pool's size and the pod's load there, as
+    /// the pool's next card.
+    fn pick(&mut self, pool: usize, options: &[(usize, Bytes, Bytes)]) {
+        let missing = self.needs[pool].cards - self.chosen[pool].len();
+        if missing == 0 {
+            return self.place(pool + 1);
+        }
+        for (at, &(card, size, load)) in options.iter().enumerate() {
+            if self.steps == 0 || options.len() - at < missing {
+                return;
             }
-            self.chosen.pop();
+            self.steps -= 1;
+            let before = std::mem::replace(&mut self.loads[card], load);
+            if self.allowances.iter().all(|it| self.booked(it.cards) <= it.room) {
+                self.chosen[pool].push((card, size));
+                self.pick(pool, &options[at + 1..]);
+                self.chosen[pool].pop();
+            }
+            self.loads[card] = before;
         }
     }
 
-    fn load(&self, card: usize) -> Bytes {
-        let pools = self.chosen.iter().zip(self.needs).filter(|((index, _), _)| *index == card);
-        peak(pools.map(|((_, size), need)| (&need.stages, *size)))
+    fn note(&mut self) {
+        let used = self.cards.iter().zip(&self.loads).filter(|(_, load)| **load > Bytes::ZERO);
+        let leftover = used.map(|(card, load)| card.free - *load).sum();
+        if self.best.as_ref().is_none_or(|best| leftover < best.leftover) {
+            let booked = self.loads.iter().copied().sum();
+            self.best = Some(Fit { pools: self.chosen.clone(), booked, leftover });
+        }
+        // Cards are tried best first, and only packing several pools gains by looking further.
+        if self.needs.len() == 1 || self.policy == Policy::Spread {
+            self.steps = 0;
+        }
+    }
+
+    fn booked(&self, cards: Mask) -> Bytes {
+        let counted = self.loads.iter().enumerate().filter(|(card, _)| has(cards, *card));
+        counted.map(|(_, load)| *load).sum()
+    }
+
+    /// The pod's load on a card, if one more pool were put there.
+    fn load(&self, card: usize, added: &Need, size: Bytes) -> Bytes {
+        if self.loads[card] == Bytes::ZERO {
+            return size;
+        }
+        let there = self.chosen.iter().zip(self.needs).filter_map(|(cards, need)| {
+            cards.iter().find(|(index, _)| *index == card).map(|(_, size)| (&need.stages, *size))
+        });
+        peak(there.chain([(&added.stages, size)]))
     }
 }
 
@@ -111,14 +172,22 @@ mod tests {
 
     use super::*;
 
-    const ANY: Bytes = Bytes(u64::MAX);
+    const ANY: Bytes = Bytes::MAX;
+
+    fn tightest(cards: &[Card], needs: &[Need], room: Bytes) -> Option<Fit> {
+        best(cards, needs, &[Allowance { cards: Mask::MAX, room }], Policy::Pack)
+    }
+
+    fn indices(fit: Option<Fit>) -> Vec<usize> {
+        fit.unwrap().pools.concat().iter().map(|(card, _)| *card).collect()
+    }
 
     fn card(capacity: u64, free: u64) -> Card {
         Card { capacity: Bytes::gib(capacity), free: Bytes::gib(free) }
     }
 
     fn need(share: &str, stages: RangeInclusive<usize>) -> Need {
-        Need { share: share.parse().unwrap(), containers: 1, stages }
+        Need { share: share.parse().unwrap(), cards: 1, containers: 1, stages }
     }
 
     #[test]
@@ -130,21 +199,24 @@ mod tests {
     fn the_fullest_card_with_room_wins() {
         let cards = [card(24, 24), card(24, 3), card(24, 5)];
         let fit = tightest(&cards, &[need("4Gi", 0..=0)], ANY).unwrap();
-        assert_eq!(fit.pools, [(2, Bytes::gib(4))]);
+        assert_eq!(fit.pools, [[(2, Bytes::gib(4))]]);
     }
 
     #[test]
     fn a_fraction_is_of_the_whole_card_and_charged_in_bytes() {
         let cards = [card(80, 21), card(24, 24)];
         let quarter = [need("25%", 0..=0)];
-        assert_eq!(tightest(&cards, &quarter, ANY).unwrap().pools, [(0, Bytes::gib(20))]);
-        assert_eq!(tightest(&cards, &quarter, Bytes::gib(19)).unwrap().pools, [(1, Bytes::gib(6))]);
+        assert_eq!(tightest(&cards, &quarter, ANY).unwrap().pools, [[(0, Bytes::gib(20))]]);
+        assert_eq!(
+            tightest(&cards, &quarter, Bytes::gib(19)).unwrap().pools,
+            [[(1, Bytes::gib(6))]]
+        );
     }
 
     #[test]
     fn a_card_on_which_a_fraction_is_under_a_slice_is_passed_over() {
         let fit = tightest(&[card(24, 24), card(80, 80)], &[need("1%", 0..=0)], ANY).unwrap();
-        assert_eq!(fit.pools, [(1, Bytes::mib(819))]);
+        assert_eq!(fit.pools, [[(1, Bytes::mib(819))]]);
     }
 
     #[test]
@@ -157,8 +229,25 @@ mod tests {
     #[test]
     fn an_arrangement_that_greed_would_miss_is_found() {
         let needs = [need("4Gi", 0..=0), need("6Gi", 0..=0), need("4Gi", 0..=0)];
-        let fit = tightest(&[card(24, 6), card(24, 8)], &needs, ANY).unwrap();
-        assert_eq!(fit.pools.iter().map(|pool| pool.0).collect::<Vec<_>>(), [1, 0, 1]);
+        assert_eq!(indices(tightest(&[card(24, 6), card(24, 8)], &needs, ANY)), [1, 0, 1]);
+    }
+
+    #[test]
+    fn several_cards_are_distinct_and_follow_the_policy() {
+        let cards = [card(24, 24), card(24, 3), card(24, 5), card(24, 9)];
+        let on = |count| [Need { cards: count, ..need("4Gi", 0..=0) }];
+        assert_eq!(indices(best(&cards, &on(2), &[], Policy::Pack)), [2, 3]);
+        assert_eq!(indices(best(&cards, &on(2), &[], Policy::Spread)), [0, 3]);
+        assert_eq!(best(&cards, &on(4), &[], Policy::Pack), None);
+        assert_eq!(tightest(&cards, &on(2), Bytes::gib(7)), None);
+    }
+
+    #[test]
+    fn an_allowance_counts_only_its_own_cards() {
+        let cards = [card(24, 4), card(24, 5), card(24, 24)];
+        let needs = [Need { cards: 2, ..need("4Gi", 0..=0) }];
+        let allowance = Allowance { cards: 0b011, room: Bytes::gib(6) };
+        assert_eq!(indices(best(&cards, &needs, &[allowance], Policy::Pack)), [0, 2]);
     }
 
     proptest! {
@@ -182,8 +271,8 @@ mod tests {
             for (index, card) in cards.iter().enumerate() {
                 let held = |stage| -> Bytes {
                     let pools = fit.pools.iter().zip(&needs);
-                    pools.filter(|(pool, need)| pool.0 == index && need.stages.contains(&stage))
-                        .map(|(pool, _)| pool.1).sum()
+                    pools.filter(|(pool, need)| pool[0].0 == index && need.stages.contains(&stage))
+                        .map(|(pool, _)| pool[0].1).sum()
                 };
                 let most = (0..3).map(held).max().unwrap();
                 prop_assert!(most <= card.free);

@@ -4,14 +4,23 @@
 
 mod bytes;
 pub mod fit;
+pub mod model;
+mod policy;
 pub mod share;
 pub mod slices;
+pub mod victims;
 
 pub use bytes::Bytes;
+pub use policy::Policy;
 pub use share::Share;
 
 /// What a CUDA context costs on the hungriest card measured (Hopper), rounded up.
 pub const CUDA_CONTEXT: Bytes = Bytes::mib(530);
+
+/// As much of a user's text as a message should repeat.
+pub fn excerpt(text: &str) -> String {
+    text.chars().take(64).collect()
+}
 
 /// Advice for a share that one CUDA context would fill more than half of.
 pub fn context_warning(share: Bytes) -> Option<String> {

@@ -38,9 +38,21 @@ impl Share {
         match self {
             Self::Amount(bytes) => bytes,
             Self::Fraction(billionths) => {
-                let exact = u128::from(whole.0) * u128::from(billionths) / u128::from(WHOLE);
-                Bytes::mib(u64::try_from(exact).map_or(whole, Bytes).whole_mib())
+                // In two parts, so that neither overflows.
+                let billionths = billionths.min(WHOLE);
+                let exact = whole.0 / WHOLE * billionths + whole.0 % WHOLE * billionths / WHOLE;
+                Bytes::mib(Bytes(exact).whole_mib())
             }
+        }
+    }
+
+    /// Whether it is more than another, on any whole.
+    pub fn surely_exceeds(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Amount(this), Self::Amount(other)) => this > other,
+            (Self::Fraction(this), Self::Fraction(other)) => this > other,
+            (this, Self::Amount(Bytes::ZERO)) => this != Self::Fraction(0),
+            _ => false,
         }
     }
 
@@ -83,8 +95,7 @@ impl fmt::Display for Share {
 
 impl BadShare {
     fn new(text: &str, cause: String) -> Self {
-        let text = text.chars().take(64).collect();
-        Self { text, cause }
+        Self { text: crate::excerpt(text), cause }
     }
 }
 
