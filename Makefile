@@ -2,7 +2,7 @@ export PATH := $(CURDIR)/.cache/tools/bin:$(PATH):$(HOME)/.cargo/bin
 PYTHON ?= python3
 SCRIPTS = $(shell grep -rlE '^.!/bin/bash|^. shellcheck shell' .ci scripts e2e --exclude-dir=__pycache__)
 
-.PHONY: help demo test gpu-test fuzz lint dist push crds
+.PHONY: help demo test gpu-test bench fuzz lint dist push crds
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -19,6 +19,12 @@ gpu-test: ## Check limits and the allocator on this machine's GPU, with the fram
 	@scripts/setup cluster
 	scripts/dist
 	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m gpu $(CHECKS)
+
+bench: ## Measure placement at scale, in process and with a real API server and scheduler
+	@scripts/setup cluster
+	scripts/dist
+	cargo bench --locked --workspace --quiet --bench decisions
+	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m scale
 
 fuzz: ## Fuzz the ioctl decoder and the ledger reader, for SECONDS each
 	@scripts/setup build

@@ -50,6 +50,9 @@ pub struct GpuNodeStatus {
     /// The cards that are shared.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cards: Vec<Card>,
+    /// What each pod with a share uses.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<PodUse>,
     /// The cards' capacities, in one line for people to read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<String>,
@@ -60,7 +63,7 @@ pub struct GpuNodeStatus {
 }
 
 /// One physical card.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Card {
     /// As `nvidia-smi -L` shows it.
@@ -78,6 +81,40 @@ pub struct Card {
     #[serde(default)]
     #[schemars(schema_with = "byte_count")]
     pub unbooked_use_bytes: u64,
+}
+
+/// What one pod uses of the node's cards.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PodUse {
+    /// The pod's namespace.
+    pub namespace: String,
+    /// Its name.
+    pub name: String,
+    /// Its UID.
+    pub uid: String,
+    /// The revision of its placement that was in force before these figures were taken.
+    #[schemars(schema_with = "byte_count")]
+    pub revision: u32,
+    /// One for each card of each of its pools.
+    pub grants: Vec<GrantUse>,
+}
+
+/// What one pool uses of one card.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GrantUse {
+    /// The pool's number in the pod's placement.
+    #[schemars(schema_with = "byte_count")]
+    pub pool: usize,
+    /// The card.
+    pub uuid: String,
+    /// The limit in force.
+    #[schemars(schema_with = "byte_count")]
+    pub limit_bytes: u64,
+    /// By the driver or by the pool's ledger, whichever says more, rounded up to 64 MiB.
+    #[schemars(schema_with = "byte_count")]
+    pub used_bytes: u64,
 }
 
 /// Kubernetes knows no unsigned format.

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bound;
 mod condition;
 pub mod containers;
 mod gpu_node;
@@ -10,8 +11,11 @@ mod phase;
 pub mod placement;
 mod quota;
 pub mod request;
+mod rules;
 
+pub use bound::Bound;
 pub use condition::condition;
-pub use gpu_node::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus};
+pub use gpu_node::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, GrantUse, PodUse};
 pub use phase::has_ended;
-pub use quota::{Bound, GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus};
+pub use quota::{GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, GpuSelector, PerPod};
+pub use rules::Rules;

@@ -8,6 +8,18 @@ pub const CONTAINERS: &str = "tranche.dev/containers";
 pub const CONTAINER_GPU_MEMORY: &str = "gpu-memory.tranche.dev/";
 /// Whether the pod's frameworks are put on the shared allocator.
 pub const ALLOCATOR: &str = "tranche.dev/allocator";
+/// How many distinct cards each pool is on.
+pub const GPUS: &str = "tranche.dev/gpus";
+/// The acceptable models of card, separated by commas.
+pub const GPU_MODEL: &str = "tranche.dev/gpu-model";
+/// The acceptable cards, separated by commas.
+pub const GPU_UUIDS: &str = "tranche.dev/gpu-uuids";
+/// `pack` or `spread`.
+pub const POLICY: &str = "tranche.dev/policy";
+/// A label key. Pods of a namespace with the same value of it get different cards.
+pub const APART: &str = "tranche.dev/apart";
+/// The size that stands for a quota's `perPod.default`.
+pub const DEFAULT_SIZE: &str = "default";
 
 /// Written by the operator alone, as it binds a pod: see [`crate::placement`].
 pub const PLACEMENT: &str = "tranche.dev/placement";
@@ -16,6 +28,8 @@ pub const TOUCHED: &str = "tranche.dev/touched";
 
 /// The pod condition that says whether its limit is in force, and by what.
 pub const LIMITED: &str = "tranche.dev/GpuMemoryLimited";
+/// The pod condition that says whether a new size has been granted, and if not, why.
+pub const RESIZED: &str = "tranche.dev/GpuMemoryResized";
 
 /// The extended resource, in units of 256 MiB.
 pub const SLICES: &str = "tranche.dev/slices";
@@ -27,6 +41,11 @@ pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 pub const NO_DEVICES: &str = "void";
 /// The file through which every process of a container loads the guard.
 pub const PRELOAD_FILE: &str = "/etc/ld.so.preload";
+
+/// Whether an annotation gives the size of a pool.
+pub fn is_size(key: &str) -> bool {
+    key == GPU_MEMORY || key.starts_with(CONTAINER_GPU_MEMORY)
+}
 
 /// Whether a key is Tranche's, or looks like an attempt at one of its keys.
 ///

@@ -18,6 +18,9 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Placement {
     version: u32,
+    /// How many times it has been changed since the pod was bound.
+    #[serde(default)]
+    pub revision: u32,
     /// Each container is in at most one.
     pub pools: Vec<PlacedPool>,
 }
@@ -27,6 +30,8 @@ pub struct Placement {
 pub struct PlacedPool {
     /// Their names.
     pub containers: Vec<String>,
+    /// What it asked for when its limits were set. A resize is due while the pod asks otherwise.
+    pub share: String,
     /// The pool's part of each of its cards.
     pub cards: Vec<Grant>,
 }
@@ -38,7 +43,8 @@ pub struct Grant {
     pub uuid: String,
     /// What the guard enforces.
     pub limit: u64,
-    /// What is kept from other pods. Never less than the limit.
+    /// What is kept from other pods. After a cut it stays above the limit until the node has seen
+    /// the memory freed.
     pub booked: u64,
 }
 
@@ -59,7 +65,7 @@ pub enum PlacementError {
 impl Placement {
     /// A placement of the current version.
     pub fn new(pools: Vec<PlacedPool>) -> Self {
-        Self { version: VERSION, pools }
+        Self { version: VERSION, revision: 0, pools }
     }
 
     /// Reads a pod's annotation.
@@ -111,9 +117,10 @@ mod tests {
 
     #[test]
     fn version_1_is_read() {
-        let text = r#"{"version":1,"pools":[{"containers":["a"],"cards":[{"uuid":"GPU-1","limit":4,"booked":5}]}]}"#;
+        let text = r#"{"version":1,"pools":[{"containers":["a"],"share":"4","cards":[{"uuid":"GPU-1","limit":4,"booked":5}]}]}"#;
         let cards = vec![Grant { uuid: "GPU-1".into(), limit: 4, booked: 5 }];
-        let placement = Placement::new(vec![PlacedPool { containers: vec!["a".into()], cards }]);
+        let pool = PlacedPool { containers: vec!["a".into()], share: "4".into(), cards };
+        let placement = Placement::new(vec![pool]);
         assert_eq!(read(text).unwrap(), placement);
         assert_eq!(read(&placement.to_annotation()).unwrap(), placement);
     }

@@ -119,3 +119,63 @@ fn an_allocator_needs_a_share_and_a_known_name() {
         assert!(problems.contains(expected), "{problems}");
     }
 }
+
+fn request(key: &str, value: &str) -> Result<Request, String> {
+    let pod = pod(json!({"tranche.dev/gpu-memory": "4Gi", format!("tranche.dev/{key}"): value}));
+    Request::read(&pod.metadata, pod.spec.as_ref().unwrap()).map_err(|e| e.to_string())
+}
+
+#[test]
+fn wishes_are_read_as_people_type_them() {
+    let uuid = "GPU-5173a37b-f1a8-d2a4-c3c7-dce85192ca2a";
+    let (upper, listed) = (uuid.to_uppercase(), format!("[\"{uuid}\"],\r\n"));
+    for (key, spellings) in [
+        ("gpus", ["2", " 2\n", "+2", "02"]),
+        ("policy", ["pack", "Pack ", "binpack", "PACK"]),
+        (
+            "gpu-model",
+            ["A100 80GB,!T4", " A100 80GB ; ! T4,", "A100 80GB\r\n!T4", "[A100 80GB, '!T4']"],
+        ),
+        ("gpu-uuids", [uuid, &upper, &uuid[4..], &listed]),
+    ] {
+        let read = spellings.map(|text| request(key, text).unwrap());
+        assert!(read.iter().all(|it| *it == read[0]), "{read:?}");
+        assert_ne!(read[0], request("containers", "app").unwrap());
+    }
+    let wishes = request("gpu-model", "A100, !40GB").unwrap().wishes;
+    let models = ["NVIDIA A100-SXM4-80GB", "NVIDIA A100-PCIE-40GB", "NVIDIA A10"];
+    assert_eq!(models.map(|model| wishes.accepts_model(model)), [true, false, false]);
+}
+
+#[test]
+fn bad_wishes_say_what_to_write() {
+    for (key, value, expected) in [
+        ("gpus", "0", "from 1 to 16"),
+        ("gpus", "17", "from 1 to 16"),
+        ("gpus", "1.5", "from 1 to 16"),
+        ("gpu", "2", "write tranche.dev/gpus"),
+        ("gpu-models", "T4", "write tranche.dev/gpu-model"),
+        ("gpu-model", "", "is empty"),
+        ("gpu-model", "*", "such as H100"),
+        ("gpu-model", &"T4,".repeat(65), "more than 64"),
+        ("gpu-uuids", "0,1", "not a card's UUID"),
+        ("policy", "tight", "write pack or spread"),
+        ("apart", "app=web", "the key alone"),
+    ] {
+        let message = request(key, value).unwrap_err();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn slices_are_divided_among_the_cards() {
+    let mut pod = pod(json!({"tranche.dev/gpus": "2"}));
+    assert!(read(&pod).unwrap_err().contains("tranche.dev/gpus needs a share"));
+    let mut with = |slices| {
+        pod.spec.as_mut().unwrap().containers[1].resources =
+            serde_json::from_value(json!({"limits": {"tranche.dev/slices": slices}})).unwrap();
+        read(&pod)
+    };
+    assert_eq!(with("32").unwrap(), ["app 4Gi 2..=2"]);
+    assert!(with("33").unwrap_err().contains("write 34"));
+}

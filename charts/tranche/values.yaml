@@ -11,10 +11,12 @@ imagePullSecrets: []
 # error, warn, info or debug.
 logLevel: info
 
-# What the webhook adds to each pod that has a share.
+# Defaults for each pod that has a share.
 pods:
   # For pods without the annotation tranche.dev/allocator: native, or shared. See docs/allocator.md.
   allocator: native
+  # For pods without tranche.dev/policy: pack takes the fullest card with room, spread the emptiest.
+  policy: pack
   # GPU nodes are usually tainted, and a share does not ask for nvidia.com/gpu.
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -62,6 +64,8 @@ scheduler:
     repository: registry.k8s.io/kube-scheduler
     # Empty means the cluster's version, less any vendor's suffix.
     tag: ""
+  # Its requests a second to the API server, for events and conditions. Binds are not limited by it.
+  qps: 50
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 

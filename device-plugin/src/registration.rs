@@ -31,13 +31,13 @@ const LOOK: Duration = Duration::from_millis(25);
 /// How long the kubelet may take to ask for the inventory.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Advertises `slices` through the sockets in `folder`, for ever. `connected` is true while the
+/// Advertises as many slices as `slices` says through the sockets in `folder`, for ever. `connected` is true while the
 /// kubelet has the inventory.
 pub async fn serve(
     folder: &Path,
     kubelet: Kubelet,
     provider: Arc<dyn Provider>,
-    slices: u64,
+    slices: watch::Receiver<u64>,
     connected: &watch::Sender<bool>,
 ) -> Infallible {
     let mut last_complaint = String::new();
@@ -46,7 +46,7 @@ pub async fn serve(
         let service = Service {
             kubelet,
             provider,
-            slices,
+            slices: slices.clone(),
             watchers: watch::Sender::new(0),
             admission: None.into(),
         };

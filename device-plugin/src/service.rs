@@ -33,7 +33,7 @@ type Answer<T> = Result<Response<T>, Status>;
 pub struct Service {
     pub kubelet: Kubelet,
     pub provider: Arc<dyn Provider>,
-    pub slices: u64,
+    pub slices: watch::Receiver<u64>,
     /// How many streams of the inventory the kubelet has open.
     pub watchers: watch::Sender<usize>,
     pub admission: Mutex<Option<Admission>>,
@@ -57,11 +57,15 @@ impl DevicePlugin for Service {
     }
 
     async fn list_and_watch(&self, _: Request<Nothing>) -> Answer<Self::ListAndWatchStream> {
-        let inventory = inventory(self.slices);
+        let mut slices = self.slices.clone();
+        slices.mark_changed();
         self.watchers.send_modify(|count| *count += 1);
         let watching = Watching(self.watchers.clone());
-        let updates =
-            stream::iter([Ok(inventory)]).chain(stream::pending()).inspect(move |_| _ = &watching);
+        let updates = stream::unfold((slices, watching), async |(mut slices, watching)| {
+            slices.changed().await.ok()?;
+            let count = *slices.borrow_and_update();
+            Some((Ok(inventory(count)), (slices, watching)))
+        });
         Ok(Response::new(updates.boxed()))
     }
 

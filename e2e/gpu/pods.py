@@ -18,6 +18,7 @@ from support.cluster import (
     container,
     placement,
     pod,
+    pools,
     quota,
     running_cluster,
     unguarded_pod,
@@ -30,7 +31,7 @@ SHARES = {"torch": "4Gi", "jax": "25%", "cupy": "6Gi"}
 
 def borrowed():
     python = Path(sys.executable).resolve()
-    paths = [sys.prefix, sysconfig.get_path("stdlib"), python, HERE]
+    paths = [sys.prefix, sysconfig.get_path("stdlib"), python, HERE.parent]
     paths += ["/usr/lib/x86_64-linux-gnu", "/usr/lib64/ld-linux-x86-64.so.2", "/usr/local/cuda"]
     if (link := Path(sys.executable)).is_symlink():
         while link.is_symlink() and link.is_relative_to(sys.prefix):
@@ -50,6 +51,7 @@ def framework_pod(name, share, program=None, **fields):
         ],
         env=[
             {"name": "HOME", "value": "/tmp"},
+            {"name": "PYTHONPATH", "value": str(HERE.parent)},
             {"name": "USER", "value": "user"},
             {"name": "LD_LIBRARY_PATH", "value": "/usr/local/cuda/lib64"},
         ],
@@ -124,6 +126,51 @@ def use_the_shared_allocator(team):
     print("in a pod of 8Gi with the shared allocator, JAX and CuPy each had 6 GiB in turn")
 
 
+def resize_while_running(team, card):
+    """A PyTorch process takes all that it can, through a raise and then a cut."""
+    name = "elastic"
+
+    def reaches(total, least):
+        def find():
+            lines = re.findall(r"^total (\d+) held (\d+) at (\S+)", team.logs(name), re.MULTILINE)
+            assert team.phase(name) != "Failed", team.logs(name)
+            return next((it for it in lines if int(it[0]) == total and int(it[1]) >= least), None)
+
+        return float(until(find, 120)[2])
+
+    def figures():
+        (grant,) = pools(each := team.get("pod", name))[0]["cards"]
+        held = by_pod(card)[each["metadata"]["uid"]]
+        return [size // MIB for size in (grant["limit"], grant["booked"], held)]
+
+    def show(title):
+        limit, booked, held = figures()
+        print(f"{title}: limit {limit} MiB, booked {booked} MiB, held by NVML {held} MiB")
+        assert held <= booked
+
+    team.apply(framework_pod(name, "2Gi", "elastic.py"))
+    reaches(2048, 1024)
+    show("before a raise")
+    began = time.time()
+    team.resize(name, "10Gi")
+    took = reaches(10240, 2048) - began
+    reaches(10240, 9216)
+    show(f"a raise was in use after {took:.2f} s")
+    assert took < 2
+
+    began = time.time()
+    team.resize(name, "3Gi")
+    took = reaches(3072, 0) - began
+    time.sleep(12)
+    show(f"a cut was seen after {took:.2f} s, and 12 s later")
+    assert took < 2 and figures()[2] > 9216 and name in team.staying()
+    began = time.time()
+    team.run_in(name, "touch", "/tmp/drop")
+    until(lambda: figures()[1] == 3072)
+    show(f"{time.time() - began:.1f} s after it freed its memory")
+    team.kubectl("delete", "pod", name, "--wait=false")
+
+
 def main():
     card = Card()
     with running_cluster("real"):
@@ -163,3 +210,4 @@ def main():
         assert all(team.phase(name) == "Running" for name in SHARES)
         share_between_containers(team)
         use_the_shared_allocator(team)
+        resize_while_running(team, card)

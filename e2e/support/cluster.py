@@ -5,6 +5,8 @@ import json
 import os
 import re
 import subprocess
+import sys
+from collections import Counter
 
 from support import ROOT, until
 
@@ -61,6 +63,34 @@ def settings(system, *values):
         settle(system)
 
 
+@contextlib.contextmanager
+def operator_settings(system, *values):
+    """The same, once no replica with the old settings is left to answer."""
+
+    def wait():
+        settle(system)
+        until(lambda: len(system.pods("-l", OPERATOR)) == 2)
+
+    with settings(system, *values):
+        wait()
+        yield
+    wait()
+
+
+def leader(system):
+    """The operator pod whose scheduler holds the Lease."""
+    holder = until(lambda: system.get("lease", "tranche")["spec"].get("holderIdentity"))
+    return system.get("pod", holder.split("_")[0])
+
+
+def send_signal(pod, signal, *names):
+    """To the first process of each named container of a pod, behind the kubelet's back."""
+    ctr = ["on", pod["spec"]["nodeName"], "ctr", "--namespace", "k8s.io", "tasks", "kill"]
+    for status in pod["status"]["containerStatuses"]:
+        if status["name"] in names:
+            cluster(*ctr, "--signal", signal, status["containerID"].split("/")[-1], check=False)
+
+
 def container(name="app", hold="1Mi", **fields):
     return {"name": name, "image": IMAGE, "command": ["gpu-hold", hold], **fields}
 
@@ -83,21 +113,60 @@ def unguarded_pod(name, share, hold, **options):
     return pod(name, share, containers=[app], **options)
 
 
-def quota(name, limit):
+def python_pod(name, source, share="2Gi", node=None, **annotations):
+    """It borrows this Python, and has a path of its own, as many images do."""
+    folders = [sys.prefix, str(ROOT / "e2e"), "/usr/lib/x86_64-linux-gnu/libutil.so.1"]
+    app = container(
+        command=["env", f"PYTHONPATH={ROOT}/e2e", sys.executable, "-uc", source],
+        volumeMounts=[{"name": f"v{i}", "mountPath": it} for i, it in enumerate(folders)],
+    )
+    volumes = [{"name": f"v{i}", "hostPath": {"path": it}} for i, it in enumerate(folders)]
+    options = {"securityContext": {"runAsUser": 1000}, "restartPolicy": "Never", "node": node}
+    return pod(
+        name, share, annotations=ours(**annotations), containers=[app], volumes=volumes, **options
+    )
+
+
+def ours(**annotations):
+    return {f"tranche.dev/{key.replace('_', '-')}": value for key, value in annotations.items()}
+
+
+def labelled(pod, **labels):
+    return {**pod, "metadata": {**pod["metadata"], "labels": labels}}
+
+
+def quota(name, limit=None, **spec):
     return {
         "apiVersion": "tranche.dev/v1alpha1",
         "kind": "GpuMemoryQuota",
         "metadata": {"name": name},
-        "spec": {"limit": limit},
+        "spec": spec if limit is None else {"limit": limit, **spec},
     }
+
+
+def priority_class(name, value):
+    kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
+    return {**kind, "metadata": {"name": name}, "value": value}
+
+
+def pools(pod):
+    text = pod["metadata"].get("annotations", {}).get("tranche.dev/placement", '{"pools": []}')
+    return json.loads(text)["pools"]
+
+
+def booked(pods):
+    """What some pods with no init containers have booked of each card."""
+    total = Counter()
+    for grant in (grant for pod in pods for pool in pools(pod) for grant in pool["cards"]):
+        total[grant["uuid"]] += grant["booked"]
+    return total
 
 
 def placement(pod):
     """For each container with a share: its card and its limit in bytes."""
-    text = pod["metadata"].get("annotations", {}).get("tranche.dev/placement", '{"pools": []}')
     return {
         name: (pool["cards"][0]["uuid"], pool["cards"][0]["limit"])
-        for pool in json.loads(text)["pools"]
+        for pool in pools(pod)
         for name in pool["containers"]
     }
 
@@ -151,10 +220,30 @@ class Namespace:
 
         return until(find)
 
+    def condition(self, name, kind):
+        conditions = self.get("pod", name)["status"].get("conditions", [])
+        return next((c for c in conditions if c["type"] == kind), None)
+
     def limited(self, name):
         """The pod's condition that says whether its limit is in force, if it has one yet."""
-        conditions = self.get("pod", name)["status"].get("conditions", [])
-        return next((c for c in conditions if c["type"] == "tranche.dev/GpuMemoryLimited"), None)
+        return self.condition(name, "tranche.dev/GpuMemoryLimited")
+
+    def staying(self):
+        """The names of the pods that have a node and have not been told to leave it."""
+        placed = (each["metadata"] for each in self.pods().values() if "nodeName" in each["spec"])
+        return {each["name"] for each in placed if "deletionTimestamp" not in each}
+
+    def resize(self, name, share, key=SIZE, check=True):
+        return self.kubectl("annotate", "--overwrite", "pod", name, f"{key}={share}", check=check)
+
+    def quota_shows(self, name, **expected):
+        """Waits for these fields in a quota's status, and gives all of it."""
+
+        def find():
+            status = self.get("gmq", name).get("status", {})
+            return status if expected.items() <= status.items() else print(status)
+
+        return until(find)
 
     def run_in(self, name, *command):
         return self.kubectl("exec", name, "-c", "app", "--", *command, check=False)

@@ -68,10 +68,21 @@ NAMES = (f"team-{os.getpid()}-{number}" for number in itertools.count())
 
 
 @pytest.fixture
-def team(kubernetes):
-    """A new namespace. Every card is free when a test starts."""
-    namespace = Namespace(next(NAMES)).create()
-    yield namespace
-    cluster("kubectl", "delete", "namespace", namespace.name, "--wait=false")
-    namespace.kubectl("delete", "pods", "--all", "--wait=false")
-    until(lambda: not namespace.pods(), 120)
+def new_team(kubernetes):
+    """Makes new namespaces. Every card is free when a test starts."""
+    made = []
+    yield lambda: made.append(Namespace(next(NAMES)).create()) or made[-1]
+    for namespace in made:
+        cluster("kubectl", "delete", "namespace", namespace.name, "--wait=false")
+        namespace.kubectl("delete", "pods,deployments,jobs,gmq", "--all", "--wait=false")
+    until(lambda: not any(namespace.pods() for namespace in made), 120)
+
+
+@pytest.fixture
+def team(new_team):
+    return new_team()
+
+
+@pytest.fixture
+def rival(new_team):
+    return new_team()

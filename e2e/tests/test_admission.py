@@ -20,6 +20,7 @@ MISTAKES = [
     ({SIZE: "0.1%"}, "below the smallest share; write 256Mi"),
     ({SIZE: "4Gi", "tranche.dev/containers": "ap"}, 'no container "ap"; write one of: app'),
     ({"gpu-memory.tranche.dev/ap": "4Gi"}, 'no container "ap"; write one of: app'),
+    ({SIZE: "4Gi", "tranche.dev/gpus": "two"}, "write one from 1 to 16"),
     ({"tranche.dev/gpu-memroy": "4Gi"}, f"; write {SIZE}"),
     ({"tranche.io/gpu-memory": "4Gi"}, f"; write {SIZE}"),
 ]
@@ -116,8 +117,12 @@ def test_only_the_operator_writes_a_placement(team):
     ]:
         done = team.kubectl(*attempt, stdin=json.dumps(binding), check=False)
         assert "written by Tranche alone" in done.stderr
-    done = team.kubectl("annotate", "--overwrite", "pod", "copy", f"{SIZE}=9Gi", check=False)
-    assert "cannot be changed once the pod exists" in done.stderr
+    unchecked = json.dumps({"metadata": {"annotations": {SIZE: "9Gi"}}})
+    for attempt in [
+        ["annotate", "pod", "copy", "tranche.dev/gpus=2"],
+        ["patch", "pod", "copy", "--subresource=status", "-p", unchecked],
+    ]:
+        assert "cannot be changed once the pod exists" in team.kubectl(*attempt, check=False).stderr
     team.kubectl("annotate", "pod", "copy", "note=fine")
 
 

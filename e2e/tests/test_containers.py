@@ -1,9 +1,7 @@
 """What a container gets, and what it cannot get round."""
 
-import sys
-
-from support import ROOT, TRANCHE, until
-from support.cluster import OPERATOR, cluster, container, pod, settings, settle
+from support import TRANCHE, until
+from support.cluster import cluster, container, operator_settings, pod, python_pod
 
 OUT_OF_MEMORY = "command terminated with exit code 3"
 
@@ -34,19 +32,6 @@ def test_a_restricted_pod_is_limited_under_exec_and_an_empty_environment(team):
         assert fits.stdout == "held 512 of 4096\n"
 
 
-def python_pod(name, source, **annotations):
-    """It borrows this Python, and has a path of its own, as many images do."""
-    folders = [sys.prefix, str(ROOT / "e2e"), "/usr/lib/x86_64-linux-gnu/libutil.so.1"]
-    app = container(
-        command=["env", f"PYTHONPATH={ROOT}/e2e", sys.executable, "-uc", source],
-        volumeMounts=[{"name": f"v{i}", "mountPath": it} for i, it in enumerate(folders)],
-    )
-    volumes = [{"name": f"v{i}", "hostPath": {"path": it}} for i, it in enumerate(folders)]
-    annotations = {f"tranche.dev/{key}": value for key, value in annotations.items()}
-    options = {"securityContext": {"runAsUser": 1000}, "restartPolicy": "Never"}
-    return pod(name, "2Gi", annotations=annotations, containers=[app], volumes=volumes, **options)
-
-
 def test_every_pod_has_the_package_and_can_choose_the_shared_allocator(kubernetes, team):
     source = """
 import subprocess, sys
@@ -66,10 +51,7 @@ print(installed, tranche.stats().devices[0].limit >> 20)
     first = outputs(python_pod("plain", source), python_pod("shared", source, allocator="Shared "))
     assert first == ["False 2048", "True 2048"]
     assert "write shared or native" in team.refusal(python_pod("p", source, allocator="true"))
-    with settings(kubernetes, "pods.allocator=shared"):
-        settle(kubernetes)
-        # A replica of the old settings answers until it has ended.
-        until(lambda: len(kubernetes.pods("-l", OPERATOR)) == 2)
+    with operator_settings(kubernetes, "pods.allocator=shared"):
         pods = python_pod("default", source), python_pod("native", source, allocator="native")
         assert outputs(*pods) == ["True 2048", "False 2048"]
 

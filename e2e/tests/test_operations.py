@@ -9,7 +9,18 @@ import time
 import pytest
 
 from support import ROOT, until
-from support.cluster import AGENT, IMAGE, OPERATOR, cluster, container, pod, quota, settings, settle
+from support.cluster import (
+    AGENT,
+    IMAGE,
+    OPERATOR,
+    cluster,
+    container,
+    pod,
+    quota,
+    send_signal,
+    settings,
+    settle,
+)
 
 
 def restart_agents(system):
@@ -17,13 +28,8 @@ def restart_agents(system):
 
 
 def kill_agents(system):
-    for node in ("node1", "node2"):
-        ctr = ["on", node, "ctr", "--namespace", "k8s.io"]
-        agents = cluster(
-            *ctr, "containers", "list", "-q", 'labels."io.kubernetes.container.name"==agent'
-        )
-        for task in agents.stdout.split():
-            cluster(*ctr, "tasks", "kill", "--signal", "KILL", task, check=False)
+    for agent in system.pods("-l", AGENT).values():
+        send_signal(agent, "KILL", "agent")
 
     def is_back(agent):
         (status,) = agent["status"]["containerStatuses"]
@@ -86,8 +92,9 @@ def test_with_the_operator_down_other_pods_are_created_as_usual(kubernetes, team
         until(lambda: team.phase("plain") == "Running")
         assert "pods.tranche.dev" in team.refusal(pod("p", "1Gi"))
         team.apply(*(quota(f"q{i}", v) for i, v in enumerate(["4 gi", "25 %", "0.25", "1.5TB", 0])))
-        for limit in (4096, "4096", "-1Gi", "lots"):
+        for limit in (4096, "4096", "-1Gi", "lots", "150%", "512m", "1.2.3Gi"):
             assert "write an amount such as" in team.refusal(quota("bad", limit))
+        team.apply(pod("plain", annotations={"note": "x"}, containers=[sleeper]))
 
 
 def test_certificates_are_renewed_without_a_failed_call(kubernetes, team):

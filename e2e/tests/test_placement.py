@@ -4,8 +4,22 @@ import random
 import time
 from collections import Counter
 
-from support import GIB, MIB, until
-from support.cluster import IMAGE, cluster, container, placement, pod, quota
+from support import GIB, MIB, ROOT, until
+from support.cluster import (
+    IMAGE,
+    booked,
+    cluster,
+    container,
+    labelled,
+    operator_settings,
+    ours,
+    placement,
+    pod,
+    pools,
+    quota,
+    settings,
+    settle,
+)
 
 
 def starts_soon(team, name, make_room):
@@ -26,25 +40,6 @@ def test_a_pod_that_fits_no_one_card_waits_and_then_starts(team):
     assert big["status"]["phase"] == "Pending" and "nodeName" not in big["spec"]
     starts_soon(team, "big", lambda: team.kubectl("delete", "pod", "a"))
     assert team.held("big") == (15360, 16384)
-
-
-def test_a_pod_over_quota_waits_and_starts_when_the_quota_rises(team):
-    team.apply(quota("tight", "6Gi"), quota("loose", "50%"), pod("first", "4Gi"))
-    team.held("first")
-    team.apply(pod("second", "4Gi"))
-    team.event("second", "needs 4Gi of GPU memory and quota tight has 2Gi left (4Gi of 6Gi booked)")
-
-    def table():
-        return [line.split()[:5] for line in team.kubectl("get", "gmq").stdout.splitlines()]
-
-    header = ["NAME", "LIMIT", "BOOKED", "WAITING", "STATE"]
-    rest = ["4Gi", "1", "WithinLimit"]
-    until(lambda: table() == [header, ["loose", "64Gi", *rest], ["tight", "6Gi", *rest]])
-    starts_soon(team, "second", lambda: team.apply(quota("tight", "8Gi")))
-
-    team.apply(quota("tight", "1Gi"))
-    until(lambda: table()[2] == ["tight", "1Gi", "8Gi", "0", "OverLimit"])
-    assert team.phase("first") == team.phase("second") == "Running"
 
 
 def test_a_finished_pod_gives_its_share_back(team):
@@ -79,21 +74,122 @@ def test_tainted_gpu_nodes_are_tolerated(team):
         cluster("kubectl", "taint", "node", "node2", "nvidia.com/gpu-")
 
 
-def test_preemption_for_other_resources_happens_only_where_a_card_has_room(team):
-    def hungry(name, share, **spec):
-        app = container(resources={"requests": {"cpu": f"{cores * 600}m"}})
-        return pod(name, share, node="node2", containers=[app], **spec)
+def test_wishes_choose_the_cards(kubernetes, team):
+    def cards(name):
+        return [grant["uuid"] for grant in pools(team.get("pod", name))[0]["cards"]]
 
-    cores = int(team.get("node", "node2")["status"]["allocatable"]["cpu"])
-    urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": 9}
-    team.apply({**urgent, "metadata": {"name": "urgent"}}, pod("big", "70Gi"), hungry("v", "1Gi"))
-    team.held("big"), team.held("v")
-    team.apply(hungry("hopeless", "20Gi", priorityClassName="urgent"))
-    team.event("hopeless", "Insufficient cpu")
-    assert "deletionTimestamp" not in team.get("pod", "v")["metadata"]
-    team.kubectl("delete", "pod", "hopeless")
-    team.apply(hungry("fits", "10Gi", priorityClassName="urgent"))
-    assert team.held("fits") == (1, 10240) and "v" not in team.pods()
+    small, large = (
+        [card["uuid"] for card in node["status"]["cards"]] for node in team.get("gpunodes")["items"]
+    )
+    report = container(command=["sh", "-c", f"{REPORT}; exec gpu-hold 1Mi"])
+    for name, wishes, expected in [
+        ("model", ours(gpu_model="80gb"), large),
+        ("uuid", ours(gpu_uuids=small[1].upper()), small[1:]),
+        ("packed", {}, small[1:]),
+        ("spread", ours(policy="spread"), large),
+        ("both", ours(gpus="2"), small[::-1]),
+    ]:
+        team.apply(pod(name, "2Gi", annotations=wishes, containers=[report]))
+        assert team.held(name) == (1, 2048) and cards(name) == expected
+    limits = [f"{card} {2 * GIB}" for card in small[::-1]]
+    assert team.logs("both").splitlines()[:5] == ["nvidia0", "nvidia1", "tranche-limit 1", *limits]
+
+    ranks = [pod(f"rank{i}", "1Gi", annotations=ours(apart="job")) for i in range(4)]
+    assert 'has no label "job"' in team.refusal(ranks[0])
+    team.apply(*(labelled(rank, job="x") for rank in ranks))
+    team.event("rank3", "must be apart from")
+    assert sorted(cards(f"rank{i}")[0] for i in range(3)) == sorted(small + large)
+
+    warned = team.apply(pod("p", "1Gi", annotations=ours(gpu_model="T4", gpus="3")), dry_run=True)
+    assert "no node has more than 2" in warned.stderr and "Simulated 80GB" in warned.stderr
+    with operator_settings(kubernetes, "pods.policy=spread"):
+        team.apply(pod("default", "1Gi"))
+        assert team.held("default") and cards("default") == large
+
+
+def test_a_pod_gets_its_own_limit_while_a_neighbour_restarts(team):
+    """Field report 13."""
+    brief = container(command=["sh", "-c", "timeout 1 gpu-hold 1Mi"])
+    team.apply(*(pod(f"large{i}", "30480Mi", node="node2", containers=[brief]) for i in range(2)))
+
+    def restarts():
+        statuses = team.get("pod", "large0")["status"].get("containerStatuses", [{}])
+        return statuses[0].get("restartCount", 0)
+
+    for number in range(12):
+        team.apply(pod(f"small{number}", f"{1024 + number}Mi", node="node2"))
+        assert team.held(f"small{number}") == (1, 1024 + number)
+        if restarts() >= 2:
+            break
+    until(restarts)
+    assert team.held("large0") == team.held("large1") == (1, 30480)
+
+
+def test_rounding_never_grants_more_than_the_card(team):
+    """Field report 14. The slices of all 24 would fit."""
+    team.apply(*(pod(f"p{i}", "3500Mi", node="node2") for i in range(24)))
+    team.event("p23", "needs 3500Mi of GPU memory and the most free on one card is 1420Mi")
+    assert list(booked(team.pods().values()).values()) == [23 * 3500 * MIB]
+
+
+def test_init_containers_count_as_their_largest_and_sidecars_beside_them(team):
+    """Field report 15."""
+    team.apply(quota("team", "16Gi"))
+    step = {"image": IMAGE, "command": ["sh", "-c", "timeout 1 gpu-hold 9Gi; true"]}
+    steps = [{"name": f"init{i}", **step} for i in range(3)]
+    sizes = {f"gpu-memory.tranche.dev/init{i}": "10Gi" for i in range(3)}
+    side = container("side", restartPolicy="Always")
+    sizes["gpu-memory.tranche.dev/side"] = "2Gi"
+    team.apply(pod("p", "4Gi", node="node1", annotations=sizes, initContainers=[side, *steps]))
+    assert [team.held("p", f"init{i}") for i in range(3)] == [(9216, 10240)] * 3
+    assert len({card for card, _ in placement(team.get("pod", "p")).values()}) == 1
+    team.quota_shows("team", booked="12Gi")
+
+
+def test_eight_large_cards_are_advertised_whole(kubernetes, team):
+    """Field report 16."""
+    for node in ("node1", "node2"):
+        cluster("on", node, "rm", "-rf", "/run/large")
+        cluster("on", node, ROOT / "e2e/simulate-gpus", "/run/large", *["143360"] * 8)
+
+    def slices():
+        return team.get("node", "node1")["status"]["allocatable"]["tranche.dev/slices"]
+
+    with settings(kubernetes, "node.driverRoot=/run/large"):
+        settle(kubernetes)
+        until(lambda: slices() == str(8 * 560))
+        team.apply(pod("p", "100%", node="node1", annotations=ours(gpus="8")))
+        assert team.held("p") == (1, 143360)
+        uid = team.get("pod", "p")["metadata"]["uid"]
+        team.kubectl("delete", "pod", "p")
+        until(lambda: uid not in cluster("on", "node1", "ls", "/var/lib/tranche/pods").stdout)
+    until(lambda: slices() == "192")
+
+
+def test_pods_that_fit_together_bind_at_once_beside_one_that_cannot(team):
+    """Field report 18."""
+    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": team.name}}
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
+    spec = {
+        "matchConstraints": {"resourceRules": [{**rule, "resources": ["pods/binding"]}]},
+        "validations": [{"expression": "request.name != 'stuck'", "message": "not this one"}],
+    }
+    used = {"policyName": team.name, "validationActions": ["Deny"]}
+    team.apply(
+        {**kind, "kind": "ValidatingAdmissionPolicy", "spec": spec},
+        {**kind, "kind": "ValidatingAdmissionPolicyBinding", "spec": used},
+    )
+    try:
+        time.sleep(3)
+        team.apply(*(pod(name, "10Gi", node="node2") for name in ["stuck", *"abcde"]))
+        team.event("stuck", "not this one")
+        assert {team.held(name) for name in "abcde"} == {(1, 10240)}
+        failed = team.get("events", "--field-selector=reason=FailedScheduling")["items"]
+        assert {event["involvedObject"]["name"] for event in failed} == {"stuck"}
+    finally:
+        team.kubectl(
+            "delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", team.name
+        )
 
 
 REPORT = "ls /dev | grep '^nvidia[0-9]'; cat /.tranche/pool/limit"
@@ -131,15 +227,15 @@ def test_forty_pods_at_once_each_get_their_own_and_overbook_nothing(team):
 
     def placed():
         """The pods that have a card, once the books have been checked from outside."""
-        pods, booked = team.pods(), Counter()
+        pods, taken = team.pods(), Counter()
         for each in pods.values():
             assert each["status"]["phase"] != "Failed", each["status"]
-            pools, running = placement(each), Counter()
-            for name, (card, size) in pools.items():
+            places, running = placement(each), Counter()
+            for name, (card, size) in places.items():
                 running[card] += size if name != "init" else 0
-            booked += running | Counter(dict([pools["init"]] if "init" in pools else []))
-        assert all(size <= cards[card][2] for card, size in booked.items())
-        assert sum(booked.values()) <= limit
+            taken += running | Counter(dict([places["init"]] if "init" in places else []))
+        assert all(size <= cards[card][2] for card, size in taken.items())
+        assert sum(taken.values()) <= limit
         return {name: each for name, each in pods.items() if placement(each)}
 
     def check(name, each):

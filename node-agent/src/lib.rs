@@ -11,6 +11,7 @@ mod host;
 mod injection;
 mod installation;
 mod libraries;
+mod placements;
 pub mod pool_files;
 mod provider;
 mod report;
@@ -27,8 +28,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Node;
-use kube::{Api, Client, Config};
+use kube::{Api, Client, Config, runtime::watcher};
 use tokio::{sync::watch, time::sleep};
+use tranche_api::names::SCHEDULER;
+use tranche_controller::follow;
 use tranche_core::Share;
 use tranche_device_plugin::Kubelet;
 
@@ -155,11 +158,15 @@ async fn work(
             }
         }
     };
+    let own = format!("spec.nodeName={},spec.schedulerName={SCHEDULER}", options.node_name);
+    let own = watcher::Config::default().fields(&own);
+    let placements = follow(Api::all(client.clone()), own, |change| pools.pod_changed(change));
     let folder = PLUGIN_FOLDER.as_ref();
     tokio::select! {
-        never = tranche_device_plugin::serve(folder, kubelet.clone(), pools.clone(), pools.slices(), &set_connected) => never,
+        never = tranche_device_plugin::serve(folder, kubelet.clone(), pools.clone(), pools.slices.subscribe(), &set_connected) => never,
         never = report => never,
         never = sweep => never,
+        never = placements => never,
         never = audit::run(pools.clone(), client, &kubelet, options, reporter) => never,
     }
 }

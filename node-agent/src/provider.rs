@@ -1,20 +1,22 @@
 //! Gives each container the pool and the cards that its pod's placement names.
 
 use std::{
+    collections::HashMap,
     path::PathBuf,
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tranche_api::{
     has_ended,
     names::{ALLOCATOR, PRELOAD_FILE},
     placement::{Grant, PlacedPool, Placement},
 };
-use tranche_core::{Bytes, Share, jax_fraction, slices};
+use tranche_core::{Bytes, Share, jax_fraction};
 use tranche_device_plugin::{Edit, Kubelet, Provider, Slices};
 use tranche_ledger::{
     GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL, PYTHON_FOLDERS, limit::Limit,
@@ -26,6 +28,7 @@ use crate::{
     host::Host,
     injection::{self, Injection, mount},
     installation::Installation,
+    placements::Placed,
     pool_files::{self, make_folder},
     python_folders,
     report::{Offer, Unready},
@@ -45,6 +48,10 @@ pub struct Pools {
     managed_exempt: bool,
     kubelet_pods: PathBuf,
     pub store: Mutex<Store>,
+    /// The latest of each pod on the node, by UID. It is locked after the store.
+    pub placements: Mutex<HashMap<String, Placed>>,
+    /// How many slices to advertise.
+    pub slices: watch::Sender<u64>,
 }
 
 impl Pools {
@@ -78,7 +85,7 @@ impl Pools {
                 .map_err(Unready::because("SelfTestFailed"))?;
         }
         let kubelet_pods = options.kubelet_dir.join("pods");
-        Ok(Self {
+        let pools = Self {
             host,
             installation,
             injection,
@@ -86,7 +93,11 @@ impl Pools {
             managed_exempt: options.managed_memory == ManagedMemory::Exempt,
             kubelet_pods,
             store: store.into(),
-        })
+            placements: Mutex::default(),
+            slices: watch::Sender::new(0),
+        };
+        pools.reconcile(&mut pools.store.lock());
+        Ok(pools)
     }
 
     pub fn offer(&self) -> Offer {
@@ -104,19 +115,6 @@ impl Pools {
             cards: driver.cards.iter().map(publish).collect(),
             remarks: driver.excuses(),
         }
-    }
-
-    /// How many slices to advertise. One that is held is never withdrawn: the kubelet would fail
-    /// its pod.
-    pub fn slices(&self) -> u64 {
-        let store = self.store.lock();
-        let held = store
-            .pods
-            .values()
-            .flat_map(|pod| pod.containers.values())
-            .filter_map(|assignment| assignment.slices.last());
-        let capacity = self.installation.driver.cards.iter().map(|card| self.capacity(card)).sum();
-        slices::count(capacity).max(held.max().map_or(0, |last| last + 1))
     }
 
     /// Removes the files of pods that have gone. A kubelet that has just started knows of no pods,
@@ -141,10 +139,11 @@ impl Pools {
         }
         let mut store = self.store.lock();
         gone.iter().try_for_each(|uid| store.remove(uid))?;
+        self.reconcile(&mut store);
         store.remove_unused_libraries()
     }
 
-    fn capacity(&self, card: &Card) -> Bytes {
+    pub fn capacity(&self, card: &Card) -> Bytes {
         Bytes::mib((card.usable - self.reserve.of(card.usable)).whole_mib())
     }
 
@@ -154,13 +153,24 @@ impl Pools {
         found.with_context(|| format!("the pod's card {} is not on this node", grant.uuid))
     }
 
+    /// What a pool's limit file says of these cards.
+    pub fn limit(&self, cards: &[Grant], managed_exempt: bool) -> Result<Limit> {
+        let mut empty = Limit::default();
+        empty.managed_exempt = managed_exempt;
+        cards.iter().try_fold(empty, |limit, grant| {
+            limit
+                .with(self.card(grant)?.uuid, grant.limit)
+                .context("the placement has too many cards")
+        })
+    }
+
     /// The number of a container's pool, and the pool.
-    fn place(&self, pod: &Pod, container: &str) -> Result<(usize, PlacedPool)> {
-        let mut pools = Placement::of(pod)?.pools.into_iter().enumerate();
+    fn place(&self, placement: &Placement, container: &str) -> Result<(usize, PlacedPool)> {
+        let mut pools = placement.pools.iter().enumerate();
         let found = pools.find(|(_, pool)| pool.containers.iter().any(|name| name == container));
         let (number, pool) = found.context("the pod's placement has no pool for this container")?;
         pool.cards.iter().try_for_each(|grant| self.card(grant).map(drop))?;
-        Ok((number, pool))
+        Ok((number, pool.clone()))
     }
 }
 
@@ -175,9 +185,13 @@ impl Provider for Pools {
 
     fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> Edit {
         let (mut store, uid) = (self.store.lock(), pod.uid().unwrap_or_default());
-        let placed = self.place(pod, container);
+        let placement = Placed::of(pod);
+        let placed = match &placement {
+            Ok(placed) => self.place(&placed.placement, container),
+            Err(error) => Err(anyhow!("{error}")),
+        };
         let refusal = placed.as_ref().err().map(|error| format!("{error:#}"));
-        let (pool, PlacedPool { containers, cards }) = placed.unwrap_or_default();
+        let (pool, PlacedPool { containers, cards, .. }) = placed.unwrap_or_default();
 
         let own_cards: Vec<_> = cards.iter().filter_map(|grant| self.card(grant).ok()).collect();
         let mut edit = self.injection.edit(&self.host, &self.installation.files, &own_cards);
@@ -235,30 +249,35 @@ impl Provider for Pools {
         };
         let record = store.pods.entry(uid.clone()).or_default();
         (record.namespace, record.name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-        if let (Ok(placement), Some(spec)) = (Placement::of(pod), &pod.spec) {
-            record.booked =
-                placement.booked(spec).into_iter().map(|(card, bytes)| (card, bytes.0)).collect();
+        // A pod's containers may be served from different revisions. The oldest is brought up to date.
+        if let Ok(Placed { placement, booked }) = placement
+            && (record.containers.is_empty() || placement.revision < record.revision)
+        {
+            (record.revision, record.booked) = (placement.revision, booked);
         }
         record.containers.insert(container.into(), assignment);
         // `prepare` tries again, where a failure can be borne.
         let _ = store.save(&uid);
+        self.reconcile(&mut store);
         edit
     }
 
     fn prepare(&self, slices: &Slices) -> Result<()> {
-        let store = self.store.lock();
+        let mut store = self.store.lock();
         // Slices pass from pod to pod, so the latest to be given these is the one that holds them.
         let all = store.pods.iter().flat_map(|(uid, pod)| {
             pod.containers.values().map(move |assignment| (uid, assignment))
         });
         let holders = all.filter(|(_, assignment)| assignment.slices == *slices);
-        let Some((uid, _)) = holders.clone().max_by_key(|(_, assignment)| assignment.at) else {
+        let Some(uid) = holders.max_by_key(|(_, it)| it.at).map(|(uid, _)| uid.clone()) else {
             bail!("the node has lost its record of this container's pool; create the pod again");
         };
-        store.save(uid)?;
+        self.admit(&mut store, &uid)?;
+        store.save(&uid)?;
         store.install_libraries()?;
         // An init container and its successor can hold the same slices, for different pools.
-        holders.filter(|(holder, _)| *holder == uid).try_for_each(|(_, assignment)| {
+        let own = store.pods.get(&uid).into_iter().flat_map(|pod| pod.containers.values());
+        own.filter(|assignment| assignment.slices == *slices).try_for_each(|assignment| {
             if let Some(refusal) = &assignment.refusal {
                 bail!("{refusal}");
             }
@@ -274,14 +293,8 @@ impl Provider for Pools {
                 [GUARD_FILE, PRELOAD_LIST].iter().all(|file| libraries.join(file).is_file());
             ensure!(has_guard, "the node has lost this container's guard; create the pod again");
 
-            let mut empty = Limit::default();
-            empty.managed_exempt = self.managed_exempt;
-            let limit = assignment.cards.iter().try_fold(empty, |limit, grant| {
-                limit
-                    .with(self.card(grant)?.uuid, grant.limit)
-                    .context("the placement has too many cards")
-            })?;
-            let folder = store.pool_folder(uid, assignment.pool);
+            let limit = self.limit(&assignment.cards, self.managed_exempt)?;
+            let folder = store.pool_folder(&uid, assignment.pool);
             make_folder(&folder)?;
             if assignment.own_control_device {
                 let model = self.host.view(self.installation.files.devices.join(CONTROL_DEVICE));

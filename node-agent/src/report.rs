@@ -2,19 +2,18 @@
 
 use std::{collections::BTreeMap, convert::Infallible, net::SocketAddr, time::Duration};
 
-use anyhow::{Context, Result};
-use axum::{Router, http::StatusCode, routing::get};
+use anyhow::Result;
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Condition};
 use kube::{
     Api, Client, Resource,
     api::{Patch, PatchParams, PostParams},
 };
 use tokio::{
-    net::TcpListener,
     sync::watch,
     time::{sleep, timeout},
 };
-use tranche_api::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, condition};
+use tranche_api::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, PodUse, condition};
+use tranche_controller::http;
 use tranche_core::Bytes;
 
 /// How often the `GpuNode` is checked for having been deleted or edited.
@@ -55,6 +54,7 @@ struct State {
     finding: Option<Finding>,
     /// By card.
     unbooked_use: BTreeMap<String, Bytes>,
+    pods: Vec<PodUse>,
     closed: bool,
 }
 
@@ -85,6 +85,10 @@ impl Reporter {
         });
     }
 
+    pub fn found_use(&self, pods: Vec<PodUse>) {
+        self.wanted.send_modify(|state| state.pods = pods);
+    }
+
     /// Has the operator stop placing pods here, since the kubelet fails them while we are away.
     pub async fn close(&self) {
         self.wanted.send_modify(|state| state.closed = true);
@@ -109,16 +113,11 @@ impl Reporter {
     /// nothing to offer. A node with no GPU must not hold up a rollout.
     pub async fn serve_health(&self, address: SocketAddr) -> Result<()> {
         let published = self.published.subscribe();
-        let readiness = async move || match &published.borrow().finding {
-            Some(Finding { unready: None, .. } | Finding { offer: None, .. }) => StatusCode::OK,
-            _ => StatusCode::SERVICE_UNAVAILABLE,
+        let is_ready = move || {
+            let finding = &published.borrow().finding;
+            matches!(finding, Some(Finding { unready: None, .. } | Finding { offer: None, .. }))
         };
-        let routes =
-            Router::new().route("/livez", get(async || ())).route("/readyz", get(readiness));
-        let listener = TcpListener::bind(address)
-            .await
-            .with_context(|| format!("cannot listen on {address}"))?;
-        Ok(axum::serve(listener, routes).await?)
+        http::serve(address, http::health(is_ready)).await
     }
 
     async fn write(&self, state: &State) -> Result<()> {
@@ -180,6 +179,7 @@ fn status(finding: &Finding, state: &State, before: &[Condition]) -> GpuNodeStat
         injection: offer.map(|offer| offer.injection.into()),
         summary: offer.map(|_| summary),
         cards,
+        pods: state.pods.clone(),
         conditions: vec![condition(before, GpuNode::READY, ready, reason, message)],
     }
 }

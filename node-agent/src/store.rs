@@ -57,7 +57,32 @@ pub struct PodRecord {
     pub name: String,
     /// The most that it may hold on each card, in bytes.
     pub booked: BTreeMap<String, u64>,
+    /// That of the placement from which the sizes come.
+    #[serde(default)]
+    pub revision: u32,
+    /// Whether its cards were found to have room for it, as its first container started.
+    #[serde(default)]
+    pub admitted: bool,
+    /// Whether the API server has been seen to be done with it.
+    #[serde(skip)]
+    pub ended: bool,
     pub containers: BTreeMap<String, Assignment>,
+}
+
+impl PodRecord {
+    /// The cards of each of its pools that a container has been given, by the pool's number.
+    pub fn pools(&self) -> BTreeMap<usize, &[Grant]> {
+        self.containers.values().map(|it| (it.pool, it.cards.as_slice())).collect()
+    }
+
+    /// The most that it may take of a card, which a cut puts below what it has booked.
+    pub fn limit_on(&self, card: &str) -> u64 {
+        let grants = self.pools().into_values().flatten().filter(|grant| grant.uuid == card);
+        let (cut, largest) = grants.fold((0, 0), |(cut, largest), grant| {
+            (cut + grant.booked.saturating_sub(grant.limit), grant.limit.max(largest))
+        });
+        self.booked.get(card).map_or(0, |booked| booked.saturating_sub(cut).max(largest))
+    }
 }
 
 #[derive(Deserialize, Serialize)]

@@ -1,22 +1,23 @@
 //! The operator: admits pods that ask for GPU memory, places them, and keeps the quotas.
 //!
-//! Every replica serves the [`webhook`]. The one whose `kube-scheduler` holds the Lease is also the
-//! [`placer`], which keeps the books and answers that scheduler as its extender.
+//! Every replica serves the webhook. The one whose `kube-scheduler` holds the Lease is also the
+//! placer, which keeps the [`books`] and answers that scheduler as its extender.
 
 #![forbid(unsafe_code)]
 
-mod follow;
+pub mod books;
 mod placer;
 mod webhook;
 
 use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
-use axum::{Router, http::StatusCode, routing::get};
 use k8s_openapi::api::core::v1::Toleration;
 use kube::Client;
-use tokio::{net::TcpListener, sync::watch};
+use tokio::sync::watch;
 use tranche_api::request::Allocator;
+use tranche_controller::http;
+use tranche_core::Policy;
 
 /// The options of `tranche operator`.
 #[derive(Clone, Debug, clap::Args)]
@@ -45,26 +46,20 @@ pub struct Options {
     /// The allocator of a pod that does not choose one: shared or native
     #[arg(long, default_value_t)]
     pod_allocator: Allocator,
+    /// The policy of a pod that does not choose one: pack or spread
+    #[arg(long, default_value_t)]
+    pod_policy: Policy,
 }
 
 /// Runs until `stop`, or until a part cannot go on.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
     let client = Client::try_default().await.context("cannot reach Kubernetes")?;
     let (set_ready, ready) = watch::channel(false);
-    let readiness = move || async move {
-        if *ready.borrow() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
-    };
-    let health = Router::new().route("/livez", get(async || ())).route("/readyz", get(readiness));
+    let health = http::health(move || *ready.borrow());
     tokio::select! {
-        result = serve(options.health_address, health) => result,
+        result = http::serve(options.health_address, health) => result,
         result = webhook::run(client.clone(), &options, set_ready) => result,
         result = placer::run(client, &options) => result,
         () = stop => Ok(()),
     }
-}
-
-async fn serve(address: SocketAddr, routes: Router) -> Result<()> {
-    let listener =
-        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-    Ok(axum::serve(listener, routes).await?)
 }

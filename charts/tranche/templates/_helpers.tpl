@@ -68,6 +68,11 @@ securityContext:
 key.matches('(?i)^(([^/]*[.])?tranche[.]dev(/|$)|gpu-memory[.]tranche|tranche.*gpu-mem)')
 {{- end }}
 
+{{/* CEL: whether `key` gives the size of a pool, as `names::is_size` says. */}}
+{{- define "tranche.isSizeKey" -}}
+(key == 'tranche.dev/gpu-memory' || key.startsWith('gpu-memory.tranche.dev/'))
+{{- end }}
+
 {{/* CEL: whether the pod or template at the given expression mentions Tranche. */}}
 {{- define "tranche.isOurPod" -}}
 {{- $ours := include "tranche.isOurKey" . -}}

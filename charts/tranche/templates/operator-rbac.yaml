@@ -6,8 +6,10 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "tranche.metadata" (list . "tranche-operator") }}
 rules:
-  # Reading pods and nodes, and binding, come with the scheduler's own role below.
+  # Reading pods, nodes and budgets, binding, and writing conditions and events come with the
+  # scheduler's own role below.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [tranche.dev], resources: [gpunodes, gpumemoryquotas], verbs: [list, watch]}
   - {apiGroups: [tranche.dev], resources: [gpumemoryquotas/status], verbs: [patch]}
   - apiGroups: [admissionregistration.k8s.io]

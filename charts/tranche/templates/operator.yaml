@@ -36,6 +36,7 @@ spec:
             - --webhook-address=0.0.0.0:{{ .Values.webhook.port }}
             - --certificate-lifetime={{ .Values.webhook.certificateLifetime }}
             - --pod-allocator={{ .Values.pods.allocator }}
+            - --pod-policy={{ .Values.pods.policy }}
             {{- range .Values.pods.tolerations }}
             - {{ print "--pod-toleration=" (toJson .) | quote }}
             {{- end }}

@@ -23,11 +23,17 @@ spec:
         (variables.after.filter(key, {{ include "tranche.isOurKey" . }})
         + variables.before.filter(key, {{ include "tranche.isOurKey" . }}))
         .filter(key, key != 'tranche.dev/touched' && variables.after[?key] != variables.before[?key])
+    # The webhook checks a new size, and sees no subresource.
+    - name: fixed
+      expression: >-
+        request.kind.kind == 'Pod' && request.?subResource.orValue('') == ''
+        ? variables.changed.filter(key, request.operation == 'UPDATE' && !{{ include "tranche.isSizeKey" . }})
+        : variables.changed
   validations:
     - expression: "!('tranche.dev/placement' in variables.changed)"
       message: tranche.dev/placement is written by Tranche alone
       reason: Forbidden
-    - expression: (request.operation == 'CREATE' && request.kind.kind == 'Pod') || size(variables.changed) == 0
-      messageExpression: variables.changed[0] + ' cannot be changed once the pod exists; create the pod again'
+    - expression: size(variables.fixed) == 0
+      messageExpression: variables.fixed[0] + ' cannot be changed once the pod exists; create the pod again'
 ---
 {{ include "tranche.policyBinding" (list . "tranche") }}

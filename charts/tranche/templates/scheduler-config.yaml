@@ -5,7 +5,15 @@ data:
   scheduler.yaml: |
     apiVersion: kubescheduler.config.k8s.io/v1
     kind: KubeSchedulerConfiguration
-    leaderElection: {leaderElect: true, resourceName: tranche, resourceNamespace: {{ .Release.Namespace | quote }}}
+    leaderElection:
+      leaderElect: true
+      resourceName: tranche
+      resourceNamespace: {{ .Release.Namespace | quote }}
+      # Shorter than usual. The operator fences off a deposed leader, so an overlap does no harm.
+      leaseDuration: 11s
+      renewDeadline: 10s
+      retryPeriod: 1s
+    clientConnection: {qps: {{ .Values.scheduler.qps }}, burst: {{ mul 2 .Values.scheduler.qps }}}
     profiles:
       - schedulerName: tranche
     # A sample of the nodes could miss the one card with room.

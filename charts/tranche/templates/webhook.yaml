@@ -25,6 +25,18 @@ webhooks:
     matchConditions:
       - name: mentions-tranche
         expression: {{ include "tranche.isOurPod" "object" | quote }}
+  - name: resizes.tranche.dev
+    {{- include "tranche.webhook" (list . "/resizes") | nindent 4 }}
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+    matchConditions:
+      - name: changes-a-size
+        expression: >-
+          [object, oldObject].exists(pod, pod.metadata.?annotations.orValue({}).exists(key,
+          {{ include "tranche.isSizeKey" . }}
+          && object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]))
   # Here, because only mutating webhooks come before the schema, whose messages say less.
   - name: quotas.tranche.dev
     {{- include "tranche.webhook" (list . "/quotas") | nindent 4 }}

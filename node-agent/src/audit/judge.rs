@@ -16,7 +16,7 @@ const EVICT_AFTER: Duration = Duration::from_secs(10);
 /// How long NVML must show more than the ledgers do.
 const UNCOUNTED_AFTER: Duration = Duration::from_secs(3);
 /// Less than this is noise: an idle card, or a context that is being made.
-const GRAIN: Bytes = Bytes::mib(64);
+pub const GRAIN: Bytes = Bytes::mib(64);
 /// Unbooked use is the least of this many samples, and is kept this long after it falls.
 const STEADY_SAMPLES: usize = 4;
 const LINGER: Duration = Duration::from_secs(5);
@@ -88,7 +88,7 @@ impl Judge {
                 (.., Files::NotMade) => return None,
                 _ => {
                     let limits =
-                        pod.cards.iter().map(|(card, it)| format!("{} of {card}", it.booked));
+                        pod.cards.iter().map(|(card, it)| format!("{} of {card}", it.limit));
                     let reason = if pod.driver_limited { "GuardAndDriver" } else { "Guard" };
                     (
                         true,
@@ -145,6 +145,7 @@ mod tests {
         let pods = pods.iter().enumerate().map(|(i, (held, counted))| {
             let figures = Figures {
                 booked: Bytes::gib(4),
+                limit: Bytes::gib(4),
                 held: Bytes::mib(*held),
                 counted: Bytes::mib(*counted),
             };

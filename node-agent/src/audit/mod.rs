@@ -7,6 +7,7 @@ mod driver_limit;
 mod judge;
 mod notify;
 mod sample;
+mod usage;
 
 use std::{
     convert::Infallible,
@@ -18,7 +19,7 @@ use kube::Client;
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 use tranche_device_plugin::Kubelet;
 
-use self::{judge::Judge, notify::Notifier, sample::Sampler};
+use self::{judge::Judge, notify::Notifier, sample::Sampler, usage::Usage};
 use crate::{Options, provider::Pools, report::Reporter};
 
 const PERIOD: Duration = Duration::from_millis(400);
@@ -35,11 +36,14 @@ pub async fn run(
     let notify = Notifier::new(client, options).run(kubelet, verdicts);
     let watch = async {
         let sampler = Arc::new(parking_lot::Mutex::new(Sampler::new(pools)));
-        let mut judge = Judge::default();
+        let (mut judge, mut usage) = (Judge::default(), Usage::default());
         loop {
             let sampler = sampler.clone();
             if let Ok(sample) = spawn_blocking(move || sampler.lock().take()).await {
                 reporter.found_unbooked_use(judge.unbooked_use(&sample, Instant::now()));
+                if let Some(pods) = usage.news(&sample, Instant::now()) {
+                    reporter.found_use(pods);
+                }
                 publish.send_replace(judge.verdicts(sample, Instant::now()));
             }
             sleep(PERIOD).await;

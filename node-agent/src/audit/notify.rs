@@ -2,15 +2,15 @@
 
 use std::{collections::HashMap, convert::Infallible, time::Duration};
 
-use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, Preconditions},
-    runtime::events::{Event, EventType, Recorder, Reporter},
 };
 use serde_json::json;
 use tokio::{sync::watch, time::timeout};
 use tranche_api::{condition, names::LIMITED};
+use tranche_controller::{Events, Id};
 use tranche_device_plugin::Kubelet;
 
 use super::judge::Verdict;
@@ -23,20 +23,16 @@ const EVICTED: &str = "Evicted";
 
 pub struct Notifier {
     client: Client,
-    events: Recorder,
+    events: Events,
     evict: bool,
-    /// The reason that each pod was last given, by UID.
-    told: HashMap<String, String>,
+    /// The reason and the message that each pod was last given, by UID.
+    told: HashMap<String, (String, String)>,
 }
 
 impl Notifier {
     pub fn new(client: Client, options: &Options) -> Self {
-        let reporter = Reporter {
-            controller: "tranche.dev/node".into(),
-            instance: Some(options.node_name.clone()),
-        };
         Self {
-            events: Recorder::new(client.clone(), reporter),
+            events: Events::new(client.clone(), "tranche.dev/node", &options.node_name),
             client,
             evict: options.evict,
             told: HashMap::new(),
@@ -52,8 +48,9 @@ impl Notifier {
         for pod in kubelet.pods().await.unwrap_or_default() {
             let mut conditions =
                 pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-            let reason = conditions.find(|it| it.type_ == LIMITED).and_then(|it| it.reason.clone());
-            self.told.extend(pod.uid().zip(reason));
+            let said = conditions.find(|it| it.type_ == LIMITED);
+            let said = said.and_then(|it| it.reason.clone().zip(it.message.clone()));
+            self.told.extend(pod.uid().zip(said));
         }
         while verdicts.changed().await.is_ok() {
             let mut current = verdicts.borrow_and_update().clone();
@@ -74,7 +71,10 @@ impl Notifier {
         let Verdict { uid, name, message, .. } = verdict;
         let evict = verdict.evict && self.evict;
         let reason = if evict { EVICTED } else { verdict.reason };
-        if self.told.get(uid).is_some_and(|told| told == reason || told == EVICTED) {
+        // The figures of a fault change all the time. Those of a limit change with a resize.
+        let is_same =
+            |told: &(String, String)| told.0 == reason && (!verdict.in_force || told.1 == *message);
+        if self.told.get(uid).is_some_and(|told| is_same(told) || told.0 == EVICTED) {
             return Ok(());
         }
         let pods = Api::<Pod>::namespaced(self.client.clone(), &verdict.namespace);
@@ -112,7 +112,7 @@ impl Notifier {
             Ok(()) if verdict.in_force => {}
             Ok(()) => self.warn(verdict, reason).await,
         }
-        self.told.insert(uid.clone(), reason.into());
+        self.told.insert(uid.clone(), (reason.into(), message.clone()));
         Ok(())
     }
 
@@ -124,23 +124,8 @@ impl Notifier {
             detail = verdict.message,
             "a limit is not in force"
         );
-        let pod = ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Pod".into()),
-            namespace: Some(verdict.namespace.clone()),
-            name: Some(verdict.name.clone()),
-            uid: Some(verdict.uid.clone()),
-            ..ObjectReference::default()
-        };
-        let note = Some(format!("GPU memory: {}", verdict.message));
-        let event = Event {
-            type_: EventType::Warning,
-            reason: reason.into(),
-            note,
-            action: "Audit".into(),
-            secondary: None,
-        };
-        // The condition and the log say the same.
-        let _ = self.events.publish(&event, &pod).await;
+        let Verdict { namespace, name, uid, message, .. } = verdict.clone();
+        let note = format!("GPU memory: {message}");
+        self.events.tell(&Id { namespace, name, uid }, false, reason, &note).await;
     }
 }

@@ -20,6 +20,7 @@ use crate::{driver::Card, provider::Pools, store::PodRecord};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Figures {
     pub booked: Bytes,
+    pub limit: Bytes,
     /// By NVML.
     pub held: Bytes,
     /// By its ledgers, which it can write.
@@ -42,6 +43,10 @@ pub struct PodSample {
     pub files: Files,
     pub driver_limited: bool,
     pub cards: BTreeMap<String, Figures>,
+    /// That of the placement which was in force as the sample began.
+    pub revision: u32,
+    /// Each card of each pool, with the pool's number and what its ledger counts there.
+    pub grants: Vec<(usize, Grant, Bytes)>,
 }
 
 #[derive(Debug, Default)]
@@ -52,11 +57,14 @@ pub struct Sample {
     pub used: BTreeMap<String, Bytes>,
 }
 
+/// For each card and cgroup, the size at which the driver's limit was tried, and whether it took.
+type Tried = HashMap<(u32, PathBuf), (Bytes, bool)>;
+
 pub struct Sampler {
     pools: Arc<Pools>,
     driver_limit: Option<DriverLimit>,
-    /// For each pod, the cards and cgroups for which the driver's limit was tried, and how it went.
-    tried: HashMap<String, HashMap<(u32, PathBuf), bool>>,
+    /// By the pod's UID.
+    tried: HashMap<String, Tried>,
     silent_cards: Vec<u32>,
 }
 
@@ -71,11 +79,8 @@ impl Sampler {
         let records: Vec<_> = {
             let store = pools.store.lock();
             let with_folders = |(uid, record): (&String, &PodRecord)| {
-                let each = record
-                    .containers
-                    .values()
-                    .map(|it| (store.pool_folder(uid, it.pool), it.cards.clone()));
-                (uid.clone(), each.collect::<BTreeMap<_, _>>(), record.clone())
+                let folders = record.pools().into_keys().map(|pool| store.pool_folder(uid, pool));
+                (uid.clone(), folders.collect::<Vec<_>>(), record.clone())
             };
             store
                 .pods
@@ -103,7 +108,7 @@ impl Sampler {
         self.tried.retain(|uid, _| sample.pods.contains_key(uid));
         for (uid, pod) in &mut sample.pods {
             pod.driver_limited =
-                self.tried.get(uid).is_some_and(|tried| tried.values().all(|took| *took));
+                self.tried.get(uid).is_some_and(|tried| tried.values().all(|(_, took)| *took));
         }
         sample
     }
@@ -122,9 +127,11 @@ impl Sampler {
                     self.tried.entry(member.pod_uid).or_default(),
                 );
                 for folder in member.folders {
-                    tried.entry((card.index, folder)).or_insert_with_key(|(_, folder)| {
-                        limit.set(&device, folder, figures.booked)
-                    });
+                    let key = (card.index, folder);
+                    if tried.get(&key).is_none_or(|(size, _)| *size != figures.booked) {
+                        let took = limit.set(&device, &key.1, figures.booked);
+                        tried.insert(key, (figures.booked, took));
+                    }
                 }
             }
         }
@@ -133,14 +140,20 @@ impl Sampler {
     }
 }
 
-fn read_pod(record: &PodRecord, pools: &BTreeMap<PathBuf, Vec<Grant>>) -> PodSample {
-    let booked = record.booked.iter().map(|(card, bytes)| {
-        (card.clone(), Figures { booked: Bytes(*bytes), ..Figures::default() })
+/// `folders` has one for each of the record's pools.
+fn read_pod(record: &PodRecord, folders: &[PathBuf]) -> PodSample {
+    let cards = record.booked.iter().map(|(card, bytes)| {
+        let (booked, limit) = (Bytes(*bytes), Bytes(record.limit_on(card)));
+        (card.clone(), Figures { booked, limit, ..Figures::default() })
     });
-    let (namespace, name) = (record.namespace.clone(), record.name.clone());
-    let mut pod = PodSample { namespace, name, cards: booked.collect(), ..PodSample::default() };
+    let (namespace, name, revision) =
+        (record.namespace.clone(), record.name.clone(), record.revision);
+    let mut pod =
+        PodSample { namespace, name, revision, cards: cards.collect(), ..PodSample::default() };
     let mut trouble = record.containers.values().find_map(|assignment| assignment.refusal.clone());
-    for (folder, grants) in pools {
+    for (folder, (pool, grants)) in folders.iter().zip(record.pools()) {
+        let first = pod.grants.len();
+        pod.grants.extend(grants.iter().map(|grant| (pool, grant.clone(), Bytes::ZERO)));
         if !folder.join(LEDGER_FILE).exists() {
             continue;
         }
@@ -149,7 +162,8 @@ fn read_pod(record: &PodRecord, pools: &BTreeMap<PathBuf, Vec<Grant>>) -> PodSam
         match (Limit::parse(&limit), ledger.and_then(|ledger| reader::held(&ledger))) {
             (Some(_), Some(columns)) => {
                 pod.files = Files::Sound;
-                for (grant, bytes) in grants.iter().zip(columns) {
+                for ((_, grant, counted), bytes) in pod.grants[first..].iter_mut().zip(columns) {
+                    *counted = Bytes(bytes);
                     pod.cards.entry(grant.uuid.clone()).or_default().counted += Bytes(bytes);
                 }
             }

@@ -1,23 +1,25 @@
 //! The scheduler extender protocol: `filter`, `preempt` and `bind`.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{borrow::Cow, collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use axum::{
     Json, Router,
+    body::Bytes,
     extract::{DefaultBodyLimit, State},
     routing::post,
 };
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tranche_controller::Id;
 
-use super::{Office, books::Claim, term::Term};
-use crate::follow::Id;
+use super::{
+    Office,
+    evict::evict,
+    term::{Term, now},
+};
+use crate::books::{Claim, Refusal};
 
 /// The scheduler starts asking as soon as it leads, a moment before the books are whole.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -25,9 +27,20 @@ const MAX_BODY: usize = 16 << 20;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct FilterArgs {
+struct FilterArgs<'a> {
     pod: Pod,
-    node_names: Vec<String>,
+    #[serde(borrow)]
+    node_names: Vec<Name<'a>>,
+}
+
+/// One of thousands in each question, so it is not copied.
+#[derive(Deserialize)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl AsRef<str> for Name<'_> {
+    fn as_ref(&self) -> &str {
+        &self.0
+    }
 }
 
 #[derive(Deserialize)]
@@ -65,7 +78,7 @@ pub fn routes(office: Office) -> Router {
     Router::new()
         .route(
             "/filter",
-            post(async |State(office), Json(args)| answer(filter(office, args).await)),
+            post(async |State(office), body: Bytes| answer(filter(office, &body).await)),
         )
         .route(
             "/preempt",
@@ -85,25 +98,27 @@ async fn term(mut office: Office) -> Result<Arc<Term>> {
     term.ok().and_then(|term| term.ok()?.clone()).context("the operator is still reading its books")
 }
 
-async fn filter(office: Office, FilterArgs { pod, node_names }: FilterArgs) -> Result<Value> {
+async fn filter(office: Office, body: &[u8]) -> Result<Value> {
+    let FilterArgs { pod, node_names } = serde_json::from_slice(body)?;
     let term = term(office).await?;
+    // The scheduler would otherwise run ahead of the API server without bound.
+    drop(term.binds.acquire().await);
+    let all = pod.spec.as_ref().is_some_and(has_preferences);
     let fitting = Claim::of(&pod)
-        .map_err(|problems| problems.to_string())
-        .and_then(|claim| term.books.lock().reserve(&claim, &node_names, Instant::now()));
-    let (mut fitting, why) = match fitting {
-        Ok(fitting) => (fitting, "another is a better fit".to_owned()),
-        Err(why) => (Vec::new(), why),
+        .map_err(|problems| problems.to_string().into())
+        .and_then(|claim| term.books.lock().reserve(&claim, &node_names, all, now()));
+    let Refusal { why, eviction } = match fitting {
+        Ok(nodes) => return Ok(json!({"NodeNames": nodes})),
+        Err(refusal) => refusal,
     };
+    if let Some(eviction) = eviction {
+        tokio::spawn(evict(term, eviction));
+    }
     // The scheduler puts the number of nodes in front.
     let why = format!("node(s) refused: {why}");
-    if !pod.spec.as_ref().is_some_and(has_preferences) {
-        fitting.truncate(1);
-    }
     // Unresolvable, because the scheduler would otherwise evict pods without freeing any one card.
-    let chosen: HashSet<_> = fitting.iter().copied().collect();
-    let refused: HashMap<_, _> =
-        node_names.iter().filter(|node| !chosen.contains(node)).map(|node| (node, &why)).collect();
-    Ok(json!({"NodeNames": fitting, "FailedAndUnresolvableNodes": refused}))
+    let refused: HashMap<_, _> = node_names.iter().map(|node| (&node.0, &why)).collect();
+    Ok(json!({"NodeNames": [], "FailedAndUnresolvableNodes": refused}))
 }
 
 /// Whether the pod says which nodes it would rather have. If so, the scheduler gets to choose.
@@ -121,17 +136,21 @@ fn has_preferences(spec: &PodSpec) -> bool {
             .any(|rule| rule.when_unsatisfiable == "ScheduleAnyway")
 }
 
-/// Lets the scheduler evict for CPU or memory only where the pod would then find a card too.
+/// Lets the scheduler evict for CPU or memory only where the pod would then find a card too, and
+/// has it evict those in the way of that.
 async fn preempt(office: Office, args: PreemptArgs) -> Result<Value> {
     let (term, claim) = (term(office).await?, Claim::of(&args.pod)?);
-    let mut candidates = args.node_name_to_meta_victims;
-    let mut books = term.books.lock();
-    candidates.retain(|node, victims| {
-        let uids: Vec<_> =
-            victims.pods.iter().flatten().map(|victim| victim.uid.as_str()).collect();
-        books.fits_without(&claim, node, &uids)
+    let mut offered = args.node_name_to_meta_victims;
+    let uids = |(node, victims): (&String, &mut Victims)| {
+        (node.clone(), victims.pods.take().into_iter().flatten().map(|pod| pod.uid).collect())
+    };
+    let mut plans = offered.iter_mut().map(uids).collect();
+    term.books.lock().complete_victims(&claim, &mut plans, now());
+    let kept = plans.into_iter().filter_map(|(node, uids)| {
+        let pods = Some(uids.into_iter().map(|uid| Victim { uid }).collect());
+        offered.remove_entry(&node).map(|(node, victims)| (node, Victims { pods, ..victims }))
     });
-    Ok(json!({"NodeNameToMetaVictims": candidates}))
+    Ok(json!({"NodeNameToMetaVictims": kept.collect::<HashMap<_, _>>()}))
 }
 
 async fn bind(office: Office, args: BindArgs) -> Result<Value> {

@@ -1,14 +1,13 @@
-//! Placement: the books, and the extender through which a stock `kube-scheduler` consults them.
+//! The leader, and the extender through which a stock `kube-scheduler` consults its books.
 //!
 //! The books exist only in the leader's memory, and are rebuilt from pods by each new leader.
 
 mod bind;
-mod books;
+mod chores;
+mod evict;
 mod extender;
-mod fleet;
-mod quotas;
+mod fence;
 mod term;
-mod waiting;
 
 use std::{future::pending, sync::Arc};
 
@@ -16,12 +15,10 @@ use anyhow::Result;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client, runtime::watcher};
 use tokio::sync::watch;
+use tranche_controller::{Change, follow, http};
 
 use self::term::Term;
-use crate::{
-    Options,
-    follow::{Change, follow},
-};
+use crate::Options;
 
 /// The term in office, once its books are whole.
 type Office = watch::Receiver<Option<Arc<Term>>>;
@@ -34,7 +31,7 @@ pub async fn run(client: Client, options: &Options) -> Result<()> {
     let lease = follow(Api::<Lease>::default_namespaced(client.clone()), config, |change| {
         let now = match change {
             Change::Present(lease) => {
-                term::tenure(&lease).filter(|(holder, _)| holder.starts_with(&ours))
+                fence::tenure(&lease).filter(|(holder, _)| holder.starts_with(&ours))
             }
             Change::Gone(_) => None,
             Change::Listed { .. } => return,
@@ -49,7 +46,7 @@ pub async fn run(client: Client, options: &Options) -> Result<()> {
             let serve = async {
                 match tenure {
                     Some(tenure) => {
-                        Term::new(client.clone(), &options.name, tenure).serve(&set_office).await
+                        Term::new(client.clone(), options, tenure).serve(&set_office).await
                     }
                     None => pending().await,
                 }
@@ -62,8 +59,8 @@ pub async fn run(client: Client, options: &Options) -> Result<()> {
         }
     };
     tokio::select! {
-        result = crate::serve(options.extender_address, extender::routes(office)) => result,
+        result = http::serve(options.extender_address, extender::routes(office)) => result,
         result = lead => result,
-        () = lease => Ok(()),
+        never = lease => match never {},
     }
 }

@@ -1,160 +1,126 @@
 //! One leader's time in office.
 
 use std::{
+    fmt::Debug,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::{
-    api::{
-        coordination::v1::Lease,
-        core::v1::{Node, Pod},
-    },
-    jiff::Timestamp,
-};
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::{
-    Api, Client,
-    api::{ListParams, Patch, PatchParams},
+    Api, Client, Resource,
+    api::{Patch, PatchParams},
     runtime::watcher::Config,
 };
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use serde_json::json;
-use tokio::{sync::watch, time::sleep};
-use tranche_api::{
-    GpuMemoryQuota, GpuNode,
-    names::{SCHEDULER, TOUCHED},
+use tokio::sync::{Semaphore, watch};
+use tranche_api::names::{SCHEDULER, TOUCHED};
+use tranche_controller::{Change, Events, Id, follow};
+
+use super::fence::Tenure;
+use crate::{
+    Options,
+    books::{Books, Time},
 };
 
-use super::books::Books;
-use crate::follow::{Change, Id, follow};
-
-const TICK: Duration = Duration::from_millis(250);
+pub const TICK: Duration = Duration::from_millis(100);
 pub const RETRY: Duration = Duration::from_secs(1);
 /// How many writes the leader has in flight for one chore.
-const PARALLEL: usize = 16;
+pub const PARALLEL: usize = 16;
+/// Each bind in flight has a connection of its own.
+const BINDS: usize = 32;
 
-/// Who holds the Lease, and how many times it has changed hands.
-pub type Tenure = (String, i32);
-
-pub fn tenure(lease: &Lease) -> Option<Tenure> {
-    let spec = lease.spec.as_ref()?;
-    Some((spec.holder_identity.clone()?, spec.lease_transitions.unwrap_or(0)))
+pub fn now() -> Time {
+    Timestamp::now().as_second()
 }
 
 pub struct Term {
     pub client: Client,
     pub books: Mutex<Books>,
-    lease: String,
-    tenure: Tenure,
+    pub events: Events,
+    pub binds: Semaphore,
+    pub lease: String,
+    pub tenure: Tenure,
+    /// When the API server was last asked about the term, and said that it was current.
+    pub confirmed: tokio::sync::Mutex<Option<Instant>>,
 }
 
 impl Term {
-    pub fn new(client: Client, lease: &str, tenure: Tenure) -> Arc<Self> {
-        Arc::new(Self { client, books: Mutex::default(), lease: lease.into(), tenure })
+    pub fn new(client: Client, options: &Options, tenure: Tenure) -> Arc<Self> {
+        Arc::new(Self {
+            events: Events::new(client.clone(), "tranche.dev/operator", &options.identity),
+            client,
+            books: Books::new(options.pod_policy).into(),
+            binds: Semaphore::new(BINDS),
+            lease: options.name.clone(),
+            tenure,
+            confirmed: None.into(),
+        })
     }
 
     /// Builds the books, takes office, and keeps them until it is dropped.
     pub async fn serve(self: Arc<Self>, office: &watch::Sender<Option<Arc<Self>>>) {
-        while let Err(error) = self.fence().await {
-            tracing::warn!(%error, "cannot fence off the last leader");
-            sleep(RETRY).await;
-        }
-        let (client, books) = (|| self.client.clone(), || self.books.lock());
-        let (set_listed, mut listed) = watch::channel([false; 4]);
-        fn noting<K>(
-            change: Change<K>,
-            listed: &watch::Sender<[bool; 4]>,
-            kind: usize,
-        ) -> Change<K> {
-            if matches!(change, Change::Listed { .. }) {
-                listed.send_modify(|all| all[kind] = true);
-            }
-            change
-        }
-        let our_pods = Config::default().fields(&format!("spec.schedulerName={SCHEDULER}"));
-        let chores = async {
-            let _ = listed.wait_for(|all| *all == [true; 4]).await;
+        let [quotas, rest] = [(); 2].map(|()| watch::Sender::new(0));
+        let listed = async |lists: &watch::Sender<u8>, count| {
+            let _ = lists.subscribe().wait_for(|listed| *listed == count).await;
+        };
+        let pods = async {
+            // A quota that comes after the pods has to go through them all.
+            listed(&quotas, 1).await;
+            let ours = Config::default().fields(&format!("spec.schedulerName={SCHEDULER}"));
+            self.keep(ours, Books::pod_changed, &rest).await;
+        };
+        let lead = async {
+            listed(&rest, 4).await;
+            self.fence().await;
             tracing::info!("leading");
             office.send_replace(Some(self.clone()));
-            tokio::join!(self.wake_pods(), self.report_quotas());
+            self.do_chores().await;
         };
         tokio::join!(
-            follow(Api::<Pod>::all(client()), our_pods, |c| books().pod_changed(noting(
-                c,
-                &set_listed,
-                0
-            ))),
-            follow(Api::<Node>::all(client()), Config::default(), |c| {
-                books().fleet.node_changed(noting(c, &set_listed, 1));
-            }),
-            follow(Api::<GpuNode>::all(client()), Config::default(), |c| {
-                books().fleet.cards_changed(noting(c, &set_listed, 2));
-            }),
-            follow(Api::<GpuMemoryQuota>::all(client()), Config::default(), |c| {
-                books().quotas.changed(noting(c, &set_listed, 3));
-            }),
-            chores,
+            self.keep(Config::default(), Books::quota_changed, &quotas),
+            self.keep(Config::default(), Books::node_changed, &rest),
+            self.keep(Config::default(), Books::cards_changed, &rest),
+            self.keep(Config::default(), Books::budget_changed, &rest),
+            pods,
+            lead,
         );
     }
 
-    /// Whether the API server still has this term as the current one.
-    pub async fn is_current(&self) -> kube::Result<bool> {
-        let lease = Api::<Lease>::default_namespaced(self.client.clone()).get(&self.lease).await?;
-        Ok(tenure(&lease).as_ref() == Some(&self.tenure))
+    pub fn pods(&self, pod: &Id) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &pod.namespace)
     }
 
-    /// Changes a pod's `resourceVersion`, which makes the scheduler try it again and voids any bind
+    /// Changes a pod's `resourceVersion`, which makes the scheduler try it again and voids any write
     /// in flight. Gives the pod, unless it has gone.
     pub async fn touch(&self, pod: &Id) -> kube::Result<Option<Pod>> {
         let patch = json!({"metadata": {"annotations": {TOUCHED: Timestamp::now()}}});
-        let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace);
-        match pods.patch(&pod.name, &PatchParams::default(), &Patch::Merge(patch)).await {
+        match self.pods(pod).patch(&pod.name, &PatchParams::default(), &Patch::Merge(patch)).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
             result => Ok(Some(result?).filter(|touched| Id::of(touched) == *pod)),
         }
     }
 
-    /// A Lease does not stop a deposed leader's binds, but each names a `resourceVersion` read while
-    /// it led. Once every unbound pod has been touched, such a bind has landed or never will.
-    async fn fence(&self) -> kube::Result<()> {
-        let unbound =
-            ListParams::default().fields(&format!("spec.schedulerName={SCHEDULER},spec.nodeName="));
-        let pods = Api::<Pod>::all(self.client.clone()).list_metadata(&unbound).await?;
-        let touch = |pod| async move { self.touch(&Id::of(&pod)).await.map(drop) };
-        stream::iter(pods).map(Ok).try_for_each_concurrent(PARALLEL, touch).await
-    }
-
-    /// The scheduler cannot know that a card or a quota has room again.
-    async fn wake_pods(&self) {
-        loop {
-            sleep(TICK).await;
-            let due = self.books.lock().due_to_wake(PARALLEL, Instant::now());
-            let wake = |pod: Id| async move {
-                if let Err(error) = self.touch(&pod).await {
-                    tracing::warn!(pod.namespace, pod.name, %error, "cannot wake a pod");
-                    sleep(RETRY).await;
-                    self.books.lock().waiting.try_again(&pod.uid);
-                }
-            };
-            stream::iter(due).for_each_concurrent(None, wake).await;
-        }
-    }
-
-    async fn report_quotas(&self) {
-        loop {
-            sleep(TICK * 2).await;
-            let stale = self.books.lock().stale_quotas();
-            for (quota, status) in stale {
-                let quotas =
-                    Api::<GpuMemoryQuota>::namespaced(self.client.clone(), &quota.namespace);
-                let patch = Patch::Merge(json!({"status": status}));
-                if let Err(error) =
-                    quotas.patch_status(&quota.name, &PatchParams::default(), &patch).await
-                {
-                    tracing::warn!(quota.namespace, quota.name, %error, "cannot write a quota's status");
-                }
+    /// Tells the books of one kind of object for ever, and adds one to `lists` once they have all.
+    async fn keep<K>(
+        &self,
+        config: Config,
+        tell: fn(&mut Books, Change<K>),
+        lists: &watch::Sender<u8>,
+    ) where
+        K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+    {
+        let mut is_whole = false;
+        let changed = |change| {
+            let completes = !is_whole && matches!(change, Change::Listed { .. });
+            tell(&mut self.books.lock(), change);
+            if completes {
+                is_whole = true;
+                lists.send_modify(|count| *count += 1);
             }
-        }
+        };
+        follow(Api::all(self.client.clone()), config, changed).await;
     }
 }

@@ -13,7 +13,7 @@ use tranche_api::{
 use tranche_core::{Share, context_warning, slices};
 use tranche_ledger::POD_ROOT;
 
-use super::CardSizes;
+use super::cards::Cards;
 
 /// The resource by which NVIDIA's device plugin hands out whole cards.
 const WHOLE_CARDS: &str = "nvidia.com/gpu";
@@ -25,13 +25,19 @@ pub struct Checked {
     pub warnings: Vec<String>,
 }
 
-/// Checks a pod, or a template for pods.
-pub fn check(pod: &Value, cards: Option<CardSizes>) -> Result<Checked, Problems> {
+/// Reads a pod, or a template for pods.
+pub fn read(pod: &Value) -> Result<(PodSpec, Request), Problems> {
     let pod =
         PodTemplateSpec::deserialize(pod).map_err(|error| Problems(vec![error.to_string()]))?;
     let spec = pod.spec.unwrap_or_default();
     let request = Request::read(&pod.metadata.unwrap_or_default(), &spec)?;
-    let (mut problems, mut warnings) = (Vec::new(), Vec::new());
+    Ok((spec, request))
+}
+
+/// Checks a pod, or a template for pods.
+pub fn check(pod: &Value, cards: Option<&Cards>) -> Result<Checked, Problems> {
+    let (spec, request) = read(pod)?;
+    let mut problems = Vec::new();
     if !request.pools.is_empty() {
         let scheduler = spec.scheduler_name.as_deref().unwrap_or_default();
         if !["", "default-scheduler", SCHEDULER].contains(&scheduler) {
@@ -46,6 +52,18 @@ pub fn check(pod: &Value, cards: Option<CardSizes>) -> Result<Checked, Problems>
             );
         }
     }
+    match check_sizes(&request, cards) {
+        Ok(mut warnings) if problems.is_empty() => {
+            warnings.extend(cards.into_iter().flat_map(|cards| cards.warnings(&request)));
+            Ok(Checked { spec, request, warnings })
+        }
+        sizes => Err(Problems([problems, sizes.err().map(|it| it.0).unwrap_or_default()].concat())),
+    }
+}
+
+/// Gives warnings about the sizes of the pools, or refuses them.
+pub fn check_sizes(request: &Request, cards: Option<&Cards>) -> Result<Vec<String>, Problems> {
+    let (mut problems, mut warnings) = (Vec::new(), Vec::new());
     for pool in &request.pools {
         match check_size(pool, cards) {
             Ok(warning) => {
@@ -54,11 +72,7 @@ pub fn check(pod: &Value, cards: Option<CardSizes>) -> Result<Checked, Problems>
             Err(problem) => problems.push(format!("{}: {problem}", pool.source)),
         }
     }
-    if problems.is_empty() {
-        Ok(Checked { spec, request, warnings })
-    } else {
-        Err(Problems(problems))
-    }
+    if problems.is_empty() { Ok(warnings) } else { Err(Problems(problems)) }
 }
 
 /// Whether a container gets whole cards from NVIDIA's device plugin.
@@ -113,19 +127,19 @@ fn normal(path: &str) -> PathBuf {
     normal
 }
 
-fn check_size(pool: &Pool, cards: Option<CardSizes>) -> Result<Option<String>, String> {
+fn check_size(pool: &Pool, cards: Option<&Cards>) -> Result<Option<String>, String> {
     match (pool.need.share, cards) {
-        (Share::Amount(size), Some(CardSizes { largest, .. })) if size > largest => Ok(Some(
-            format!("{size} is more than the largest card has ({largest}), so the pod will wait"),
-        )),
+        (Share::Amount(size), Some(&Cards { largest, .. })) if size > largest => Ok(Some(format!(
+            "{size} is more than the largest card has ({largest}), so the pod will wait"
+        ))),
         (Share::Amount(size), _) => Ok(context_warning(size)),
-        (share, Some(CardSizes { largest, .. })) if pool.need.size_on(largest).is_none() => {
+        (share, Some(&Cards { largest, .. })) if pool.need.size_on(largest).is_none() => {
             let (size, least) = (share.of(largest), slices::size(pool.need.containers));
             Err(format!(
                 "{share} of the largest card is {size}, below the smallest share; write {least} or more"
             ))
         }
-        (share, Some(CardSizes { smallest, .. })) => Ok(context_warning(share.of(smallest))),
+        (share, Some(&Cards { smallest, .. })) => Ok(context_warning(share.of(smallest))),
         (_, None) => Ok(None),
     }
 }

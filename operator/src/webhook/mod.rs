@@ -1,11 +1,14 @@
 //! The admission webhook: prepares pods, and checks templates and quotas as they are applied.
 
+mod cards;
 mod certificates;
 mod checks;
 mod pods;
+mod quotas;
+mod resizes;
 mod templates;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use axum::{
@@ -16,6 +19,7 @@ use axum::{
 use k8s_openapi::api::core::v1::Toleration;
 use kube::{
     Api, Client,
+    api::ListParams,
     core::{
         DynamicObject,
         admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
@@ -26,37 +30,35 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tranche_api::{
-    Bound, Card, GpuNode,
+    GpuMemoryQuota, Rules,
     request::{Allocator, Problems},
 };
-use tranche_core::Bytes;
+use tranche_controller::{Change, Id, follow};
 
+use self::cards::{Cards, Inventory};
 pub use self::certificates::parse_lifetime;
-use crate::{
-    Options,
-    follow::{Change, Id, follow},
-};
+use crate::Options;
 
 /// Room for the largest object that the API server stores, and its old version.
 const MAX_BODY: usize = 7 << 20;
-
-/// The capacities of the smallest and the largest card.
-#[derive(Clone, Copy)]
-struct CardSizes {
-    smallest: Bytes,
-    largest: Bytes,
-}
+/// How long an answer waits for the API server.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// What admission depends on besides the object.
 struct Cluster {
     /// None while there are no cards.
-    cards: Option<CardSizes>,
+    cards: Option<Arc<Cards>>,
+    /// Those of the object's namespace, by name.
+    quotas: Vec<(String, Rules)>,
     allocator: Allocator,
     tolerations: Vec<Toleration>,
 }
 
 struct Webhook {
-    capacities: Mutex<HashMap<Id, Vec<Bytes>>>,
+    client: Client,
+    inventory: Mutex<Inventory>,
+    /// By namespace.
+    quotas: Mutex<HashMap<String, HashMap<Id, Rules>>>,
     allocator: Allocator,
     tolerations: Vec<Toleration>,
 }
@@ -66,29 +68,29 @@ type Rule = fn(&Cluster, &mut Value, Option<&Value>) -> Result<Vec<String>, Prob
 
 pub async fn run(client: Client, options: &Options, ready: watch::Sender<bool>) -> Result<()> {
     let webhook = Arc::new(Webhook {
-        capacities: Mutex::default(),
+        client: client.clone(),
+        inventory: Mutex::default(),
+        quotas: Mutex::default(),
         allocator: options.pod_allocator,
         tolerations: options.pod_tolerations.clone(),
     });
     let routes = Router::new()
         .route("/pods", endpoint(pods::admit))
         .route("/templates", endpoint(templates::admit))
-        .route("/quotas", endpoint(admit_quota))
+        .route("/resizes", endpoint(resizes::admit))
+        .route("/quotas", endpoint(quotas::admit))
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .with_state(webhook.clone());
 
     let (set_listed, mut listed) = watch::channel(false);
-    let cards = follow(Api::<GpuNode>::all(client.clone()), watcher::Config::default(), |change| {
-        match change {
-            Change::Present(node) => {
-                webhook
-                    .capacities
-                    .lock()
-                    .insert(Id::of(&node), node.cards().iter().map(Card::capacity).collect());
-            }
-            Change::Gone(id) => _ = webhook.capacities.lock().remove(&id),
-            Change::Listed { .. } => _ = set_listed.send_replace(true),
+    let cards = follow(Api::all(client.clone()), watcher::Config::default(), |change| {
+        if matches!(change, Change::Listed { .. }) {
+            set_listed.send_replace(true);
         }
+        webhook.inventory.lock().changed(change);
+    });
+    let quotas = follow(Api::all(client.clone()), watcher::Config::default(), |change| {
+        webhook.quota_changed(change);
     });
     let serve = async {
         let mut keeper =
@@ -109,7 +111,8 @@ pub async fn run(client: Client, options: &Options, ready: watch::Sender<bool>) 
     };
     tokio::select! {
         result = serve => result,
-        () = cards => Ok(()),
+        never = cards => match never {},
+        never = quotas => match never {},
     }
 }
 
@@ -118,7 +121,7 @@ fn endpoint(rule: Rule) -> MethodRouter<Arc<Webhook>> {
         async move |State(webhook): State<Arc<Webhook>>,
                     Json(review): Json<AdmissionReview<DynamicObject>>| {
             let response = match review.try_into() {
-                Ok(request) => webhook.review(rule, &request),
+                Ok(request) => webhook.review(rule, &request).await,
                 Err(error) => AdmissionResponse::invalid(error),
             };
             Json(response.into_review())
@@ -127,16 +130,27 @@ fn endpoint(rule: Rule) -> MethodRouter<Arc<Webhook>> {
 }
 
 impl Webhook {
-    fn review(&self, rule: Rule, request: &AdmissionRequest<DynamicObject>) -> AdmissionResponse {
+    async fn review(
+        &self,
+        rule: Rule,
+        request: &AdmissionRequest<DynamicObject>,
+    ) -> AdmissionResponse {
         let mut response = AdmissionResponse::from(request);
         // Objects stay JSON: a typed round trip would drop the fields of newer Kubernetes.
-        let before = json!(request.object);
+        let (before, old) =
+            (json!(request.object), request.old_object.as_ref().map(|old| json!(old)));
+        let namespace = request.namespace.clone().unwrap_or_default();
+        let mut cluster = self.cluster(&namespace);
         let mut after = before.clone();
-        match rule(
-            &self.cluster(),
-            &mut after,
-            request.old_object.as_ref().map(|old| json!(old)).as_ref(),
-        ) {
+        let mut verdict = rule(&cluster, &mut after, old.as_ref());
+        // A quota that was applied a moment ago, in the same file, may not have been seen yet.
+        if !verdict.as_ref().is_ok_and(Vec::is_empty)
+            && let Some(quotas) = self.read_quotas(&namespace).await
+        {
+            (cluster.quotas, after) = (quotas, before.clone());
+            verdict = rule(&cluster, &mut after, old.as_ref());
+        }
+        match verdict {
             Err(problems) => response.deny(problems),
             Ok(warnings) => {
                 response.warnings = Some(warnings);
@@ -149,31 +163,39 @@ impl Webhook {
         }
     }
 
-    fn cluster(&self) -> Cluster {
-        let capacities = self.capacities.lock();
-        let all = || capacities.values().flatten().copied();
-        let cards =
-            all().min().zip(all().max()).map(|(smallest, largest)| CardSizes { smallest, largest });
-        Cluster { cards, allocator: self.allocator, tolerations: self.tolerations.clone() }
-    }
-}
-
-fn admit_quota(
-    _: &Cluster,
-    quota: &mut Value,
-    old: Option<&Value>,
-) -> Result<Vec<String>, Problems> {
-    const LIMIT: &str = "/spec/limit";
-    if let Some(limit) = quota.pointer_mut(LIMIT)
-        && old.and_then(|old| old.pointer(LIMIT)) != Some(limit)
-    {
-        Bound(limit.clone())
-            .parse()
-            .map_err(|error| Problems(vec![format!("spec.limit: {error}")]))?;
-        // YAML reads an unquoted 0.25 as a number, which the schema has no way to allow.
-        if limit.is_f64() {
-            *limit = limit.to_string().into();
+    fn cluster(&self, namespace: &str) -> Cluster {
+        let quotas = self.quotas.lock().get(namespace).cloned().unwrap_or_default();
+        Cluster {
+            cards: self.inventory.lock().cards(),
+            quotas: quotas.into_iter().map(|(id, rules)| (id.name, rules)).collect(),
+            allocator: self.allocator,
+            tolerations: self.tolerations.clone(),
         }
     }
-    Ok(Vec::new())
+
+    async fn read_quotas(&self, namespace: &str) -> Option<Vec<(String, Rules)>> {
+        let (api, all) = (
+            Api::<GpuMemoryQuota>::namespaced(self.client.clone(), namespace),
+            ListParams::default(),
+        );
+        let quotas = tokio::time::timeout(PATIENCE, api.list(&all)).await.ok()?.ok()?;
+        let named =
+            |quota: GpuMemoryQuota| Some((quota.metadata.name?, Rules::read(&quota.spec).ok()?));
+        Some(quotas.into_iter().filter_map(named).collect())
+    }
+
+    fn quota_changed(&self, change: Change<GpuMemoryQuota>) {
+        let (id, rules) = match change {
+            Change::Present(quota) => (Id::of(&quota), Rules::read(&quota.spec).ok()),
+            Change::Gone(id) => (id, None),
+            Change::Listed { .. } => return,
+        };
+        let (mut all, namespace) = (self.quotas.lock(), id.namespace.clone());
+        let near = all.entry(namespace.clone()).or_default();
+        near.remove(&id);
+        near.extend(rules.map(|rules| (id, rules)));
+        if near.is_empty() {
+            all.remove(&namespace);
+        }
+    }
 }

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use tranche_api::{
     containers,
     names::{
-        ALLOCATOR, CONTAINERS, GPU_MEMORY, NO_DEVICES, PLACEMENT, SCHEDULER, SLICES, TOUCHED,
-        VISIBLE_DEVICES,
+        ALLOCATOR, APART, CONTAINERS, GPU_MEMORY, NO_DEVICES, PLACEMENT, SCHEDULER, SLICES,
+        TOUCHED, VISIBLE_DEVICES,
     },
     request::{Allocator, Problems, Request},
 };
@@ -14,6 +14,7 @@ use tranche_core::{Bytes, slices};
 use super::{
     Cluster,
     checks::{Checked, check, has_whole_cards},
+    quotas::fill_defaults,
 };
 
 pub fn admit(
@@ -21,7 +22,16 @@ pub fn admit(
     pod: &mut Value,
     _: Option<&Value>,
 ) -> Result<Vec<String>, Problems> {
-    let Checked { spec, request, warnings } = check(pod, cluster.cards)?;
+    fill_defaults(cluster, pod)?;
+    let Checked { spec, request, warnings } = check(pod, cluster.cards.as_deref())?;
+    // Not asked of a template, to which its controller adds labels.
+    let unlabelled =
+        request.wishes.apart.as_ref().filter(|key| pod["metadata"]["labels"][key].is_null());
+    let unlabelled = unlabelled
+        .map(|key| format!("{APART}: the pod has no label {key:?}; add it, or name another"));
+    if let Some(problem) = unlabelled.or_else(|| cluster.over_maximum(pod, &request)) {
+        return Err(Problems(vec![problem]));
+    }
     if let Some(Value::Object(annotations)) = pod.pointer_mut("/metadata/annotations") {
         // A copy of a running pod carries these.
         annotations.retain(|key, _| key != PLACEMENT && key != TOUCHED);
@@ -45,7 +55,7 @@ pub fn admit(
             list(&mut edited["tolerations"]).push(json!(toleration));
         }
     }
-    let smallest_card = cluster.cards.map_or(Bytes::ZERO, |cards| cards.smallest);
+    let smallest_card = cluster.cards.as_ref().map_or(Bytes::ZERO, |cards| cards.smallest);
     let first_app = spec.init_containers.as_ref().map_or(0, Vec::len);
     for (index, container) in containers::all(&spec).enumerate() {
         let edited = match index.checked_sub(first_app) {
@@ -64,7 +74,8 @@ pub fn admit(
 fn slices_of(request: &Request, container: &str, smallest_card: Bytes) -> Option<u64> {
     request.pools.iter().find_map(|pool| {
         let position = pool.containers.iter().position(|name| name == container)?;
-        slices::split(pool.need.share.of(smallest_card), pool.need.containers).nth(position)
+        let size = pool.need.share.of(smallest_card).times(pool.need.cards);
+        slices::split(size, pool.need.containers).nth(position)
     })
 }
 
@@ -118,11 +129,13 @@ fn list(place: &mut Value) -> &mut Vec<Value> {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::CardSizes, *};
+    use super::{super::cards::Cards, *};
 
     fn admitted(annotations: Value, spec: Value) -> Result<Value, String> {
+        let card = |gib: u64| tranche_api::Card { capacity_bytes: gib << 30, ..Default::default() };
         let cluster = Cluster {
-            cards: Some(CardSizes { smallest: Bytes::gib(24), largest: Bytes::gib(80) }),
+            cards: Cards::of([vec![card(24), card(80)]].iter()).map(Into::into),
+            quotas: Vec::new(),
             allocator: Allocator::Shared,
             tolerations: vec![
                 serde_json::from_value(json!({"key": "gpu", "operator": "Exists"})).unwrap(),

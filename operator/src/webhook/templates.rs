@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tranche_api::{names::GPU_MEMORY, request::Problems};
 
-use super::{Cluster, checks::check};
+use super::{Cluster, checks::check, quotas::defaulted};
 
 pub fn admit(
     cluster: &Cluster,
@@ -23,7 +23,17 @@ pub fn admit(
     }) {
         return Ok(Vec::new());
     }
-    let checked = check(template, cluster.cards)?;
+    // Quotas may yet change, or be applied after this. They only warn here.
+    let (mut template, mut of_quotas) = (template.clone(), Vec::new());
+    let default = cluster.default_share(&template);
+    for (key, value) in defaulted(&mut template) {
+        *value = default.as_ref().map_or("100%".into(), |share| share.to_string()).into();
+        of_quotas.extend(default.as_ref().err().map(|why| format!("{key}: {why}")));
+    }
+    let checked = check(&template, cluster.cards.as_deref())?;
+    if of_quotas.is_empty() {
+        of_quotas.extend(cluster.over_maximum(&template, &checked.request));
+    }
     if checked.request.pools.is_empty() && misplaced(workload) {
         let place = path[1..].replace('/', ".");
         let problem = format!(
@@ -31,5 +41,5 @@ pub fn admit(
         );
         return Err(Problems(vec![problem]));
     }
-    Ok(checked.warnings)
+    Ok([checked.warnings, of_quotas].concat())
 }

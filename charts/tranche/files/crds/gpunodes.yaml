@@ -125,6 +125,63 @@ spec:
                 description: 'How cards and driver reach a container: `mounts`, `toolkit` or `cdi`.'
                 nullable: true
                 type: string
+              pods:
+                description: What each pod with a share uses.
+                items:
+                  description: What one pod uses of the node's cards.
+                  properties:
+                    grants:
+                      description: One for each card of each of its pools.
+                      items:
+                        description: What one pool uses of one card.
+                        properties:
+                          limitBytes:
+                            description: The limit in force.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          pool:
+                            description: The pool's number in the pod's placement.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          usedBytes:
+                            description: By the driver or by the pool's ledger, whichever says more, rounded up to 64 MiB.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
+                          uuid:
+                            description: The card.
+                            type: string
+                        required:
+                        - limitBytes
+                        - pool
+                        - usedBytes
+                        - uuid
+                        type: object
+                      type: array
+                    name:
+                      description: Its name.
+                      type: string
+                    namespace:
+                      description: The pod's namespace.
+                      type: string
+                    revision:
+                      description: The revision of its placement that was in force before these figures were taken.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    uid:
+                      description: Its UID.
+                      type: string
+                  required:
+                  - grants
+                  - name
+                  - namespace
+                  - revision
+                  - uid
+                  type: object
+                type: array
               summary:
                 description: The cards' capacities, in one line for people to read.
                 nullable: true

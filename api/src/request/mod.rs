@@ -1,18 +1,20 @@
 //! Reading what a pod, or a pod template, asks for.
 
+mod keys;
+mod wishes;
+
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use k8s_openapi::{
     api::core::v1::{Container, PodSpec},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use tranche_core::{Share, fit::Need, slices};
+use tranche_core::{Share, excerpt, fit::Need, slices};
 
+pub use self::wishes::{Choice, MAX_GPUS, Wishes};
 use crate::{
     containers,
-    names::{
-        self, ALLOCATOR, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, PLACEMENT, SLICES, TOUCHED,
-    },
+    names::{self, ALLOCATOR, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPUS, SLICES},
 };
 
 /// The most containers of one pod that can hold a share.
@@ -40,6 +42,8 @@ pub struct Request {
     pub pools: Vec<Pool>,
     /// None leaves it to the cluster's default.
     pub allocator: Option<Allocator>,
+    /// Which cards it would have.
+    pub wishes: Wishes,
 }
 
 /// Where a program's frameworks get their memory.
@@ -58,8 +62,7 @@ impl FromStr for Allocator {
     fn from_str(text: &str) -> Result<Self, String> {
         let named = |choice: &Self| choice.to_string().eq_ignore_ascii_case(text.trim());
         [Self::Native, Self::Shared].into_iter().find(named).ok_or_else(|| {
-            let text: String = text.chars().take(64).collect();
-            format!("{text:?} is not an allocator; write shared or native")
+            format!("{:?} is not an allocator; write shared or native", excerpt(text))
         })
     }
 }
@@ -91,17 +94,23 @@ impl Request {
     pub fn read(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Self, Problems> {
         let none = BTreeMap::new();
         let annotations = metadata.annotations.as_ref().unwrap_or(&none);
-        let mut reader =
-            Reader { annotations, spec, request: Self::default(), problems: Vec::new() };
         let ours = annotations.keys().filter(|key| names::is_ours(key));
-        if ours.count() > MAX_HOLDERS + 8 {
+        if ours.count() > MAX_HOLDERS + 16 {
             return Err(too_many());
         }
-        reader.check_keys(metadata);
+        let problems = keys::check(metadata, spec);
+        let mut reader = Reader { annotations, spec, gpus: 1, request: Self::default(), problems };
+        reader.gpus = reader.setting(GPUS, wishes::parse_gpus).unwrap_or(1);
         reader.read_container_pools();
         reader.read_pod_pool();
         reader.read_slices();
-        reader.read_allocator();
+        reader.request.allocator = reader.setting(ALLOCATOR, str::parse);
+        reader.request.wishes = reader.read_wishes();
+        if reader.request.pools.is_empty() && reader.problems.is_empty() {
+            let idle = keys::SETTINGS.iter().filter(|key| annotations.contains_key(**key));
+            let advice = |key| format!("{key} needs a share of a GPU; add {GPU_MEMORY}");
+            reader.problems.extend(idle.map(advice));
+        }
         if reader.request.holders().count() > MAX_HOLDERS {
             return Err(too_many());
         }
@@ -132,48 +141,16 @@ fn too_many() -> Problems {
 struct Reader<'a> {
     annotations: &'a BTreeMap<String, String>,
     spec: &'a PodSpec,
+    gpus: usize,
     request: Request,
     problems: Vec<String>,
 }
 
 impl Reader<'_> {
-    fn check_keys(&mut self, metadata: &ObjectMeta) {
-        for key in self.annotations.keys().filter(|key| names::is_ours(key)) {
-            let known =
-                [GPU_MEMORY, CONTAINERS, ALLOCATOR, PLACEMENT, TOUCHED].contains(&key.as_str());
-            if !known && !key.starts_with(CONTAINER_GPU_MEMORY) {
-                self.problems
-                    .push(format!("unknown annotation {key:?}; {}", self.suggest_key(key)));
-            }
-        }
-        for key in
-            metadata.labels.iter().flatten().map(|(key, _)| key).filter(|key| names::is_ours(key))
-        {
-            self.problems.push(format!("{key:?} is under labels; write it under annotations"));
-        }
-        for container in containers::all(self.spec) {
-            let mut resources = containers::resources(container).map(|(name, _)| name);
-            if let Some(name) = resources.find(|name| names::is_ours(name) && *name != SLICES) {
-                self.problems.push(format!(
-                    "container {:?} asks for the unknown resource {name:?}; write the pod annotation \
-                     {GPU_MEMORY}, or the resource {SLICES} in units of {}",
-                    container.name,
-                    slices::SLICE,
-                ));
-            }
-        }
-    }
-
-    fn suggest_key(&self, key: &str) -> String {
-        let own = containers::all(self.spec)
-            .take(MAX_HOLDERS)
-            .map(|c| format!("{CONTAINER_GPU_MEMORY}{}", c.name));
-        let key: String = key.to_lowercase().chars().take(128).collect();
-        let known = [GPU_MEMORY, CONTAINERS, ALLOCATOR].map(String::from).into_iter().chain(own);
-        match known.map(|known| (strsim::damerau_levenshtein(&key, &known), known)).min() {
-            Some((..=4, nearest)) => format!("write {nearest}"),
-            _ => format!("write {GPU_MEMORY}, {CONTAINERS} or {CONTAINER_GPU_MEMORY}<container>"),
-        }
+    /// An annotation's value, if it is there and can be read.
+    fn setting<T>(&mut self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+        let parsed = parse(self.annotations.get(key)?);
+        parsed.map_err(|error| self.problems.push(format!("{key}: {error}"))).ok()
     }
 
     fn read_container_pools(&mut self) {
@@ -233,26 +210,22 @@ impl Reader<'_> {
         chosen
     }
 
-    /// A container that no annotation covers gets a pool of the slices that it asks for.
+    /// A container that no annotation covers gets a pool of the slices that it asks for. They are
+    /// divided among its cards, so that whatever counts slices counts all that it books.
     fn read_slices(&mut self) {
         for container in containers::all(self.spec) {
-            let count = containers::count(container, SLICES);
-            if count > 0
-                && !self.request.includes(&container.name)
-                && self.request.pools.len() <= MAX_HOLDERS
-            {
-                self.add(SLICES, Share::Amount(slices::size(count)), vec![container.name.clone()]);
+            let (name, count) = (&container.name, containers::count(container, SLICES));
+            if count == 0 || self.request.includes(name) || self.request.pools.len() > MAX_HOLDERS {
+                continue;
             }
-        }
-    }
-
-    fn read_allocator(&mut self) {
-        match self.annotations.get(ALLOCATOR).map(|text| text.parse()).transpose() {
-            Ok(Some(_)) if self.request.pools.is_empty() && self.problems.is_empty() => {
-                self.problems.push(format!("{ALLOCATOR} needs a share of a GPU; add {GPU_MEMORY}"));
+            let gpus = self.gpus as u64;
+            if !count.is_multiple_of(gpus) {
+                self.problems.push(format!(
+                    "container {name:?}: {count} slices cannot be divided among {gpus} cards; write {}",
+                    count.next_multiple_of(gpus)
+                ));
             }
-            Ok(allocator) => self.request.allocator = allocator,
-            Err(error) => self.problems.push(format!("{ALLOCATOR}: {error}")),
+            self.add(SLICES, Share::Amount(slices::size(count / gpus)), vec![name.clone()]);
         }
     }
 
@@ -281,7 +254,7 @@ impl Reader<'_> {
 
     fn add(&mut self, source: &str, share: Share, containers: Vec<String>) {
         let stages = containers::stages_of(self.spec, &containers);
-        let need = Need { share, containers: containers.len() as u64, stages };
+        let need = Need { share, cards: self.gpus, containers: containers.len() as u64, stages };
         self.request.pools.push(Pool { source: source.into(), containers, need });
     }
 }

@@ -1,6 +1,6 @@
 //! Watching a kind of object, as a plain series of changes.
 
-use std::{collections::HashSet, fmt::Debug, pin::pin, time::Instant};
+use std::{collections::HashSet, convert::Infallible, fmt::Debug, pin::pin, time::Instant};
 
 use futures::StreamExt;
 use kube::{
@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 
 /// What names an object, after it has gone too.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "as in its metadata")]
 pub struct Id {
     pub namespace: String,
     pub name: String,
@@ -21,6 +22,7 @@ pub struct Id {
 }
 
 impl Id {
+    /// That of an object.
     pub fn of(object: &impl Resource) -> Self {
         Self {
             namespace: object.namespace().unwrap_or_default(),
@@ -30,18 +32,25 @@ impl Id {
     }
 }
 
+/// One step in following some objects.
 pub enum Change<K> {
+    /// An object as it now is. It may not have changed.
     Present(K),
     /// Also sent for an object whose deletion was missed. It may follow its namesake's `Present`.
     Gone(Id),
     /// Everything that existed at `began` has been sent.
     Listed {
+        /// When the list was asked for.
         began: Instant,
     },
 }
 
 /// Follows the objects for ever, through any failure of the API server.
-pub async fn follow<K>(api: Api<K>, config: Config, mut changed: impl FnMut(Change<K>))
+pub async fn follow<K>(
+    api: Api<K>,
+    config: Config,
+    mut changed: impl FnMut(Change<K>),
+) -> Infallible
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
@@ -75,4 +84,6 @@ where
             Err(error) => tracing::warn!(kind = %K::kind(&()), %error, "cannot watch"),
         }
     }
+    // A watcher's stream has no end.
+    std::future::pending().await
 }

@@ -1,0 +1,46 @@
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::{
+    Client,
+    runtime::events::{Event, EventType, Recorder, Reporter},
+};
+
+use crate::Id;
+
+/// Writes events on pods. One that cannot be written is dropped, so it must not be the only record.
+pub struct Events {
+    client: Client,
+    reporter: Reporter,
+}
+
+impl Events {
+    /// Events that are signed by one instance of a controller.
+    pub fn new(client: Client, controller: &str, instance: &str) -> Self {
+        let reporter = Reporter { controller: controller.into(), instance: Some(instance.into()) };
+        Self { client, reporter }
+    }
+
+    /// Tells of something that went as the pod's owner wished, or else of something that did not.
+    pub async fn tell(&self, pod: &Id, is_good: bool, reason: &str, note: &str) {
+        let pod = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Pod".into()),
+            namespace: Some(pod.namespace.clone()),
+            name: Some(pod.name.clone()),
+            uid: Some(pod.uid.clone()),
+            ..ObjectReference::default()
+        };
+        let event = Event {
+            type_: if is_good { EventType::Normal } else { EventType::Warning },
+            reason: reason.into(),
+            // The API server takes 1 KiB.
+            note: Some(note[..note.floor_char_boundary(1024)].into()),
+            action: "ShareGpuMemory".into(),
+            secondary: None,
+        };
+        // A recorder that was kept would fold events with one reason together, whatever their notes.
+        let recorder = Recorder::new(self.client.clone(), self.reporter.clone());
+        if let Err(error) = recorder.publish(&event, &pod).await {
+            tracing::debug!(pod.namespace, pod.name, %error, "cannot write an event");
+        }
+    }
+}

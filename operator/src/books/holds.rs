@@ -1,0 +1,220 @@
+//! Keeping room for a waiting pod: while pods are evicted for it, or while later pods starve it.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use tranche_core::{
+    Bytes,
+    fit::{Fit, Mask},
+};
+
+use super::{
+    Books, Time,
+    booking::{Booking, Kind},
+    claim::Claim,
+    evict::Plan,
+    fleet::Slot,
+    search::{Search, Without},
+};
+
+/// How long a pod waits before later ones must leave room for it.
+pub const STARVATION: Time = 10;
+/// The most pods for which room is held against starvation at once.
+const MOST: usize = 256;
+/// How many nodes are compared for such a hold.
+const NODES: usize = 64;
+
+/// What a hold yields to: a guarantee, then priority, then evictions made, then age.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    guaranteed: bool,
+    priority: i32,
+    /// Those that have evicted are all equal, so that none takes what another has made.
+    turn: (bool, Reverse<Time>),
+}
+
+impl Rank {
+    fn of(search: &Search, evicts: bool) -> Self {
+        let turn = (evicts, Reverse(if evicts { 0 } else { search.claim.created }));
+        Self { guaranteed: search.may_be_guaranteed(), priority: search.claim.who.priority, turn }
+    }
+}
+
+/// A hold that has been taken out of the books.
+pub struct Hold {
+    pub slot: Slot,
+    booking: Booking,
+    rank: Rank,
+}
+
+impl Hold {
+    pub fn is_for_eviction(&self) -> bool {
+        self.rank.turn.0
+    }
+}
+
+pub enum Verdict {
+    Fits(Slot, Fit),
+    /// The plan has victims.
+    Evict(Plan),
+    Hold(Hold),
+    Wait,
+}
+
+impl Books {
+    /// What can be done for a pod on these nodes. `had` is the hold that it had, now lifted.
+    pub(super) fn decide(
+        &mut self,
+        claim: &Claim,
+        slots: &[Slot],
+        had: Option<&Hold>,
+        now: Time,
+    ) -> Verdict {
+        if let Some((slot, fit)) = self.search(claim).best(slots) {
+            return Verdict::Fits(slot, fit);
+        }
+        // The node on which it already waits comes first, so that it is not moved without need.
+        let first = had.map(|hold| hold.slot).filter(|slot| slots.contains(slot));
+        let ordered: Vec<_> = first
+            .into_iter()
+            .chain(slots.iter().copied().filter(|it| Some(*it) != first))
+            .collect();
+        self.without_lesser_holds(claim, had, |books, lifted| {
+            let search = books.search(claim);
+            if let Some((slot, fit)) = lifted.then(|| search.best(slots)).flatten() {
+                return Verdict::Fits(slot, fit);
+            }
+            match books.plan(&search, &ordered, now) {
+                Some(plan) if plan.victims.is_empty() => {
+                    let evicted =
+                        had.is_some_and(Hold::is_for_eviction) || search.may_be_guaranteed();
+                    Verdict::Hold(books.hold(
+                        &search,
+                        plan.slot,
+                        &plan.fit,
+                        Kind::Held,
+                        evicted,
+                        now,
+                    ))
+                }
+                Some(plan) => Verdict::Evict(plan),
+                None => {
+                    let had = had.filter(|hold| Some(hold.slot) == first);
+                    books.relief(search, &ordered, had, now).map_or(Verdict::Wait, Verdict::Hold)
+                }
+            }
+        })
+    }
+
+    /// Runs `look` with the holds that the pod outranks out of the books, and tells it if there are any.
+    pub(super) fn without_lesser_holds<T>(
+        &mut self,
+        claim: &Claim,
+        had: Option<&Hold>,
+        look: impl FnOnce(&Self, bool) -> T,
+    ) -> T {
+        let rank = Rank::of(&self.search(claim), had.is_some_and(Hold::is_for_eviction));
+        self.without_holds(|theirs| theirs < rank, look)
+    }
+
+    pub(super) fn without_holds<T>(
+        &mut self,
+        which: impl Fn(Rank) -> bool,
+        look: impl FnOnce(&Self, bool) -> T,
+    ) -> T {
+        let uids = self.holds.iter().filter(|(_, rank)| which(**rank)).map(|(uid, _)| uid.clone());
+        let uids: Vec<_> = uids.collect();
+        let lifted: Vec<_> = uids.iter().filter_map(|uid| self.lift_hold(uid)).collect();
+        let seen = look(self, !lifted.is_empty());
+        lifted.into_iter().for_each(|hold| self.lay_hold(hold));
+        seen
+    }
+
+    pub(super) fn hold(
+        &self,
+        search: &Search,
+        slot: Slot,
+        fit: &Fit,
+        kind: Kind,
+        evicts: bool,
+        now: Time,
+    ) -> Hold {
+        let claim = search.claim;
+        let load = claim.load(&claim.placement(&self.fleet.sites[slot], fit));
+        let booking = Booking::new(Arc::clone(&claim.who), load, kind, now);
+        Hold { slot, booking, rank: Rank::of(search, evicts) }
+    }
+
+    pub(super) fn lift_hold(&mut self, uid: &str) -> Option<Hold> {
+        let rank = self.holds.remove(uid)?;
+        self.take(uid).map(|(slot, booking)| Hold { slot, booking, rank })
+    }
+
+    pub(super) fn lay_hold(&mut self, hold: Hold) {
+        self.holds.insert(hold.booking.who.id.uid.clone(), hold.rank);
+        self.put(hold.slot, hold.booking);
+    }
+
+    /// Lays a pod's new hold, if it has one, in place of one that has been lifted.
+    pub(super) fn replace_hold(&mut self, had: Option<Hold>, new: Option<Hold>) {
+        let room = |hold: &Hold| (hold.slot, hold.booking.kind, hold.booking.load.clone());
+        let freed = had.filter(|had| new.as_ref().map(room) != Some(room(had)));
+        new.into_iter().for_each(|hold| self.lay_hold(hold));
+        if let Some(freed) = freed {
+            self.releases += 1;
+            self.fleet.tidy(freed.slot);
+        }
+    }
+
+    /// A hold for a pod that would fit but for those that have overtaken it.
+    ///
+    /// They are the pods placed in the last three quarters of its wait. Short ones drain away under
+    /// the hold. One that stays drops out of that span in time, and the hold then ends or moves,
+    /// rather than keep a card idle for ever.
+    fn relief(
+        &self,
+        mut search: Search,
+        slots: &[Slot],
+        had: Option<&Hold>,
+        now: Time,
+    ) -> Option<Hold> {
+        let waited = now - search.claim.created;
+        if waited < STARVATION || (had.is_none() && self.holds.len() >= MOST) {
+            return None;
+        }
+        let after = search.claim.created + waited / 4;
+        let mut relieved = false;
+        for terms in &mut search.terms {
+            let passed = terms.quota.tally.placed_after(after);
+            terms.taken -= passed;
+            relieved |= passed > Bytes::ZERO;
+        }
+        if let Some((slot, fit)) = relieved.then(|| search.best(slots)).flatten() {
+            return Some(self.hold(&search, slot, &fit, Kind::HeldInQuota, false, now));
+        }
+        let nearest = |search: &mut Search, slot: Slot, sets: &dyn Fn(&Search) -> Vec<Mask>| {
+            let site = &self.fleet.sites[slot];
+            let overtook = |pod: &&Booking| pod.since > after && !pod.is_held();
+            let pods: Vec<_> = site.bookings.iter().filter(overtook).collect();
+            let sets = if pods.is_empty() { Vec::new() } else { sets(search) };
+            let fits = sets.into_iter().filter_map(|cards| {
+                search.cards = cards;
+                let fit = search.fit_without(slot, Without { pods: &pods, in_quotas: false })?;
+                let missing =
+                    fit.pools.iter().flatten().map(|(card, size)| *size - site.rooms[*card].free());
+                Some((missing.sum::<Bytes>(), slot, fit))
+            });
+            fits.min_by_key(|(missing, ..)| *missing)
+        };
+        let kept = had.and_then(|hold| {
+            let cards = self.fleet.sites[hold.slot].cards_of(&hold.booking);
+            nearest(&mut search, hold.slot, &|_| vec![cards])
+        });
+        let (_, slot, fit) = kept.or_else(|| {
+            let each = slots
+                .iter()
+                .filter_map(|slot| nearest(&mut search, *slot, &|it| it.card_sets(*slot)));
+            each.take(NODES).min_by_key(|(missing, ..)| *missing)
+        })?;
+        Some(self.hold(&search, slot, &fit, Kind::Held, false, now))
+    }
+}

@@ -1,0 +1,198 @@
+//! The pods that have no node, and when to have the scheduler look at one again.
+
+use std::{
+    cmp::Reverse,
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use tranche_controller::Id;
+
+use super::{
+    Books, Time,
+    booking::condition,
+    claim::{Claim, Who},
+    fleet::Slot,
+    holds::{STARVATION, Verdict},
+    place::Stage,
+};
+
+/// How often a pod is looked at while the books do not change: pods age, and some get stuck.
+const REVIEW: Time = STARVATION;
+/// A pod about which the scheduler does not ask for this long after a wake lacks something else
+/// than a card. The scheduler will ask by itself when that changes.
+const SILENCE: Time = 30;
+
+/// A pod as the watch last showed it.
+struct Unbound {
+    who: Arc<Who>,
+    version: String,
+    seen: Instant,
+    is_gated: bool,
+    is_refused: bool,
+}
+
+/// A pod that the books have refused.
+struct Waiter {
+    claim: Arc<Claim>,
+    /// A bit for each slot: the nodes that passed the scheduler's own filters.
+    offered: Vec<u64>,
+    /// The fleet's revision then. Nodes that have appeared since may pass too.
+    offered_at: u64,
+    asked: Time,
+    woken: Option<Time>,
+    /// The revision of the books at which it was last looked at.
+    reviewed: Option<u64>,
+    review_by: Time,
+}
+
+#[derive(Default)]
+pub struct Waiting {
+    unbound: HashMap<String, Unbound>,
+    waiters: HashMap<String, Waiter>,
+}
+
+impl Waiting {
+    pub(super) fn observe(&mut self, pod: &Pod) {
+        let version = pod.resource_version().unwrap_or_default();
+        let is_gated =
+            pod.spec.iter().any(|spec| spec.scheduling_gates.iter().flatten().count() > 0);
+        let reason = condition(pod, "PodScheduled").and_then(|it| it.reason.as_deref());
+        let is_refused = reason.is_some_and(|reason| reason != "SchedulingGated");
+        let who = Who::of(pod);
+        let uid = who.id.uid.clone();
+        self.unbound
+            .insert(uid, Unbound { who, version, seen: Instant::now(), is_gated, is_refused });
+    }
+
+    pub fn forget(&mut self, uid: &str) {
+        self.unbound.remove(uid);
+        self.stop(uid);
+    }
+
+    pub fn stop(&mut self, uid: &str) {
+        self.waiters.remove(uid);
+    }
+
+    pub fn is_unbound(&self, uid: &str) -> bool {
+        self.unbound.contains_key(uid)
+    }
+
+    /// The pods that the scheduler has given up on for now, for any reason.
+    pub(super) fn refused(&self) -> impl Iterator<Item = &Who> {
+        self.unbound.values().filter(|pod| pod.is_refused).map(|pod| &*pod.who)
+    }
+
+    /// The pods that a scheduler may have been asked to place, each with its version.
+    pub fn placeable(&self) -> impl Iterator<Item = (&Id, &String)> {
+        self.unbound.values().filter(|pod| !pod.is_gated).map(|pod| (&pod.who.id, &pod.version))
+    }
+
+    pub fn version(&self, uid: &str) -> Option<(&String, Instant)> {
+        self.unbound.get(uid).map(|pod| (&pod.version, pod.seen))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.unbound.is_empty() && self.waiters.is_empty()
+    }
+}
+
+impl Books {
+    /// Looks at the waiting pods that are due, for about `effort`. Keeps their holds up to date, and
+    /// gives up to `most` for which room can now be found or made.
+    pub fn due_to_wake(&mut self, most: usize, effort: Duration, now: Time) -> Vec<Id> {
+        self.release_placing(
+            |stage| matches!(stage, Stage::Reserved { until, .. } if *until <= now),
+        );
+        let (began, revision) = (Instant::now(), self.revision());
+        let is_due = |it: &&Waiter| {
+            it.review_by <= now || (it.woken.is_none() && it.reviewed != Some(revision))
+        };
+        let mut due: Vec<_> = self.waiting.waiters.values().filter(is_due).collect();
+        // Those passed over longest go first, so that a long queue is all seen in the end.
+        due.sort_by_key(|it| (it.reviewed, Reverse(it.claim.who.priority), it.claim.created));
+        let due: Vec<_> = due.into_iter().map(|waiter| waiter.claim.clone()).collect();
+        let mut woken = Vec::new();
+        for claim in due {
+            if self.review(&claim, revision, now) {
+                woken.push(claim.who.id.clone());
+            }
+            if woken.len() == most || began.elapsed() > effort {
+                break;
+            }
+        }
+        woken
+    }
+
+    /// Has a pod looked at again, since it could not be woken.
+    pub fn wake_failed(&mut self, uid: &str) {
+        if let Some(waiter) = self.waiting.waiters.get_mut(uid) {
+            (waiter.woken, waiter.reviewed) = (None, None);
+        }
+    }
+
+    pub(super) fn note_waiter(
+        &mut self,
+        claim: &Arc<Claim>,
+        slots: &[Slot],
+        is_settled: bool,
+        now: Time,
+    ) {
+        let mut offered = vec![0; self.fleet.sites.len().div_ceil(64)];
+        slots.iter().for_each(|slot| offered[slot / 64] |= 1 << (slot % 64));
+        let waiter = Waiter {
+            claim: claim.clone(),
+            offered,
+            offered_at: self.fleet.revision,
+            asked: now,
+            woken: None,
+            reviewed: is_settled.then(|| self.revision()),
+            review_by: now + REVIEW,
+        };
+        self.waiting.waiters.insert(claim.uid().into(), waiter);
+    }
+
+    /// Whether to wake the pod.
+    fn review(&mut self, claim: &Claim, revision: u64, now: Time) -> bool {
+        let Some(mut waiter) = self.waiting.waiters.remove(claim.uid()) else { return false };
+        let had = self.lift_hold(claim.uid());
+        let is_known = self.waiting.is_unbound(claim.uid());
+        if waiter
+            .woken
+            .or((!is_known).then_some(waiter.asked))
+            .is_some_and(|then| now - then >= SILENCE)
+        {
+            self.replace_hold(had, None);
+            return false;
+        }
+        let was_offered = |slot: Slot| {
+            waiter.offered.get(slot / 64).is_some_and(|bits| bits >> (slot % 64) & 1 == 1)
+        };
+        let sites = self.fleet.sites.iter().enumerate();
+        let eligible =
+            sites.filter(|(slot, site)| was_offered(*slot) || site.appeared > waiter.offered_at);
+        let slots: Vec<_> = eligible.map(|(slot, _)| slot).collect();
+        // Only the scheduler knows if the pod can run on a node now, so it is asked before any eviction.
+        let wake = match self.decide(claim, &slots, had.as_ref(), now) {
+            Verdict::Fits(..) | Verdict::Evict(_) => {
+                had.into_iter().for_each(|hold| self.lay_hold(hold));
+                true
+            }
+            Verdict::Hold(hold) => {
+                self.replace_hold(had, Some(hold));
+                false
+            }
+            Verdict::Wait => {
+                self.replace_hold(had, None);
+                false
+            }
+        };
+        waiter.woken = wake.then(|| waiter.woken.unwrap_or(now));
+        (waiter.reviewed, waiter.review_by) = (Some(revision), now + REVIEW);
+        self.waiting.waiters.insert(claim.uid().into(), waiter);
+        wake
+    }
+}

@@ -1,0 +1,71 @@
+//! Carrying out an eviction that the books have planned.
+
+use std::{sync::Arc, time::Instant};
+
+use anyhow::Result;
+use kube::api::PostParams;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use tranche_controller::Id;
+
+use super::term::{Term, now};
+use crate::books::{Cause, Eviction};
+
+/// Evicts all of the victims or, as far as the API server can foretell, none.
+pub async fn evict(term: Arc<Term>, eviction: Eviction) {
+    let (claimant, planned) = (&eviction.claimant, Instant::now());
+    for dry_run in [true, false] {
+        for (at, (victim, cause)) in eviction.victims.iter().enumerate() {
+            if let Err(error) = ask(&term, victim, planned, dry_run).await {
+                tracing::warn!(
+                    victim.namespace,
+                    victim.name,
+                    error = format!("{error:#}"),
+                    "cannot evict a pod"
+                );
+                let first = if dry_run { 0 } else { at };
+                return term.books.lock().eviction_failed(&eviction, first, at, now());
+            }
+            if dry_run {
+                continue;
+            }
+            tracing::info!(
+                victim.namespace,
+                victim.name,
+                ?cause,
+                claimant.namespace,
+                claimant.name,
+                "evicted"
+            );
+            // The other pod is not named: it may be another team's.
+            let (reason, note) = match cause {
+                Cause::Reclaimed => (
+                    "GpuMemoryReclaimed",
+                    "evicted because its GPU memory was borrowed, and a pod within its guarantee needs it",
+                ),
+                Cause::Preempted => (
+                    "GpuMemoryPreempted",
+                    "evicted because a pod of higher priority needs its GPU memory",
+                ),
+            };
+            term.events.tell(victim, false, reason, note).await;
+        }
+    }
+}
+
+/// Through the eviction API, which holds to disruption budgets and the pod's own grace period.
+async fn ask(term: &Term, pod: &Id, planned: Instant, dry_run: bool) -> Result<()> {
+    term.confirm(planned).await?;
+    let eviction = json!({
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": pod.namespace},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    });
+    let (pods, params) = (term.pods(pod), PostParams { dry_run, ..PostParams::default() });
+    match pods.create_subresource::<_, IgnoredAny>("eviction", &pod.name, &params, &eviction).await
+    {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+        result => Ok(result.map(drop)?),
+    }
+}

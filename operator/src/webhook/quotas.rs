@@ -1,0 +1,105 @@
+//! Quotas at admission: checking one, and holding pods to its `perPod`.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+use tranche_api::{
+    GpuMemoryQuotaSpec, Rules,
+    names::{self, DEFAULT_SIZE},
+    request::{Problems, Request},
+};
+use tranche_core::{Bytes, Share, fit};
+
+use super::Cluster;
+
+pub fn admit(_: &Cluster, quota: &mut Value, old: Option<&Value>) -> Result<Vec<String>, Problems> {
+    let Some(spec) = quota.get_mut("spec").filter(|spec| old.map(|old| &old["spec"]) != Some(spec))
+    else {
+        return Ok(Vec::new());
+    };
+    // YAML reads an unquoted 0.25, 4090 or true as something that the schema has no way to allow.
+    for bound in ["/limit", "/guaranteed", "/perPod/default", "/perPod/max"] {
+        spec.pointer_mut(bound).filter(|value| value.is_f64()).into_iter().for_each(quote);
+    }
+    for texts in ["/gpuSelector/nodeLabels", "/gpuSelector/models", "/podSelector/matchLabels"] {
+        match spec.pointer_mut(texts) {
+            Some(Value::Object(map)) => map.values_mut().for_each(quote),
+            Some(Value::Array(list)) => list.iter_mut().for_each(quote),
+            _ => {}
+        }
+    }
+    // The schema refuses a spec of the wrong shape, and says which field it is.
+    match GpuMemoryQuotaSpec::deserialize(&*spec) {
+        Ok(spec) => Rules::read(&spec).map(|_| Vec::new()),
+        Err(_) => Ok(Vec::new()),
+    }
+}
+
+fn quote(value: &mut Value) {
+    if value.is_number() || value.is_boolean() {
+        *value = value.to_string().into();
+    }
+}
+
+impl Cluster {
+    /// The quotas that cover a pod or a template, each with its name.
+    fn covering(&self, pod: &Value) -> impl Iterator<Item = &(String, Rules)> {
+        let labels = BTreeMap::deserialize(&pod["metadata"]["labels"]).unwrap_or_default();
+        self.quotas.iter().filter(move |(_, rules)| rules.covers(&labels))
+    }
+
+    /// The share for which `default` stands. A quota for some pods wins over one for all, and one for
+    /// all cards over one for some.
+    pub fn default_share(&self, pod: &Value) -> Result<Share, String> {
+        let rank = |rules: &Rules| (rules.pods.selects_all(), !rules.gpus.selects_all());
+        let offers = self
+            .covering(pod)
+            .filter_map(|(name, rules)| Some((rank(rules), name, rules.default?)));
+        let mut offers: Vec<_> = offers.collect();
+        offers.sort_by_key(|(rank, name, _)| (*rank, *name));
+        let Some((rank, name, share)) = offers.first() else {
+            return Err("no GpuMemoryQuota that covers this pod has a perPod.default; write a size such as 4Gi".into());
+        };
+        match offers.iter().find(|other| other.0 == *rank && other.2 != *share) {
+            Some((_, rival, theirs)) => Err(format!(
+                "the default is {share} by quota {name} and {theirs} by quota {rival}; write a size"
+            )),
+            None => Ok(*share),
+        }
+    }
+
+    /// Says so if a `perPod.max` rules the request out on every card.
+    pub fn over_maximum(&self, pod: &Value, request: &Request) -> Option<String> {
+        let smallest = self.cards.as_ref().map_or(Bytes::ZERO, |cards| cards.smallest);
+        let each = request.pools.iter().map(|pool| &pool.need);
+        let least =
+            fit::peak(each.clone().map(|it| (&it.stages, it.share.of(smallest).times(it.cards))));
+        self.covering(pod).filter(|(_, rules)| rules.gpus.selects_all()).find_map(|(name, rules)| {
+            let most = rules.max?;
+            let asked = each.clone().map(|need| need.share).chain([Share::Amount(least)]).find(|it| it.surely_exceeds(most))?;
+            Some(format!("the pod asks for {asked} of GPU memory, and quota {name} allows a pod at most {most}"))
+        })
+    }
+}
+
+/// The annotations of a pod or a template that leave a size to the quota.
+pub fn defaulted(pod: &mut Value) -> impl Iterator<Item = (&String, &mut Value)> {
+    let annotations = pod.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
+    let is_default = |text: &str| text.trim().eq_ignore_ascii_case(DEFAULT_SIZE);
+    let all = annotations.into_iter().flatten();
+    all.filter(move |(key, value)| names::is_size(key) && value.as_str().is_some_and(is_default))
+}
+
+/// Writes the quota's default out, so that the pod keeps its size when the quota changes.
+pub fn fill_defaults(cluster: &Cluster, pod: &mut Value) -> Result<(), Problems> {
+    let share = cluster.default_share(pod);
+    defaulted(pod).try_for_each(|(key, value)| {
+        *value = share
+            .as_ref()
+            .map_err(|why| Problems(vec![format!("{key}: {why}")]))?
+            .to_string()
+            .into();
+        Ok(())
+    })
+}

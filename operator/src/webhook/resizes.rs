@@ -1,0 +1,65 @@
+//! Checks a new size for a pod that exists. Whether there is room for it is the leader's to say.
+
+use serde_json::Value;
+use tranche_api::{
+    containers,
+    names::{self, SLICES},
+    request::{Pool, Problems, Request},
+};
+use tranche_core::{Share, slices};
+
+use super::{
+    Cluster,
+    checks::{check_sizes, read},
+    quotas::fill_defaults,
+};
+
+pub fn admit(
+    cluster: &Cluster,
+    pod: &mut Value,
+    old: Option<&Value>,
+) -> Result<Vec<String>, Problems> {
+    let refuse = |problem: &str| Err(Problems(vec![problem.into()]));
+    fill_defaults(cluster, pod)?;
+    let (spec, request) = read(pod)?;
+    let before = old.map(read).transpose()?.map(|(_, request)| request).unwrap_or_default();
+    let earlier = |pool: &Pool| before.pools.iter().find(|old| old.containers == pool.containers);
+    let is_kept = |pool: &Pool| {
+        earlier(pool).is_some_and(|old| names::is_size(&pool.source) || old.source == SLICES)
+    };
+    if request.pools.len() != before.pools.len() || !request.pools.iter().all(is_kept) {
+        return refuse(
+            "a pool can be resized, but not added or removed once the pod exists; create the pod again",
+        );
+    }
+    let is_cut = |pool: &Pool| {
+        earlier(pool).is_some_and(|old| old.need.share.surely_exceeds(pool.need.share))
+    };
+    let changed =
+        request.pools.iter().filter(|pool| earlier(pool).is_some_and(|old| old.need != pool.need));
+    let changed = Request { pools: changed.cloned().collect(), ..Request::default() };
+
+    // The kubelet would want more slices for it than its size has booked.
+    let holds_too_many = |pool: &Pool| {
+        let members = containers::all(&spec).filter(|it| pool.containers.contains(&it.name));
+        let held: u64 = members.map(|it| containers::count(it, SLICES)).sum();
+        let size = match (pool.need.share, &cluster.cards) {
+            (Share::Fraction(_), None) => return false,
+            (share, cards) => share.of(cards.as_ref().map(|it| it.smallest).unwrap_or_default()),
+        };
+        held > slices::count(size.times(pool.need.cards)).max(pool.need.containers)
+    };
+    if spec.node_name.as_deref().unwrap_or_default().is_empty()
+        && changed.pools.iter().any(holds_too_many)
+    {
+        return refuse(
+            "a pod that is waiting for a card cannot be given less than it began with; create it again",
+        );
+    }
+    if !changed.pools.iter().all(is_cut)
+        && let Some(problem) = cluster.over_maximum(pod, &request)
+    {
+        return refuse(&problem);
+    }
+    check_sizes(&changed, cluster.cards.as_deref())
+}

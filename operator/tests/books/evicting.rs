@@ -1,0 +1,148 @@
+use serde_json::{Value, json};
+use tranche_api::names::GPUS;
+use tranche_controller::Change;
+use tranche_operator::books::{Cause, Claim, Eviction};
+
+use crate::world::*;
+
+fn eviction(world: &mut World, id: &str, share: &str, extra: Value) -> Eviction {
+    world.submit(id, share, extra).unwrap_err().eviction.expect("nobody is evicted")
+}
+
+fn victims(world: &mut World, id: &str, share: &str, extra: Value) -> Vec<String> {
+    let mut ids: Vec<_> =
+        eviction(world, id, share, extra).victims.into_iter().map(|it| it.0.uid).collect();
+    ids.sort();
+    ids
+}
+
+/// One card of 80 GiB, of which the namespace `own` is guaranteed half.
+fn lent() -> World {
+    let mut world = World::new(&[("a", &[80])]);
+    world.quota("own/q", json!({"guaranteed": "50%"}));
+    world
+}
+
+fn budget(world: &mut World, allowed: i32) {
+    let status = json!({"disruptionsAllowed": allowed, "currentHealthy": 0, "desiredHealthy": 0, "expectedPods": 0});
+    let budget = json!({"spec": {"selector": {"matchLabels": {"safe": "yes"}}}, "status": status});
+    world.books.budget_changed(Change::Present(object("t/budget", budget)));
+}
+
+#[test]
+fn what_is_reclaimed_is_held_until_the_pod_has_it() {
+    let mut world = lent();
+    world.fill("t", &["10Gi", "10Gi", "20Gi", "36Gi"], priority(100));
+    let eviction = eviction(&mut world, "own/p", "24Gi", json!({}));
+    assert_eq!(
+        eviction.victims.iter().map(|it| (it.0.name.as_str(), it.1)).collect::<Vec<_>>(),
+        [("2", Cause::Reclaimed)]
+    );
+    let again = world.schedule("own/p").unwrap_err();
+    assert!(again.eviction.is_none() && again.why.contains("held for it on a"), "{again:?}");
+    world.why_not("t/small", "1Gi", priority(100));
+    world.delete("t/2");
+    world.why_not("t/replacement", "20Gi", priority(100));
+    assert_eq!(world.wake(), ["own/p"]);
+    world.schedule("own/p").unwrap();
+}
+
+#[test]
+fn the_least_important_go_first_and_on_one_card() {
+    let mut world = World::new(&[("a", &[24, 24])]);
+    world.quota("own/q", json!({"guaranteed": "20Gi"}));
+    world.fill("t", &["12Gi"], priority(1));
+    world.fill("t", &["12Gi", "4Gi"], priority(9));
+    world.fill("t", &["10Gi", "10Gi"], priority(2));
+    assert_eq!(victims(&mut world, "own/p", "20Gi", json!({})), ["t/3", "t/4"]);
+}
+
+#[test]
+fn nobody_is_evicted_for_a_pod_beyond_its_guarantee_or_its_limit_or_that_forbids_it() {
+    let mut world = lent();
+    world.fill("t", &["40Gi", "40Gi"], json!({}));
+    world.why_not("own/p", "41Gi", json!({}));
+    world.why_not("own/p", "1Gi", json!({"spec": {"preemptionPolicy": "Never"}}));
+    world.why_not("own/p", "1Gi", annotations(json!({GPUS: "2"})));
+    world.why_not("unguaranteed/p", "1Gi", json!({}));
+    world.quota("own/cap", json!({"limit": "1Gi"}));
+    world.why_not("own/p", "2Gi", priority(9));
+    world.quota("t/q", json!({"limit": "79Gi"}));
+    world.why_not("t/p", "2Gi", priority(9));
+}
+
+#[test]
+fn nobody_is_pushed_below_a_guarantee() {
+    let mut world = lent();
+    world.quota("t/q", json!({"guaranteed": "70Gi"}));
+    world.fill("t", &["64Gi", "6Gi", "5Gi", "5Gi"], json!({}));
+    for claimant in ["own/p", "urgent/p"] {
+        world.why_not(claimant, "11Gi", priority(9));
+    }
+    assert_eq!(victims(&mut world, "own/p", "10Gi", json!({})), ["t/2", "t/3"]);
+    // They have yet to leave, and their room is spoken for.
+    world.why_not("own/next", "6Gi", json!({}));
+}
+
+#[test]
+fn a_team_does_not_reclaim_from_itself_but_its_parts_do() {
+    let mut world = lent();
+    world.quota("t/q", json!({"guaranteed": "40Gi"}));
+    world.fill("t", &["40Gi"], json!({}));
+    world.fill("own", &["30Gi", "10Gi"], json!({}));
+    let web = || labels(json!({"part": "web"}));
+    world.why_not("own/p", "10Gi", web());
+    world.quota(
+        "own/web",
+        json!({"guaranteed": "10Gi", "podSelector": {"matchLabels": {"part": "web"}}}),
+    );
+    assert_eq!(victims(&mut world, "own/p", "10Gi", web()), ["own/1"]);
+}
+
+#[test]
+fn budgets_and_critical_pods_are_respected() {
+    let mut world = lent();
+    world.fill("t", &["20Gi", "20Gi"], labels(json!({"safe": "yes"})));
+    world.fill("system", &["40Gi"], priority(2_000_000_000));
+    budget(&mut world, 1);
+    world.submit("own/p", "30Gi", json!({})).unwrap_err().eviction.ok_or(()).unwrap_err();
+    budget(&mut world, 2);
+    assert_eq!(world.wake(), ["own/p"]);
+    assert_eq!(world.schedule("own/p").unwrap_err().eviction.unwrap().victims.len(), 2);
+}
+
+#[test]
+fn a_victim_that_cannot_be_evicted_or_never_leaves_is_passed_over() {
+    let mut world = lent();
+    world.fill("t", &["20Gi", "25Gi", "35Gi"], json!({}));
+    let first = eviction(&mut world, "own/p", "20Gi", json!({}));
+    world.books.eviction_failed(&first, 0, 0, 0);
+    let mut next = |now| {
+        world.now = now;
+        assert_eq!(world.wake(), ["own/p"]);
+        world.schedule("own/p").unwrap_err().eviction.unwrap().victims[0].0.uid.clone()
+    };
+    assert_eq!([next(0), next(100)], ["t/1", "t/0"]);
+}
+
+#[test]
+fn priority_frees_cards_and_not_a_total() {
+    let mut world = World::new(&[("a", &[24, 24])]);
+    world.fill("t", &["20Gi", "2Gi"], priority(1));
+    world.fill("t", &["18Gi"], priority(5));
+    world.why_not("t/equal", "16Gi", priority(1));
+    let mut both = priority(5);
+    both["metadata"]["annotations"][GPUS] = "2".into();
+    world.why_not("t/both", "8Gi", both);
+
+    let claim = Claim::of(&pod("t/hungry", "16Gi", 0, &priority(5))).unwrap();
+    let mut plans = vec![("a".into(), vec!["t/1".into()]), ("unknown".into(), Vec::new())];
+    world.books.complete_victims(&claim, &mut plans, 0);
+    assert_eq!(plans, [("a".into(), vec!["t/1".into(), "t/0".into()])]);
+
+    let eviction = eviction(&mut world, "t/urgent", "16Gi", priority(5));
+    assert_eq!(
+        (eviction.victims[0].0.name.as_str(), eviction.victims[0].1),
+        ("0", Cause::Preempted)
+    );
+}
