@@ -25,6 +25,11 @@ use tranche_core::Bytes;
         type_ = "string",
         json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
     ),
+    printcolumn(
+        name = "Exclusive",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"Exclusive\")].status"
+    ),
     printcolumn(name = "Cards", type_ = "string", json_path = ".status.summary"),
     printcolumn(name = "Driver", type_ = "string", json_path = ".status.driverVersion"),
     printcolumn(
@@ -50,13 +55,17 @@ pub struct GpuNodeStatus {
     /// The cards that are shared.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cards: Vec<Card>,
+    /// The cards that are not, and why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub withheld: Vec<WithheldCard>,
     /// What each pod with a share uses.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<PodUse>,
     /// The cards' capacities, in one line for people to read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<String>,
-    /// `Ready` says whether pods can be placed here, and if not, why.
+    /// `Ready` says whether pods can be placed here, and if not, why. `Exclusive` is false while
+    /// another device plugin offers a card that was meant to be shared.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -81,6 +90,22 @@ pub struct Card {
     #[serde(default)]
     #[schemars(schema_with = "byte_count")]
     pub unbooked_use_bytes: u64,
+}
+
+/// A card on which no pod is placed.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub struct WithheldCard {
+    /// As `nvidia-smi -L` shows it.
+    pub uuid: String,
+    /// `NotChosen` by the administrator, or `Contested` by another device plugin.
+    pub reason: String,
+    /// The same, for people.
+    pub message: String,
+}
+
+impl WithheldCard {
+    /// The reason of a card that another device plugin offers or has handed out.
+    pub const CONTESTED: &str = "Contested";
 }
 
 /// What one pod uses of the node's cards.

@@ -15,7 +15,7 @@ mod rules;
 
 pub use bound::Bound;
 pub use condition::condition;
-pub use gpu_node::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, GrantUse, PodUse};
+pub use gpu_node::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, GrantUse, PodUse, WithheldCard};
 pub use phase::has_ended;
 pub use quota::{GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, GpuSelector, PerPod};
 pub use rules::Rules;

@@ -26,6 +26,20 @@ pub const PLACEMENT: &str = "tranche.dev/placement";
 /// Changed by the operator to have the scheduler look at a pod again.
 pub const TOUCHED: &str = "tranche.dev/touched";
 
+/// The label that the webhook puts on each pod with a share.
+pub const SHARER: &str = "tranche.dev/shares-gpu";
+/// The scheduling gate that hides a pod from node autoscalers until its quotas have room.
+pub const QUOTA_GATE: &str = "tranche.dev/quota";
+
+/// The node annotation that lists the cards to share there.
+pub const NODE_CARDS: &str = "tranche.dev/cards";
+/// The node annotation that says what to keep back on its cards.
+pub const NODE_RESERVE: &str = "tranche.dev/reserve";
+/// The taint on a node where another plugin offers a card that has shares on it.
+pub const CONTESTED_TAINT: &str = "tranche.dev/contested";
+/// A taint that a new node may start with. It is removed once the node offers its cards.
+pub const STARTUP_TAINT: &str = "startup-taint.cluster-autoscaler.kubernetes.io/tranche";
+
 /// The pod condition that says whether its limit is in force, and by what.
 pub const LIMITED: &str = "tranche.dev/GpuMemoryLimited";
 /// The pod condition that says whether a new size has been granted, and if not, why.

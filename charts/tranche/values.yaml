@@ -20,6 +20,32 @@ pods:
   # GPU nodes are usually tainted, and a share does not ask for nvidia.com/gpu.
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    - {key: sku, operator: Equal, value: gpu, effect: NoSchedule}
+  # The schedulers that a pod with a share may name; Tranche's takes their place. A leading * stands
+  # for any text. This one is JupyterHub's.
+  replaceSchedulers: ["*user-scheduler"]
+
+jobs:
+  # Writes tranche.dev/slices into the templates of new Jobs, for Kueue to count.
+  writeSlices: false
+
+autoscaler:
+  # Turn this on under Cluster Autoscaler or Karpenter. See docs/integrations.md.
+  enabled: false
+
+# The projects whose manifests run unchanged. See docs/peers.md.
+peers:
+  hami: false
+  kai: false
+  volcano: false
+  aliyun: false
+  # Whether nvidia.com/gpu alone asks for all of a shared card. Turn it off if NVIDIA's plugin still
+  # hands out whole cards.
+  hamiBareGpus: true
+  # These must be what the peer was set to, because its manifests do not say.
+  hamiMemoryFactor: 1
+  volcanoMemoryFactor: 1
+  aliyunMemoryUnit: GiB
 
 enforcement:
   # Managed (unified) memory: charged in full, or exempt. It applies to pods that start afterwards.
@@ -33,17 +59,22 @@ node:
   injection: auto
   # The folder under which the NVIDIA driver is installed. Empty means the usual places.
   driverRoot: ""
+  # The cards to share on each node, by index or UUID. Empty means all that no other plugin offers.
+  # A node's annotation tranche.dev/cards overrides it.
+  cards: []
   # What to keep back from pods on each card: an amount such as 1Gi, or a fraction such as 5%.
+  # A node's annotation tranche.dev/reserve overrides it.
   reserve: "0"
-  # The kubelet's --root-dir.
-  kubeletDir: /var/lib/kubelet
+  # The kubelet's --root-dir. Empty means the usual places.
+  kubeletDir: ""
   # Where pools and the guard are kept on the node. It must not be mounted noexec, and must not
   # change while pods have shares.
   stateDir: /var/lib/tranche
-  # The nodes whose cards are shared. Leave out those where another plugin hands out whole cards.
+  # The nodes whose cards are shared.
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    - {key: sku, operator: Equal, value: gpu, effect: NoSchedule}
   priorityClassName: system-node-critical
   resources:
     requests: {cpu: 10m, memory: 64Mi}

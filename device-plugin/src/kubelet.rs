@@ -8,13 +8,18 @@ use std::{
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Client, Config, core::ObjectList};
+use kube::{Client, Config, ResourceExt, core::ObjectList};
 use tonic::transport::{Channel, Endpoint};
+use tranche_api::{containers, has_ended, names::SLICES};
 
-use crate::proto::{ActivePod, Everything, pod_resources_lister_client::PodResourcesListerClient};
+use crate::proto::{
+    ActivePod, Everything, Holding as Devices, PodName,
+    pod_resources_lister_client::PodResourcesListerClient,
+};
 
 /// The whole node waits while a pod is identified.
 const TIMEOUT: Duration = Duration::from_secs(3);
+const POD_RESOURCES: &str = "pod-resources/kubelet.sock";
 const MAX_ANSWER: usize = 64 << 20;
 
 /// The kubelet's HTTPS port and its pod resources socket.
@@ -31,10 +36,12 @@ impl Kubelet {
         // Most kubelets sign their own certificates. The connection does not leave the node.
         config.accept_invalid_certs = true;
         config.proxy_url = None;
-        Ok(Self {
-            client: config.try_into()?,
-            pod_resources: root.join("pod-resources/kubelet.sock"),
-        })
+        Ok(Self { client: config.try_into()?, pod_resources: root.join(POD_RESOURCES) })
+    }
+
+    /// Whether a kubelet with this folder is running.
+    pub fn is_at(root: &Path) -> bool {
+        std::os::unix::net::UnixStream::connect(root.join(POD_RESOURCES)).is_ok()
     }
 
     /// The pods that have reached the kubelet, whether it has admitted them or not.
@@ -49,18 +56,43 @@ impl Kubelet {
     ///
     /// Never ask during `Allocate`: the kubelet may then hand out the same devices twice.
     pub(crate) async fn active_pods(&self) -> Result<Vec<ActivePod>> {
-        let list = async {
-            let lister = PodResourcesListerClient::new(connect(&self.pod_resources).await?);
-            anyhow::Ok(
-                lister
-                    .max_decoding_message_size(MAX_ANSWER)
-                    .list(Everything {})
-                    .await?
-                    .into_inner()
-                    .pods,
-            )
-        };
+        let list =
+            async { anyhow::Ok(self.lister().await?.list(Everything {}).await?.into_inner().pods) };
         list.await.with_context(|| format!("cannot list pods at {}", self.pod_resources.display()))
+    }
+
+    /// The healthy devices that other plugins advertise.
+    pub async fn advertised_by_others(&self) -> Result<Vec<Devices>> {
+        let all = self.lister().await?.get_allocatable_resources(Everything {}).await?;
+        Ok(all.into_inner().devices.into_iter().filter(|it| it.resource != SLICES).collect())
+    }
+
+    /// The devices of other plugins that pods hold. A plugin that has gone leaves them with their pods.
+    pub async fn held_from_others(&self) -> Result<Vec<Devices>> {
+        let is_foreign = |resource: &String| resource.contains('/') && resource != SLICES;
+        let asks = |pod: &Pod| {
+            let all = pod.spec.iter().flat_map(containers::all);
+            !has_ended(pod) && all.flat_map(containers::resources).any(|(name, _)| is_foreign(name))
+        };
+        let (mut lister, mut held) = (self.lister().await?, Vec::new());
+        // Pod by pod, because a list can disturb an admission.
+        for pod in self.pods().await?.into_iter().filter(asks) {
+            let (name, namespace) = (pod.name_any(), pod.namespace().unwrap_or_default());
+            // It fails for a pod that has not been admitted, which holds nothing.
+            let found = lister
+                .get(PodName { name, namespace })
+                .await
+                .ok()
+                .and_then(|it| it.into_inner().pod);
+            held.extend(found.into_iter().flat_map(|pod| pod.containers).flat_map(|it| it.devices));
+        }
+        held.retain(|it| is_foreign(&it.resource));
+        Ok(held)
+    }
+
+    async fn lister(&self) -> Result<PodResourcesListerClient<Channel>> {
+        let lister = PodResourcesListerClient::new(connect(&self.pod_resources).await?);
+        Ok(lister.max_decoding_message_size(MAX_ANSWER))
     }
 
     /// Makes sure that pods could be identified.

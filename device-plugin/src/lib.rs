@@ -9,8 +9,9 @@ mod kubelet;
 mod registration;
 mod service;
 
+/// The kubelet's protocols.
 #[allow(clippy::all, clippy::cast_possible_wrap, missing_docs, dead_code, reason = "generated")]
-mod proto {
+pub mod proto {
     tonic::include_proto!("v1beta1");
     tonic::include_proto!("v1");
 }
@@ -18,8 +19,8 @@ mod proto {
 use k8s_openapi::api::core::v1::Pod;
 
 pub use kubelet::Kubelet;
-pub use proto::{CdiDevice, DeviceFile, Edit, Mount};
-pub use registration::serve;
+pub use proto::{CdiDevice, DeviceFile, Edit, Holding as Devices, Mount};
+pub use registration::{has_neighbours, serve};
 
 /// Gives containers their pools. It remembers them across restarts.
 pub trait Provider: Send + Sync + 'static {

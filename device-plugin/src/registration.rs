@@ -3,7 +3,9 @@
 //! A kubelet that restarts deletes every plugin's socket, and fails pods whose plugin is not back
 //! within about a second.
 
-use std::{convert::Infallible, fs, path::Path, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible, fs, os::unix::fs::FileTypeExt, path::Path, sync::Arc, time::Duration,
+};
 
 use anyhow::{Context, Result, bail};
 use tokio::{
@@ -25,6 +27,7 @@ use crate::{
     service::{OPTIONS, Service},
 };
 
+const KUBELET_SOCKET: &str = "kubelet.sock";
 const SOCKET: &str = "tranche.sock";
 /// How often to look for a kubelet that is away.
 const LOOK: Duration = Duration::from_millis(25);
@@ -60,6 +63,15 @@ pub async fn serve(
     }
 }
 
+/// Whether another plugin has a socket in `folder`. It is far cheaper than asking the kubelet.
+pub fn has_neighbours(folder: &Path) -> bool {
+    let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.any(|entry| {
+        let is_socket = entry.file_type().is_ok_and(|kind| kind.is_socket());
+        is_socket && entry.file_name() != SOCKET && entry.file_name() != KUBELET_SOCKET
+    })
+}
+
 /// One registration, until the kubelet goes away.
 async fn session(
     folder: &Path,
@@ -67,7 +79,7 @@ async fn session(
     connected: &watch::Sender<bool>,
 ) -> Result<Infallible> {
     // A kubelet that answers has already cleared the folder, so our socket will stay.
-    let channel = connect(&folder.join("kubelet.sock")).await.context("the kubelet is away")?;
+    let channel = connect(&folder.join(KUBELET_SOCKET)).await.context("the kubelet is away")?;
     let path = folder.join(SOCKET);
     let _ = fs::remove_file(&path);
     let listener = UnixListener::bind(&path)

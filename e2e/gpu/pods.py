@@ -208,6 +208,7 @@ def main():
 
         evict_one_that_slips_the_guard(team, card)
         assert all(team.phase(name) == "Running" for name in SHARES)
+        team.kubectl("delete", "gpumemoryquota", "team")
         share_between_containers(team)
         use_the_shared_allocator(team)
         resize_while_running(team, card)

@@ -8,6 +8,7 @@ import signal
 import ssl
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from support import ROOT, TRANCHE, until
@@ -37,7 +38,9 @@ class Plane:
         self.admin = json.loads((state / "admin.conf").read_text())
 
     def call(self, method, path, body=None):
-        if not hasattr(self.local, "connection"):
+        # The API server closes a connection that has been idle.
+        if time.monotonic() > getattr(self.local, "fresh_until", 0):
+            self.local.fresh_until = time.monotonic() + 30
             self.local.connection = http.client.HTTPSConnection(ADDRESS, context=UNCHECKED)
         kind = "merge-patch+json" if method == "PATCH" else "json"
         token = self.admin["users"][0]["user"]["token"]

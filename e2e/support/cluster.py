@@ -45,6 +45,15 @@ def running_cluster(gpu):
             cluster("down")
 
 
+@contextlib.contextmanager
+def running_on(host, *command):
+    with subprocess.Popen([ROOT / "e2e/cluster", "on", host, *command]) as process:
+        try:
+            yield
+        finally:
+            process.terminate()
+
+
 def settle(system):
     for workload in ("deployment/tranche-operator", "daemonset/tranche-node"):
         system.kubectl("rollout", "status", workload, "--timeout=180s")

@@ -2,10 +2,9 @@
 
 import json
 import re
-import subprocess
 
 from support import BUILT, GIB, ROOT, until
-from support.cluster import AGENT, cluster, container, pod, settings, unguarded_pod
+from support.cluster import AGENT, cluster, container, pod, running_on, settings, unguarded_pod
 
 DRIVER = "/run/nvidia/driver"
 
@@ -56,14 +55,10 @@ def test_a_pod_whose_limit_has_gone_gets_no_memory(team):
 
 def test_memory_outside_any_pool_is_shown_and_not_offered(team):
     env = [f"LD_LIBRARY_PATH={DRIVER}/usr/lib/x86_64-linux-gnu", f"SIMULATED_GPU_DEV={DRIVER}/dev"]
-    hold = [BUILT / "gpu-hold", "30Gi"]
-    with subprocess.Popen([ROOT / "e2e/cluster", "on", "node2", "env", *env, *hold]) as stranger:
-        try:
-            until(lambda: 30 * GIB < unbooked(team) < 31 * GIB)
-            team.apply(pod("p", "60Gi", "59Gi"))
-            team.event("p", "the most free on one card is 51072Mi")
-        finally:
-            stranger.terminate()
+    with running_on("node2", "env", *env, BUILT / "gpu-hold", "30Gi"):
+        until(lambda: 30 * GIB < unbooked(team) < 31 * GIB)
+        team.apply(pod("p", "60Gi", "59Gi"))
+        team.event("p", "the most free on one card is 51072Mi")
     assert team.held("p") == (59 * 1024, 60 * 1024)
 
 

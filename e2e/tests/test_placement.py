@@ -65,15 +65,6 @@ def test_a_preference_and_a_node_name_are_followed(team):
     assert team.get("pod", "likes")["spec"]["nodeName"] == "node2"
 
 
-def test_tainted_gpu_nodes_are_tolerated(team):
-    cluster("kubectl", "taint", "node", "node2", "nvidia.com/gpu=present:NoSchedule")
-    try:
-        team.apply(pod("p", "40Gi"))
-        assert team.held("p") == (1, 40960)
-    finally:
-        cluster("kubectl", "taint", "node", "node2", "nvidia.com/gpu-")
-
-
 def test_wishes_choose_the_cards(kubernetes, team):
     def cards(name):
         return [grant["uuid"] for grant in pools(team.get("pod", name))[0]["cards"]]

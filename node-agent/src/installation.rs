@@ -1,9 +1,11 @@
-//! Where the node keeps the driver's libraries, programs and device files.
+//! Where the node keeps the driver's libraries, programs and device files, and the kubelet's.
 
 use std::{
     os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
+
+use tranche_device_plugin::Kubelet;
 
 use crate::{
     driver::{Driver, Unsupported},
@@ -14,9 +16,26 @@ use crate::{
 /// The GPU Operator's driver container, GKE, other self-contained installs, and system packages.
 const ROOTS: [&str; 4] =
     ["/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/usr/local/nvidia", "/"];
-const LIBRARY_FOLDERS: [&str; 5] =
-    ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/lib64", "/usr/lib", "/lib"];
-const PROGRAM_FOLDERS: [&str; 2] = ["/usr/bin", "/bin"];
+const LIBRARY_FOLDERS: [&str; 8] = [
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib64",
+    "/lib64",
+    "/usr/lib",
+    "/lib",
+    // Bottlerocket, and Talos.
+    "/usr/lib/nvidia/tesla",
+    "/usr/local/glibc/usr/lib",
+    "/usr/local/lib",
+];
+const PROGRAM_FOLDERS: [&str; 4] =
+    ["/usr/bin", "/bin", "/usr/libexec/nvidia/tesla/bin", "/usr/local/bin"];
+/// Nearly every distribution, k3s and RKE2 too; then older k3s, k0s and MicroK8s.
+const KUBELET_FOLDERS: [&str; 4] = [
+    "/var/lib/kubelet",
+    "/var/lib/rancher/k3s/agent/kubelet",
+    "/var/lib/k0s/kubelet",
+    "/var/snap/microk8s/common/var/lib/kubelet",
+];
 const NVML: &str = "libnvidia-ml.so.1";
 
 /// The libraries for computing and video, by the start of their names.
@@ -80,6 +99,16 @@ pub fn find(host: &Host, root: Option<&Path>) -> Result<Installation, Unready> {
     Ok(Installation { driver, files })
 }
 
+/// The kubelet's folder. One that is left from an earlier installation has no kubelet listening.
+pub fn find_kubelet(host: &Host, given: Option<&Path>) -> Result<PathBuf, Unready> {
+    let mut usual = KUBELET_FOLDERS.iter().map(Path::new);
+    let found = given.or_else(|| usual.find(|folder| Kubelet::is_at(&host.view(folder))));
+    found.map(PathBuf::from).ok_or_else(|| Unready {
+        reason: "KubeletUnreachable",
+        message: format!("no kubelet listens in any of {KUBELET_FOLDERS:?}; set node.kubeletDir to its --root-dir"),
+    })
+}
+
 fn files_under(host: &Host, root: &Path) -> Option<Files> {
     // A driver container's links are written for its own root.
     let (root, inside) = (host.resolve(root), Host::new(&host.view(root)));
@@ -105,6 +134,32 @@ fn files_under(host: &Host, root: &Path) -> Option<Files> {
 mod tests {
     use super::*;
     use crate::host::tests::node_with;
+
+    #[test]
+    fn the_driver_is_found_where_each_cloud_puts_it() {
+        for folder in [
+            "/home/kubernetes/bin/nvidia/lib64",
+            "/usr/lib64",
+            "/usr/lib/nvidia/tesla",
+            "/usr/local/nvidia/lib64",
+            "/run/nvidia/driver/usr/lib/x86_64-linux-gnu",
+        ] {
+            let nvml = format!("{folder}/{NVML}");
+            let (_root, host) = node_with(&[(&nvml, "")]);
+            let found = ROOTS.iter().find_map(|root| files_under(&host, root.as_ref()));
+            assert_eq!(found.unwrap().nvml, Path::new(&nvml));
+        }
+    }
+
+    #[test]
+    fn the_kubelet_is_found_where_it_listens() {
+        let [stale, .., live, _] =
+            KUBELET_FOLDERS.map(|it| format!("{it}/pod-resources/kubelet.sock"));
+        let (_root, host) = node_with(&[(&stale, ""), (&format!("{live}.lock"), "")]);
+        assert!(find_kubelet(&host, None).unwrap_err().message.contains("set node.kubeletDir"));
+        let _kubelet = std::os::unix::net::UnixListener::bind(host.view(live)).unwrap();
+        assert_eq!(find_kubelet(&host, None).unwrap(), Path::new("/var/lib/k0s/kubelet"));
+    }
 
     #[test]
     fn a_driver_behind_alternatives_in_a_container_is_found() {

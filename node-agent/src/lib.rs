@@ -5,12 +5,15 @@
 
 #![deny(unsafe_code)]
 
+mod allotment;
 mod audit;
 pub mod driver;
 mod host;
 mod injection;
 mod installation;
 mod libraries;
+mod neighbours;
+mod offer;
 mod placements;
 pub mod pool_files;
 mod provider;
@@ -37,6 +40,7 @@ use tranche_device_plugin::Kubelet;
 
 pub use crate::libraries::{Libraries, python_folders};
 use crate::{
+    allotment::{CardName, Choice},
     host::Host,
     provider::Pools,
     report::{Finding, Reporter, Unready},
@@ -75,15 +79,18 @@ pub struct Options {
     /// Where pools and libraries are kept; it must be mounted at the same path
     #[arg(long, default_value = "/var/lib/tranche")]
     state_dir: PathBuf,
-    /// The kubelet's folder
-    #[arg(long, default_value = "/var/lib/kubelet")]
-    kubelet_dir: PathBuf,
+    /// The kubelet's folder [default: the usual places]
+    #[arg(long)]
+    kubelet_dir: Option<PathBuf>,
     /// The folder under which the NVIDIA driver is installed [default: the usual places]
     #[arg(long)]
     driver_root: Option<PathBuf>,
     /// How cards and driver reach a container
     #[arg(long, value_enum, default_value_t)]
     injection: injection::Choice,
+    /// A card to share, by its index or UUID; may be repeated [default: all]
+    #[arg(long = "card", value_name = "CARD", value_parser = CardName::parse)]
+    cards: Vec<CardName>,
     /// What to keep back on each card, as an amount or a fraction
     #[arg(long, default_value = "0", value_parser = Share::parse_bound)]
     reserve: Share,
@@ -96,6 +103,13 @@ pub struct Options {
     /// Where /livez and /readyz are served
     #[arg(long, default_value = "0.0.0.0:8080")]
     health_address: SocketAddr,
+}
+
+impl Options {
+    fn choice(&self) -> Choice {
+        let cards = Some(self.cards.clone()).filter(|cards| !cards.is_empty());
+        Choice { cards, reserve: self.reserve, reserve_by_card: Vec::new() }
+    }
 }
 
 /// Runs until `stop`. Containers get the `libraries`.
@@ -128,28 +142,17 @@ async fn work(
     reporter: &Reporter,
 ) -> Infallible {
     let (pools, kubelet) = loop {
-        match set_up(options, config.clone(), client.clone(), libraries).await {
+        let why = match set_up(options, config.clone(), client.clone(), libraries).await {
             Ok(parts) => break parts,
-            Err(why) => reporter.found(Finding { offer: None, unready: Some(why) }),
-        }
-        sleep(RETRY).await;
+            Err(why) => why,
+        };
+        // A kubelet that comes back fails pods whose plugin is slow to register.
+        let pause = if why.reason == "KubeletUnreachable" { RETRY / 20 } else { RETRY };
+        reporter.found(Finding { offer: None, unready: Some(why), is_final: true });
+        sleep(pause).await;
     };
-    let (set_connected, mut connected) = watch::channel(false);
-    let report = async {
-        loop {
-            let unready = if *connected.borrow_and_update() {
-                kubelet.check().await.err().map(Unready::because("KubeletUnreachable"))
-            } else {
-                Some(Unready {
-                    reason: "NotRegistered",
-                    message: "the kubelet has not taken the device plugin".into(),
-                })
-            };
-            let pause = if unready.is_some() { Duration::from_millis(500) } else { Duration::MAX };
-            reporter.found(Finding { offer: Some(pools.offer()), unready });
-            let _ = tokio::time::timeout(pause, connected.changed()).await;
-        }
-    };
+    let (set_connected, connected) = watch::channel(false);
+    let report = offer::run(&pools, client.clone(), &kubelet, options, reporter, connected);
     let sweep = async {
         loop {
             sleep(SWEEP).await;
@@ -178,15 +181,16 @@ async fn set_up(
     libraries: Libraries,
 ) -> Result<(Arc<Pools>, Kubelet), Unready> {
     let host = Host::new(&options.host_root);
+    let folder = installation::find_kubelet(&host, options.kubelet_dir.as_deref())?;
     let installation = installation::find(&host, options.driver_root.as_deref())?;
 
     let node = Api::<Node>::all(client).get(&options.node_name).await;
     let status = node.map_err(Unready::because("NodeUnreadable"))?.status.unwrap_or_default();
     let port = status.daemon_endpoints.and_then(|all| all.kubelet_endpoint?.port.try_into().ok());
     let address = SocketAddr::new(options.node_ip, port.filter(|port| *port != 0).unwrap_or(10250));
-    let kubelet = Kubelet::new(config, address, &host.view(&options.kubelet_dir));
+    let kubelet = Kubelet::new(config, address, &host.view(&folder));
     let kubelet = kubelet.map_err(Unready::because("KubeletUnreachable"))?;
 
     let runtime = status.node_info.map(|info| info.container_runtime_version).unwrap_or_default();
-    Ok((Arc::new(Pools::new(options, host, installation, &runtime, libraries)?), kubelet))
+    Ok((Arc::new(Pools::new(options, host, installation, &folder, &runtime, libraries)?), kubelet))
 }

@@ -9,7 +9,7 @@ use std::{
     time::SystemTime,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use tranche_api::{
     has_ended,
@@ -20,6 +20,7 @@ use tranche_core::{Bytes, slices};
 use tranche_ledger::{LIMIT_FILE, limit::Limit};
 
 use crate::{
+    driver::Card,
     pool_files,
     provider::Pools,
     store::{PodRecord, Store},
@@ -85,8 +86,11 @@ impl Pools {
             placed.booked.values().gt(store.pods[uid].booked.values())
         });
         for (uid, placed) in behind {
-            if let Err(error) = self.resize(store, &uid, placed) {
-                let (namespace, name) = (&store.pods[&uid].namespace, &store.pods[&uid].name);
+            let revision = placed.placement.revision;
+            if let Err(error) = self.resize(store, &uid, placed)
+                && let Some(PodRecord { namespace, name, stuck_at, .. }) = store.pods.get_mut(&uid)
+                && std::mem::replace(stuck_at, revision) != revision
+            {
                 tracing::warn!(
                     namespace,
                     name,
@@ -119,9 +123,13 @@ impl Pools {
         for (uuid, bytes) in wanted {
             let mut cards = self.installation.driver.cards.iter();
             let Some(card) = cards.find(|card| card.uuid.to_string() == *uuid) else { continue };
+            let allotment = self.allotment.lock();
+            if let Some(withheld) = allotment.withheld(card) {
+                bail!("{}", withheld.message);
+            }
             let taken =
                 others.clone().filter_map(|(_, it)| it.booked.get(uuid)).map(|it| Bytes(*it));
-            let (wanted, free) = (Bytes(*bytes), self.capacity(card) - taken.sum());
+            let (wanted, free) = (Bytes(*bytes), allotment.capacity(card) - taken.sum());
             ensure!(
                 wanted <= free,
                 "the pod's placement books {wanted} of {uuid}, which has {free} free"
@@ -181,7 +189,18 @@ impl Pools {
                 spare += held.saturating_sub(slices::count(size));
             }
         }
-        let capacity = self.installation.driver.cards.iter().map(|card| self.capacity(card)).sum();
+        let allotment = self.allotment.lock();
+        let size = |card: &Card| {
+            // Pods that stay on a card which has been withheld must take no other card's slices.
+            let uuid = card.uuid.to_string();
+            let here = store
+                .pods
+                .values()
+                .filter(|it| it.admitted && !it.ended && it.booked.contains_key(&uuid));
+            let taken: Bytes = here.map(|record| Bytes(record.limit_on(&uuid))).sum();
+            taken.max(allotment.withheld(card).map_or(allotment.capacity(card), |_| Bytes::ZERO))
+        };
+        let capacity = self.installation.driver.cards.iter().map(size).sum();
         (slices::count(capacity) + spare).max(past_held)
     }
 }

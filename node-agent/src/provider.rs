@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
@@ -16,7 +16,7 @@ use tranche_api::{
     names::{ALLOCATOR, PRELOAD_FILE},
     placement::{Grant, PlacedPool, Placement},
 };
-use tranche_core::{Bytes, Share, jax_fraction};
+use tranche_core::{Bytes, jax_fraction};
 use tranche_device_plugin::{Edit, Kubelet, Provider, Slices};
 use tranche_ledger::{
     GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL, PYTHON_FOLDERS, limit::Limit,
@@ -24,6 +24,7 @@ use tranche_ledger::{
 
 use crate::{
     Libraries, ManagedMemory, Options,
+    allotment::Allotment,
     driver::Card,
     host::Host,
     injection::{self, Injection, mount},
@@ -44,12 +45,13 @@ pub struct Pools {
     pub host: Host,
     pub installation: Installation,
     injection: Injection,
-    reserve: Share,
     managed_exempt: bool,
     kubelet_pods: PathBuf,
     pub store: Mutex<Store>,
     /// The latest of each pod on the node, by UID. It is locked after the store.
     pub placements: Mutex<HashMap<String, Placed>>,
+    /// It is locked after the store.
+    pub allotment: Mutex<Allotment>,
     /// How many slices to advertise.
     pub slices: watch::Sender<u64>,
 }
@@ -59,6 +61,7 @@ impl Pools {
         options: &Options,
         host: Host,
         installation: Installation,
+        kubelet_folder: &Path,
         runtime: &str,
         libraries: Libraries,
     ) -> Result<Self, Unready> {
@@ -84,12 +87,12 @@ impl Pools {
             self_test::once(&store.root, driver, libraries.guard(), of_driver)
                 .map_err(Unready::because("SelfTestFailed"))?;
         }
-        let kubelet_pods = options.kubelet_dir.join("pods");
+        let kubelet_pods = kubelet_folder.join("pods");
         let pools = Self {
             host,
             installation,
             injection,
-            reserve: options.reserve,
+            allotment: Allotment { choice: options.choice(), contested: Default::default() }.into(),
             managed_exempt: options.managed_memory == ManagedMemory::Exempt,
             kubelet_pods,
             store: store.into(),
@@ -101,18 +104,24 @@ impl Pools {
     }
 
     pub fn offer(&self) -> Offer {
-        let driver = &self.installation.driver;
+        let (driver, allotment) = (&self.installation.driver, self.allotment.lock());
         let publish = |card: &Card| tranche_api::Card {
             uuid: card.uuid.to_string(),
             model: card.model.clone(),
             total_bytes: card.total.0,
-            capacity_bytes: self.capacity(card).0,
+            capacity_bytes: allotment.capacity(card).0,
             unbooked_use_bytes: 0,
         };
         Offer {
             driver_version: driver.version.clone(),
             injection: self.injection.name(),
-            cards: driver.cards.iter().map(publish).collect(),
+            cards: driver
+                .cards
+                .iter()
+                .filter(|it| allotment.withheld(it).is_none())
+                .map(publish)
+                .collect(),
+            withheld: driver.cards.iter().filter_map(|card| allotment.withheld(card)).collect(),
             remarks: driver.excuses(),
         }
     }
@@ -139,12 +148,7 @@ impl Pools {
         }
         let mut store = self.store.lock();
         gone.iter().try_for_each(|uid| store.remove(uid))?;
-        self.reconcile(&mut store);
         store.remove_unused_libraries()
-    }
-
-    pub fn capacity(&self, card: &Card) -> Bytes {
-        Bytes::mib((card.usable - self.reserve.of(card.usable)).whole_mib())
     }
 
     fn card(&self, grant: &Grant) -> Result<&Card> {

@@ -12,7 +12,7 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
-use tranche_api::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, PodUse, condition};
+use tranche_api::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, PodUse, WithheldCard, condition};
 use tranche_controller::http;
 use tranche_core::Bytes;
 
@@ -40,6 +40,7 @@ pub struct Offer {
     pub driver_version: String,
     pub injection: &'static str,
     pub cards: Vec<Card>,
+    pub withheld: Vec<WithheldCard>,
     pub remarks: String,
 }
 
@@ -47,6 +48,8 @@ pub struct Offer {
 pub struct Finding {
     pub offer: Option<Offer>,
     pub unready: Option<Unready>,
+    /// Whether the agent has done all that it can.
+    pub is_final: bool,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -109,14 +112,11 @@ impl Reporter {
         }
     }
 
-    /// The agent is ready once it has told the cluster either that the node is, or that it has
-    /// nothing to offer. A node with no GPU must not hold up a rollout.
+    /// The agent is ready once it has told the cluster either that the node is, or why it cannot
+    /// be. A node with no GPU must not hold up a rollout.
     pub async fn serve_health(&self, address: SocketAddr) -> Result<()> {
         let published = self.published.subscribe();
-        let is_ready = move || {
-            let finding = &published.borrow().finding;
-            matches!(finding, Some(Finding { unready: None, .. } | Finding { offer: None, .. }))
-        };
+        let is_ready = move || published.borrow().finding.as_ref().is_some_and(|it| it.is_final);
         http::serve(address, http::health(is_ready)).await
     }
 
@@ -133,7 +133,7 @@ impl Reporter {
             }
         };
         let before = object.status.take().unwrap_or_default();
-        let status = status(finding, state, &before.conditions);
+        let status = status(&self.node, finding, state, &before.conditions);
         if status != before {
             let ready = &status.conditions[0];
             if status.conditions != before.conditions {
@@ -156,7 +156,7 @@ impl Reporter {
     }
 }
 
-fn status(finding: &Finding, state: &State, before: &[Condition]) -> GpuNodeStatus {
+fn status(node: &str, finding: &Finding, state: &State, before: &[Condition]) -> GpuNodeStatus {
     let offer = finding.offer.as_ref();
     let (ready, reason, message) = match &finding.unready {
         _ if state.closed => {
@@ -174,12 +174,19 @@ fn status(finding: &Finding, state: &State, before: &[Condition]) -> GpuNodeStat
         .map(|run| format!("{}x{}", run.len(), run[0].capacity()))
         .collect::<Vec<_>>()
         .join(",");
+    let withheld = offer.map(|offer| offer.withheld.clone()).unwrap_or_default();
+    let exclusive = offer.map(|_| match crate::offer::contest(&withheld, node) {
+        Some(message) => condition(before, "Exclusive", false, "CardsContested", message),
+        None => condition(before, "Exclusive", true, "Exclusive", String::new()),
+    });
+    let ready = condition(before, GpuNode::READY, ready, reason, message);
     GpuNodeStatus {
         driver_version: offer.map(|offer| offer.driver_version.clone()),
         injection: offer.map(|offer| offer.injection.into()),
         summary: offer.map(|_| summary),
         cards,
         pods: state.pods.clone(),
-        conditions: vec![condition(before, GpuNode::READY, ready, reason, message)],
+        withheld,
+        conditions: [ready].into_iter().chain(exclusive).collect(),
     }
 }

@@ -1,6 +1,7 @@
 //! What the agent keeps on the node's disk. Running pods depend on it across upgrades.
 //!
 //! ```text
+//! contested                           the cards that other device plugins were last seen to have
 //! lib/<digest>/                       one folder for each build of the libraries that is in use
 //! lib/<digest>/ld.so.preload
 //! pods/<uid>/assignments.json
@@ -66,6 +67,9 @@ pub struct PodRecord {
     /// Whether the API server has been seen to be done with it.
     #[serde(skip)]
     pub ended: bool,
+    /// The revision of its placement that could not be applied, which has been logged.
+    #[serde(skip)]
+    pub stuck_at: u32,
     pub containers: BTreeMap<String, Assignment>,
 }
 

@@ -12,10 +12,8 @@ mod webhook;
 use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::Toleration;
 use kube::Client;
 use tokio::sync::watch;
-use tranche_api::request::Allocator;
 use tranche_controller::http;
 use tranche_core::Policy;
 
@@ -40,15 +38,11 @@ pub struct Options {
     /// How long each of the webhook's certificates lasts
     #[arg(long, default_value = "90days", value_parser = webhook::parse_lifetime)]
     certificate_lifetime: Duration,
-    /// A toleration, as JSON, to give every pod with a share; may be repeated
-    #[arg(long = "pod-toleration", value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Toleration>(text))]
-    pod_tolerations: Vec<Toleration>,
-    /// The allocator of a pod that does not choose one: shared or native
-    #[arg(long, default_value_t)]
-    pod_allocator: Allocator,
     /// The policy of a pod that does not choose one: pack or spread
     #[arg(long, default_value_t)]
     pod_policy: Policy,
+    #[command(flatten)]
+    admission: webhook::Settings,
 }
 
 /// Runs until `stop`, or until a part cannot go on.

@@ -8,7 +8,7 @@ use crate::{
     containers,
     names::{
         self, ALLOCATOR, APART, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPU_MODEL, GPU_UUIDS,
-        GPUS, PLACEMENT, POLICY, SLICES, TOUCHED,
+        GPUS, PLACEMENT, POLICY, SHARER, SLICES, TOUCHED,
     },
 };
 
@@ -26,7 +26,9 @@ pub fn check(metadata: &ObjectMeta, spec: &PodSpec) -> Vec<String> {
     let unknown = annotations
         .filter(|key| !known(key))
         .map(|key| format!("unknown annotation {key:?}; {}", suggest(key, spec)));
-    let labels = labels.map(|key| format!("{key:?} is under labels; write it under annotations"));
+    let labels = labels
+        .filter(|key| *key != SHARER)
+        .map(|key| format!("{key:?} is under labels; write it under annotations"));
     let resources = containers::all(spec).filter_map(|container| {
         let mut resources = containers::resources(container).map(|(name, _)| name);
         let name = resources.find(|name| names::is_ours(name) && *name != SLICES)?;

@@ -22,15 +22,20 @@ pub const MAX_HOLDERS: usize = 32;
 
 const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 /// Containers that common injectors put before the application.
-const SIDECARS: [&str; 10] = [
+const SIDECARS: [&str; 15] = [
+    "azwi-proxy",
     "cloud-sql-proxy",
     "consul-dataplane",
     "daprd",
     "envoy",
+    "gke-gcsfuse-sidecar",
     "istio-proxy",
     "kuma-sidecar",
     "linkerd-proxy",
+    "oauth-proxy",
+    "otc-container",
     "queue-proxy",
+    "traffic-agent",
     "vault-agent",
     "wait",
 ];

@@ -22,14 +22,14 @@ metadata:
 {app.kubernetes.io/name: tranche, app.kubernetes.io/component: {{ . }}}
 {{- end }}
 
-{{/* Takes (list $ VALUES_OF_THE_COMPONENT). */}}
+{{/* Takes (list $ VALUES_OF_THE_COMPONENT TOLERATION...). */}}
 {{- define "tranche.podSettings" -}}
 {{- $own := index . 1 -}}
 {{- $nodes := dict "kubernetes.io/os" "linux" "kubernetes.io/arch" "amd64" -}}
 {{- range $key, $value := $own.nodeSelector }}{{ $_ := set $nodes $key (toString $value) }}{{ end -}}
 imagePullSecrets: {{ toJson (index . 0).Values.imagePullSecrets }}
 nodeSelector: {{ toJson $nodes }}
-tolerations: {{ toJson $own.tolerations }}
+tolerations: {{ toJson (concat ($own.tolerations | default list) (rest (rest .))) }}
 priorityClassName: {{ $own.priorityClassName | quote }}
 enableServiceLinks: false
 {{- end }}
@@ -73,12 +73,40 @@ key.matches('(?i)^(([^/]*[.])?tranche[.]dev(/|$)|gpu-memory[.]tranche|tranche.*g
 (key == 'tranche.dev/gpu-memory' || key.startsWith('gpu-memory.tranche.dev/'))
 {{- end }}
 
-{{/* CEL: whether the pod or template at the given expression mentions Tranche. */}}
+{{/* CEL: whether a pod or a template mentions Tranche, or a peer that is on. Takes (list $ POD). */}}
 {{- define "tranche.isOurPod" -}}
+{{- $pod := index . 1 -}}
 {{- $ours := include "tranche.isOurKey" . -}}
-[{{ . }}.?metadata.?annotations.orValue({}), {{ . }}.?metadata.?labels.orValue({})].exists(all, all.exists(key, {{ $ours }}))
-|| [{{ . }}.?spec.?containers.orValue([]), {{ . }}.?spec.?initContainers.orValue([])].exists(list, list.exists(c,
-[c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(all, all.exists(key, {{ $ours }}))))
+[{{ $pod }}.?metadata.?annotations.orValue({}), {{ $pod }}.?metadata.?labels.orValue({})].exists(all, all.exists(key, {{ $ours }}))
+|| {{ include "tranche.hasResource" (list $pod $ours) }}
+{{- include "tranche.isPeerPod" . }}
+{{- end }}
+
+{{/* CEL: "|| ..." for each peer that is on, if the pod or template is one of its own. Takes (list $ POD). */}}
+{{- define "tranche.isPeerPod" -}}
+{{- $peers := (index . 0).Values.peers -}}
+{{- $pod := index . 1 -}}
+{{- $resources := list -}}
+{{- $annotations := list -}}
+{{- if $peers.hami -}}
+{{- $resources = append $resources (print "nvidia[.]com/(gpumem|gpucores|priority" (ternary "|gpu$" "" $peers.hamiBareGpus) ")") -}}
+{{- $annotations = append $annotations "hami[.]io/|nvidia[.]com/((no)?use-gpu|numa-bind|vgpu-mode)" -}}
+{{- end -}}
+{{- if $peers.kai }}{{ $annotations = append $annotations "gpu-(memory|fraction)$|nvidia[.]com/container[.]" }}{{ end -}}
+{{- if $peers.volcano }}{{ $resources = append $resources "volcano[.]sh/vgpu-" }}{{ end -}}
+{{- if $peers.aliyun }}{{ $resources = append $resources "aliyun[.]com/gpu-" }}{{ end -}}
+{{- with $annotations }}
+|| {{ $pod }}.?metadata.?annotations.orValue({}).exists(key, key.matches('^({{ join "|" . }})'))
+{{- end }}
+{{- with $resources }}
+|| {{ include "tranche.hasResource" (list $pod (printf "key.matches('^(%s)')" (join "|" .))) }}
+{{- end }}
+{{- end }}
+
+{{/* CEL: whether a container asks for a resource `key` that passes a test. Takes (list POD TEST). */}}
+{{- define "tranche.hasResource" -}}
+[{{ first . }}.?spec.?containers.orValue([]), {{ first . }}.?spec.?initContainers.orValue([])].exists(list, list.exists(c,
+[c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(all, all.exists(key, {{ last . }}))))
 {{- end }}
 
 {{/* Takes (list $ PATH). The operator fills in the caBundle. */}}

@@ -8,8 +8,8 @@ kind: ClusterRole
 rules:
   # nodes/pods is the kubelet's list of its own pods.
   - {apiGroups: [""], resources: [nodes, nodes/pods], verbs: [get]}
-  # It follows its own node's placements. RBAC cannot limit a list to one node.
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # It follows its own node's placements and annotations. RBAC cannot limit a list to one node.
+  - {apiGroups: [""], resources: [pods, nodes], verbs: [list, watch]}
   - {apiGroups: [tranche.dev], resources: [gpunodes], verbs: [get, create]}
   - {apiGroups: [tranche.dev], resources: [gpunodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}

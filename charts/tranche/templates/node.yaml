@@ -1,3 +1,5 @@
+{{- $contested := dict "key" "tranche.dev/contested" "operator" "Exists" }}
+{{- $startup := dict "key" "startup-taint.cluster-autoscaler.kubernetes.io/tranche" "operator" "Exists" }}
 apiVersion: apps/v1
 kind: DaemonSet
 {{ include "tranche.metadata" (list . "tranche-node" true) }}
@@ -11,7 +13,7 @@ spec:
     metadata:
       labels: {{ include "tranche.selector" "node" }}
     spec:
-      {{- include "tranche.podSettings" (list . .Values.node) | nindent 6 }}
+      {{- include "tranche.podSettings" (list . .Values.node $contested $startup) | nindent 6 }}
       serviceAccountName: tranche-node
       # NVML names processes by their ids on the node.
       hostPID: true
@@ -24,8 +26,13 @@ spec:
             - --managed-memory={{ .Values.enforcement.managedMemory }}
             - --evict={{ .Values.enforcement.evict }}
             - {{ print "--reserve=" .Values.node.reserve | quote }}
-            - {{ print "--kubelet-dir=" .Values.node.kubeletDir | quote }}
             - {{ print "--state-dir=" .Values.node.stateDir | quote }}
+            {{- range .Values.node.cards }}
+            - --card={{ . }}
+            {{- end }}
+            {{- with .Values.node.kubeletDir }}
+            - {{ print "--kubelet-dir=" . | quote }}
+            {{- end }}
             {{- with .Values.node.driverRoot }}
             - {{ print "--driver-root=" . | quote }}
             {{- end }}

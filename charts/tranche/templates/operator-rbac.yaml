@@ -10,6 +10,8 @@ rules:
   # scheduler's own role below.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  # For its two taints.
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   - {apiGroups: [tranche.dev], resources: [gpunodes, gpumemoryquotas], verbs: [list, watch]}
   - {apiGroups: [tranche.dev], resources: [gpumemoryquotas/status], verbs: [patch]}
   - apiGroups: [admissionregistration.k8s.io]
@@ -23,6 +25,9 @@ kind: Role
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [tranche], verbs: [get, update]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tranche], verbs: [get, list, watch, update]}
+  {{- if .Values.autoscaler.enabled }}
+  - {apiGroups: [""], resources: [pods], verbs: [create]}
+  {{- end }}
 ---
 {{ include "tranche.binding" (list . "Role" "tranche-operator" "tranche-operator") }}
 {{- range list "tranche-operator" "system:kube-scheduler" "system:volume-scheduler" }}

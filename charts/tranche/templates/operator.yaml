@@ -1,5 +1,6 @@
 {{- $version := semver .Capabilities.KubeVersion.Version }}
 {{- $schedulerTag := .Values.scheduler.image.tag | default (printf "v%d.%d.%d" $version.Major $version.Minor $version.Patch) }}
+{{- $contested := dict "key" "tranche.dev/contested" "operator" "Exists" }}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "tranche.metadata" (list . "tranche-operator" true) }}
@@ -14,7 +15,7 @@ spec:
         kubectl.kubernetes.io/default-container: operator
         checksum/scheduler: {{ include (print .Template.BasePath "/scheduler-config.yaml") . | sha256sum }}
     spec:
-      {{- include "tranche.podSettings" (list . .Values.operator) | nindent 6 }}
+      {{- include "tranche.podSettings" (list . .Values.operator $contested) | nindent 6 }}
       serviceAccountName: tranche-operator
       securityContext:
         runAsNonRoot: true
@@ -37,7 +38,24 @@ spec:
             - --certificate-lifetime={{ .Values.webhook.certificateLifetime }}
             - --pod-allocator={{ .Values.pods.allocator }}
             - --pod-policy={{ .Values.pods.policy }}
-            {{- range .Values.pods.tolerations }}
+            {{- if .Values.autoscaler.enabled }}
+            - --autoscaler
+            {{- end }}
+            {{- range .Values.pods.replaceSchedulers }}
+            - {{ print "--replace-scheduler=" . | quote }}
+            {{- end }}
+            {{- range list "hami" "kai" "volcano" "aliyun" }}
+            {{- if get $.Values.peers . }}
+            - --peer={{ . }}
+            {{- end }}
+            {{- end }}
+            {{- with .Values.peers }}
+            - --hami-bare-gpus={{ .hamiBareGpus }}
+            - --hami-memory-factor={{ int .hamiMemoryFactor }}
+            - --volcano-memory-factor={{ int .volcanoMemoryFactor }}
+            - --aliyun-memory-factor={{ hasPrefix "G" .aliyunMemoryUnit | ternary 1024 1 }}
+            {{- end }}
+            {{- range append (.Values.pods.tolerations | default list) $contested }}
             - {{ print "--pod-toleration=" (toJson .) | quote }}
             {{- end }}
           env:

@@ -33,6 +33,12 @@ spec:
     - expression: "!('tranche.dev/placement' in variables.changed)"
       message: tranche.dev/placement is written by Tranche alone
       reason: Forbidden
+    - expression: >-
+        request.operation != 'CREATE' || request.kind.kind != 'Pod' || object.spec.schedulerName == 'tranche'
+        || !variables.changed.exists(key, {{ include "tranche.isSizeKey" . }})
+      message: >-
+        a webhook that runs after Tranche's added this pod's share or changed its scheduler; give that
+        webhook's configuration a name that sorts before tranche
     - expression: size(variables.fixed) == 0
       messageExpression: variables.fixed[0] + ' cannot be changed once the pod exists; create the pod again'
 ---

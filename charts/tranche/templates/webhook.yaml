@@ -24,7 +24,20 @@ webhooks:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     matchConditions:
       - name: mentions-tranche
-        expression: {{ include "tranche.isOurPod" "object" | quote }}
+        expression: {{ include "tranche.isOurPod" (list . "object") | quote }}
+      - name: not-a-stand-in
+        expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:tranche-operator'
+  {{- if .Values.jobs.writeSlices }}
+  - name: jobs.tranche.dev
+    {{- include "tranche.webhook" (list . "/jobs") | nindent 4 }}
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE]}
+    matchConditions:
+      - name: mentions-tranche
+        expression: {{ include "tranche.isOurPod" (list . "object.?spec.?template") | quote }}
+  {{- end }}
   - name: resizes.tranche.dev
     {{- include "tranche.webhook" (list . "/resizes") | nindent 4 }}
     failurePolicy: Fail
@@ -70,5 +83,5 @@ webhooks:
         expression: >-
           [object.?metadata.?annotations.orValue({}), {{ $job }}.?metadata.?annotations.orValue({})]
           .exists(all, 'tranche.dev/gpu-memory' in all) ||
-          {{- include "tranche.isOurPod" (print $job ".?spec.?template") | nindent 10 }}
+          {{- include "tranche.isOurPod" (list $ (print $job ".?spec.?template")) | nindent 10 }}
   {{- end }}

@@ -49,7 +49,7 @@ impl Books {
 
 impl Search<'_> {
     /// Blames a quota if the pod would fit without any, or if no amount of room on cards would help.
-    fn over_quota(&self, slots: &[Slot]) -> Option<String> {
+    pub fn over_quota(&self, slots: &[Slot]) -> Option<String> {
         let first = self.terms.first()?;
         let mut free = self.clone();
         free.terms.clear();

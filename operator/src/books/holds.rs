@@ -33,6 +33,10 @@ pub struct Rank {
 }
 
 impl Rank {
+    pub fn has_evicted(self) -> bool {
+        self.turn.0
+    }
+
     fn of(search: &Search, evicts: bool) -> Self {
         let turn = (evicts, Reverse(if evicts { 0 } else { search.claim.created }));
         Self { guaranteed: search.may_be_guaranteed(), priority: search.claim.who.priority, turn }
@@ -48,7 +52,7 @@ pub struct Hold {
 
 impl Hold {
     pub fn is_for_eviction(&self) -> bool {
-        self.rank.turn.0
+        self.rank.has_evicted()
     }
 }
 

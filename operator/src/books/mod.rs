@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O. The books are told of changes, and answer with the writes to make.
 
+mod autoscaling;
 mod booking;
 mod budgets;
 mod claim;
@@ -31,11 +32,20 @@ use k8s_openapi::api::{
 };
 use kube::{Resource, ResourceExt};
 use tranche_api::{
-    GpuMemoryQuota, GpuNode, containers, has_ended, names::SLICES, placement::Placement,
+    GpuMemoryQuota, GpuNode, WithheldCard, containers, has_ended,
+    names::{CONTESTED_TAINT, SLICES, STARTUP_TAINT},
+    placement::Placement,
 };
 use tranche_controller::{Change, Id};
 use tranche_core::Policy;
 
+pub use self::{
+    autoscaling::{INSTANCE_TYPE, Stranded},
+    claim::Claim,
+    evict::{Cause, Eviction},
+    place::Refusal,
+    resize::{Amendment, News},
+};
 use self::{
     booking::{Booking, Kind},
     budgets::Budgets,
@@ -47,12 +57,6 @@ use self::{
     resize::Resize,
     site::Site,
     waiting::Waiting,
-};
-pub use self::{
-    claim::Claim,
-    evict::{Cause, Eviction},
-    place::Refusal,
-    resize::{Amendment, News},
 };
 
 /// Seconds since 1970, as the times of pods are given.
@@ -103,6 +107,9 @@ impl Books {
             site.ready = node.as_ref().is_some_and(GpuNode::is_ready);
             let status = node.and_then(|node| node.status).unwrap_or_default();
             (site.cards, site.uses) = (status.cards, status.pods);
+            let contested =
+                status.withheld.into_iter().filter(|it| it.reason == WithheldCard::CONTESTED);
+            site.contested = contested.map(|card| card.uuid).collect();
         });
     }
 
@@ -112,6 +119,9 @@ impl Books {
             let slices =
                 node.as_ref().and_then(|it| it.status.as_ref()?.allocatable.as_ref()?.get(SLICES));
             site.slices = slices.map_or(0, containers::whole_number);
+            let taints =
+                node.iter().flat_map(|it| &it.spec).flat_map(|spec| spec.taints.iter().flatten());
+            site.taints = taints.map(|taint| taint.key.clone()).collect();
             site.labels = node.map(|node| node.metadata.labels.unwrap_or_default());
         });
     }
@@ -124,6 +134,32 @@ impl Books {
     /// Takes in a change to a disruption budget.
     pub fn budget_changed(&mut self, change: Change<PodDisruptionBudget>) {
         self.budgets.changed(change);
+    }
+
+    /// The taints to add (true) or remove, each after its node's name.
+    ///
+    /// Nothing else can keep a pod that asks another plugin for a whole card off one with shares.
+    pub fn stale_taints(&self) -> Vec<(String, &'static str, bool)> {
+        let mut stale = Vec::new();
+        for site in self.fleet.sites.iter().filter(|site| site.labels.is_some()) {
+            let has = |key| site.taints.iter().any(|taint| taint == key);
+            let has_shares = |uuid: &String| {
+                site.bookings.iter().any(|it| !it.is_held() && it.load.on(uuid).0 > 0)
+            };
+            let is_contested = site.contested.iter().any(has_shares);
+            // An agent that is not ready may not have looked yet.
+            let is_sure = is_contested
+                || site.ready
+                || !site.contested.is_empty()
+                || site.bookings.is_empty();
+            if is_sure && is_contested != has(CONTESTED_TAINT) {
+                stale.push((site.name.clone(), CONTESTED_TAINT, is_contested));
+            }
+            if site.is_open() && has(STARTUP_TAINT) {
+                stale.push((site.name.clone(), STARTUP_TAINT, false));
+            }
+        }
+        stale
     }
 
     /// The pods for which an earlier leader may have a bind or a raise on its way, with their versions.

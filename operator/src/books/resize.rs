@@ -11,7 +11,7 @@ use tranche_api::{
     placement::{PlacedPool, Placement},
 };
 use tranche_controller::Id;
-use tranche_core::{Bytes, fit::Need, slices};
+use tranche_core::{Bytes, Share, fit::Need, slices};
 
 use super::{
     Books, Time,
@@ -170,9 +170,13 @@ impl Books {
         let (mut resized, mut rises) = (placement.clone(), false);
         resized.pools[pool].share = asked.to_string();
         for grant in &mut resized.pools[pool].cards {
-            let room = site.card(&grant.uuid).map(|card| site.rooms[card]);
-            let room = room.ok_or_else(|| wait("NoRoom", "its card is not on offer".into()))?;
-            let size = need.size_on(room.capacity).ok_or_else(|| {
+            let capacity = match (site.card(&grant.uuid), need.share) {
+                (Some(card), _) => site.rooms[card].capacity,
+                // A cut needs nothing of the card.
+                (None, Share::Amount(size)) if size.0 <= grant.limit => size,
+                (None, _) => return Err(wait("NoRoom", "its card is not on offer".into())),
+            };
+            let size = need.size_on(capacity).ok_or_else(|| {
                 wait(
                     "TooSmall",
                     format!("that is below {} on its card", slices::size(need.containers)),
@@ -195,9 +199,8 @@ impl Books {
                 (counted.clone().map(|it| it.2).sum(), counted.clone().map(|it| it.3).sum());
             let too_large =
                 counted.clone().any(|(_, room, bytes, _)| bytes > terms.most_of(room.capacity));
-            if let Some(most) = rules
-                .max
-                .filter(|most| too_large || tranche_core::Share::Amount(all).surely_exceeds(*most))
+            if let Some(most) =
+                rules.max.filter(|most| too_large || Share::Amount(all).surely_exceeds(*most))
             {
                 return Err(wait("OverQuota", format!("quota {name} allows a pod at most {most}")));
             }

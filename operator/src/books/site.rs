@@ -40,6 +40,10 @@ pub struct Site {
     pub rooms: Vec<Room>,
     pub uses: Vec<PodUse>,
     pub ready: bool,
+    /// The cards that another device plugin offers too.
+    pub contested: Vec<String>,
+    /// The keys of the node's taints.
+    pub taints: Vec<String>,
     /// As the kubelet reports them. None while it has no word from the device plugin.
     pub slices: u64,
     /// The fleet's revision when the scheduler can last have learnt of this node.
@@ -61,6 +65,11 @@ impl Site {
 
     pub fn free_slices(&self) -> u64 {
         self.slices.saturating_sub(self.booked_slices)
+    }
+
+    /// The slices of the pods that are really here.
+    pub fn placed_slices(&self) -> u64 {
+        self.bookings.iter().filter(|it| !it.is_held()).map(|it| it.load.slices).sum()
     }
 
     pub fn card(&self, uuid: &str) -> Option<usize> {

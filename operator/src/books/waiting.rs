@@ -9,13 +9,14 @@ use std::{
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use tranche_api::names::QUOTA_GATE;
 use tranche_controller::Id;
 
 use super::{
     Books, Time,
     booking::condition,
     claim::{Claim, Who},
-    fleet::Slot,
+    fleet::{Fleet, Slot},
     holds::{STARVATION, Verdict},
     place::Stage,
 };
@@ -26,12 +27,23 @@ const REVIEW: Time = STARVATION;
 /// than a card. The scheduler will ask by itself when that changes.
 const SILENCE: Time = 30;
 
+/// What keeps the scheduler from looking at a pod.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gate {
+    Open,
+    /// Our gate alone.
+    Ours,
+    Others,
+}
+
 /// A pod as the watch last showed it.
 struct Unbound {
     who: Arc<Who>,
     version: String,
     seen: Instant,
-    is_gated: bool,
+    /// None if it cannot be read.
+    claim: Option<Arc<Claim>>,
+    gate: Gate,
     is_refused: bool,
 }
 
@@ -49,6 +61,18 @@ struct Waiter {
     review_by: Time,
 }
 
+impl Waiter {
+    fn eligible(&self, fleet: &Fleet) -> Vec<Slot> {
+        let was_offered = |slot: Slot| {
+            self.offered.get(slot / 64).is_some_and(|bits| bits >> (slot % 64) & 1 == 1)
+        };
+        let slots = 0..fleet.sites.len();
+        slots
+            .filter(|slot| was_offered(*slot) || fleet.sites[*slot].appeared > self.offered_at)
+            .collect()
+    }
+}
+
 #[derive(Default)]
 pub struct Waiting {
     unbound: HashMap<String, Unbound>,
@@ -58,14 +82,26 @@ pub struct Waiting {
 impl Waiting {
     pub(super) fn observe(&mut self, pod: &Pod) {
         let version = pod.resource_version().unwrap_or_default();
-        let is_gated =
-            pod.spec.iter().any(|spec| spec.scheduling_gates.iter().flatten().count() > 0);
+        let gate = match pod
+            .spec
+            .as_ref()
+            .and_then(|it| it.scheduling_gates.as_deref())
+            .unwrap_or_default()
+        {
+            [] => Gate::Open,
+            [only] if only.name == QUOTA_GATE => Gate::Ours,
+            _ => Gate::Others,
+        };
         let reason = condition(pod, "PodScheduled").and_then(|it| it.reason.as_deref());
-        let is_refused = reason.is_some_and(|reason| reason != "SchedulingGated");
-        let who = Who::of(pod);
-        let uid = who.id.uid.clone();
-        self.unbound
-            .insert(uid, Unbound { who, version, seen: Instant::now(), is_gated, is_refused });
+        let is_refused = gate == Gate::Ours || reason.is_some_and(|it| it != "SchedulingGated");
+        let claim = Claim::of(pod).ok();
+        let who = claim.as_ref().map_or_else(|| Who::of(pod), |claim| claim.who.clone());
+        let (uid, seen) = (who.id.uid.clone(), Instant::now());
+        self.unbound.insert(uid, Unbound { who, version, seen, claim, gate, is_refused });
+    }
+
+    pub(super) fn claims(&self) -> impl Iterator<Item = (&Claim, Gate)> {
+        self.unbound.values().filter_map(|pod| Some((pod.claim.as_deref()?, pod.gate)))
     }
 
     pub fn forget(&mut self, uid: &str) {
@@ -88,7 +124,10 @@ impl Waiting {
 
     /// The pods that a scheduler may have been asked to place, each with its version.
     pub fn placeable(&self) -> impl Iterator<Item = (&Id, &String)> {
-        self.unbound.values().filter(|pod| !pod.is_gated).map(|pod| (&pod.who.id, &pod.version))
+        self.unbound
+            .values()
+            .filter(|pod| pod.gate == Gate::Open)
+            .map(|pod| (&pod.who.id, &pod.version))
     }
 
     pub fn version(&self, uid: &str) -> Option<(&String, Instant)> {
@@ -125,6 +164,17 @@ impl Books {
             }
         }
         woken
+    }
+
+    /// The pods that the books have refused and not woken since, each with a way to get its nodes.
+    pub(super) fn refused_in_order(
+        &self,
+    ) -> impl Iterator<Item = (&Claim, impl Fn() -> Vec<Slot>)> {
+        let mut waiters: Vec<_> =
+            self.waiting.waiters.values().filter(|it| it.woken.is_none()).collect();
+        waiters
+            .sort_by_key(|it| (Reverse(it.claim.who.priority), it.claim.created, it.claim.uid()));
+        waiters.into_iter().map(|waiter| (&*waiter.claim, || waiter.eligible(&self.fleet)))
     }
 
     /// Has a pod looked at again, since it could not be woken.
@@ -168,13 +218,7 @@ impl Books {
             self.replace_hold(had, None);
             return false;
         }
-        let was_offered = |slot: Slot| {
-            waiter.offered.get(slot / 64).is_some_and(|bits| bits >> (slot % 64) & 1 == 1)
-        };
-        let sites = self.fleet.sites.iter().enumerate();
-        let eligible =
-            sites.filter(|(slot, site)| was_offered(*slot) || site.appeared > waiter.offered_at);
-        let slots: Vec<_> = eligible.map(|(slot, _)| slot).collect();
+        let slots = waiter.eligible(&self.fleet);
         // Only the scheduler knows if the pod can run on a node now, so it is asked before any eviction.
         let wake = match self.decide(claim, &slots, had.as_ref(), now) {
             Verdict::Fits(..) | Verdict::Evict(_) => {

@@ -1,9 +1,11 @@
-//! What the leader does without being asked: waking pods, resizing them, and reporting on quotas.
+//! What the leader does without being asked: waking pods, resizing them, tainting nodes, and
+//! reporting on quotas.
 
 use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
 use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::{
     Api,
     api::{Patch, PatchParams},
@@ -25,7 +27,14 @@ const STATUS_PERIOD: Time = 5;
 
 impl Term {
     pub async fn do_chores(&self) {
-        tokio::join!(self.wake_pods(), self.resize_pods(), self.report_quotas());
+        tokio::join!(
+            self.wake_pods(),
+            self.resize_pods(),
+            self.taint_nodes(),
+            self.report_quotas(),
+            self.open_gates(),
+            self.keep_stand_ins()
+        );
     }
 
     /// The scheduler cannot know that a card or a quota has room again.
@@ -83,6 +92,33 @@ impl Term {
             self.events.tell(pod, news.is_granted, reason, &news.message).await;
         }
         Ok(())
+    }
+
+    async fn taint_nodes(&self) {
+        loop {
+            sleep(RETRY / 2).await;
+            let stale = self.books.lock().stale_taints();
+            for (node, key, is_wanted) in stale {
+                match self.taint(&node, key, is_wanted).await {
+                    Ok(()) => tracing::info!(node, key, is_wanted, "changed a taint"),
+                    Err(error) => tracing::warn!(node, key, %error, "cannot change a taint"),
+                }
+            }
+        }
+    }
+
+    async fn taint(&self, name: &str, key: &str, is_wanted: bool) -> kube::Result<()> {
+        let nodes = Api::<Node>::all(self.client.clone());
+        let node = nodes.get(name).await?;
+        let mut taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
+        taints.retain(|taint| taint.key != key);
+        taints.extend(is_wanted.then(|| Taint {
+            key: key.into(),
+            effect: "NoSchedule".into(),
+            ..Taint::default()
+        }));
+        let patch = json!({"metadata": {"resourceVersion": node.metadata.resource_version}, "spec": {"taints": taints}});
+        nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
     }
 
     async fn report_quotas(&self) {

@@ -2,6 +2,7 @@
 //!
 //! The books exist only in the leader's memory, and are rebuilt from pods by each new leader.
 
+mod autoscaling;
 mod bind;
 mod chores;
 mod evict;

@@ -41,6 +41,8 @@ pub struct Term {
     pub books: Mutex<Books>,
     pub events: Events,
     pub binds: Semaphore,
+    pub serves_autoscaler: bool,
+    /// The name of the Lease, and of the release's other objects.
     pub lease: String,
     pub tenure: Tenure,
     /// When the API server was last asked about the term, and said that it was current.
@@ -54,6 +56,7 @@ impl Term {
             client,
             books: Books::new(options.pod_policy).into(),
             binds: Semaphore::new(BINDS),
+            serves_autoscaler: options.admission.autoscaler,
             lease: options.name.clone(),
             tenure,
             confirmed: None.into(),

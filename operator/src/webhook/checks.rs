@@ -7,13 +7,13 @@ use serde::Deserialize;
 use serde_json::Value;
 use tranche_api::{
     containers,
-    names::{NO_DEVICES, PRELOAD_FILE, SCHEDULER, VISIBLE_DEVICES},
+    names::{NO_DEVICES, PRELOAD_FILE, VISIBLE_DEVICES},
     request::{Pool, Problems, Request},
 };
 use tranche_core::{Share, context_warning, slices};
 use tranche_ledger::POD_ROOT;
 
-use super::cards::Cards;
+use super::{Cluster, cards::Cards};
 
 /// The resource by which NVIDIA's device plugin hands out whole cards.
 const WHOLE_CARDS: &str = "nvidia.com/gpu";
@@ -35,14 +35,15 @@ pub fn read(pod: &Value) -> Result<(PodSpec, Request), Problems> {
 }
 
 /// Checks a pod, or a template for pods.
-pub fn check(pod: &Value, cards: Option<&Cards>) -> Result<Checked, Problems> {
+pub fn check(pod: &Value, cluster: &Cluster) -> Result<Checked, Problems> {
+    let cards = cluster.cards.as_deref();
     let (spec, request) = read(pod)?;
     let mut problems = Vec::new();
     if !request.pools.is_empty() {
         let scheduler = spec.scheduler_name.as_deref().unwrap_or_default();
-        if !["", "default-scheduler", SCHEDULER].contains(&scheduler) {
+        if !cluster.settings.may_replace(scheduler) {
             problems.push(format!(
-                "the scheduler {scheduler:?} cannot book GPU memory; remove schedulerName"
+                "the scheduler {scheduler:?} cannot book GPU memory; remove schedulerName, or list it in the chart's pods.replaceSchedulers"
             ));
         }
         for container in containers::all(&spec) {

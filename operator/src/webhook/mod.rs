@@ -3,9 +3,11 @@
 mod cards;
 mod certificates;
 mod checks;
+mod peers;
 mod pods;
 mod quotas;
 mod resizes;
+mod settings;
 mod templates;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
@@ -16,7 +18,6 @@ use axum::{
     extract::{DefaultBodyLimit, State},
     routing::{MethodRouter, post},
 };
-use k8s_openapi::api::core::v1::Toleration;
 use kube::{
     Api, Client,
     api::ListParams,
@@ -29,14 +30,11 @@ use kube::{
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tranche_api::{
-    GpuMemoryQuota, Rules,
-    request::{Allocator, Problems},
-};
+use tranche_api::{GpuMemoryQuota, Rules, request::Problems};
 use tranche_controller::{Change, Id, follow};
 
 use self::cards::{Cards, Inventory};
-pub use self::certificates::parse_lifetime;
+pub use self::{certificates::parse_lifetime, settings::Settings};
 use crate::Options;
 
 /// Room for the largest object that the API server stores, and its old version.
@@ -50,8 +48,7 @@ struct Cluster {
     cards: Option<Arc<Cards>>,
     /// Those of the object's namespace, by name.
     quotas: Vec<(String, Rules)>,
-    allocator: Allocator,
-    tolerations: Vec<Toleration>,
+    settings: Arc<Settings>,
 }
 
 struct Webhook {
@@ -59,8 +56,7 @@ struct Webhook {
     inventory: Mutex<Inventory>,
     /// By namespace.
     quotas: Mutex<HashMap<String, HashMap<Id, Rules>>>,
-    allocator: Allocator,
-    tolerations: Vec<Toleration>,
+    settings: Arc<Settings>,
 }
 
 /// Changes an object in place and gives warnings, or refuses it. The last argument is its old self.
@@ -71,12 +67,12 @@ pub async fn run(client: Client, options: &Options, ready: watch::Sender<bool>) 
         client: client.clone(),
         inventory: Mutex::default(),
         quotas: Mutex::default(),
-        allocator: options.pod_allocator,
-        tolerations: options.pod_tolerations.clone(),
+        settings: options.admission.clone().into(),
     });
     let routes = Router::new()
         .route("/pods", endpoint(pods::admit))
         .route("/templates", endpoint(templates::admit))
+        .route("/jobs", endpoint(templates::write_slices))
         .route("/resizes", endpoint(resizes::admit))
         .route("/quotas", endpoint(quotas::admit))
         .layer(DefaultBodyLimit::max(MAX_BODY))
@@ -168,8 +164,7 @@ impl Webhook {
         Cluster {
             cards: self.inventory.lock().cards(),
             quotas: quotas.into_iter().map(|(id, rules)| (id.name, rules)).collect(),
-            allocator: self.allocator,
-            tolerations: self.tolerations.clone(),
+            settings: self.settings.clone(),
         }
     }
 

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use tranche_api::{
     containers,
     names::{
-        ALLOCATOR, APART, CONTAINERS, GPU_MEMORY, NO_DEVICES, PLACEMENT, SCHEDULER, SLICES,
-        TOUCHED, VISIBLE_DEVICES,
+        ALLOCATOR, APART, CONTAINERS, GPU_MEMORY, NO_DEVICES, PLACEMENT, QUOTA_GATE, SCHEDULER,
+        SHARER, SLICES, TOUCHED, VISIBLE_DEVICES,
     },
     request::{Allocator, Problems, Request},
 };
@@ -22,53 +22,76 @@ pub fn admit(
     pod: &mut Value,
     _: Option<&Value>,
 ) -> Result<Vec<String>, Problems> {
+    let settings = &cluster.settings;
+    let of_peers = settings.peers.translate(pod)?;
     fill_defaults(cluster, pod)?;
-    let Checked { spec, request, warnings } = check(pod, cluster.cards.as_deref())?;
+    let checked = check(pod, cluster)?;
+    let Checked { spec, request, warnings } = &checked;
     // Not asked of a template, to which its controller adds labels.
     let unlabelled =
         request.wishes.apart.as_ref().filter(|key| pod["metadata"]["labels"][key].is_null());
     let unlabelled = unlabelled
         .map(|key| format!("{APART}: the pod has no label {key:?}; add it, or name another"));
-    if let Some(problem) = unlabelled.or_else(|| cluster.over_maximum(pod, &request)) {
+    if let Some(problem) = unlabelled.or_else(|| cluster.over_maximum(pod, request)) {
         return Err(Problems(vec![problem]));
     }
     if let Some(Value::Object(annotations)) = pod.pointer_mut("/metadata/annotations") {
         // A copy of a running pod carries these.
         annotations.retain(|key, _| key != PLACEMENT && key != TOUCHED);
-        // Written out, so that a sidecar that is injected later cannot become the default.
-        if let Some(pool) = request.pools.iter().find(|pool| pool.source == GPU_MEMORY) {
-            annotations.entry(CONTAINERS).or_insert_with(|| pool.containers.join(",").into());
-        }
     }
+    let warnings = [&of_peers[..], warnings].concat();
     if request.pools.is_empty() {
         return Ok(warnings);
     }
 
-    if request.allocator.is_none() && cluster.allocator != Allocator::default() {
-        pod["metadata"]["annotations"][ALLOCATOR] = cluster.allocator.to_string().into();
+    write_slices(cluster, pod, &checked);
+    for (at, container) in containers::all(spec).enumerate() {
+        if !request.includes(&container.name) && !has_whole_cards(container) {
+            hide_cards(container_at(pod, at));
+        }
+    }
+    pod["metadata"]["labels"][SHARER] = "true".into();
+    if request.allocator.is_none() && settings.allocator != Allocator::default() {
+        pod["metadata"]["annotations"][ALLOCATOR] = settings.allocator.to_string().into();
+    }
+    let is_gated = spec.scheduling_gates.iter().flatten().any(|gate| gate.name == QUOTA_GATE);
+    if settings.autoscaler && !is_gated && cluster.has_limit(pod) {
+        list(&mut pod["spec"]["schedulingGates"]).push(json!({"name": QUOTA_GATE}));
     }
     let edited = &mut pod["spec"];
     edited["schedulerName"] = SCHEDULER.into();
     turn_node_name_into_affinity(edited);
-    for toleration in &cluster.tolerations {
+    for toleration in &settings.tolerations {
         if !spec.tolerations.iter().flatten().any(|own| own == toleration) {
             list(&mut edited["tolerations"]).push(json!(toleration));
         }
     }
+    Ok(warnings)
+}
+
+/// Gives each container with a share its slices, in a pod or a template.
+pub fn write_slices(cluster: &Cluster, pod: &mut Value, Checked { spec, request, .. }: &Checked) {
+    // Written out, so that a sidecar that is injected later cannot become the default.
+    if let Some(pool) = request.pools.iter().find(|pool| pool.source == GPU_MEMORY)
+        && let Some(Value::Object(annotations)) = pod.pointer_mut("/metadata/annotations")
+    {
+        annotations.entry(CONTAINERS).or_insert_with(|| pool.containers.join(",").into());
+    }
     let smallest_card = cluster.cards.as_ref().map_or(Bytes::ZERO, |cards| cards.smallest);
-    let first_app = spec.init_containers.as_ref().map_or(0, Vec::len);
-    for (index, container) in containers::all(&spec).enumerate() {
-        let edited = match index.checked_sub(first_app) {
-            Some(index) => &mut edited["containers"][index],
-            None => &mut edited["initContainers"][index],
-        };
-        match slices_of(&request, &container.name, smallest_card) {
-            Some(slices) => give_slices(edited, slices),
-            None if has_whole_cards(container) => {}
-            None => hide_cards(edited),
+    for (at, container) in containers::all(spec).enumerate() {
+        if let Some(slices) = slices_of(request, &container.name, smallest_card) {
+            give_slices(container_at(pod, at), slices);
         }
     }
-    Ok(warnings)
+}
+
+/// Init containers come first.
+fn container_at(pod: &mut Value, at: usize) -> &mut Value {
+    let first_app = pod["spec"]["initContainers"].as_array().map_or(0, Vec::len);
+    match at.checked_sub(first_app) {
+        Some(at) => &mut pod["spec"]["containers"][at],
+        None => &mut pod["spec"]["initContainers"][at],
+    }
 }
 
 fn slices_of(request: &Request, container: &str, smallest_card: Bytes) -> Option<u64> {
@@ -129,17 +152,20 @@ fn list(place: &mut Value) -> &mut Vec<Value> {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::cards::Cards, *};
+    use super::{
+        super::{Settings, cards::Cards},
+        *,
+    };
 
     fn admitted(annotations: Value, spec: Value) -> Result<Value, String> {
         let card = |gib: u64| tranche_api::Card { capacity_bytes: gib << 30, ..Default::default() };
+        let tolerations =
+            serde_json::from_value(json!([{"key": "gpu", "operator": "Exists"}])).unwrap();
         let cluster = Cluster {
             cards: Cards::of([vec![card(24), card(80)]].iter()).map(Into::into),
             quotas: Vec::new(),
-            allocator: Allocator::Shared,
-            tolerations: vec![
-                serde_json::from_value(json!({"key": "gpu", "operator": "Exists"})).unwrap(),
-            ],
+            settings: Settings { allocator: Allocator::Shared, tolerations, ..Settings::default() }
+                .into(),
         };
         let mut pod = json!({"metadata": {"annotations": annotations}, "spec": spec});
         admit(&cluster, &mut pod, None).map_err(|problems| problems.to_string())?;

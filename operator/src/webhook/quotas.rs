@@ -49,6 +49,10 @@ impl Cluster {
         self.quotas.iter().filter(move |(_, rules)| rules.covers(&labels))
     }
 
+    pub fn has_limit(&self, pod: &Value) -> bool {
+        self.covering(pod).any(|(_, rules)| rules.limit.is_some())
+    }
+
     /// The share for which `default` stands. A quota for some pods wins over one for all, and one for
     /// all cards over one for some.
     pub fn default_share(&self, pod: &Value) -> Result<Share, String> {

@@ -3,7 +3,12 @@
 use serde_json::Value;
 use tranche_api::{names::GPU_MEMORY, request::Problems};
 
-use super::{Cluster, checks::check, quotas::defaulted};
+use super::{
+    Cluster,
+    checks::check,
+    pods,
+    quotas::{defaulted, fill_defaults},
+};
 
 pub fn admit(
     cluster: &Cluster,
@@ -25,12 +30,13 @@ pub fn admit(
     }
     // Quotas may yet change, or be applied after this. They only warn here.
     let (mut template, mut of_quotas) = (template.clone(), Vec::new());
+    let of_peers = cluster.settings.peers.translate(&mut template)?;
     let default = cluster.default_share(&template);
     for (key, value) in defaulted(&mut template) {
         *value = default.as_ref().map_or("100%".into(), |share| share.to_string()).into();
         of_quotas.extend(default.as_ref().err().map(|why| format!("{key}: {why}")));
     }
-    let checked = check(&template, cluster.cards.as_deref())?;
+    let checked = check(&template, cluster)?;
     if of_quotas.is_empty() {
         of_quotas.extend(cluster.over_maximum(&template, &checked.request));
     }
@@ -41,5 +47,19 @@ pub fn admit(
         );
         return Err(Problems(vec![problem]));
     }
-    Ok([checked.warnings, of_quotas].concat())
+    Ok([of_peers, checked.warnings, of_quotas].concat())
+}
+
+/// Writes the slices into a new Job's template, for what counts a template's requests, as Kueue does.
+pub fn write_slices(
+    cluster: &Cluster,
+    job: &mut Value,
+    _: Option<&Value>,
+) -> Result<Vec<String>, Problems> {
+    let Some(template) = job.pointer_mut("/spec/template") else { return Ok(Vec::new()) };
+    let warnings = cluster.settings.peers.translate(template)?;
+    fill_defaults(cluster, template)?;
+    let checked = check(template, cluster)?;
+    pods::write_slices(cluster, template, &checked);
+    Ok(warnings)
 }

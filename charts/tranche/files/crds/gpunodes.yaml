@@ -20,6 +20,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Ready")].reason
       name: Reason
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Exclusive")].status
+      name: Exclusive
+      type: string
     - jsonPath: .status.summary
       name: Cards
       type: string
@@ -82,7 +85,9 @@ spec:
                   type: object
                 type: array
               conditions:
-                description: '`Ready` says whether pods can be placed here, and if not, why.'
+                description: |-
+                  `Ready` says whether pods can be placed here, and if not, why. `Exclusive` is false while
+                  another device plugin offers a card that was meant to be shared.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -186,6 +191,26 @@ spec:
                 description: The cards' capacities, in one line for people to read.
                 nullable: true
                 type: string
+              withheld:
+                description: The cards that are not, and why.
+                items:
+                  description: A card on which no pod is placed.
+                  properties:
+                    message:
+                      description: The same, for people.
+                      type: string
+                    reason:
+                      description: '`NotChosen` by the administrator, or `Contested` by another device plugin.'
+                      type: string
+                    uuid:
+                      description: As `nvidia-smi -L` shows it.
+                      type: string
+                  required:
+                  - message
+                  - reason
+                  - uuid
+                  type: object
+                type: array
             type: object
         required:
         - spec

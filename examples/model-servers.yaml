@@ -1,0 +1,34 @@
+# Three vLLM servers, each with a third of a card. Packing puts them on the same one.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: model-servers
+spec:
+  replicas: 3
+  selector:
+    matchLabels: {app: model-servers}
+  template:
+    metadata:
+      labels: {app: model-servers}
+      annotations:
+        tranche.dev/gpu-memory: 33%
+        tranche.dev/policy: pack
+    spec:
+      containers:
+        - name: app
+          image: vllm/vllm-openai:v0.11.0
+          # Of the share, not of the card. This leaves 1 GiB or more of any share from 7 GiB up.
+          args: [--model=Qwen/Qwen2.5-0.5B-Instruct, --gpu-memory-utilization=0.85]
+          ports:
+            - {name: http, containerPort: 8000}
+          readinessProbe:
+            httpGet: {port: http, path: /health}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: model-servers
+spec:
+  selector: {app: model-servers}
+  ports:
+    - {port: 80, targetPort: http}
