@@ -9,7 +9,7 @@ use std::{
 use tranche_controller::Id;
 use tranche_core::{Bytes, Share};
 
-use super::{Books, Time, fleet::Slot, search::Search, waiting::Gate};
+use super::{Books, Time, fleet::Slot, search::Search, site::Site, waiting::Gate};
 
 /// The label by which both autoscalers know a kind of node.
 pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
@@ -44,12 +44,11 @@ impl Books {
         });
 
         let slots: Vec<_> = (0..self.fleet.sites.len()).collect();
-        let smallest = self.fleet.grid.kinds.iter().map(|kind| kind.1).min().unwrap_or_default();
         let (mut promised, mut stalled, mut verdicts) =
             (HashMap::<&Id, Bytes>::new(), HashSet::new(), Vec::new());
         for (claim, gate) in queue {
             let quotas: Vec<_> = self.quotas.covering(&claim.who).map(|quota| &quota.id).collect();
-            let size = claim.least(smallest).max(Bytes(1));
+            let size = claim.least_in(&self.fleet);
             if gate == Gate::Ours {
                 if stalled.contains(&quotas) {
                     verdicts.push((&claim.who.id, false));
@@ -80,8 +79,7 @@ impl Books {
     /// what they are.
     pub fn stranded(&self, most: usize) -> Vec<Stranded> {
         let sites = &self.fleet.sites;
-        let mut free: Vec<_> =
-            sites.iter().map(|site| site.slices.saturating_sub(site.placed_slices())).collect();
+        let mut free: Vec<_> = sites.iter().map(Site::free_slices).collect();
         let mut roomiest = free.iter().copied().max().unwrap_or(0);
         let mut found = Vec::new();
         for (claim, slots) in self.refused_in_order() {

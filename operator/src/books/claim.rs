@@ -16,7 +16,7 @@ use tranche_core::{
     fit::{Fit, Need},
 };
 
-use super::{Time, booking::Load, site::Site};
+use super::{Time, booking::Load, fleet::Fleet, site::Site};
 
 /// What quotas, budgets and other pods know a pod by.
 #[derive(Debug, PartialEq)]
@@ -90,6 +90,12 @@ impl Claim {
     pub(super) fn least(&self, capacity: Bytes) -> Bytes {
         let pools = self.needs.iter().map(|need| (&need.stages, need.share.of(capacity)));
         tranche_core::fit::peak(pools).times(self.cards())
+    }
+
+    /// The same on the smallest cards that there have been, and never nothing.
+    pub(super) fn least_in(&self, fleet: &Fleet) -> Bytes {
+        let smallest = fleet.grid.kinds.iter().map(|(_, capacity)| *capacity).min();
+        self.least(smallest.unwrap_or_default()).max(Bytes(1))
     }
 
     /// The shares, for a message.

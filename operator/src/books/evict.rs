@@ -219,7 +219,8 @@ impl Books {
                 shared += 1;
                 (outranked || quota.tally.standing() + least > guarantee).then_some(())?;
             } else {
-                let borrowed = quota.tally.standing() - guarantee;
+                // Room that is only held for a team is not yet its to lose.
+                let borrowed = quota.tally.standing() - quota.tally.held - guarantee;
                 (part <= borrowed).then_some(())?;
                 guarantees.push((quota, borrowed, part));
             }

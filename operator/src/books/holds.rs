@@ -9,7 +9,7 @@ use tranche_core::{
 
 use super::{
     Books, Time,
-    booking::{Booking, Kind},
+    booking::{Booking, Kind, Load},
     claim::Claim,
     evict::Plan,
     fleet::Slot,
@@ -143,7 +143,8 @@ impl Books {
         now: Time,
     ) -> Hold {
         let claim = search.claim;
-        let load = claim.load(&claim.placement(&self.fleet.sites[slot], fit));
+        // With slices, a hold that overlaps the pods of one card would keep others off the next.
+        let load = Load { slices: 0, ..claim.load(&claim.placement(&self.fleet.sites[slot], fit)) };
         let booking = Booking::new(Arc::clone(&claim.who), load, kind, now);
         Hold { slot, booking, rank: Rank::of(search, evicts) }
     }

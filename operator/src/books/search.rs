@@ -175,7 +175,7 @@ impl Search<'_> {
 
     /// Whether one of the pod's guarantees has room for it.
     pub fn may_be_guaranteed(&self) -> bool {
-        let least = self.claim.least(Bytes::ZERO).max(Bytes(1));
+        let least = self.claim.least_in(self.fleet);
         self.terms.iter().any(|terms| terms.quota.tally.standing() + least <= terms.guarantee)
     }
 

@@ -67,11 +67,6 @@ impl Site {
         self.slices.saturating_sub(self.booked_slices)
     }
 
-    /// The slices of the pods that are really here.
-    pub fn placed_slices(&self) -> u64 {
-        self.bookings.iter().filter(|it| !it.is_held()).map(|it| it.load.slices).sum()
-    }
-
     pub fn card(&self, uuid: &str) -> Option<usize> {
         let digest = digest(uuid);
         let mut both = self.rooms.iter().zip(&self.cards);

@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use tranche_api::names::{QUOTA_GATE, SLICES};
+use tranche_api::names::QUOTA_GATE;
 
 use crate::world::*;
 
@@ -47,7 +47,6 @@ fn with_no_cards_a_fraction_lets_one_pod_ask_for_a_node() {
 #[test]
 fn only_a_pod_that_seems_to_fit_is_stranded() {
     let mut world = World::new(&[("a", &[24, 24])]);
-    let sized = |gib: u64| json!({"spec": {"containers": [{"name": "app", "resources": {"limits": {SLICES: (gib * 4).to_string()}}}]}});
     world.fill("t", &["14Gi", "14Gi"], sized(14));
     world.quota("over/q", json!({"limit": 0}));
     for (id, gib) in [("over/p", 2), ("t/first", 16), ("t/second", 16)] {

@@ -48,6 +48,15 @@ fn what_is_reclaimed_is_held_until_the_pod_has_it() {
 }
 
 #[test]
+fn a_hold_takes_nothing_from_another_card() {
+    let mut world = World::new(&[("a", &[80, 24])]);
+    world.quota("own/q", json!({"guaranteed": "80Gi"}));
+    world.fill("t", &["80Gi"], sized(80));
+    assert_eq!(victims(&mut world, "own/p", "80Gi", sized(80)), ["t/0"]);
+    world.submit("t/beside", "24Gi", sized(24)).unwrap();
+}
+
+#[test]
 fn the_least_important_go_first_and_on_one_card() {
     let mut world = World::new(&[("a", &[24, 24])]);
     world.quota("own/q", json!({"guaranteed": "20Gi"}));
@@ -82,6 +91,16 @@ fn nobody_is_pushed_below_a_guarantee() {
     assert_eq!(victims(&mut world, "own/p", "10Gi", json!({})), ["t/2", "t/3"]);
     // They have yet to leave, and their room is spoken for.
     world.why_not("own/next", "6Gi", json!({}));
+}
+
+#[test]
+fn room_that_is_held_for_a_team_does_not_expose_its_guarantee() {
+    let mut world = World::new(&[("a", &[80]), ("b", &[80])]);
+    world.quota("t/q", json!({"guaranteed": "80Gi"}));
+    world.fill("t", &["80Gi"], json!({}));
+    world.fill("low", &["80Gi"], priority(-1));
+    assert_eq!(victims(&mut world, "t/urgent", "80Gi", priority(9)), ["low/0"]);
+    world.why_not("other/p", "80Gi", priority(5));
 }
 
 #[test]

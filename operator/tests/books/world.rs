@@ -76,6 +76,12 @@ pub fn priority(priority: i32) -> Value {
     json!({"spec": {"priority": priority}})
 }
 
+/// The slices that the webhook would give a share of so many GiB.
+pub fn sized(gib: u64) -> Value {
+    let limits = json!({SLICES: (gib * 4).to_string()});
+    json!({"spec": {"containers": [{"name": "app", "resources": {"limits": limits}}]}})
+}
+
 pub fn labels(labels: Value) -> Value {
     json!({"metadata": {"labels": labels}})
 }
