@@ -1,6 +1,6 @@
-# Values for JupyterHub's own chart: a profile for each size of share.
+# Values for JupyterHub's own chart: a profile for each size of share. The image needs its own
+# CUDA libraries, and no driver.
 singleuser:
-  image: {name: quay.io/jupyter/pytorch-notebook, tag: cuda12-2025-08-18}
   profileList:
     - display_name: No GPU
       default: true
