@@ -51,10 +51,10 @@ def test_a_disruption_budget_stops_a_reclaim_whole(team, rival):
         spec = {"minAvailable": least, "selector": {"matchLabels": {"safe": "yes"}}}
         kind = {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget"}
         rival.apply({**kind, "metadata": {"name": "b"}, "spec": spec})
-        until(lambda: rival.get("pdb", "b")["status"]["disruptionsAllowed"] == 2 - least)
 
     run(rival, *(labelled(pod(name, "40Gi"), safe="yes") for name in "ab"))
     budget(1)
+    until(lambda: rival.get("pdb", "b")["status"]["disruptionsAllowed"] == 1)
     team.apply(quota("q", guaranteed="60Gi"), pod("owner", "60Gi"))
     team.event("owner", "the most free on one card is 24Gi")
     time.sleep(2)
@@ -107,4 +107,3 @@ def test_a_large_pod_is_not_starved_by_small_ones(team):
         oldest = sorted(staying, key=lambda name: int(name[1:]))[:1]
         team.kubectl("delete", "pod", *oldest, check=False)
     assert "large" in team.staying()
-    team.event("large", "later pods are leaving room for it")

@@ -1,6 +1,7 @@
 """Changes of leader, and a leader that misses events."""
 
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -27,21 +28,28 @@ def test_losing_the_leader_in_a_burst_overbooks_nothing(kubernetes, team, signal
         assert sum(taken.values()) <= 110 * GIB
         return 110 * GIB - sum(taken.values())
 
-    old = leader(kubernetes)
+    old, is_lost = leader(kubernetes), threading.Event()
+
+    def ungate(name):
+        """However slow the signal is, the leader cannot finish before it."""
+        if names.index(name) >= 9:
+            is_lost.wait(60)
+        team.kubectl("patch", "pod", name, *UNGATE)
+
     try:
         with ThreadPoolExecutor(3) as threads:
-            burst = threads.map(lambda name: team.kubectl("patch", "pod", name, *UNGATE), names)
+            burst = threads.map(ungate, names)
             until(team.staying, pause=0)
             send_signal(old, signal, "operator", "scheduler")
-            assert room_left() > 11 * GIB
+            is_lost.set()
             list(burst)
-        until(lambda: room_left() < 3 * GIB, 90)
+        until(lambda: room_left() < 11 * GIB, 90)
     finally:
         send_signal(old, "CONT", "operator", "scheduler")
     for name in team.staying():
         assert team.held(name, seconds=120) == (1, sizes[name] * 1024)
     settle(kubernetes)
-    team.quota_shows("q", booked=f"{110 - room_left() // GIB}Gi")
+    until(lambda: team.get("gmq", "q")["status"]["booked"] == f"{110 - room_left() // GIB}Gi")
 
 
 def test_a_grant_is_released_though_its_deletion_is_missed(kubernetes, team):

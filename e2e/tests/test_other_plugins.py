@@ -56,7 +56,7 @@ def other_plugin(team, *ids):
 
 def test_a_card_that_another_plugin_has_is_not_shared(kubernetes, team, cards):
     with other_plugin(team, cards[0]):
-        assert shared(team) == cards[1:]
+        until(lambda: shared(team) == cards[1:])
         ready, exclusive = status(team)["conditions"]
         assert (ready["status"], exclusive["status"]) == ("True", "False")
         assert "GPU 0 is also given out as nvidia.com/gpu" in exclusive["message"]

@@ -182,11 +182,12 @@ impl Books {
         had: Option<&Hold>,
         now: Time,
     ) -> Option<Hold> {
-        let waited = now - search.claim.created;
+        let since = self.waiting.since(search.claim.uid())?;
+        let waited = now - since;
         if waited < STARVATION || (had.is_none() && self.holds.len() >= MOST) {
             return None;
         }
-        let after = search.claim.created + waited / 4;
+        let after = since + waited / 4;
         let mut relieved = false;
         for terms in &mut search.terms {
             let passed = terms.quota.tally.placed_after(after);

@@ -77,6 +77,8 @@ impl Waiter {
 pub struct Waiting {
     unbound: HashMap<String, Unbound>,
     waiters: HashMap<String, Waiter>,
+    /// When each waiter was first refused. Its time behind a gate is no part of its wait.
+    since: HashMap<String, Time>,
 }
 
 impl Waiting {
@@ -111,6 +113,11 @@ impl Waiting {
 
     pub fn stop(&mut self, uid: &str) {
         self.waiters.remove(uid);
+        self.since.remove(uid);
+    }
+
+    pub fn since(&self, uid: &str) -> Option<Time> {
+        self.since.get(uid).copied()
     }
 
     pub fn is_unbound(&self, uid: &str) -> bool {
@@ -135,7 +142,7 @@ impl Waiting {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.unbound.is_empty() && self.waiters.is_empty()
+        self.unbound.is_empty() && self.waiters.is_empty() && self.since.is_empty()
     }
 }
 
@@ -191,6 +198,7 @@ impl Books {
         is_settled: bool,
         now: Time,
     ) {
+        self.waiting.since.entry(claim.uid().into()).or_insert(now);
         let mut offered = vec![0; self.fleet.sites.len().div_ceil(64)];
         slots.iter().for_each(|slot| offered[slot / 64] |= 1 << (slot % 64));
         let waiter = Waiter {
@@ -215,6 +223,7 @@ impl Books {
             .or((!is_known).then_some(waiter.asked))
             .is_some_and(|then| now - then >= SILENCE)
         {
+            self.waiting.stop(claim.uid());
             self.replace_hold(had, None);
             return false;
         }

@@ -140,7 +140,7 @@ impl Webhook {
         let mut after = before.clone();
         let mut verdict = rule(&cluster, &mut after, old.as_ref());
         // A quota that was applied a moment ago, in the same file, may not have been seen yet.
-        if !verdict.as_ref().is_ok_and(Vec::is_empty)
+        if (!verdict.as_ref().is_ok_and(Vec::is_empty) || quotas::takes_default(&before))
             && let Some(quotas) = self.read_quotas(&namespace).await
         {
             (cluster.quotas, after) = (quotas, before.clone());

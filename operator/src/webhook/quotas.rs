@@ -95,6 +95,12 @@ pub fn defaulted(pod: &mut Value) -> impl Iterator<Item = (&String, &mut Value)>
     all.filter(move |(key, value)| names::is_size(key) && value.as_str().is_some_and(is_default))
 }
 
+/// Whether a pod, or a Job's template, has any of those.
+pub fn takes_default(object: &Value) -> bool {
+    let metadata = object.pointer("/spec/template/metadata").unwrap_or(&object["metadata"]);
+    defaulted(&mut serde_json::json!({"metadata": metadata})).next().is_some()
+}
+
 /// Writes the quota's default out, so that the pod keeps its size when the quota changes.
 pub fn fill_defaults(cluster: &Cluster, pod: &mut Value) -> Result<(), Problems> {
     let share = cluster.default_share(pod);

@@ -89,3 +89,15 @@ fn a_hold_ends_when_the_scheduler_stops_asking() {
     world.wake();
     world.submit("t/next", "30Gi", json!({})).unwrap();
 }
+
+#[test]
+fn time_behind_a_gate_earns_no_hold() {
+    let mut world = World::new(&[("a", &[80])]);
+    world.create("t/large", "60Gi", json!({}));
+    world.now = 1000;
+    world.submit("t/earlier", "30Gi", json!({})).unwrap();
+    world.schedule("t/large").unwrap_err();
+    world.now += 20;
+    world.wake();
+    world.submit("t/small", "1Gi", json!({})).unwrap();
+}
