@@ -1,4 +1,5 @@
 use k8s_openapi::{
+    api::core::v1::{Pod, PodCondition},
     apimachinery::pkg::apis::meta::v1::{Condition, Time},
     jiff::Timestamp,
 };
@@ -22,4 +23,9 @@ pub fn condition(
         last_transition_time: same.map_or_else(now, |old| old.last_transition_time.clone()),
         observed_generation: None,
     }
+}
+
+/// A pod's condition of one type.
+pub fn pod_condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }

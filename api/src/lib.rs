@@ -14,7 +14,7 @@ pub mod request;
 mod rules;
 
 pub use bound::Bound;
-pub use condition::condition;
+pub use condition::{condition, pod_condition};
 pub use gpu_node::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, GrantUse, PodUse, WithheldCard};
 pub use phase::has_ended;
 pub use quota::{GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, GpuSelector, PerPod};

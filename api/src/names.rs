@@ -47,6 +47,8 @@ pub const RESIZED: &str = "tranche.dev/GpuMemoryResized";
 
 /// The extended resource, in units of 256 MiB.
 pub const SLICES: &str = "tranche.dev/slices";
+/// The resource by which NVIDIA's device plugin hands out whole cards.
+pub const WHOLE_CARDS: &str = "nvidia.com/gpu";
 /// The scheduler that places pods with a share.
 pub const SCHEDULER: &str = "tranche";
 /// The variable by which the NVIDIA container toolkit gives a container its cards.

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
+use tranche_api::names::WHOLE_CARDS;
 use tranche_device_plugin::{Devices, Kubelet, has_neighbours};
 
 use crate::{PLUGIN_FOLDER, driver::Card, pool_files};
@@ -16,7 +17,6 @@ use crate::{PLUGIN_FOLDER, driver::Card, pool_files};
 const GRACE: Duration = Duration::from_secs(120);
 const FILE: &str = "contested";
 const FIRST_LINE: &str = "tranche-contested 1";
-const WHOLE_CARDS: &str = "nvidia.com/gpu";
 
 /// By the card's index: the resource under which another plugin offers it, or has handed it out.
 pub type Contested = BTreeMap<u32, String>;

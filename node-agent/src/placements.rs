@@ -121,8 +121,7 @@ impl Pools {
         let others =
             store.pods.iter().filter(|(other, it)| *other != uid && it.admitted && !it.ended);
         for (uuid, bytes) in wanted {
-            let mut cards = self.installation.driver.cards.iter();
-            let Some(card) = cards.find(|card| card.uuid.to_string() == *uuid) else { continue };
+            let Ok(card) = self.card(uuid) else { continue };
             let allotment = self.allotment.lock();
             if let Some(withheld) = allotment.withheld(card) {
                 bail!("{}", withheld.message);

@@ -151,10 +151,10 @@ impl Pools {
         store.remove_unused_libraries()
     }
 
-    fn card(&self, grant: &Grant) -> Result<&Card> {
+    pub fn card(&self, uuid: &str) -> Result<&Card> {
         let found =
-            self.installation.driver.cards.iter().find(|card| card.uuid.to_string() == grant.uuid);
-        found.with_context(|| format!("the pod's card {} is not on this node", grant.uuid))
+            self.installation.driver.cards.iter().find(|card| card.uuid.to_string() == uuid);
+        found.with_context(|| format!("the pod's card {uuid} is not on this node"))
     }
 
     /// What a pool's limit file says of these cards.
@@ -163,7 +163,7 @@ impl Pools {
         empty.managed_exempt = managed_exempt;
         cards.iter().try_fold(empty, |limit, grant| {
             limit
-                .with(self.card(grant)?.uuid, grant.limit)
+                .with(self.card(&grant.uuid)?.uuid, grant.limit)
                 .context("the placement has too many cards")
         })
     }
@@ -173,7 +173,7 @@ impl Pools {
         let mut pools = placement.pools.iter().enumerate();
         let found = pools.find(|(_, pool)| pool.containers.iter().any(|name| name == container));
         let (number, pool) = found.context("the pod's placement has no pool for this container")?;
-        pool.cards.iter().try_for_each(|grant| self.card(grant).map(drop))?;
+        pool.cards.iter().try_for_each(|grant| self.card(&grant.uuid).map(drop))?;
         Ok((number, pool.clone()))
     }
 }
@@ -197,7 +197,8 @@ impl Provider for Pools {
         let refusal = placed.as_ref().err().map(|error| format!("{error:#}"));
         let (pool, PlacedPool { containers, cards, .. }) = placed.unwrap_or_default();
 
-        let own_cards: Vec<_> = cards.iter().filter_map(|grant| self.card(grant).ok()).collect();
+        let own_cards: Vec<_> =
+            cards.iter().filter_map(|grant| self.card(&grant.uuid).ok()).collect();
         let mut edit = self.injection.edit(&self.host, &self.installation.files, &own_cards);
         let (libraries, folder) =
             (store.library_folder(&store.digest), store.pool_folder(&uid, pool));

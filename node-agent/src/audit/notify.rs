@@ -9,7 +9,7 @@ use kube::{
 };
 use serde_json::json;
 use tokio::{sync::watch, time::timeout};
-use tranche_api::{condition, names::LIMITED};
+use tranche_api::{condition, names::LIMITED, pod_condition};
 use tranche_controller::{Events, Id};
 use tranche_device_plugin::Kubelet;
 
@@ -46,9 +46,7 @@ impl Notifier {
     ) -> Infallible {
         // After a restart, most pods have their condition already.
         for pod in kubelet.pods().await.unwrap_or_default() {
-            let mut conditions =
-                pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-            let said = conditions.find(|it| it.type_ == LIMITED);
+            let said = pod_condition(&pod, LIMITED);
             let said = said.and_then(|it| it.reason.clone().zip(it.message.clone()));
             self.told.extend(pod.uid().zip(said));
         }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec};
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use tranche_api::{
     containers,
     placement::{Placement, PlacementError},
+    pod_condition,
 };
 use tranche_core::Bytes;
 
@@ -76,7 +77,7 @@ impl Booking {
             Err(_) => load.unknown = true,
         }
         let scheduled =
-            condition(pod, "PodScheduled").and_then(|it| it.last_transition_time.as_ref());
+            pod_condition(pod, "PodScheduled").and_then(|it| it.last_transition_time.as_ref());
         let since = scheduled.or(pod.metadata.creation_timestamp.as_ref());
         Self {
             leaves_by: pod.metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second()),
@@ -96,8 +97,4 @@ impl Booking {
     pub fn is_leaving(&self, now: Time) -> bool {
         self.leaves_by.is_some_and(|deadline| now <= deadline + OVERDUE)
     }
-}
-
-pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
-    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }

@@ -29,18 +29,21 @@ impl Budgets {
         near.filter(|budget| budget.pods.matches(&who.labels))
     }
 
+    fn covering_mut<'a>(&'a mut self, who: &'a Who) -> impl Iterator<Item = &'a mut Budget> {
+        let near = self.by_namespace.get_mut(&who.id.namespace).into_iter().flatten();
+        near.filter(|budget| budget.pods.matches(&who.labels))
+    }
+
     /// Counts an eviction before the budget's own status does.
     pub fn spend(&mut self, who: &Who) {
-        let near = self.by_namespace.get_mut(&who.id.namespace).into_iter().flatten();
-        for budget in near.filter(|budget| budget.pods.matches(&who.labels)) {
+        for budget in self.covering_mut(who) {
             budget.allowed = budget.allowed.saturating_sub(1);
         }
     }
 
     /// Undoes [`Self::spend`], for an eviction that did not happen.
     pub fn refund(&mut self, who: &Who) {
-        let near = self.by_namespace.get_mut(&who.id.namespace).into_iter().flatten();
-        for budget in near.filter(|budget| budget.pods.matches(&who.labels)) {
+        for budget in self.covering_mut(who) {
             budget.allowed = (budget.allowed + 1).min(budget.reported);
         }
     }

@@ -9,16 +9,12 @@ use k8s_openapi::api::core::v1::Pod;
 use tranche_api::{
     names::RESIZED,
     placement::{PlacedPool, Placement},
+    pod_condition,
 };
 use tranche_controller::Id;
 use tranche_core::{Bytes, Share, fit::Need, slices};
 
-use super::{
-    Books, Time,
-    booking::{Booking, condition},
-    claim::Claim,
-    site::Site,
-};
+use super::{Books, Time, booking::Booking, claim::Claim, site::Site};
 
 /// How long a write is given before it is made again.
 const RETRY: Time = 2;
@@ -66,7 +62,7 @@ impl Resize {
     /// None for a pod that needs nothing. `before` is what was noted of an earlier version.
     pub fn of(pod: &Pod, placement: Placement, before: Option<Self>) -> Option<Self> {
         let claim = Claim::of(pod).ok().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
-        let waits = condition(pod, RESIZED).filter(|it| it.status == "False");
+        let waits = pod_condition(pod, RESIZED).filter(|it| it.status == "False");
         let same_wish = before.filter(|before| before.claim.needs == claim.needs);
         let resize = Self {
             complaint: waits.map(|it| it.message.clone().unwrap_or_default()),

@@ -9,12 +9,11 @@ use std::{
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use tranche_api::names::QUOTA_GATE;
+use tranche_api::{names::QUOTA_GATE, pod_condition};
 use tranche_controller::Id;
 
 use super::{
     Books, Time,
-    booking::condition,
     claim::{Claim, Who},
     fleet::{Fleet, Slot},
     holds::{STARVATION, Verdict},
@@ -94,7 +93,7 @@ impl Waiting {
             [only] if only.name == QUOTA_GATE => Gate::Ours,
             _ => Gate::Others,
         };
-        let reason = condition(pod, "PodScheduled").and_then(|it| it.reason.as_deref());
+        let reason = pod_condition(pod, "PodScheduled").and_then(|it| it.reason.as_deref());
         let is_refused = gate == Gate::Ours || reason.is_some_and(|it| it != "SchedulingGated");
         let claim = Claim::of(pod).ok();
         let who = claim.as_ref().map_or_else(|| Who::of(pod), |claim| claim.who.clone());

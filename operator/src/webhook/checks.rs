@@ -7,16 +7,13 @@ use serde::Deserialize;
 use serde_json::Value;
 use tranche_api::{
     containers,
-    names::{NO_DEVICES, PRELOAD_FILE, VISIBLE_DEVICES},
+    names::{NO_DEVICES, PRELOAD_FILE, VISIBLE_DEVICES, WHOLE_CARDS},
     request::{Pool, Problems, Request},
 };
 use tranche_core::{Share, context_warning, slices};
 use tranche_ledger::POD_ROOT;
 
 use super::{Cluster, cards::Cards};
-
-/// The resource by which NVIDIA's device plugin hands out whole cards.
-const WHOLE_CARDS: &str = "nvidia.com/gpu";
 
 /// A pod or a template that has passed.
 pub struct Checked {

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::Value;
 use tranche_api::{
     containers::whole_number,
-    names::{self, CONTAINER_GPU_MEMORY, GPUS},
+    names::{self, CONTAINER_GPU_MEMORY, GPUS, WHOLE_CARDS},
 };
 use tranche_core::Bytes;
 
@@ -23,7 +23,7 @@ impl Dialect {
     fn of(peer: Peer, peers: &Peers) -> Self {
         match peer {
             Peer::Hami => Self {
-                count: "nvidia.com/gpu",
+                count: WHOLE_CARDS,
                 amount: "nvidia.com/gpumem",
                 percent: "nvidia.com/gpumem-percentage",
                 compute: &["nvidia.com/gpucores", "nvidia.com/priority"],
