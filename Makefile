@@ -25,8 +25,8 @@ bench: ## Measure placement at scale, and what the agent costs a node with 100 p
 	@scripts/setup cluster
 	scripts/dist
 	cargo bench --locked --workspace --quiet --bench decisions
-	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m scale
-	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m scale.node
+	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.placement
+	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.agent
 
 chaos: ## Run PODS pods (1000) through the local cluster while its parts are killed at random, from SEED
 	@scripts/setup cluster

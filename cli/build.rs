@@ -21,6 +21,9 @@ fn main() {
     }
     println!("cargo::rerun-if-changed={SYSROOT}/usr/lib64/libc.so");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("OUT_DIR"));
+    // The libraries are the same under every profile and under Clippy, so `make` names one folder
+    // for all of them.
+    let target = env::var_os("TRANCHE_LIBRARIES_TARGET_DIR").map_or(out.clone(), PathBuf::from);
 
     // Threads and hooks keep pointing into the allocator, so it must never be unloaded.
     let mut linking = vec!["-Wl,-soname,libtranche.so,-z,nodelete,-Bsymbolic".to_owned()];
@@ -37,8 +40,8 @@ fn main() {
         linking.extend(old);
     }
     let mut files = vec![
-        ("libtranche_guard.so".to_owned(), build(&out, "guard", "hook", &["-nostdlib".into()])),
-        ("libtranche.so".into(), build(&out, "allocator", "allocator", &linking)),
+        ("libtranche_guard.so".to_owned(), build(&target, "guard", "hook", &["-nostdlib".into()])),
+        ("libtranche.so".into(), build(&target, "allocator", "allocator", &linking)),
         ("include/tranche.h".into(), "../allocator/include/tranche.h".into()),
     ];
     add_python("python/tranche", &mut files);
@@ -50,7 +53,7 @@ fn main() {
     fs::write(out.join("libraries.rs"), list).expect("a list of files");
 }
 
-fn build(out: &Path, name: &str, profile: &str, linking: &[String]) -> PathBuf {
+fn build(target: &Path, name: &str, profile: &str, linking: &[String]) -> PathBuf {
     let mut cargo = Command::new(env::var_os("CARGO").expect("CARGO"));
     cargo.args([
         "rustc",
@@ -60,7 +63,7 @@ fn build(out: &Path, name: &str, profile: &str, linking: &[String]) -> PathBuf {
         "--profile",
         profile,
     ]);
-    cargo.arg("--target-dir").arg(out).args(["--crate-type", "cdylib", "--"]);
+    cargo.arg("--target-dir").arg(target).args(["--crate-type", "cdylib", "--"]);
     cargo.args(linking.iter().map(|flag| format!("-Clink-arg={flag}")));
     // Flags, linters and targets that are meant for this crate would spoil that one.
     for variable in
@@ -69,7 +72,7 @@ fn build(out: &Path, name: &str, profile: &str, linking: &[String]) -> PathBuf {
         cargo.env_remove(variable);
     }
     assert!(cargo.status().expect("cargo").success(), "the {name} did not build");
-    out.join(profile).join(format!("libtranche_{name}.so"))
+    target.join(profile).join(format!("libtranche_{name}.so"))
 }
 
 fn add_python(folder: &str, files: &mut Vec<(String, PathBuf)>) {

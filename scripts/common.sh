@@ -4,7 +4,16 @@
 root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 cache=$root/.cache
 tools=$cache/tools/bin
-built=${CARGO_TARGET_DIR:-$root/target}/release
+target=${CARGO_TARGET_DIR:-$root/target}
+# PROFILE=dev builds in a fraction of the time, and stays out of dist/. Its guard and allocator are
+# those of a release.
+profile=${PROFILE:-release}
+if [ "$profile" = release ]; then
+  built=$target/release dist=$root/dist
+else
+  built=$target/debug dist=$target/debug/dist
+fi
+export TRANCHE_LIBRARIES_TARGET_DIR=$target/libraries
 version=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$root/Cargo.toml")
 export PATH=$tools:$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
 

@@ -12,9 +12,8 @@ from random import Random
 
 from chaos.faults import NODES, Faults
 from chaos.witness import UNLIMITED, Witness, has_ended
-from support import GIB, until
-from support.api import Api, Refused, counters, join_control_network
-from support.cluster import (
+from harness.api import Api, Refused, counters, join_control_network
+from harness.cluster import (
     SIZE,
     Namespace,
     cluster,
@@ -26,6 +25,7 @@ from support.cluster import (
     scrape,
     settle,
 )
+from support import GIB, until
 
 # Together they ask for more than the cards have. Each is a limit and a guarantee, in GiB.
 TEAMS = {"chaos-a": (70, 40), "chaos-b": (50, 20), "chaos-c": (30, 0)}

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections import Counter
 
-from support.cluster import AGENT, OPERATOR, cluster, send_signal
+from harness.cluster import AGENT, OPERATOR, cluster, send_signal
 
 NODES = ["node1", "node2"]
 PAUSE = (8, 30)

@@ -4,7 +4,7 @@ import re
 import threading
 from collections import Counter
 
-from support.cluster import booked
+from harness.cluster import booked
 
 UNLIMITED = 42
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from support import GIB, LIBRARIES, MIB, TRANCHE
 from support.nvml import Card
 from support.pool import BACKENDS, Gpu, Pool
-from tests import pooled
+from workloads import pooled
 
 CAP = int(2.1 * GIB)
 

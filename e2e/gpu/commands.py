@@ -8,9 +8,9 @@ from ctypes import byref, c_void_p
 from pathlib import Path
 
 from gpu.pods import framework_pod, report_of
+from harness.api import counters
+from harness.cluster import AGENT, Namespace, pod, process_of, quota, running_cluster, scrape
 from support import BUILT, GIB, TRANCHE, until
-from support.api import counters
-from support.cluster import AGENT, Namespace, pod, process_of, quota, running_cluster, scrape
 from support.cuda import Cuda
 
 WILD_WRITE = b""".version 7.0

@@ -12,8 +12,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from support import MIB, until
-from support.cluster import (
+from harness.cluster import (
     Namespace,
     container,
     placement,
@@ -23,6 +22,7 @@ from support.cluster import (
     running_cluster,
     unguarded_pod,
 )
+from support import MIB, until
 from support.nvml import Card, Peaks
 
 HERE = Path(__file__).parent

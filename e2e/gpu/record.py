@@ -50,7 +50,7 @@ def main():
                         )
                     child.stdin.write(b"\n")
             assert child.returncode == 0
-            (ROOT / f"e2e/recordings/{name}.xz").write_bytes(lzma.compress(log.read_bytes()))
+            (ROOT / f"e2e/fakes/recordings/{name}.xz").write_bytes(lzma.compress(log.read_bytes()))
 
 
 if __name__ == "__main__":

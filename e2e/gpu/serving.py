@@ -12,8 +12,8 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 from gpu.pods import HERE, by_pod, framework_pod
+from harness.cluster import Namespace, cluster, running_cluster
 from support import GIB, MIB, ROOT, until
-from support.cluster import Namespace, cluster, running_cluster
 from support.nvml import Card, Peaks
 
 SERVERS = ["first", "second", "third"]

@@ -1,14 +1,20 @@
 """What the tests and the GPU scripts share. It needs only Python's standard library."""
 
 import os
+import re
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-TRANCHE = ROOT / "dist/bin/tranche"
-LIBRARIES = ROOT / "dist/lib"
+VERSION = re.search(r'(?m)^version = "(.*)"', (ROOT / "Cargo.toml").read_text())[1]
+# As in scripts/common.sh.
+RELEASE = os.environ.get("PROFILE", "release") == "release"
+BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "release" if RELEASE else "debug")
+DIST = ROOT / "dist" if RELEASE else BUILT / "dist"
+CHART = DIST / f"tranche-{VERSION}.tgz"
+TRANCHE = DIST / "bin/tranche"
+LIBRARIES = DIST / "lib"
 GUARD = LIBRARIES / "libtranche_guard.so"
-BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release"
 OLD_GLIBC = ROOT / ".cache/glibc-2.17/x86_64-conda-linux-gnu/sysroot"
 OLD_GLIBC_CC = [
     *("cc", f"--sysroot={OLD_GLIBC}", f"-B{OLD_GLIBC}/usr/lib64", f"-L{OLD_GLIBC}/usr/lib64"),

@@ -5,8 +5,8 @@ import tempfile
 
 import pytest
 
+from harness.cluster import Namespace, cluster, running_cluster
 from support import ROOT, TRANCHE, until
-from support.cluster import Namespace, cluster, running_cluster
 
 
 class Machine:
@@ -23,7 +23,7 @@ class Machine:
             "PATH": os.environ["PATH"],
             "LD_LIBRARY_PATH": f"{folder}/usr/lib/x86_64-linux-gnu",
             "SIMULATED_GPU_DEV": f"{folder}/dev",
-            "PYTHONPATH": f"{ROOT}/e2e:{ROOT}/e2e/tests",
+            "PYTHONPATH": f"{ROOT}/e2e",
             "PYTHONDONTWRITEBYTECODE": "1",
             "TMPDIR": self.tmp,
         }

@@ -1,1 +1,0 @@
-"""Placement at scale, with a real API server and scheduler and nodes that are only objects."""

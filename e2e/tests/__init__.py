@@ -1,0 +1,1 @@
+"""A folder is what its tests need, and a file is a feature."""

@@ -1,0 +1,1 @@
+"""These need an API server, the schedulers and the operator, but no kubelet."""

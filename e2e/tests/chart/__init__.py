@@ -1,0 +1,1 @@
+"""These need only Helm and promtool."""

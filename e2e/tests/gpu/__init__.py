@@ -1,0 +1,1 @@
+"""These need a real card."""

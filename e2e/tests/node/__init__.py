@@ -1,0 +1,1 @@
+"""These need the whole local cluster: kubelets, containerd and the agent."""

@@ -1,0 +1,192 @@
+"""Metrics, alerts and the dashboard, with a real Prometheus; logs; and the limits of the ports."""
+
+import json
+import re
+import socket
+import ssl
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from datetime import UTC, datetime
+
+import pytest
+
+from harness.api import UNCHECKED, counters, join_control_network
+from harness.cluster import (
+    AGENT,
+    OPERATOR,
+    cluster,
+    container,
+    pod,
+    quota,
+    running_on,
+    scrape,
+    unguarded_pod,
+)
+from support import GIB, ROOT, until
+
+FILES = ROOT / "charts/tranche/files"
+
+
+def test_each_alert_fires_and_keeps_quiet_when_it_should():
+    cases = ROOT / "e2e/tests/chart/alerts.yaml"
+    done = subprocess.run(
+        ["promtool", "test", "rules", cases], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    for alert in re.findall(r"alert: (\w+)", (FILES / "alerts.yaml").read_text()):
+        assert alert in cases.read_text()
+
+
+@pytest.fixture
+def prometheus(kubernetes, tmp_path):
+    """Its targets and their labels are those that the chart's ServiceMonitors would give it."""
+
+    def targets(job):
+        slices = kubernetes.get("endpointslices", "-l", f"kubernetes.io/service-name={job}")
+        for each in slices["items"]:
+            for it in each["endpoints"]:
+                labels = {"job": job, "namespace": kubernetes.name, "pod": it["targetRef"]["name"]}
+                yield {
+                    "targets": [f"{it['addresses'][0]}:{each['ports'][0]['port']}"],
+                    "labels": labels,
+                }
+
+    found = [*targets("tranche-node-metrics"), *targets("tranche-operator-metrics")]
+    job = {"job_name": "tranche", "honor_labels": True, "static_configs": found}
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(FILES / "alerts.yaml")],
+        "scrape_configs": [job],
+    }
+    (tmp_path / "config").write_text(json.dumps(config))
+
+    def query(expression):
+        ask = ["promtool", "query", "instant", "-o", "json", "http://127.0.0.1:9090", expression]
+        return json.loads(cluster("on", "control", *ask, check=False).stdout or "null")
+
+    flags = [f"--config.file={tmp_path}/config", f"--storage.tsdb.path={tmp_path}/data"]
+    with running_on("control", "prometheus", *flags, "--web.listen-address=127.0.0.1:9090"):
+        until(lambda: len(query("up == 1") or []) == 4)
+        yield query
+
+
+def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(prometheus, team):
+    def value(expression):
+        return [float(it["value"][1]) for it in prometheus(expression)]
+
+    greedy = container(command=["sh", "-c", "gpu-hold 5Gi; exec gpu-hold 1Gi"])
+    team.apply(quota("team", "8Gi", guaranteed="1Gi"))
+    team.apply(
+        pod("p", "4Gi", containers=[greedy]),
+        unguarded_pod("slipped", "2Gi", "1Gi"),
+        pod("late", "7Gi"),
+    )
+    mine = f'namespace="{team.name}"'
+    for expression, expected in {
+        f'tranche_pool_refusals_total{{{mine}, pod="p"}}': 1,
+        f'tranche_pool_limit_bytes{{{mine}, pod="p"}}': 4 * GIB,
+        f'round(tranche_audit_drift_bytes{{{mine}, pod="slipped"}} / 2^30)': 1,
+        f"tranche_quota_booked_bytes{{{mine}}}": 6 * GIB,
+        f"tranche_quota_waiting_pods{{{mine}}}": 1,
+        "sum(tranche_card_booked_bytes)": 6 * GIB,
+        "sum(tranche_card_capacity_bytes)": 128 * GIB,
+        "sum(tranche_leader)": 1,
+        'count(up{job="tranche-node-metrics"})': 2,
+    }.items():
+        until(lambda it=(expression, expected): value(it[0]) == [it[1]] or print(it))
+    (alert,) = until(
+        lambda: prometheus("ALERTS{severity!='info', alertname!='TrancheHasNoLeader'}")
+    )
+    assert (
+        alert["metric"]["alertname"] == "TrancheLimitNotInForce"
+        and alert["metric"]["pod"] == "slipped"
+    )
+
+    dashboard = (FILES / "dashboard.json").read_text()
+    for target in (it for panel in json.loads(dashboard)["panels"] for it in panel["targets"]):
+        expression = re.sub(r"\$(node|namespace)", ".*", target["expr"]).replace(
+            "$__rate_interval", "1m"
+        )
+        (series, *_) = until(lambda it=expression: prometheus(it) or print(it), 10)
+        assert (
+            set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= series["metric"].keys()
+        )
+    named = (
+        dashboard + (FILES / "alerts.yaml").read_text() + (ROOT / "docs/operations.md").read_text()
+    )
+    # Only a failing card has those two, and test_faults.py looks at them.
+    for name in set(re.findall(r"\btranche_\w+", named)) - {
+        "tranche_card_withheld",
+        "tranche_card_xid_errors_total",
+    }:
+        assert prometheus(f'{{__name__=~"{name}(_count)?"}}'), name
+
+    team.kubectl("delete", "pods,gmq", "--all")
+    until(lambda: prometheus(f"{{__name__=~'tranche_.*', {mine}}}") == [])
+
+
+def test_logs_are_json_and_say_nothing_of_a_pod_that_goes_well(kubernetes, team):
+    def logs(*since):
+        flags = ["--tail=-1", *since]
+        each = (kubernetes.kubectl("logs", "-l", it, *flags).stdout for it in (AGENT, OPERATOR))
+        return [json.loads(line) for line in "".join(each).splitlines()]
+
+    assert all({"timestamp", "level", "message"} <= it.keys() for it in logs()) and logs()
+    time.sleep(1)
+    since = datetime.now(UTC).strftime("--since-time=%Y-%m-%dT%H:%M:%SZ")
+    team.apply(quota("team", "8Gi"), pod("p", "4Gi", "1Gi"))
+    until(lambda: team.limited("p"))
+    team.kubectl("delete", "pod", "p")
+    until(lambda: team.name not in str(counters(scrape(kubernetes), "tranche_pool_limit_bytes")))
+    assert logs(since) == []
+
+
+def answer(connection, request=b""):
+    """The status, or None if it is closed without one."""
+    try:
+        connection.sendall(request)
+        return int(connection.recv(4096)[9:12] or 0) or None
+    except (ConnectionError, ssl.SSLError):
+        return None
+
+
+def test_the_ports_limit_size_time_and_connections(kubernetes, team):
+    operator, agent = (
+        kubernetes.get("pods", "-l", it)["items"][0]["status"]["podIP"] for it in (OPERATOR, AGENT)
+    )
+
+    def probe(opened):
+        join_control_network()
+
+        def connect(host, port=8080, source="10.200.0.1"):
+            plain = opened.enter_context(socket.create_connection((host, port), 20, (source, 0)))
+            return plain if port == 8080 else opened.enter_context(UNCHECKED.wrap_socket(plain))
+
+        def post(size):
+            return f"POST /pods HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {size}\r\n\r\n".encode()
+
+        get = b"GET /metrics HTTP/1.1\r\n"
+        assert answer(connect(operator, 10250), post((7 << 20) + 1)) == 413
+        assert answer(connect(operator, 10250), post(2) + b"[]") in (400, 422)
+        for host in (operator, agent):
+            assert answer(connect(host), get + b"\r\n") == 200
+            assert answer(connect(host), get + b"Content-Length: 1\r\n\r\n") == 413
+            assert answer(connect(host), get + b"A: " + b"a" * 40_000 + b"\r\n\r\n") in (431, None)
+
+        slow_bodies = [connect(operator, 10250) for _ in range(8)]
+        for connection in slow_bodies:
+            connection.sendall(post(7 << 20) + b"{")
+        silent = [connect(agent) for _ in range(32)]
+        silent[0].sendall(get)
+        assert answer(connect(agent), get + b"\r\n") is None
+        assert answer(connect(agent, source="10.96.0.1"), get + b"\r\n") == 200
+        for _ in range(4):
+            team.apply(pod("p", "1Gi"), dry_run=True)
+        assert {answer(it) for it in slow_bodies} == {408}
+        assert {answer(it) for it in silent} <= {None, 408}
+        assert answer(connect(agent), get + b"\r\n") == 200
+
+    with ThreadPoolExecutor(1) as thread, ExitStack() as opened:
+        thread.submit(probe, opened).result()

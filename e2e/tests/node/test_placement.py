@@ -1,0 +1,267 @@
+"""Which card a pod gets, and what happens when there is none."""
+
+import random
+import time
+from collections import Counter
+
+from harness.cluster import (
+    IMAGE,
+    booked,
+    cluster,
+    container,
+    labelled,
+    operator_settings,
+    ours,
+    placement,
+    pod,
+    pools,
+    quota,
+    settings,
+    settle,
+)
+from support import GIB, MIB, ROOT, until
+
+
+def starts_soon(team, name, make_room):
+    """The time is the product's promise, and is several times what it takes."""
+    make_room()
+    began = time.monotonic()
+    team.held(name)
+    assert time.monotonic() - began < 15
+
+
+def test_a_pod_that_fits_no_one_card_waits_and_then_starts(team):
+    team.apply(pod("a", "14Gi", node="node1"), pod("b", "14Gi", node="node1"))
+    assert team.held("a") == team.held("b") == (1, 14336)
+    team.apply(pod("big", "16Gi", hold="15Gi", node="node1"))
+    team.event("big", "needs 16Gi of GPU memory and the most free on one card is 10Gi (of 24Gi")
+    time.sleep(12)
+    big = team.get("pod", "big")
+    assert big["status"]["phase"] == "Pending" and "nodeName" not in big["spec"]
+    starts_soon(team, "big", lambda: team.kubectl("delete", "pod", "a"))
+    assert team.held("big") == (15360, 16384)
+
+
+def test_a_finished_pod_gives_its_share_back(team):
+    job = container(command=["sleep", "3"])
+    team.apply(pod("job", "80Gi", containers=[job], restartPolicy="Never"), pod("next", "80Gi"))
+    assert team.held("next") == (1, 81920) and team.phase("job") == "Succeeded"
+
+
+def test_four_quarters_fit_one_card(team):
+    names = [f"q{i}" for i in range(4)]
+    team.apply(*(pod(name, "25%", hold="20000Mi", node="node2") for name in names))
+    assert {team.held(name) for name in names} == {(20000, 20480)}
+    team.apply(pod("fifth", "256Mi", node="node2"))
+    team.event("fifth", "the most free on one card is 0")
+
+
+def test_a_preference_and_a_node_name_are_followed(team):
+    term = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["node2"]}
+    liked = [{"weight": 100, "preference": {"matchExpressions": [term]}}]
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": liked}}
+    team.apply(pod("likes", "1Gi", affinity=affinity), pod("names", "25%", nodeName="node2"))
+    assert (team.held("likes"), team.held("names")) == ((1, 1024), (1, 20480))
+    assert team.get("pod", "likes")["spec"]["nodeName"] == "node2"
+
+
+def test_wishes_choose_the_cards(kubernetes, team):
+    def cards(name):
+        return [grant["uuid"] for grant in pools(team.get("pod", name))[0]["cards"]]
+
+    small, large = (
+        [card["uuid"] for card in node["status"]["cards"]] for node in team.get("gpunodes")["items"]
+    )
+    report = container(command=["sh", "-c", f"{REPORT}; exec gpu-hold 1Mi"])
+    for name, wishes, expected in [
+        ("model", ours(gpu_model="80gb"), large),
+        ("uuid", ours(gpu_uuids=small[1].upper()), small[1:]),
+        ("packed", {}, small[1:]),
+        ("spread", ours(policy="spread"), large),
+        ("both", ours(gpus="2"), small[::-1]),
+    ]:
+        team.apply(pod(name, "2Gi", annotations=wishes, containers=[report]))
+        assert team.held(name) == (1, 2048) and cards(name) == expected
+    limits = [f"{card} {2 * GIB}" for card in small[::-1]]
+    assert team.logs("both").splitlines()[:5] == ["nvidia0", "nvidia1", "tranche-limit 1", *limits]
+
+    ranks = [pod(f"rank{i}", "1Gi", annotations=ours(apart="job")) for i in range(4)]
+    assert 'has no label "job"' in team.refusal(ranks[0])
+    team.apply(*(labelled(rank, job="x") for rank in ranks))
+    team.event("rank3", "must be apart from")
+    assert sorted(cards(f"rank{i}")[0] for i in range(3)) == sorted(small + large)
+
+    warned = team.apply(pod("p", "1Gi", annotations=ours(gpu_model="T4", gpus="3")), dry_run=True)
+    assert "no node has more than 2" in warned.stderr and "Simulated 80GB" in warned.stderr
+    with operator_settings(kubernetes, "pods.policy=spread"):
+        team.apply(pod("default", "1Gi"))
+        assert team.held("default") and cards("default") == large
+
+
+def test_a_pod_gets_its_own_limit_while_a_neighbour_restarts(team):
+    """Field report 13."""
+    brief = container(command=["sh", "-c", "timeout 1 gpu-hold 1Mi"])
+    team.apply(*(pod(f"large{i}", "30480Mi", node="node2", containers=[brief]) for i in range(2)))
+
+    def restarts():
+        statuses = team.get("pod", "large0")["status"].get("containerStatuses", [{}])
+        return statuses[0].get("restartCount", 0)
+
+    for number in range(12):
+        team.apply(pod(f"small{number}", f"{1024 + number}Mi", node="node2"))
+        assert team.held(f"small{number}") == (1, 1024 + number)
+        if restarts() >= 2:
+            break
+    until(restarts)
+    assert team.held("large0") == team.held("large1") == (1, 30480)
+
+
+def test_rounding_never_grants_more_than_the_card(team):
+    """Field report 14. The slices of all 24 would fit."""
+    team.apply(*(pod(f"p{i}", "3500Mi", node="node2") for i in range(24)))
+    team.event("p23", "needs 3500Mi of GPU memory and the most free on one card is 1420Mi")
+    assert list(booked(team.pods().values()).values()) == [23 * 3500 * MIB]
+
+
+def test_init_containers_count_as_their_largest_and_sidecars_beside_them(team):
+    """Field report 15."""
+    team.apply(quota("team", "16Gi"))
+    step = {"image": IMAGE, "command": ["sh", "-c", "timeout 1 gpu-hold 9Gi; true"]}
+    steps = [{"name": f"init{i}", **step} for i in range(3)]
+    sizes = {f"gpu-memory.tranche.dev/init{i}": "10Gi" for i in range(3)}
+    side = container("side", restartPolicy="Always")
+    sizes["gpu-memory.tranche.dev/side"] = "2Gi"
+    team.apply(pod("p", "4Gi", node="node1", annotations=sizes, initContainers=[side, *steps]))
+    assert [team.held("p", f"init{i}") for i in range(3)] == [(9216, 10240)] * 3
+    assert len({card for card, _ in placement(team.get("pod", "p")).values()}) == 1
+    team.quota_shows("team", booked="12Gi")
+
+
+def test_eight_large_cards_are_advertised_whole(kubernetes, team):
+    """Field report 16."""
+    for node in ("node1", "node2"):
+        cluster("on", node, "rm", "-rf", "/run/large")
+        cluster("on", node, ROOT / "e2e/simulate-gpus", "/run/large", *["143360"] * 8)
+
+    def slices():
+        return team.get("node", "node1")["status"]["allocatable"]["tranche.dev/slices"]
+
+    with settings(kubernetes, "node.driverRoot=/run/large"):
+        settle(kubernetes)
+        until(lambda: slices() == str(8 * 560))
+        team.apply(pod("p", "100%", node="node1", annotations=ours(gpus="8")))
+        assert team.held("p") == (1, 143360)
+        uid = team.get("pod", "p")["metadata"]["uid"]
+        team.kubectl("delete", "pod", "p")
+        until(lambda: uid not in cluster("on", "node1", "ls", "/var/lib/tranche/pods").stdout)
+    until(lambda: slices() == "192")
+
+    def withheld():
+        nodes = team.get("gpunodes")["items"]
+        return [card["reason"] for node in nodes for card in node["status"].get("withheld", [])]
+
+    # Cards that were taken out on purpose are missed until maintenance.
+    until(lambda: withheld() == ["Lost"] * (6 + 7))
+    cluster("kubectl", "annotate", "nodes", "--all", "tranche.dev/maintenance=true")
+    until(lambda: team.kubectl("get", "gpunodes").stdout.count("Maintenance") == 2)
+    cluster("kubectl", "annotate", "nodes", "--all", "tranche.dev/maintenance-")
+    settle(kubernetes)
+    assert withheld() == []
+    until(lambda: slices() == "192")
+
+
+def test_pods_that_fit_together_bind_at_once_beside_one_that_cannot(team):
+    """Field report 18."""
+    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": team.name}}
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
+    spec = {
+        "matchConstraints": {"resourceRules": [{**rule, "resources": ["pods/binding"]}]},
+        "validations": [{"expression": "request.name != 'stuck'", "message": "not this one"}],
+    }
+    used = {"policyName": team.name, "validationActions": ["Deny"]}
+    team.apply(
+        {**kind, "kind": "ValidatingAdmissionPolicy", "spec": spec},
+        {**kind, "kind": "ValidatingAdmissionPolicyBinding", "spec": used},
+    )
+    try:
+        time.sleep(3)
+        team.apply(*(pod(name, "10Gi", node="node2") for name in ["stuck", *"abcde"]))
+        team.event("stuck", "not this one")
+        assert {team.held(name) for name in "abcde"} == {(1, 10240)}
+        failed = team.get("events", "--field-selector=reason=FailedScheduling")["items"]
+        assert {event["involvedObject"]["name"] for event in failed} == {"stuck"}
+    finally:
+        team.kubectl(
+            "delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", team.name
+        )
+
+
+REPORT = "ls /dev | grep '^nvidia[0-9]'; cat /.tranche/pool/limit"
+
+
+def mixed_pod(name, chance):
+    """Many pods have the same size, and many the same slices for different sizes."""
+    sizes = [chance.choice([1024, 1100, 1200, 2048, 3000, 4096, 6144]) for _ in range(3)]
+    init = {"name": "init", "image": IMAGE, "command": ["sh", "-c", REPORT]}
+    app = container(command=["sh", "-c", f"{REPORT}; exec gpu-hold 90%"])
+    own = "gpu-memory.tranche.dev/"
+    annotations, spec = chance.choice(
+        [
+            ({}, {}),
+            ({}, {"initContainers": [{**init, "command": ["true"]}]}),
+            ({"tranche.dev/containers": "init,app"}, {"initContainers": [init]}),
+            ({f"{own}init": f"{sizes[1]}Mi"}, {"initContainers": [init]}),
+            (
+                {f"{own}side": f"{sizes[2]}Mi"},
+                {"initContainers": [{**app, "name": "side", "restartPolicy": "Always"}]},
+            ),
+        ]
+    )
+    return pod(name, f"{sizes[0]}Mi", annotations=annotations, containers=[app], **spec)
+
+
+def test_forty_pods_at_once_each_get_their_own_and_overbook_nothing(team):
+    chance, limit = random.Random(40), 100 * GIB
+    team.apply(quota("team", "100Gi"), *(mixed_pod(f"p{i}", chance) for i in range(40)))
+    cards = {
+        card["uuid"]: (node["metadata"]["name"], f"nvidia{minor}", card["capacityBytes"])
+        for node in team.get("gpunodes")["items"]
+        for minor, card in enumerate(node["status"]["cards"])
+    }
+
+    def placed():
+        """The pods that have a card, once the books have been checked from outside."""
+        pods, taken = team.pods(), Counter()
+        for each in pods.values():
+            assert each["status"]["phase"] != "Failed", each["status"]
+            places, running = placement(each), Counter()
+            for name, (card, size) in places.items():
+                running[card] += size if name != "init" else 0
+            taken += running | Counter(dict([places["init"]] if "init" in places else []))
+        assert all(size <= cards[card][2] for card, size in taken.items())
+        assert sum(taken.values()) <= limit
+        return {name: each for name, each in pods.items() if placement(each)}
+
+    def check(name, each):
+        asked = each["metadata"]["annotations"]
+        for member, (card, size) in placement(each).items():
+            share = asked.get(f"gpu-memory.tranche.dev/{member}", asked["tranche.dev/gpu-memory"])
+            assert share == f"{size // MIB}Mi" and cards[card][0] == each["spec"]["nodeName"]
+            if member != "init":
+                assert team.held(name, member, seconds=240)[1] == size // MIB
+            until(lambda: "end" in team.logs(name, member), 240)  # noqa: B023
+            expected = [cards[card][1], "tranche-limit 1", f"{card} {size}", "end"]
+            assert team.logs(name, member).splitlines()[:4] == expected
+
+    # The pods ask for more than the quota, so the last ones run only after the first have gone.
+    seen, waves = set(), 0
+    while len(seen) < 40:
+        while fresh := {name: each for name, each in placed().items() if name not in seen}:
+            for name, each in fresh.items():
+                check(name, each)
+            seen |= fresh.keys()
+        waves += 1
+        team.kubectl("delete", "pods", "--ignore-not-found", *sorted(seen), check=False)
+        if len(seen) < 40:
+            until(placed)
+    assert waves > 1

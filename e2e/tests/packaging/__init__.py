@@ -1,0 +1,1 @@
+"""These build and install what is shipped."""

@@ -1,0 +1,1 @@
+"""These run the shipped files on simulated cards, with no cluster."""

@@ -1,0 +1,192 @@
+"""The shipped allocator, in real processes, over the simulated driver."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import LIBRARIES, OLD_GLIBC_CC, ROOT
+from support.pool import BACKENDS
+from workloads import pooled
+
+LIBRARY = LIBRARIES / "libtranche.so"
+CONDA = ROOT / ".cache/conda"
+ORDERS = ["early", "late"]
+NO_VIRTUAL_MEMORY, NO_POOLS = 102, 115
+
+
+def run(machine, *command, share="2Gi", **options):
+    done = machine.run("--memory", share, "--", *command, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def python(machine, source, **options):
+    return run(machine, sys.executable, "-c", f"from pooled import *\n{source}", **options)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("program", pooled.EVERY_BACKEND)
+def test_every_backend(machine, program, backend, order):
+    run(machine, *pooled.command(program, backend, order))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("program", pooled.OUR_POOL)
+def test_our_pool(machine, program, order):
+    run(machine, *pooled.command(program, "virtual", order))
+
+
+@pytest.mark.parametrize("program", pooled.EVERY_BACKEND)
+def test_a_driver_that_cannot_fence_a_whole_context(machine, program):
+    driver = Path(machine.env["LD_LIBRARY_PATH"], "libcuda.so.1")
+    driver.write_bytes(driver.read_bytes().replace(b"cuCtxRecordEvent", b"cuCtxRecordNever"))
+    run(machine, *pooled.command(program, "virtual", "late"))
+
+
+@pytest.mark.parametrize(
+    "lacks, tried", [([NO_VIRTUAL_MEMORY], ["new-pool"]), ([102, NO_POOLS], ["new-pool", "plain"])]
+)
+def test_it_falls_back_and_says_so(machine, lacks, tried):
+    source = "pool = Pool(); pool.alloc(MIB); print(backend_of(pool))"
+    done = python(machine, source, env={"SIMULATED_GPU_LACKS": ",".join(map(str, lacks))})
+    assert done.stdout.split() == tried[-1:]
+    assert re.findall(r"uses the backend (\S+), not \S+: the card has no", done.stderr) == tried
+
+
+def test_variables_set_it_up_however_they_are_spelled(machine):
+    source = """
+pool, gpu, stack = Pool(), Gpu(), c_size_t()
+gpu.must("cuCtxGetLimit", byref(stack), 0)
+print(backend_of(pool), pool.figure("limit") // MIB, pool.figure("headroom") // MIB, stack.value)
+"""
+    names = [f"TRANCHE_{name}" for name in ("BACKEND", "POOL_LIMIT", "HEADROOM", "STACK_RESERVE")]
+    for values, expected in [
+        (["", "", "", ""], "virtual 2048 0 1024"),
+        (["new-pool", "1Gi", "128Mi", "off"], "new-pool 1024 128 0"),
+        ([" New_Pool", "50 %", "0.0625", "False\n"], "new-pool 1024 128 0"),
+    ]:
+        env = dict(zip(names, values, strict=True))
+        assert python(machine, source, env=env).stdout.strip() == expected
+    for name in names:
+        source = "pool = Pool(); assert pool.status('alloc', byref(c_uint64()), 1, 0, 0) == INVALID"
+        said = python(machine, f"{source}; print(pool.error())", env={name: "4"}).stdout
+        assert said.startswith(f'{name}: "4" ')
+
+
+def test_each_card_has_a_pool_which_its_peers_can_be_let_into(machine):
+    source = """
+pool, gpu = Pool(), Gpu()
+def access(block, device):
+    return gpu.make("cuMemGetAccess", (ctypes.c_int * 2)(1, device), c_uint64(block))
+first, second = pool.alloc(GIB, device=0), pool.alloc(GIB, device=1)
+assert first and second and not access(first, 1) and not access(second, 0)
+pool.must("enable_peer_access", 0, 1)
+assert access(first, 1) and access(pool.alloc(64 * MIB, device=0), 1) and not access(second, 0)
+gpu.must("cuCtxEnablePeerAccess", c_void_p(gpu.make("cuDevicePrimaryCtxRetain", 1)), 0)
+assert access(second, 0)
+pool.free(second)
+assert (pool.figure("live", 0), pool.figure("live", 1)) == (GIB + 64 * MIB, 0)
+"""
+    python(machine, source)
+
+
+def test_a_lowered_limit_takes_idle_pages_and_moves_a_fraction(machine):
+    source = """
+from pathlib import Path
+pool, gpu = Pool(), Gpu()
+pool.must("set_limit_fraction", 0, 0.5)
+block = pool.alloc(400 * MIB)
+gpu.hold_up(0, 3)
+pool.free(block)
+limit = Path(os.environ["LD_PRELOAD"]).with_name("limit")
+limit.with_name("new").write_text(limit.read_text().replace(str(2 * GIB), str(GIB)))
+limit.with_name("new").rename(limit)
+until(lambda: (pool.figure("held"), pool.figure("limit")) == (0, 512 * MIB), 30)
+"""
+    python(machine, source)
+
+
+def test_only_a_refusal_that_stands_gets_a_line(machine):
+    fill = "pool, gpu = Pool(), Gpu(); pool.free(pool.alloc(1500 * MIB))\n"
+    assert python(machine, fill + "assert gpu.alloc(GIB)").stderr == ""
+    assert "refused 2048 MiB" in python(machine, fill + "assert not gpu.alloc(2 * GIB)").stderr
+
+
+PROGRAM = r"""
+#include <stdio.h>
+#include <tranche.h>
+int cuInit(unsigned) __attribute__((weak)), cuMemAlloc_v2(void **, size_t) __attribute__((weak));
+int cuCtxSetCurrent(void *) __attribute__((weak));
+int main(void) {
+    void *block;
+    int status = tranche_alloc(&block, 1500 << 20, 0, NULL);
+    if (status) return printf("%d %s", status, tranche_last_error()) < 0;
+    cuCtxSetCurrent((void *)1);
+    return tranche_free(block, NULL) || cuMemAlloc_v2(&block, 1 << 30);
+}
+"""
+
+
+def compile_program(folder, compiler, *flags):
+    options = ["-Wall", "-Werror", "-pedantic", f"-I{LIBRARIES}/include", f"-L{LIBRARIES}"]
+    linking = ["-ltranche", f"-Wl,-rpath,{LIBRARIES}", "-o", folder / "program"]
+    command = [*compiler, *options, "-xc", "-", *linking, *flags]
+    subprocess.run(command, input=PROGRAM, text=True, check=True)
+    return folder / "program"
+
+
+def test_a_c_program_that_is_bound_to_the_driver_at_its_start_gets_idle_memory(machine, tmp_path):
+    driver = ["-Wl,-z,now,--no-as-needed", f"-L{machine.env['LD_LIBRARY_PATH']}", "-l:libcuda.so.1"]
+    per_thread = "-DCUDA_API_PER_THREAD_DEFAULT_STREAM"
+    assert run(machine, compile_program(tmp_path, ["cc", "-std=c99"], *driver)).stdout == ""
+    failed = run(machine, compile_program(tmp_path, ["cc", per_thread], *driver), share="1Gi")
+    assert failed.stdout.startswith("2 out of memory on GPU 0")
+
+
+def test_what_a_library_looked_up_earlier_is_hooked_and_its_protected_pages_are_left(
+    machine, tmp_path
+):
+    source = r"""
+        #include <dlfcn.h>
+        #include <sys/mman.h>
+        static int (*alloc)(void **, size_t), (*locked[2][512])() __attribute__((aligned(4096)));
+        __attribute__((constructor)) static void start(void) {
+            locked[0][0] = alloc = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuMemAlloc_v2");
+            mprotect(locked[0], 4096, PROT_READ), mprotect(locked[1], 4096, PROT_NONE);
+        }
+        int take(void) { void *block; return alloc(&block, 1 << 30); }
+    """
+    command = ["cc", "-std=gnu99", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "early.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    steps = "pool, gpu = Pool(), Gpu(); pool.free(pool.alloc(1500 * MIB)); assert early.take() == 0"
+    python(machine, f"early = ctypes.CDLL('{tmp_path}/early.so'); {steps}")
+
+
+def test_the_toolkits_stub_is_not_taken_for_the_driver(machine):
+    stub = Path(machine.env["LD_LIBRARY_PATH"], "libcuda.so")
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", stub]
+    subprocess.run(command, input="int cuInit(void) { return 34; }", text=True, check=True)
+    python(machine, "assert Pool().alloc(MIB)")
+
+
+def test_it_loads_under_glibc_2_17_and_says_when_there_is_no_driver(tmp_path):
+    # This machine's libgcc_s needs its own C library, and conda's does not.
+    program = compile_program(
+        tmp_path,
+        OLD_GLIBC_CC,
+        f"-Wl,--allow-shlib-undefined,--disable-new-dtags,-rpath,{CONDA}/lib",
+    )
+    said = subprocess.check_output([program], env={"CUDA_VISIBLE_DEVICES": ""}, text=True)
+    assert re.match("3 (the NVIDIA driver's library.* cannot be loaded|CUDA does not start)", said)
+
+
+def test_it_exports_what_the_header_declares():
+    header = (LIBRARIES / "include/tranche.h").read_text()
+    declared = set(re.findall(r"^(?:int |const char \*)(tranche_\w+)\(", header, re.MULTILINE))
+    exported = subprocess.check_output(["nm", "-Dj", "--defined-only", LIBRARY], text=True).split()
+    for_python = re.compile("tranche_(python|torch|cupy|buffer)_")
+    assert {name for name in exported if not for_python.match(name)} == declared

@@ -1,0 +1,261 @@
+"""The Python package as `tranche run` provides it, over the simulated driver.
+
+The frameworks here are stand-ins with just what the adapters touch. `gpu/frameworks.py` runs the
+real ones.
+"""
+
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from support import LIBRARIES, TRANCHE
+
+PRELUDE = """
+import os, sys, warnings, tranche
+from support import GIB, MIB
+
+def raises(kind, step, *args, **options):
+    try:
+        step(*args, **options)
+    except kind as error:
+        return str(error)
+    raise AssertionError(f"no {kind}")
+
+def pool():
+    return tranche.stats().devices[0]
+"""
+
+# What XLA does with CUDA's default pool, from a library with its name.
+XLA = r"""
+#include <dlfcn.h>
+#define CUDA(name) ((int (*)())dlsym(dlopen("libcuda.so.1", RTLD_LAZY), #name))
+void *take(unsigned long size) {
+    void *pool, *block;
+    if (CUDA(cuDeviceGetDefaultMemPool)(&pool, 0)) return 0;
+    return CUDA(cuMemAllocFromPoolAsync)(&block, size, pool, 0L) ? 0 : block;
+}
+int give(void *block) { return CUDA(cuMemFreeAsync)(block, 0L); }
+"""
+USES_XLA = """
+import ctypes, os
+from support.cuda import Cuda
+xla = ctypes.CDLL(os.path.join(os.path.dirname(__file__), {library!r}))
+xla.take.restype = ctypes.c_void_p
+def take(size):
+    Cuda()
+    start()
+    return ctypes.c_void_p(xla.take(ctypes.c_size_t(size)))
+"""
+STAND_INS = {
+    "jax/__init__.py": USES_XLA.format(library="xla_cuda_plugin.so")
+    + "from ._src import xla_bridge\ndef start(): xla_bridge._backends['cuda'] = 1",
+    "jax/_src/xla_bridge.py": "_backends = {}",
+    "tensorflow/__init__.py": USES_XLA.format(library="libtensorflow_framework.so.2")
+    + "from .python.eager import context\ndef start(): context.current._initialized = True",
+    "tensorflow/python/eager/context.py": """
+import types
+current = types.SimpleNamespace(_initialized=False, num_gpus=lambda: 1)
+def context_safe(): return current
+""",
+    "tensorrt.py": """
+class IGpuAsyncAllocator: pass
+class Builder: pass
+class Runtime:
+    def __init__(self, logger): self.logger = logger
+""",
+    "torch.py": """
+import types
+version = types.SimpleNamespace(cuda="13.0")
+cuda = types.SimpleNamespace(is_initialized=bool, get_allocator_backend=lambda: "native")
+""",
+}
+XLA_USERS = {
+    "jax": ("xla_cuda_plugin.so", "XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async"),
+    "tensorflow": ("libtensorflow_framework.so.2", "TF_GPU_ALLOCATOR", "cuda_malloc_async"),
+}
+
+
+@pytest.fixture(scope="module")
+def frameworks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frameworks")
+    for name, source in STAND_INS.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(source)
+    for name, (library, *_) in XLA_USERS.items():
+        command = ["cc", "-std=c99", "-shared", "-fPIC", "-xc", "-", "-o", folder / name / library]
+        subprocess.run(command, input=XLA, text=True, check=True)
+    return folder
+
+
+@pytest.fixture
+def python(machine, frameworks):
+    def run(source, *flags, **variables):
+        env = {"PYTHONPATH": f"{machine.env['PYTHONPATH']}:{frameworks}", **variables}
+        program = [sys.executable, "-c", PRELUDE + textwrap.dedent(source)]
+        done = machine.run("--memory=2Gi", *flags, "--", *program, env=env)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run
+
+
+def test_controls_and_figures(python):
+    python("""
+        assert pool() == (0, 0, 0, 0, 2 * GIB, 0, "virtual") and len(tranche.stats().devices) == 2
+        blocks = [tranche.empty(4 * MIB) for _ in range(10)]
+        del blocks[::2]
+        assert (pool().live, pool().idle, pool().peak_live) == (20 * MIB, 20 * MIB, 40 * MIB)
+        tranche.defragment()
+        blocks.append(tranche.empty(20 * MIB))
+        assert pool().peak_held == 40 * MIB
+        del blocks[1:]
+        tranche.shrink()
+        tranche.reset_peaks()
+        assert pool()[:4] == (4 * MIB,) * 4
+        assert "limit of 2048 MiB" in raises(MemoryError, tranche.empty, 3 * GIB)
+        assert "no GPU 7" in raises(ValueError, tranche.empty, 1, device=7)
+        assert "has started" in raises(ValueError, tranche.set_backend, "plain")
+        tranche.set_backend("Plain", device=1)
+        assert tranche.empty(1, device=1).device == 1 and tranche.stats().devices[1].backend == "plain"
+    """)
+
+
+def test_a_size_is_the_same_however_it_is_written(python):
+    python("""
+        from fractions import Fraction
+        for size in (GIB, float(GIB), 0.5, Fraction(1, 2), "1Gi", " 1024 MiB", "50%", ".5"):
+            tranche.set_limit(None)
+            assert pool().limit == 2 * GIB
+            tranche.set_limit(size)
+            tranche.set_headroom(size, device=0)
+            assert (pool().limit, pool().headroom) == (GIB, GIB), size
+        for size in ("4", "1,5Gi", "lots", "", "a\\0", -1, 1.5, -0.5, float("nan"), float("inf"), 2**70):
+            assert "write" in raises(ValueError, tranche.set_limit, size), size
+        raises(TypeError, tranche.set_limit, True)
+        assert pool().limit == GIB
+    """)
+
+
+def test_a_buffer_lasts_as_long_as_anything_that_was_made_from_it(python):
+    python("""
+        import copy, ctypes, struct
+        from ctypes import c_char_p, c_void_p, py_object, pythonapi
+        pythonapi.PyCapsule_GetPointer.restype = c_void_p
+        for name, version, tensor, deleter in [
+            (b"dltensor", None, 0, 56), (b"dltensor_versioned", (1, 3), 32, 16)
+        ]:
+            buffer = tranche.empty(1000)
+            assert buffer.__cuda_array_interface__["data"] == (buffer.ptr, False)
+            assert buffer.__dlpack_device__() == (2, 0)
+            raises(BufferError, buffer.__dlpack__, copy=True)
+            raises(TypeError, copy.copy, buffer)
+            untaken, capsule = (buffer.__dlpack__(max_version=version) for _ in range(2))
+            managed = pythonapi.PyCapsule_GetPointer(py_object(capsule), name)
+            *fields, shape = struct.unpack("Qiii4sQ", ctypes.string_at(managed + tensor, 32))
+            assert fields == [buffer.ptr, 2, 0, 1, bytes([1, 8, 1, 0])]
+            pythonapi.PyCapsule_SetName(py_object(capsule), c_char_p(b"used"))
+            del buffer, untaken, capsule
+            assert pool().live == 1024 and ctypes.c_int64.from_address(shape).value == 1000
+            ctypes.CFUNCTYPE(None, c_void_p).from_address(managed + deleter)(managed)
+            assert pool().live == 0
+    """)
+
+
+@pytest.mark.parametrize("name", XLA_USERS)
+@pytest.mark.parametrize("order", ["install, import", "import, install", "unchanged"])
+def test_xla_is_given_the_pool(python, name, order):
+    _, variable, value = XLA_USERS[name]
+    steps = {"install": "tranche.install()", "import": f"import {name} as framework"}
+    source = "\n".join(steps.get(step, steps["import"]) for step in order.split(", "))
+    source += f"""
+assert os.environ[{variable!r}] == {value!r} and "Loader" in type(framework.__loader__).__name__
+block = framework.take(GIB)
+assert pool().live == GIB and not framework.take(GIB)
+assert framework.xla.give(block) == 0 and pool().live == 0
+assert tranche.stats()[1:] == (({name!r},), {{}})
+"""
+    assert "Warning" not in python(source, *["--allocator=shared"] * (order == "unchanged")).stderr
+
+
+def test_frameworks_off_the_pool_are_named(python):
+    done = python("""
+        import jax, tensorflow
+        assert "no such" in raises(ValueError, tranche.install, "no such")
+        tranche.install("TF", "pytorch")
+        os.environ["TF_GPU_ALLOCATOR"] = "cuda_malloc"
+        import torch
+        assert jax.take(MIB) and pool().live == 0
+        assert "--allocator shared" in raises(tranche.TooLateError, tranche.install)
+        import json; print(json.dumps(tranche.stats().off_pool))
+    """)
+    assert json.loads(done.stdout) == {
+        "jax": "tranche.install() has not put it there",
+        "tensorflow": "TF_GPU_ALLOCATOR was changed from cuda_malloc_async",
+        "torch": "this build of PyTorch lacks libtorch_cuda.so",
+    }
+    assert "torch keeps its own allocator" in done.stderr
+
+
+def test_tensorrt_gets_an_allocator_that_gives_null_for_no_memory(python):
+    source = """
+        import tensorrt
+        from support.pool import Gpu
+        allocator, stream = tensorrt.Runtime("log").gpu_allocator, Gpu().stream()
+        assert tensorrt.Builder().gpu_allocator is allocator
+        for order in ((stream, 1), (0, stream), (0, 0)):
+            block = allocator.allocate_async(MIB, 4096, *order)
+            assert block % 4096 == 0 and pool().live == MIB
+            assert allocator.deallocate_async(block, stream) and pool().live == 0
+        assert allocator.deallocate_async(0, 0) and not allocator.deallocate_async(block, 0)
+        assert allocator.allocate_async(0, 0, 0, 0) == allocator.allocate_async(4 * GIB, 0, 0, 0) == 0
+    """
+    assert "TensorRT was refused memory: out of" in python(source, "--allocator=shared").stderr
+
+
+LOOK_AROUND = """
+import os, sys
+print([p for p in sys.path if "_startup" in p or p == "/theirs"], os.environ.get("THEIRS"))
+print("libtranche.so" in open("/proc/self/maps").read(), "" in os.environ["PYTHONPATH"].split(":"))
+import jax
+print(os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR"))
+"""
+
+
+@pytest.mark.parametrize(
+    "choices, allocator",
+    [
+        ([["--allocator", " Shared"]], "cuda_async"),
+        ([["-m", "1Gi"]], "None"),
+        ([["--allocator=shared"], ["-m", "1Gi"]], "cuda_async"),
+        ([["--allocator=shared"], ["--allocator=native"]], "None"),
+    ],
+)
+def test_an_unchanged_program_keeps_its_path_and_its_sitecustomize(
+    machine, frameworks, tmp_path, choices, allocator
+):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.environ['THEIRS'] += ' ran'")
+    # The path is set after the share is, as an image's start-up script would set it.
+    path = f"PYTHONPATH=/theirs:{tmp_path}:{frameworks}:{Path(__file__).parents[2]}"
+    runs = [word for choice in choices for word in (TRANCHE, "run", *choice, "--")]
+    done = machine.run(*runs[2:], "env", path, "THEIRS=it", sys.executable, "-c", LOOK_AROUND)
+    expected = ["['/theirs'] it ran", "False False", allocator]
+    assert (done.stdout.splitlines(), done.stderr) == (expected, "")
+
+
+def test_a_program_with_no_path_and_no_sitecustomize_gets_the_package(machine):
+    source = "import os, tranche; print('' in os.environ['PYTHONPATH'].split(':'))"
+    for setting in ("--unset=PYTHONPATH", "PYTHONPATH="):
+        done = machine.run("--allocator=shared", "env", setting, sys.executable, "-c", source)
+        assert (done.stdout, done.stderr) == ("False\n", "")
+
+
+def test_with_no_driver_install_says_so():
+    source = PRELUDE + "print(raises(tranche.NoDriverError, lambda: tranche.install() or pool()))"
+    path = f"{LIBRARIES}/python:{Path(__file__).parents[2]}"
+    env = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    said = subprocess.check_output([sys.executable, "-c", source], env=env, text=True)
+    assert "cannot be loaded" in said or "CUDA does not start" in said

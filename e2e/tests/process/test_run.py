@@ -1,0 +1,179 @@
+"""`tranche run` as a command."""
+
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support import MIB, TRANCHE, until
+
+TOTAL = [sys.executable, "-c", "from support.cuda import Cuda; print(Cuda().info()[1])"]
+WAIT = ["sh", "-c", "echo $$; exec sleep 60"]
+
+
+def is_alive(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.parametrize(
+    "share, total",
+    [("4 gi", 4096 * MIB), ("4GB", 4 * 10**9), ("25 %", 6000 * MIB), ("0.25", 6000 * MIB)],
+)
+def test_the_command_sees_its_share(machine, share, total):
+    done = machine.run("--memory", share, "--", *TOTAL)
+    assert (done.stdout, done.stderr) == (f"{total}\n", "")
+
+
+def test_a_fraction_is_of_the_chosen_card(machine_with):
+    done = machine_with("24576", "81920").run("--memory", "10%", "--gpu", "1", "--", *TOTAL)
+    assert int(done.stdout) == 8192 * MIB
+
+
+def test_a_neighbour_changes_nothing_but_draws_a_warning(machine):
+    hold = (
+        "from workloads.guarded import *; assert Cuda().alloc(20 * GIB); print(flush=True); input()"
+    )
+    with machine.start("--memory", "90%", "--", sys.executable, "-c", hold) as neighbour:
+        neighbour.stdout.readline()
+        done = machine.run("--memory", "30%", "--gpu", "0", "--", *TOTAL)
+        neighbour.communicate("\n")
+    assert int(done.stdout) == 7200 * MIB
+    assert "GPU 0 has only 3450Mi free, less than 30%" in done.stderr
+
+
+def test_a_small_share_draws_a_warning(machine):
+    assert "a CUDA context takes" in machine.run("--memory", "600Mi", "true").stderr
+
+
+@pytest.mark.parametrize(
+    "args, status, message",
+    [
+        (["--memory", "4096", "true"], 2, "write 4096Mi"),
+        (["--memory", "-1Gi", "true"], 2, "negative"),
+        (["--memory", "1%", "true"], 125, "below the smallest share"),
+        (["--memory", "25Gi", "true"], 125, "write 24000Mi or less"),
+        (["--memory", "1Gi", "--gpu", "2", "true"], 125, "write one of: 0 (Simulated 24GB), 1"),
+        (["--memory", "1Gi", "/dev/null"], 126, "cannot run"),
+        (["--memory", "1Gi", "no-such-\x1b[2J"], 127, r'"no-such-\u{1b}[2J"'),
+    ],
+)
+def test_mistakes_are_explained(machine, args, status, message):
+    done = machine.run(*args)
+    assert done.returncode == status and message in done.stderr
+    assert os.listdir(machine.tmp) == []
+
+
+@pytest.mark.parametrize(
+    "card, driver, message",
+    [
+        ("24576", "525.60.13", "driver 525.60.13 is not one"),
+        ("24576", "999.1", "driver 999.1 is not one"),
+        ("24576:0:A100 MIG", "580.1", "MIG mode"),
+    ],
+)
+def test_it_refuses_where_the_guard_cannot_work(machine_with, card, driver, message):
+    done = machine_with(card, driver=driver).run("--memory", "1Gi", "echo", "ran")
+    assert (done.returncode, done.stdout) == (125, "") and message in done.stderr
+
+
+def test_it_refuses_under_wsl2(machine):
+    script = f"{machine.folder}/as-wsl"
+    with open(script, "w") as file:
+        file.write(f"""#!/usr/bin/env -S unshare -m sh
+            echo 6.6.87.2-microsoft-standard-WSL2 >$0.release
+            mount --bind $0.release /proc/sys/kernel/osrelease && exec {TRANCHE} "$@"
+        """)
+    os.chmod(script, 0o755)
+    done = machine.run("--memory", "1Gi", "true", tranche=script)
+    assert done.returncode == 125 and "WSL2" in done.stderr
+
+
+def test_it_refuses_with_no_driver(machine):
+    done = machine.run("--memory", "1Gi", "true", env={"SIMULATED_GPU_DEV": "/nowhere"})
+    assert done.returncode == 125 and "check that nvidia-smi works" in done.stderr
+
+
+def test_it_needs_no_root_and_leaves_nothing(machine):
+    copy = shutil.copy(TRANCHE, machine.folder)
+    script = 'cat "${LD_PRELOAD%/*}/limit"; exit 7'
+    done = machine.run("--memory", "1Gi", "sh", "-c", script, tranche=copy, user=65534, cwd="/")
+    assert done.returncode == 7 and " 1073741824\n" in done.stdout
+    assert os.listdir(machine.tmp) == []
+
+
+def test_arguments_and_other_preloads_are_kept(machine):
+    awkward = f"{machine.tmp}/a b:$c"
+    os.mkdir(awkward)
+    command = ["sh", "-c", 'printf "%s|" "${LD_PRELOAD%%:*}" "$@"', "sh", "--gpu", "", "a b", "$x"]
+    env = {"LD_PRELOAD": "libm.so.6", "TMPDIR": awkward}
+    done = machine.run("--memory", "1Gi", *command, env=env)
+    assert (done.stdout, done.stderr) == ("libm.so.6|--gpu||a b|$x|", "")
+
+
+@pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1", "KILL"])
+def test_a_signal_reaches_the_command_and_is_how_it_ends(machine, name):
+    number = getattr(signal, f"SIG{name}")
+    reset = {"preexec_fn": lambda: [signal.signal(s, signal.SIG_DFL) for s in (1, 2)]}
+    with machine.start("--memory", "1Gi", *WAIT, **reset) as process:
+        command = int(process.stdout.readline())
+        process.send_signal(number)
+        assert process.wait(10) == -number
+    until(lambda: not is_alive(command) and os.listdir(machine.tmp) == [], 10)
+
+
+def test_ctrl_c_arrives_once(machine):
+    program = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+print("ready", flush=True)
+signal.sigwait([signal.SIGINT])
+raise SystemExit(9 if signal.sigtimedwait([signal.SIGINT], 1) else 5)
+"""
+    pid, terminal = pty.fork()
+    if pid == 0:
+        command = [TRANCHE, "run", "--memory", "1Gi", sys.executable, "-c", program]
+        os.execve(TRANCHE, command, machine.env)
+    assert b"ready" in os.read(terminal, 100)
+    os.write(terminal, b"\x03")
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 5
+    os.close(terminal)
+
+
+def test_the_limit_lasts_as_long_as_what_the_command_left_running(machine):
+    later = 'mkfifo "$0"; (cat "$0"; "$@" >"$0.out") >/dev/null 2>&1 & exit 4'
+    gate = f"{machine.folder}/gate"
+    assert machine.run("--memory", "1Gi", "sh", "-c", later, gate, *TOTAL).returncode == 4
+    open(gate, "w").close()
+    until(lambda: os.listdir(machine.tmp) == [], 20)
+    with open(f"{gate}.out") as out:
+        assert int(out.read()) == 1024 * MIB
+
+
+def test_what_a_killed_group_left_goes_with_the_next_run(machine):
+    with machine.start("--memory", "1Gi", *WAIT, start_new_session=True) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGKILL)
+        process.stdout.read()
+    assert len(os.listdir(machine.tmp)) == 1
+    machine.run("--memory", "1Gi", "true")
+    assert os.listdir(machine.tmp) == []
+
+
+@pytest.mark.parametrize(
+    "driver, verdict", [("615.1", "was stopped at"), ("999.1", "a process took")]
+)
+def test_the_self_test_tells_whether_a_newer_driver_is_held(machine_with, driver, verdict):
+    machine = machine_with("24576", driver=driver)
+    done = subprocess.run(
+        [TRANCHE, "self-test"], env=machine.env, capture_output=True, text=True, check=False
+    )
+    assert verdict in done.stdout + done.stderr and done.returncode == (driver == "999.1")
+    assert os.listdir(machine.tmp) == []
