@@ -4,15 +4,20 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
+from urllib.parse import urlencode
 
-from support import CHART, ROOT, TRANCHE, until
+from harness.api import Api, Refused
+from support import CHART, MIB, ROOT, TRANCHE, until
 
 IMAGE = "localhost/gpu-hold:test"
 OPERATOR = "app.kubernetes.io/component=operator"
 AGENT = "app.kubernetes.io/component=node"
+OURS = "/apis/tranche.dev/v1alpha1"
 SIZE = "tranche.dev/gpu-memory"
 
 
@@ -29,20 +34,51 @@ def cluster(*args, stdin=None, check=True, env=None):
     return done
 
 
+def keep_logs(state):
+    """Copies the logs of a cluster's programs and pods to .cache/logs, and says so."""
+    kept = ROOT / ".cache/logs" / Path(state).name
+    shutil.rmtree(kept, ignore_errors=True)
+    for pattern in ("*.log", "*/*.log", "*/log/pods/*/*/*.log"):
+        for log in Path(state).glob(pattern):
+            copy = kept / log.relative_to(state)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            # A pod's log may go at any moment.
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy(log, copy)
+    print(f"The cluster's logs are in {kept}", file=sys.stderr)
+
+
 @contextlib.contextmanager
-def running_cluster(gpu):
-    """Starts a cluster of its own, or uses the one in CLUSTER_DIR if that is up."""
-    folder = os.environ.setdefault("CLUSTER_DIR", str(ROOT / ".cache/test-cluster"))
-    if os.environ.get("KEEP_CLUSTER") and os.path.exists(folder):
-        yield
-        return
-    cluster("down")
+def cluster_folder(name):
+    """Has every call go to one cluster: that in CLUSTER_DIR, or else in .cache, with `name` added."""
+    before = os.environ.get("CLUSTER_DIR")
+    os.environ["CLUSTER_DIR"] = (before or str(ROOT / ".cache/test-cluster")) + name
     try:
-        cluster("up", env={"BUILD": "0", "GPU": gpu})
-        yield
+        yield Path(os.environ["CLUSTER_DIR"])
     finally:
-        if not os.environ.get("KEEP_CLUSTER"):
-            cluster("down")
+        del os.environ["CLUSTER_DIR"]
+        if before:
+            os.environ["CLUSTER_DIR"] = before
+
+
+@contextlib.contextmanager
+def running_cluster(gpu, name=""):
+    """Starts a cluster. With KEEP_CLUSTER it stays up, and its next use brings it up to date."""
+    keep = os.environ.get("KEEP_CLUSTER")
+    with cluster_folder(name) as state:
+        try:
+            if keep and state.exists():
+                cluster("update", env={"BUILD": "0"})
+            else:
+                cluster("down")
+                cluster("up", env={"BUILD": "0", "GPU": gpu})
+            yield
+        except BaseException:
+            keep_logs(state)
+            raise
+        finally:
+            if not keep:
+                cluster("down")
 
 
 @contextlib.contextmanager
@@ -214,12 +250,19 @@ def placement(pod):
 
 class Namespace:
     def __init__(self, name):
-        self.name = name
+        self.name, self.api = name, Api()
+        self.path = f"/api/v1/namespaces/{name}"
 
     def create(self):
-        cluster("kubectl", "create", "namespace", self.name)
-        self.kubectl("wait", "--for=create", "serviceaccount/default")
+        self.api.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.name}})
+        until(lambda: self.api.read(f"{self.path}/serviceaccounts")["items"], pause=0.02)
         return self
+
+    def delete(self):
+        """Starts on its pods and quotas at once, which the namespace's controller does only later."""
+        self.api.call("DELETE", self.path)
+        self.api.call("DELETE", f"{self.path}/pods")
+        self.api.call("DELETE", f"{OURS}/namespaces/{self.name}/gpumemoryquotas")
 
     def kubectl(self, *args, **options):
         return cluster("kubectl", "--namespace", self.name, *args, **options)
@@ -248,6 +291,19 @@ class Namespace:
         return done.stderr
 
     def get(self, *what):
+        # Tests poll for these, and a kubectl for each look would take most of a core.
+        match what:
+            case ["pod", name] if not name.startswith("-"):
+                return self.api.read(f"{self.path}/pods/{name}")
+            case ["pods" | "events" as kind]:
+                return self.api.read(f"{self.path}/{kind}")
+            case ["pods" | "events" as kind, "-l" | "--field-selector" as flag, selector]:
+                query = {"labelSelector" if flag == "-l" else "fieldSelector": selector}
+                return self.api.read(f"{self.path}/{kind}?{urlencode(query)}")
+            case ["gmq", name] if not name.startswith("-"):
+                return self.api.read(f"{OURS}/namespaces/{self.name}/gpumemoryquotas/{name}")
+            case ["gpunode", name] if not name.startswith("-"):
+                return self.api.read(f"{OURS}/gpunodes/{name}")
         return json.loads(self.kubectl("get", *what, "-o", "json").stdout)
 
     def pods(self, *selection):
@@ -257,7 +313,15 @@ class Namespace:
         return self.get("pod", name)["status"]["phase"]
 
     def logs(self, name, container="app"):
-        return self.kubectl("logs", name, "-c", container, check=False).stdout
+        """Nothing, until the container has started."""
+        try:
+            return self.api.call("GET", f"{self.path}/pods/{name}/log?container={container}")
+        except Refused:
+            return ""
+
+    def placed(self, name, container="app", seconds=60):
+        """Waits for a pod to be placed, and gives a container's limit in MiB."""
+        return until(lambda: placement(self.get("pod", name)), seconds)[container][1] // MIB
 
     def held(self, name, container="app", seconds=60):
         """Waits for gpu-hold's line, and gives its two figures."""

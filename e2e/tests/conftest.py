@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from harness.cluster import Namespace, cluster, running_cluster
+from harness.cluster import Namespace, keep_logs
 from support import ROOT, TRANCHE, until
 
 
@@ -59,9 +59,17 @@ def machine(machine_with):
 
 
 @pytest.fixture(scope="session")
-def kubernetes():
-    with running_cluster("simulated"):
-        yield Namespace("tranche-system")
+def worker():
+    """What sets this worker's cluster apart from those of the others."""
+    return os.environ.get("PYTEST_XDIST_WORKER", "")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and "kubernetes" in item.fixturenames and "CLUSTER_DIR" in os.environ:
+        keep_logs(os.environ["CLUSTER_DIR"])
+    return report
 
 
 NAMES = (f"team-{os.getpid()}-{number}" for number in itertools.count())
@@ -73,8 +81,7 @@ def new_team(kubernetes):
     made = []
     yield lambda: made.append(Namespace(next(NAMES)).create()) or made[-1]
     for namespace in made:
-        cluster("kubectl", "delete", "namespace", namespace.name, "--wait=false")
-        namespace.kubectl("delete", "pods,deployments,jobs,gmq", "--all", "--wait=false")
+        namespace.delete()
     until(lambda: not any(namespace.pods() for namespace in made), 120)
 
 

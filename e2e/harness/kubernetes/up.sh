@@ -192,7 +192,9 @@ done
 retry ./on control kubectl get --raw /readyz
 common=(--kubeconfig admin.conf --leader-elect=false --secure-port 0)
 start control kube-scheduler "${common[@]}"
-start control kube-controller-manager "${common[@]}" --root-ca-file ca.crt \
+# With no kubelet, nodes are only objects, and must not be marked as lost.
+((nodes > 0)) || controllers='*,-node-lifecycle-controller'
+start control kube-controller-manager "${common[@]}" --controllers "${controllers:-*}" --root-ca-file ca.crt \
   --service-account-private-key-file tls.key --flex-volume-plugin-dir /var/lib/volume-plugins
 for n in $(seq "$nodes"); do
   h=node$n
