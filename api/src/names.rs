@@ -61,6 +61,12 @@ pub mod events {
     pub const PREEMPTED: &str = "GpuMemoryPreempted";
     /// It was evicted so that its node's driver could be replaced.
     pub const DRIVER_UPGRADE: &str = "GpuDriverUpgrade";
+    /// It has no share, and holds memory of a card that is shared.
+    pub const WITHOUT_SHARE: &str = "GpuMemoryWithoutShare";
+    /// It had no share, and was evicted from memory that others had booked.
+    pub const TAKEN_WITHOUT_SHARE: &str = "GpuMemoryTakenWithoutShare";
+    /// The audit's eviction of it was not accepted, and will be tried again.
+    pub const EVICTION_FAILED: &str = "GpuMemoryEvictionFailed";
 }
 
 /// The extended resource, in units of 256 MiB.
@@ -75,6 +81,11 @@ pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 pub const NO_DEVICES: &str = "void";
 /// The file through which every process of a container loads the guard.
 pub const PRELOAD_FILE: &str = "/etc/ld.so.preload";
+/// The same, for the programs that Nix has built.
+pub const NIX_PRELOAD_FILE: &str = "/etc/ld-nix.so.preload";
+/// Where the webhook moves a container's own mount of [`PRELOAD_FILE`]. The node loads the libraries
+/// that it lists along with the guard.
+pub const POD_PRELOAD_FILE: &str = "/etc/ld.so.preload.pod";
 
 /// Whether an annotation gives the size of a pool.
 pub fn is_size(key: &str) -> bool {
