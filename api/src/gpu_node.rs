@@ -63,6 +63,12 @@ pub struct GpuNodeStatus {
     /// What each pod with a share uses.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<PodUse>,
+    /// The pods that have no share, and yet hold memory of a card that is shared.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods_without_share: Vec<PodWithoutShare>,
+    /// The new sizes that have been granted and could not be applied. The agent keeps trying.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stuck_resizes: Vec<StuckResize>,
     /// The cards' capacities, in one line for people to read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub summary: Option<String>,
@@ -147,6 +153,41 @@ pub struct PodUse {
     pub grants: Vec<GrantUse>,
 }
 
+/// A pod with no share that holds memory of a shared card.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PodWithoutShare {
+    /// The pod's namespace.
+    pub namespace: String,
+    /// Its name.
+    pub name: String,
+    /// Its UID.
+    pub uid: String,
+    /// The card.
+    pub uuid: String,
+    /// Rounded up to 64 MiB.
+    #[schemars(schema_with = "byte_count")]
+    pub used_bytes: u64,
+    /// Whether other pods have booked some of that memory.
+    #[serde(default)]
+    pub on_booked_memory: bool,
+    /// Why it is never evicted, if it is not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exemption: Option<String>,
+}
+
+/// A placement that is not in force.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub struct StuckResize {
+    /// The pod's UID.
+    pub uid: String,
+    /// The revision of its placement.
+    #[schemars(schema_with = "byte_count")]
+    pub revision: u32,
+    /// What stands in the way.
+    pub message: String,
+}
+
 /// What one pool uses of one card.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -222,6 +263,10 @@ impl Card {
 impl GpuNode {
     /// The type of the condition that says whether pods can be placed on the node.
     pub const READY: &str = "Ready";
+    /// Its reason while the `Node` is not ready. The rest of the status may be old.
+    pub const NODE_NOT_READY: &str = "NodeNotReady";
+    /// Its reason once the kubelet has lost the agent. The rest of the status is old.
+    pub const AGENT_AWAY: &str = "AgentAway";
 
     /// The cards that are shared.
     pub fn cards(&self) -> &[Card] {

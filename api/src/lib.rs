@@ -18,7 +18,8 @@ pub use bound::Bound;
 pub use condition::{condition, pod_condition};
 pub use driver_change::DriverChange;
 pub use gpu_node::{
-    Card, GpuNode, GpuNodeSpec, GpuNodeStatus, GrantUse, PodUse, RefusedRequest, WithheldCard,
+    Card, GpuNode, GpuNodeSpec, GpuNodeStatus, GrantUse, PodUse, PodWithoutShare, RefusedRequest,
+    StuckResize, WithheldCard,
 };
 pub use phase::has_ended;
 pub use quota::{GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, GpuSelector, PerPod};

@@ -48,7 +48,7 @@ impl Kubelet {
     }
 
     /// The pods that have reached the kubelet, whether it has admitted them or not. Each has only
-    /// its names, phase and resources, and our annotations and condition.
+    /// its names, phase, resources and mounts, and our annotations and condition.
     pub async fn pods(&self) -> Result<Vec<Pod>> {
         let request =
             self.client.request::<outline::List>(http::Request::get("/pods").body(Vec::new())?);
@@ -93,6 +93,14 @@ impl Kubelet {
         }
         held.retain(|it| is_foreign(&it.resource));
         Ok(held)
+    }
+
+    /// The devices that one pod's containers hold. It fails for a pod that has not been admitted.
+    pub async fn devices_of(&self, namespace: &str, name: &str) -> Result<Vec<Devices>> {
+        let wanted = PodName { name: name.into(), namespace: namespace.into() };
+        let found = self.lister().await?.get(wanted).await?.into_inner().pod;
+        let containers = found.into_iter().flat_map(|pod| pod.containers);
+        Ok(containers.flat_map(|container| container.devices).collect())
     }
 
     async fn lister(&self) -> Result<PodResourcesListerClient<Channel>> {

@@ -4,7 +4,10 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
-    api::core::v1::{Container, Pod, PodCondition, PodSpec, PodStatus, ResourceRequirements},
+    api::core::v1::{
+        Container, HostPathVolumeSource, Pod, PodCondition, PodSpec, PodStatus,
+        ResourceRequirements, Volume, VolumeMount,
+    },
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::Deserialize;
@@ -36,6 +39,14 @@ struct Metadata {
 struct Spec {
     init_containers: Option<Vec<Member>>,
     containers: Vec<Member>,
+    volumes: Option<Vec<Storage>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Storage {
+    name: String,
+    host_path: Option<HostPathVolumeSource>,
 }
 
 #[derive(Deserialize)]
@@ -44,6 +55,7 @@ struct Member {
     name: String,
     resources: Option<ResourceRequirements>,
     restart_policy: Option<String>,
+    volume_mounts: Option<Vec<VolumeMount>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -58,18 +70,21 @@ impl From<Outline> for Pod {
         let Status { phase, mut conditions } = status;
         annotations.iter_mut().for_each(|all| all.retain(|key, _| is_ours(key)));
         conditions.iter_mut().for_each(|all| all.retain(|it| it.type_ == LIMITED));
-        let whole = |Member { name, resources, restart_policy }| Container {
+        let whole = |Member { name, resources, restart_policy, volume_mounts }| Container {
             name,
             resources,
             restart_policy,
+            volume_mounts,
             ..Container::default()
         };
         let all = |members: Vec<_>| members.into_iter().map(whole).collect();
+        let volume = |Storage { name, host_path }| Volume { name, host_path, ..Volume::default() };
         Self {
             metadata: ObjectMeta { namespace, name, uid, annotations, ..ObjectMeta::default() },
             spec: Some(PodSpec {
                 init_containers: spec.init_containers.map(all),
                 containers: all(spec.containers),
+                volumes: spec.volumes.map(|volumes| volumes.into_iter().map(volume).collect()),
                 ..PodSpec::default()
             }),
             status: Some(PodStatus { phase, conditions, ..PodStatus::default() }),

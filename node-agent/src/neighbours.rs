@@ -93,7 +93,7 @@ fn among(cards: &[Card], devices: &[Devices]) -> Contested {
 
 /// NVIDIA's plugin and its forks name a card by its UUID, with a suffix for each replica. GKE's names it
 /// by its device file. Any other name under NVIDIA's resource could be any card.
-fn may_be(resource: &str, id: &str, card: &Card) -> bool {
+pub fn may_be(resource: &str, id: &str, card: &Card) -> bool {
     if id.starts_with("GPU-") || id.starts_with("MIG-") {
         return id.starts_with(&card.uuid.to_string());
     }

@@ -28,15 +28,25 @@ use crate::{
 /// A placement, and what it books on each card.
 #[derive(Clone)]
 pub struct Placed {
+    pub id: Id,
     pub placement: Placement,
     pub booked: BTreeMap<String, u64>,
+    /// The containers that are running, by the pod's status.
+    pub running: BTreeSet<String>,
 }
 
 impl Placed {
     pub fn of(pod: &Pod) -> Result<Self, PlacementError> {
         let placement = Placement::of(pod)?;
         let booked = placement.booked(pod.spec.as_ref().unwrap_or(&PodSpec::default()));
+        let statuses = pod.status.iter().flat_map(|status| {
+            status.init_container_statuses.iter().chain(&status.container_statuses).flatten()
+        });
+        let running = statuses
+            .filter(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()));
         Ok(Self {
+            id: Id::of(pod),
+            running: running.map(|status| status.name.clone()).collect(),
             booked: booked.into_iter().map(|(card, bytes)| (card, bytes.0)).collect(),
             placement,
         })
@@ -152,7 +162,7 @@ impl Pools {
         &self,
         store: &mut Store,
         uid: &str,
-        Placed { placement, booked }: Placed,
+        Placed { placement, booked, .. }: Placed,
     ) -> Result<()> {
         let mut record = store.pods[uid].clone();
         if record.admitted {

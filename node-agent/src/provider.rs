@@ -232,7 +232,7 @@ impl Provider for Pools {
         let record = store.pods.entry(uid.clone()).or_default();
         (record.namespace, record.name) = (pod.namespace().unwrap_or_default(), pod.name_any());
         // A pod's containers may be served from different revisions. The oldest is brought up to date.
-        if let Ok(Placed { placement, booked }) = placement
+        if let Ok(Placed { placement, booked, .. }) = placement
             && (record.containers.is_empty() || placement.revision < record.revision)
         {
             (record.revision, record.booked) = (placement.revision, booked);

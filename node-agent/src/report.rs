@@ -208,6 +208,8 @@ fn status(node: &str, finding: &Finding, state: &State, before: &[Condition]) ->
         summary: offer.map(|_| summary),
         cards,
         pods: state.uses.pods.clone(),
+        pods_without_share: Vec::new(),
+        stuck_resizes: Vec::new(),
         withheld,
         conditions: [ready].into_iter().chain(exclusive).collect(),
     }
