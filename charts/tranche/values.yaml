@@ -22,8 +22,8 @@ pods:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
     - {key: sku, operator: Equal, value: gpu, effect: NoSchedule}
   # The schedulers that a pod with a share may name; Tranche's takes their place. A leading * stands
-  # for any text. This one is JupyterHub's.
-  replaceSchedulers: ["*user-scheduler"]
+  # for any text. These are JupyterHub's and GKE's.
+  replaceSchedulers: ["*user-scheduler", gke.io/optimize-utilization-scheduler]
 
 jobs:
   # Writes tranche.dev/slices into the templates of new Jobs, for Kueue to count.
@@ -50,7 +50,8 @@ peers:
 enforcement:
   # Managed (unified) memory: charged in full, or exempt. It applies to pods that start afterwards.
   managedMemory: charged
-  # Whether a pod that stays over its booking for 10 s is deleted, or only reported.
+  # Whether to delete a pod that stays over its booking, or that has no share and stays on memory that
+  # others have booked. If false they are only reported.
   evict: true
 
 # The node agent and device plugin. It is privileged, and sees the node's files and processes.
@@ -67,8 +68,9 @@ node:
   reserve: "0"
   # The kubelet's --root-dir. Empty means the usual places.
   kubeletDir: ""
-  # Where pools and the guard are kept on the node. It must be on a shared mount, as under systemd,
-  # and not noexec. It must not change while pods have shares.
+  # Where pools and the guard are kept on the node: a new or empty folder, since the agent refuses one
+  # that holds anything else. It must be on a shared mount, as under systemd, and not noexec. It must
+  # not change while pods have shares.
   stateDir: /var/lib/tranche
   # The nodes whose cards are shared.
   nodeSelector: {}

@@ -40,11 +40,17 @@ spec:
   validations:
     - expression: >-
         request.resource.resource == 'pods'
-        ? oldObject.spec.?nodeName.orValue('') in variables.own && oldObject.spec.schedulerName == 'tranche'
+        ? oldObject.spec.?nodeName.orValue('') in variables.own
+        && (oldObject.spec.schedulerName == 'tranche'
+        {{- if .Values.enforcement.evict }}
+        || !(oldObject.spec.?priorityClassName.orValue('').startsWith('system-')
+        || 'kubernetes.io/config.mirror' in oldObject.metadata.?annotations.orValue({})
+        || oldObject.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'DaemonSet'))
+        {{- end }})
         : request.resource.resource == 'events'
         ? object.?reportingInstance.orValue('') in variables.own && object.?reportingController.orValue('') == 'tranche.dev/node'
         : object.metadata.name in variables.own
-      message: an agent may change only its own GpuNode, and the pods that have shares on its node, and must sign its events
+      message: an agent may change only its own GpuNode, and the pods on its node that it may evict, and must sign its events
       reason: Forbidden
     # A write to pods/status can carry these, and labels decide quotas and Services.
     - expression: >-

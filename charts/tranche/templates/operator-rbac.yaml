@@ -13,7 +13,9 @@ rules:
   # For its two taints.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   - {apiGroups: [tranche.dev], resources: [gpunodes, gpumemoryquotas], verbs: [list, watch]}
-  - {apiGroups: [tranche.dev], resources: [gpumemoryquotas/status], verbs: [patch]}
+  - {apiGroups: [tranche.dev], resources: [gpunodes/status, gpumemoryquotas/status], verbs: [patch]}
+  # To count what pods have been raised by against a ResourceQuota on slices.
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [tranche]

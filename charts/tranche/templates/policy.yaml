@@ -39,6 +39,14 @@ spec:
       message: >-
         a webhook that runs after Tranche's added this pod's share or changed its scheduler; give that
         webhook's configuration a name that sorts before tranche
+    - expression: >-
+        request.operation != 'CREATE' || request.kind.kind != 'Pod'
+        || !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
+        'tranche.dev/slices' in c.?resources.?limits.orValue({})
+        && c.?volumeMounts.orValue([]).exists(mount, mount.mountPath == '/etc/ld.so.preload'))
+      message: >-
+        a webhook that runs after Tranche's mounted /etc/ld.so.preload, which would hide the pod's limit; give that
+        webhook's configuration a name that sorts before tranche
     - expression: size(variables.fixed) == 0
       messageExpression: variables.fixed[0] + ' cannot be changed once the pod exists; create the pod again'
 ---
