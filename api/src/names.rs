@@ -61,6 +61,12 @@ pub mod events {
     pub const PREEMPTED: &str = "GpuMemoryPreempted";
     /// It was evicted so that its node's driver could be replaced.
     pub const DRIVER_UPGRADE: &str = "GpuDriverUpgrade";
+    /// It keeps its node's driver from being replaced.
+    pub const DRIVER_UPGRADE_BLOCKED: &str = "GpuDriverUpgradeBlocked";
+    /// It was evicted because its card had been failed for a while.
+    pub const CARD_EVICTED: &str = "GpuFailedEviction";
+    /// It is left on such a card.
+    pub const CARD_NOT_EVICTED: &str = "GpuFailedNotEvicted";
     /// It has no share, and holds memory of a card that is shared.
     pub const WITHOUT_SHARE: &str = "GpuMemoryWithoutShare";
     /// It had no share, and was evicted from memory that others had booked.

@@ -49,7 +49,7 @@ priorityClassName: {{ $own.priorityClassName | quote }}
 enableServiceLinks: false
 {{- end }}
 
-{{/* Takes (list $ VALUES_OF_THE_COMPONENT). */}}
+{{/* Takes (list $ VALUES_OF_THE_COMPONENT), and perhaps a liveness probe. */}}
 {{- define "tranche.containerSettings" -}}
 {{- $root := index . 0 -}}
 {{- $tag := $root.Values.image.tag | default $root.Chart.AppVersion -}}
@@ -61,10 +61,14 @@ startupProbe:
   httpGet: {port: health, path: /livez}
   periodSeconds: 1
   failureThreshold: 120
+{{- if gt (len .) 2 }}
+livenessProbe: {{ toJson (index . 2) }}
+{{- else }}
 livenessProbe:
   httpGet: {port: health, path: /livez}
   timeoutSeconds: 5
   failureThreshold: 6
+{{- end }}
 readinessProbe:
   httpGet: {port: health, path: /readyz}
   timeoutSeconds: 5
