@@ -7,10 +7,12 @@ use kube::{
     Api, Resource, ResourceExt,
     runtime::{
         WatchStreamExt,
-        watcher::{Config, Event, watcher},
+        watcher::{Config, Error, Event, watcher},
     },
 };
 use serde::de::DeserializeOwned;
+
+use crate::Lenient;
 
 /// What names an object, after it has gone too.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -36,7 +38,8 @@ impl Id {
 pub enum Change<K> {
     /// An object as it now is. It may not have changed.
     Present(K),
-    /// Also sent for an object whose deletion was missed. It may follow its namesake's `Present`.
+    /// Also sent for an object whose deletion was missed, or whose spec cannot be read. It may follow
+    /// its namesake's `Present`.
     Gone(Id),
     /// Everything that existed at `began` has been sent.
     Listed {
@@ -45,7 +48,7 @@ pub enum Change<K> {
     },
 }
 
-/// Follows the objects for ever, through any failure of the API server.
+/// Follows the objects for ever, through any failure of the API server. They are read as [`Lenient`].
 pub async fn follow<K>(
     api: Api<K>,
     config: Config,
@@ -54,34 +57,54 @@ pub async fn follow<K>(
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let mut events = pin!(watcher(api, config).default_backoff());
+    let mut events = pin!(watcher(Lenient::api(api), config).default_backoff());
     let (mut known, mut unconfirmed) = (HashSet::new(), HashSet::new());
+    let mut warned_of = HashSet::new();
     let mut began = Instant::now();
+    let kind = K::kind(&());
     while let Some(event) = events.next().await {
+        let event = match event {
+            Ok(event) => event,
+            // Its objects went with it, so this is an empty list.
+            Err(Error::InitialListFailed(kube::Error::Api(status))) if status.code == 404 => {
+                tracing::warn!(%kind, "the CRD is missing; helm upgrade puts it back");
+                Event::InitDone
+            }
+            Err(error) => {
+                tracing::warn!(%kind, %error, "cannot watch");
+                continue;
+            }
+        };
         match event {
-            Ok(Event::Init) => {
+            Event::Init => {
                 began = Instant::now();
                 unconfirmed.clone_from(&known);
             }
-            Ok(Event::InitApply(object) | Event::Apply(object)) => {
+            Event::InitApply(object) | Event::Apply(object) => {
                 let id = Id::of(&object);
+                if let Some(problem) = object.problem()
+                    && warned_of.insert(id.uid.clone())
+                {
+                    tracing::warn!(%kind, id.namespace, id.name, problem, "cannot read an object");
+                }
                 unconfirmed.remove(&id);
-                known.insert(id);
-                changed(Change::Present(object));
+                known.insert(id.clone());
+                changed(object.into_readable().map_or(Change::Gone(id), Change::Present));
             }
-            Ok(Event::Delete(object)) => {
+            Event::Delete(object) => {
                 let id = Id::of(&object);
                 known.remove(&id);
+                warned_of.remove(&id.uid);
                 changed(Change::Gone(id));
             }
-            Ok(Event::InitDone) => {
+            Event::InitDone => {
                 for id in unconfirmed.drain() {
                     known.remove(&id);
+                    warned_of.remove(&id.uid);
                     changed(Change::Gone(id));
                 }
                 changed(Change::Listed { began });
             }
-            Err(error) => tracing::warn!(kind = %K::kind(&()), %error, "cannot watch"),
         }
     }
     // A watcher's stream has no end.

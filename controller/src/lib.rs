@@ -5,7 +5,9 @@
 mod events;
 mod follow;
 pub mod http;
+mod lenient;
 pub mod metrics;
 
 pub use events::Events;
 pub use follow::{Change, Id, follow};
+pub use lenient::Lenient;

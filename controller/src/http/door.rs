@@ -1,10 +1,14 @@
-//! Counting connections by address, so that one client cannot shut the others out.
+//! Bounding a port's connections, so that no set of clients can shut another out.
+//!
+//! A new connection is never refused, since it may be the kubelet's probe. The oldest connection of
+//! the address that has the most is closed to make room for it.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     future::{Ready, ready},
     io,
-    net::IpAddr,
+    net::{self, IpAddr, Shutdown},
+    os::fd::AsFd,
     sync::Arc,
 };
 
@@ -16,34 +20,75 @@ use tower_layer::Layer;
 
 #[derive(Clone)]
 pub struct Door {
-    each: usize,
-    open: Arc<Mutex<HashMap<IpAddr, usize>>>,
+    per_address: usize,
+    open: Arc<Mutex<Open>>,
+}
+
+#[derive(Default)]
+struct Open {
+    /// A second handle on each connection, by its address and its number.
+    by_address: HashMap<IpAddr, BTreeMap<u64, net::TcpStream>>,
+    accepted: u64,
 }
 
 /// One connection's place in the count. It lasts as long as the connection's service.
-pub struct Pass(Door, IpAddr);
+pub struct Pass {
+    open: Arc<Mutex<Open>>,
+    address: IpAddr,
+    number: u64,
+}
 
 impl Door {
-    pub fn new(each: usize) -> Self {
-        Self { each, open: Arc::default() }
+    pub fn new(per_address: usize) -> Self {
+        Self { per_address, open: Arc::default() }
     }
 
-    fn admit(&self, address: IpAddr) -> io::Result<Pass> {
+    fn admit(&self, stream: &TcpStream) -> io::Result<Pass> {
+        let address = stream.peer_addr()?.ip();
+        let handle = stream.as_fd().try_clone_to_owned()?.into();
         let mut open = self.open.lock();
-        if open.get(&address) >= Some(&self.each) || open.values().sum::<usize>() >= 4 * self.each {
-            return Err(io::ErrorKind::QuotaExceeded.into());
+        let own = open.by_address.get(&address).map_or(0, BTreeMap::len);
+        let total: usize = open.by_address.values().map(BTreeMap::len).sum();
+        if own >= self.per_address || total >= 4 * self.per_address {
+            open.close_one(address);
         }
-        *open.entry(address).or_default() += 1;
-        Ok(Pass(self.clone(), address))
+        open.accepted += 1;
+        let number = open.accepted;
+        open.by_address.entry(address).or_default().insert(number, handle);
+        Ok(Pass { open: self.open.clone(), address, number })
+    }
+}
+
+impl Open {
+    /// Among the addresses that have the most, the newcomer's own pays first, and then the oldest.
+    fn close_one(&mut self, newcomer: IpAddr) {
+        let oldest_of_each = self.by_address.iter().filter_map(|(address, connections)| {
+            Some((connections.len(), *address, *connections.first_key_value()?.0))
+        });
+        let chosen = oldest_of_each.max_by_key(|(count, address, number)| {
+            (*count, *address == newcomer, std::cmp::Reverse(*number))
+        });
+        if let Some((_, address, number)) = chosen
+            && let Some(connection) = self.remove(address, number)
+        {
+            // This fails only if the client has gone already.
+            let _ = connection.shutdown(Shutdown::Both);
+        }
+    }
+
+    fn remove(&mut self, address: IpAddr, number: u64) -> Option<net::TcpStream> {
+        let connections = self.by_address.get_mut(&address)?;
+        let removed = connections.remove(&number);
+        if connections.is_empty() {
+            self.by_address.remove(&address);
+        }
+        removed
     }
 }
 
 impl Drop for Pass {
     fn drop(&mut self) {
-        let mut open = self.0.open.lock();
-        if let Some(count) = open.remove(&self.1).filter(|count| *count > 1) {
-            open.insert(self.1, count - 1);
-        }
+        self.open.lock().remove(self.address, self.number);
     }
 }
 
@@ -54,7 +99,7 @@ impl<S> Accept<TcpStream, S> for Door {
 
     fn accept(&self, stream: TcpStream, service: S) -> Self::Future {
         let _ = stream.set_nodelay(true);
-        let pass = stream.peer_addr().and_then(|peer| self.admit(peer.ip()));
+        let pass = self.admit(&stream);
         ready(pass.map(|pass| (stream, Extension(Arc::new(pass)).layer(service))))
     }
 }

@@ -23,6 +23,7 @@ use axum_server::{
     tls_rustls::{RustlsAcceptor, RustlsConfig},
 };
 use hyper_util::rt::TokioTimer;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     sync::{Semaphore, watch},
     time::{sleep, timeout},
@@ -47,7 +48,8 @@ pub struct Limits {
     pub answer: Duration,
     /// The time that a connection gets to send each request's headers.
     pub idle: Duration,
-    /// The connections from one address. All addresses together get four times as many.
+    /// The connections from one address. All addresses together get four times as many. Past either
+    /// bound, an old connection is closed for each new one.
     pub connections: usize,
 }
 
@@ -77,6 +79,10 @@ pub struct Port {
 impl Port {
     /// Starts to listen.
     pub fn open(address: SocketAddr, limits: Limits) -> Result<Self> {
+        // Some runtimes allow 1,024 descriptors, which one full port would take from all the others.
+        let files = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
+            .context("cannot raise the limit on open files")?;
         let listener =
             TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         listener.set_nonblocking(true)?;
@@ -152,4 +158,45 @@ async fn answer(request: Request, next: Next, limits: Limits, large: Arc<Semapho
     };
     let answered = timeout(limits.answer, answer).await;
     answered.unwrap_or_else(|_| StatusCode::REQUEST_TIMEOUT.into_response())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+
+    use tokio::net::TcpSocket;
+
+    use super::*;
+
+    async fn connect(to: SocketAddr, from: u8) -> std::net::TcpStream {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, from], 0).into()).unwrap();
+        let stream = socket.connect(to).await.unwrap().into_std().unwrap();
+        stream.set_nonblocking(false).unwrap();
+        stream
+    }
+
+    fn is_answered(mut stream: &std::net::TcpStream) -> bool {
+        let mut answer = [0; 1024];
+        let asked = stream.write_all(b"GET /livez HTTP/1.1\r\n\r\n");
+        asked.and_then(|()| stream.read(&mut answer)).is_ok() && answer.starts_with(b"HTTP/1.1 200")
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn idle_connections_are_bounded_and_shut_nobody_out() {
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let limits = Limits { connections: 4, idle: Duration::from_secs(600), ..Limits::STATUS };
+        tokio::spawn(Port::open(address, limits).unwrap().serve(health(|| true)));
+        let modest = connect(address, 2).await;
+        assert!(is_answered(&modest));
+
+        let mut idle = Vec::new();
+        for client in (3..9).flat_map(|client| [client; 6]) {
+            let connection = connect(address, client).await;
+            assert!(is_answered(&connection), "client {client} was shut out");
+            idle.push(connection);
+        }
+        assert!(is_answered(&modest));
+        assert_eq!(idle.iter().filter(|connection| is_answered(connection)).count(), 15);
+    }
 }
