@@ -229,6 +229,66 @@ spec:
                   - uid
                   type: object
                 type: array
+              podsWithoutShare:
+                description: The pods that have no share, and yet hold memory of a card that is shared.
+                items:
+                  description: A pod with no share that holds memory of a shared card.
+                  properties:
+                    exemption:
+                      description: Why it is never evicted, if it is not.
+                      nullable: true
+                      type: string
+                    name:
+                      description: Its name.
+                      type: string
+                    namespace:
+                      description: The pod's namespace.
+                      type: string
+                    onBookedMemory:
+                      default: false
+                      description: Whether other pods have booked some of that memory.
+                      type: boolean
+                    uid:
+                      description: Its UID.
+                      type: string
+                    usedBytes:
+                      description: Rounded up to 64 MiB.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    uuid:
+                      description: The card.
+                      type: string
+                  required:
+                  - name
+                  - namespace
+                  - uid
+                  - usedBytes
+                  - uuid
+                  type: object
+                type: array
+              stuckResizes:
+                description: The new sizes that have been granted and could not be applied. The agent keeps trying.
+                items:
+                  description: A placement that is not in force.
+                  properties:
+                    message:
+                      description: What stands in the way.
+                      type: string
+                    revision:
+                      description: The revision of its placement.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    uid:
+                      description: The pod's UID.
+                      type: string
+                  required:
+                  - message
+                  - revision
+                  - uid
+                  type: object
+                type: array
               summary:
                 description: The cards' capacities, in one line for people to read.
                 nullable: true
