@@ -37,8 +37,8 @@ pub const POD_DRIVER: &str = "/.tranche/driver";
 /// The same folder, where GKE has the driver. CUDA's images name it in `LD_LIBRARY_PATH`.
 pub const NVIDIA_FOLDER: &str = "/usr/local/nvidia/lib64";
 
-/// In a Python process, the guard turns this variable into the one that its name ends with, unless
-/// the user has chosen JAX's fraction.
+/// The fraction of a share that JAX takes unless the program chooses. `python/sitecustomize.py`
+/// reads it.
 pub const JAX_DEFAULT: &str = "TRANCHE_DEFAULT_XLA_PYTHON_CLIENT_MEM_FRACTION";
 
 /// In a Python process, the guard puts this variable's folders at the front of `PYTHONPATH`.
