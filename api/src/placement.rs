@@ -5,14 +5,58 @@
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
-use kube::ResourceExt;
+use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
 
 use tranche_core::{Bytes, fit};
 
-use crate::{containers, names::PLACEMENT};
+use crate::{
+    containers,
+    names::{PLACEMENT, TOUCHED},
+    request::Request,
+};
 
 const VERSION: u32 = 1;
+/// The most that Kubernetes allows of a pod's annotations, keys and values together.
+const ANNOTATION_BYTES: usize = 256 << 10;
+
+/// The reason of the condition [`RESIZED`](crate::names::RESIZED) while the new size has been
+/// granted, and the node has yet to report it in force.
+pub const APPLYING: &str = "Applying";
+
+/// A pod's annotations leave too little room for those that the operator adds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "the pod's annotations take {taken} bytes, and may take {most} to leave room for {PLACEMENT}; shorten them"
+)]
+pub struct NoRoomForPlacement {
+    taken: usize,
+    most: usize,
+}
+
+/// Checks that the placement will fit among a pod's annotations, through any resize. A bind does not
+/// check that, and a pod with too many bytes of them can never be changed again.
+pub fn check_room(metadata: &ObjectMeta, request: &Request) -> Result<(), NoRoomForPlacement> {
+    let annotations = metadata.annotations.iter().flatten();
+    let theirs = annotations.filter(|(key, _)| ![PLACEMENT, TOUCHED].contains(&key.as_str()));
+    let taken: usize = theirs.map(|(key, value)| key.len() + value.len()).sum();
+    // The largest placement, of 32 pools on 16 cards each, takes about a quarter.
+    if taken < ANNOTATION_BYTES / 2 {
+        return Ok(());
+    }
+    // A UUID has 40 characters, and a share or a time fewer.
+    let longest = || "x".repeat(48);
+    let grant = Grant { uuid: longest(), limit: u64::MAX, booked: u64::MAX };
+    let pools = request.pools.iter().map(|pool| PlacedPool {
+        containers: pool.containers.clone(),
+        share: longest(),
+        cards: vec![grant.clone(); pool.need.cards],
+    });
+    let largest = Placement { revision: u32::MAX, ..Placement::new(pools.collect()) };
+    let ours = PLACEMENT.len() + largest.to_annotation().len() + TOUCHED.len() + longest().len();
+    let most = ANNOTATION_BYTES.saturating_sub(ours);
+    if taken > most { Err(NoRoomForPlacement { taken, most }) } else { Ok(()) }
+}
 
 /// Where a pod's pools are.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]

@@ -38,7 +38,7 @@ use tranche_api::{
     placement::Placement,
 };
 use tranche_controller::{Change, Id};
-use tranche_core::Policy;
+use tranche_core::{Bytes, Policy};
 
 pub use self::{
     autoscaling::{INSTANCE_TYPE, Stranded},
@@ -108,6 +108,8 @@ impl Books {
             site.ready = node.as_ref().is_some_and(GpuNode::is_ready);
             let status = node.and_then(|node| node.status).unwrap_or_default();
             (site.cards, site.uses) = (status.cards, status.pods);
+            let failed = status.withheld.iter().filter(|card| card.has_failed());
+            site.failed = failed.map(|card| card.uuid.clone()).collect();
             let contested =
                 status.withheld.into_iter().filter(|it| it.reason == WithheldCard::CONTESTED);
             site.contested = contested.map(|card| card.uuid).collect();
@@ -174,6 +176,22 @@ impl Books {
             .flat_map(|site| &site.bookings)
             .filter(|it| it.kind == Kind::Bound && it.leaves_by.is_none());
         staying.map(|booking| booking.who.id.clone()).collect()
+    }
+
+    /// The pods that have yet to be told to leave a card that has failed, each with that card's UUID.
+    pub fn on_failed_cards(&self) -> Vec<(Id, String)> {
+        let mut found = Vec::new();
+        for site in &self.fleet.sites {
+            for uuid in &site.failed {
+                let staying = site.bookings.iter().filter(|booking| {
+                    booking.kind == Kind::Bound
+                        && booking.leaves_by.is_none()
+                        && booking.load.on(uuid) > Bytes::ZERO
+                });
+                found.extend(staying.map(|booking| (booking.who.id.clone(), uuid.clone())));
+            }
+        }
+        found
     }
 
     /// The pods for which an earlier leader may have a bind or a raise on its way, with their versions.

@@ -42,6 +42,8 @@ pub struct Site {
     pub ready: bool,
     /// The cards that another device plugin offers too.
     pub contested: Vec<String>,
+    /// The cards that are `Unhealthy` or `Lost`.
+    pub failed: Vec<String>,
     /// Whether the node has been cordoned for its driver to be replaced.
     pub awaits_upgrade: bool,
     /// The keys of the node's taints.

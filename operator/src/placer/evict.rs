@@ -47,7 +47,7 @@ impl Term {
     /// NVIDIA's GPU Operator evicts only pods that ask for its own resources, and cannot unload a
     /// driver that others hold.
     pub(super) async fn clear_for_upgrades(&self) {
-        if !self.clears_for_upgrades {
+        if !self.options.evict_for_driver_upgrade {
             return;
         }
         let mut told = HashSet::new();

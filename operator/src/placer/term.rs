@@ -43,7 +43,7 @@ pub struct Term {
     pub events: Events,
     pub evictions: Counts,
     pub binds: Semaphore,
-    pub clears_for_upgrades: bool,
+    pub options: Options,
     pub serves_autoscaler: bool,
     /// The name of the Lease, and of the release's other objects.
     pub lease: String,
@@ -63,7 +63,7 @@ impl Term {
             books: Books::new(options.pod_policy).into(),
             evictions: metrics.evictions.clone(),
             binds: Semaphore::new(BINDS),
-            clears_for_upgrades: options.evict_for_driver_upgrade,
+            options: options.clone(),
             serves_autoscaler: options.admission.autoscaler,
             lease: options.name.clone(),
             tenure,
@@ -106,9 +106,12 @@ impl Term {
 
     /// Changes a pod's `resourceVersion`, which makes the scheduler try it again and voids any write
     /// in flight. Gives the pod, unless it has gone.
+    ///
+    /// It goes through `pods/status`, which others' admission rules for `pods` do not see.
     pub async fn touch(&self, pod: &Id) -> kube::Result<Option<Pod>> {
         let patch = json!({"metadata": {"annotations": {TOUCHED: Timestamp::now()}}});
-        match self.pods(pod).patch(&pod.name, &PatchParams::default(), &Patch::Merge(patch)).await {
+        let (pods, params) = (self.pods(pod), PatchParams::default());
+        match pods.patch_status(&pod.name, &params, &Patch::Merge(patch)).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
             result => Ok(Some(result?).filter(|touched| Id::of(touched) == *pod)),
         }
