@@ -28,7 +28,7 @@ impl Metrics {
         page.counts("card_xid_errors", "XID errors, fatal or not", &self.xids);
         page.counts(
             "audit_evictions",
-            "Pods that were deleted for staying over their booking",
+            "Pods that were deleted for staying over their booking, or on booked memory with no share",
             &self.evictions,
         );
         let (node, audited) = (("node", node), self.audited.lock());
@@ -120,13 +120,18 @@ impl Audited {
                 page.gauge("audit_drift_bytes", help, &labels, (figures.held - figures.counted).0);
             }
         }
-        for Verdict { namespace, name, in_force, reason, .. } in &self.verdicts {
-            let labels = [node, ("namespace", namespace), ("pod", name), ("reason", reason)];
+        for Verdict { pod, finding, .. } in &self.verdicts {
+            let labels = [
+                node,
+                ("namespace", &pod.namespace),
+                ("pod", &pod.name),
+                ("reason", finding.reason()),
+            ];
             page.gauge(
                 "pod_limit_in_force",
                 "Whether a pod's limit is in force",
                 &labels,
-                *in_force,
+                finding.is_in_force(),
             );
         }
     }

@@ -1,17 +1,23 @@
 //! The audit: compares what NVML says that each pod holds with its booking and its ledgers.
 //!
-//! The guard stops ordinary programs. This catches those that get round it.
+//! The guard stops ordinary programs. This catches those that get round it, and pods that take
+//! a shared card with no share at all.
 
 mod cgroup;
 mod driver_limit;
 mod judge;
 mod notify;
 mod pace;
+mod pod_sample;
+mod profiles;
 mod refusals;
 mod sample;
 mod usage;
+mod verdict;
+mod without_share;
 
 use std::{
+    collections::BTreeSet,
     convert::Infallible,
     sync::Arc,
     time::{Duration, Instant},
@@ -23,8 +29,11 @@ use tranche_api::PodUse;
 use tranche_controller::Events;
 use tranche_device_plugin::Kubelet;
 
-use self::{judge::Judge, notify::Notifier, sample::Sampler, usage::Usage};
-pub use self::{judge::Verdict, sample::Sample, usage::Uses};
+pub use self::{cgroup::of_process, sample::Sample, usage::Uses, verdict::Verdict};
+use self::{
+    judge::Judge, notify::Notifier, profiles::Profiles, sample::Sampler, usage::Usage,
+    without_share::WithoutShare,
+};
 use crate::{Options, metrics::Audited, provider::Pools, report::Reporter};
 
 const PERIOD: Duration = Duration::from_millis(400);
@@ -40,22 +49,28 @@ pub async fn run(
     // Apart, so that a slow API server delays no sample.
     let (set_verdicts, verdicts) = watch::channel(Vec::new());
     let (set_refused, refused) = watch::channel(Vec::new());
-    let notifier = Notifier::new(client, events, options, &reporter.metrics.evictions);
+    let (set_unknown, unknown) = watch::channel(BTreeSet::new());
+    let profiles = Arc::new(Profiles::default());
+    let notifier = Notifier::new(client.clone(), events, options, &reporter.metrics.evictions);
     let watch = async {
-        let sampler = Arc::new(parking_lot::Mutex::new(Sampler::new(pools.clone())));
+        let sampler = Sampler::new(pools.clone(), profiles.clone());
+        let sampler = Arc::new(parking_lot::Mutex::new(sampler));
         let (mut judge, mut usage) = (Judge::default(), Usage::default());
+        let mut without_share = WithoutShare::default();
         loop {
-            let (sampler, doubt) = (sampler.clone(), judge.doubt());
+            let (sampler, doubt) = (sampler.clone(), judge.doubt().max(without_share.doubt()));
             if let Ok(Some(sample)) =
                 spawn_blocking(move || sampler.lock().take_if_due(doubt)).await
             {
                 let at = Instant::now();
                 reporter.found_unbooked_use(judge.unbooked_use(&sample, at));
-                usage.note(&sample);
+                set_unknown.send_replace(sample.unknown.clone());
+                let (listed, their_verdicts) = without_share.judge(&sample, at);
+                usage.note(&sample, listed);
                 let (pods, verdicts) = (usage.pods(), judge.verdicts(&sample, at));
                 let was_refused = |pod: &&PodUse| pod.grants.iter().any(|grant| grant.refusals > 0);
                 set_refused.send_replace(pods.iter().filter(was_refused).cloned().collect());
-                set_verdicts.send_replace(verdicts.clone());
+                set_verdicts.send_replace([verdicts.clone(), their_verdicts].concat());
                 *reporter.metrics.audited.lock() = Some(Audited { at, sample, pods, verdicts });
             }
             if let Some(uses) = usage.news(Instant::now()) {
@@ -64,9 +79,11 @@ pub async fn run(
             sleep(PERIOD).await;
         }
     };
+    let cards = &pools.installation.driver.cards;
     tokio::select! {
         never = watch => never,
         never = notifier.run(kubelet, verdicts) => never,
+        never = profiles::look_up(client, kubelet, cards, &profiles, unknown) => never,
         never = refusals::tell(&pools, events, refused) => never,
     }
 }

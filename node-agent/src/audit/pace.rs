@@ -17,7 +17,7 @@ pub enum Doubt {
     None,
     /// Something may be wrong that harms nobody else.
     Some,
-    /// A pod is over its booking.
+    /// A pod is over its booking, or has no share and is on booked memory.
     Grave,
 }
 

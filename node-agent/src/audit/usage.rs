@@ -5,16 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tranche_api::{GrantUse, PodUse, RefusedRequest};
+use tranche_api::{GrantUse, PodUse, PodWithoutShare, RefusedRequest};
 use tranche_core::Bytes;
 
-use super::{
-    judge::GRAIN,
-    sample::{PodSample, Sample},
-};
+use super::{judge::GRAIN, pod_sample::PodSample, sample::Sample};
 
 /// The least time between reports. It is shorter for a new pod, peak or first refusal, and nothing for
-/// a cut that waits.
+/// a resize or a cut that waits.
 const PERIOD: Duration = Duration::from_secs(15);
 const SOON: Duration = Duration::from_secs(3);
 /// A pod can write any figure in its ledger, and the API server takes only some.
@@ -23,6 +20,7 @@ const MOST: u64 = 1 << 50;
 #[derive(Clone, Default, PartialEq)]
 pub struct Uses {
     pub pods: Vec<PodUse>,
+    pub pods_without_share: Vec<PodWithoutShare>,
     /// What is booked and what is used of each card.
     pub cards: BTreeMap<String, (u64, u64)>,
 }
@@ -33,6 +31,7 @@ pub struct Usage {
     /// the audit, so a revision is in force once two samples have had it.
     revisions: HashMap<String, u32>,
     pods: BTreeMap<String, PodUse>,
+    without_share: Vec<PodWithoutShare>,
     cards: BTreeMap<String, (u64, u64)>,
     /// How long after the last report the next is due, if anything has changed.
     due_after: Option<Duration>,
@@ -40,9 +39,19 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn note(&mut self, sample: &Sample) {
+    pub fn note(&mut self, sample: &Sample, without_share: Vec<PodWithoutShare>) {
         let mut changed =
             |wait: Duration| self.due_after = Some(self.due_after.unwrap_or(PERIOD).min(wait));
+        let before = std::mem::replace(&mut self.without_share, without_share);
+        if before != self.without_share {
+            let apart_from_size =
+                |pod: &PodWithoutShare| PodWithoutShare { used_bytes: 0, ..pod.clone() };
+            let only_sizes = before
+                .iter()
+                .map(apart_from_size)
+                .eq(self.without_share.iter().map(apart_from_size));
+            changed(if only_sizes { PERIOD } else { SOON });
+        }
         let count = self.pods.len();
         self.pods.retain(|uid, _| sample.pods.contains_key(uid));
         if self.pods.len() < count {
@@ -62,10 +71,14 @@ impl Usage {
                         .map(|it| (it.limit_bytes, it.peak_bytes, it.refusals > 0))
                         .collect::<Vec<_>>()
                 };
-                changed(match pod.grants.iter().any(|(_, grant, _)| grant.booked > grant.limit) {
-                    true => Duration::ZERO,
-                    false if before.map(gist) != Some(gist(&found)) => SOON,
-                    false => PERIOD,
+                let is_resized = before.map_or(0, |old| old.revision) != found.revision;
+                let is_cut = pod.grants.iter().any(|(_, grant, _)| grant.booked > grant.limit);
+                changed(if is_resized || is_cut {
+                    Duration::ZERO
+                } else if before.map(gist) != Some(gist(&found)) {
+                    SOON
+                } else {
+                    PERIOD
                 });
                 self.pods.insert(uid.clone(), found);
             }
@@ -89,7 +102,11 @@ impl Usage {
     pub fn news(&mut self, now: Instant) -> Option<Uses> {
         self.due_after.take_if(|wait| self.reported_at.is_none_or(|then| now - then >= *wait))?;
         self.reported_at = Some(now);
-        Some(Uses { pods: self.pods(), cards: self.cards.clone() })
+        Some(Uses {
+            pods: self.pods(),
+            pods_without_share: self.without_share.clone(),
+            cards: self.cards.clone(),
+        })
     }
 }
 
@@ -135,7 +152,7 @@ mod tests {
     use tranche_api::placement::Grant;
     use tranche_ledger::reader::Column;
 
-    use super::{super::sample::Figures, *};
+    use super::{super::pod_sample::Figures, *};
 
     /// A pod that has booked 8 GiB. Sizes are in MiB.
     fn sample(revision: u32, limit: u64, held: u64, counted: u64) -> Sample {
@@ -148,14 +165,28 @@ mod tests {
             grants: vec![(0, grant, Column { held: counted.0, ..Column::default() })],
             ..PodSample::default()
         };
-        Sample { pods: [("uid".into(), pod)].into(), used: [("card".into(), held)].into() }
+        Sample {
+            pods: [("uid".into(), pod)].into(),
+            used: [("card".into(), held)].into(),
+            ..Sample::default()
+        }
+    }
+
+    #[test]
+    fn a_raise_is_reported_as_soon_as_it_is_in_force() {
+        let (mut usage, now) = (Usage::default(), Instant::now());
+        let revisions = [0, 0, 1, 1].map(|revision| {
+            usage.note(&sample(revision, 8192, 1000, 1000), Vec::new());
+            Some(usage.news(now)?.pods.pop()?.revision)
+        });
+        assert_eq!(revisions, [None, None, None, Some(1)]);
     }
 
     #[test]
     fn a_cut_is_reported_at_once_but_only_when_in_force_and_by_the_larger_figure() {
         let (mut usage, now) = (Usage::default(), Instant::now());
         let mut tell = |sample: Sample| {
-            usage.note(&sample);
+            usage.note(&sample, Vec::new());
             let pod = usage.news(now)?.pods.pop()?;
             Some((pod.revision, pod.grants[0].used_bytes >> 20))
         };
