@@ -67,6 +67,8 @@ pub mod events {
     pub const CARD_EVICTED: &str = "GpuFailedEviction";
     /// It is left on such a card.
     pub const CARD_NOT_EVICTED: &str = "GpuFailedNotEvicted";
+    /// The API server refuses the operator's every change to it.
+    pub const NOT_WRITABLE: &str = "GpuMemoryPodNotWritable";
     /// It has no share, and holds memory of a card that is shared.
     pub const WITHOUT_SHARE: &str = "GpuMemoryWithoutShare";
     /// It had no share, and was evicted from memory that others had booked.
