@@ -2,8 +2,8 @@ apiVersion: v2
 name: tranche
 description: Shares the memory of NVIDIA GPUs among pods, under hard limits
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.34.0-0"
 keywords: [gpu, nvidia, memory, quota, scheduling]
 annotations:
