@@ -36,15 +36,20 @@ pub struct Options {
     /// Where /metrics, /livez and /readyz are served
     #[arg(long, default_value = "0.0.0.0:8080")]
     health_address: SocketAddr,
+    /// Where this replica's scheduler serves /livez, which /livez/scheduler passes on
+    #[arg(long, default_value = "127.0.0.1:10259")]
+    scheduler_address: SocketAddr,
     /// How long each of the webhook's certificates lasts
     #[arg(long, default_value = "90days", value_parser = webhook::parse_lifetime)]
     certificate_lifetime: Duration,
     /// A Secret of type kubernetes.io/tls to serve instead, which another program keeps and has trusted
     #[arg(long, value_name = "NAME")]
     tls_secret: Option<String>,
-    /// Whether pods with shares are evicted from a node whose driver NVIDIA's GPU Operator is upgrading
-    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
-    evict_for_driver_upgrade: bool,
+    #[command(flatten)]
+    driver_upgrades: placer::DriverUpgrades,
+    /// How long a card is Unhealthy or Lost before its Deployment and StatefulSet pods are evicted
+    #[arg(long, default_value = "6m", value_parser = humantime::parse_duration)]
+    evict_from_failed_card_after: Duration,
     /// The policy of a pod that does not choose one: pack or spread
     #[arg(long, default_value_t)]
     pod_policy: Policy,
@@ -69,8 +74,9 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
             placer::fill(&office, page);
         }
     };
-    let status =
-        http::health(move || *ready.borrow()).merge(tranche_controller::metrics::route(fill));
+    let status = http::health(move || *ready.borrow())
+        .merge(placer::scheduler_probe::route(options.scheduler_address)?)
+        .merge(tranche_controller::metrics::route(fill));
     tokio::select! {
         result = Port::open(options.health_address, Limits::STATUS)?.serve(status) => result,
         result = webhook::run(client.clone(), &options, &metrics, set_ready, stop) => result,

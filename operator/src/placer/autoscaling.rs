@@ -18,7 +18,7 @@ use tranche_api::{
     condition,
     names::{QUOTA_GATE, SHARER},
 };
-use tranche_controller::Id;
+use tranche_controller::{Id, Lenient};
 
 use super::term::{PARALLEL, RETRY, Term, now};
 use crate::books::{INSTANCE_TYPE, Stranded};
@@ -94,25 +94,32 @@ impl Term {
             }
         }
         for (name, stranded) in missing {
-            let Some(pod) = self.pods(&stranded.pod).get_opt(&stranded.pod.name).await? else {
-                continue;
-            };
-            // The chart owns the Secret, so stand-ins go with the release.
-            let owner = Api::<Secret>::default_namespaced(self.client.clone())
-                .get_metadata(&self.lease)
-                .await?;
-            let metadata = json!({
-                "name": name,
-                "labels": {COMPONENT: STAND_IN},
-                "annotations": {"kubernetes.io/description": format!("Stands in for {}/{}", stranded.pod.namespace, stranded.pod.name)},
-                "ownerReferences": [owner.owner_ref(&())],
-            });
-            let stand_in = json!({"metadata": metadata, "spec": stand_in(&pod, stranded)});
-            pods.create(&PostParams::default(), &serde_json::from_value(stand_in)?).await?;
-            let why = "it stands in for a pod that fits no card".into();
-            let status = json!({"status": {"conditions": [condition(&[], "PodScheduled", false, "Unschedulable", why)]}});
-            pods.patch_status(&name, &PatchParams::default(), &Patch::Strategic(status)).await?;
+            if let Err(error) = self.create_stand_in(&name, stranded).await {
+                let (pod, error) = (&stranded.pod, format!("{error:#}"));
+                tracing::warn!(pod.namespace, pod.name, error, "cannot make a pod's stand-in");
+            }
         }
+        Ok(())
+    }
+
+    async fn create_stand_in(&self, name: &str, stranded: &Stranded) -> Result<()> {
+        let pod = Lenient::api(self.pods(&stranded.pod)).get_opt(&stranded.pod.name).await?;
+        let Some(pod) = pod.and_then(Lenient::into_readable) else { return Ok(()) };
+        // The chart owns the Secret, so stand-ins go with the release.
+        let secrets = Api::<Secret>::default_namespaced(self.client.clone());
+        let owner = secrets.get_metadata(&self.lease).await?;
+        let metadata = json!({
+            "name": name,
+            "labels": {COMPONENT: STAND_IN},
+            "annotations": {"kubernetes.io/description": format!("Stands in for {}/{}", stranded.pod.namespace, stranded.pod.name)},
+            "ownerReferences": [owner.owner_ref(&())],
+        });
+        let stand_in = json!({"metadata": metadata, "spec": stand_in(&pod, stranded)});
+        let pods = Api::<Pod>::default_namespaced(self.client.clone());
+        pods.create(&PostParams::default(), &serde_json::from_value(stand_in)?).await?;
+        let why = "it stands in for a pod that fits no card".into();
+        let status = json!({"status": {"conditions": [condition(&[], "PodScheduled", false, "Unschedulable", why)]}});
+        pods.patch_status(name, &PatchParams::default(), &Patch::Strategic(status)).await?;
         Ok(())
     }
 }

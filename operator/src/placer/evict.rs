@@ -1,15 +1,14 @@
 //! Carrying out the evictions that the books call for.
 
-use std::{collections::HashSet, sync::Arc, time::Instant};
+use std::{sync::Arc, time::Instant};
 
 use anyhow::Result;
 use kube::api::PostParams;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tokio::time::sleep;
 use tranche_controller::Id;
 
-use super::term::{RETRY, Term, now};
+use super::term::{Term, now};
 use crate::books::{Cause, Eviction};
 
 /// Evicts all of the victims or, as far as the API server can foretell, none.
@@ -44,35 +43,20 @@ pub async fn evict(term: Arc<Term>, eviction: Eviction) {
 }
 
 impl Term {
-    /// NVIDIA's GPU Operator evicts only pods that ask for its own resources, and cannot unload a
-    /// driver that others hold.
-    pub(super) async fn clear_for_upgrades(&self) {
-        if !self.options.evict_for_driver_upgrade {
-            return;
-        }
-        let mut told = HashSet::new();
-        loop {
-            sleep(RETRY).await;
-            let (pods, planned) = (self.books.lock().in_way_of_upgrades(), Instant::now());
-            told.retain(|pod| pods.contains(pod));
-            for pod in pods {
-                match ask(self, &pod, planned, false).await {
-                    Ok(()) => {
-                        tracing::info!(pod.namespace, pod.name, "evicted for a driver upgrade");
-                        self.tell_evicted(&pod, Cause::DriverUpgrade).await;
-                    }
-                    Err(error) if told.insert(pod.clone()) => {
-                        let error = format!("{error:#}");
-                        tracing::warn!(
-                            pod.namespace,
-                            pod.name,
-                            error,
-                            "a pod holds up a driver upgrade"
-                        );
-                    }
-                    Err(_) => {}
-                }
-            }
+    /// The eviction API holds to disruption budgets and the pod's own grace period. The term must have
+    /// been confirmed.
+    pub(super) async fn request_eviction(&self, pod: &Id, params: &PostParams) -> kube::Result<()> {
+        let eviction = json!({
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name, "namespace": pod.namespace},
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        });
+        let pods = self.pods(pod);
+        match pods.create_subresource("eviction", &pod.name, params, &eviction).await {
+            Ok(IgnoredAny) => Ok(()),
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+            Err(error) => Err(error),
         }
     }
 
@@ -90,19 +74,7 @@ impl Term {
     }
 }
 
-/// Through the eviction API, which holds to disruption budgets and the pod's own grace period.
 async fn ask(term: &Term, pod: &Id, planned: Instant, dry_run: bool) -> Result<()> {
     term.confirm(planned).await?;
-    let eviction = json!({
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
-        "metadata": {"name": pod.name, "namespace": pod.namespace},
-        "deleteOptions": {"preconditions": {"uid": pod.uid}},
-    });
-    let (pods, params) = (term.pods(pod), PostParams { dry_run, ..PostParams::default() });
-    match pods.create_subresource::<_, IgnoredAny>("eviction", &pod.name, &params, &eviction).await
-    {
-        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
-        result => Ok(result.map(drop)?),
-    }
+    Ok(term.request_eviction(pod, &PostParams { dry_run, ..PostParams::default() }).await?)
 }

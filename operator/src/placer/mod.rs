@@ -5,10 +5,17 @@
 mod autoscaling;
 mod bind;
 mod chores;
+mod driver_upgrades;
+mod evacuate;
 mod evict;
 mod extender;
+mod failed_cards;
 mod fence;
+mod replicas;
+pub mod scheduler_probe;
 mod term;
+#[cfg(test)]
+mod tests;
 
 use std::{future::pending, sync::Arc};
 
@@ -18,6 +25,7 @@ use kube::{Api, Client, runtime::watcher};
 use tokio::sync::watch;
 use tranche_controller::{Change, follow, http::Port, metrics::Page};
 
+pub use self::driver_upgrades::DriverUpgrades;
 use self::term::{Term, now};
 use crate::{
     Options,

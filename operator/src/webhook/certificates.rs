@@ -4,6 +4,8 @@
 //! of them. A new one is added when the last is half spent, and served only once every API server
 //! has had time to hear of it. Each step can be repeated by any replica.
 //!
+//! A Secret that has been deleted is put back as it last was, so that no call fails meanwhile.
+//!
 //! With `--tls-secret`, they only serve what another program has put there.
 
 use std::{convert::Infallible, fmt::Debug, sync::atomic::Ordering::Relaxed, time::Duration};
@@ -18,7 +20,7 @@ use k8s_openapi::{
     },
 };
 use kube::{
-    Api, Client, Resource,
+    Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams, PostParams},
 };
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
@@ -83,6 +85,8 @@ pub struct Keeper {
     outside_secret: Option<String>,
     metrics: Metrics,
     serving: Option<Issued>,
+    /// What the Secret last held.
+    remembered: Vec<Issued>,
 }
 
 impl Keeper {
@@ -94,6 +98,7 @@ impl Keeper {
             outside_secret: options.tls_secret.clone(),
             metrics: metrics.clone(),
             serving: None,
+            remembered: Vec::new(),
         }
     }
 
@@ -148,7 +153,9 @@ impl Keeper {
         })
     }
 
-    async fn due(&self) -> Result<Issued> {
+    async fn due(&mut self) -> Result<Issued> {
+        // Stand-ins belong to it, so it is kept even if it holds nothing.
+        let own_secret = self.own_secret().await?;
         if let Some(name) = &self.outside_secret {
             let secret = Api::<Secret>::default_namespaced(self.client.clone()).get(name).await?;
             let text = |key| String::from_utf8(secret.data.as_ref()?.get(key)?.0.clone()).ok();
@@ -160,17 +167,39 @@ impl Keeper {
         }
         let now = OffsetDateTime::now_utc().unix_timestamp();
         let lifetime = i64::try_from(self.lifetime.as_secs())?;
-        let all = self.stored(now, lifetime).await?;
+        let all = self.stored(own_secret, now, lifetime).await?;
+        self.remembered.clone_from(&all);
         let bundle = ByteString(all.iter().flat_map(|issued| issued.certificate.bytes()).collect());
         self.publish::<MutatingWebhookConfiguration>(&bundle).await?;
         self.publish::<ValidatingWebhookConfiguration>(&bundle).await?;
         to_serve(&all, now, lifetime).cloned().context("no certificate")
     }
 
-    /// The live certificates, oldest first.
-    async fn stored(&self, now: i64, lifetime: i64) -> Result<Vec<Issued>> {
+    async fn own_secret(&self) -> Result<Secret> {
         let secrets = Api::<Secret>::default_namespaced(self.client.clone());
-        let mut secret = secrets.get(&self.name).await.context("reading the Secret")?;
+        if let Some(secret) = secrets.get_opt(&self.name).await.context("reading the Secret")? {
+            return Ok(secret);
+        }
+        // Helm knows its own by these marks. After an uninstall there is nothing to copy them from.
+        let configurations = Api::<MutatingWebhookConfiguration>::all(self.client.clone());
+        let mut sibling = configurations.get(&self.name).await?;
+        sibling.annotations_mut().retain(|key, _| key.starts_with("meta.helm.sh/"));
+        let mut secret = Secret::default();
+        secret.labels_mut().clone_from(sibling.labels());
+        secret.annotations_mut().clone_from(sibling.annotations());
+        if !self.remembered.is_empty() {
+            let stored = ByteString(serde_json::to_vec(&self.remembered)?);
+            secret.data = Some([(KEY.into(), stored)].into());
+        }
+        tracing::warn!("putting back the webhook's Secret, which has been deleted");
+        let params = PatchParams::apply("tranche-operator");
+        let secret = secrets.patch(&self.name, &params, &Patch::Apply(secret)).await;
+        secret.context("making the Secret again")
+    }
+
+    /// The live certificates, oldest first.
+    async fn stored(&self, mut secret: Secret, now: i64, lifetime: i64) -> Result<Vec<Issued>> {
+        let secrets = Api::<Secret>::default_namespaced(self.client.clone());
         let data = secret.data.get_or_insert_default();
         let stored =
             data.get(KEY).and_then(|bytes| serde_json::from_slice::<Vec<Issued>>(&bytes.0).ok());
