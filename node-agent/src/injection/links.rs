@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 use crate::pool_files::make_folder;
 
-const FOLDER: &str = "so";
+pub const FOLDER: &str = "so";
 
 /// The link to `file`, under the agent's folder `root`.
 pub fn path(root: &Path, file: &Path) -> PathBuf {

@@ -1,7 +1,9 @@
 //! How a container gets its cards and the driver's libraries.
 
 mod detect;
+mod driver_folder;
 mod links;
+mod preload;
 
 use std::{
     collections::HashMap,
@@ -9,10 +11,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use k8s_openapi::api::core::v1::{Container, Pod, VolumeMount};
 use tranche_api::names::{NO_DEVICES, VISIBLE_DEVICES};
 use tranche_device_plugin::{CdiDevice, DeviceFile, Edit, Mount};
+use tranche_ledger::{NVIDIA_FOLDER, POD_DRIVER};
 
-pub use self::detect::choose;
+pub use self::{
+    detect::choose,
+    preload::{PodList, preload_mounts},
+};
 use crate::{driver::Card, host::Host, installation::Files};
 
 /// Between them, these are on the default library path of every glibc distribution. Nothing then
@@ -20,6 +27,10 @@ use crate::{driver::Card, host::Host, installation::Files};
 const LIBRARY_FOLDERS: [&str; 2] = ["/usr/lib", "/usr/lib64"];
 /// The names with no version that programs link with or open, which NVIDIA's toolkit gives too.
 const PLAIN_NAMES: [&str; 2] = ["libcuda.so", "libnvidia-opticalflow.so"];
+/// The second is where GKE has it, and manifests that were written there name it.
+const NVIDIA_SMI: [&str; 2] = ["/usr/bin/nvidia-smi", "/usr/local/nvidia/bin/nvidia-smi"];
+/// Without this, Triton looks for the driver in the loader's cache, which mounts cannot change.
+const TRITON_FOLDER: &str = "TRITON_LIBCUDA_PATH";
 const SHARED_DEVICES: [&str; 4] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"];
 
 /// What the administrator asked for.
@@ -61,10 +72,23 @@ impl Injection {
         }
     }
 
+    /// The toolkit gives nothing to a container whose own variable overrides the one that names its cards.
+    pub fn for_container(&self, pod: &Pod, container: &str) -> &Self {
+        let mut variables =
+            named(pod, container).into_iter().flat_map(|found| found.env.iter().flatten());
+        match self {
+            Self::Toolkit if variables.any(|variable| variable.name == VISIBLE_DEVICES) => {
+                &Self::Mounts
+            }
+            _ => self,
+        }
+    }
+
     /// Makes what an edit refers to under `root`, the agent's folder.
     pub fn prepare(&self, root: &Path, files: &Files) -> io::Result<()> {
-        let mut mounted = files.libraries.iter().filter(|_| *self == Self::Mounts);
-        mounted.try_for_each(|(_, file)| links::make(root, file))
+        // Whatever the node does now, a container may have been given mounts.
+        files.libraries.iter().try_for_each(|(_, file)| links::make(root, file))?;
+        driver_folder::make(root, &files.libraries)
     }
 
     /// What gives a container these cards and no others.
@@ -82,9 +106,12 @@ impl Injection {
                             .map(|folder| mount(&link, format!("{folder}/{name}"), true)),
                     );
                 }
-                edit.mounts.extend(
-                    files.nvidia_smi.iter().map(|file| mount(file, "/usr/bin/nvidia-smi", true)),
-                );
+                let folder = driver_folder::path(root, &files.libraries);
+                edit.mounts.extend([POD_DRIVER, NVIDIA_FOLDER].map(|at| mount(&folder, at, true)));
+                edit.variables.insert(TRITON_FOLDER.into(), POD_DRIVER.into());
+                if let Some(file) = &files.nvidia_smi {
+                    edit.mounts.extend(NVIDIA_SMI.map(|at| mount(file, at, true)));
+                }
             }
             Self::Toolkit => {
                 // The runtime forgets devices that only the toolkit added when it updates a cgroup.
@@ -100,6 +127,33 @@ impl Injection {
         edit.variables.insert(VISIBLE_DEVICES.into(), visible);
         edit
     }
+}
+
+/// Drops the mounts that are only a second place for something, where the container has a volume. The
+/// runtime would have to make their mount points in it, and fails if it is read-only.
+pub fn leave_room_for_volumes(edit: &mut Edit, pod: &Pod, container: &str) {
+    for optional in [NVIDIA_FOLDER, NVIDIA_SMI[1]] {
+        let overlaps = |volume: &VolumeMount| {
+            let path = Path::new("/").join(&volume.mount_path);
+            Path::new(optional).starts_with(&path) || path.starts_with(optional)
+        };
+        if volume_mounts(pod, container).any(overlaps) {
+            edit.mounts.retain(|mount| mount.container_path != optional);
+        }
+    }
+}
+
+fn named<'a>(pod: &'a Pod, container: &str) -> Option<&'a Container> {
+    let spec = pod.spec.as_ref()?;
+    spec.init_containers
+        .iter()
+        .flatten()
+        .chain(&spec.containers)
+        .find(|each| each.name == container)
+}
+
+fn volume_mounts<'a>(pod: &'a Pod, container: &str) -> impl Iterator<Item = &'a VolumeMount> {
+    named(pod, container).into_iter().flat_map(|found| found.volume_mounts.iter().flatten())
 }
 
 /// Each library under its shortest versioned name, which is the one that the loader asks for. See [`links`]
@@ -126,7 +180,45 @@ fn devices(host: &Host, files: &Files, cards: &[&Card]) -> Vec<DeviceFile> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
+
+    fn pod_with(container: Value) -> Pod {
+        serde_json::from_value(json!({"spec": {"containers": [container, {"name": "plain"}]}}))
+            .unwrap()
+    }
+
+    #[test]
+    fn a_container_that_the_toolkit_would_pass_over_gets_mounts() {
+        let pod =
+            pod_with(json!({"name": "app", "env": [{"name": VISIBLE_DEVICES, "value": "void"}]}));
+        assert_eq!(*Injection::Toolkit.for_container(&pod, "app"), Injection::Mounts);
+        assert_eq!(*Injection::Toolkit.for_container(&pod, "plain"), Injection::Toolkit);
+        assert_eq!(Injection::Cdi([].into()).for_container(&pod, "app").name(), "cdi");
+    }
+
+    #[test]
+    fn nothing_optional_is_mounted_in_or_around_a_volume() {
+        let all = [POD_DRIVER, NVIDIA_FOLDER, NVIDIA_SMI[1]];
+        for (path, kept) in [
+            ("/usr/local/cuda", &all[..]),
+            ("/usr/local/nvidia/", &all[..1]),
+            ("usr/local/nvidia/bin", &all[..2]),
+            ("/usr/local/nvidia/lib64/libnccl-net.so", &[all[0], all[2]]),
+        ] {
+            let pod = pod_with(
+                json!({"name": "app", "volumeMounts": [{"name": "v", "mountPath": path}]}),
+            );
+            let mounts = all.map(|at| mount(Path::new("/a"), at, true)).into();
+            let mut edit = Edit { mounts, ..Edit::default() };
+            leave_room_for_volumes(&mut edit, &pod, "app");
+            assert_eq!(
+                edit.mounts.iter().map(|mount| &mount.container_path).collect::<Vec<_>>(),
+                kept
+            );
+        }
+    }
 
     #[test]
     fn a_library_is_mounted_only_under_the_names_that_programs_use() {

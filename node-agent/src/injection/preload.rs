@@ -1,0 +1,221 @@
+//! The list of libraries that a container's loader puts into every process.
+//!
+//! Most containers get one that names only the guard. A pod may bring a list of its own, as tracing
+//! injectors make it do. The webhook moves that mount aside, and the container gets both lists in one.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind, Read},
+    os::fd::{AsRawFd, OwnedFd},
+    path::{Component, Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::Pod;
+use rustix::fs::{CWD, FileType, Mode, OFlags, fstat, openat};
+use serde::{Deserialize, Serialize};
+use tranche_api::names::{NIX_PRELOAD_FILE, POD_PRELOAD_FILE, PRELOAD_FILE};
+use tranche_device_plugin::Mount;
+use tranche_ledger::{GUARD_FILE, POD_LIBRARIES};
+
+use super::{mount, volume_mounts};
+use crate::{
+    host::Host,
+    pool_files::{self, make_folder},
+};
+
+const LONGEST_LIST: u64 = 64 << 10;
+
+/// Where a container's own list is.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodList {
+    container: String,
+    volume: String,
+    /// The volume's path on the node, unless it is in the kubelet's folder for the pod.
+    host_path: Option<PathBuf>,
+    sub_path: PathBuf,
+}
+
+/// `guard_only` is the node's list, and `pod_folder` the agent's folder for the pod.
+pub fn preload_mounts(guard_only: &Path, pod_folder: &Path, own: Option<&PodList>) -> [Mount; 2] {
+    let list = own.map_or_else(|| guard_only.into(), |own| own.file(pod_folder));
+    [mount(&list, PRELOAD_FILE, true), mount(guard_only, NIX_PRELOAD_FILE, true)]
+}
+
+impl PodList {
+    pub fn of(pod: &Pod, container: &str) -> Option<Self> {
+        let moved = volume_mounts(pod, container).find(|at| at.mount_path == POD_PRELOAD_FILE)?;
+        let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+        let volume = volumes.find(|volume| volume.name == moved.name);
+        Some(Self {
+            container: container.into(),
+            volume: moved.name.clone(),
+            host_path: volume
+                .and_then(|volume| Some(volume.host_path.as_ref()?.path.clone().into())),
+            sub_path: moved.sub_path.clone().unwrap_or_default().into(),
+        })
+    }
+
+    /// Makes sure of a list with the guard in it, before the pod's own can be read.
+    pub fn write_guard_only(&self, pod_folder: &Path) -> io::Result<()> {
+        make_folder(pod_folder)?;
+        pool_files::write_once(&self.file(pod_folder), &with_guard(b""), 0o444)
+    }
+
+    /// Writes the container's list from the pod's, as that is now. `kubelet_folder` is where the
+    /// agent finds the kubelet's folder for the pod.
+    pub fn write(&self, host: &Host, kubelet_folder: &Path, pod_folder: &Path) -> Result<()> {
+        self.write_guard_only(pod_folder)?;
+        let own = self.read(host, kubelet_folder).with_context(|| {
+            format!("cannot use the pod's own {PRELOAD_FILE}, from volume {}", self.volume)
+        })?;
+        Ok(pool_files::replace(&self.file(pod_folder), &with_guard(&own), 0o444)?)
+    }
+
+    fn file(&self, pod_folder: &Path) -> PathBuf {
+        pod_folder.join(format!("{}.preload", self.container))
+    }
+
+    fn read(&self, host: &Host, kubelet_folder: &Path) -> Result<Vec<u8>> {
+        let found = match open_within(&self.volume_path(host, kubelet_folder)?, &self.sub_path) {
+            // The kubelet makes a folder in place of a missing file, and the loader ignores that.
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            found => found?,
+        };
+        let kind = FileType::from_raw_mode(fstat(&found)?.st_mode);
+        if kind == FileType::Directory {
+            return Ok(Vec::new());
+        }
+        ensure!(kind == FileType::RegularFile, "it is not a regular file");
+        // A lease on the file would otherwise hold the open back.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file =
+            openat(CWD, format!("/proc/self/fd/{}", found.as_raw_fd()), flags, Mode::empty())?;
+        let mut list = Vec::new();
+        File::from(file).take(LONGEST_LIST + 1).read_to_end(&mut list)?;
+        ensure!(list.len() as u64 <= LONGEST_LIST, "it is over {} KiB", LONGEST_LIST >> 10);
+        Ok(list)
+    }
+
+    fn volume_path(&self, host: &Host, kubelet_folder: &Path) -> Result<PathBuf> {
+        if let Some(path) = &self.host_path {
+            return Ok(host.view(path));
+        }
+        for kind in fs::read_dir(kubelet_folder.join("volumes"))? {
+            let kind = kind?;
+            let folder = kind.path().join(&self.volume);
+            if folder.is_dir() {
+                let is_csi = kind.file_name() == "kubernetes.io~csi";
+                return Ok(if is_csi { folder.join("mount") } else { folder });
+            }
+        }
+        anyhow::bail!("the kubelet has no folder for that volume; use an emptyDir or a ConfigMap")
+    }
+}
+
+/// Finds a file without opening it for reading, which could wait or start a device. Links, which
+/// every ConfigMap has, are followed only within the volume, even if the pod swaps them meanwhile.
+fn open_within(volume: &Path, path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let mut found = openat(CWD, volume, flags, Mode::empty())?;
+    for part in Host::new(volume).resolve(path).components() {
+        if let Component::Normal(name) = part {
+            found = openat(&found, name, flags, Mode::empty())?;
+        }
+    }
+    Ok(found)
+}
+
+/// Only the names are kept, so that no comment or NUL can hide the guard. It comes last because it
+/// passes no `ioctl` on to a later library, and a tracer does.
+fn with_guard(own: &[u8]) -> Vec<u8> {
+    let lines = own.split(|byte| *byte == b'\n');
+    let uncommented = lines.filter_map(|line| line.split(|byte| *byte == b'#').next());
+    let names = uncommented.flat_map(|line| line.split(|byte| b": \t\0".contains(byte)));
+    let guard = format!("{POD_LIBRARIES}/{GUARD_FILE}");
+    let all = names.filter(|name| !name.is_empty()).chain([guard.as_bytes()]);
+    all.flat_map(|name| [name, b"\n"]).collect::<Vec<_>>().concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::mknodat;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::host::tests::node_with;
+
+    const GUARD: &str = "/.tranche/lib/libtranche_guard.so\n";
+    const VOLUME: &str = "/kubelet/volumes/kubernetes.io~empty-dir/etc";
+
+    fn list_of(volume: Value, sub_path: Option<&str>) -> PodList {
+        let moved = json!({"name": "etc", "mountPath": POD_PRELOAD_FILE, "subPath": sub_path});
+        let containers = json!([{"name": "other"}, {"name": "app", "volumeMounts": [moved]}]);
+        let pod = json!({"spec": {"containers": containers, "volumes": [volume]}});
+        let pod = serde_json::from_value(pod).unwrap();
+        assert_eq!(PodList::of(&pod, "other"), None);
+        PodList::of(&pod, "app").unwrap()
+    }
+
+    fn written(list: &PodList, host: &Host) -> Result<String> {
+        list.write(host, &host.view("/kubelet"), &host.view("/state"))?;
+        Ok(host.read("/state/app.preload").unwrap())
+    }
+
+    fn from_volume(files: &[(&str, &str)]) -> Result<String> {
+        let paths: Vec<_> = files.iter().map(|(name, _)| format!("{VOLUME}/{name}")).collect();
+        let mut all: Vec<_> =
+            paths.iter().zip(files).map(|(path, file)| (&**path, file.1)).collect();
+        all.push(("/secret", "password"));
+        let (_root, host) = node_with(&all);
+        written(&list_of(json!({"name": "etc", "emptyDir": {}}), Some("list")), &host)
+    }
+
+    #[test]
+    fn the_pods_libraries_come_before_the_guard_and_cannot_hide_it() {
+        let list = from_volume(&[("list", "# why\n/a.so:/b.so\t/c.so\0 # no newline")]);
+        assert_eq!(list.unwrap(), format!("/a.so\n/b.so\n/c.so\n{GUARD}"));
+    }
+
+    #[test]
+    fn a_config_map_a_csi_volume_and_a_file_of_the_node_are_read() {
+        let traced = format!("/a.so\n{GUARD}");
+        let links = [("list", "->..data/list"), ("..data", "->..1"), ("..1/list", "/a.so")];
+        assert_eq!(from_volume(&links).unwrap(), traced);
+
+        let csi = "/kubelet/volumes/kubernetes.io~csi/etc/mount/list";
+        let (_root, host) = node_with(&[(csi, "/a.so"), ("/opt/list", "->/l"), ("/l", "/a.so")]);
+        assert_eq!(written(&list_of(json!({"name": "etc"}), Some("list")), &host).unwrap(), traced);
+        let of_node = list_of(json!({"name": "etc", "hostPath": {"path": "/opt/list"}}), None);
+        assert_eq!(written(&of_node, &host).unwrap(), traced);
+    }
+
+    #[test]
+    fn a_missing_list_or_a_link_out_of_the_volume_gives_the_guard_alone() {
+        let (outside, _) = node_with(&[("/secret", "password")]);
+        let absolute = format!("->{}/secret", outside.path().display());
+        for file in [
+            ("other", ""),
+            ("list/folder", ""),
+            ("list", "->../../../../secret"),
+            ("list", "->/secret"),
+            ("list", &absolute),
+        ] {
+            assert_eq!(from_volume(&[file]).unwrap(), GUARD, "{file:?}");
+        }
+    }
+
+    #[test]
+    fn a_pipe_a_loop_of_links_and_a_huge_file_are_refused() {
+        let refusal = |result: Result<String>| format!("{:#}", result.unwrap_err());
+        assert!(refusal(from_volume(&[("list", &"x".repeat(65 << 10))])).contains("over 64 KiB"));
+        assert!(refusal(from_volume(&[("list", "->list")])).contains("not a regular file"));
+
+        let (_root, host) = node_with(&[(&format!("{VOLUME}/other"), "")]);
+        mknodat(CWD, host.view(VOLUME).join("list"), FileType::Fifo, Mode::RWXU, 0).unwrap();
+        let list = list_of(json!({"name": "etc"}), Some("list"));
+        assert!(refusal(written(&list, &host)).contains("volume etc: it is not a regular file"));
+        assert_eq!(host.read("/state/app.preload").unwrap(), GUARD);
+    }
+}
