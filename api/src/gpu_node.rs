@@ -60,6 +60,10 @@ pub struct GpuNodeStatus {
     /// The cards that are not, and why.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub withheld: Vec<WithheldCard>,
+    /// The cards that were shared within the last day, and have failed or are in maintenance. Quotas
+    /// still count them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub away: Vec<crate::AwayCard>,
     /// What each pod with a share uses.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<PodUse>,

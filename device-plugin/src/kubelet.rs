@@ -30,6 +30,8 @@ const MAX_ANSWER: usize = 64 << 20;
 pub struct Kubelet {
     client: Client,
     pod_resources: PathBuf,
+    /// Where it keeps a folder for each pod.
+    pub pods_folder: PathBuf,
 }
 
 impl Kubelet {
@@ -39,7 +41,11 @@ impl Kubelet {
         // Most kubelets sign their own certificates. The connection does not leave the node.
         config.accept_invalid_certs = true;
         config.proxy_url = None;
-        Ok(Self { client: config.try_into()?, pod_resources: root.join(POD_RESOURCES) })
+        Ok(Self {
+            client: config.try_into()?,
+            pod_resources: root.join(POD_RESOURCES),
+            pods_folder: root.join("pods"),
+        })
     }
 
     /// Whether a kubelet with this folder is running.
@@ -48,7 +54,8 @@ impl Kubelet {
     }
 
     /// The pods that have reached the kubelet, whether it has admitted them or not. Each has only
-    /// its names, phase, resources and mounts, and our annotations and condition.
+    /// its names, phase, resources and mounts, whether it names its own cards, and our annotations
+    /// and condition.
     pub async fn pods(&self) -> Result<Vec<Pod>> {
         let request =
             self.client.request::<outline::List>(http::Request::get("/pods").body(Vec::new())?);

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod admission;
+mod checkpoint;
 mod kubelet;
 mod outline;
 mod registration;
@@ -19,6 +20,7 @@ pub mod proto {
 
 use k8s_openapi::api::core::v1::Pod;
 
+pub use checkpoint::{Allocation, allocations};
 pub use kubelet::Kubelet;
 pub use proto::{CdiDevice, DeviceFile, Edit, Holding as Devices, Mount};
 pub use registration::{has_neighbours, serve};
@@ -28,17 +30,34 @@ pub trait Provider: Send + Sync + 'static {
     /// Whether [`Self::assign`] has been called for this container.
     fn has_assigned(&self, pod_uid: &str, container: &str) -> bool;
 
-    /// Says what to add to a container, which now holds these slices. It cannot fail, because the
-    /// kubelet would fail the pod for good, and must be quick, because the whole node waits.
-    fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> Edit;
+    /// Says what to add to a container, which now holds these slices. It must be quick, because the
+    /// whole node waits.
+    ///
+    /// # Errors
+    ///
+    /// The kubelet fails the pod for good, so a refusal that may pass belongs in [`Self::prepare`].
+    fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> anyhow::Result<Edit>;
 
     /// Makes ready for a start of the container that holds these slices.
     ///
     /// # Errors
     ///
-    /// The kubelet shows the error on the pod, holds the container back and tries again.
+    /// The kubelet shows the error on the pod, holds the container back and tries again. It is
+    /// told of a [`NotYet`] only if that lasts.
     fn prepare(&self, slices: &Slices) -> anyhow::Result<()>;
 }
+
+/// Why a container cannot start just now, where that is expected to pass within seconds.
+#[derive(Debug)]
+pub struct NotYet(pub String);
+
+impl std::fmt::Display for NotYet {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NotYet {}
 
 /// The numbers of some slices. Containers that run in turn can hold the same ones.
 pub type Slices = std::collections::BTreeSet<u64>;

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::core::v1::{
-        Container, HostPathVolumeSource, Pod, PodCondition, PodSpec, PodStatus,
+        Container, EnvVar, HostPathVolumeSource, Pod, PodCondition, PodSpec, PodStatus,
         ResourceRequirements, Volume, VolumeMount,
     },
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::Deserialize;
-use tranche_api::names::{LIMITED, is_ours};
+use tranche_api::names::{LIMITED, VISIBLE_DEVICES, is_ours};
 
 #[derive(Deserialize)]
 pub struct List {
@@ -56,6 +56,12 @@ struct Member {
     resources: Option<ResourceRequirements>,
     restart_policy: Option<String>,
     volume_mounts: Option<Vec<VolumeMount>>,
+    env: Option<Vec<Variable>>,
+}
+
+#[derive(Deserialize)]
+struct Variable {
+    name: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -70,11 +76,16 @@ impl From<Outline> for Pod {
         let Status { phase, mut conditions } = status;
         annotations.iter_mut().for_each(|all| all.retain(|key, _| is_ours(key)));
         conditions.iter_mut().for_each(|all| all.retain(|it| it.type_ == LIMITED));
-        let whole = |Member { name, resources, restart_policy, volume_mounts }| Container {
+        let of_cards = |variables: Vec<Variable>| {
+            let kept = variables.into_iter().filter(|variable| variable.name == VISIBLE_DEVICES);
+            kept.map(|Variable { name }| EnvVar { name, ..EnvVar::default() }).collect()
+        };
+        let whole = |Member { name, resources, restart_policy, volume_mounts, env }| Container {
             name,
             resources,
             restart_policy,
             volume_mounts,
+            env: env.map(of_cards),
             ..Container::default()
         };
         let all = |members: Vec<_>| members.into_iter().map(whole).collect();

@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status};
 use tranche_api::names::SLICES;
 
 use crate::{
-    Kubelet, Provider, Slices,
+    Kubelet, NotYet, Provider, Slices,
     admission::{Admission, identify},
     proto::{
         ActivePod, Edit, Edits, Inventory, Nothing, Offers, Options, Selection, Selections,
@@ -25,6 +25,10 @@ use crate::{
 /// before its ports are open.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(50);
+/// How long a start is held before the kubelet is told why. It gives up at 30 s, and takes about 13 s
+/// to ask again.
+const START_PATIENCE: Duration = Duration::from_secs(20);
+const START_PAUSE: Duration = Duration::from_millis(500);
 
 pub const OPTIONS: Options = Options { wants_pre_start: true, has_preferences: true };
 
@@ -101,10 +105,17 @@ impl DevicePlugin for Service {
     }
 
     async fn pre_start_container(&self, request: Request<Selection>) -> Answer<Nothing> {
-        numbers(request.get_ref())
-            .and_then(|slices| self.provider.prepare(&slices))
-            .map_err(refusal)?;
-        Ok(Response::new(Nothing {}))
+        let slices = numbers(request.get_ref()).map_err(refusal)?;
+        let deadline = Instant::now() + START_PATIENCE;
+        loop {
+            match self.provider.prepare(&slices) {
+                Ok(()) => return Ok(Response::new(Nothing {})),
+                Err(error) if error.is::<NotYet>() && Instant::now() < deadline => {
+                    sleep(START_PAUSE).await;
+                }
+                Err(error) => return Err(refusal(error)),
+            }
+        }
     }
 }
 
@@ -146,7 +157,7 @@ impl Service {
             "{container} asks for {expected} slices, not {}",
             slices.len()
         );
-        Ok(self.provider.assign(pod, &container, &slices))
+        self.provider.assign(pod, &container, &slices)
     }
 }
 

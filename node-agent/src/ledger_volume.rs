@@ -45,10 +45,16 @@ pub fn create(pool: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Whether a path is named as a ledger's file system is.
+pub fn is_volume(path: &Path) -> bool {
+    let number = path.file_stem().and_then(|stem| stem.to_str()?.parse::<usize>().ok());
+    number.is_some() && path.extension().is_some_and(|extension| extension == EXTENSION)
+}
+
 /// Unmounts the ledgers in a pod's folder.
 pub fn remove_all(pod: &Path) {
     let paths = fs::read_dir(pod).into_iter().flatten().flatten().map(|entry| entry.path());
-    for volume in paths.filter(|path| path.extension().is_some_and(|it| it == EXTENSION)) {
-        while unmount(&volume, UnmountFlags::DETACH).is_ok() {}
+    for volume in paths.filter(|path| is_volume(path)) {
+        while unmount(&volume, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
     }
 }

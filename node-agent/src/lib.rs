@@ -8,6 +8,7 @@
 mod allotment;
 mod audit;
 pub mod driver;
+mod driver_trial;
 mod health;
 mod host;
 mod injection;
@@ -22,9 +23,12 @@ mod placements;
 pub mod pool_files;
 mod processes;
 mod provider;
+mod recovery;
 mod report;
 mod restart;
 pub mod self_test;
+mod standby;
+mod state_folder;
 mod store;
 mod sweep;
 
@@ -33,14 +37,15 @@ use std::{
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     pin::pin,
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use kube::{Api, Client, Config, runtime::watcher};
 use tokio::{
-    sync::watch,
+    sync::{oneshot, watch},
+    task::spawn_blocking,
     time::{sleep, timeout},
 };
 use tranche_api::names::SCHEDULER;
@@ -54,6 +59,7 @@ use crate::{
     own_node::OwnNode,
     provider::Pools,
     report::{Finding, Reporter, Unready},
+    standby::Standby,
 };
 pub use crate::{
     health::newcomers::SUBCOMMAND as LIST_CARDS,
@@ -136,8 +142,8 @@ pub async fn run(
     let client = Client::try_from(config.clone())?;
     let (reporter, node) =
         (Reporter::new(client.clone(), &options.node_name), watch::Sender::new(None));
-    let agent =
-        Agent { options, libraries, config, client, reporter, node, pools: OnceLock::new() };
+    let (provider, slices) = Default::default();
+    let agent = Agent { options, libraries, config, client, reporter, node, provider, slices };
     let Agent { options, client, reporter, node, .. } = &agent;
     let close = async {
         let (mut stop, mut restart) = (pin!(stop), reporter.restart.subscribe());
@@ -150,6 +156,11 @@ pub async fn run(
             biased;
             () = &mut stop => {}
             result = start_afresh => return result.map(|never| match never {}),
+            () = state_folder::until_deleted(&options.state_dir) => {
+                let message = format!("{} has been deleted", options.state_dir.display());
+                agent.close(Unready { reason: "StateUnusable", message: message.clone() }).await;
+                bail!("{message}, and is made again as the agent's container restarts");
+            }
         }
         agent
             .close(Unready {
@@ -159,7 +170,17 @@ pub async fn run(
             .await;
         Ok(())
     };
+    let pass_on_readiness = async {
+        let mut node = node.subscribe();
+        loop {
+            if let Some(node) = &*node.borrow_and_update() {
+                reporter.found_node(node.readiness.clone());
+            }
+            let _ = node.changed().await;
+        }
+    };
     tokio::select! {
+        never = pass_on_readiness => never,
         never = OwnNode::follow(client.clone(), &options.node_name, node) => match never {},
         never = agent.work() => match never {},
         never = reporter.publish() => match never {},
@@ -175,27 +196,40 @@ struct Agent {
     client: Client,
     reporter: Reporter,
     node: watch::Sender<Option<OwnNode>>,
-    pools: OnceLock<Arc<Pools>>,
+    provider: Arc<Standby>,
+    /// How many to advertise.
+    slices: watch::Sender<u64>,
 }
 
 impl Agent {
     async fn work(&self) -> Infallible {
-        let Self { options, client, reporter, .. } = self;
-        let (pools, kubelet, kubelet_pods) = self.wait_until_usable().await;
-        let _ = self.pools.set(pools.clone());
         let (set_connected, connected) = watch::channel(false);
+        let (register, kubelet) = oneshot::channel();
+        let plugin = async {
+            let Ok(kubelet) = kubelet.await else { return std::future::pending().await };
+            let (provider, slices) = (self.provider.clone(), self.slices.subscribe());
+            let folder = PLUGIN_FOLDER.as_ref();
+            tranche_device_plugin::serve(folder, kubelet, provider, slices, &set_connected).await
+        };
+        tokio::select! {
+            never = plugin => never,
+            never = self.share_cards(register, connected) => never,
+        }
+    }
+
+    /// The plugin starts when `register` is sent the kubelet.
+    async fn share_cards(
+        &self,
+        register: oneshot::Sender<Kubelet>,
+        connected: watch::Receiver<bool>,
+    ) -> Infallible {
+        let Self { options, client, reporter, .. } = self;
+        let (pools, kubelet) = self.wait_until_usable(register).await;
         let events = Events::new(client.clone(), "tranche.dev/node", &options.node_name);
         let own = format!("spec.nodeName={},spec.schedulerName={SCHEDULER}", options.node_name);
         // A page is all in memory at once.
         let own = watcher::Config::default().fields(&own).page_size(10);
         let placements = follow(Api::all(client.clone()), own, |change| pools.pod_changed(change));
-        let plugin = tranche_device_plugin::serve(
-            PLUGIN_FOLDER.as_ref(),
-            kubelet.clone(),
-            pools.clone(),
-            pools.slices.subscribe(),
-            &set_connected,
-        );
         let let_go = async {
             let mut node = self.node.subscribe();
             loop {
@@ -210,63 +244,85 @@ impl Agent {
             }
         };
         tokio::select! {
-            never = plugin => never,
             never = placements => never,
             never = let_go => never,
             never = offer::run(&pools, self.node.subscribe(), &kubelet, options, reporter, connected) => never,
-            never = sweep::run(&pools, &kubelet, &kubelet_pods) => never,
+            never = sweep::run(&pools, &kubelet) => never,
             never = health::run(pools.clone(), &events, options, reporter) => never,
             never = audit::run(pools.clone(), client.clone(), &events, &kubelet, options, reporter) => never,
         }
     }
 
-    /// Gives the pools, the kubelet, and where the agent finds the kubelet's folders for pods. It
-    /// holds the driver only for moments until then.
-    async fn wait_until_usable(&self) -> (Arc<Pools>, Kubelet, PathBuf) {
-        let mut node = self.node.subscribe();
+    /// It holds the driver only for moments until then, and has the plugin stand by for any pods.
+    async fn wait_until_usable(&self, register: oneshot::Sender<Kubelet>) -> (Arc<Pools>, Kubelet) {
+        let (mut node, mut register) = (self.node.subscribe(), Some(register));
         loop {
-            let latest = node.borrow_and_update().clone();
-            let mut pause = RETRY;
-            match latest.map(|node| self.set_up(node)) {
-                Some(Ok(parts)) => return parts,
-                Some(Err(why)) => {
-                    // A kubelet that comes back fails pods whose plugin is slow to register.
-                    pause /= if why.reason == "KubeletUnreachable" { 20 } else { 1 };
-                    self.reporter.found(Finding {
-                        offer: None,
-                        unready: Some(why),
-                        is_final: true,
-                    });
+            let Some(latest) = node.borrow_and_update().clone() else {
+                let _ = node.changed().await;
+                continue;
+            };
+            let kubelet = self.find_kubelet(&latest);
+            let why = match (latest.hands_off, kubelet.clone()) {
+                (Some(why), _) => {
+                    health::memory::forget(&self.options.state_dir);
+                    why
                 }
-                None => {}
+                (None, Err(why)) => why,
+                (None, Ok(kubelet)) => match self.set_up(latest.runtime, &kubelet).await {
+                    Ok(pools) => {
+                        let _ = self.provider.pools.set(pools.clone());
+                        if let Some(register) = register {
+                            let _ = register.send(kubelet.clone());
+                        }
+                        return (pools, kubelet);
+                    }
+                    Err(why) => why,
+                },
+            };
+            self.provider.why.lock().clone_from(&why.message);
+            self.reporter.found(Finding { offer: None, unready: Some(why), is_final: true });
+            // A kubelet that comes back fails pods whose plugin is slow to register.
+            let pause = if kubelet.is_ok() { RETRY } else { RETRY / 20 };
+            if let Ok(kubelet) = kubelet
+                && register.is_some()
+            {
+                let in_use = standby::slices_in_use(&self.options.state_dir);
+                self.slices.send_replace(in_use);
+                if let Some(register) = register.take_if(|_| in_use > 0) {
+                    let _ = register.send(kubelet);
+                }
             }
             let _ = timeout(pause, node.changed()).await;
         }
     }
 
-    fn set_up(&self, node: OwnNode) -> Result<(Arc<Pools>, Kubelet, PathBuf), Unready> {
-        let Self { options, libraries, config, .. } = self;
-        if let Some(why) = node.hands_off {
-            health::memory::forget(&options.state_dir);
-            return Err(why);
-        }
+    fn find_kubelet(&self, node: &OwnNode) -> Result<Kubelet, Unready> {
+        let Self { options, config, .. } = self;
         let host = Host::new(&options.host_root);
         let folder = host.view(installation::find_kubelet(&host, options.kubelet_dir.as_deref())?);
-        let installation = installation::find(&host, options.driver_root.as_deref())?;
-        let kubelet = Kubelet::new(
-            config.clone(),
-            SocketAddr::new(options.node_ip, node.kubelet_port),
-            &folder,
-        );
-        let kubelet = kubelet.map_err(Unready::because("KubeletUnreachable"))?;
-        let pools = Pools::new(options, host, installation, &node.runtime, *libraries)?;
-        Ok((pools.into(), kubelet, folder.join("pods")))
+        let address = SocketAddr::new(options.node_ip, node.kubelet_port);
+        Kubelet::new(config.clone(), address, &folder)
+            .map_err(Unready::because("KubeletUnreachable"))
+    }
+
+    /// On a thread of its own, because a driver can be slow to answer and the plugin must not be.
+    async fn set_up(&self, runtime: String, kubelet: &Kubelet) -> Result<Arc<Pools>, Unready> {
+        let (options, libraries, slices) =
+            (self.options.clone(), self.libraries, self.slices.clone());
+        let kubelet_pods = kubelet.pods_folder.clone();
+        let set_up = move || {
+            let host = Host::new(&options.host_root);
+            let installation = installation::find(&host, options.driver_root.as_deref())?;
+            Pools::new(&options, host, installation, &runtime, libraries, slices, kubelet_pods)
+                .map(Arc::new)
+        };
+        spawn_blocking(set_up).await.map_err(Unready::because("NoDriver"))?
     }
 
     /// Stops placements on the node, and sees in the pods that are on their way.
     async fn close(&self, why: Unready) {
         self.reporter.close(why).await;
-        let Some(pools) = self.pools.get() else { return };
+        let Some(pools) = self.provider.pools.get() else { return };
         let drain = async {
             sleep(DRAIN).await;
             while pools.expects_a_pod() {

@@ -21,11 +21,19 @@ const FIRST_LINE: &str = "tranche-contested 1";
 /// By the card's index: the resource under which another plugin offers it, or has handed it out.
 pub type Contested = BTreeMap<u32, String>;
 
+/// Whether a path is the record of them, of any version.
+pub fn is_record(path: &Path) -> bool {
+    path.ends_with(FILE)
+        && fs::read_to_string(path).is_ok_and(|text| text.starts_with("tranche-contested "))
+}
+
 pub struct Neighbours {
     path: PathBuf,
     /// Each with when it was last seen to be so.
     seen: BTreeMap<u32, (String, Instant)>,
     saved: Option<String>,
+    /// Whether a later release wrote the record, which is then left for it.
+    is_of_later_version: bool,
 }
 
 impl Neighbours {
@@ -44,7 +52,7 @@ impl Neighbours {
             .iter()
             .filter_map(|card| Some((card.index, (resource(card)?.into(), now))))
             .collect();
-        Self { path, seen, saved }
+        Self { is_of_later_version: saved.is_none() && is_record(&path), path, seen, saved }
     }
 
     pub fn contested(&self) -> Contested {
@@ -70,18 +78,22 @@ impl Neighbours {
         self.seen.retain(|_, (_, then)| is_patient && then.elapsed() < GRACE);
         self.seen
             .extend(found.into_iter().map(|(card, resource)| (card, (resource, Instant::now()))));
+        self.save(cards);
+        Ok(())
+    }
 
+    fn save(&mut self, cards: &[Card]) {
         let lines = cards
             .iter()
             .filter_map(|card| Some(format!("{} {}\n", card.uuid, self.seen.get(&card.index)?.0)));
         let text = format!("{FIRST_LINE}\n{}", lines.collect::<String>());
         // Without the file, only the grace after a restart is lost.
-        if self.saved.as_ref() != Some(&text)
+        if !self.is_of_later_version
+            && self.saved.as_ref() != Some(&text)
             && pool_files::replace(&self.path, text.as_bytes(), 0o600).is_ok()
         {
             self.saved = Some(text);
         }
-        Ok(())
     }
 }
 
@@ -121,6 +133,15 @@ mod tests {
         ] {
             let devices = [Devices { resource: resource.into(), ids: vec![id] }];
             assert_eq!(among(&cards(), &devices).into_keys().collect::<Vec<_>>(), expected);
+        }
+    }
+
+    #[test]
+    fn only_a_record_of_a_later_version_is_kept() {
+        for (before, after) in [("tranche-contested 2", "tranche-contested 2"), ("", FIRST_LINE)] {
+            let (root, host) = node_with(&[("/contested", before)]);
+            Neighbours::recall(root.path(), &cards(), false).save(&cards());
+            assert_eq!(host.read("/contested").unwrap().trim(), after);
         }
     }
 

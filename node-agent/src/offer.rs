@@ -1,6 +1,11 @@
-//! Keeps what the node offers in step with the administrator, other plugins and the kubelet.
+//! Keeps what the node offers in step with the administrator, other plugins, the kubelet and the
+//! state folder's disk.
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use tokio::{sync::watch, time::sleep};
 use tranche_api::{WithheldCard, names::NODE_CARDS};
@@ -8,6 +13,7 @@ use tranche_device_plugin::Kubelet;
 
 use crate::{
     Options,
+    driver_trial::{DriverTrial, TESTING},
     neighbours::Neighbours,
     own_node::{OwnNode, PLUGIN_LABEL},
     provider::Pools,
@@ -18,7 +24,7 @@ use crate::{
 const PERIOD: Duration = Duration::from_secs(1);
 
 pub async fn run(
-    pools: &Pools,
+    pools: &Arc<Pools>,
     node: watch::Receiver<Option<OwnNode>>,
     kubelet: &Kubelet,
     options: &Options,
@@ -29,7 +35,7 @@ pub async fn run(
     let cards = &pools.installation.driver.cards;
     let mut neighbours =
         Neighbours::recall(&options.state_dir, cards, node().runs_plugin == Some(true));
-    let (mut is_checked, mut applied) = (false, None);
+    let (mut is_checked, mut applied, mut trial) = (false, None, DriverTrial::default());
     loop {
         let is_connected = *connected.borrow_and_update();
         let OwnNode { runs_plugin, annotations, .. } = node();
@@ -50,21 +56,26 @@ pub async fn run(
         pools.allotment.lock().contested = neighbours.contested();
         let chosen = chosen.map(|choice| pools.allotment.lock().choice = choice);
         let allotment = pools.allotment.lock().clone();
-        if applied.replace(allotment) != applied || pools.has_a_stuck_resize() {
+        if applied.replace(allotment) != applied || !pools.stuck_resizes().is_empty() {
             pools.reconcile(&mut pools.store.lock());
         }
-        let offer = pools.offer();
-        let unready = match (chosen, looked) {
-            (Err(message), _) => Some(Unready { reason: "InvalidSetting", message }),
+        reporter.found_stuck_resizes(pools.stuck_resizes());
+        let (offer, disk) = (pools.offer(), pools.store.lock().check());
+        let unready = match (chosen, looked, disk) {
+            (Err(message), ..) => Some(Unready { reason: "InvalidSetting", message }),
             _ if !is_connected => Some(Unready {
                 reason: "NotRegistered",
                 message: "the kubelet has not taken the device plugin".into(),
             }),
-            (_, Err(error)) => Some(Unready::because("KubeletUnreachable")(error)),
+            (_, Err(error), _) => Some(Unready::because("KubeletUnreachable")(error)),
+            (.., Err(error)) => Some(Unready::because("StateUnusable")(error)),
             _ if offer.cards.is_empty() => Some(all_withheld(&offer.withheld, &options.node_name)),
-            _ => None,
+            _ => trial.poll(pools).await,
         };
-        reporter.found(Finding { offer: Some(offer), unready, is_final: is_checked });
+        let is_trusted = pools.trusts_driver.load(Ordering::Relaxed);
+        let offer = Some(offer).filter(|offer| is_trusted || offer.cards.is_empty());
+        let is_final = is_checked && unready.as_ref().is_none_or(|why| why.reason != TESTING);
+        reporter.found(Finding { offer, unready, is_final });
         tokio::select! {
             () = sleep(if is_checked { PERIOD } else { PERIOD / 4 }) => {}
             Ok(()) = connected.changed() => is_checked = false,

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, convert::Infallible};
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, runtime::watcher::Config};
 use tokio::sync::watch;
-use tranche_api::{DriverChange, names::NODE_MAINTENANCE};
+use tranche_api::{DriverChange, NodeReadiness, names::NODE_MAINTENANCE};
 use tranche_controller::{Change, follow};
 
 use crate::report::Unready;
@@ -19,6 +19,7 @@ pub struct OwnNode {
     pub runs_plugin: Option<bool>,
     /// Why the agent must not hold the driver.
     pub hands_off: Option<Unready>,
+    pub readiness: NodeReadiness,
     pub kubelet_port: u16,
     /// Such as `containerd://2.1.4`.
     pub runtime: String,
@@ -26,6 +27,7 @@ pub struct OwnNode {
 
 impl OwnNode {
     fn of(node: Node) -> Self {
+        let readiness = NodeReadiness::of(&node);
         let (labels, status) =
             (node.metadata.labels.unwrap_or_default(), node.status.unwrap_or_default());
         let annotations = node.metadata.annotations.unwrap_or_default();
@@ -44,6 +46,7 @@ impl OwnNode {
             status.daemon_endpoints.and_then(|all| all.kubelet_endpoint?.port.try_into().ok());
         Self {
             annotations,
+            readiness,
             runs_plugin: labels.get(PLUGIN_LABEL).map(|it| it != "false"),
             hands_off: by_hand.or(by_operator),
             kubelet_port: port.filter(|port| *port != 0).unwrap_or(10250),

@@ -4,21 +4,24 @@
 //! taken back without harm.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
+    fs,
     time::SystemTime,
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use tranche_api::{
-    has_ended,
+    StuckResize, has_ended,
     placement::{Placement, PlacementError},
 };
 use tranche_controller::{Change, Id};
 use tranche_core::{Bytes, slices};
+use tranche_device_plugin::NotYet;
 use tranche_ledger::LIMIT_FILE;
 
 use crate::{
+    audit,
     driver::Card,
     pool_files,
     provider::Pools,
@@ -53,6 +56,19 @@ impl Placed {
     }
 }
 
+/// The UIDs of the pods that have a process on the node. A pod's sandbox is one, and outlasts its
+/// containers.
+pub fn pods_with_processes() -> HashSet<String> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pod_of = |pid: u32| {
+        let uid = audit::of_process(pid)?.pod_uid;
+        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+        let is_zombie = String::from_utf8_lossy(&status).contains("\nState:\tZ");
+        (!is_zombie).then_some(uid)
+    };
+    entries.filter_map(|entry| pod_of(entry.file_name().to_str()?.parse().ok()?)).collect()
+}
+
 impl Pools {
     /// Takes in a change to one of the node's pods.
     pub fn pod_changed(&self, change: Change<Pod>) {
@@ -65,7 +81,10 @@ impl Pools {
         match change {
             Change::Present(pod) if has_ended(&pod) => end(&Id::of(&pod).uid),
             Change::Present(pod) => {
-                placements.extend(Placed::of(&pod).map(|it| (Id::of(&pod).uid, it)))
+                if let Ok(placed) = Placed::of(&pod) {
+                    self.recover(&mut store, &pod, &placed);
+                    placements.insert(placed.id.uid.clone(), placed);
+                }
             }
             Change::Gone(pod) => end(&pod.uid),
             Change::Listed { began } => {
@@ -98,25 +117,31 @@ impl Pools {
         });
         for (uid, placed) in behind {
             let revision = placed.placement.revision;
-            if let Err(error) = self.resize(store, &uid, placed)
-                && let Some(PodRecord { namespace, name, stuck_at, .. }) = store.pods.get_mut(&uid)
-                && std::mem::replace(stuck_at, revision) != revision
-            {
-                tracing::warn!(
-                    namespace,
-                    name,
-                    error = format!("{error:#}"),
-                    "cannot resize a pod"
-                );
+            let Err(error) = self.resize(store, &uid, placed) else { continue };
+            let Some(PodRecord { namespace, name, stuck, .. }) = store.pods.get_mut(&uid) else {
+                continue;
+            };
+            // The whole of an I/O error can name a new temporary file each time.
+            let message = match error.downcast_ref::<std::io::Error>() {
+                Some(cause) => format!("{error}: {}", cause.kind()),
+                None => format!("{error:#}"),
+            };
+            if stuck.as_ref().is_none_or(|before| before.revision != revision) {
+                tracing::warn!(namespace, name, error = message, "cannot resize a pod");
             }
+            *stuck = Some(StuckResize { uid, revision, message });
         }
         let count = self.slices_for(store);
         self.slices.send_if_modified(|before| std::mem::replace(before, count) != count);
     }
 
-    /// Whether a new size could not be applied, and is to be tried again.
-    pub fn has_a_stuck_resize(&self) -> bool {
-        self.store.lock().pods.values().any(|record| record.stuck_at > record.revision)
+    /// The new sizes that could not be applied, and are to be tried again.
+    pub fn stuck_resizes(&self) -> Vec<StuckResize> {
+        let store = self.store.lock();
+        let current = store.pods.values().filter(|record| record.ended.is_none());
+        let mut stuck: Vec<_> = current.filter_map(|record| record.stuck.clone()).collect();
+        stuck.sort_by(|a, b| a.uid.cmp(&b.uid));
+        stuck
     }
 
     /// Whether some pod has been bound here that the kubelet has yet to ask about.
@@ -140,20 +165,36 @@ impl Pools {
         uid: &str,
         wanted: impl Iterator<Item = (&'a String, &'a u64)>,
     ) -> Result<()> {
-        let others = store.pods.iter().filter(|(other, it)| *other != uid && it.is_live());
+        let others = store.pods.iter().filter(|(other, record)| *other != uid && record.admitted);
+        let (live, ended): (Vec<_>, Vec<_>) = others.partition(|(_, record)| record.is_live());
         for (uuid, bytes) in wanted {
             let Ok(card) = self.card(uuid) else { continue };
-            let allotment = self.allotment.lock();
+            let allotment = self.allotment.lock().clone();
             if let Some(withheld) = allotment.withheld(card) {
                 bail!("{}", withheld.message);
             }
-            let taken =
-                others.clone().filter_map(|(_, it)| it.booked.get(uuid)).map(|it| Bytes(*it));
-            let (wanted, free) = (Bytes(*bytes), allotment.capacity(card) - taken.sum());
+            let booking = |(_, record): &(&String, &PodRecord)| {
+                Bytes(record.booked.get(uuid).copied().unwrap_or(0))
+            };
+            let wanted = Bytes(*bytes);
+            let free = allotment.capacity(card) - live.iter().map(booking).sum();
             ensure!(
                 wanted <= free,
                 "the pod's placement books {wanted} of {uuid}, which has {free} free"
             );
+            // A pod that is deleted by force leaves the API server before its processes exit, and
+            // until they do they can take all of their share.
+            if wanted > free - ended.iter().map(booking).sum() {
+                let running = pods_with_processes();
+                let kept =
+                    ended.iter().filter(|(uid, _)| running.contains(*uid)).map(booking).sum();
+                if wanted > free - kept {
+                    bail!(NotYet(format!(
+                        "the pod needs {wanted} of {uuid}, and a deleted pod still runs there; \
+                         this one gets the memory when that has exited"
+                    )));
+                }
+            }
         }
         Ok(())
     }
@@ -162,13 +203,20 @@ impl Pools {
         &self,
         store: &mut Store,
         uid: &str,
-        Placed { placement, booked, .. }: Placed,
+        Placed { placement, booked, running, .. }: Placed,
     ) -> Result<()> {
         let mut record = store.pods[uid].clone();
         if record.admitted {
             let raised =
                 booked.iter().filter(|(card, bytes)| record.booked.get(*card) < Some(bytes));
             self.check_room(store, uid, raised)?;
+        }
+        // One pool may get its raise and the next not, so a raise is booked first.
+        if let Some(current) = store.pods.get_mut(uid) {
+            for (card, bytes) in &booked {
+                let before = current.booked.entry(card.clone()).or_default();
+                *before = (*before).max(*bytes);
+            }
         }
         for assignment in record.containers.values_mut() {
             let pool =
@@ -182,17 +230,26 @@ impl Pools {
         }
         for (pool, cards) in record.pools() {
             let folder = store.pool_folder(uid, pool);
-            // A pool that has yet to be made will be made from the record.
+            let file = folder.join(LIMIT_FILE);
             let Some(before) = pool_files::read_limit(&folder) else {
+                let in_use = running
+                    .iter()
+                    .any(|name| record.containers.get(name).is_some_and(|own| own.pool == pool));
+                ensure!(!in_use && !file.exists(), "the pool's limit file is missing or damaged");
+                // A pool that has yet to be made will be made from the record.
                 continue;
             };
             let limit = self.limit(cards, before.managed_exempt)?;
             if limit != before {
-                pool_files::replace(&folder.join(LIMIT_FILE), limit.to_string().as_bytes(), 0o444)?;
+                pool_files::replace(&file, limit.to_string().as_bytes(), 0o444)
+                    .with_context(|| format!("cannot write {}", file.display()))?;
             }
         }
-        store.pods.insert(uid.into(), PodRecord { revision: placement.revision, booked, ..record });
-        store.save(uid)
+        let record = PodRecord { revision: placement.revision, booked, stuck: None, ..record };
+        store.pods.insert(uid.into(), record);
+        // The limits are in force. `Store::check` tries the record again.
+        let _ = store.save(uid);
+        Ok(())
     }
 
     /// A pod keeps its slices through a cut, so spare ones stand for what it has given back. One that

@@ -1,6 +1,11 @@
 //! Gives each container the pool and the cards that its pod's placement names.
 
-use std::{collections::HashMap, time::SystemTime};
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering},
+    time::SystemTime,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
@@ -8,7 +13,7 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tranche_api::{
-    names::{ALLOCATOR, PRELOAD_FILE},
+    names::ALLOCATOR,
     placement::{Grant, PlacedPool, Placement},
 };
 use tranche_core::{Bytes, jax_fraction};
@@ -21,26 +26,30 @@ use crate::{
     Libraries, ManagedMemory, Options,
     allotment::Allotment,
     driver::Card,
+    driver_trial,
     health::{self, Absent},
     host::Host,
-    injection::{self, Injection, mount},
+    injection::{self, Injection, PodList, mount},
     installation::Installation,
     ledger_volume,
     placements::Placed,
     pool_files::{self, make_folder},
     python_folders,
     report::{Offer, Unready},
-    self_test,
     store::{Assignment, PRELOAD_LIST, Store},
 };
 
-const CONTROL_DEVICE: &str = "nvidiactl";
+pub const CONTROL_DEVICE: &str = "nvidiactl";
 
 pub struct Pools {
     pub host: Host,
     pub installation: Installation,
     pub absent: Vec<Absent>,
-    injection: Injection,
+    /// Where the agent finds the kubelet's folder for each pod.
+    pub kubelet_pods: PathBuf,
+    pub injection: Injection,
+    /// Whether the guard is known to work with the driver.
+    pub trusts_driver: AtomicBool,
     managed_exempt: bool,
     pub store: Mutex<Store>,
     /// The latest of each pod on the node, by UID. It is locked after the store.
@@ -58,9 +67,15 @@ impl Pools {
         installation: Installation,
         runtime: &str,
         libraries: Libraries,
+        slices: watch::Sender<u64>,
+        kubelet_pods: PathBuf,
     ) -> Result<Self, Unready> {
         let Installation { driver, files } = &installation;
-        if driver.cards.is_empty() {
+        let known = health::memory::recall(&options.state_dir);
+        let (faults, absent) =
+            (health::recalled_faults(driver, &known), health::absent(driver, known));
+        // A node whose cards have all failed goes on saying which they were.
+        if driver.cards.is_empty() && !absent.iter().any(|card| card.withheld.has_failed()) {
             return Err(Unready {
                 reason: "NoCards",
                 message: format!("the driver has no card to share. {}", driver.excuses()),
@@ -75,16 +90,8 @@ impl Pools {
         }
         let store = Store::open(&options.state_dir, libraries)
             .map_err(Unready::because("StateUnusable"))?;
-        if driver.is_newer_than_known() {
-            let of_driver =
-                files.libraries.iter().map(|(name, file)| (name.as_str(), host.view(file)));
-            self_test::once(&store.root, driver, libraries.guard(), of_driver)
-                .map_err(Unready::because("SelfTestFailed"))?;
-        }
-        let known = health::memory::recall(&store.root);
-        let (faults, absent) =
-            (health::recalled_faults(driver, &known), health::absent(driver, known));
         let pools = Self {
+            trusts_driver: driver_trial::is_trusted(&store.root, driver).into(),
             host,
             installation,
             injection,
@@ -96,9 +103,10 @@ impl Pools {
             .into(),
             managed_exempt: options.managed_memory == ManagedMemory::Exempt,
             absent,
+            kubelet_pods,
             store: store.into(),
             placements: Mutex::default(),
-            slices: watch::Sender::new(0),
+            slices,
         };
         pools.reconcile(&mut pools.store.lock());
         Ok(pools)
@@ -133,6 +141,12 @@ impl Pools {
         found.with_context(|| format!("the pod's card {uuid} is not on this node"))
     }
 
+    /// The driver's release, if this container gets its files one by one.
+    pub fn mounted_driver(&self, pod: &Pod, container: &str) -> Option<String> {
+        (*self.injection.for_container(pod, container) == Injection::Mounts)
+            .then(|| self.installation.driver.version.clone())
+    }
+
     /// What a pool's limit file says of these cards.
     pub fn limit(&self, cards: &[Grant], managed_exempt: bool) -> Result<Limit> {
         let mut empty = Limit::default();
@@ -163,7 +177,7 @@ impl Provider for Pools {
             .is_some_and(|pod| pod.containers.contains_key(container))
     }
 
-    fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> Edit {
+    fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> Result<Edit> {
         let (mut store, uid) = (self.store.lock(), pod.uid().unwrap_or_default());
         let placement = Placed::of(pod);
         let placed = match &placement {
@@ -175,22 +189,26 @@ impl Provider for Pools {
 
         let own_cards: Vec<_> =
             cards.iter().filter_map(|grant| self.card(&grant.uuid).ok()).collect();
+        let injection = self.injection.for_container(pod, container);
         let mut edit =
-            self.injection.edit(&self.host, &store.root, &self.installation.files, &own_cards);
+            injection.edit(&self.host, &store.root, &self.installation.files, &own_cards);
         let (libraries, folder) =
             (store.library_folder(&store.digest), store.pool_folder(&uid, pool));
         edit.mounts.extend([
             mount(&libraries, POD_LIBRARIES, true),
-            mount(&libraries.join(PRELOAD_LIST), PRELOAD_FILE, true),
             // As a folder, so that a new limit can be renamed into place.
             mount(&folder, POD_POOL, true),
             mount(&ledger_volume::path(&folder), format!("{POD_POOL}/{LEDGER_FILE}"), false),
         ]);
+        let (pod_list, pod_folder) = (PodList::of(pod, container), store.pod_folder(&uid));
+        let guard_only = libraries.join(PRELOAD_LIST);
+        edit.mounts.extend(injection::preload_mounts(&guard_only, &pod_folder, pod_list.as_ref()));
+        injection::leave_room_for_volumes(&mut edit, pod, container);
 
         // Locks on this file show which shared blocks are alive, and a runtime gives each container
         // a file of its own. The toolkit instead gives every container the node's.
         let own_control_device = containers.len() > 1
-            && self.injection != Injection::Toolkit
+            && *injection != Injection::Toolkit
             && pool_files::can_hold_devices(&store.root);
         if own_control_device {
             edit.mounts.push(mount(
@@ -216,8 +234,6 @@ impl Provider for Pools {
             refusal,
             "assigned"
         );
-        let mounted_driver =
-            (self.injection == Injection::Mounts).then(|| self.installation.driver.version.clone());
         let (at, slices, guard) = (SystemTime::now(), slices.clone(), store.digest.clone());
         let assignment = Assignment {
             at,
@@ -227,7 +243,8 @@ impl Provider for Pools {
             refusal,
             guard,
             own_control_device,
-            mounted_driver,
+            mounted_driver: self.mounted_driver(pod, container),
+            pod_list: pod_list.clone(),
         };
         let record = store.pods.entry(uid.clone()).or_default();
         (record.namespace, record.name) = (pod.namespace().unwrap_or_default(), pod.name_any());
@@ -240,11 +257,19 @@ impl Provider for Pools {
         record.containers.insert(container.into(), assignment);
         // `prepare` tries again, where a failure can be borne.
         let _ = store.save(&uid);
+        // Already, because an earlier release would start the container without making this.
+        if let Some(list) = &pod_list {
+            let _ = list.write_guard_only(&pod_folder);
+        }
         self.reconcile(&mut store);
-        edit
+        Ok(edit)
     }
 
     fn prepare(&self, slices: &Slices) -> Result<()> {
+        ensure!(
+            self.trusts_driver.load(Ordering::Relaxed),
+            "the node's driver has not passed the self-test (see kubectl get gpunodes)"
+        );
         let mut store = self.store.lock();
         // Slices pass from pod to pod, so the latest to be given these is the one that holds them.
         let all = store.pods.iter().flat_map(|(uid, pod)| {
@@ -279,6 +304,9 @@ impl Provider for Pools {
             let limit = self.limit(&assignment.cards, self.managed_exempt)?;
             let folder = store.pool_folder(&uid, assignment.pool);
             make_folder(&folder)?;
+            if let Some(list) = &assignment.pod_list {
+                list.write(&self.host, &self.kubelet_pods.join(&uid), &store.pod_folder(&uid))?;
+            }
             if assignment.own_control_device {
                 let model = self.host.view(self.installation.files.devices.join(CONTROL_DEVICE));
                 pool_files::copy_device(&model, &folder.join(CONTROL_DEVICE))

@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, convert::Infallible, net::SocketAddr, time::Duration};
 
 use anyhow::Result;
-use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Condition};
+use k8s_openapi::{
+    api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Condition, jiff::Timestamp,
+};
 use kube::{
     Api, Client, Resource,
     api::{Patch, PatchParams, PostParams},
@@ -12,7 +14,10 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
-use tranche_api::{Card, GpuNode, GpuNodeSpec, GpuNodeStatus, WithheldCard, condition};
+use tranche_api::{
+    AwayCard, Card, GpuNode, GpuNodeSpec, GpuNodeStatus, NodeReadiness, StuckResize, WithheldCard,
+    condition,
+};
 use tranche_controller::{
     http::{self, Limits, Port},
     metrics,
@@ -62,6 +67,9 @@ struct State {
     /// By card.
     unbooked_use: BTreeMap<String, Bytes>,
     uses: Uses,
+    stuck_resizes: Vec<StuckResize>,
+    /// The operator closes a node that is not ready, so any change in this calls for a write.
+    node: NodeReadiness,
     /// Why the agent is about to go.
     closed: Option<Unready>,
 }
@@ -100,6 +108,17 @@ impl Reporter {
 
     pub fn found_use(&self, uses: Uses) {
         self.wanted.send_modify(|state| state.uses = uses);
+    }
+
+    pub fn found_stuck_resizes(&self, found: Vec<StuckResize>) {
+        self.wanted.send_if_modified(|state| {
+            std::mem::replace(&mut state.stuck_resizes, found) != state.stuck_resizes
+        });
+    }
+
+    pub fn found_node(&self, found: NodeReadiness) {
+        self.wanted
+            .send_if_modified(|state| std::mem::replace(&mut state.node, found) != state.node);
     }
 
     pub fn start_afresh(&self, why: Unready) {
@@ -156,7 +175,8 @@ impl Reporter {
             }
         };
         let before = object.status.take().unwrap_or_default();
-        let status = status(&self.node, finding, state, &before.conditions);
+        let mut status = status(&self.node, finding, state, &before.conditions);
+        status.away = AwayCard::list(&before, &status, Timestamp::now());
         if status != before {
             let ready = &status.conditions[0];
             if status.conditions != before.conditions {
@@ -183,7 +203,10 @@ fn status(node: &str, finding: &Finding, state: &State, before: &[Condition]) ->
     let offer = finding.offer.as_ref();
     let (ready, reason, message) = match state.closed.as_ref().or(finding.unready.as_ref()) {
         Some(Unready { reason, message }) => (false, *reason, message.clone()),
-        None => (true, "Ready", String::new()),
+        None => match &state.node.complaint {
+            Some(message) => (false, GpuNode::NODE_NOT_READY, message.clone()),
+            None => (true, "Ready", String::new()),
+        },
     };
     let mut cards = offer.map(|offer| offer.cards.clone()).unwrap_or_default();
     for card in &mut cards {
@@ -208,8 +231,9 @@ fn status(node: &str, finding: &Finding, state: &State, before: &[Condition]) ->
         summary: offer.map(|_| summary),
         cards,
         pods: state.uses.pods.clone(),
-        pods_without_share: Vec::new(),
-        stuck_resizes: Vec::new(),
+        pods_without_share: state.uses.pods_without_share.clone(),
+        away: Vec::new(),
+        stuck_resizes: state.stuck_resizes.clone(),
         withheld,
         conditions: [ready].into_iter().chain(exclusive).collect(),
     }

@@ -1,10 +1,8 @@
 //! Proves, by NVML's figures, that the guard holds a process to its limit under this driver.
 
 use std::{
-    fs,
     io::{BufRead, BufReader},
-    os::unix::fs::symlink,
-    path::{Path, PathBuf},
+    path::Path,
     process::{Command, Stdio},
     sync::mpsc,
     thread,
@@ -16,8 +14,8 @@ use tranche_core::Bytes;
 use tranche_ledger::{GUARD_FILE, limit::Limit};
 
 use crate::{
-    driver::Driver,
-    pool_files::{self, make_folder},
+    driver::{Card, Driver},
+    pool_files,
 };
 
 /// The subcommand of this binary that takes memory until it is refused or has [`ENOUGH`], prints
@@ -27,6 +25,8 @@ pub const SUBCOMMAND: &str = "fill";
 pub const LIMIT: Bytes = Bytes::gib(1);
 /// Enough to be over the limit, with or without a context.
 pub const ENOUGH: Bytes = Bytes::mib(1280);
+/// What must be free on the card.
+pub(crate) const ROOM_NEEDED: Bytes = Bytes::gib(2);
 /// How far under the limit it may stop.
 const SHORTFALL: Bytes = Bytes::mib(128);
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -35,7 +35,12 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// an empty one for its pool. The driver's libraries are found there first, then as usual.
 pub fn run(driver: &Driver, guard: &[u8], folder: &Path) -> Result<Bytes> {
     let card = driver.cards.iter().max_by_key(|card| card.free).context("there is no card")?;
-    ensure!(card.free >= Bytes::gib(2), "the self-test needs 2Gi free on a card");
+    ensure!(card.free >= ROOM_NEEDED, "the self-test needs {ROOM_NEEDED} free on a card");
+    run_on(driver, card, guard, folder)
+}
+
+/// The same, on one card.
+pub(crate) fn run_on(driver: &Driver, card: &Card, guard: &[u8], folder: &Path) -> Result<Bytes> {
     pool_files::create(folder, &Limit::default().with(card.uuid, LIMIT.0).context("no limit")?)?;
     pool_files::write_once(&folder.join(GUARD_FILE), guard, 0o555)?;
 
@@ -75,27 +80,4 @@ pub fn read_answer(line: &str) -> Result<[Bytes; 2]> {
     figures
         .map(|both| both.map(Bytes))
         .with_context(|| format!("CUDA did not work under the guard: {line}"))
-}
-
-/// Runs the test unless this release has passed it on this node: later, pods may leave no room.
-pub(crate) fn once<'a>(
-    state: &Path,
-    driver: &Driver,
-    guard: &[u8],
-    libraries: impl Iterator<Item = (&'a str, PathBuf)>,
-) -> Result<()> {
-    let passed = state.join("tested").join(driver.version.replace('/', "-"));
-    if !passed.exists() {
-        make_folder(&state.join("tested"))?;
-        let folder = tempfile::tempdir_in(state.join("tested"))?;
-        // Not the driver's whole folder, which may hold another C library than ours.
-        libraries
-            .into_iter()
-            .try_for_each(|(name, file)| symlink(file, folder.path().join(name)))?;
-        run(driver, guard, folder.path()).with_context(|| {
-            format!("the guard cannot be trusted with driver {}", driver.version)
-        })?;
-        fs::write(passed, "")?;
-    }
-    Ok(())
 }

@@ -48,6 +48,35 @@ spec:
             description: What the node's agent has found.
             nullable: true
             properties:
+              away:
+                description: |-
+                  The cards that were shared within the last day, and have failed or are in maintenance. Quotas
+                  still count them.
+                items:
+                  description: A card that was shared, and is expected back.
+                  properties:
+                    capacityBytes:
+                      description: What pods could book of it.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
+                    model:
+                      description: The product's name.
+                      type: string
+                    since:
+                      description: When it went.
+                      format: date-time
+                      type: string
+                    uuid:
+                      description: As `nvidia-smi -L` shows it.
+                      type: string
+                  required:
+                  - capacityBytes
+                  - model
+                  - since
+                  - uuid
+                  type: object
+                type: array
               cards:
                 description: The cards that are shared.
                 items:
