@@ -9,6 +9,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 use serde::de::DeserializeOwned;
+use tranche_controller::Lenient;
 
 /// kubectl's flags for that.
 #[derive(clap::Args, Default, PartialEq)]
@@ -199,12 +200,13 @@ impl Cluster {
         }
     }
 
-    pub async fn list<K: Clone + Debug + DeserializeOwned>(
-        &self,
-        api: Api<K>,
-        which: ListParams,
-    ) -> Result<Vec<K>> {
-        Ok(self.ask(api.list(&which)).await?.items)
+    /// As much as can be read of each object, so that a bad one hides no other.
+    pub async fn list<K>(&self, api: Api<K>, which: ListParams) -> Result<Vec<K>>
+    where
+        K: kube::Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+    {
+        let listed = self.ask(Lenient::api(api).list(&which)).await?;
+        Ok(listed.into_iter().filter_map(Lenient::into_readable).collect())
     }
 
     /// One kind of object in the chosen namespace.

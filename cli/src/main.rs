@@ -1,19 +1,22 @@
 //! The one binary, and its subcommands.
 
 mod advice;
+mod arguments;
 mod cluster;
 mod daemon;
 mod doctor;
+mod facts;
+mod fleet;
 mod run;
+#[cfg(test)]
+mod samples;
 mod self_test;
 mod terminal;
 mod top;
 mod why;
 
 use std::{
-    env,
-    ffi::OsString,
-    fs,
+    env, fs,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -36,7 +39,7 @@ const LIBRARIES: Libraries = Libraries(include!(concat!(env!("OUT_DIR"), "/libra
 enum Command {
     /// Show what cards, pods and quotas have, use, and have been refused
     Top(top::Options),
-    /// Say why a pod waits, was refused memory or was evicted, and what would fix it
+    /// Say why a pod or a workload waits, was refused memory or was evicted, and what would fix it
     Why(why::Options),
     /// Check each part of the installation, try a small pod against its limit, and say what to change
     Doctor(doctor::Options),
@@ -67,7 +70,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match Command::parse_from(arguments()) {
+    match Command::parse_from(arguments::verb_first(env::args_os().collect(), &Command::command()))
+    {
         Command::Top(options) => finish(block_on(top::run(options))),
         Command::Why(options) => finish(block_on(why::run(options))),
         Command::Doctor(options) => finish(block_on(doctor::run(options))),
@@ -83,18 +87,6 @@ fn main() -> ExitCode {
             daemon::run(|stop| tranche_node_agent::run(options, LIBRARIES, stop))
         }
     }
-}
-
-/// kubectl takes its flags before the verb too, so the commands that share those flags do.
-fn arguments() -> Vec<OsString> {
-    let mut all: Vec<_> = env::args_os().collect();
-    let verb = all.iter().position(|word| ["top", "why", "doctor"].iter().any(|verb| word == verb));
-    if let Some(at @ 2..) = verb
-        && all[1].as_encoded_bytes().starts_with(b"-")
-    {
-        all[1..=at].rotate_right(1);
-    }
-    all
 }
 
 fn complete(shell: clap_complete::Shell) -> Result<ExitCode> {

@@ -24,6 +24,14 @@ pub fn short(bytes: u64) -> String {
     }
 }
 
+/// A few names, and a count of the rest.
+pub fn some_of(names: &[String]) -> String {
+    match names.len() {
+        ..=3 => names.join(", "),
+        count => format!("{} and {} more", names[..2].join(", "), count - 2),
+    }
+}
+
 /// Writes to standard output, which may be a pipe that its reader has closed.
 pub fn show(text: &str) -> io::Result<()> {
     let mut out = io::stdout().lock();

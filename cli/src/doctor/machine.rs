@@ -5,39 +5,40 @@ use tranche_node_agent::{
     self_test::LIMIT,
 };
 
-use super::Report;
+use super::{Check, Report};
 use crate::self_test;
 
 /// `is_asked_for` unless this is checked only for want of a cluster.
 pub fn check(report: &mut Report, is_asked_for: bool) {
     if !is_asked_for {
-        report.note("cluster", "none is set up, so this machine is checked for `tranche run`", "");
+        let found = "none is set up, so this machine is checked for `tranche run`";
+        report.add(Check::note("cluster", found, ""));
     }
     let driver = match Driver::probe(None) {
         Ok(driver) => driver,
-        Err(error) => return report.fail("driver", &error.to_string(), ""),
+        Err(error) => return report.add(Check::fail("driver", error.to_string(), "")),
     };
-    match driver.is_newer_than_known() {
-        true => report.fail(
+    report.add(if driver.is_newer_than_known() {
+        Check::fail(
             "driver",
-            &format!("{} is newer than `tranche run` knows", driver.version),
-            &format!("Use release {} or earlier, or a later Tranche.", KNOWN_RELEASES.end()),
-        ),
-        false => report.ok("driver", &driver.version),
-    }
+            format!("{} is newer than `tranche run` knows", driver.version),
+            format!("Use release {} or earlier, or a later Tranche.", KNOWN_RELEASES.end()),
+        )
+    } else {
+        Check::ok("driver", &driver.version)
+    });
     for card in &driver.cards {
-        report.ok(
-            "card",
-            &format!("GPU {}, {}, has {} to share", card.index, card.model, card.usable),
-        );
+        let found = format!("GPU {}, {}, has {} to share", card.index, card.model, card.usable);
+        report.add(Check::ok("card", found));
     }
     for card in &driver.skipped {
-        report.note("card", &format!("GPU {} cannot be limited: {}", card.index, card.why), "");
+        let found = format!("GPU {} cannot be limited: {}", card.index, card.why);
+        report.add(Check::note("card", found, ""));
     }
-    match self_test::on(&driver) {
+    report.add(match self_test::on(&driver) {
         Ok(held) => {
-            report.ok("limit", &format!("under a limit of {LIMIT} a process was stopped at {held}"))
+            Check::ok("limit", format!("under a limit of {LIMIT} a process was stopped at {held}"))
         }
-        Err(error) => report.fail("limit", &format!("{error:#}"), ""),
-    }
+        Err(error) => Check::fail("limit", format!("{error:#}"), ""),
+    });
 }

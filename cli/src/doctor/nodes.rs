@@ -1,14 +1,18 @@
-//! Each node's driver, runtime and cards. Nodes that are alike are named together.
+//! Each node's state, driver, runtime and cards. Nodes that are alike are named together.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use anyhow::Result;
-use k8s_openapi::api::core::v1::Node;
-use kube::{ResourceExt, api::ListParams};
-use tranche_api::{GpuNode, WithheldCard, names::NODE_MAINTENANCE};
+use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
+use kube::ResourceExt;
+use tranche_api::{GpuNodeStatus, WithheldCard, names::NODE_MAINTENANCE};
+use tranche_core::Bytes;
 
-use super::Report;
-use crate::{cluster::Cluster, terminal::short};
+use super::{Check, Level};
+use crate::{
+    advice,
+    fleet::{Fleet, Host, shortfall},
+    terminal::{short, some_of},
+};
 
 /// The labels by which GPU Feature Discovery, GKE, EKS, Karpenter and AKS mark a node with GPUs.
 const GPU_LABELS: [&str; 5] = [
@@ -19,106 +23,165 @@ const GPU_LABELS: [&str; 5] = [
     "kubernetes.azure.com/accelerator",
 ];
 /// The reasons for which an administrator has closed a node, or will see it open by itself.
-const INTENDED: [&str; 5] =
-    ["NoCardsChosen", "Maintenance", "DriverChange", "Restarting", "AgentStopped"];
+const INTENDED: [&str; 6] =
+    ["NoCardsChosen", "Maintenance", "DriverChange", "Restarting", "AgentStopped", "SelfTesting"];
+/// How long a kubelet is given to report the slices of an agent that has become ready.
+const REPORTING_SECONDS: i64 = 30;
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Level {
-    Ok,
-    Note,
-    Fail,
+pub fn check(fleet: &Fleet, now: Timestamp) -> Vec<Check> {
+    let mut groups = BTreeMap::<Check, Vec<String>>::new();
+    let has_gpus = fleet.hosts.iter().any(|host| host.report.is_ready());
+    for host in &fleet.hosts {
+        let is_marked = host.node.as_ref().is_some_and(is_marked);
+        let checks = if host.has_no_driver() && has_gpus && !is_marked {
+            vec![Check::note("driver", "none was found, as on a node with no GPU", "")]
+        } else {
+            check_host(host, now)
+        };
+        for check in checks {
+            groups.entry(check).or_default().push(host.name.clone());
+        }
+    }
+    for node in fleet.bare_nodes.iter().filter(|node| is_marked(node)) {
+        let fix = "To share them, change node.nodeSelector or node.tolerations.";
+        let check = Check::note("agents", "has GPUs and no agent", fix);
+        groups.entry(check).or_default().push(node.name_any());
+    }
+    for (name, error) in &fleet.unreadable {
+        let fix = "Delete the GpuNode, and its agent writes it again.";
+        let check = Check::fail("node", format!("its GpuNode cannot be read: {error}"), fix);
+        groups.entry(check).or_default().push(name.clone());
+    }
+    let named = groups.into_iter().map(|(check, names)| Check {
+        found: format!("{}: {}", some_of(&names), check.found),
+        ..check
+    });
+    let is_offered =
+        |host: &Host| host.is_open() || (is_settling(host, now) && !host.is_cordoned());
+    let none_offered = (!fleet.hosts.iter().any(is_offered))
+        .then(|| Check::fail("card", "none is on offer, so no pod with a share can start", ""));
+    named.chain(none_offered).collect()
 }
 
-/// Says whether any card is on offer.
-pub async fn check(report: &mut Report, cluster: &Cluster) -> Result<bool> {
-    let nodes = cluster.list(cluster.all::<Node>(), ListParams::default()).await?;
-    let reported = cluster.list(cluster.all::<GpuNode>(), ListParams::default()).await?;
-    let has_cards = reported.iter().any(GpuNode::is_ready);
-    let reported: HashMap<_, _> =
-        reported.into_iter().map(|node| (node.name_any(), node)).collect();
+fn is_marked(node: &Node) -> bool {
+    GPU_LABELS.iter().any(|key| node.labels().get(*key).is_some_and(|value| value != "false"))
+}
 
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for node in &nodes {
-        let (name, is_marked) = (
-            node.name_any(),
-            GPU_LABELS.iter().any(|key| node.labels().get(*key).is_some_and(|it| it != "false")),
-        );
-        let mut add = |level, part, found: String, fix: &str| {
-            groups.entry((level, part, found, fix.to_owned())).or_default().push(name.clone())
-        };
-        let Some((status, ready)) =
-            reported.get(&name).and_then(|it| it.status.as_ref().zip(it.readiness()))
-        else {
-            if is_marked {
-                add(
-                    Level::Note,
-                    "agents",
-                    "has GPUs and no agent".into(),
-                    "To share them, change node.nodeSelector or node.tolerations.",
-                );
-            }
-            continue;
-        };
-        if let (Some(driver), Some(injection)) = (&status.driver_version, &status.injection) {
-            let capacity = short(
-                status
-                    .cards
-                    .iter()
-                    .fold(0, |sum: u64, card| sum.saturating_add(card.capacity_bytes)),
-            );
-            add(Level::Ok, "driver", format!("{driver}, with {capacity} to share"), "");
-            let runtime = node
-                .status
-                .as_ref()
-                .and_then(|it| it.node_info.as_ref())
-                .map_or("", |it| &it.container_runtime_version);
-            add(Level::Ok, "runtime", format!("{runtime}, given cards by {injection}"), "");
+/// Whether its agent has only just become ready, and the kubelet has yet to say so.
+fn is_settling(host: &Host, now: Timestamp) -> bool {
+    let since = host.report.readiness().map(|ready| ready.last_transition_time.0.as_second());
+    host.lacks_slices()
+        && host.outage().is_none()
+        && since.is_some_and(|since| now.as_second() - since < REPORTING_SECONDS)
+}
+
+fn check_host(host: &Host, now: Timestamp) -> Vec<Check> {
+    let describe = "See: kubectl describe node";
+    if let Some(outage) = host.outage() {
+        return vec![Check::fail("node", outage, describe)];
+    }
+    if is_settling(host, now) {
+        return vec![Check::note("node", "its kubelet has yet to report the agent's slices", "")];
+    }
+    let (Some(status), Some(ready)) = (&host.report.status, host.report.readiness()) else {
+        return vec![Check::fail("node", "its agent has not reported", "See that agent's log.")];
+    };
+    let found = format!("{}: {}", ready.reason, ready.message);
+    let level = if INTENDED.contains(&&*ready.reason) { Level::Note } else { Level::Fail };
+    if let Some(silence) = host.silence() {
+        return vec![if host.lacks_slices() {
+            Check::fail("node", silence, "See that agent's log.")
+        } else {
+            Check::new(level, "node", found, "")
+        }];
+    }
+    let mut checks = setup(host, status);
+    checks.extend(match &*ready.reason {
+        "Ready" => host.closure().map(|pressure| Check::fail("node", pressure, describe)),
+        "CardsFailed" => None,
+        "NoDriver" | "UnsupportedDriver" | "SelfTestFailed" => {
+            Some(Check::fail("driver", found, ""))
         }
-        let (found, reason) = (format!("{}: {}", ready.reason, ready.message), &*ready.reason);
-        match reason {
-            "Ready" | "CardsFailed" => {}
-            "NoDriver" if has_cards && !is_marked => {
-                add(Level::Note, "driver", "none was found, as on a node with no GPU".into(), "")
-            }
-            "NoDriver" | "UnsupportedDriver" | "SelfTestFailed" => {
-                add(Level::Fail, "driver", found, "")
-            }
-            "NoInjection" => add(Level::Fail, "runtime", found, ""),
-            _ => add(
-                if INTENDED.contains(&reason) { Level::Note } else { Level::Fail },
-                "node",
-                found,
-                "",
-            ),
-        }
-        for card in status.withheld.iter().filter(|card| card.reason != "NotChosen") {
-            match &*card.reason {
-                _ if card.has_failed() => add(
-                    Level::Fail,
-                    "card",
-                    card.message.clone(),
-                    &format!(
-                        "Reboot the node; or annotate it with {NODE_MAINTENANCE}=true, reset the card, and remove that."
-                    ),
+        "NoInjection" => Some(Check::fail("runtime", found, "")),
+        _ => Some(Check::new(level, "node", found, "")),
+    });
+    if host.is_cordoned() {
+        checks.push(Check::note("node", "cordoned, so it takes no pods", ""));
+    }
+    for stuck in &status.stuck_resizes {
+        checks.push(Check::fail(
+            "node",
+            format!("a resize cannot be applied: {}", stuck.message),
+            "",
+        ));
+    }
+    checks.extend(cards(status, &ready.reason));
+    checks.dedup();
+    checks
+}
+
+fn setup(host: &Host, status: &GpuNodeStatus) -> Vec<Check> {
+    let (Some(driver), Some(injection)) = (&status.driver_version, &status.injection) else {
+        return Vec::new();
+    };
+    let capacity: Bytes = status.cards.iter().map(|card| card.capacity()).sum();
+    let info = host.node.as_ref().and_then(|node| node.status.as_ref()?.node_info.as_ref());
+    let runtime = info.map_or("", |info| &info.container_runtime_version);
+    vec![
+        Check::ok("driver", format!("{driver}, with {} to share", short(capacity.0))),
+        Check::ok("runtime", format!("{runtime}, given cards by {injection}")),
+    ]
+}
+
+/// `reason` is that of the node's readiness.
+fn cards(status: &GpuNodeStatus, reason: &str) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for card in &status.withheld {
+        match &*card.reason {
+            _ if card.has_failed() => checks.push(Check::fail(
+                "card",
+                &card.message,
+                format!(
+                    "Reboot the node; or annotate it with {NODE_MAINTENANCE}=true, reset the card, and remove that."
                 ),
-                WithheldCard::CONTESTED if reason == "CardsContested" => {}
-                _ => add(Level::Note, "card", format!("{}, so it is not shared", card.message), ""),
-            }
+            )),
+            "NotChosen" => {}
+            WithheldCard::CONTESTED if reason == "CardsContested" => {}
+            _ => checks.push(Check::note("card", format!("{}, so it is not shared", card.message), "")),
         }
     }
-    for ((level, part, found, fix), names) in groups {
-        let found = match names.len() {
-            ..=3 => format!("{}: {found}", names.join(", ")),
-            count => format!("{} and {} more: {found}", names[..2].join(", "), count - 2),
+    for holder in &status.pods_without_share {
+        let (level, whose) = if holder.on_booked_memory {
+            (Level::Fail, ", some of which other pods have booked")
+        } else {
+            (Level::Note, "")
         };
-        match level {
-            Level::Ok => report.ok(part, &found),
-            Level::Note => report.note(part, &found, &fix),
-            Level::Fail => report.fail(part, &found, &fix),
+        let spared =
+            holder.exemption.as_ref().map(|why| format!("; it is not evicted, because {why}"));
+        let found = format!(
+            "the pod {}/{} has no share, and holds {} of {}{whose}{}",
+            holder.namespace,
+            holder.name,
+            short(holder.used_bytes),
+            holder.uuid,
+            spared.unwrap_or_default()
+        );
+        checks.push(Check::new(level, "card", found, advice::WITHOUT_SHARE));
+    }
+    for card in &status.cards {
+        let mut holders = status.pods_without_share.iter();
+        let is_explained = holders.any(|pod| pod.uuid == card.uuid && pod.on_booked_memory);
+        if let Some(missing) = shortfall(card).filter(|_| !is_explained) {
+            checks.push(Check::fail(
+                "card",
+                format!(
+                    "{} of what is booked on {} is held by something that has not booked it",
+                    short(missing.0),
+                    card.uuid
+                ),
+                "Its pods can run out within their shares. nvidia-smi on the node shows the processes.",
+            ));
         }
     }
-    if !has_cards {
-        report.fail("card", "none is on offer, so no pod with a share can start", "");
-    }
-    Ok(has_cards)
+    checks
 }

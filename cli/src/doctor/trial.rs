@@ -16,16 +16,20 @@ use tranche_api::{
 use tranche_core::Bytes;
 use tranche_node_agent::self_test::{LIMIT, SUBCOMMAND, read_answer};
 
-use super::Report;
-use crate::{cluster::Cluster, why::reason_for_waiting};
+use super::{Check, Report};
+use crate::{
+    cluster::Cluster,
+    why::{Obstacle, Wait},
+};
 
 const PATIENCE: Duration = Duration::from_secs(90);
 /// How long a pod that has been refused a place is given to find one.
 const PLACING: Duration = Duration::from_secs(10);
 
-pub fn pod(agents: &DaemonSet, node: Option<&str>) -> Option<Pod> {
-    let model = agents.spec.as_ref()?.template.spec.as_ref()?;
-    let container = model.containers.first()?;
+pub fn pod(agents: &DaemonSet, node: Option<&str>) -> Result<Pod> {
+    let model = agents.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
+    let both = model.and_then(|model| Some((model, model.containers.first()?)));
+    let (model, container) = both.context("the agents' DaemonSet has no image")?;
     let pod = json!({
         "metadata": {"generateName": "tranche-doctor-", "annotations": {GPU_MEMORY: LIMIT.to_string()}},
         "spec": {
@@ -48,29 +52,28 @@ pub fn pod(agents: &DaemonSet, node: Option<&str>) -> Option<Pod> {
             "terminationGracePeriodSeconds": 1,
         },
     });
-    serde_json::from_value(pod).ok()
+    Ok(serde_json::from_value(pod)?)
 }
 
 pub async fn run(report: &mut Report, cluster: &Cluster, pod: &Pod) {
     let pods = cluster.here::<Pod>();
     let name = match cluster.ask(pods.create(&PostParams::default(), pod)).await {
         Ok(pod) => pod.name_any(),
-        Err(error) => return report.fail("pod", &format!("it cannot be created: {error:#}"), ""),
+        Err(error) => {
+            return report.add(Check::fail("pod", format!("it cannot be created: {error:#}"), ""));
+        }
     };
     let outcome = tokio::select! {
         outcome = watch(cluster, &name) => outcome,
         _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
     };
     match outcome {
-        Ok(found) => report.ok("pod", &found),
-        Err(error) => report.fail("pod", &format!("{error:#}"), ""),
+        Ok(found) => report.add(Check::ok("pod", found)),
+        Err(error) => report.add(Check::fail("pod", format!("{error:#}"), "")),
     }
     if let Err(error) = cluster.ask(pods.delete(&name, &DeleteParams::default())).await {
-        report.note(
-            "pod",
-            &format!("{error:#}"),
-            &format!("Run: kubectl delete pod -n {} {name}", cluster.namespace),
-        );
+        let fix = format!("Run: kubectl delete pod -n {} {name}", cluster.namespace);
+        report.add(Check::note("pod", format!("{error:#}"), fix));
     }
 }
 
@@ -82,11 +85,11 @@ async fn watch(cluster: &Cluster, name: &str) -> Result<String> {
         let Some(node) = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) else {
             let patience =
                 if pod_condition(&pod, "PodScheduled").is_some() { PLACING } else { PATIENCE / 3 };
-            ensure!(
-                began.elapsed() < patience,
-                "a pod of {LIMIT} found no place: {}. Make room, or add --no-pod",
-                reason_for_waiting(&pod)
-            );
+            let Wait { obstacle, reason } = Wait::as_told(&pod);
+            let is_ours = matches!(obstacle, Obstacle::Unseen | Obstacle::SchedulerError);
+            let fix =
+                if is_ours { "See the operator's logs" } else { "Make room, or add --no-pod" };
+            ensure!(began.elapsed() < patience, "a pod of {LIMIT} found no place: {reason}. {fix}");
             continue;
         };
         let status = pod.status.clone().unwrap_or_default();

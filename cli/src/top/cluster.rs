@@ -1,20 +1,11 @@
 //! A cluster's cards, pods and quotas, as far as the user may see them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use anyhow::{Result, bail};
-use k8s_openapi::{
-    api::core::v1::{Node, Pod},
-    jiff::Timestamp,
-};
-use kube::{ResourceExt, api::ListParams};
-use tranche_api::{
-    GpuMemoryQuota, GpuNode, GrantUse, PodUse, Rules, has_ended,
-    names::{LIMITED, SHARER},
-    placement::Placement,
-    pod_condition,
-};
-use tranche_core::{Bytes, Share};
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use kube::ResourceExt;
+use tranche_api::{GrantUse, names::LIMITED, placement::Placement, pod_condition};
 
 use super::{
     Options,
@@ -23,161 +14,229 @@ use super::{
 use crate::{
     advice,
     cluster::{Cluster, code_of, if_visible},
-    why,
+    facts::{self, Facts, Reach, Standing, node_of},
+    fleet::{Fleet, Host, shortfall},
+    terminal::short,
+    why::{self, Wait},
 };
 
-/// Each pod's use, with its node, by the pod's UID.
-type Uses<'a> = HashMap<&'a str, (&'a GpuNode, &'a PodUse)>;
-/// Those of each node, by its name.
-type Labels = HashMap<String, BTreeMap<String, String>>;
+/// By their names.
+type Hosts<'a> = HashMap<&'a str, &'a Host>;
 
 pub async fn look(cluster: &Cluster, options: &Options) -> Result<View> {
-    let (pods, quotas) = match options.all_namespaces {
-        true => (cluster.all::<Pod>(), cluster.all::<GpuMemoryQuota>()),
-        false => (cluster.here(), cluster.here()),
-    };
-    let (nodes, pods, quotas) = tokio::join!(
-        cluster.list(cluster.all::<GpuNode>(), ListParams::default()),
-        cluster.list(pods, ListParams::default().labels(SHARER)),
-        cluster.list(quotas, ListParams::default()),
+    let reach = if options.all_namespaces { Reach::AllNamespaces } else { Reach::OneNamespace };
+    let (fleet, pods, quotas) = tokio::join!(
+        Fleet::fetch(cluster, None),
+        facts::sharers(cluster, reach),
+        facts::quotas(cluster, reach),
     );
-    if nodes.as_ref().is_err_and(|error| code_of(error) == Some(404)) {
+    if fleet.as_ref().is_err_and(|error| code_of(error) == Some(404)) {
         bail!(
-            "Tranche is not installed at {}; for this machine's cards, add --local",
+            "Tranche is not installed at {}, or has lost its CRD, as `tranche doctor` can tell; for this machine's cards, add --local",
             cluster.address
         );
     }
-    let (mut pods, nodes, quotas) =
-        (pods?, if_visible(nodes)?, if_visible(quotas)?.unwrap_or_default());
-    pods.retain(|pod| !has_ended(pod));
-
-    let mut view = View { names_namespaces: options.all_namespaces, ..View::default() };
-    if nodes.is_none() {
-        view.notes.push(
-            "Cards and use are hidden from you. The ClusterRole tranche-observer shows them."
-                .into(),
-        );
-    }
-    if pods.is_empty() && !options.all_namespaces {
+    let (pods, fleet, quotas) = (pods?, if_visible(fleet)?, quotas?);
+    let facts = Facts { fleet, pods, reach, quotas, ..Facts::default() };
+    let ready_before = Timestamp::now().checked_sub(options.suggest_after);
+    let mut view = view(&facts, ready_before.unwrap_or(Timestamp::MIN));
+    if facts.pods.is_empty() && !options.all_namespaces {
         view.notes.push(format!(
             "No pod in the namespace {} has a share. -A shows all namespaces.",
             cluster.namespace
         ));
     }
-    let mut uses = Uses::new();
-    for node in nodes.iter().flatten() {
-        add_node(&mut view, node);
-        uses.extend(node.status.iter().flat_map(|it| &it.pods).map(|pod| (&*pod.uid, (node, pod))));
-    }
-    pods.iter().for_each(|pod| add_pod(&mut view, pod, &uses, options));
+    Ok(view)
+}
 
-    let mut labels = Labels::new();
-    if quotas.iter().flat_map(|it| &it.spec.gpu_selector).any(|it| !it.node_labels.is_empty()) {
-        let all = if_visible(
-            cluster.ask(cluster.all::<Node>().list_metadata(&ListParams::default())).await,
-        )?;
-        labels
-            .extend(all.into_iter().flatten().map(|node| (node.name_any(), node.labels().clone())));
+/// A smaller size is suggested only for a pod that was ready before `ready_before`.
+fn view(facts: &Facts, ready_before: Timestamp) -> View {
+    let mut view =
+        View { names_namespaces: facts.reach == Reach::AllNamespaces, ..View::default() };
+    let mut hosts = Hosts::new();
+    if let Some(fleet) = &facts.fleet {
+        for host in &fleet.hosts {
+            add_host(&mut view, host);
+            hosts.insert(&host.name, host);
+        }
+        for (name, error) in &fleet.unreadable {
+            view.notes.push(format!("{name}: its GpuNode cannot be read: {error}"));
+        }
+    } else {
+        view.notes.push(
+            "Cards and use are hidden from you. The ClusterRole tranche-observer shows them."
+                .into(),
+        );
     }
+
+    let sites = why::sites(facts);
     let mut by_namespace = HashMap::<_, Vec<_>>::new();
-    pods.iter().for_each(|pod| by_namespace.entry(&pod.metadata.namespace).or_default().push(pod));
-    for quota in &quotas {
+    for pod in &facts.pods {
+        by_namespace.entry(&pod.metadata.namespace).or_default().push(pod);
+        let why = match (node_of(pod), Placement::of(pod)) {
+            (Some(node), Ok(placement)) => {
+                add_pools(&mut view, pod, &placement, hosts.get(node).copied(), ready_before);
+                continue;
+            }
+            (Some(_), Err(error)) => error.to_string(),
+            (None, _) => Wait::now(pod, facts, sites.as_deref()).reason,
+        };
+        let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
+        view.waiting.push(Waiting { namespace, name, why });
+    }
+
+    for quota in &facts.quotas {
         let near = by_namespace.get(&quota.metadata.namespace).map_or(&[][..], Vec::as_slice);
-        let mut row = quota_row(quota, near, &uses, &labels);
-        if nodes.is_none() {
+        let mut row = quota_row(&Standing::of(quota), near, &hosts);
+        if facts.fleet.is_none() {
             (row.figures.peak_bytes, row.figures.refusals) = (None, None);
         }
         view.quotas.push(row);
     }
-    Ok(view)
+    view
 }
 
-fn add_node(view: &mut View, node: &GpuNode) {
-    let (name, Some(status)) = (node.name_any(), &node.status) else { return };
+fn add_host(view: &mut View, host: &Host) {
+    let (name, Some(status)) = (&host.name, &host.report.status) else { return };
+    let is_current = host.silence().is_none();
+    let closure = host.closure();
+    let state = closure.clone().or(host.is_cordoned().then(|| "the node is cordoned".into()));
     for card in &status.cards {
-        let grants =
-            status.pods.iter().flat_map(|pod| &pod.grants).filter(|it| it.uuid == card.uuid);
+        let grants = status.pods.iter().flat_map(|pod| &pod.grants);
+        let crowding = shortfall(card).map(|missing| {
+            format!("{} of what is booked is held by something else", short(missing.0))
+        });
         view.cards.push(CardRow {
             node: Some(name.clone()),
             uuid: card.uuid.clone(),
             model: card.model.clone(),
             booked_bytes: card.booked_bytes,
-            figures: Figures::over(Some(card.capacity_bytes), Some(card.used_bytes), grants),
+            figures: Figures::over(
+                Some(card.capacity_bytes),
+                is_current.then_some(card.used_bytes),
+                grants.filter(|grant| grant.uuid == card.uuid),
+            ),
+            problem: state.clone().or(crowding),
         });
     }
-    let failed = status.withheld.iter().filter(|card| card.has_failed()).map(|card| &card.message);
-    // Most clusters have many nodes with no GPU.
-    let closed = node
-        .readiness()
-        .filter(|it| it.status != "True" && !["NoDriver", "CardsFailed"].contains(&&*it.reason));
-    view.notes
-        .extend(failed.chain(closed.map(|it| &it.message)).map(|why| format!("{name}: {why}")));
+    let mut notes: Vec<_> = host.failed_cards().map(|card| card.message.clone()).collect();
+    // Most clusters have many nodes with no GPU, and failed cards have been listed.
+    let is_news = host.report.readiness().is_none_or(|ready| ready.reason != "CardsFailed");
+    notes.extend(closure.filter(|_| !host.has_no_driver() && (is_news || !is_current)));
+    for holder in status.pods_without_share.iter().filter(|_| is_current) {
+        let (pod, held) =
+            (format!("{}/{}", holder.namespace, holder.name), short(holder.used_bytes));
+        notes.push(format!("the pod {pod} has no share, and holds {held} of {}", holder.uuid));
+    }
+    view.notes.extend(notes.into_iter().map(|note| format!("{name}: {note}")));
 }
 
-fn add_pod(view: &mut View, pod: &Pod, uses: &Uses, options: &Options) {
-    let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-    let Ok(placement) = Placement::of(pod) else {
-        return view.waiting.push(Waiting { namespace, name, why: why::reason_for_waiting(pod) });
-    };
-    let used = uses.get(&*pod.uid().unwrap_or_default()).map_or(&[][..], |(_, it)| &it.grants);
-    let running = pod_condition(pod, "Ready").filter(|it| it.status == "True");
-    let since = running.and_then(|it| it.last_transition_time.as_ref());
-    let age = since.map(|since| Timestamp::now().duration_since(since.0).unsigned_abs());
-    let problem = pod_condition(pod, LIMITED)
-        .filter(|it| it.status == "False")
-        .and_then(|it| it.message.clone());
+fn add_pools(
+    view: &mut View,
+    pod: &Pod,
+    placement: &Placement,
+    host: Option<&Host>,
+    ready_before: Timestamp,
+) {
+    let silence = host.and_then(Host::silence);
+    let reporter = host.filter(|_| silence.is_none());
+    let used = reporter.map_or(&[][..], |host| host.grants_of(&pod.uid().unwrap_or_default()));
+    let ready = pod_condition(pod, "Ready").filter(|ready| ready.status == "True");
+    let since = ready.and_then(|ready| ready.last_transition_time.as_ref());
+    let is_settled = since.is_some_and(|since| since.0 <= ready_before);
+    let unlimited = pod_condition(pod, LIMITED).filter(|limited| limited.status == "False");
+    let problem = silence.or(unlimited.and_then(|limited| limited.message.clone()));
     for (number, pool) in placement.pools.iter().enumerate() {
-        let own: Vec<_> = used.iter().filter(|grant| grant.pool == number).collect();
-        let suggested = advice::smaller(&own).filter(|_| age >= Some(options.suggest_after));
+        let own: Vec<_> = used.iter().filter(|seen| seen.pool == number).collect();
+        let suggested = advice::smaller(&own).filter(|_| is_settled);
         for grant in &pool.cards {
-            let (limit_bytes, found) =
-                (Some(grant.limit), own.iter().copied().find(|it| it.uuid == grant.uuid));
-            let known =
-                |it: &GrantUse| Figures::over(limit_bytes, Some(it.used_bytes), [it].into_iter());
+            let limit_bytes = Some(grant.limit);
+            let seen = own.iter().copied().find(|seen| seen.uuid == grant.uuid);
+            let known = |seen: &GrantUse| {
+                Figures::over(limit_bytes, Some(seen.used_bytes), [seen].into_iter())
+            };
+            let failed =
+                host.and_then(|host| host.failed_cards().find(|card| card.uuid == grant.uuid));
+            let unapplied = seen.filter(|seen| seen.limit_bytes != grant.limit);
+            let problem = problem
+                .clone()
+                .or(failed.map(|card| card.message.clone()))
+                .or(unapplied.map(|seen| {
+                    format!("its node has yet to change the limit of {}", short(seen.limit_bytes))
+                }))
+                .or(advice::held_after_cut(grant, seen).map(|what| format!("it {what}")));
             view.pools.push(PoolRow {
-                namespace: Some(namespace.clone()),
-                name: name.clone(),
+                namespace: pod.namespace(),
+                name: pod.name_any(),
                 containers: pool.containers.clone(),
                 is_one_of_several: placement.pools.len() > 1,
-                node: pod.spec.as_ref().and_then(|spec| spec.node_name.clone()),
+                node: node_of(pod).map(String::from),
                 card: grant.uuid.clone(),
-                figures: found.map_or(Figures { limit_bytes, ..Figures::default() }, known),
+                figures: seen.map_or(Figures { limit_bytes, ..Figures::default() }, known),
                 suggested_bytes: suggested.map(|size| size.0).filter(|size| *size < grant.limit),
-                problem: problem.clone(),
+                problem,
             });
         }
     }
 }
 
-fn quota_row(quota: &GpuMemoryQuota, pods: &[&Pod], uses: &Uses, labels: &Labels) -> QuotaRow {
-    let rules = Rules::read(&quota.spec).unwrap_or_else(|_| Rules::closed());
-    let covered = pods.iter().filter(|pod| rules.covers(pod.labels()));
-    let grants =
-        covered.filter_map(|pod| uses.get(pod.metadata.uid.as_deref()?)).flat_map(|(node, pod)| {
-            pod.grants.iter().filter(|grant| {
-                let model = node
-                    .cards()
-                    .iter()
-                    .find(|card| card.uuid == grant.uuid)
-                    .map(|card| &*card.model);
-                rules.gpus.selects_all() || rules.gpus.selects(labels.get(&node.name_any()), model)
-            })
-        });
-    let status = quota.status.clone().unwrap_or_default();
-    // A bare number is a fraction where people write it, and bytes here.
-    let bytes = |text: &str| {
-        text.parse().ok().or_else(|| Some(Share::parse_bound(text).ok()?.of(Bytes::ZERO).0))
-    };
+fn quota_row(standing: &Standing, pods: &[&Pod], hosts: &Hosts) -> QuotaRow {
+    let (quota, rules) = (standing.quota, &standing.rules);
+    let mut grants = Vec::new();
+    for pod in pods.iter().filter(|pod| rules.covers(pod.labels())) {
+        let Some(host) = node_of(pod).and_then(|node| hosts.get(node)) else { continue };
+        let labels = host.node.as_ref().map(ResourceExt::labels);
+        grants.extend(host.grants_of(&pod.uid().unwrap_or_default()).iter().filter(|grant| {
+            rules.gpus.selects(labels, host.card(&grant.uuid).map(|card| &*card.model))
+        }));
+    }
+    let [limit, used, booked_bytes, guaranteed_bytes] =
+        [standing.limit, standing.used, standing.booked, standing.guaranteed]
+            .map(|amount| amount.map(|amount| amount.0));
     QuotaRow {
         namespace: quota.namespace().unwrap_or_default(),
         name: quota.name_any(),
-        booked_bytes: bytes(&status.booked),
-        guaranteed_bytes: bytes(&status.guaranteed),
-        waiting_pods: status.waiting_pods,
-        figures: Figures::over(
-            status.limit.as_deref().and_then(bytes),
-            bytes(&status.used),
-            grants,
-        ),
+        booked_bytes,
+        guaranteed_bytes,
+        waiting_pods: quota.status.as_ref().map_or(0, |status| status.waiting_pods),
+        figures: Figures::over(limit, used, grants.into_iter()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::{facts, host, pod};
+
+    fn view_of(facts: &Facts) -> View {
+        view(facts, Timestamp::MAX)
+    }
+
+    #[test]
+    fn a_node_that_is_not_ready_has_no_present_figures() {
+        let idle = || pod("idle", "20Gi").on("n", 0).ready().build();
+        let node = || host("n", &[24]).using(&idle(), 1024);
+        let well = view_of(&facts([node()], [idle()]));
+        assert_eq!((&well.cards[0].problem, &well.pools[0].problem), (&None, &None));
+        assert_eq!(well.pools[0].suggested_bytes, Some(1536 << 20));
+
+        for (silent, why) in [(node().down(), "NotReady"), (node().without_slices(), "no word")] {
+            let view = view_of(&facts([silent], [idle()]));
+            let (card, pool) = (&view.cards[0], &view.pools[0]);
+            assert!(card.problem.as_ref().unwrap().contains(why) && view.notes[0].contains(why));
+            assert_eq!(pool.problem, card.problem);
+            let figures = [card.figures.used_bytes, pool.figures.used_bytes, pool.suggested_bytes];
+            assert_eq!(figures, [None; 3]);
+        }
+    }
+
+    #[test]
+    fn a_pod_that_holds_more_than_it_was_cut_to_is_marked() {
+        let cut = pod("cut", "2Gi").on("n", 0).booking(5248).build();
+        let view = view_of(&facts([host("n", &[24]).using(&cut, 5248)], [cut]));
+        assert_eq!(
+            view.pools[0].problem.as_deref(),
+            Some("it was cut to 2Gi and still holds 5.1Gi")
+        );
     }
 }

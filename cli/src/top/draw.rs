@@ -28,7 +28,10 @@ pub fn all(view: &View) -> String {
             place(&card.node, &card.uuid),
             model,
             figures(&card.figures, booked),
-            vec![("BOOKED", amount(booked))],
+            vec![
+                ("BOOKED", amount(booked)),
+                ("", card.problem.as_deref().map(alarm).unwrap_or_default()),
+            ],
         ]
         .concat()
     });
@@ -38,7 +41,7 @@ pub fn all(view: &View) -> String {
             false => pool.name.clone(),
         };
         let note = match (&pool.problem, pool.suggested_bytes) {
-            (Some(problem), _) => style(plain(problem)).red().to_string(),
+            (Some(problem), _) => alarm(problem),
             (None, Some(size)) => style(format!("{} would do", short(size))).yellow().to_string(),
             (None, None) => String::new(),
         };
@@ -85,6 +88,10 @@ pub fn over_the_screen(text: &str, (height, width): (u16, u16)) -> String {
         .map(|line| format!("{}\x1b[K\n", truncate_str(line, usize::from(width).max(2) - 1, "…")))
         .collect();
     format!("\x1b[H{lines}\x1b[J")
+}
+
+fn alarm(problem: &str) -> String {
+    style(plain(problem)).red().to_string()
 }
 
 fn amount(bytes: Option<u64>) -> String {

@@ -60,6 +60,7 @@ pub fn look(is_asked_for: bool) -> Result<View> {
                 driver.used(card).ok().map(|it| it.0),
                 grants.iter(),
             ),
+            problem: None,
         });
     }
     Ok(view)

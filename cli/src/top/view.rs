@@ -52,6 +52,8 @@ pub struct CardRow {
     pub booked_bytes: u64,
     #[serde(flatten)]
     pub figures: Figures,
+    /// Why no pod is placed on it, or why those on it can run short.
+    pub problem: Option<String>,
 }
 
 /// One pool on one card. On a machine it is a `tranche run`, or a process with no limit.
@@ -69,7 +71,7 @@ pub struct PoolRow {
     #[serde(flatten)]
     pub figures: Figures,
     pub suggested_bytes: Option<u64>,
-    /// Why its limit is not in force.
+    /// What is wrong with its limit, its card or its node.
     pub problem: Option<String>,
 }
 

@@ -3,45 +3,94 @@
 use k8s_openapi::api::core::v1::{Event, Pod};
 use tranche_api::names::{
     GPU_MEMORY, SLICES,
-    events::{DRIVER_UPGRADE, OVER_LIMIT, PREEMPTED, RECLAIMED, REFUSED},
+    events::{
+        CARD_EVICTED, DRIVER_UPGRADE, OVER_LIMIT, PREEMPTED, RECLAIMED, REFUSED,
+        TAKEN_WITHOUT_SHARE,
+    },
 };
+use tranche_core::Bytes;
 
-use super::Finding;
+use super::{Finding, Topic, running::Placed};
+use crate::{advice, facts::read_amount};
 
-pub const AROUND_THE_GUARD: &str = "Its program gets round the guard, as one on musl or Nix does. Set LD_PRELOAD=/.tranche/lib/libtranche_guard.so in it, or use a glibc image.";
+pub const AROUND_THE_GUARD: &str = "Its program gets round the guard, as one on musl does. Set LD_PRELOAD=/.tranche/lib/libtranche_guard.so in it, or use a glibc image.";
+
+/// The message of the last event with this reason.
+pub fn last_told<'a>(events: &[&'a Event], reason: &str) -> Option<&'a str> {
+    events.iter().rfind(|event| event.reason.as_deref() == Some(reason))?.message.as_deref()
+}
 
 /// The last eviction that Tranche has told of.
-pub fn eviction(events: &[Event]) -> Option<Finding> {
+pub fn eviction(events: &[&Event]) -> Option<Finding> {
     events.iter().rev().find_map(|event| {
         let fixes: &[&str] = match event.reason.as_deref()? {
-            RECLAIMED => &["Only what is within a quota's `guaranteed` is safe from this. An administrator can raise that.", "A PodDisruptionBudget protects a pod too."],
-            PREEMPTED => &["Give it a higher priorityClassName, or a PodDisruptionBudget.", "Or keep its team within a quota's `guaranteed`."],
-            DRIVER_UPGRADE => &["Run it under a Deployment or a Job, which replaces it on another node."],
-            OVER_LIMIT => &[AROUND_THE_GUARD, &format!("Or raise its {GPU_MEMORY} to what it holds.")],
+            RECLAIMED => &[
+                "Only what is within a quota's `guaranteed` is safe from this. An administrator can raise that.",
+                "A PodDisruptionBudget protects a pod too.",
+            ],
+            PREEMPTED => &[
+                "Give it a higher priorityClassName, or a PodDisruptionBudget.",
+                "Or keep its team within a quota's `guaranteed`.",
+            ],
+            DRIVER_UPGRADE => {
+                &["Run it under a Deployment or a Job, which replaces it on another node."]
+            }
+            CARD_EVICTED => &["Its controller replaces it on another card."],
+            OVER_LIMIT => {
+                &[AROUND_THE_GUARD, &format!("Or raise its {GPU_MEMORY} to what it holds.")]
+            }
+            TAKEN_WITHOUT_SHARE => &[advice::WITHOUT_SHARE],
             _ => return None,
         };
-        Some(Finding::new(format!("was {}", event.message.as_deref()?), fixes))
+        Some(Finding::new(Topic::Eviction, format!("was {}", event.message.as_deref()?), fixes))
     })
 }
 
-/// `with_refusal` unless there are later figures of that.
-pub fn by_events(events: &[Event], with_refusal: bool) -> Vec<Finding> {
-    let refusal =
-        events.iter().rfind(|event| with_refusal && event.reason.as_deref() == Some(REFUSED));
-    let refusal = refusal.and_then(|event| event.message.as_deref()).map(|message| {
-        let fix = format!("Raise its {GPU_MEMORY} to that or more, or have it use less.");
-        Finding::new(message.trim_start_matches("the pod "), &[&fix])
+/// The last refusal that an event tells of. `placed` is None if the pod has gone.
+pub fn refusal(events: &[&Event], placed: Option<&Placed>) -> Option<Finding> {
+    let message = last_told(events, REFUSED)?;
+    let what = message
+        .trim_start_matches("the pod ")
+        .replace(", now ", ", then ")
+        .replace("refusals so far", "refusals by then");
+    let needed = message.split_once("at least ").and_then(|(_, rest)| rest.split(' ').next());
+    let needed = needed.and_then(read_amount);
+    // The event does not say which pool it was.
+    let only_pool = placed.and_then(|placed| match &placed.placement.pools[..] {
+        [pool] => Some((placed, pool, pool.cards.first()?)),
+        _ => None,
     });
-    refusal.into_iter().chain(eviction(events)).collect()
+    let fixes = match (needed, only_pool) {
+        (Some(needed), Some((placed, pool, grant))) if needed <= Bytes(grant.limit) => {
+            let raised = format!(
+                "The limit has been raised to {} since, and that request would now fit.",
+                Bytes(grant.limit)
+            );
+            [raised].into_iter().chain(advice::restart(placed.pod, &pool.containers)).collect()
+        }
+        (Some(needed), Some((placed, pool, grant))) => {
+            let mut fixes = placed.raise(pool, &grant.uuid, needed);
+            fixes.push("Or have it use less.".into());
+            fixes
+        }
+        _ => {
+            let size = needed.map_or("that".into(), |needed| advice::rounded(needed).to_string());
+            let raise = format!("Raise its {GPU_MEMORY} to {size} or more, or have it use less.");
+            let restart = placed.and_then(|placed| advice::restart(placed.pod, &[]));
+            [raise].into_iter().chain(restart).collect()
+        }
+    };
+    Some(Finding { topic: Topic::Refusal, what, fixes })
 }
 
 /// What the kubelet says of a pod that it would not run.
 pub fn by_status(pod: &Pod) -> Option<Finding> {
-    let status = pod.status.as_ref().filter(|it| it.phase.as_deref() == Some("Failed"))?;
+    let status = pod.status.as_ref().filter(|status| status.phase.as_deref() == Some("Failed"))?;
     let (reason, message) =
         (status.reason.as_deref()?, status.message.as_deref().unwrap_or_default());
-    Some(match reason == "UnexpectedAdmissionError" || reason.ends_with(SLICES) {
-        true => Finding::new(
+    Some(if reason == "UnexpectedAdmissionError" || reason.ends_with(SLICES) {
+        Finding::new(
+            Topic::Failure,
             format!(
                 "was failed by the kubelet, which could not get its share from the node's agent, as after a reboot or a crash: {message}"
             ),
@@ -49,10 +98,9 @@ pub fn by_status(pod: &Pod) -> Option<Finding> {
                 "Create it again; it holds no GPU memory. A Deployment or a Job does that by itself.",
                 "If new pods fail too, run `tranche doctor`.",
             ],
-        ),
-        false => Finding::new(
-            format!("has failed ({reason}): {message}"),
-            &["GPU memory was not the cause."],
-        ),
+        )
+    } else {
+        let what = format!("has failed ({reason}): {message}");
+        Finding::new(Topic::Failure, what, &["GPU memory was not the cause."])
     })
 }

@@ -1,116 +1,299 @@
-//! A pod that has no node.
+//! What would get a waiting pod a node.
 
-use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
-use tranche_api::{
-    names::{APART, GPU_MEMORY, GPU_MODEL, GPU_UUIDS, GPUS, QUOTA_GATE},
-    pod_condition,
+use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
+use kube::{
+    ResourceExt,
+    core::{Selector, SelectorExt},
 };
+use tranche_api::names::{APART, GPU_MODEL, GPU_UUIDS, GPUS, SLICES};
+use tranche_core::{Bytes, slices};
 
-use super::Finding;
+use super::{
+    Finding, Topic,
+    obstacle::{Obstacle, Wait},
+    rollout::Rollout,
+    room::{self, Room, Seeker, Site},
+};
+use crate::{advice, facts::Facts, terminal::some_of};
 
-/// The operator's reason follows this in the scheduler's message.
-const OURS: &str = "node(s) refused: ";
-const NOT_SEEN: &str = "the scheduler has not looked at it yet";
-const GATED: &str = "its quota has no room, so it is hidden from autoscalers";
+const BY_ITSELF: &str =
+    "It starts by itself when there is room. `tranche top -A` shows who has what.";
+const DOCTOR: &str = "If this lasts, run `tranche doctor`.";
 
-/// The operator's reason if it has given one, or else the scheduler's.
-pub fn reason_for_waiting(pod: &Pod) -> String {
-    let gates = pod.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten());
-    match gates.map(|gate| &*gate.name).collect::<Vec<_>>()[..] {
-        [] => {}
-        [QUOTA_GATE] => return GATED.into(),
-        ref gates => return format!("it is held by the scheduling gate {}", gates.join(" and ")),
-    }
-    let Some(message) = pod_condition(pod, "PodScheduled").and_then(|it| it.message.as_deref())
-    else {
-        return NOT_SEEN.into();
+/// `sites` is None if the user may not see cards.
+pub fn explain(pod: &Pod, facts: &Facts, sites: Option<&[Site]>) -> Finding {
+    let Wait { obstacle, reason } = Wait::now(pod, facts, sites);
+    let fixes = match Seeker::of(pod) {
+        Some(seeker) => Adviser { seeker, facts, sites }.fixes(&obstacle),
+        None => vec!["Create it again.".into()],
     };
-    let message = message.split(". ").next().unwrap_or(message).trim_end_matches('.');
-    // Each of the scheduler's other reasons follows a comma, and starts with its count of nodes.
-    let ours = message.split_once(OURS).map(|(_, rest)| {
-        let starts_another = |(at, _): &(usize, _)| {
-            let mut words = rest[at + 2..].split(' ');
-            words.next().is_some_and(|count| count.parse::<u32>().is_ok())
-                && words.next() != Some("held")
-        };
-        rest.match_indices(", ").find(starts_another).map_or(rest, |(at, _)| &rest[..at])
-    });
-    ours.unwrap_or(message).into()
+    Finding { topic: Topic::Waiting, what: format!("is waiting: {reason}"), fixes }
 }
 
-pub fn explain(pod: &Pod) -> Finding {
-    let (why, namespace) = (reason_for_waiting(pod), pod.namespace().unwrap_or_default());
-    let word_after = |text| why.split_once(text).and_then(|(_, rest)| rest.split(' ').next());
-    let smaller = |size: Option<&str>| match size.filter(|size| *size != "0") {
-        Some(size) => format!("Or create it again with {GPU_MEMORY}: {size}, or less."),
-        None => format!("Or create it again with a smaller {GPU_MEMORY}."),
-    };
-    let quota = word_after(" and quota ").unwrap_or_default();
-    let raise = format!(
-        "An administrator can raise the quota: kubectl edit gpumemoryquota {quota} -n {namespace}"
-    );
-    let by_itself = "It starts by itself when there is room. `tranche top -A` shows who has what.";
-    let fixes: &[&str] = match &*why {
-        NOT_SEEN => &["If this lasts, run `tranche doctor`."],
-        GATED => &[&format!(
-            "It starts by itself when there is room. `tranche top -n {namespace}` shows the quota."
-        )],
-        why if why.contains("scheduling gate") => {
-            &["Whatever set that gate, such as a queue, must remove it."]
-        }
-        why if why.contains("is held for it") => &["It starts by itself when they have left."],
-        why if why.contains("allows a pod at most") => &[&raise, &smaller(word_after("at most "))],
-        why if why.contains(" and quota ") => &[
-            &format!(
-                "It starts by itself when the team's pods end or shrink. `tranche top -n {namespace}` shows them."
-            ),
-            &raise,
-            &smaller(word_after(" has ")),
-        ],
-        why if why.contains("the most free on") => &[
-            by_itself,
-            &smaller(word_after(" is ")),
-            "A higher priority, or a guarantee in its quota, would make room by eviction.",
-        ],
-        why if why.contains("no card is on offer") => {
-            &["`tranche doctor` says what is wrong with each node."]
-        }
-        why if why.contains("gpu-model") => &[&format!(
-            "Change {GPU_MODEL} or {GPU_UUIDS} to match a card that `tranche top` shows."
-        )],
-        why if why.contains("no node has more than") => {
-            &[&format!("Lower {GPUS}: all of a pod's cards are on one node.")]
-        }
-        why if why.contains("apart from") => &[by_itself, &format!("Or remove {APART}.")],
-        why if why.starts_with("the pod needs") => &[by_itself],
-        _ => &[
-            "GPU memory is not in its way. Check its CPU and memory requests, node selector, tolerations and volumes.",
-        ],
-    };
-    Finding::new(format!("is waiting: {why}"), fixes)
+struct Adviser<'a> {
+    seeker: Seeker<'a>,
+    facts: &'a Facts,
+    sites: Option<&'a [Site<'a>]>,
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_operators_reason_is_picked_out_of_the_schedulers() {
-        let ours = "the pod needs 8Gi and quota a.b has 0 left (4Gi of 8Gi booked, 4Gi held for waiting pods)";
-        for message in [
+impl<'a> Adviser<'a> {
+    fn fixes(&self, obstacle: &Obstacle) -> Vec<String> {
+        let namespace = self.seeker.pod.namespace().unwrap_or_default();
+        let raise = |quota| {
             format!(
-                "0/3 nodes are available: 1 Insufficient cpu, 2 {OURS}{ours}. preemption: 0/3 nodes are available."
-            ),
-            format!("0/3 nodes are available: 1 {OURS}{ours}, 2 node(s) were unschedulable."),
-        ] {
-            let condition =
-                serde_json::json!({"type": "PodScheduled", "status": "False", "message": message});
-            let pod = serde_json::from_value(
-                serde_json::json!({"metadata": {}, "status": {"conditions": [condition]}}),
+                "An administrator can raise the quota: kubectl edit gpumemoryquota {quota} -n {namespace}"
             )
-            .unwrap();
-            assert_eq!(reason_for_waiting(&pod), ours);
+        };
+        let when_the_team_ends = format!(
+            "It starts by itself when the team's pods end or shrink. `tranche top -n {namespace}` shows them."
+        );
+        let mut fixes = Vec::new();
+        match obstacle {
+            Obstacle::Unseen | Obstacle::SchedulerError => fixes.push(DOCTOR.into()),
+            Obstacle::QuotaGate => fixes.push(when_the_team_ends),
+            Obstacle::OtherGate => {
+                fixes.push("Whatever set that gate, such as a queue, must remove it.".into());
+            }
+            Obstacle::Departures => fixes.push("It starts by itself when they have left.".into()),
+            Obstacle::QuotaFull { quota, needed, left } => {
+                match self.rollout_in_quota(*needed - left.unwrap_or_default()) {
+                    Some(rollout) => fixes.extend(rollout.cure()),
+                    None => fixes.push(when_the_team_ends),
+                }
+                fixes.push(raise(quota));
+                fixes.extend(left.and_then(|left| self.smaller_for_now(self.per_card(left))));
+            }
+            Obstacle::QuotaTooSmall { quota, most } => {
+                fixes.push("Waiting will not help: the quota never allows a pod so large.".into());
+                fixes.push(raise(quota));
+                fixes.extend(most.and_then(|most| self.smaller(self.per_card(most))));
+            }
+            Obstacle::CardsTooSmall { largest } => {
+                fixes.push(format!(
+                    "Waiting will not help, unless a node with a larger card joins. A program that can use several cards can have a smaller share of each, with {GPUS}."
+                ));
+                fixes.extend(largest.and_then(|largest| self.smaller(largest)));
+                fixes.extend(self.nodes_out_of_use());
+            }
+            Obstacle::CardsFull { most_free } => {
+                fixes.extend(self.ways_to_room(obstacle));
+                fixes.extend(most_free.and_then(|free| self.smaller_for_now(free)));
+                fixes.extend(self.eviction());
+            }
+            Obstacle::Apart => {
+                fixes.extend(self.ways_to_room(obstacle));
+                fixes.push(format!("Or remove {APART}."));
+            }
+            Obstacle::Annotations => fixes.push("Remove its largest annotations.".into()),
+            Obstacle::OtherRoom => fixes.extend(self.ways_to_room(obstacle)),
+            Obstacle::NoCardOnOffer => {
+                fixes.extend(self.nodes_out_of_use());
+                fixes.push("`tranche doctor` says what is wrong with each node.".into());
+            }
+            Obstacle::NoSuchModel => {
+                fixes.extend(self.nodes_out_of_use());
+                fixes.push(format!(
+                    "Change {GPU_MODEL} or {GPU_UUIDS} to match a card that `tranche top` shows."
+                ));
+            }
+            Obstacle::TooFewCards => {
+                fixes.extend(self.nodes_out_of_use());
+                fixes.push(format!("Lower {GPUS}: all of a pod's cards are on one node."));
+            }
+            Obstacle::NoNode => {
+                fixes.extend(self.nodes_out_of_use());
+                if fixes.is_empty() {
+                    fixes.push("GPU memory is not in its way. Check its CPU and memory requests, node selector, tolerations and volumes.".into());
+                }
+            }
+        }
+        fixes
+    }
+
+    fn open_sites(&self) -> impl Iterator<Item = &'a Site<'a>> {
+        self.sites.into_iter().flatten().filter(|site| site.is_open)
+    }
+
+    fn per_card(&self, total: Bytes) -> Bytes {
+        Bytes(total.0 / self.seeker.cards() as u64)
+    }
+
+    /// What it asks of each card. A fraction is taken of the card that has most free.
+    fn size(&self) -> Bytes {
+        let roomiest = self.seeker.best_by(self.open_sites(), |room: &Room| room.free());
+        self.seeker.size_on(roomiest.map_or(Bytes::ZERO, |(_, room)| room.card.capacity()))
+    }
+
+    /// A size that would start at once, where there is `room` for each card by one bound.
+    fn smaller_for_now(&self, room: Bytes) -> Option<String> {
+        let roomiest = self.seeker.best_by(self.open_sites(), |room: &Room| room.free());
+        let on_cards = roomiest.map(|(_, room)| room.free());
+        let quotas = self.facts.quotas_of(self.seeker.pod);
+        let in_quotas = quotas
+            .filter(|standing| standing.rules.gpus.selects_all())
+            .filter_map(|standing| standing.left().map(|left| self.per_card(left)));
+        self.smaller(in_quotas.chain(on_cards).fold(room, Bytes::min))
+    }
+
+    fn smaller(&self, room: Bytes) -> Option<String> {
+        let [pool] = &self.seeker.request.pools[..] else { return None };
+        let size = advice::within(room, self.size())?;
+        Some(if pool.source == SLICES {
+            let count = slices::count(size.times(self.seeker.cards()));
+            format!("Or create it again with {count} of {SLICES}, or fewer.")
+        } else {
+            format!("Or create it again with {}: {size}, or less.", pool.source)
+        })
+    }
+
+    fn rollout_in_quota(&self, missing: Bytes) -> Option<Rollout<'a>> {
+        let rollout = Rollout::stalled_at(self.seeker.pod, self.facts)?;
+        let bookings = rollout.old.iter().flat_map(|old| room::bookings(old));
+        (bookings.map(|(_, size)| size).sum::<Bytes>() >= missing).then_some(rollout)
+    }
+
+    fn rollout_on_cards(&self, obstacle: &Obstacle) -> Option<Rollout<'a>> {
+        let rollout = Rollout::stalled_at(self.seeker.pod, self.facts)?;
+        let is_in_the_way = if self.sites.is_some() {
+            let leaves = |pod: &Pod| rollout.includes(pod);
+            self.open_sites().any(|site| self.seeker.fits_without(site, leaves))
+        } else if *obstacle == Obstacle::Apart {
+            rollout.old.iter().any(|old| self.seeker.shuns(old))
+        } else {
+            let mut bookings = rollout.old.iter().flat_map(|old| room::bookings(old));
+            bookings.any(|(_, size)| size >= self.size())
+        };
+        is_in_the_way.then_some(rollout)
+    }
+
+    fn ways_to_room(&self, obstacle: &Obstacle) -> Vec<String> {
+        let mut ways = Vec::new();
+        let with_room = self.open_sites().find(|site| self.seeker.fits(site));
+        if let Some(rollout) = self.rollout_on_cards(obstacle).filter(|_| with_room.is_none()) {
+            ways.extend(rollout.cure());
+        } else if let Some(site) = with_room {
+            ways.push(format!(
+                "{} now has room for it. It starts there, unless that room is held for another pod or the node lacks CPU, memory or a volume for it.",
+                site.host.name
+            ));
+            return ways;
+        } else if self.sites.is_none()
+            || self.open_sites().any(|site| self.seeker.fits_when_empty(site))
+        {
+            ways.push(BY_ITSELF.into());
+        }
+        ways.extend(self.nodes_out_of_use());
+        if let Some((site, movers)) = self.sites.and_then(|sites| self.seeker.moves(sites)) {
+            let names: Vec<_> = movers.iter().map(|mover| self.name_of(*mover)).collect();
+            ways.push(format!(
+                "Restarting {} would make room on {}: other cards have room for {}.",
+                names.join(" and "),
+                site.host.name,
+                if names.len() == 1 { "that pod" } else { "those pods" },
+            ));
+        }
+        ways
+    }
+
+    /// Cordoned and closed nodes that have room for it, or whose cards are not known for now.
+    fn nodes_out_of_use(&self) -> Vec<String> {
+        let (mut cordoned, mut closed) = (Vec::new(), Vec::new());
+        for site in self.sites.into_iter().flatten().filter(|site| !site.is_open) {
+            let (name, has_room) = (&site.host.name, self.seeker.fits(site));
+            let may_have_cards = site.rooms.is_empty() && !site.host.has_no_driver();
+            match site.host.closure() {
+                None if has_room => cordoned.push(name.clone()),
+                Some(why) if has_room => {
+                    closed.push(format!("{name} has room for it, but takes no pods: {why}"));
+                }
+                Some(why) if may_have_cards && self.seeker.may_use(site) => {
+                    closed.push(format!("{name} offers no cards for now: {why}"));
+                }
+                _ => {}
+            }
+        }
+        let uncordon = cordoned.first().map(|first| {
+            format!(
+                "There is room for it on {}, but for a cordon: kubectl uncordon {first}",
+                some_of(&cordoned)
+            )
+        });
+        uncordon.into_iter().chain(closed.into_iter().take(3)).collect()
+    }
+
+    /// Why no pod is evicted for it, and what would change that.
+    fn eviction(&self) -> Option<String> {
+        if self.open_sites().any(|site| self.seeker.fits(site)) {
+            return None;
+        }
+        let spec = self.seeker.pod.spec.as_ref()?;
+        if spec.preemption_policy.as_deref() == Some("Never") {
+            return Some("No pod is evicted for it, because its preemptionPolicy is Never.".into());
+        }
+        let quotas = self.facts.quotas_of(self.seeker.pod);
+        let guarantees: Vec<_> =
+            quotas.filter(|standing| standing.guaranteed > Some(Bytes::ZERO)).collect();
+        let needed = self.size().times(self.seeker.cards());
+        let exceeded = guarantees
+            .iter()
+            .find(|standing| standing.booked.map(|booked| booked + needed) > standing.guaranteed);
+        let is_guaranteed = !guarantees.is_empty() && exceeded.is_none();
+        let is_evictable = |other: &Pod| {
+            let priority = other.spec.as_ref().and_then(|spec| spec.priority);
+            priority.unwrap_or(0) < spec.priority.unwrap_or(0)
+                || (is_guaranteed && other.namespace() != self.seeker.pod.namespace())
+        };
+        if let Some(budgets) = self.budgets_in_the_way(is_evictable) {
+            return Some(format!(
+                "Pods would be evicted for it, but for the PodDisruptionBudget {}, which allows no disruption now.",
+                some_of(&budgets)
+            ));
+        }
+        let unbacked = guarantees.iter().find_map(|standing| standing.complaint("GuaranteeBacked"));
+        Some(match (exceeded, unbacked) {
+            _ if guarantees.is_empty() => {
+                "A higher priority, or a guarantee in its quota, lets it evict other pods.".into()
+            }
+            (Some(standing), _) => format!(
+                "It would take its team past the {} that quota {} guarantees. A higher priority, or a larger guarantee, lets it evict other pods.",
+                standing.guaranteed?,
+                standing.quota.name_any()
+            ),
+            (None, Some(why)) => format!("It is within its quota's guarantee, but {why}."),
+            (None, None) => "It is within its quota's guarantee, but the pods in its way cannot be evicted: a PodDisruptionBudget, a guarantee of their own or a system priority protects them.".into(),
+        })
+    }
+
+    /// The spent budgets on a node where only they keep it from evicting enough.
+    fn budgets_in_the_way(&self, is_evictable: impl Fn(&Pod) -> bool) -> Option<Vec<String>> {
+        let is_sheltered =
+            |pod: &Pod| self.facts.budgets.iter().any(|budget| shelters(budget, pod));
+        let site = self.open_sites().find(|site| {
+            self.seeker.fits_without(site, &is_evictable)
+                && !self.seeker.fits_without(site, |pod| is_evictable(pod) && !is_sheltered(pod))
+        })?;
+        let tenants = || site.rooms.iter().flat_map(|room| &room.tenants);
+        let budgets = self.facts.budgets.iter().filter(|budget| {
+            tenants().any(|(tenant, _)| is_evictable(tenant) && shelters(budget, tenant))
+        });
+        Some(budgets.map(|budget| self.name_of(budget)).collect())
+    }
+
+    /// With its namespace, if that is not the pod's.
+    fn name_of(&self, object: &impl ResourceExt) -> String {
+        match object.namespace().filter(|own| Some(own) != self.seeker.pod.namespace().as_ref()) {
+            Some(namespace) => format!("{namespace}/{}", object.name_any()),
+            None => object.name_any(),
         }
     }
+}
+
+fn shelters(budget: &PodDisruptionBudget, pod: &Pod) -> bool {
+    let selects = || {
+        let selector = Selector::try_from(budget.spec.as_ref()?.selector.clone()?).ok()?;
+        Some(selector.matches(pod.labels()))
+    };
+    budget.metadata.namespace == pod.metadata.namespace
+        && budget.status.as_ref().is_none_or(|status| status.disruptions_allowed <= 0)
+        && selects() == Some(true)
 }

@@ -1,0 +1,100 @@
+//! All that there is to say of one pod.
+
+use k8s_openapi::api::core::v1::{Event, Pod};
+use kube::ResourceExt;
+use tranche_api::{
+    has_ended,
+    names::{
+        GPU_MEMORY, SHARER,
+        events::{NOT_WRITABLE, WITHOUT_SHARE},
+        is_size,
+    },
+    placement::Placement,
+};
+
+use super::{Finding, Topic, containers, ended, room::Site, running::Placed, waiting};
+use crate::{
+    advice,
+    facts::{Facts, node_of},
+    terminal::short,
+};
+
+/// `events` are its own, oldest first. `sites` is None if the user may not see cards.
+pub fn explain(
+    pod: &Pod,
+    events: &[&Event],
+    facts: &Facts,
+    sites: Option<&[Site]>,
+) -> Vec<Finding> {
+    if !pod.labels().contains_key(SHARER) {
+        return vec![ended::eviction(events).unwrap_or_else(|| without_share(pod, events, facts))];
+    }
+    if node_of(pod).is_none() {
+        let unwritable = ended::last_told(events, NOT_WRITABLE).map(|message| {
+            let fix = "Mend what refuses changes to it, or create it again.";
+            Finding::new(Topic::Failure, format!("was told: {message}"), &[fix])
+        });
+        let waits = ended::by_status(pod).unwrap_or_else(|| waiting::explain(pod, facts, sites));
+        return [waits].into_iter().chain(unwritable).collect();
+    }
+    let placed = match Placement::of(pod) {
+        Ok(placement) => Placed::new(pod, placement, facts),
+        Err(error) => {
+            return vec![Finding::new(Topic::Failure, format!("has no known card: {error}"), &[])];
+        }
+    };
+    let mut findings = placed.refusals();
+    if findings.is_empty() {
+        findings.extend(ended::refusal(events, Some(&placed)));
+    }
+    findings.extend(ended::eviction(events));
+    findings.extend(ended::by_status(pod));
+    if findings.is_empty() && pod.metadata.deletion_timestamp.is_none() {
+        findings.extend(containers::failures(&placed));
+    }
+    if !has_ended(pod) {
+        findings.extend(placed.troubles());
+    }
+    if findings.is_empty() {
+        findings.push(containers::unused_share(&placed).unwrap_or_else(|| placed.all_is_well()));
+    }
+    findings
+}
+
+/// Nothing, if no event of Tranche's tells of it.
+pub fn explain_gone(events: &[&Event]) -> Vec<Finding> {
+    let mut findings: Vec<_> =
+        ended::refusal(events, None).into_iter().chain(ended::eviction(events)).collect();
+    if !findings.is_empty() {
+        findings.push(Finding::new(Topic::Gone, "has gone, and is known only by its events", &[]));
+    }
+    findings
+}
+
+fn without_share(pod: &Pod, events: &[&Event], facts: &Facts) -> Finding {
+    let host = facts.host_of(pod);
+    let reports = host.iter().flat_map(|host| &host.report.status);
+    let held = reports
+        .flat_map(|status| &status.pods_without_share)
+        .find(|holder| pod.metadata.uid.as_ref() == Some(&holder.uid));
+    if let Some(held) = held {
+        let what = format!(
+            "has no share, and yet holds {} of {}, which is shared",
+            short(held.used_bytes),
+            held.uuid
+        );
+        Finding::new(Topic::NoShare, what, &[advice::WITHOUT_SHARE])
+    } else if let Some(told) = ended::last_told(events, WITHOUT_SHARE).filter(|_| host.is_none()) {
+        let what = format!("has no share, and was told: {told}");
+        Finding::new(Topic::NoShare, what, &[advice::WITHOUT_SHARE])
+    } else if pod.annotations().keys().any(|key| is_size(key)) {
+        let what =
+            "asks for a share but has none, because it was made while Tranche was not installed";
+        Finding::new(Topic::NoShare, what, &["Create it again."])
+    } else {
+        let fix = format!(
+            "To give it one, put the annotation {GPU_MEMORY}: 4Gi on the pod or its template, and create it again."
+        );
+        Finding::new(Topic::NoShare, "has no share of a GPU", &[&fix])
+    }
+}
