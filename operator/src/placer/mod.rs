@@ -2,6 +2,7 @@
 //!
 //! The books exist only in the leader's memory, and are rebuilt from pods by each new leader.
 
+mod absence;
 mod autoscaling;
 mod bind;
 mod chores;
@@ -70,7 +71,11 @@ pub async fn run(
             let serve = async {
                 match tenure {
                     Some(tenure) => {
-                        Term::new(client.clone(), options, metrics, tenure).serve(&set_office).await
+                        let term = Term::new(client.clone(), options, metrics, tenure);
+                        tokio::select! {
+                            () = term.serve(&set_office) => {}
+                            never = absence::run(client.clone()) => match never {},
+                        }
                     }
                     None => pending().await,
                 }
