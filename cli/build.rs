@@ -14,8 +14,7 @@ const SYSROOT: &str = "../.cache/glibc-2.17/x86_64-conda-linux-gnu/sysroot";
 
 fn main() {
     let root = fs::canonicalize("..").expect("the workspace");
-    for input in ["allocator", "core", "guard", "ledger", "loader", "python/tranche", "Cargo.toml"]
-    {
+    for input in ["allocator", "core", "guard", "ledger", "loader", "python", "Cargo.toml"] {
         // In full, since the list of files has full paths, and a target folder can outlive a checkout.
         println!("cargo::rerun-if-changed={}", root.join(input).display());
     }
@@ -39,11 +38,18 @@ fn main() {
         println!("cargo::rustc-link-arg-bins=-Wl,--allow-shlib-undefined");
         linking.extend(old);
     }
+    let guard = |features: &str, name: &str| {
+        let built = build(&target, "guard", "hook", features, &["-nostdlib".into()]);
+        fs::copy(built, out.join(name)).expect("a copy of the guard");
+        out.join(name)
+    };
+    guard("exec", "guard_for_run.so");
     let mut files = vec![
-        ("libtranche_guard.so".to_owned(), build(&target, "guard", "hook", &["-nostdlib".into()])),
-        ("libtranche.so".into(), build(&target, "allocator", "allocator", &linking)),
+        ("libtranche_guard.so".to_owned(), guard("", "guard.so")),
+        ("libtranche.so".into(), build(&target, "allocator", "allocator", "", &linking)),
         ("include/tranche.h".into(), "../allocator/include/tranche.h".into()),
     ];
+    files.push(("python/sitecustomize.py".into(), "../python/sitecustomize.py".into()));
     add_python("python/tranche", &mut files);
 
     let entry = |(name, path): &(String, PathBuf)| {
@@ -53,7 +59,7 @@ fn main() {
     fs::write(out.join("libraries.rs"), list).expect("a list of files");
 }
 
-fn build(target: &Path, name: &str, profile: &str, linking: &[String]) -> PathBuf {
+fn build(target: &Path, name: &str, profile: &str, features: &str, linking: &[String]) -> PathBuf {
     let mut cargo = Command::new(env::var_os("CARGO").expect("CARGO"));
     cargo.args([
         "rustc",
@@ -62,6 +68,8 @@ fn build(target: &Path, name: &str, profile: &str, linking: &[String]) -> PathBu
         &format!("tranche-{name}"),
         "--profile",
         profile,
+        "--features",
+        features,
     ]);
     cargo.arg("--target-dir").arg(target).args(["--crate-type", "cdylib", "--"]);
     cargo.args(linking.iter().map(|flag| format!("-Clink-arg={flag}")));

@@ -15,7 +15,7 @@ use tranche_ledger::{GUARD_FILE, POD_LIBRARIES, sys};
 static PRELOAD: AtomicPtr<c_char> = AtomicPtr::new(ptr::null_mut());
 
 unsafe extern "C" {
-    static mut environ: *mut *const c_char;
+    pub static mut environ: *mut *const c_char;
 }
 
 /// A variable's place in the environment, and its value with the final NUL.
@@ -57,7 +57,8 @@ pub fn pool_folders() -> impl Iterator<Item = &'static [u8]> {
     folders(if preload.is_null() { c"" } else { unsafe { CStr::from_ptr(preload) } }.to_bytes())
 }
 
-fn folders(preload: &[u8]) -> impl Iterator<Item = &[u8]> {
+/// The pools that a value of `LD_PRELOAD` names.
+pub fn folders(preload: &[u8]) -> impl Iterator<Item = &[u8]> {
     preload
         .split(|byte| b": \0".contains(byte))
         .filter_map(|library| library.strip_suffix(GUARD_FILE.as_bytes())?.strip_suffix(b"/"))

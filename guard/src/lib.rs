@@ -15,9 +15,13 @@ mod books;
 mod borrow;
 mod driver;
 mod environment;
+#[cfg(feature = "exec")]
+mod exec;
 mod hook;
+mod loader_cache;
 mod managed;
 mod memory;
+mod node_driver;
 mod objects;
 mod pools;
 mod process;
@@ -69,6 +73,7 @@ static AT_LOAD: extern "C" fn() = at_load;
 
 #[cfg_attr(test, expect(dead_code))]
 extern "C" fn at_load() {
+    node_driver::prefer();
     environment::keep_preload();
     python::prepare();
     // A library that is opened with RTLD_DEEPBIND looks in the C library before it looks in ours.

@@ -1,4 +1,4 @@
-//! Variables that are set when Python starts, because an image or a start-up script may set its own
+//! `PYTHONPATH` is extended when Python starts, because an image or a start-up script may set its own
 //! after the node has had its turn.
 
 use core::{
@@ -7,12 +7,9 @@ use core::{
     ptr,
 };
 
-use tranche_ledger::{JAX_DEFAULT, PYTHON_FOLDERS, sys};
+use tranche_ledger::{PYTHON_FOLDERS, sys};
 
 use crate::environment::{find, put};
-
-/// The variables by which a user chooses JAX's fraction. JAX refuses to start if both are set.
-const JAX_CHOICES: [&str; 2] = ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"];
 
 unsafe extern "C" {
     static mut program_invocation_short_name: *const c_char;
@@ -20,8 +17,8 @@ unsafe extern "C" {
 
 pub fn prepare() {
     if is_named_python() || embeds_python() {
-        offer_jax_fraction();
         extend_path();
+        crate::node_driver::tell_triton();
     }
 }
 
@@ -43,16 +40,6 @@ fn embeds_python() -> bool {
         );
     }
     address != 0
-}
-
-/// Sets JAX's fraction where the user has not.
-fn offer_jax_fraction() {
-    if JAX_CHOICES.into_iter().all(|name| find(name).is_none())
-        && let Some((place, _)) = find(JAX_DEFAULT)
-    {
-        // SAFETY: the entry starts with the longer name.
-        put(Some(place), unsafe { (*place).add(JAX_DEFAULT.len() - JAX_CHOICES[0].len()) });
-    }
 }
 
 fn extend_path() -> Option<()> {

@@ -27,10 +27,13 @@ const DT_RELA: usize = 7;
 const DT_RELASZ: usize = 8;
 const DT_JMPREL: usize = 23;
 const DT_GNU_HASH: usize = 0x6FFF_FEF5;
+const DT_VERSYM: usize = 0x6FFF_FFF0;
 const DT_RELACOUNT: usize = 0x6FFF_FFF9;
 /// `R_X86_64_GLOB_DAT` and `R_X86_64_JUMP_SLOT`
 const IMPORT_KINDS: [u32; 2] = [6, 7];
 const STT_FUNC: u8 = 2;
+const SHN_UNDEF: u16 = 0;
+const VERSYM_HIDDEN: u16 = 0x8000;
 const PROT_READ: usize = 1;
 const PROT_WRITE: usize = 2;
 const PROT_EXEC: usize = 4;
@@ -63,7 +66,8 @@ struct Segment {
 struct Symbol {
     name: u32,
     info: u8,
-    _rest: [u8; 3],
+    _visibility: u8,
+    section: u16,
     value: usize,
     _size: usize,
 }
@@ -112,6 +116,25 @@ impl Image {
 
     /// Makes every later lookup of one of this library's functions find `address` instead.
     pub fn redirect_export(&self, name: &CStr, address: usize) -> Option<()> {
+        self.each_export(name, |_, place, _| {
+            self.overwrite(place + offset_of!(Symbol, value), address.wrapping_sub(self.base));
+        })
+    }
+
+    /// The address of the default version of one of this library's functions.
+    pub fn find_export(&self, name: &CStr) -> Option<usize> {
+        let (versions, mut found) = (self.address(DT_VERSYM), None);
+        self.each_export(name, |index, _, symbol| {
+            let version = versions.map_or(0, |table| self.entry::<u16>(table, index as usize));
+            if version & VERSYM_HIDDEN == 0 && symbol.section != SHN_UNDEF {
+                found = Some(self.base.wrapping_add(symbol.value));
+            }
+        });
+        found
+    }
+
+    /// Shows `visit` each version of a function: its index, its address in the table, and its entry.
+    fn each_export(&self, name: &CStr, mut visit: impl FnMut(u32, usize, Symbol)) -> Option<()> {
         let table = self.address(DT_GNU_HASH)?;
         let [buckets, first_hashed, filter_words, _]: [u32; 4] = self.entry(table, 0);
         let hash = name
@@ -127,7 +150,7 @@ impl Image {
             );
             let (place, symbol, found) = self.symbol(index)?;
             if found == name && symbol.info & 0xF == STT_FUNC {
-                self.overwrite(place + offset_of!(Symbol, value), address.wrapping_sub(self.base));
+                visit(index, place, symbol);
             }
             if link & 1 != 0 {
                 return Some(());

@@ -2,23 +2,38 @@
 
 use std::{
     env,
-    fs::{self, File, Permissions},
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    fs::{self, DirBuilder, File, Permissions},
+    io,
+    os::{
+        fd::{AsRawFd, RawFd},
+        unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink},
+    },
     path::{Path, PathBuf},
+    process,
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, geteuid};
 use tempfile::TempDir;
-use tranche_ledger::{GUARD_FILE, LEDGER_FILE, MAX_POOLS, limit::Limit};
+use tranche_ledger::{GUARD_FILE, LEDGER_FILE, LIMIT_FILE, MAX_POOLS, limit::Limit};
 use tranche_node_agent::pool_files;
 
 const PREFIX: &str = "tranche-run-";
+/// The build of the guard that keeps itself in `LD_PRELOAD`.
+const GUARD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guard_for_run.so"));
+/// Nobody else may open the ledger until it has its own mode.
+const WHILE_FILLED: u32 = 0o700;
+/// A process that changes user must still load the guard, which then gives it no memory.
+const ONCE_FILLED: u32 = 0o711;
 
-/// Removed when dropped. If its owner is killed first, the next `tranche run` removes it.
+/// Removed when dropped. If its keeper is killed first, the next `tranche run` removes it.
 pub struct PoolFolder {
     folder: TempDir,
-    /// Locked for as long as the folder is in use.
-    _claim: File,
+    limit: Limit,
+    /// Locked for as long as the folder is in use, which systemd's cleaner respects too.
+    claim: File,
+    /// Kept open, so that the accounts in it outlast its name.
+    ledger: File,
 }
 
 impl PoolFolder {
@@ -32,21 +47,68 @@ impl PoolFolder {
         self.folder.path()
     }
 
+    pub fn descriptors(&self) -> [RawFd; 2] {
+        [self.claim.as_raw_fd(), self.ledger.as_raw_fd()]
+    }
+
+    pub fn is_whole(&self) -> bool {
+        let libraries = crate::LIBRARIES.0.iter().map(|(name, _)| *name);
+        libraries.chain([LIMIT_FILE, LEDGER_FILE]).all(|name| self.path().join(name).exists())
+    }
+
+    /// Puts back whatever has been deleted. Old and new processes still share one ledger.
+    pub fn restore(&mut self) -> Result<()> {
+        let _ = DirBuilder::new().mode(WHILE_FILLED).create(self.path());
+        if !is_our_folder(self.path()) {
+            self.folder.disable_cleanup(true);
+            bail!("another user has taken the name");
+        }
+        self.folder.disable_cleanup(false);
+        if self.claim.metadata()?.nlink() == 0 {
+            self.claim = claim(self.path())?;
+        }
+        let ledger = self.path().join(LEDGER_FILE);
+        if !ledger.exists() {
+            symlink(format!("/proc/{}/fd/{}", process::id(), self.ledger.as_raw_fd()), ledger)?;
+        }
+        pool_files::create_limit(self.path(), &self.limit)?;
+        Ok(add_libraries(self.path(), pool_files::write_once)?)
+    }
+
     fn create_in(parent: &Path, limit: &Limit) -> Result<Self> {
         remove_abandoned(parent);
-        let folder = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?;
-        let claim = File::open(&folder)?;
-        claim.lock().context("cannot lock")?;
+        let folder = tempfile::Builder::new()
+            .prefix(PREFIX)
+            .permissions(Permissions::from_mode(WHILE_FILLED))
+            .tempdir_in(parent)?;
+        let claim = claim(folder.path())?;
         pool_files::create(folder.path(), limit)?;
-        crate::LIBRARIES.unpack(folder.path(), pool_files::write_scratch)?;
-        // A process that changes user must still load the guard. Only root's processes can do that,
-        // so nobody else's ledger is left open to other users.
-        if !rustix::process::geteuid().is_root() {
-            fs::set_permissions(folder.path().join(LEDGER_FILE), Permissions::from_mode(0o600))?;
-        }
-        fs::set_permissions(&folder, Permissions::from_mode(0o711))?;
-        Ok(Self { folder, _claim: claim })
+        let ledger = File::open(folder.path().join(LEDGER_FILE))?;
+        // Whoever can write it can cut it short, which kills every process that has it mapped.
+        ledger.set_permissions(Permissions::from_mode(0o600))?;
+        add_libraries(folder.path(), pool_files::write_scratch)?;
+        Ok(Self { folder, limit: *limit, claim, ledger })
     }
+}
+
+fn claim(folder: &Path) -> Result<File> {
+    let claim = File::open(folder)?;
+    claim.lock().context("cannot lock")?;
+    Ok(claim)
+}
+
+/// The guard comes last, because programs that are about to start wait for it alone.
+fn add_libraries(folder: &Path, write: fn(&Path, &[u8], u32) -> io::Result<()>) -> io::Result<()> {
+    crate::LIBRARIES.unpack(folder, |path, contents, mode| {
+        if path.ends_with(GUARD_FILE) { Ok(()) } else { write(path, contents, mode) }
+    })?;
+    fs::set_permissions(folder, Permissions::from_mode(ONCE_FILLED))?;
+    write(&folder.join(GUARD_FILE), GUARD, 0o555)
+}
+
+fn is_our_folder(path: &Path) -> bool {
+    fs::symlink_metadata(path)
+        .is_ok_and(|found| found.is_dir() && found.uid() == geteuid().as_raw())
 }
 
 /// Tries `make` in each of the usual temporary folders from which a library could be preloaded.
@@ -71,14 +133,11 @@ pub fn in_temporary_folder<T>(make: impl Fn(&Path) -> Result<T>) -> Result<T> {
 
 fn remove_abandoned(parent: &Path) {
     let is_abandoned = |path: &PathBuf| {
-        let ours = |found: fs::Metadata| {
-            found.is_dir() && found.uid() == rustix::process::geteuid().as_raw()
-        };
         // The guard is written after the lock is taken.
-        fs::symlink_metadata(path).is_ok_and(ours)
+        is_our_folder(path)
             && path.join(GUARD_FILE).exists()
             && File::open(path).is_ok_and(|claim| claim.try_lock().is_ok())
-            && !is_in_use(path)
+            && process_in(path).is_none()
     };
     let entries = fs::read_dir(parent).into_iter().flatten().flatten();
     let candidates =
@@ -88,11 +147,17 @@ fn remove_abandoned(parent: &Path) {
     }
 }
 
-/// Whether some process has outlived the folder's owner. What it starts would be left unlimited.
-fn is_in_use(folder: &Path) -> bool {
-    let name = folder.to_string_lossy();
-    let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    processes.any(|process| {
-        fs::read_to_string(process.path().join("maps")).is_ok_and(|maps| maps.contains(&*name))
+/// Some process that has the folder's guard, or would pass it on. A static program has it only in
+/// its environment, and one that has written over its environment has it only in its mappings.
+pub fn process_in(folder: &Path) -> Option<Pid> {
+    let guard = folder.join(GUARD_FILE);
+    let guard = guard.to_string_lossy();
+    fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
+        let pid = Pid::from_raw(process.file_name().to_str()?.parse().ok()?)?;
+        let names_guard = |file: &str| {
+            fs::read(process.path().join(file))
+                .is_ok_and(|text| String::from_utf8_lossy(&text).contains(&*guard))
+        };
+        (names_guard("environ") || names_guard("maps")).then_some(pid)
     })
 }

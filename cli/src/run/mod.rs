@@ -1,18 +1,20 @@
 //! `tranche run`: a pool for one process tree, with no Kubernetes and no root.
 
 pub mod folder;
+mod inherited;
+mod keeper;
 mod plan;
-mod signals;
-mod supervise;
 
 use std::{
     env,
     ffi::OsString,
     io::ErrorKind,
+    os::unix::process::CommandExt,
     path::Path,
     process::{Command, ExitCode},
 };
 
+use anyhow::Context;
 use tranche_api::request::Allocator;
 use tranche_core::{Bytes, Share, jax_fraction};
 use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, POD_ROOT, PYTHON_FOLDERS};
@@ -59,18 +61,23 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
+/// Becomes the command, so that signals, streams and the exit status are its own. It returns only
+/// if that fails.
 pub fn run(options: &Options) -> ExitCode {
-    supervise::supervise(|spawn| {
-        let (mut command, folder) = prepare(options).map_err(|error| {
+    let prepared = prepare(options).and_then(|(command, folder)| {
+        keeper::start(&folder).context("cannot start the process that keeps the pool")?;
+        Ok((command, folder))
+    });
+    let (mut command, _folder) = match prepared {
+        Ok(prepared) => prepared,
+        Err(error) => {
             eprintln!("tranche: {error:#}");
-            OUR_FAILURE
-        })?;
-        let child = spawn(&mut command).map_err(|error| {
-            eprintln!("tranche: cannot run {:?}: {error}", command.get_program());
-            if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
-        })?;
-        Ok((child, folder))
-    })
+            return OUR_FAILURE.into();
+        }
+    };
+    let error = inherited::restore_for(&mut command).exec();
+    eprintln!("tranche: cannot run {:?}: {error}", command.get_program());
+    if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into()
 }
 
 fn prepare(options: &Options) -> anyhow::Result<(Command, PoolFolder)> {

@@ -1,15 +1,19 @@
 """`tranche run` as a command."""
 
+import contextlib
 import os
 import pty
+import re
+import select
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from support import MIB, TRANCHE, until
+from support import BUILT, MIB, OLD_GLIBC_CC, TRANCHE, until
 
 TOTAL = [sys.executable, "-c", "from support.cuda import Cuda; print(Cuda().info()[1])"]
 WAIT = ["sh", "-c", "echo $$; exec sleep 60"]
@@ -106,7 +110,7 @@ def test_it_needs_no_root_and_leaves_nothing(machine):
     script = 'cat "${LD_PRELOAD%/*}/limit"; exit 7'
     done = machine.run("--memory", "1Gi", "sh", "-c", script, tranche=copy, user=65534, cwd="/")
     assert done.returncode == 7 and " 1073741824\n" in done.stdout
-    assert os.listdir(machine.tmp) == []
+    until(lambda: os.listdir(machine.tmp) == [], 20)
 
 
 def test_arguments_and_other_preloads_are_kept(machine):
@@ -157,14 +161,172 @@ def test_the_limit_lasts_as_long_as_what_the_command_left_running(machine):
         assert int(out.read()) == 1024 * MIB
 
 
-def test_what_a_killed_group_left_goes_with_the_next_run(machine):
+def test_a_killed_group_leaves_nothing(machine):
     with machine.start("--memory", "1Gi", *WAIT, start_new_session=True) as process:
         process.stdout.readline()
         os.killpg(process.pid, signal.SIGKILL)
-        process.stdout.read()
-    assert len(os.listdir(machine.tmp)) == 1
+    until(lambda: os.listdir(machine.tmp) == [], 20)
+
+
+def keeper_of(machine):
+    (folder,) = Path(machine.tmp).iterdir()
+    for descriptor in Path("/proc").glob("[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if descriptor.readlink() == folder:
+                return int(descriptor.parts[2])
+    raise AssertionError(f"no process has {folder} open")
+
+
+def test_what_a_killed_keeper_left_goes_with_the_next_run(machine):
+    with machine.start("--memory", "1Gi", *WAIT) as process:
+        process.stdout.readline()
+        os.kill(keeper_of(machine), signal.SIGKILL)
+        (left,) = Path(machine.tmp).iterdir()
+        machine.run("--memory", "1Gi", "true")
+        assert left.exists()
+        process.kill()
     machine.run("--memory", "1Gi", "true")
-    assert os.listdir(machine.tmp) == []
+    until(lambda: os.listdir(machine.tmp) == [], 20)
+
+
+def test_the_command_is_the_process_that_was_started_and_has_no_child(machine):
+    """So SIGSTOP, and a signal to its group, are the same as without a limit."""
+    with machine.start("--memory", "1Gi", *WAIT, start_new_session=True) as process:
+        assert int(process.stdout.readline()) == process.pid
+        assert Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text() == ""
+        assert os.getsid(keeper_of(machine)) != process.pid
+        process.kill()
+
+
+@pytest.mark.parametrize("setup", ["true", "trap '' PIPE HUP CHLD", "exec <&- 2>&- 7</dev/null"])
+def test_the_command_inherits_what_it_would_without_a_limit(machine, setup):
+    show = "find /proc/self/fd/ -type l -printf '%f %.4l,'"
+    signals = "grep -E '^Sig(Ign|Blk)' /proc/self/status"
+    for command in (show, signals):
+        bare, limited = (
+            subprocess.check_output(["bash", "-c", f"{setup}; {run} {command}"], env=machine.env)
+            for run in ("", f"{TRANCHE} run -m 1Gi")
+        )
+        assert limited == bare != b""
+
+
+def test_a_stream_that_the_command_closes_ends_for_its_reader(machine):
+    reader, writer = os.pipe()
+    script = f"exec >&- {writer}>&-; read line"
+    with machine.start("-m", "1Gi", "bash", "-c", script, pass_fds=[writer]) as process:
+        os.close(writer)
+        for stream in (process.stdout.fileno(), reader):
+            assert select.select([stream], [], [], 20)[0] and os.read(stream, 1) == b""
+        assert process.poll() is None
+    os.close(reader)
+
+
+def test_no_other_user_can_open_the_ledger(machine):
+    with machine.start("--memory", "1Gi", *WAIT) as process:
+        process.stdout.readline()
+        (ledger,) = Path(machine.tmp).glob("*/ledger")
+        cut = subprocess.run(["truncate", "-s0", ledger], user=65534, capture_output=True)
+        process.kill()
+    assert b"Permission denied" in cut.stderr
+
+
+def test_a_child_that_becomes_another_user_gets_no_memory(machine):
+    hold = shutil.copy(BUILT / "gpu-hold", machine.folder)
+    done = machine.run("-m", "1Gi", "setpriv", "--reuid=65534", hold, "2Gi")
+    assert done.returncode != 0 and "ledger" in done.stderr
+
+
+AFTER_A_CLEANER = """
+import shutil, subprocess, sys
+from workloads.guarded import *
+cuda = Cuda()
+assert cuda.alloc(512 * MIB)
+free = free_now()
+for _ in range(2):
+    shutil.rmtree(os.path.dirname(os.environ["LD_PRELOAD"]))
+    child = "import tranche; from workloads.guarded import *; print(free_now())"
+    assert int(subprocess.check_output([sys.executable, "-c", child])) <= free < 512 * MIB
+    assert cuda.alloc(64 * MIB) and not cuda.alloc(512 * MIB)
+"""
+
+
+def test_children_share_the_limit_after_the_folder_is_deleted(machine):
+    done = machine.run("--memory", "1Gi", sys.executable, "-c", AFTER_A_CLEANER)
+    assert done.returncode == 0, done.stderr
+    until(lambda: os.listdir(machine.tmp) == [], 20)
+
+
+def test_no_program_starts_with_a_guard_that_another_user_has_put_there(machine):
+    script = 'echo "$LD_PRELOAD"; read line; /bin/echo started'
+    with machine.start("--memory", "1Gi", "sh", "-c", script) as process:
+        os.chown(process.stdout.readline().strip(), 65534, 65534)
+        out, err = process.communicate("\n")
+    assert out == "" and "another user has replaced the guard" in err
+
+
+START = r"""
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#define SHOW "echo $LD_PRELOAD $A $*"
+#define ARGUMENTS "sh", "-c", SHOW, "sh", "1", "2", "3", "4", NULL
+int main(void) {
+    char *arguments[] = {ARGUMENTS}, *given[] = {"LD_PRELOAD=libm.so.6", "A=a", NULL};
+    pid_t child;
+    if (execl("/nowhere", ARGUMENTS) != -1) return 1;
+    #define WAY(start) if (!fork()) { start; wait(NULL); _exit(0); } wait(NULL);
+    WAY(execve("/bin/sh", arguments, given))
+    WAY(execvpe("sh", arguments, given))
+    WAY(execle("/bin/sh", ARGUMENTS, given))
+    WAY(fexecve(open("/bin/sh", O_RDONLY), arguments, given))
+    WAY(posix_spawn(&child, "/bin/sh", NULL, NULL, arguments, given))
+    WAY(posix_spawnp(&child, "sh", NULL, NULL, arguments, given))
+    clearenv(), putenv(given[0]), putenv(given[1]);
+    WAY(execv("/bin/sh", arguments))
+    WAY(execvp("sh", arguments))
+    WAY(execl("/bin/sh", ARGUMENTS))
+    WAY(execlp("sh", ARGUMENTS))
+    WAY(system("set 1 2 3 4;" SHOW))
+    WAY(pclose(popen("set 1 2 3 4;" SHOW, "w")))
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "compiler", [["cc"], ["musl-gcc"], OLD_GLIBC_CC], ids=["new", "musl", "old"]
+)
+def test_every_way_to_start_a_program_keeps_the_guard(machine, compiler):
+    program = f"{machine.folder}/start"
+    subprocess.run([*compiler, "-xc", "-", "-o", program], input=START, text=True, check=True)
+    done = machine.run("--memory", "1Gi", program)
+    line = rf"libm\.so\.6:{machine.tmp}/[\w-]+/libtranche_guard\.so a 1 2 3 4\n"
+    assert re.fullmatch(f"({line}){{12}}", done.stdout), done
+
+
+def test_its_guard_needs_no_library_and_cannot_panic(machine):
+    script = 'readelf --dynamic "$LD_PRELOAD"; grep -c "the guard panicked" "$LD_PRELOAD"'
+    said = machine.run("--memory", "1Gi", "sh", "-c", script).stdout
+    assert "INIT_ARRAY" in said and said.endswith("\n0\n")
+    assert not re.search("NEEDED|VERNEED|TEXTREL", said)
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        'LD_PRELOAD=libm.so.6 exec "$@"',
+        'unset LD_PRELOAD; "$@"',
+        'env -i $(env | grep -E "^(LD_LIB|SIMUL|PYTHONP)") $(seq -f V%g=1 3000) "$@"',
+        f'{TRANCHE} run -m 1Gi env -u LD_PRELOAD "$@"',
+    ],
+    ids=["set", "unset", "fresh", "nested"],
+)
+def test_a_launch_script_with_its_own_environment_stays_limited(machine, launch):
+    done = machine.run("--memory", "1Gi", "bash", "-c", launch, "bash", *TOTAL)
+    assert done.stdout == f"{1024 * MIB}\n", done.stderr
 
 
 @pytest.mark.parametrize(
