@@ -8,6 +8,8 @@ import pytest
 
 from support import BUILT, DIST, OLD_GLIBC, ROOT
 
+pytestmark = pytest.mark.slow
+
 USE = "import tranche; b = tranche.empty(1 << 20); print(tranche.stats().devices[0].live, tranche.__file__)"
 
 
@@ -32,7 +34,7 @@ def pip_install(machine, folder, what, env=None):
 
 
 def test_the_wheel_works_and_loads_on_glibc_2_17(machine, tmp_path):
-    (wheel,) = DIST.glob("tranche-*-py3-none-manylinux_2_17_x86_64.whl")
+    (wheel,) = DIST.glob("tranche_gpu-*-py3-none-manylinux_2_17_x86_64.whl")
     pip_install(machine, tmp_path, wheel)
     # This machine's libgcc_s needs its own C library, and conda's does not.
     old = [
