@@ -1,20 +1,42 @@
 export PATH := $(CURDIR)/.cache/tools/bin:$(PATH):$(HOME)/.cargo/bin
+# As in scripts/common.sh: every build shares one of the guard and the allocator.
+export TRANCHE_LIBRARIES_TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))/libraries
 PYTHON ?= python3
+WORKERS ?= 2
 SCRIPTS = $(shell grep -rlE '^.!/bin/bash|^. shellcheck shell' .ci scripts e2e --exclude-dir=__pycache__) python/kubectl-tranche
 
-.PHONY: help demo test gpu-test bench chaos fuzz lint dist push crds
+.PHONY: help demo check test test-full e2e gpu-test bench chaos fuzz lint dist push crds
 .NOTPARALLEL:
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile
 
 demo: ## Show pods sharing cards on a local cluster, then clean up
 	@e2e/demo
 
-test: lint dist ## Run the linters and every test that needs no GPU
-	cargo test --locked --release --workspace --quiet
+check: ## Run the unit and model tests, which need no root
+	@scripts/setup build
+	cargo fmt --all --check
+	cargo test --locked --workspace --quiet
+
+test: export PROFILE = dev
+test: lint check ## What CI runs: the linters, and all but the slow tests, on a quick build
+	scripts/dist
+	scripts/as-root pytest -n $(WORKERS) --dist loadfile -m "not slow"
+
+test-full: ## The rest: the slow tests and the demo on the release build, and the upgrade from 0.1.0
+	@scripts/setup test
+	scripts/dist
+	scripts/first-release
 	BUILD=0 e2e/demo >/dev/null
-	scripts/as-root pytest
+	scripts/as-root pytest -n $(WORKERS) --dist loadfile -m slow
+
+e2e: export PROFILE = dev
+e2e: ## Run the tests whose names match K, on a cluster that is kept for the next time
+	@test -n "$(K)" || { echo "name a test, as in: make e2e K=test_a_restarted_container" >&2; exit 2; }
+	@scripts/setup test
+	scripts/dist
+	KEEP_CLUSTER=1 scripts/as-root pytest -k "$(K)"
 
 gpu-test: ## Check limits and the allocator on this machine's GPU, with the frameworks of PYTHON
 	@scripts/setup cluster
@@ -40,7 +62,7 @@ fuzz: ## Fuzz the ioctl decoder and the ledger reader, for SECONDS each
 lint: ## Run the linters
 	@scripts/setup test
 	cargo fmt --all --check
-	cargo clippy --locked --release --workspace --all-targets --all-features --quiet -- -D warnings
+	cargo clippy --locked --workspace --all-targets --all-features --quiet -- -D warnings
 	shellcheck -x $(SCRIPTS)
 	ruff check --quiet && ruff format --check --quiet
 	actionlint .github/workflows/*.yml
@@ -55,4 +77,4 @@ push: dist ## Upload the image and the chart: make push REGISTRY=registry.exampl
 	@scripts/push
 
 crds: ## Write crds/ from the types in api/
-	WRITE_CRDS=1 cargo test --locked --release --workspace --quiet --test crds
+	WRITE_CRDS=1 cargo test --locked --workspace --quiet --test crds

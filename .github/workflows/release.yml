@@ -22,6 +22,8 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          # The upgrade test builds the first release.
+          fetch-depth: 0
 
       - name: Check the tag and the settings
         run: |
@@ -29,7 +31,7 @@ jobs:
           test -n "$REGISTRY" || { echo "set the variable REGISTRY"; exit 1; }
 
       - name: Test
-        run: .ci/run
+        run: make test test-full
 
       - name: Upload the image and the chart
         env:
@@ -45,6 +47,6 @@ jobs:
         run: |
           cd dist
           cp bin/tranche tranche-linux-x86_64
-          sha256sum tranche-* >SHA256SUMS
-          gh release create "$GITHUB_REF_NAME" tranche-* SHA256SUMS --verify-tag --generate-notes \
+          sha256sum tranche[-_]* >SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" tranche[-_]* SHA256SUMS --verify-tag --generate-notes \
             --notes "Install with \`$(cat "$RUNNER_TEMP/install")\`"

@@ -62,16 +62,19 @@ def cluster_folder(name):
 
 
 @contextlib.contextmanager
-def running_cluster(gpu, name=""):
-    """Starts a cluster. With KEEP_CLUSTER it stays up, and its next use brings it up to date."""
-    keep = os.environ.get("KEEP_CLUSTER")
+def running_cluster(gpu, name="", release=""):
+    """Starts a cluster. With KEEP_CLUSTER it stays up, and its next use brings it up to date.
+
+    `release` is the dist/ of another release, to install in place of this one.
+    """
+    keep = os.environ.get("KEEP_CLUSTER") and not release
     with cluster_folder(name) as state:
         try:
             if keep and state.exists():
                 cluster("update", env={"BUILD": "0"})
             else:
                 cluster("down")
-                cluster("up", env={"BUILD": "0", "GPU": gpu})
+                cluster("up", env={"BUILD": "0", "GPU": gpu, "RELEASE": str(release)})
             yield
         except BaseException:
             keep_logs(state)
