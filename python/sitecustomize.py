@@ -9,7 +9,7 @@ import sys
 
 MYPY = False
 if MYPY:
-    pass
+    from typing import Any  # noqa: F401
 
 _FOLDER = os.path.dirname(__file__)
 _PACKAGE = os.path.join(_FOLDER, "tranche")

@@ -200,7 +200,7 @@ def test_the_command_is_the_process_that_was_started_and_has_no_child(machine):
 
 @pytest.mark.parametrize("setup", ["true", "trap '' PIPE HUP CHLD", "exec <&- 2>&- 7</dev/null"])
 def test_the_command_inherits_what_it_would_without_a_limit(machine, setup):
-    show = "find /proc/self/fd/ -type l -printf '%f %.4l,'"
+    show = "ls -l /proc/self/fd/ | grep -o '[0-9]* -> ....'"
     signals = "grep -E '^Sig(Ign|Blk)' /proc/self/status"
     for command in (show, signals):
         bare, limited = (
@@ -225,7 +225,9 @@ def test_no_other_user_can_open_the_ledger(machine):
     with machine.start("--memory", "1Gi", *WAIT) as process:
         process.stdout.readline()
         (ledger,) = Path(machine.tmp).glob("*/ledger")
-        cut = subprocess.run(["truncate", "-s0", ledger], user=65534, capture_output=True)
+        cut = subprocess.run(
+            ["truncate", "-s0", ledger], user=65534, capture_output=True, check=False
+        )
         process.kill()
     assert b"Permission denied" in cut.stderr
 
