@@ -61,6 +61,19 @@ pub struct Fit {
     pub leftover: Bytes,
 }
 
+impl Fit {
+    /// The cards that it uses.
+    pub fn cards(&self) -> Mask {
+        self.pools.iter().flatten().fold(0, |cards, (card, _)| cards | 1 << card)
+    }
+
+    /// The sum of its pools on one card, as if none took turns.
+    pub fn on(&self, card: usize) -> Bytes {
+        let there = self.pools.iter().flatten().filter(|(index, _)| *index == card);
+        there.map(|(_, size)| *size).sum()
+    }
+}
+
 /// The most that some pools hold at once. Those that take turns count as their largest.
 pub fn peak<'a>(pools: impl Iterator<Item = (&'a RangeInclusive<usize>, Bytes)> + Clone) -> Bytes {
     let held_at = |stage| {

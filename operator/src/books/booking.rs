@@ -47,6 +47,16 @@ pub enum Kind {
     Bound,
 }
 
+/// For how long a booking counts against its quotas. It stays on its cards until the pod has gone.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Charge {
+    Lasting,
+    /// Until a grace period after the pod should have gone, as for a `ResourceQuota`. Its node may be
+    /// dead, and then it never goes.
+    Until(Time),
+    Ended,
+}
+
 #[derive(Clone, PartialEq)]
 pub struct Booking {
     pub who: Arc<Who>,
@@ -57,11 +67,20 @@ pub struct Booking {
     pub leaves_by: Option<Time>,
     /// It is not evicted before this, because an attempt has failed.
     pub sheltered_until: Time,
+    pub charge: Charge,
 }
 
 impl Booking {
     pub fn new(who: Arc<Who>, load: Load, kind: Kind, since: Time) -> Self {
-        Self { who, load, kind, since, leaves_by: None, sheltered_until: 0 }
+        Self {
+            who,
+            load,
+            kind,
+            since,
+            leaves_by: None,
+            sheltered_until: 0,
+            charge: Charge::Lasting,
+        }
     }
 
     pub fn of_bound(
@@ -79,8 +98,14 @@ impl Booking {
         let scheduled =
             pod_condition(pod, "PodScheduled").and_then(|it| it.last_transition_time.as_ref());
         let since = scheduled.or(pod.metadata.creation_timestamp.as_ref());
+        let leaves_by = pod.metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second());
+        let charge = match leaves_by.zip(pod.metadata.deletion_grace_period_seconds) {
+            Some((deadline, grace)) => Charge::Until(deadline.saturating_add(grace)),
+            None => Charge::Lasting,
+        };
         Self {
-            leaves_by: pod.metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second()),
+            leaves_by,
+            charge,
             ..Self::new(Who::of(pod), load, Kind::Bound, since.map_or(0, |it| it.0.as_second()))
         }
     }

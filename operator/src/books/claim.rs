@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use tranche_api::{
     containers,
     names::APART,
-    placement::{Grant, PlacedPool, Placement},
+    placement::{self, Grant, NoRoomForPlacement, PlacedPool, Placement},
     request::{Problems, Request},
 };
 use tranche_controller::Id;
@@ -25,15 +25,21 @@ pub(super) struct Who {
     pub labels: BTreeMap<String, String>,
     pub priority: i32,
     pub apart: Option<String>,
+    /// The UID of the ReplicaSet or StatefulSet that made it.
+    pub replica_of: Option<String>,
 }
 
 impl Who {
     pub fn of(pod: &Pod) -> Arc<Self> {
+        let replica_set = pod.owner_references().iter().find(|owner| {
+            owner.controller == Some(true) && ["ReplicaSet", "StatefulSet"].contains(&&*owner.kind)
+        });
         Arc::new(Self {
             id: Id::of(pod),
             labels: pod.labels().clone(),
             priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0),
             apart: pod.annotations().get(APART).map(|key| key.trim().into()),
+            replica_of: replica_set.map(|owner| owner.uid.clone()),
         })
     }
 
@@ -53,6 +59,8 @@ pub struct Claim {
     pub(super) slices: u64,
     pub(super) may_evict: bool,
     pub(super) created: Time,
+    /// Whether its annotations have room for a placement.
+    pub(super) annotation_room: Result<(), NoRoomForPlacement>,
 }
 
 impl Claim {
@@ -65,6 +73,7 @@ impl Claim {
             who: Who::of(pod),
             version: pod.resource_version().unwrap_or_default(),
             needs: request.needs(),
+            annotation_room: placement::check_room(&pod.metadata, &request),
             request,
             slices: containers::pod_slices(spec),
             may_evict: spec.preemption_policy.as_deref() != Some("Never"),

@@ -69,6 +69,23 @@ pub(super) struct Plan {
     cost: Cost,
 }
 
+/// How far into another team's bookings a plan may go.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    /// The team keeps all of its guarantee.
+    Borrowed,
+    /// It may also lose one pod that is over half borrowed. Otherwise a small guarantee would shield a
+    /// pod of any size.
+    MostlyBorrowed,
+}
+
+impl Reach {
+    /// Whether a team that borrows this much may lose pods of this sum, given the largest of them.
+    fn allows(self, borrowed: Bytes, sum: Bytes, largest: Bytes) -> bool {
+        sum <= borrowed || (self == Self::MostlyBorrowed && (sum - borrowed).times(2) < largest)
+    }
+}
+
 /// A pod that may be evicted, and what bounds that.
 struct Prospect<'a> {
     booking: &'a Booking,
@@ -80,15 +97,10 @@ struct Prospect<'a> {
 
 /// The state of a search over nodes.
 struct Progress {
+    reach: Reach,
     best: Option<Plan>,
     nodes: usize,
     steps: u32,
-}
-
-impl Default for Progress {
-    fn default() -> Self {
-        Self { best: None, nodes: NODES, steps: FLEET_STEPS }
-    }
 }
 
 impl Books {
@@ -99,15 +111,7 @@ impl Books {
         if !search.claim.may_evict || !(outranks || search.may_be_guaranteed()) {
             return None;
         }
-        let mut progress = Progress::default();
-        for slot in slots {
-            self.plan_on(search, *slot, &[], now, &mut progress);
-            let is_free = progress.best.as_ref().is_some_and(|plan| plan.victims.is_empty());
-            if is_free || progress.nodes == 0 || progress.steps == 0 {
-                break;
-            }
-        }
-        progress.best
+        self.plan_among(search, slots, &[], now)
     }
 
     /// The same on one node, from which these pods are to go in any case.
@@ -118,9 +122,32 @@ impl Books {
         going: &[String],
         now: Time,
     ) -> Option<Plan> {
-        let mut progress = Progress::default();
-        self.plan_on(search, slot, going, now, &mut progress);
-        progress.best
+        self.plan_among(search, &[slot], going, now)
+    }
+
+    /// A guarantee is cut into only for another guarantee, and only if no other victims will do.
+    fn plan_among(
+        &self,
+        search: &Search,
+        slots: &[Slot],
+        going: &[String],
+        now: Time,
+    ) -> Option<Plan> {
+        let plan_within = |reach| {
+            let mut progress = Progress { reach, best: None, nodes: NODES, steps: FLEET_STEPS };
+            for slot in slots {
+                self.plan_on(search, *slot, going, now, &mut progress);
+                let is_free = progress.best.as_ref().is_some_and(|plan| plan.victims.is_empty());
+                if is_free || progress.nodes == 0 || progress.steps == 0 {
+                    break;
+                }
+            }
+            progress.best
+        };
+        match plan_within(Reach::Borrowed) {
+            None if search.may_be_guaranteed() => plan_within(Reach::MostlyBorrowed),
+            plan => plan,
+        }
     }
 
     /// Counts the victims as leaving from now on, so that no other plan counts on them or evicts more.
@@ -178,14 +205,16 @@ impl Books {
                 return;
             }
         }
-        let mut has_room = false;
+        let (reach, mut has_room) = (progress.reach, false);
         for guaranteed in [true, false] {
-            if guaranteed && !search.may_be_guaranteed() {
+            let applies =
+                if guaranteed { search.may_be_guaranteed() } else { reach == Reach::Borrowed };
+            if !applies {
                 continue;
             }
             let staying = site.bookings.iter().filter(|pod| !goes(pod));
             let all: Vec<_> = staying
-                .filter_map(|pod| self.prospect(search, guaranteed, slot, pod, now))
+                .filter_map(|pod| self.prospect(search, guaranteed, reach, slot, pod, now))
                 .collect();
             if all.is_empty() {
                 continue;
@@ -208,6 +237,7 @@ impl Books {
         &'a self,
         search: &Search,
         guaranteed: bool,
+        reach: Reach,
         slot: Slot,
         booking: &'a Booking,
         now: Time,
@@ -238,7 +268,7 @@ impl Books {
             } else {
                 // Room that is only held for a team is not yet its to lose.
                 let borrowed = quota.tally.standing() - quota.tally.held - guarantee;
-                (part <= borrowed).then_some(())?;
+                reach.allows(borrowed, part, part).then_some(())?;
                 guarantees.push((quota, borrowed, part));
             }
         }
@@ -274,7 +304,8 @@ fn choose(
     if prospects.is_empty() || fit(&(0..prospects.len()).collect::<Vec<_>>()).is_none() {
         return false;
     }
-    let judge = |set: &[usize]| match is_allowed(set.iter().map(|at| prospects[*at])) {
+    let reach = progress.reach;
+    let judge = |set: &[usize]| match is_allowed(set.iter().map(|at| prospects[*at]), reach) {
         false => Outcome::Forbidden,
         true if fit(set).is_some() => Outcome::Enough,
         true => Outcome::TooLittle,
@@ -297,13 +328,14 @@ fn choose(
     true
 }
 
-/// Whether evicting all of these breaks no budget and pushes nobody below a guarantee.
-fn is_allowed<'a>(set: impl Iterator<Item = &'a Prospect<'a>> + Clone) -> bool {
+/// Whether evicting all of these breaks no budget and takes no more of any team than is in reach.
+fn is_allowed<'a>(set: impl Iterator<Item = &'a Prospect<'a>> + Clone, reach: Reach) -> bool {
     let guarantees = || set.clone().flat_map(|victim| &victim.guarantees);
     let budgets = || set.clone().filter_map(|victim| victim.budget);
     guarantees().all(|(quota, borrowed, _)| {
         let parts = guarantees().filter(|other| std::ptr::eq(other.0, *quota));
-        parts.map(|other| other.2).sum::<Bytes>() <= *borrowed
+        let parts = parts.map(|(_, _, part)| *part);
+        reach.allows(*borrowed, parts.clone().sum(), parts.max().unwrap_or_default())
     }) && budgets().all(|budget| {
         budgets().filter(|other| std::ptr::eq(*other, budget)).count() <= budget.allowed
     })

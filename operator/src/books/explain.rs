@@ -9,6 +9,7 @@ use super::{
     fleet::Slot,
     grid::Cell,
     holds::Hold,
+    reasons::{Lack, Reason},
     search::{Search, Terms},
 };
 
@@ -29,27 +30,31 @@ impl Terms<'_> {
 
 impl Books {
     /// One reason for all of the nodes: the scheduler lists each distinct reason that it is given.
-    pub(super) fn explain(&self, claim: &Claim, slots: &[Slot], hold: Option<&Hold>) -> String {
+    pub(super) fn explain(&self, claim: &Claim, slots: &[Slot], hold: Option<&Hold>) -> Reason {
         let asked = claim.describe();
         if let Some(hold) = hold.filter(|hold| hold.is_for_eviction()) {
             let node = &self.fleet.sites[hold.slot].name;
-            return format!(
+            let text = format!(
                 "the pod needs {asked}, which is held for it on {node} while other pods leave"
             );
+            return Reason { lack: Lack::Time, text };
         }
         let search = self.search(claim);
-        let why = search.over_quota(slots).unwrap_or_else(|| {
+        let mut reason = search.over_quota(slots).unwrap_or_else(|| {
             let mut search = search.clone();
             search.terms.clear();
             search.no_room(slots)
         });
-        why + if hold.is_some() { "; later pods are leaving room for it" } else { "" }
+        if hold.is_some() {
+            reason.text += "; later pods are leaving room for it";
+        }
+        reason
     }
 }
 
 impl Search<'_> {
     /// Blames a quota if the pod would fit without any, or if no amount of room on cards would help.
-    pub fn over_quota(&self, slots: &[Slot]) -> Option<String> {
+    pub fn over_quota(&self, slots: &[Slot]) -> Option<Reason> {
         let first = self.terms.first()?;
         let mut free = self.clone();
         free.terms.clear();
@@ -67,13 +72,14 @@ impl Search<'_> {
         };
         let terms = self.terms.iter().filter(bars).min_by_key(|terms| terms.room(Bytes::ZERO));
         let (terms, needed) = (terms.unwrap_or(first), fit.booked);
-        let why = match terms.quota.rules.max {
-            Some(most) if needed <= terms.limit - terms.taken => {
-                format!("quota {} allows a pod at most {most}", terms.quota.id.name)
-            }
-            _ => terms.describe_left(),
+        let (lack, why) = match terms.quota.rules.max {
+            Some(most) if needed <= terms.limit - terms.taken => (
+                Lack::Permission,
+                format!("quota {} allows a pod at most {most}", terms.quota.id.name),
+            ),
+            _ => (Lack::Quota, terms.describe_left()),
         };
-        Some(format!("the pod needs {needed} of GPU memory and {why}"))
+        Some(Reason { lack, text: format!("the pod needs {needed} of GPU memory and {why}") })
     }
 
     /// Where the pod would book least.
@@ -118,26 +124,43 @@ impl Search<'_> {
         best.map(|(_, place)| place).ok_or(most_cards)
     }
 
-    fn no_room(mut self, slots: &[Slot]) -> String {
+    /// The largest card that the pod accepts, if one of its pools is larger. Cards that are away count,
+    /// and so do nodes that the scheduler has passed over: both may be usable later.
+    fn largest_if_too_small(&self) -> Option<Bytes> {
+        let wishes = &self.claim.request.wishes;
+        let size = self.claim.needs.iter().map(|need| need.share.of(Bytes::ZERO)).max()?;
+        let mut largest = Bytes::ZERO;
+        for card in self.fleet.sites.iter().flat_map(|site| site.cards.iter().chain(&site.away)) {
+            if card.capacity() > largest
+                && wishes.accepts_model(&card.model)
+                && wishes.accepts_uuid(&card.uuid)
+            {
+                largest = card.capacity();
+            }
+            if largest >= size {
+                return None;
+            }
+        }
+        Some(largest)
+    }
+
+    fn no_room(mut self, slots: &[Slot]) -> Reason {
         let (claim, fleet) = (self.claim, self.fleet);
         let (asked, wanted) = (claim.describe(), claim.cards());
         let of_its_kind = if claim.request.wishes.is_choosy() { " that it accepts" } else { "" };
+        let reason =
+            |lack, why: &str| Reason { lack, text: format!("the pod needs {asked} and {why}") };
         let (slot, card) = match self.roomiest(slots) {
             Ok(place) => place,
             Err(0) if slots.iter().any(|slot| !fleet.grid.row(*slot, 0).is_empty()) => {
-                return format!(
-                    "the pod needs {asked} and no card on offer has its gpu-model and gpu-uuids (see kubectl get gpunodes -o yaml)"
+                return reason(
+                    Lack::Cards,
+                    "no card on offer has its gpu-model and gpu-uuids (see kubectl get gpunodes -o yaml)",
                 );
             }
-            Err(0) => {
-                return format!(
-                    "the pod needs {asked} and no card is on offer (see kubectl get gpunodes)"
-                );
-            }
+            Err(0) => return reason(Lack::Cards, "no card is on offer (see kubectl get gpunodes)"),
             Err(most) => {
-                return format!(
-                    "the pod needs {asked} and no node has more than {most}{of_its_kind}"
-                );
+                return reason(Lack::Cards, &format!("no node has more than {most}{of_its_kind}"));
             }
         };
         let (node, room) = (&fleet.sites[slot].name, fleet.sites[slot].rooms[card]);
@@ -146,19 +169,28 @@ impl Search<'_> {
             self.heed_slices = false;
             if let Some(site) = self.all(slots).next().map(|(slot, _)| &fleet.sites[slot]) {
                 let (node, free) = (&site.name, site.free_slices());
-                return format!("the pod needs {} slices and {node} has {free} free", claim.slices);
+                let text =
+                    format!("the pod needs {} slices and {node} has {free} free", claim.slices);
+                return Reason { lack: Lack::Room, text };
             }
             if let [need] = claim.needs.as_slice()
                 && need.size_on(capacity).is_some_and(|size| size <= free)
             {
-                return format!(
-                    "the pod needs {asked} and each card with room has a pod that it must be apart from"
-                );
+                let why = "each card with room has a pod that it must be apart from";
+                return reason(Lack::Room, why);
             }
         }
         let place = if wanted == 1 { "one card".into() } else { format!("each of {wanted} cards") };
-        format!(
-            "the pod needs {asked} and the most free on {place}{of_its_kind} is {free} (of {capacity}, on {node})"
-        )
+        let most_free =
+            format!("the most free on {place}{of_its_kind} is {free} (of {capacity}, on {node})");
+        match self.largest_if_too_small() {
+            Some(largest) => reason(
+                Lack::Cards,
+                &format!(
+                    "{most_free}; no card is that large (the largest{of_its_kind} has {largest})"
+                ),
+            ),
+            None => reason(Lack::Room, &most_free),
+        }
     }
 }

@@ -18,6 +18,9 @@ use super::{
 /// A node's place in the fleet. It passes to another node once this one has gone.
 pub type Slot = usize;
 
+/// The most that one card counts for, so that a node cannot overflow a sum by boasting.
+const LARGEST_CARD: Bytes = Bytes(1 << 44);
+
 /// The cards that one selector picks.
 #[derive(Default)]
 pub struct Selection {
@@ -25,9 +28,16 @@ pub struct Selection {
     pub masks: Vec<Mask>,
     /// Their sum. A node's count while its agent restarts, so that quotas hold steady.
     pub capacity: Bytes,
+    /// The sum of those that it would pick, if they were not away.
+    away: Bytes,
 }
 
 impl Selection {
+    /// What a quota's fractions are of.
+    pub fn whole(&self) -> Bytes {
+        self.capacity + self.away
+    }
+
     pub fn is_within(&self, other: &Self) -> bool {
         self.masks.iter().zip(&other.masks).all(|(ours, theirs)| ours & !theirs == 0)
     }
@@ -35,8 +45,13 @@ impl Selection {
     fn capacity_at(&self, slot: Slot, site: &Site) -> Bytes {
         let picked =
             site.rooms.iter().enumerate().filter(|(at, _)| fit::has(self.masks[slot], *at));
-        // A node cannot overflow the sum by boasting.
-        picked.map(|(_, room)| room.capacity.min(Bytes(1 << 44))).sum()
+        picked.map(|(_, room)| room.capacity.min(LARGEST_CARD)).sum()
+    }
+
+    fn away_at(selector: &GpuSelector, site: &Site) -> Bytes {
+        let away = site.away.iter().take(Mask::BITS as usize);
+        let picked = away.filter(|card| selector.selects(site.labels.as_ref(), Some(&card.model)));
+        picked.map(|card| card.capacity().min(LARGEST_CARD)).sum()
     }
 
     fn add(&mut self, selector: &GpuSelector, slot: Slot, site: &Site) {
@@ -48,6 +63,7 @@ impl Selection {
             .filter(|(_, card)| selector.selects(site.labels.as_ref(), Some(&card.model)));
         self.masks[slot] = picked.fold(0, |mask, (at, _)| mask | 1 << at);
         self.capacity += self.capacity_at(slot, site);
+        self.away += Self::away_at(selector, site);
     }
 }
 
@@ -117,11 +133,13 @@ impl Fleet {
 
     pub fn update(&mut self, slot: Slot, change: impl FnOnce(&mut Site)) {
         let site = &mut self.sites[slot];
-        for selection in self.selections.values_mut() {
+        for (selector, selection) in &mut self.selections {
             selection.capacity -= selection.capacity_at(slot, site);
+            selection.away -= Selection::away_at(selector, site);
         }
-        let offer =
-            |site: &Site| (site.rooms.clone(), site.labels.clone(), site.ready, site.slices);
+        let offer = |site: &Site| {
+            (site.rooms.clone(), site.away.clone(), site.labels.clone(), site.ready, site.slices)
+        };
         let (before, sources) = (offer(site), site.sources.clone());
         change(site);
         site.survey(|card| self.grid.kind(&card.model, card.capacity()));

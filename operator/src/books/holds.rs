@@ -24,26 +24,37 @@ const MOST: usize = 256;
 const NODES: usize = 64;
 
 /// What a hold yields to: a guarantee, then priority, then evictions made, then age.
+///
+/// Holds against starvation never tie. Two that did would each keep the other's pod from starting.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     guaranteed: bool,
     priority: i32,
+    turn: Turn,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Turn {
+    /// When the pod was created, and within that second, its ticket.
+    InLine(Reverse<(Time, u64)>),
     /// Those that have evicted are all equal, so that none takes what another has made.
-    turn: (bool, Reverse<Time>),
+    Evicted,
 }
 
 impl Rank {
     pub fn has_evicted(self) -> bool {
-        self.turn.0
+        self.turn == Turn::Evicted
     }
 
-    fn of(search: &Search, evicts: bool) -> Self {
-        let turn = (evicts, Reverse(if evicts { 0 } else { search.claim.created }));
-        Self { guaranteed: search.may_be_guaranteed(), priority: search.claim.who.priority, turn }
+    /// That of a pod for which others are leaving.
+    pub fn after_evicting(search: &Search) -> Self {
+        let (guaranteed, priority) = (search.may_be_guaranteed(), search.claim.who.priority);
+        Self { guaranteed, priority, turn: Turn::Evicted }
     }
 }
 
 /// A hold that has been taken out of the books.
+#[derive(Clone)]
 pub struct Hold {
     pub slot: Slot,
     booking: Booking,
@@ -76,6 +87,13 @@ impl Books {
         if let Some((slot, fit)) = self.search(claim).best(slots) {
             return Verdict::Fits(slot, fit);
         }
+        if let Some(hold) = had.filter(|hold| hold.is_for_eviction() && slots.contains(&hold.slot))
+            && let Some(fit) = self.fit_in_hold(claim, hold)
+        {
+            return Verdict::Fits(hold.slot, fit);
+        }
+        // Taken before any hold is lifted, since that is how the pod will be weighed against others.
+        let rank = self.rank_in_line(&self.search(claim));
         // The node on which it already waits comes first, so that it is not moved without need.
         let first = had.map(|hold| hold.slot).filter(|slot| slots.contains(slot));
         let ordered: Vec<_> = first
@@ -91,22 +109,40 @@ impl Books {
                 Some(plan) if plan.victims.is_empty() => {
                     let evicted =
                         had.is_some_and(Hold::is_for_eviction) || search.may_be_guaranteed();
-                    Verdict::Hold(books.hold(
-                        &search,
-                        plan.slot,
-                        &plan.fit,
-                        Kind::Held,
-                        evicted,
-                        now,
-                    ))
+                    let rank = if evicted { Rank::after_evicting(&search) } else { rank };
+                    Verdict::Hold(books.hold(claim, plan.slot, &plan.fit, Kind::Held, rank, now))
                 }
                 Some(plan) => Verdict::Evict(plan),
                 None => {
                     let had = had.filter(|hold| Some(hold.slot) == first);
-                    books.relief(search, &ordered, had, now).map_or(Verdict::Wait, Verdict::Hold)
+                    books
+                        .relief(search, &ordered, had, rank, now)
+                        .map_or(Verdict::Wait, Verdict::Hold)
                 }
             }
         })
+    }
+
+    /// The pod's place on the cards that are held for it. Its equals have made their plans around that
+    /// hold, so the pod need not wait until their victims have left too.
+    fn fit_in_hold(&mut self, claim: &Claim, hold: &Hold) -> Option<Fit> {
+        let cards = self.fleet.sites[hold.slot].cards_of(&hold.booking);
+        let fit = |books: &Self, _| Search { cards, ..books.search(claim) }.fit(hold.slot);
+        self.without_holds(|theirs| theirs <= hold.rank, fit)
+    }
+
+    pub(super) fn rank_in_line(&self, search: &Search) -> Rank {
+        let turn = Turn::InLine(Reverse(self.waiting.place_in_line(search.claim)));
+        Rank { turn, ..Rank::after_evicting(search) }
+    }
+
+    /// The pod's rank, given the hold that it had.
+    pub(super) fn rank(&self, claim: &Claim, had: Option<&Hold>) -> Rank {
+        let search = self.search(claim);
+        match had {
+            Some(hold) if hold.is_for_eviction() => Rank::after_evicting(&search),
+            _ => self.rank_in_line(&search),
+        }
     }
 
     /// Runs `look` with the holds that the pod outranks out of the books, and tells it if there are any.
@@ -116,7 +152,7 @@ impl Books {
         had: Option<&Hold>,
         look: impl FnOnce(&Self, bool) -> T,
     ) -> T {
-        let rank = Rank::of(&self.search(claim), had.is_some_and(Hold::is_for_eviction));
+        let rank = self.rank(claim, had);
         self.without_holds(|theirs| theirs < rank, look)
     }
 
@@ -135,18 +171,17 @@ impl Books {
 
     pub(super) fn hold(
         &self,
-        search: &Search,
+        claim: &Claim,
         slot: Slot,
         fit: &Fit,
         kind: Kind,
-        evicts: bool,
+        rank: Rank,
         now: Time,
     ) -> Hold {
-        let claim = search.claim;
         // With slices, a hold that overlaps the pods of one card would keep others off the next.
         let load = Load { slices: 0, ..claim.load(&claim.placement(&self.fleet.sites[slot], fit)) };
         let booking = Booking::new(Arc::clone(&claim.who), load, kind, now);
-        Hold { slot, booking, rank: Rank::of(search, evicts) }
+        Hold { slot, booking, rank }
     }
 
     pub(super) fn lift_hold(&mut self, uid: &str) -> Option<Hold> {
@@ -161,7 +196,8 @@ impl Books {
 
     /// Lays a pod's new hold, if it has one, in place of one that has been lifted.
     pub(super) fn replace_hold(&mut self, had: Option<Hold>, new: Option<Hold>) {
-        let room = |hold: &Hold| (hold.slot, hold.booking.kind, hold.booking.load.clone());
+        let room =
+            |hold: &Hold| (hold.slot, hold.rank, hold.booking.kind, hold.booking.load.clone());
         let freed = had.filter(|had| new.as_ref().map(room) != Some(room(had)));
         new.into_iter().for_each(|hold| self.lay_hold(hold));
         if let Some(freed) = freed {
@@ -180,6 +216,7 @@ impl Books {
         mut search: Search,
         slots: &[Slot],
         had: Option<&Hold>,
+        rank: Rank,
         now: Time,
     ) -> Option<Hold> {
         let since = self.waiting.since(search.claim.uid())?;
@@ -195,7 +232,7 @@ impl Books {
             relieved |= passed > Bytes::ZERO;
         }
         if let Some((slot, fit)) = relieved.then(|| search.best(slots)).flatten() {
-            return Some(self.hold(&search, slot, &fit, Kind::HeldInQuota, false, now));
+            return Some(self.hold(search.claim, slot, &fit, Kind::HeldInQuota, rank, now));
         }
         let nearest = |search: &mut Search, slot: Slot, sets: &dyn Fn(&Search) -> Vec<Mask>| {
             let site = &self.fleet.sites[slot];
@@ -221,6 +258,6 @@ impl Books {
                 .filter_map(|slot| nearest(&mut search, *slot, &|it| it.card_sets(*slot)));
             each.take(NODES).min_by_key(|(missing, ..)| *missing)
         })?;
-        Some(self.hold(&search, slot, &fit, Kind::Held, false, now))
+        Some(self.hold(search.claim, slot, &fit, Kind::Held, rank, now))
     }
 }

@@ -13,16 +13,19 @@ mod fleet;
 mod grid;
 mod holds;
 mod place;
+mod preferences;
 mod quotas;
+mod reasons;
 mod resize;
 mod screen;
 mod search;
 mod site;
 mod status;
 mod waiting;
+mod wake;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
     time::Instant,
 };
@@ -33,7 +36,7 @@ use k8s_openapi::api::{
 };
 use kube::{Resource, ResourceExt};
 use tranche_api::{
-    DriverChange, GpuMemoryQuota, GpuNode, WithheldCard, containers, has_ended,
+    AwayCard, DriverChange, GpuMemoryQuota, GpuNode, WithheldCard, containers, has_ended,
     names::{CONTESTED_TAINT, SLICES, STARTUP_TAINT},
     placement::Placement,
 };
@@ -46,14 +49,16 @@ pub use self::{
     evict::{Cause, Eviction},
     place::Refusal,
     resize::{Amendment, News},
+    wake::WakeFailure,
 };
 use self::{
-    booking::{Booking, Kind},
+    booking::{Booking, Charge, Kind},
     budgets::Budgets,
     claim::Who,
     fleet::{Fleet, Slot},
     holds::Rank,
     place::Stage,
+    preferences::Replicas,
     quotas::{Quotas, Sign},
     resize::Resize,
     site::Site,
@@ -76,6 +81,9 @@ pub struct Books {
     placing: HashMap<String, Stage>,
     holds: HashMap<String, Rank>,
     resizes: HashMap<String, Resize>,
+    replicas: Replicas,
+    /// When each pod that is being deleted stops counting against its quotas.
+    charge_ends: BTreeSet<(Time, String)>,
     /// How many bound pods have each priority.
     priorities: BTreeMap<i32, usize>,
     /// Rises whenever a booking may have made way for another.
@@ -92,7 +100,10 @@ impl Books {
     pub fn pod_changed(&mut self, change: Change<Pod>) {
         match change {
             Change::Present(pod) => self.observe(&pod),
-            Change::Gone(pod) => self.forget(&pod.uid),
+            Change::Gone(pod) => {
+                self.note_lingering(&pod.uid);
+                self.forget(&pod.uid);
+            }
             // A pod can be bound and deleted while the watch is broken, and so never be seen.
             Change::Listed { began } => {
                 self.release_placing(
@@ -106,8 +117,17 @@ impl Books {
     pub fn cards_changed(&mut self, change: Change<GpuNode>) {
         self.site_changed(change, 0, |site, node| {
             site.ready = node.as_ref().is_some_and(GpuNode::is_ready);
+            // A status that cannot be read closes the node, and says nothing of its cards.
+            let is_unreadable = node.as_ref().is_some_and(|node| node.status.is_none());
             let status = node.and_then(|node| node.status).unwrap_or_default();
+            if is_unreadable {
+                site.away.append(&mut site.cards);
+            } else {
+                site.away = status.away.iter().map(AwayCard::card).collect();
+            }
             (site.cards, site.uses) = (status.cards, status.pods);
+            site.stuck_resizes = status.stuck_resizes;
+            site.lingering.retain(|pod| site.uses.iter().any(|used| used.uid == pod.who.id.uid));
             let failed = status.withheld.iter().filter(|card| card.has_failed());
             site.failed = failed.map(|card| card.uuid.clone()).collect();
             let contested =
@@ -220,7 +240,8 @@ impl Books {
                 && cards.all(|(room, card)| room.taken.0 <= card.unbooked_use_bytes)
         };
         let kept = self.slots.len() + self.placing.len() + self.holds.len() + self.resizes.len();
-        kept + self.priorities.len() == 0
+        kept + self.priorities.len() + self.charge_ends.len() == 0
+            && self.replicas.is_empty()
             && self.waiting.is_empty()
             && self.fleet.sites.iter().all(untaken)
             && self
@@ -232,7 +253,11 @@ impl Books {
 
     /// Rises whenever a pod that did not fit may have come to.
     fn revision(&self) -> u64 {
-        self.releases + self.fleet.revision + self.quotas.revision + self.budgets.revision
+        self.releases
+            + self.fleet.revision
+            + self.quotas.revision
+            + self.budgets.revision
+            + self.waiting.revision
     }
 
     fn observe(&mut self, pod: &Pod) {
@@ -261,6 +286,9 @@ impl Books {
         if let Some((old_slot, old)) = &before {
             booking.leaves_by = booking.leaves_by.or(old.leaves_by);
             booking.sheltered_until = old.sheltered_until;
+            if old.charge == Charge::Ended {
+                booking.charge = Charge::Ended;
+            }
             let same = (*old_slot, &old.load, &old.who, old.leaves_by.is_some())
                 == (slot, &booking.load, &booking.who, booking.leaves_by.is_some());
             self.releases += u64::from(!same);
@@ -302,6 +330,27 @@ impl Books {
         site.bookings.iter().for_each(|booking| self.quotas.charge(site, booking, sign));
     }
 
+    /// Gives quotas back what is booked for pods that are stuck in their deletion.
+    fn end_charges(&mut self, now: Time) {
+        while self.charge_ends.first().is_some_and(|(until, _)| *until < now)
+            && let Some((_, uid)) = self.charge_ends.pop_first()
+        {
+            self.edit(&uid, |booking| booking.charge = Charge::Ended);
+            self.releases += 1;
+        }
+    }
+
+    /// A kubelet marks a pod as ended before it lets it go. One that goes while it is still booked was
+    /// deleted by force, and may be running.
+    fn note_lingering(&mut self, uid: &str) {
+        if let Some(slot) = self.slots.get(uid) {
+            let site = &mut self.fleet.sites[*slot];
+            if let Some(booking) = site.booking(uid).filter(|_| site.use_of(uid).is_some()) {
+                site.lingering.push(booking.clone());
+            }
+        }
+    }
+
     fn forget(&mut self, uid: &str) {
         self.waiting.forget(uid);
         self.resizes.remove(uid);
@@ -331,6 +380,10 @@ impl Books {
         if booking.kind == Kind::Bound {
             *self.priorities.entry(booking.who.priority).or_default() += 1;
         }
+        if let Charge::Until(until) = booking.charge {
+            self.charge_ends.insert((until, booking.who.id.uid.clone()));
+        }
+        self.replicas.add(slot, &booking);
         self.slots.insert(booking.who.id.uid.clone(), slot);
         self.fleet.add(slot, booking);
     }
@@ -339,6 +392,10 @@ impl Books {
         let slot = self.slots.remove(uid)?;
         let booking = self.fleet.remove(slot, uid)?;
         self.quotas.charge(&self.fleet.sites[slot], &booking, Sign::Minus);
+        if let Charge::Until(until) = booking.charge {
+            self.charge_ends.remove(&(until, uid.into()));
+        }
+        self.replicas.remove(slot, &booking);
         let priority = booking.who.priority;
         if let Some(count) =
             self.priorities.get_mut(&priority).filter(|_| booking.kind == Kind::Bound)

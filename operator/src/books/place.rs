@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use tranche_api::placement::Placement;
-use tranche_core::fit::Fit;
+use tranche_core::fit::{Fit, Mask};
 
 use super::{
     Books, Time,
@@ -11,7 +11,8 @@ use super::{
     claim::Claim,
     evict::Eviction,
     fleet::Slot,
-    holds::Verdict,
+    holds::{Rank, Verdict},
+    search::Search,
 };
 
 /// How long room is kept between the scheduler's question and its bind. A later bind chooses again.
@@ -57,13 +58,15 @@ impl Books {
         now: Time,
     ) -> Result<Vec<String>, Refusal> {
         let reserved = self.take_reservation(claim)?;
+        self.waiting.asked_about(claim.uid());
         let slots = self.fleet.slots_of(nodes);
         let had = self.lift_hold(claim.uid());
         let verdict = self.decide(claim, &slots, had.as_ref(), now);
         self.releases += u64::from(reserved.is_some());
         let (mut eviction, mut is_settled) = (None, true);
         let hold = match verdict {
-            Verdict::Fits(best, fit) => {
+            Verdict::Fits(slot, fit) => {
+                let (best, fit) = self.preferred(claim, &slots, (slot, fit), now);
                 let mut chosen = vec![best];
                 if all {
                     let search = self.search(claim);
@@ -79,8 +82,8 @@ impl Books {
                     .collect());
             }
             Verdict::Evict(plan) if self.waiting.is_unbound(claim.uid()) => {
-                let hold =
-                    self.hold(&self.search(claim), plan.slot, &plan.fit, Kind::Held, true, now);
+                let rank = Rank::after_evicting(&self.search(claim));
+                let hold = self.hold(claim, plan.slot, &plan.fit, Kind::Held, rank, now);
                 self.condemn(&plan.victims, now);
                 eviction = Some(Eviction { claimant: claim.who.id.clone(), victims: plan.victims });
                 Some(hold)
@@ -93,7 +96,8 @@ impl Books {
             Verdict::Hold(hold) => Some(hold),
             Verdict::Wait => None,
         };
-        let why = self.explain(claim, &slots, hold.as_ref());
+        let reason = self.explain(claim, &slots, hold.as_ref());
+        let why = self.waiting.reasons.tell(claim, reason, now);
         self.replace_hold(had, hold);
         self.note_waiter(claim, &slots, is_settled, now);
         Err(Refusal { why, eviction })
@@ -116,19 +120,40 @@ impl Books {
     ) -> Result<Placement, String> {
         let slot = self.fleet.slot(node);
         let reserved = self.take_reservation(claim)?;
-        self.releases += u64::from(reserved.is_some() && reserved != slot);
+        self.releases += u64::from(reserved.is_some_and(|(there, _)| Some(there) != slot));
         let had = self.lift_hold(claim.uid());
         self.replace_hold(had, None);
-        let fit = |books: &Self, _| books.search(claim).fit(slot?);
-        // A reservation has been weighed against the holds already.
-        let found = fit(self, false).or_else(|| self.without_holds(|_| reserved == slot, fit));
+        let found = slot.and_then(|slot| {
+            let cards = reserved.filter(|(there, _)| *there == slot).map(|(_, cards)| cards);
+            self.fit_for_bind(claim, slot, cards, now)
+        });
         match slot.zip(found) {
             Some((slot, fit)) => Ok(self.book(claim, slot, &fit, Stage::Binding, now)),
             None => {
                 self.releases += 1;
-                Err(self.explain(claim, slot.as_slice(), None))
+                Err(self.explain(claim, slot.as_slice(), None).text)
             }
         }
+    }
+
+    /// The cards that were reserved on the node, if any were and they still do, or else the best.
+    fn fit_for_bind(
+        &mut self,
+        claim: &Claim,
+        slot: Slot,
+        reserved: Option<Mask>,
+        now: Time,
+    ) -> Option<Fit> {
+        if let Some(cards) = reserved {
+            let fit = |books: &Self, _| Search { cards, ..books.search(claim) }.fit(slot);
+            // A reservation has been weighed against the holds already.
+            if let Some(fit) = fit(self, false).or_else(|| self.without_holds(|_| true, fit)) {
+                return Some(fit);
+            }
+        }
+        let fit = |books: &Self, _| books.search(claim).fit(slot);
+        let fit = fit(self, false).or_else(|| self.without_lesser_holds(claim, None, fit))?;
+        Some(self.preferred(claim, &[slot], (slot, fit), now).1)
     }
 
     /// Records the API server's answer to a bind.
@@ -174,12 +199,25 @@ impl Books {
         placement
     }
 
-    /// Gives the node on which the pod had a reservation. A pod that has got further is refused.
-    fn take_reservation(&mut self, claim: &Claim) -> Result<Option<Slot>, String> {
+    /// Gives the node and the cards on which the pod had a reservation. A pod that has got further is
+    /// refused, and so is one that could not take its placement.
+    fn take_reservation(&mut self, claim: &Claim) -> Result<Option<(Slot, Mask)>, String> {
         let uid = claim.uid();
+        if let Err(no_room) = claim.annotation_room {
+            self.waiting.stop(uid);
+            if self.holds.contains_key(uid)
+                || matches!(self.placing.get(uid), Some(Stage::Reserved { .. }))
+            {
+                self.release(uid);
+            }
+            return Err(no_room.to_string());
+        }
         if matches!(self.placing.get(uid), Some(Stage::Reserved { .. })) {
             self.placing.remove(uid);
-            return Ok(self.take(uid).map(|(slot, _)| slot));
+            let taken = self.take(uid);
+            return Ok(
+                taken.map(|(slot, booking)| (slot, self.fleet.sites[slot].cards_of(&booking)))
+            );
         }
         if self.slots.contains_key(uid) && !self.holds.contains_key(uid) {
             return Err("the pod is already being bound".into());

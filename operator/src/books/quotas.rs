@@ -6,7 +6,13 @@ use tranche_api::{GpuMemoryQuota, GpuMemoryQuotaStatus, Rules};
 use tranche_controller::{Change, Id};
 use tranche_core::Bytes;
 
-use super::{Time, booking::Booking, claim::Who, fleet::Fleet, site::Site};
+use super::{
+    Time,
+    booking::{Booking, Charge},
+    claim::Who,
+    fleet::Fleet,
+    site::Site,
+};
 
 #[derive(Clone, Copy)]
 pub enum Sign {
@@ -53,14 +59,14 @@ pub struct Quota {
 
 impl Quota {
     pub fn limit(&self, fleet: &Fleet) -> Bytes {
-        let cards = fleet.selection(&self.rules.gpus).capacity;
+        let cards = fleet.selection(&self.rules.gpus).whole();
         self.rules.limit.map_or(Bytes::MAX, |share| share.of(cards))
     }
 
     /// Never more than the limit.
     pub fn guarantee(&self, fleet: &Fleet) -> Bytes {
         self.rules.guaranteed.map_or(Bytes::ZERO, |share| {
-            share.of(fleet.selection(&self.rules.gpus).capacity).min(self.limit(fleet))
+            share.of(fleet.selection(&self.rules.gpus).whole()).min(self.limit(fleet))
         })
     }
 
@@ -70,12 +76,15 @@ impl Quota {
 
     /// How much of a booking is on the cards that count.
     pub fn part(&self, site: &Site, booking: &Booking) -> Bytes {
+        if booking.charge == Charge::Ended {
+            return Bytes::ZERO;
+        }
         let cards = booking.load.cards.iter();
         cards.filter(|(uuid, _)| site.is_selected(&self.rules.gpus, uuid)).map(|card| card.1).sum()
     }
 
     fn charge(&mut self, site: &Site, booking: &Booking, sign: Sign) {
-        if !self.covers(&booking.who) {
+        if !self.covers(&booking.who) || booking.charge == Charge::Ended {
             return;
         }
         let part = self.part(site, booking);

@@ -1,14 +1,14 @@
 //! Changing the share of a pod that has been placed.
 //!
 //! A raise is booked before it is written. A cut lowers the limit at once, and the booking only as
-//! the node reports the memory free.
+//! the node reports the memory free. Either is done once the node reports the new limit in force.
 
 use std::{sync::Arc, time::Instant};
 
 use k8s_openapi::api::core::v1::Pod;
 use tranche_api::{
     names::RESIZED,
-    placement::{PlacedPool, Placement},
+    placement::{APPLYING, PlacedPool, Placement},
     pod_condition,
 };
 use tranche_controller::Id;
@@ -30,6 +30,8 @@ pub struct News {
     pub reason: &'static str,
     /// With the figures.
     pub message: String,
+    /// False for a step that every resize goes through.
+    pub needs_event: bool,
 }
 
 /// A write to one version of a pod.
@@ -111,19 +113,16 @@ impl Books {
                 Err(news) => hindrance = hindrance.or(Some(news)),
             }
         }
-        let news = match hindrance {
-            Some(news) => Some(news).filter(|news| {
-                resize
-                    .complaint
-                    .as_ref()
-                    .is_none_or(|told| *told != news.message && resize.retell_at <= now)
-            }),
-            None => (resize.is_due() || resize.complaint.is_some()).then(|| News {
-                is_granted: true,
-                reason: "Resized",
-                message: format!("the pod has been granted {}", claim.describe()),
-            }),
-        };
+        let has_new_limits = !limits(&placement).eq(limits(&resize.placement));
+        let is_open = resize.is_due() || resize.complaint.is_some();
+        let news = hindrance
+            .or_else(|| is_open.then(|| progress(claim, &resize.placement, has_new_limits, site)))
+            .filter(|news| {
+                let is_worth_telling = |told: &String| {
+                    *told != news.message && (has_new_limits || resize.retell_at <= now)
+                };
+                news.is_granted || resize.complaint.as_ref().is_none_or(is_worth_telling)
+            });
         let placement = (placement != resize.placement).then(|| {
             placement.revision += 1;
             placement
@@ -162,6 +161,7 @@ impl Books {
             is_granted: false,
             reason,
             message: format!("the pod asks for {asked} and keeps {kept}, because {why}"),
+            needs_event: true,
         };
         let (mut resized, mut rises) = (placement.clone(), false);
         resized.pools[pool].share = asked.to_string();
@@ -214,6 +214,29 @@ impl Books {
             None => Err(wait("NoRoom", "its node is not ready (see kubectl get gpunodes)".into())),
         }
     }
+}
+
+fn limits(placement: &Placement) -> impl Iterator<Item = u64> {
+    placement.pools.iter().flat_map(|pool| &pool.cards).map(|grant| grant.limit)
+}
+
+/// How far a size that has been granted has got. `written` is the placement that the pod has now.
+fn progress(claim: &Claim, written: &Placement, has_new_limits: bool, site: &Site) -> News {
+    let granted = format!("the pod has been granted {}", claim.describe());
+    // A pod starts with the placement that it was bound with, or a later one.
+    let applied = site.use_of(claim.uid()).map_or(0, |report| report.revision);
+    if !has_new_limits && applied >= written.revision {
+        return News { is_granted: true, reason: "Resized", message: granted, needs_event: true };
+    }
+    let stuck = site.stuck_resizes.iter().find(|stuck| {
+        !has_new_limits && stuck.uid == claim.uid() && stuck.revision == written.revision
+    });
+    let mut message = format!("{granted}, which its node has yet to apply");
+    if let Some(stuck) = stuck {
+        message =
+            format!("{message}: {}", &stuck.message[..stuck.message.floor_char_boundary(512)]);
+    }
+    News { is_granted: false, reason: APPLYING, message, needs_event: stuck.is_some() }
 }
 
 /// Lowers what is booked beyond each limit to what the node saw in use with that limit in force.

@@ -44,12 +44,14 @@ impl<'a> Search<'a> {
                 return None;
             }
             let (mut missing, mut left) = (wanted, 0);
+            let cards = self.cards_at(slot);
             for at in 0..row.len() {
                 let cell = row[if self.policy == Policy::Pack { at } else { row.len() - 1 - at }];
                 let demand = &demands[usize::from(cell.kind)];
                 let free = if self.on_empty_nodes { demand.capacity_mib } else { cell.free_mib };
                 if demand.size_mib <= free
                     && self.may_accept(cell)
+                    && fit::has(cards, cell.card.into())
                     && !demand.barred.iter().any(|masks| fit::has(masks[slot], cell.card.into()))
                 {
                     (missing, left) = (missing - 1, left + u64::from(free - demand.size_mib));

@@ -59,6 +59,8 @@ pub struct Search<'a> {
     pub terms: Vec<Terms<'a>>,
     /// The cards of each node that may be used.
     pub cards: Mask,
+    /// Cards of single nodes that may not.
+    pub avoided: Vec<(Slot, Mask)>,
     /// Whether the pod must stay within its guarantees.
     pub guaranteed: bool,
     /// Whether to think of every node as having no pods.
@@ -86,6 +88,7 @@ impl Books {
             policy: wishes.policy.unwrap_or(self.policy),
             terms: terms.collect(),
             cards: Mask::MAX,
+            avoided: Vec::new(),
             guaranteed: false,
             on_empty_nodes: false,
             heed_slices: true,
@@ -179,12 +182,18 @@ impl Search<'_> {
         self.terms.iter().any(|terms| terms.quota.tally.standing() + least <= terms.guarantee)
     }
 
+    /// The cards of a node that may be used.
+    pub fn cards_at(&self, slot: Slot) -> Mask {
+        let avoided = self.avoided.iter().filter(|(there, _)| *there == slot);
+        avoided.fold(self.cards, |cards, (_, avoided)| cards & !avoided)
+    }
+
     fn taken(&self, room: &Room) -> Bytes {
         if self.on_empty_nodes { Bytes::ZERO } else { room.taken }
     }
 
     fn usable(&self, slot: Slot, without: Without) -> Mask {
-        let (site, mut usable) = (&self.fleet.sites[slot], self.cards);
+        let (site, mut usable) = (&self.fleet.sites[slot], self.cards_at(slot));
         if self.guaranteed {
             let guaranteeing = self.terms.iter().filter(|terms| terms.guarantee > Bytes::ZERO);
             usable &= guaranteeing.fold(0, |cards, terms| cards | terms.masks[slot]);

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, hash::BuildHasher};
 
 use rustc_hash::FxBuildHasher;
-use tranche_api::{Card, GpuSelector, PodUse};
+use tranche_api::{Card, GpuSelector, PodUse, StuckResize};
 use tranche_core::{Bytes, fit::Mask};
 
 use super::booking::Booking;
@@ -38,7 +38,12 @@ pub struct Site {
     pub cards: Vec<Card>,
     /// One for each card.
     pub rooms: Vec<Room>,
+    /// Cards that are expected back. Nothing is placed on them, but quotas count them.
+    pub away: Vec<Card>,
     pub uses: Vec<PodUse>,
+    pub stuck_resizes: Vec<StuckResize>,
+    /// Pods that were deleted without waiting for their processes, and that the node still reports.
+    pub lingering: Vec<Booking>,
     pub ready: bool,
     /// The cards that another device plugin offers too.
     pub contested: Vec<String>,
@@ -89,7 +94,9 @@ impl Site {
 
     pub fn is_selected(&self, selector: &GpuSelector, uuid: &str) -> bool {
         selector.selects_all() || {
-            let model = self.card(uuid).map(|card| self.cards[card].model.as_str());
+            let here = self.card(uuid).map(|card| &self.cards[card]);
+            let card = here.or_else(|| self.away.iter().find(|card| card.uuid == uuid));
+            let model = card.map(|card| card.model.as_str());
             selector.selects(self.labels.as_ref(), model)
         }
     }

@@ -11,6 +11,18 @@ use super::{Books, quotas::Quota};
 /// The sum of the guarantees that only a selector's cards can meet.
 type Promised<'a> = HashMap<&'a GpuSelector, Bytes>;
 
+const BACKED: &str = "GuaranteeBacked";
+
+/// A status without the sum of all guarantees. If a change of that were written, then a change of one
+/// quota would cost a write for every other.
+fn gist(status: &GpuMemoryQuotaStatus) -> GpuMemoryQuotaStatus {
+    let mut gist = status.clone();
+    for condition in gist.conditions.iter_mut().filter(|condition| condition.type_ == BACKED) {
+        condition.message.clear();
+    }
+    gist
+}
+
 impl Books {
     /// The quotas whose status is out of date, each with the right one.
     pub fn stale_quotas(&self) -> Vec<(Id, GpuMemoryQuotaStatus)> {
@@ -19,7 +31,8 @@ impl Books {
         let stale = self.quotas.all().filter_map(|quota| {
             let status =
                 self.status(quota, waiting.get(&quota.id).copied().unwrap_or(0), &promised);
-            (quota.status.as_ref() != Some(&status)).then(|| (quota.id.clone(), status))
+            let is_current = quota.status.as_ref().is_some_and(|old| gist(old) == gist(&status));
+            (!is_current).then(|| (quota.id.clone(), status))
         });
         stale.collect()
     }
@@ -92,9 +105,12 @@ impl Books {
             let short = all.filter(|(cards, sum)| *sum > cards.capacity && own.0.is_within(cards));
             let worst = short.min_by_key(|(cards, sum)| (cards.capacity, *sum));
             let (cards, sum) = worst.unwrap_or(own);
-            let message = format!("guarantees sum to {sum} on cards that have {}", cards.capacity);
+            let message = format!(
+                "guarantees sum to {sum} on cards that have {}, as of this status",
+                cards.capacity
+            );
             let reason = if worst.is_some() { "Oversubscribed" } else { "Backed" };
-            conditions.push(condition(before, "GuaranteeBacked", worst.is_none(), reason, message));
+            conditions.push(condition(before, BACKED, worst.is_none(), reason, message));
         }
         conditions.iter_mut().for_each(|it| it.observed_generation = Some(quota.generation));
         GpuMemoryQuotaStatus {

@@ -1,11 +1,6 @@
-//! The pods that have no node, and when to have the scheduler look at one again.
+//! The pods that have no node, and their places in line.
 
-use std::{
-    cmp::Reverse,
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Instant};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -16,15 +11,9 @@ use super::{
     Books, Time,
     claim::{Claim, Who},
     fleet::{Fleet, Slot},
-    holds::{STARVATION, Verdict},
-    place::Stage,
+    reasons::Reasons,
+    wake::{Call, REVIEW},
 };
-
-/// How often a pod is looked at while the books do not change: pods age, and some get stuck.
-const REVIEW: Time = STARVATION;
-/// A pod about which the scheduler does not ask for this long after a wake lacks something else
-/// than a card. The scheduler will ask by itself when that changes.
-const SILENCE: Time = 30;
 
 /// What keeps the scheduler from looking at a pod.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,37 +36,51 @@ struct Unbound {
 }
 
 /// A pod that the books have refused.
-struct Waiter {
-    claim: Arc<Claim>,
+pub(super) struct Waiter {
+    pub claim: Arc<Claim>,
     /// A bit for each slot: the nodes that passed the scheduler's own filters.
     offered: Vec<u64>,
     /// The fleet's revision then. Nodes that have appeared since may pass too.
     offered_at: u64,
-    asked: Time,
-    woken: Option<Time>,
+    pub asked: Time,
+    pub woken: Option<Time>,
     /// The revision of the books at which it was last looked at.
-    reviewed: Option<u64>,
-    review_by: Time,
+    pub reviewed: Option<u64>,
+    pub review_by: Time,
 }
 
 impl Waiter {
-    fn eligible(&self, fleet: &Fleet) -> Vec<Slot> {
-        let was_offered = |slot: Slot| {
-            self.offered.get(slot / 64).is_some_and(|bits| bits >> (slot % 64) & 1 == 1)
-        };
-        let slots = 0..fleet.sites.len();
-        slots
-            .filter(|slot| was_offered(*slot) || fleet.sites[*slot].appeared > self.offered_at)
-            .collect()
+    pub fn may_use(&self, slot: Slot, fleet: &Fleet) -> bool {
+        self.offered.get(slot / 64).is_some_and(|bits| bits >> (slot % 64) & 1 == 1)
+            || fleet.sites[slot].appeared > self.offered_at
     }
+
+    pub fn eligible(&self, fleet: &Fleet) -> Vec<Slot> {
+        (0..fleet.sites.len()).filter(|slot| self.may_use(*slot, fleet)).collect()
+    }
+}
+
+/// A pod's first refusal. Its time behind a gate is no part of its wait.
+#[derive(Clone, Copy)]
+struct Ticket {
+    /// Higher than that of each pod that was refused earlier.
+    number: u64,
+    since: Time,
 }
 
 #[derive(Default)]
 pub struct Waiting {
     unbound: HashMap<String, Unbound>,
-    waiters: HashMap<String, Waiter>,
-    /// When each waiter was first refused. Its time behind a gate is no part of its wait.
-    since: HashMap<String, Time>,
+    pub(super) waiters: HashMap<String, Waiter>,
+    tickets: HashMap<String, Ticket>,
+    last_ticket: u64,
+    /// The waiters that have just been woken, until the scheduler asks about them.
+    pub(super) calls: HashMap<String, Call>,
+    /// How many pods to wake beyond those that fit together, since others did not answer.
+    pub(super) spare_calls: usize,
+    pub(super) reasons: Reasons,
+    /// Rises whenever a call ends.
+    pub(super) revision: u64,
 }
 
 impl Waiting {
@@ -112,15 +115,36 @@ impl Waiting {
 
     pub fn stop(&mut self, uid: &str) {
         self.waiters.remove(uid);
-        self.since.remove(uid);
+        self.tickets.remove(uid);
+        self.reasons.forget(uid);
+        self.end_call(uid);
+    }
+
+    /// Notes that the scheduler has asked about a pod.
+    pub fn asked_about(&mut self, uid: &str) {
+        if self.waiters.get(uid).is_some_and(|waiter| waiter.woken.is_some()) {
+            self.spare_calls = 0;
+        }
+        self.end_call(uid);
+    }
+
+    pub(super) fn end_call(&mut self, uid: &str) {
+        if self.calls.remove(uid).is_some() {
+            self.revision += 1;
+        }
     }
 
     pub fn since(&self, uid: &str) -> Option<Time> {
-        self.since.get(uid).copied()
+        self.tickets.get(uid).map(|ticket| ticket.since)
     }
 
     pub fn earliest(&self) -> Option<Time> {
-        self.since.values().min().copied()
+        self.tickets.values().map(|ticket| ticket.since).min()
+    }
+
+    /// Lower is sooner. Pods' times are whole seconds, so the tickets break ties.
+    pub(super) fn place_in_line(&self, claim: &Claim) -> (Time, u64) {
+        (claim.created, self.tickets.get(claim.uid()).map_or(u64::MAX, |ticket| ticket.number))
     }
 
     pub fn is_unbound(&self, uid: &str) -> bool {
@@ -145,37 +169,15 @@ impl Waiting {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.unbound.is_empty() && self.waiters.is_empty() && self.since.is_empty()
+        self.unbound.is_empty()
+            && self.waiters.is_empty()
+            && self.tickets.is_empty()
+            && self.calls.is_empty()
+            && self.reasons.is_empty()
     }
 }
 
 impl Books {
-    /// Looks at the waiting pods that are due, for about `effort`. Keeps their holds up to date, and
-    /// gives up to `most` for which room can now be found or made.
-    pub fn due_to_wake(&mut self, most: usize, effort: Duration, now: Time) -> Vec<Id> {
-        self.release_placing(
-            |stage| matches!(stage, Stage::Reserved { until, .. } if *until <= now),
-        );
-        let (began, revision) = (Instant::now(), self.revision());
-        let is_due = |it: &&Waiter| {
-            it.review_by <= now || (it.woken.is_none() && it.reviewed != Some(revision))
-        };
-        let mut due: Vec<_> = self.waiting.waiters.values().filter(is_due).collect();
-        // Those passed over longest go first, so that a long queue is all seen in the end.
-        due.sort_by_key(|it| (it.reviewed, Reverse(it.claim.who.priority), it.claim.created));
-        let due: Vec<_> = due.into_iter().map(|waiter| waiter.claim.clone()).collect();
-        let mut woken = Vec::new();
-        for claim in due {
-            if self.review(&claim, revision, now) {
-                woken.push(claim.who.id.clone());
-            }
-            if woken.len() == most || began.elapsed() > effort {
-                break;
-            }
-        }
-        woken
-    }
-
     /// The pods that the books have refused and not woken since, each with a way to get its nodes.
     pub(super) fn refused_in_order(
         &self,
@@ -187,13 +189,6 @@ impl Books {
         waiters.into_iter().map(|waiter| (&*waiter.claim, || waiter.eligible(&self.fleet)))
     }
 
-    /// Has a pod looked at again, since it could not be woken.
-    pub fn wake_failed(&mut self, uid: &str) {
-        if let Some(waiter) = self.waiting.waiters.get_mut(uid) {
-            (waiter.woken, waiter.reviewed) = (None, None);
-        }
-    }
-
     pub(super) fn note_waiter(
         &mut self,
         claim: &Arc<Claim>,
@@ -201,7 +196,9 @@ impl Books {
         is_settled: bool,
         now: Time,
     ) {
-        self.waiting.since.entry(claim.uid().into()).or_insert(now);
+        self.waiting.last_ticket += 1;
+        let ticket = Ticket { number: self.waiting.last_ticket, since: now };
+        self.waiting.tickets.entry(claim.uid().into()).or_insert(ticket);
         let mut offered = vec![0; self.fleet.sites.len().div_ceil(64)];
         slots.iter().for_each(|slot| offered[slot / 64] |= 1 << (slot % 64));
         let waiter = Waiter {
@@ -214,41 +211,5 @@ impl Books {
             review_by: now + REVIEW,
         };
         self.waiting.waiters.insert(claim.uid().into(), waiter);
-    }
-
-    /// Whether to wake the pod.
-    fn review(&mut self, claim: &Claim, revision: u64, now: Time) -> bool {
-        let Some(mut waiter) = self.waiting.waiters.remove(claim.uid()) else { return false };
-        let had = self.lift_hold(claim.uid());
-        let is_known = self.waiting.is_unbound(claim.uid());
-        if waiter
-            .woken
-            .or((!is_known).then_some(waiter.asked))
-            .is_some_and(|then| now - then >= SILENCE)
-        {
-            self.waiting.stop(claim.uid());
-            self.replace_hold(had, None);
-            return false;
-        }
-        let slots = waiter.eligible(&self.fleet);
-        // Only the scheduler knows if the pod can run on a node now, so it is asked before any eviction.
-        let wake = match self.decide(claim, &slots, had.as_ref(), now) {
-            Verdict::Fits(..) | Verdict::Evict(_) => {
-                had.into_iter().for_each(|hold| self.lay_hold(hold));
-                true
-            }
-            Verdict::Hold(hold) => {
-                self.replace_hold(had, Some(hold));
-                false
-            }
-            Verdict::Wait => {
-                self.replace_hold(had, None);
-                false
-            }
-        };
-        waiter.woken = wake.then(|| waiter.woken.unwrap_or(now));
-        (waiter.reviewed, waiter.review_by) = (Some(revision), now + REVIEW);
-        self.waiting.waiters.insert(claim.uid().into(), waiter);
-        wake
     }
 }

@@ -2,18 +2,22 @@
 
 use std::{
     sync::{Arc, Weak},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
+use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tranche_api::names::PLACEMENT;
-use tranche_controller::Id;
+use tranche_controller::{Id, Lenient};
 
 use super::term::{RETRY, Term, now};
 use crate::books::Claim;
+
+/// Twice the time for which an API server works on a request.
+const LONGEST_BIND: Duration = Duration::from_secs(120);
 
 /// Books cards on `node` and binds the pod there. It must be run to its end.
 pub async fn bind(term: Arc<Term>, id: Id, node: String) -> Result<()> {
@@ -26,8 +30,7 @@ pub async fn bind(term: Arc<Term>, id: Id, node: String) -> Result<()> {
             result => return result,
         }
     }
-    let pod = term.pods(&id).get(&id.name).await?;
-    ensure!(Id::of(&pod) == id, "the pod has been replaced");
+    let pod = read(&term, &id).await?.context("the pod has gone or been replaced")?;
     attempt(&term, &id, &*Claim::of(&pod)?, &node).await
 }
 
@@ -63,11 +66,22 @@ async fn attempt(term: &Arc<Term>, id: &Id, claim: &Claim, node: &str) -> Result
     Ok(result.map(drop)?)
 }
 
-/// Finds out what became of a bind that got no clear answer. The touch voids it if it is still on
-/// its way. Ends with the term, since the next leader's fence does the same.
+async fn read(term: &Term, id: &Id) -> kube::Result<Option<Pod>> {
+    let pod = Lenient::api(term.pods(id)).get_opt(&id.name).await?;
+    Ok(pod.and_then(Lenient::into_readable).filter(|pod| Id::of(pod) == *id))
+}
+
+/// Finds out what became of a bind that got no clear answer, and voids it if it is still on its way.
+/// If the pod refuses every change, the bind is waited out. Ends with the term, since the next
+/// leader's fence does the same.
 async fn settle(term: Weak<Term>, id: Id) {
+    let began = tokio::time::Instant::now();
     while let Some(term) = term.upgrade() {
-        match term.touch(&id).await {
+        let outcome = match term.void(&id).await {
+            Err(_) if began.elapsed() > LONGEST_BIND => read(&term, &id).await,
+            outcome => outcome,
+        };
+        match outcome {
             Ok(pod) => {
                 let bound =
                     pod.and_then(|pod| pod.spec?.node_name).is_some_and(|node| !node.is_empty());

@@ -16,9 +16,10 @@ use tranche_api::{
     GpuMemoryQuota, condition,
     names::{PLACEMENT, RESIZED},
 };
+use tranche_controller::Lenient;
 
 use super::term::{PARALLEL, RETRY, TICK, Term, now};
-use crate::books::{Amendment, Time};
+use crate::books::{Amendment, Time, WakeFailure};
 
 /// How long the books are locked for one look at the waiting pods.
 const EFFORT: Duration = Duration::from_millis(20);
@@ -31,7 +32,7 @@ impl Term {
             self.wake_pods(),
             self.resize_pods(),
             self.taint_nodes(),
-            self.clear_for_upgrades(),
+            self.move_pods(),
             self.report_quotas(),
             self.open_gates(),
             self.keep_stand_ins()
@@ -46,8 +47,13 @@ impl Term {
             let wake = stream::iter(due).for_each_concurrent(None, async |pod| {
                 if let Err(error) = self.touch(&pod).await {
                     tracing::warn!(pod.namespace, pod.name, %error, "cannot wake a pod");
-                    sleep(RETRY).await;
-                    self.books.lock().wake_failed(&pod.uid);
+                    let failure = match error {
+                        kube::Error::Api(status) if [400, 403, 413, 422].contains(&status.code) => {
+                            WakeFailure::Refused
+                        }
+                        _ => WakeFailure::Passing,
+                    };
+                    self.books.lock().wake_failed(&pod.uid, failure, now());
                 }
             });
             wake.await;
@@ -81,13 +87,13 @@ impl Term {
                 condition(&[], RESIZED, news.is_granted, news.reason, news.message.clone());
             patch["status"]["conditions"] = json!([condition]);
         }
-        let (pods, params) = (self.pods(pod), PatchParams::default());
+        let (pods, params) = (Lenient::api(self.pods(pod)), PatchParams::default());
         match pods.patch_status(&pod.name, &params, &Patch::Strategic(patch)).await {
             // The watch will bring what has become of the pod.
             Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => return Ok(()),
             result => drop(result?),
         }
-        if let Some(news) = news {
+        if let Some(news) = news.as_ref().filter(|news| news.needs_event) {
             let reason =
                 if news.is_granted { "GpuMemoryResized" } else { "GpuMemoryResizePending" };
             self.events.tell(pod, news.is_granted, reason, &news.message).await;
@@ -109,8 +115,8 @@ impl Term {
     }
 
     async fn taint(&self, name: &str, key: &str, is_wanted: bool) -> kube::Result<()> {
-        let nodes = Api::<Node>::all(self.client.clone());
-        let node = nodes.get(name).await?;
+        let nodes = Lenient::api(Api::<Node>::all(self.client.clone()));
+        let Some(node) = nodes.get(name).await?.into_readable() else { return Ok(()) };
         let mut taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
         taints.retain(|taint| taint.key != key);
         taints.extend(is_wanted.then(|| Taint {

@@ -55,7 +55,7 @@ enum Outcome {
 
 impl Term {
     /// Moves the pods that must not stay where they are, for as long as the term lasts.
-    pub(super) async fn clear_for_upgrades(&self) {
+    pub(super) async fn move_pods(&self) {
         tokio::join!(
             self.evacuate(self.options.driver_upgrades),
             self.evacuate(FailedCards::new(self.options.evict_from_failed_card_after)),

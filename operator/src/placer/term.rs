@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::sync::{Semaphore, watch};
 use tranche_api::names::{SCHEDULER, TOUCHED};
-use tranche_controller::{Change, Events, Id, follow, metrics::Counts};
+use tranche_controller::{Change, Events, Id, Lenient, follow, metrics::Counts};
 
 use super::fence::Tenure;
 use crate::{
@@ -110,10 +110,10 @@ impl Term {
     /// It goes through `pods/status`, which others' admission rules for `pods` do not see.
     pub async fn touch(&self, pod: &Id) -> kube::Result<Option<Pod>> {
         let patch = json!({"metadata": {"annotations": {TOUCHED: Timestamp::now()}}});
-        let (pods, params) = (self.pods(pod), PatchParams::default());
+        let (pods, params) = (Lenient::api(self.pods(pod)), PatchParams::default());
         match pods.patch_status(&pod.name, &params, &Patch::Merge(patch)).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
-            result => Ok(Some(result?).filter(|touched| Id::of(touched) == *pod)),
+            result => Ok(result?.into_readable().filter(|touched| Id::of(touched) == *pod)),
         }
     }
 

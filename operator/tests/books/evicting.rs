@@ -85,9 +85,9 @@ fn nobody_is_pushed_below_a_guarantee() {
     let mut world = lent();
     world.quota("t/q", json!({"guaranteed": "70Gi"}));
     world.fill("t", &["64Gi", "6Gi", "5Gi", "5Gi"], json!({}));
-    for claimant in ["own/p", "urgent/p"] {
-        world.why_not(claimant, "11Gi", priority(9));
-    }
+    world.why_not("urgent/p", "11Gi", priority(9));
+    // That would take a pod of 5Gi that is not borrowed at all.
+    world.why_not("own/p", "12Gi", priority(9));
     assert_eq!(victims(&mut world, "own/p", "10Gi", json!({})), ["t/2", "t/3"]);
     // They have yet to leave, and their room is spoken for.
     world.why_not("own/next", "6Gi", json!({}));
@@ -164,4 +164,47 @@ fn priority_frees_cards_and_not_a_total() {
         (eviction.victims[0].0.name.as_str(), eviction.victims[0].1),
         ("0", Cause::Preempted)
     );
+}
+
+#[test]
+fn a_pod_that_is_over_half_borrowed_yields_to_a_guarantee() {
+    for (guarantee, shares, evicted) in [
+        ("1Gi", &["80Gi"][..], 1),
+        ("39Gi", &["80Gi"], 1),
+        ("40Gi", &["80Gi"], 0),
+        ("1Gi", &["40Gi", "40Gi"], 2),
+        ("20Gi", &["40Gi", "40Gi"], 0),
+    ] {
+        let mut world = World::new(&[("a", &[80]), ("b", &[24, 24])]);
+        world.quota("own/q", json!({"guaranteed": "60Gi"}));
+        world.quota("t/q", json!({"guaranteed": guarantee}));
+        world.fill("t", shares, json!({}));
+        world.why_not("urgent/p", "60Gi", priority(9));
+        let eviction = world.submit("own/p", "60Gi", json!({})).unwrap_err().eviction;
+        let causes: Vec<_> = eviction.iter().flat_map(|it| &it.victims).map(|it| it.1).collect();
+        assert_eq!(causes, vec![Cause::Reclaimed; evicted], "{guarantee} {shares:?}");
+    }
+}
+
+#[test]
+fn a_pod_that_is_partly_guaranteed_is_the_last_choice() {
+    let mut world = World::new(&[("a", &[80]), ("b", &[80])]);
+    world.quota("own/q", json!({"guaranteed": "80Gi"}));
+    world.quota("t/q", json!({"guaranteed": "1Gi"}));
+    world.fill("t", &["80Gi"], priority(-1));
+    world.fill("u", &["40Gi", "40Gi"], priority(9));
+    assert_eq!(victims(&mut world, "own/p", "80Gi", json!({})), ["u/0", "u/1"]);
+}
+
+#[test]
+fn room_that_has_been_made_does_not_wait_for_the_victim_of_an_equal() {
+    let mut world = lent();
+    world.fill("t", &["20Gi", "20Gi", "40Gi"], json!({}));
+    let first = victims(&mut world, "own/p", "20Gi", json!({}));
+    assert_ne!(victims(&mut world, "own/next", "20Gi", json!({})), first);
+    world.delete(&first[0]);
+    assert!(world.wake().contains(&"own/p".into()));
+    world.schedule("own/p").unwrap();
+    let refusal = world.schedule("own/next").unwrap_err();
+    assert!(refusal.eviction.is_none() && refusal.why.contains("held for it"), "{refusal:?}");
 }

@@ -33,6 +33,25 @@ fn an_unreadable_quota_or_placement_fails_closed() {
 }
 
 #[test]
+fn a_pod_with_no_room_for_its_placement_is_never_bound_and_books_nothing() {
+    let mut world = World::new(&[("a", &[80])]);
+    let bulky = |bytes| annotations(json!({"notes": "x".repeat(bytes)}));
+    let why = world.submit("t/bulky", "80Gi", bulky(262_000)).unwrap_err().why;
+    assert!(why.starts_with("the pod's annotations take 262031 bytes"), "{why}");
+
+    // They can also grow between the scheduler's question and its bind.
+    world.create("t/grows", "80Gi", json!({}));
+    world.books.reserve(&Claim::of(&world.pods["t/grows"]).unwrap(), &["a"], false, 0).unwrap();
+    world.patch("t/grows", bulky(262_000));
+    let claim = Claim::of(&world.pods["t/grows"]).unwrap();
+    assert_eq!(world.books.begin_bind(&claim, "a", 0).unwrap_err(), why);
+
+    world.submit("t/fits", "80Gi", bulky(261_700)).unwrap();
+    let annotations = world.pods["t/fits"].metadata.annotations.iter().flatten();
+    assert!(annotations.map(|(key, value)| key.len() + value.len()).sum::<usize>() < 256 << 10);
+}
+
+#[test]
 fn a_waiting_pod_is_woken_once_when_room_appears_on_a_node_that_it_can_use() {
     let mut world = World::new(&[("a", &[80]), ("b", &[80])]);
     world.fill("t", &["80Gi", "80Gi"], json!({}));
@@ -84,6 +103,8 @@ fn wishes_choose_the_cards() {
     }
     for (share, wishes, why) in [
         ("4Gi", json!({GPU_MODEL: "T4"}), "no card on offer has its gpu-model"),
+        ("81Gi", json!({}), "; no card is that large (the largest has 80Gi)"),
+        ("30Gi", json!({GPU_MODEL: "24GB"}), "(the largest that it accepts has 24Gi)"),
         ("4Gi", json!({GPUS: "4"}), "on each of 4 cards and no node has more than 3"),
         ("50Gi", json!({GPUS: "2"}), "the most free on each of 2 cards is 40Gi"),
         ("30Gi", json!({GPU_MODEL: "24GB"}), "on one card that it accepts is 24Gi"),

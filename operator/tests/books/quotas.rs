@@ -1,5 +1,6 @@
+use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
-use tranche_api::names::GPUS;
+use tranche_api::{AwayCard, GpuNode, GpuNodeStatus, names::GPUS};
 use tranche_controller::{Change, Id};
 
 use crate::world::*;
@@ -73,7 +74,7 @@ fn guarantees_beyond_their_cards_raise_a_condition() {
         format!(
             "{}: {}",
             condition["reason"].as_str().unwrap(),
-            condition["message"].as_str().unwrap()
+            condition["message"].as_str().unwrap().strip_suffix(", as of this status").unwrap()
         )
     };
     world.quota("t/all", json!({"guaranteed": "50%"}));
@@ -96,5 +97,77 @@ fn guarantees_beyond_their_cards_raise_a_condition() {
             backed(&world, id),
             "Oversubscribed: guarantees sum to 129Gi on cards that have 128Gi"
         );
+    }
+}
+
+#[test]
+fn a_change_of_one_guarantee_costs_one_write_unless_others_lose_their_backing() {
+    let mut world = World::small();
+    let mut specs: Vec<_> = (0..100).map(|_| json!({"guaranteed": "1Gi"})).collect();
+    let mut writes_after = |first: &str| {
+        specs[0]["guaranteed"] = first.into();
+        world.quota("0/q", specs[0].clone());
+        if first == "1Gi" {
+            (1..100).for_each(|team| world.quota(&format!("{team}/q"), specs[team].clone()));
+        }
+        let stale = world.books.stale_quotas();
+        for (quota, status) in &stale {
+            let spec = &specs[quota.namespace.parse::<usize>().unwrap()];
+            let written = object(&quota.uid, json!({"spec": spec, "status": status}));
+            world.books.quota_changed(Change::Present(written));
+        }
+        stale.len()
+    };
+    assert_eq!(["1Gi", "2Gi", "30Gi", "31Gi"].map(&mut writes_after), [100, 1, 100, 1]);
+}
+
+#[test]
+fn a_pod_that_is_stuck_in_its_deletion_keeps_its_card_and_not_its_quota() {
+    let mut world = World::new(&[("a", &[80]), ("b", &[80])]);
+    world.quota("t/q", json!({"limit": "80Gi"}));
+    assert_eq!(world.submit("t/old", "80Gi", json!({})).unwrap(), "a");
+    world.patch("t/old", deleted(0, 30));
+    world.submit("t/new", "80Gi", json!({})).unwrap_err();
+    world.now = 60;
+    assert_eq!(world.wake(), [""; 0]);
+    world.now = 61;
+    assert_eq!(world.wake(), ["t/new"]);
+    world.patch("t/old", labels(json!({"seen": "again"})));
+    assert_eq!(status(&world, "t/q")["booked"], "0");
+    assert_eq!(world.schedule("t/new").unwrap(), "b");
+    assert!(world.why_not("u/p", "1Gi", json!({})).contains("the most free on one card is 0"));
+
+    world.delete("t/old");
+    assert_eq!(status(&world, "t/q")["booked"], "80Gi");
+    world.delete("t/new");
+    assert!(world.books.is_blank());
+}
+
+#[test]
+fn a_node_that_is_away_or_unreadable_is_closed_and_does_not_shrink_a_quota() {
+    let before = gpu_node("b", &[80], &[]);
+    let closed = GpuNodeStatus::default();
+    let away = AwayCard::list(before.status.as_ref().unwrap(), &closed, Timestamp::UNIX_EPOCH);
+    for after in [Some(GpuNodeStatus { away, ..closed }), None] {
+        let mut world = World::small();
+        world.quota("t/q", json!({"limit": "25%", "guaranteed": "12.5%"}));
+        world.quota("t/small", json!({"limit": "50%", "gpuSelector": {"models": ["24GB"]}}));
+        world.submit("t/drained", "30Gi", json!({})).unwrap();
+        for _ in 0..2 {
+            let node = GpuNode { status: after.clone(), ..before.clone() };
+            world.books.cards_changed(Change::Present(node));
+        }
+        let figures =
+            |id| ["limit", "guaranteed", "booked"].map(|it| status(&world, id)[it].clone());
+        assert_eq!(figures("t/q"), ["32Gi", "16Gi", "30Gi"]);
+        assert_eq!(figures("t/small"), ["24Gi", "0", "0"]);
+        world.delete("t/drained");
+        assert_eq!(world.submit("t/moved", "20Gi", json!({})).unwrap(), "a");
+        assert!(!world.why_not("u/p", "80Gi", json!({})).contains("no card is that large"));
+
+        world.books.cards_changed(Change::Present(before.clone()));
+        assert_eq!(status(&world, "t/q")["limit"], "32Gi");
+        world.books.cards_changed(Change::Gone(Id::of(&before)));
+        assert_eq!(status(&world, "t/q")["limit"], "12Gi");
     }
 }

@@ -1,5 +1,5 @@
 use serde_json::json;
-use tranche_api::{GrantUse, PodUse, names::GPU_MEMORY, placement::Placement};
+use tranche_api::{GrantUse, PodUse, StuckResize, names::GPU_MEMORY, placement::Placement};
 use tranche_controller::Change;
 
 use crate::world::*;
@@ -25,7 +25,7 @@ fn sizes(world: &World) -> (u64, u64) {
     (grant.limit >> 30, grant.booked >> 30)
 }
 
-fn report(world: &mut World, revision: u32, limit: u64, used: u64) {
+fn report(world: &mut World, revision: u32, limit: u64, used: u64) -> String {
     let grant = GrantUse {
         pool: 0,
         uuid: uuid("a", 0),
@@ -35,7 +35,7 @@ fn report(world: &mut World, revision: u32, limit: u64, used: u64) {
     };
     let pod = PodUse { uid: "t/0".into(), revision, grants: vec![grant], ..PodUse::default() };
     world.books.cards_changed(Change::Present(gpu_node("a", &[80], &[pod])));
-    settle(world);
+    settle(world)
 }
 
 #[test]
@@ -44,7 +44,8 @@ fn a_raise_waits_with_a_reason_until_card_and_quota_have_room() {
     world.quota("t/q", json!({"limit": "40Gi"}));
     world.fill("t", &["10Gi"], json!({}));
     world.fill("u", &["50Gi"], json!({}));
-    assert_eq!(ask(&mut world, "25%"), "Resized: the pod has been granted 25% of GPU memory");
+    ask(&mut world, "25%");
+    assert_eq!(report(&mut world, 1, 20, 1), "Resized: the pod has been granted 25% of GPU memory");
     let kept = "the pod asks for 50Gi and keeps 25%, because it needs 30Gi more and";
     assert_eq!(
         ask(&mut world, "50Gi"),
@@ -58,7 +59,8 @@ fn a_raise_waits_with_a_reason_until_card_and_quota_have_room() {
     assert!(ask(&mut world, "0.25").starts_with("Resized"));
     ask(&mut world, "50Gi");
     world.delete("u/0");
-    assert!(settle(&mut world).starts_with("Resized"));
+    assert!(settle(&mut world).starts_with("Applying"));
+    assert!(report(&mut world, 2, 50, 1).starts_with("Resized"));
     assert_eq!(sizes(&world), (50, 50));
 }
 
@@ -95,4 +97,24 @@ fn a_fraction_is_not_resized_by_a_change_of_its_card() {
     world.fill("t", &["50%"], json!({}));
     add_node(&mut world.books, "a", &[60]);
     assert_eq!((ask(&mut world, "50 %").as_str(), sizes(&world)), ("", (40, 40)));
+}
+
+#[test]
+fn a_resize_is_done_only_when_the_node_says_so() {
+    let mut world = World::new(&[("a", &[80])]);
+    world.fill("t", &["20Gi"], json!({}));
+    let granted = "the pod has been granted 10Gi of GPU memory";
+    let applying = format!("Applying: {granted}, which its node has yet to apply");
+    assert_eq!(ask(&mut world, "10Gi"), applying);
+    world.now = 100;
+    assert_eq!(report(&mut world, 0, 20, 1), "");
+
+    let mut node = gpu_node("a", &[80], &[]);
+    let stuck = StuckResize { uid: "t/0".into(), revision: 1, message: "the disk is full".into() };
+    node.status.as_mut().unwrap().stuck_resizes.push(stuck);
+    world.books.cards_changed(Change::Present(node));
+    assert_eq!(settle(&mut world), format!("{applying}: the disk is full"));
+
+    assert_eq!(report(&mut world, 1, 10, 1), format!("Resized: {granted}"));
+    assert_eq!((sizes(&world), settle(&mut world).as_str()), ((10, 10), ""));
 }

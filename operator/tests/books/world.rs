@@ -86,6 +86,11 @@ pub fn labels(labels: Value) -> Value {
     json!({"metadata": {"labels": labels}})
 }
 
+/// What deleting a pod with a grace period does to it.
+pub fn deleted(now: Time, grace: Time) -> Value {
+    json!({"metadata": {"deletionTimestamp": time(now + grace), "deletionGracePeriodSeconds": grace}})
+}
+
 /// What a bind does to a pod.
 pub fn binding(node: &str, placement: &Placement, now: Time) -> Value {
     json!({
