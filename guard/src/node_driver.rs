@@ -53,13 +53,13 @@ fn extend_search_path(nodes: FileId) -> Option<()> {
     let cached = cached_folder();
     let images = cached.as_ref().map_or(FIRST_DEFAULT_FOLDER, Path::as_bytes);
     // The variable cannot carry these characters.
-    if driver_in(images)? == nodes || images.iter().any(|byte| b":;$".contains(byte)) {
+    if driver_in(images)? == nodes || images.iter().any(|byte| matches!(byte, b':' | b';' | b'$')) {
         return None;
     }
     let (place, theirs) = find(SEARCH_PATH).unzip();
     let theirs = theirs.and_then(|value| value.strip_suffix(b"\0")).unwrap_or_default();
     let first_with_driver = theirs
-        .split(|byte| b":;".contains(byte))
+        .split(|byte| matches!(byte, b':' | b';'))
         .find(|folder| !folder.is_empty() && driver_in(folder).is_some());
     let (before, after) = match (first_with_driver, is_newer_compat(images)) {
         (None, false) => (theirs, POD_DRIVER.as_bytes()),
@@ -171,7 +171,8 @@ fn start_again() -> Option<Infallible> {
     let program = if identity(called) == identity(running) { called } else { running };
 
     let mut text = Memory::new(LONGEST_COMMAND)?;
-    let arguments = read(c"/proc/self/cmdline", text.bytes())?.split_inclusive(|byte| *byte == 0);
+    let command = read(c"/proc/self/cmdline", text.bytes())?.strip_suffix(b"\0")?;
+    let arguments = command.split(|byte| *byte == 0);
     let mut list = Memory::new((arguments.clone().count() + 1) * size_of::<usize>())?;
     for (place, argument) in list.bytes().as_chunks_mut().0.iter_mut().zip(arguments) {
         *place = argument.as_ptr().expose_provenance().to_ne_bytes();
