@@ -1,1 +1,1 @@
-"""Checks that need a real NVIDIA GPU. Run them with `make gpu-test`."""
+"""Programs that need a real NVIDIA GPU. The tests in tests/gpu run them."""

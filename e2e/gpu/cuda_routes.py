@@ -248,7 +248,7 @@ def contexts(undo):
 def managed(undo):
     cuda = Cuda()
     for size in (100 * MIB, 6 * MIB, MIB):
-        while not cuda.api.cuMemAllocManaged(byref(pointer := c_uint64()), c_size_t(size), 1):
+        while pointer := cuda.alloc_managed(size):
             undo.callback(cuda.free, pointer)
             cuda.must("cuMemsetD8_v2", pointer, 1, c_size_t(size))
             cuda.must("cuCtxSynchronize")

@@ -38,7 +38,7 @@ def main():
             env = {**os.environ, "LD_PRELOAD": recorder, "RECORDING": str(log)}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
             with subprocess.Popen(
-                [sys.executable, "-m", __name__, name], env=env, **pipes
+                [sys.executable, "-m", "gpu.record", name], env=env, **pipes
             ) as child:
                 while child.stdout.readline():
                     with log.open("a") as file:
@@ -54,4 +54,4 @@ def main():
 
 
 if __name__ == "__main__":
-    take(sys.argv[1])
+    take(sys.argv[1]) if sys.argv[1:] else main()

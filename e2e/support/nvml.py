@@ -1,8 +1,8 @@
 """The card's own figures, from NVML."""
 
 import ctypes
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint, c_ulonglong, c_void_p
 
 
@@ -16,12 +16,20 @@ class Process(ctypes.Structure):
     _fields_ = [("pid", c_uint), ("bytes", c_ulonglong), ("instances", c_uint * 2)]
 
 
+class NoCard(Exception):
+    pass
+
+
 class Card:
     def __init__(self, index=0):
-        self.nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        try:
+            self.nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        except OSError as error:
+            raise NoCard("there is no NVIDIA driver") from error
         self.handle = c_void_p()
-        assert self.nvml.nvmlInit_v2() == 0
-        assert self.nvml.nvmlDeviceGetHandleByIndex_v2(index, byref(self.handle)) == 0
+        find = self.nvml.nvmlDeviceGetHandleByIndex_v2
+        if status := self.nvml.nvmlInit_v2() or find(index, byref(self.handle)):
+            raise NoCard(f"NVML gives error {status} for card {index}")
 
     def memory(self):
         memory = Memory(version=ctypes.sizeof(Memory) | 2 << 24)
@@ -40,25 +48,30 @@ class Card:
 
 
 class Peaks(dict):
-    """While it is entered, keeps the highest value under each key that `sample` gives."""
+    """While it is entered, keeps the highest value under each key that `sample` gives.
+
+    An error in `sample` is raised on leaving, since the peaks would be too low.
+    """
 
     def __init__(self, sample):
         self.sample, self.done = sample, False
-        self.thread = threading.Thread(target=self.watch)
 
     def note(self):
         for key, value in self.sample().items():
             self[key] = max(value, self.get(key, 0))
 
     def watch(self):
+        self.note()
         while not self.done:
-            self.note()
             time.sleep(0.002)
+            self.note()
 
     def __enter__(self):
-        self.thread.start()
+        self.thread = ThreadPoolExecutor(1)
+        self.watching = self.thread.submit(self.watch)
         return self
 
     def __exit__(self, *_):
         self.done = True
-        self.thread.join()
+        self.thread.shutdown()
+        self.watching.result()

@@ -85,7 +85,8 @@ def start(name):
         "TRANSFORMERS_VERBOSITY": "error",
     }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    process = subprocess.Popen([sys.executable, __file__, name], env=env, text=True, **pipes)
+    command = [sys.executable, "-m", "benchmarks.waste", name]
+    process = subprocess.Popen(command, env=env, text=True, **pipes)
 
     def ask(line):
         print(line, file=process.stdin, flush=True)
@@ -136,4 +137,4 @@ def main():
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(sys.argv[1]) if sys.argv[1:] else main()

@@ -43,3 +43,7 @@ def main():
                 if order == "early" and ratio < target:
                     missed.append(name.strip())
     assert not missed, missed
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,7 @@
 """What the guard costs: the same work with it and without it, in turns, in one run.
 
 Each time is the median over the turns, and the ratio is the median of the turns' own ratios. The
-interval is the sign test's, at about 95%.
+interval is the sign test's, at about 95%. A target is missed when the whole interval is above it.
 """
 
 import ctypes
@@ -29,8 +29,9 @@ print(time.perf_counter() - began)
 """
 
 
-def compare(title, measure, turns):
-    """`measure` takes whether to use the guard, and gives seconds."""
+def compare(title, measure, turns, ratio=1, added=0):
+    """`measure` takes whether to use the guard, and gives seconds. Gives whether the guard keeps
+    within `ratio` times the bare time, and `added` seconds more."""
     pairs = []
     for turn in range(turns):
         step = 1 if turn % 2 else -1
@@ -38,10 +39,14 @@ def compare(title, measure, turns):
     ratios = sorted(with_it / without for without, with_it in pairs)
     edge = max(0, math.floor(turns / 2 - math.sqrt(turns)))
     without, with_it = (median(column) * 1e6 for column in zip(*pairs, strict=True))
+    target = ratio + added * 1e6 / without
+    met = ratios[edge] <= target
     print(
         f"  {title:32}{without:12.2f} us bare{with_it:12.2f} us guarded  ratio {median(ratios):.3f}"
         f" ({ratios[edge]:.3f} to {ratios[-1 - edge]:.3f}, {turns} turns)"
+        f"  target {target:.3f}{'' if met else ', MISSED'}"
     )
+    return met
 
 
 def in_new_processes():
@@ -59,9 +64,11 @@ def in_new_processes():
 
     # Keeps the card initialised between processes, as the agent does on a node.
     Card()
-    compare("a process that uses no GPU", plain, 3000)
-    compare("CUDA start-up", start_up, 100)
-    compare("the same, slowest of 32 at once", lambda guarded: start_up(guarded, 32), 6)
+    return [
+        compare("a process that uses no GPU", plain, 3000, added=0.2e-3),
+        compare("CUDA start-up", start_up, 100, 1.02),
+        compare("the same, slowest of 32 at once", lambda guarded: start_up(guarded, 32), 6, 1.02),
+    ]
 
 
 def in_this_process(loops):
@@ -86,15 +93,12 @@ def in_this_process(loops):
     module, kernel, api = c_void_p(), c_void_p(), cuda.api
     cuda.must("cuModuleLoadData", byref(module), PTX + b".visible .entry k() { ret; }")
     cuda.must("cuModuleGetFunction", byref(kernel), module, b"k")
-    compare(
-        "kernel launch", timed(lambda n: loops.launch(api.cuLaunchKernel, kernel, n), 1000), 500
-    )
-    pair = api.cuMemAlloc_v2, api.cuMemFree_v2
-    compare(
-        "allocating and freeing 64 MiB",
-        timed(lambda n: loops.allocate_and_free(*pair, n), 20),
-        1000,
-    )
+    launch = timed(lambda n: loops.launch(api.cuLaunchKernel, kernel, n), 1000)
+    allocate = timed(lambda n: loops.allocate_and_free(api.cuMemAlloc_v2, api.cuMemFree_v2, n), 20)
+    met = [
+        compare("kernel launch", launch, 500, 1.01),
+        compare("allocating and freeing 64 MiB", allocate, 1000, 1.03),
+    ]
 
     layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 12).cuda()
@@ -108,26 +112,25 @@ def in_this_process(loops):
 
     switch.value = True
     step(1), step(1)
-    compare("PyTorch training step", timed(step, 1), 50)
+    return [*met, compare("PyTorch training step", timed(step, 1), 50, 1.01)]
 
 
 def main():
-    under_a_limit = [
-        TRANCHE,
-        "run",
-        "--memory=90%",
-        "--gpu=0",
-        sys.executable,
-        "-u",
-        "-m",
-        __name__,
-    ]
+    limited = [TRANCHE, "run", "--memory=90%", "--gpu=0", sys.executable, "-um", "benchmarks.guard"]
     with tempfile.TemporaryDirectory(dir=ROOT / ".cache") as folder:
         loops, source = f"{folder}/timings.so", Path(__file__).with_name("timings.c")
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", loops], check=True)
-        subprocess.run([*under_a_limit, loops], env={**os.environ, "LD_PRELOAD": loops}, check=True)
-    subprocess.run(under_a_limit, check=True)
+        env = {**os.environ, "LD_PRELOAD": loops}
+        first = subprocess.call([*limited, "this-process", loops], env=env)
+    second = subprocess.call([*limited, "new-processes"])
+    return first or second
 
 
 if __name__ == "__main__":
-    in_this_process(ctypes.CDLL(sys.argv[1])) if sys.argv[1:] else in_new_processes()
+    match sys.argv[1:]:
+        case ["this-process", library]:
+            sys.exit(not all(in_this_process(ctypes.CDLL(library))))
+        case ["new-processes"]:
+            sys.exit(not all(in_new_processes()))
+        case _:
+            sys.exit(main())

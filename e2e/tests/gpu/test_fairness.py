@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 from support import MIB, TRANCHE
-from support.nvml import Card
 
 PROGRAM = """
 import jax, os, sys
@@ -25,8 +24,8 @@ def amounts(card, in_turn):
         return [card.processes()[pid] // MIB for pid in pids]
 
 
-def main():
-    card = Card()
+def test_each_gets_the_same_in_any_order(needs, card):
+    needs("jax")
     memory = card.memory()
     limit = (memory.total - memory.reserved) * 3 // 10 // MIB
     in_turn, at_once = amounts(card, True), amounts(card, False)

@@ -1,4 +1,4 @@
-"""Unchanged frameworks on the shared allocator. PYTHON needs Numba and RMM too."""
+"""Unchanged frameworks on the shared allocator."""
 
 import os
 import subprocess
@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from support import LIBRARIES, TRANCHE
 
 
-def main():
-    sys.path.append(str(LIBRARIES / "python"))
-    from . import framework_programs as programs
+def test_each_program_runs_on_the_pool(needs, monkeypatch):
+    needs("torch", "jax", "cupy", "numba", "rmm")
+    monkeypatch.syspath_prepend(LIBRARIES / "python")
+    from gpu import framework_programs as programs
 
     def run(case):
         name, allocator, cache = case
@@ -20,11 +21,12 @@ def main():
         done = subprocess.run(
             [*command, name], env=env, capture_output=True, text=True, check=False
         )
-        title = name.replace("_", " ") + (", with PyTorch's cache" if cache == "on" else "")
-        print(f"  {title}:", f"FAILED\n{done.stderr[-900:]}" if done.returncode else "yes")
-        return not done.returncode
+        return done.returncode and f"{case}: {done.returncode} {done.stderr[-900:]}"
 
     cases = [(name, "shared", "off") for name in programs.PROGRAMS]
     cases += [(n, "shared", "on") for n in programs.PROGRAMS if "torch" in n or "turns" in n]
+    cases += [("install_after_imports", "native", "off")]
     with ThreadPoolExecutor(7) as threads:
-        assert all(list(threads.map(run, [*cases, ("install_after_imports", "native", "off")])))
+        failures = list(filter(None, threads.map(run, cases)))
+    print(f"{len(cases) - len(failures)} of {len(cases)} programs passed")
+    assert not failures, "\n".join(failures)

@@ -1,7 +1,4 @@
-"""numba-cuda's own tests on the shared allocator. Those that do not pass are run without it too.
-
-PYTHON needs pytest-xdist, pytest-timeout, filecheck and cffi.
-"""
+"""numba-cuda's own tests on the shared allocator. Those that do not pass are run without it too."""
 
 import os
 import subprocess
@@ -12,16 +9,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from support import ROOT, TRANCHE
+from support import TRANCHE
 
 SUITES = [f"numba.cuda.tests.{name}" for name in ("cudadrv", "cudapy", "doc_examples", "nrt")]
 OPTIONS = "-q -pno:cacheprovider -oconsider_namespace_packages=true --import-mode=importlib"
-
-
-@pytest.fixture(scope="class")
-def initialize_from_pytest_config(request):
-    """The tests ask for this, and their wheel leaves it out. This module is their plug-in."""
-    request.cls._dump_failed_filechecks = False
 
 
 def outcome(case):
@@ -32,12 +23,11 @@ def outcome(case):
 def run(allocator, manager, *selection):
     with tempfile.TemporaryDirectory() as folder:
         options = [*OPTIONS.split(), f"-n{os.cpu_count()}", "--dist=worksteal", "--timeout=60"]
-        options += ["-p", __name__, "-pno:benchmark", "--junitxml=report", *selection]
+        options += ["-p", "gpu.numba_plugin", "-pno:benchmark", "--junitxml=report", *selection]
         program = [sys.executable, "-m", "pytest", *options]
         command = [TRANCHE, "run", f"--allocator={allocator}", *program, "--pyargs", *SUITES]
         # Some tests read their settings again from the variables.
         env = {**os.environ, "NUMBA_CUDA_MEMORY_MANAGER": manager}
-        env["PYTHONPATH"] = os.pathsep.join([str(ROOT / "e2e"), env.get("PYTHONPATH", "")])
         subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, check=False)
         cases = ElementTree.parse(f"{folder}/report").iter("testcase")
     return {
@@ -45,7 +35,9 @@ def run(allocator, manager, *selection):
     }
 
 
-def main():
+@pytest.mark.slow
+def test_nothing_that_passes_without_the_pool_fails_on_it(needs):
+    needs("numba_cuda", "xdist", "pytest_timeout", "filecheck", "cffi")
     shared = run("shared", "tranche._adapters.numba")
     print(f"  on the pool: {dict(Counter(kind for kind, _ in shared.values()))}")
     others = {test: result for test, result in shared.items() if result[0] != "passed"}
