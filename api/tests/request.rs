@@ -2,7 +2,10 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
-use tranche_api::{containers, request::Request};
+use tranche_api::{
+    containers,
+    request::{Request, near_misses},
+};
 
 fn pod(annotations: Value) -> Pod {
     let pod = json!({
@@ -92,6 +95,41 @@ fn mistakes_are_refused_with_what_to_write() {
     ] {
         let message = read(&pod(annotations)).unwrap_err();
         assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn a_suggestion_means_what_was_written() {
+    for (key, expected) in [
+        ("tranche.dev/gpu-cores", "remove it, because Tranche shares out memory alone"),
+        ("tranche.dev/gpucores", "remove it, because Tranche shares out memory alone"),
+        ("tranche.dev/gpu-mem", "write tranche.dev/gpu-memory"),
+        ("tranche.dev/vram", "write tranche.dev/gpu-memory"),
+        ("tranche.dev/gpu-count", "write tranche.dev/gpus"),
+        ("tranche.dev/gpu-type", "write tranche.dev/gpu-model"),
+        ("gpu-memory.tranche.com/app", "write gpu-memory.tranche.dev/app"),
+        ("tranche.dev/quota", "write one of"),
+        ("tranche.dev/priority", "write one of"),
+    ] {
+        let message = read(&pod(json!({key: "1"}))).unwrap_err();
+        assert!(message.contains(&format!("; {expected}")), "{message}");
+    }
+}
+
+#[test]
+fn a_slip_in_the_domain_is_noticed() {
+    let spec = pod(json!({})).spec.unwrap();
+    for (key, expected) in [
+        ("tranch.dev/gpu-memory", Some("tranche.dev/gpu-memory")),
+        ("gpu-memory.trnache.dev/app", Some("gpu-memory.tranche.dev/app")),
+        ("tranche.io/policy", Some("tranche.dev/policy")),
+        ("tranche.dev/gpu-memory", None),
+        ("volcano.sh/gpu-memory", None),
+        ("google.dev/gpu-memory", None),
+        ("tranche.example.com/policy", None),
+    ] {
+        let found = near_misses([key].into_iter(), &spec);
+        assert_eq!(found.first().map(|(_, meant)| meant.as_str()), expected, "{key}");
     }
 }
 

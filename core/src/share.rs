@@ -130,12 +130,7 @@ fn parse(text: &str) -> Result<Share, String> {
         "" => match times(WHOLE) {
             Some(0) => Ok(Share::Amount(Bytes::ZERO)),
             Some(parts @ ..=WHOLE) if !decimals.is_empty() => Ok(Share::Fraction(parts)),
-            Some(..=100_000_000_000) => Err(format!(
-                "has no unit; write {number}Gi for an amount or {number}% for a fraction"
-            )),
-            _ => Err(format!(
-                "has no unit; write {number}Mi if you mean mebibytes, or a fraction such as 25%"
-            )),
+            _ => Err(format!("has no unit; {}", advise_unit(number, times(1)))),
         },
         "m" => Err(format!("means thousandths of a byte to Kubernetes; write {number}Mi")),
         unit => {
@@ -145,6 +140,29 @@ fn parse(text: &str) -> Result<Share, String> {
                 _ => Err(format!("is too large; {EXAMPLES}")),
             }
         }
+    }
+}
+
+/// What a bare number most likely stands for. `value` is its whole part, unless that overflows.
+fn advise_unit(number: &str, value: Option<u64>) -> String {
+    let number = number.trim_end_matches('.');
+    match value.map(Bytes) {
+        _ if number == "1" => "write 1Gi for an amount or 100% for all of it".into(),
+        Some(Bytes(..=100)) => {
+            format!("write {number}Gi for an amount or {number}% for a fraction")
+        }
+        Some(Bytes(count)) if count < SLICE.whole_mib() => {
+            format!("write {number}Gi if you mean gibibytes")
+        }
+        Some(Bytes(count)) if count <= Bytes::gib(4096).whole_mib() => {
+            format!("write {number}Mi if you mean mebibytes, or a fraction such as 25%")
+        }
+        Some(bytes) if (SLICE..=LARGEST).contains(&bytes) => {
+            let amount = bytes.to_string();
+            let unit = if amount.ends_with(char::is_alphabetic) { "" } else { "B" };
+            format!("write {amount}{unit} if you mean bytes")
+        }
+        _ => EXAMPLES.into(),
     }
 }
 
@@ -198,6 +216,11 @@ mod tests {
         for (text, cause, fix) in [
             ("4096", "no unit", "4096Mi"),
             ("1", "no unit", "1Gi"),
+            ("1", "no unit", "100%"),
+            ("120", "no unit", "120Gi"),
+            ("2147483648", "no unit", "write 2Gi if you mean bytes"),
+            ("2147483647", "no unit", "write 2147483647B if"),
+            ("20000000", "no unit", "4Gi"),
             ("1.5", "no unit", "1.5Gi"),
             ("25", "no unit", "25%"),
             ("512m", "thousandths", "512Mi"),
@@ -234,6 +257,14 @@ mod tests {
                 Ok(share) => prop_assert!(share.of(LARGEST) > Bytes::ZERO),
                 Err(error) => prop_assert!(!error.to_string().contains(char::is_control)),
             }
+        }
+
+        #[test]
+        fn the_advice_for_a_bare_number_is_a_share_of_a_likely_size(digits in "[1-9][0-9]{0,12}") {
+            let message = digits.parse::<Share>().unwrap_err().to_string();
+            let advised = message.split(' ').skip(1).find(|word| word.starts_with(char::is_numeric));
+            let share: Share = advised.unwrap().parse().unwrap();
+            prop_assert!(share.of(Bytes::ZERO) < Bytes::gib(10_000), "{message}");
         }
 
         #[test]

@@ -1,6 +1,7 @@
 """A mutating webhook that adds containers as Istio's does: injector.py STATE_DIR IMAGE.
 
-At /share it adds a share instead, as a policy engine might.
+At /share it adds a share instead, as a policy engine might. At /tracer it mounts a preload file, as
+tracing injectors do.
 """
 
 import base64
@@ -12,9 +13,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 state, image = sys.argv[1:]
 PROXY = {"name": "istio-proxy", "image": image, "command": ["sleep", "999"]}
 INIT = {**PROXY, "name": "istio-init", "command": ["true"], "securityContext": {"privileged": True}}
+PRELOAD = {"name": "tracer", "mountPath": "/etc/ld.so.preload", "subPath": "list"}
 PATCHES = {
     "/sidecar": {"/spec/containers/0": PROXY, "/spec/initContainers": [INIT]},
     "/share": {"/metadata/annotations/tranche.dev~1gpu-memory": "1Gi"},
+    "/tracer": {"/spec/containers/0/volumeMounts/-": PRELOAD},
 }
 
 

@@ -11,7 +11,10 @@ use k8s_openapi::{
 };
 use tranche_core::{Share, excerpt, fit::Need, slices};
 
-pub use self::wishes::{Choice, MAX_GPUS, Wishes};
+pub use self::{
+    keys::near_misses,
+    wishes::{Choice, MAX_GPUS, Wishes},
+};
 use crate::{
     containers,
     names::{self, ALLOCATOR, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPUS, SLICES},

@@ -87,6 +87,15 @@ securityContext:
 key.matches('(?i)^(([^/]*[.])?tranche[.]dev(/|$)|gpu-memory[.]tranche|tranche.*gpu-mem)')
 {{- end }}
 
+{{/*
+CEL: whether `key` may be a size whose domain has a slip in it, which leaves one end of the domain whole.
+`near_misses` in api/ decides.
+*/}}
+{{- define "tranche.isNearKey" -}}
+{{- $domain := "(tranc[^/]{3,7}|[^/]{5,7}e[.]dev)" -}}
+key.matches('(?i)^({{ $domain }}/gpu|gpu-memory[.]{{ $domain }}/)')
+{{- end }}
+
 {{/* CEL: whether `key` gives the size of a pool, as `names::is_size` says. */}}
 {{- define "tranche.isSizeKey" -}}
 (key == 'tranche.dev/gpu-memory' || key.startsWith('gpu-memory.tranche.dev/'))
@@ -97,6 +106,7 @@ key.matches('(?i)^(([^/]*[.])?tranche[.]dev(/|$)|gpu-memory[.]tranche|tranche.*g
 {{- $pod := index . 1 -}}
 {{- $ours := include "tranche.isOurKey" . -}}
 [{{ $pod }}.?metadata.?annotations.orValue({}), {{ $pod }}.?metadata.?labels.orValue({})].exists(all, all.exists(key, {{ $ours }}))
+|| {{ $pod }}.?metadata.?annotations.orValue({}).exists(key, {{ include "tranche.isNearKey" . }})
 || {{ include "tranche.hasResource" (list $pod $ours) }}
 {{- include "tranche.isPeerPod" . }}
 {{- end }}

@@ -38,7 +38,35 @@ webhooks:
     matchConditions:
       - name: mentions-tranche
         expression: {{ include "tranche.isOurPod" (list . "object.?spec.?template") | quote }}
+  - name: reapplied-jobs.tranche.dev
+    {{- include "tranche.webhook" (list . "/reapplied-jobs") | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [UPDATE]}
+    matchConditions:
+      - name: mentions-tranche
+        expression: {{ include "tranche.isOurPod" (list . "oldObject.?spec.?template") | quote }}
+      - name: changes-the-template
+        expression: object.spec.template != oldObject.spec.template
   {{- end }}
+  # Without it, the API server refuses the update. It may change a size, so it comes before the next.
+  - name: reapplied-pods.tranche.dev
+    {{- include "tranche.webhook" (list . "/reapplied-pods") | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+    matchConditions:
+      - name: was-admitted
+        expression: oldObject.spec.schedulerName == 'tranche'
+      - name: not-the-operator
+        expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:tranche-operator'
+      - name: changes-what-admission-reads
+        expression: >-
+          object.spec != oldObject.spec
+          || ['tranche.dev/placement'{{ if .Values.peers.kai }}, 'gpu-memory', 'gpu-fraction'{{ end }}]
+          .exists(key, object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key])
   - name: resizes.tranche.dev
     {{- include "tranche.webhook" (list . "/resizes") | nindent 4 }}
     failurePolicy: Fail
@@ -51,6 +79,15 @@ webhooks:
           [object, oldObject].exists(pod, pod.metadata.?annotations.orValue({}).exists(key,
           {{ include "tranche.isSizeKey" . }}
           && object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]))
+  - name: ephemeral-containers.tranche.dev
+    {{- include "tranche.webhook" (list . "/ephemeral-containers") | nindent 4 }}
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
+    matchConditions:
+      - name: has-a-share
+        expression: {{ include "tranche.hasResource" (list "oldObject" "key == 'tranche.dev/slices'") | quote }}
   # Here, because only mutating webhooks come before the schema, whose messages say less.
   - name: quotas.tranche.dev
     {{- include "tranche.webhook" (list . "/quotas") | nindent 4 }}
@@ -84,6 +121,6 @@ webhooks:
       - name: mentions-tranche
         expression: >-
           [object.?metadata.?annotations.orValue({}), {{ $job }}.?metadata.?annotations.orValue({})]
-          .exists(all, 'tranche.dev/gpu-memory' in all) ||
+          .exists(all, all.exists(key, {{ include "tranche.isOurKey" $ }})) ||
           {{- include "tranche.isOurPod" (list $ (print $job ".?spec.?template")) | nindent 10 }}
   {{- end }}

@@ -1,58 +1,16 @@
-"""Manifests that were written for other projects."""
+"""A manifest that was written for another project, as its container sees it."""
 
 import pytest
 
-from harness.cluster import container, labelled, operator_settings, pod, pools, wrapped
+from harness.cluster import container, operator_settings, pod
 
 
-@pytest.fixture(scope="module", autouse=True)
-def switched_on(kubernetes):
-    peers = (f"peers.{name}=true" for name in ("hami", "kai", "volcano", "aliyun"))
-    with operator_settings(kubernetes, *peers, "peers.volcanoMemoryFactor=10"):
-        yield
-
-
-def asking(name, limits, **options):
-    return pod(name, containers=[container(resources={"limits": limits})], **options)
-
-
-def test_each_runs_with_the_same_size(team):
-    volcano = {"volcano.sh/vgpu-number": 1, "volcano.sh/vgpu-memory": 250}
-    model = {"annotations": {"nvidia.com/use-gputype": "80GB"}}
-    kai = {"schedulerName": "kai-scheduler", "node": "node2"}
-    expected = [
-        (asking("hami", {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 3000}), 3000, 2),
-        (asking("percent", {"nvidia.com/gpumem-percentage": 10}, **model), 8192, 1),
-        (pod("kai", annotations={"gpu-memory": "2000"}, **kai), 2000, 1),
-        (pod("fraction", annotations={"gpu-fraction": "0.25"}, **kai), 20480, 1),
-        (asking("volcano", volcano, schedulerName="volcano"), 2500, 1),
-        (asking("aliyun", {"aliyun.com/gpu-mem": 3}), 3072, 1),
-    ]
-    team.apply(asking("bare", {"nvidia.com/gpu": 1}, node="node1"))
-    assert team.held("bare") == (1, 24576)
-    team.kubectl("delete", "pod", "bare")
-    team.apply(*(each for each, _, _ in expected))
-    for each, size, cards in expected:
-        name = each["metadata"]["name"]
-        assert (
-            team.held(name) == (1, size) and len(pools(team.get("pod", name))[0]["cards"]) == cards
-        )
-
-
-@pytest.mark.parametrize("kind", ["Pod", "Deployment", "CronJob"])
-def test_what_cannot_be_honoured_is_never_silent(team, kind):
-    def applied(each):
-        return team.apply(wrapped(kind, each), dry_run=True, check=False)
-
-    cores = applied(asking("p", {"nvidia.com/gpumem": 2048, "nvidia.com/gpucores": 30}))
-    assert cores.returncode == 0 and "nvidia.com/gpucores is ignored" in cores.stderr
-    gang = applied(asking("p", {"volcano.sh/vgpu-number": 1}, schedulerName="volcano"))
-    assert gang.returncode == 0 and "queues and gangs" in gang.stderr
-    assert "not a plain number" in applied(asking("p", {"nvidia.com/gpumem": "4Gi"})).stderr
-
-
-def test_a_queue_draws_a_warning_and_an_exempt_pod_is_left_alone(team):
-    queued = labelled(pod("p", annotations={"gpu-fraction": "0.5"}), **{"kai.scheduler/queue": "a"})
-    assert "use a GpuMemoryQuota" in team.apply(queued, dry_run=True).stderr
-    team.apply(labelled(asking("whole", {"nvidia.com/gpu": 1}), **{"hami.io/webhook": "ignore"}))
-    assert team.get("pod", "whole")["spec"]["schedulerName"] == "default-scheduler"
+@pytest.mark.slow
+def test_a_hami_manifest_runs_with_its_size(kubernetes, team):
+    app = container(
+        resources={"limits": {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 3000}},
+        env=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}],
+    )
+    with operator_settings(kubernetes, "peers.hami=true"):
+        team.apply(pod("p", containers=[app]))
+        assert team.held("p") == (1, 3000)

@@ -1,24 +1,25 @@
 //! What admission knows of the cluster's cards.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
 use tranche_api::{
-    Card, GpuNode,
+    Card, GpuNode, GpuSelector,
     names::{GPU_MODEL, GPU_UUIDS, GPUS},
     request::Request,
 };
 use tranche_controller::{Change, Id};
-use tranche_core::Bytes;
+use tranche_core::{Bytes, model};
 
 /// All the cards, summed up.
 pub struct Cards {
     pub smallest: Bytes,
     pub largest: Bytes,
     most_on_a_node: usize,
-    models: BTreeSet<String>,
+    /// The capacity of each card, by its model.
+    models: BTreeMap<String, Vec<Bytes>>,
     uuids: BTreeSet<String>,
 }
 
@@ -26,11 +27,15 @@ impl Cards {
     /// None if the nodes have no cards.
     pub fn of<'a>(nodes: impl Iterator<Item = &'a Vec<Card>> + Clone) -> Option<Self> {
         let all = || nodes.clone().flatten();
+        let mut models = BTreeMap::<_, Vec<_>>::new();
+        for card in all() {
+            models.entry(card.model.clone()).or_default().push(card.capacity());
+        }
         Some(Self {
             smallest: all().map(Card::capacity).min()?,
             largest: all().map(Card::capacity).max()?,
             most_on_a_node: nodes.clone().map(Vec::len).max()?,
-            models: all().map(|card| card.model.clone()).collect(),
+            models,
             uuids: all().map(|card| card.uuid.clone()).collect(),
         })
     }
@@ -42,8 +47,8 @@ impl Cards {
             let most = self.most_on_a_node;
             warnings.push(format!("{GPUS}: no node has more than {most}, so the pod will wait"));
         }
-        if !self.models.iter().any(|model| wishes.accepts_model(model)) {
-            let known: Vec<_> = self.models.iter().take(8).collect();
+        if !self.models.keys().any(|model| wishes.accepts_model(model)) {
+            let known = self.some_models();
             warnings.push(format!(
                 "{GPU_MODEL}: no card matches, so the pod will wait; there are {known:?}"
             ));
@@ -51,6 +56,21 @@ impl Cards {
         let unknown = wishes.uuids.wanted.iter().find(|uuid| !self.uuids.contains(*uuid));
         warnings.extend(unknown.map(|uuid| format!("{GPU_UUIDS}: no node has {uuid}")));
         warnings
+    }
+
+    pub fn has_model(&self, wanted: &str) -> bool {
+        self.models.keys().any(|model| model::matches(wanted, model))
+    }
+
+    /// As many as a message should list.
+    pub fn some_models(&self) -> Vec<&String> {
+        self.models.keys().take(8).collect()
+    }
+
+    /// The capacities of the cards that a selector may take. Nodes' labels are not known here.
+    pub fn selected_by(&self, selector: &GpuSelector) -> Vec<Bytes> {
+        let selected = self.models.iter().filter(|(model, _)| selector.selects(None, Some(model)));
+        selected.flat_map(|(_, capacities)| capacities).copied().collect()
     }
 }
 

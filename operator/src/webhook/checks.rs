@@ -1,19 +1,26 @@
 //! Refuses pods that could not run limited, and warns of those that may disappoint.
 
-use std::path::{Component, Path, PathBuf};
-
-use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec};
+use k8s_openapi::{
+    api::core::v1::{Container, PodSpec, PodTemplateSpec},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
 use serde::Deserialize;
 use serde_json::Value;
 use tranche_api::{
     containers,
-    names::{NO_DEVICES, PRELOAD_FILE, VISIBLE_DEVICES, WHOLE_CARDS},
-    request::{Pool, Problems, Request},
+    names::{self, WHOLE_CARDS},
+    placement,
+    request::{Pool, Problems, Request, near_misses},
 };
 use tranche_core::{Share, context_warning, slices};
-use tranche_ledger::POD_ROOT;
 
-use super::{Cluster, cards::Cards};
+use super::{
+    Cluster,
+    cards::Cards,
+    json::annotations,
+    mounts,
+    visibility::{self, Access},
+};
 
 /// A pod or a template that has passed.
 pub struct Checked {
@@ -35,7 +42,16 @@ pub fn read(pod: &Value) -> Result<(PodSpec, Request), Problems> {
 pub fn check(pod: &Value, cluster: &Cluster) -> Result<Checked, Problems> {
     let cards = cluster.cards.as_deref();
     let (spec, request) = read(pod)?;
-    let mut problems = Vec::new();
+    let (mut problems, mut warnings) = (Vec::new(), Vec::new());
+    for (key, meant) in near_misses(annotations(pod).map(|(key, _)| key.as_str()), &spec) {
+        let advice = format!("unknown annotation {key:?}; write {meant}");
+        // Beside a share that works, it may well be somebody else's.
+        if request.pools.is_empty() && names::is_size(&meant) {
+            problems.push(advice);
+        } else {
+            warnings.push(advice);
+        }
+    }
     if !request.pools.is_empty() {
         let scheduler = spec.scheduler_name.as_deref().unwrap_or_default();
         if !cluster.settings.may_replace(scheduler) {
@@ -43,20 +59,32 @@ pub fn check(pod: &Value, cluster: &Cluster) -> Result<Checked, Problems> {
                 "the scheduler {scheduler:?} cannot book GPU memory; remove schedulerName, or list it in the chart's pods.replaceSchedulers"
             ));
         }
+        problems.extend(check_room(pod, &request).err());
         for container in containers::all(&spec) {
-            let faults = faults(container, request.includes(&container.name));
-            problems.extend(
-                faults.iter().map(|fault| format!("container {:?} {fault}", container.name)),
-            );
+            let access = Access::of(container, &request);
+            warnings.extend(visibility::warning(container, access));
+            if access == Access::Share {
+                let faults = faults(container, &spec).into_iter();
+                problems
+                    .extend(faults.map(|fault| format!("container {:?} {fault}", container.name)));
+            }
         }
     }
     match check_sizes(&request, cards) {
-        Ok(mut warnings) if problems.is_empty() => {
-            warnings.extend(cards.into_iter().flat_map(|cards| cards.warnings(&request)));
-            Ok(Checked { spec, request, warnings })
-        }
-        sizes => Err(Problems([problems, sizes.err().map(|it| it.0).unwrap_or_default()].concat())),
+        Ok(of_sizes) => warnings.extend(of_sizes),
+        Err(of_sizes) => problems.extend(of_sizes.0),
     }
+    if !problems.is_empty() {
+        return Err(Problems(problems));
+    }
+    warnings.extend(cards.into_iter().flat_map(|cards| cards.warnings(&request)));
+    Ok(Checked { spec, request, warnings })
+}
+
+/// Refuses annotations that leave no room for the placement.
+pub fn check_room(pod: &Value, request: &Request) -> Result<(), String> {
+    let metadata = ObjectMeta::deserialize(&pod["metadata"]).unwrap_or_default();
+    placement::check_room(&metadata, request).map_err(|error| error.to_string())
 }
 
 /// Gives warnings about the sizes of the pools, or refuses them.
@@ -73,56 +101,17 @@ pub fn check_sizes(request: &Request, cards: Option<&Cards>) -> Result<Vec<Strin
     if problems.is_empty() { Ok(warnings) } else { Err(Problems(problems)) }
 }
 
-/// Whether a container gets whole cards from NVIDIA's device plugin.
-pub fn has_whole_cards(container: &Container) -> bool {
-    containers::count(container, WHOLE_CARDS) > 0
-}
-
-fn faults(container: &Container, holds_share: bool) -> Vec<String> {
+/// What keeps a container from holding a share.
+fn faults(container: &Container, spec: &PodSpec) -> Vec<String> {
     let mut faults = Vec::new();
-    let mut settings =
-        container.env.iter().flatten().filter(|variable| variable.name == VISIBLE_DEVICES);
-    let picks_cards = settings.any(|variable| {
-        variable.value_from.is_some()
-            || !["", "none", NO_DEVICES].contains(&variable.value.as_deref().unwrap_or(""))
-    });
-    if picks_cards {
-        faults.push(format!(
-            "sets {VISIBLE_DEVICES}, which picks cards that are not its own; remove the variable"
-        ));
-    }
-    if !holds_share {
-        return faults;
-    }
     if container.security_context.as_ref().and_then(|context| context.privileged) == Some(true) {
         faults.push("is privileged, so it would see every card; remove privileged: true".into());
     }
-    if has_whole_cards(container) {
+    if containers::count(container, WHOLE_CARDS) > 0 {
         faults.push(format!("asks for {WHOLE_CARDS} as well as a share; remove {WHOLE_CARDS}"));
     }
-    let mounts = container.volume_mounts.iter().flatten().map(|mount| &mount.mount_path);
-    let devices = container.volume_devices.iter().flatten().map(|device| &device.device_path);
-    for path in mounts.chain(devices).chain(&container.termination_message_path) {
-        if [POD_ROOT, PRELOAD_FILE].iter().any(|ours| normal(path).starts_with(ours)) {
-            faults.push(format!(
-                "has a mount at {path:?}, which would hide its limit; mount it elsewhere"
-            ));
-        }
-    }
+    faults.extend(mounts::faults(container, spec));
     faults
-}
-
-/// The path as the runtime will take it.
-fn normal(path: &str) -> PathBuf {
-    let mut normal = PathBuf::from("/");
-    for part in Path::new(path).components() {
-        match part {
-            Component::ParentDir => _ = normal.pop(),
-            Component::Normal(name) => normal.push(name),
-            _ => {}
-        }
-    }
-    normal
 }
 
 fn check_size(pool: &Pool, cards: Option<&Cards>) -> Result<Option<String>, String> {

@@ -3,14 +3,24 @@
 mod cards;
 mod certificates;
 mod checks;
+mod json;
+mod mounts;
 mod peers;
 mod pods;
 mod quotas;
+mod reapply;
 mod resizes;
+mod resource_quotas;
 mod settings;
 mod templates;
+mod visibility;
 
-use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use axum::{
@@ -18,6 +28,7 @@ use axum::{
     extract::State,
     routing::{MethodRouter, post},
 };
+use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
 use kube::{
     Api, Client,
     api::ListParams,
@@ -28,13 +39,15 @@ use kube::{
     runtime::watcher,
 };
 use parking_lot::Mutex;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tranche_api::{GpuMemoryQuota, Rules, request::Problems};
+use tranche_api::{GpuMemoryQuota, Rules, names::SCHEDULER, request::Problems};
 use tranche_controller::{
     Change, Id, follow,
     http::{Limits, Port},
 };
+use tranche_core::Bytes;
 
 use self::cards::{Cards, Inventory};
 pub use self::{certificates::parse_lifetime, settings::Settings};
@@ -63,11 +76,20 @@ struct Cluster {
     settings: Arc<Settings>,
 }
 
+impl Cluster {
+    /// The card of which a fraction is taken when its slices are counted.
+    fn smallest_card(&self) -> Bytes {
+        self.cards.as_ref().map_or(Bytes::ZERO, |cards| cards.smallest)
+    }
+}
+
 struct Webhook {
     client: Client,
     inventory: Mutex<Inventory>,
     /// By namespace.
     quotas: Mutex<HashMap<String, HashMap<Id, Rules>>>,
+    /// The `ResourceQuota`s that count slices.
+    slice_quotas: Mutex<HashSet<Id>>,
     settings: Arc<Settings>,
 }
 
@@ -86,12 +108,16 @@ pub async fn run(
         client: client.clone(),
         inventory: Mutex::default(),
         quotas: Mutex::default(),
+        slice_quotas: Mutex::default(),
         settings: options.admission.clone().into(),
     });
     let routes = Router::new()
         .route("/pods", endpoint(pods::admit))
         .route("/templates", endpoint(templates::admit))
         .route("/jobs", endpoint(templates::write_slices))
+        .route("/reapplied-pods", endpoint(reapply::admit_pod))
+        .route("/reapplied-jobs", endpoint(reapply::admit_job))
+        .route("/ephemeral-containers", endpoint(visibility::admit_ephemeral))
         .route("/resizes", endpoint(resizes::admit))
         .route("/quotas", endpoint(quotas::admit))
         .with_state(webhook.clone());
@@ -105,6 +131,9 @@ pub async fn run(
     });
     let quotas = follow(Api::all(client.clone()), watcher::Config::default(), |change| {
         webhook.quota_changed(change);
+    });
+    let slice_quotas = follow(Api::all(client.clone()), watcher::Config::default(), |change| {
+        webhook.resource_quota_changed(change);
     });
     let serve = async {
         let (mut keeper, mut stop) =
@@ -128,6 +157,7 @@ pub async fn run(
         result = serve => result,
         never = cards => match never {},
         never = quotas => match never {},
+        never = slice_quotas => match never {},
     }
 }
 
@@ -165,6 +195,13 @@ impl Webhook {
             (cluster.quotas, after) = (quotas, before.clone());
             verdict = rule(&cluster, &mut after, old.as_ref());
         }
+        if verdict.is_ok()
+            && request.kind.kind == "Pod"
+            && let Some(problem) =
+                self.over_resource_quota(&cluster, &namespace, &after, old.as_ref()).await
+        {
+            verdict = Err(Problems(vec![problem]));
+        }
         match verdict {
             Err(problems) => response.deny(problems),
             Ok(warnings) => {
@@ -196,6 +233,64 @@ impl Webhook {
         let named =
             |quota: GpuMemoryQuota| Some((quota.metadata.name?, Rules::read(&quota.spec).ok()?));
         Some(quotas.into_iter().filter_map(named).collect())
+    }
+
+    /// Says so if a new or raised pod would pass a `ResourceQuota` on slices.
+    async fn over_resource_quota(
+        &self,
+        cluster: &Cluster,
+        namespace: &str,
+        pod: &Value,
+        old: Option<&Value>,
+    ) -> Option<String> {
+        // A raise is rare, and is checked even against a quota that has not been seen yet.
+        if old.is_none() && !self.slice_quotas.lock().iter().any(|id| id.namespace == namespace) {
+            return None;
+        }
+        let smallest_card = cluster.smallest_card();
+        let raised_by = |pod: &Pod| resource_quotas::raised_by(pod, smallest_card);
+        let pod = Pod::deserialize(pod).ok()?;
+        if let Some(old) = old
+            && raised_by(&pod) <= raised_by(&Pod::deserialize(old).ok()?)
+        {
+            return None;
+        }
+        match tokio::time::timeout(PATIENCE, self.read_slice_quotas(namespace)).await {
+            Ok(Ok((quotas, pods))) => quotas
+                .iter()
+                .find_map(|quota| resource_quotas::refusal(&pod, &pods, quota, smallest_card)),
+            // Kubernetes itself still holds a new pod to the slices that it counts.
+            _ if old.is_none() => None,
+            _ => Some("the namespace's ResourceQuotas could not be checked; try again".into()),
+        }
+    }
+
+    /// A namespace's `ResourceQuota`s that count slices, and its pods with shares if there are any.
+    async fn read_slice_quotas(
+        &self,
+        namespace: &str,
+    ) -> kube::Result<(Vec<ResourceQuota>, Vec<Pod>)> {
+        let quotas = Api::<ResourceQuota>::namespaced(self.client.clone(), namespace);
+        let mut quotas = quotas.list(&ListParams::default()).await?.items;
+        quotas.retain(|quota| resource_quotas::hard_limit(quota).is_some());
+        if quotas.is_empty() {
+            return Ok((quotas, Vec::new()));
+        }
+        let ours = ListParams::default().fields(&format!("spec.schedulerName={SCHEDULER}"));
+        let pods = Api::namespaced(self.client.clone(), namespace).list(&ours).await?;
+        Ok((quotas, pods.items))
+    }
+
+    fn resource_quota_changed(&self, change: Change<ResourceQuota>) {
+        let mut counting = self.slice_quotas.lock();
+        match change {
+            Change::Present(quota) if resource_quotas::hard_limit(&quota).is_some() => {
+                counting.insert(Id::of(&quota));
+            }
+            Change::Present(quota) => _ = counting.remove(&Id::of(&quota)),
+            Change::Gone(id) => _ = counting.remove(&id),
+            Change::Listed { .. } => {}
+        }
     }
 
     fn quota_changed(&self, change: Change<GpuMemoryQuota>) {

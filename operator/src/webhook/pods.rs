@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use tranche_api::{
     containers,
     names::{
-        ALLOCATOR, APART, CONTAINERS, GPU_MEMORY, NO_DEVICES, PLACEMENT, QUOTA_GATE, SCHEDULER,
-        SHARER, SLICES, TOUCHED, VISIBLE_DEVICES,
+        ALLOCATOR, APART, CONTAINERS, GPU_MEMORY, PLACEMENT, QUOTA_GATE, SCHEDULER, SHARER, SLICES,
+        TOUCHED,
     },
     request::{Allocator, Problems, Request},
 };
@@ -13,8 +13,11 @@ use tranche_core::{Bytes, slices};
 
 use super::{
     Cluster,
-    checks::{Checked, check, has_whole_cards},
+    checks::{Checked, check, check_room},
+    json::list,
+    mounts,
     quotas::fill_defaults,
+    visibility::{self, Access},
 };
 
 pub fn admit(
@@ -46,8 +49,10 @@ pub fn admit(
 
     write_slices(cluster, pod, &checked);
     for (at, container) in containers::all(spec).enumerate() {
-        if !request.includes(&container.name) && !has_whole_cards(container) {
-            hide_cards(container_at(pod, at));
+        let (edited, access) = (container_at(pod, at), Access::of(container, request));
+        visibility::confine(edited, container, access);
+        if access == Access::Share {
+            mounts::move_preload_file(edited);
         }
     }
     pod["metadata"]["labels"][SHARER] = "true".into();
@@ -66,6 +71,8 @@ pub fn admit(
             list(&mut edited["tolerations"]).push(json!(toleration));
         }
     }
+    // Again, with the annotations that were added here.
+    check_room(pod, request).map_err(|problem| Problems(vec![problem]))?;
     Ok(warnings)
 }
 
@@ -77,9 +84,8 @@ pub fn write_slices(cluster: &Cluster, pod: &mut Value, Checked { spec, request,
     {
         annotations.entry(CONTAINERS).or_insert_with(|| pool.containers.join(",").into());
     }
-    let smallest_card = cluster.cards.as_ref().map_or(Bytes::ZERO, |cards| cards.smallest);
     for (at, container) in containers::all(spec).enumerate() {
-        if let Some(slices) = slices_of(request, &container.name, smallest_card) {
+        if let Some(slices) = slices_of(request, &container.name, cluster.smallest_card()) {
             give_slices(container_at(pod, at), slices);
         }
     }
@@ -94,7 +100,8 @@ fn container_at(pod: &mut Value, at: usize) -> &mut Value {
     }
 }
 
-fn slices_of(request: &Request, container: &str, smallest_card: Bytes) -> Option<u64> {
+/// The slices that a container of a new pod holds, if it has a share.
+pub fn slices_of(request: &Request, container: &str, smallest_card: Bytes) -> Option<u64> {
     request.pools.iter().find_map(|pool| {
         let position = pool.containers.iter().position(|name| name == container)?;
         let size = pool.need.share.of(smallest_card).times(pool.need.cards);
@@ -106,22 +113,10 @@ fn give_slices(container: &mut Value, slices: u64) {
     for kind in ["limits", "requests"] {
         container["resources"][kind][SLICES] = slices.to_string().into();
     }
-    // The pod's own value would win over the one that the node sets.
-    if let Some(Value::Array(variables)) = container.get_mut("env") {
-        variables.retain(|variable| variable["name"] != VISIBLE_DEVICES);
-    }
-}
-
-/// CUDA images ask the NVIDIA container toolkit for every card unless told otherwise.
-fn hide_cards(container: &mut Value) {
-    let variables = list(&mut container["env"]);
-    if !variables.iter().any(|variable| variable["name"] == VISIBLE_DEVICES) {
-        variables.push(json!({"name": VISIBLE_DEVICES, "value": NO_DEVICES}));
-    }
 }
 
 /// A pod that names its node would skip the scheduler, and so have no card.
-fn turn_node_name_into_affinity(spec: &mut Value) {
+pub fn turn_node_name_into_affinity(spec: &mut Value) {
     let Some(node) =
         spec.as_object_mut().and_then(|spec| spec.remove("nodeName")).filter(|node| node != "")
     else {
@@ -133,25 +128,19 @@ fn turn_node_name_into_affinity(spec: &mut Value) {
     if terms.is_empty() {
         terms.push(json!({}));
     }
+    let on_node = json!({"key": "metadata.name", "operator": "In", "values": [node]});
     for term in terms {
-        list(&mut term["matchFields"])
-            .push(json!({"key": "metadata.name", "operator": "In", "values": [node]}));
-    }
-}
-
-/// The list at `place`, made if there is none.
-fn list(place: &mut Value) -> &mut Vec<Value> {
-    match place {
-        Value::Array(list) => list,
-        other => {
-            *other = json!([]);
-            list(other)
+        let fields = list(&mut term["matchFields"]);
+        if !fields.contains(&on_node) {
+            fields.push(on_node.clone());
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use tranche_api::names::VISIBLE_DEVICES;
+
     use super::{
         super::{Settings, cards::Cards},
         *,
@@ -232,16 +221,64 @@ mod tests {
     }
 
     #[test]
+    fn no_variable_gives_a_container_other_cards() {
+        let set = |value: &str| json!([{"name": VISIBLE_DEVICES, "value": value}]);
+        let from_field =
+            json!([{"name": VISIBLE_DEVICES, "valueFrom": {"fieldRef": {"fieldPath": "x"}}}]);
+        let imports = |prefix: &str| json!([{"prefix": prefix, "configMapRef": {"name": "c"}}]);
+        let whole = json!({"limits": {"nvidia.com/gpu": "1"}});
+        for (name, mut container, expected) in [
+            ("app", json!({"env": set("all")}), json!([])),
+            ("app", json!({"env": set("0,1")}), json!([])),
+            ("app", json!({"env": from_field}), json!([])),
+            ("app", json!({"envFrom": imports("")}), set("void")),
+            ("app", json!({"envFrom": imports("NVIDIA_"), "env": set("all")}), set("void")),
+            ("app", json!({"envFrom": imports("APP_")}), json!(null)),
+            ("other", json!({"env": set("all")}), set("void")),
+            ("other", json!({"env": from_field}), set("void")),
+            ("other", json!({"env": set("none")}), set("none")),
+            ("other", json!({"envFrom": imports("")}), set("void")),
+            ("other", json!({"env": set("all"), "resources": whole}), json!([])),
+        ] {
+            container["name"] = name.into();
+            let holder = if name == "app" { "spare" } else { "app" };
+            let spec = json!({"containers": [container, {"name": holder}]});
+            let pod = admitted(json!({GPU_MEMORY: "4Gi", CONTAINERS: "app"}), spec).unwrap();
+            assert_eq!(pod["spec"]["containers"][0]["env"], expected, "{container}");
+        }
+    }
+
+    #[test]
+    fn a_preload_file_is_moved_to_where_the_node_reads_it() {
+        let mount = |path| json!({"name": "v", "mountPath": path, "subPath": "list"});
+        let (own, moved) = (mount("/etc/ld.so.preload"), mount("/etc/ld.so.preload.pod"));
+        let with = |mut volume: Value, mounts: Value| {
+            volume["name"] = "v".into();
+            let containers =
+                ["app", "log"].map(|name| json!({"name": name, "volumeMounts": mounts}));
+            let spec = json!({"containers": containers, "volumes": [volume]});
+            let pod = admitted(json!({GPU_MEMORY: "4Gi"}), spec)?;
+            assert_eq!(pod["spec"]["containers"][1]["volumeMounts"], mounts);
+            Ok::<_, String>(pod["spec"]["containers"][0]["volumeMounts"].clone())
+        };
+        for mounts in [json!([own]), json!([moved, own])] {
+            assert_eq!(with(json!({"emptyDir": {}}), mounts), Ok(json!([moved])));
+        }
+        let claim = json!({"persistentVolumeClaim": {"claimName": "c"}});
+        assert!(with(claim, json!([own])).unwrap_err().contains("use a subPath of an emptyDir"));
+    }
+
+    #[test]
     fn what_could_not_run_limited_is_refused() {
         let mount = |path| json!({"volumeMounts": [{"name": "v", "mountPath": path}]});
         for (mut container, expected) in [
             (json!({"securityContext": {"privileged": true}}), "privileged"),
-            (json!({"env": [{"name": VISIBLE_DEVICES, "value": "all"}]}), "remove the variable"),
             (json!({"resources": {"limits": {"nvidia.com/gpu": "1"}}}), "remove nvidia.com/gpu"),
             (json!({"terminationMessagePath": "/etc/ld.so.preload"}), "hide its limit"),
             (mount("/.tranche"), "hide its limit"),
             (mount("/tmp/..//.tranche/pool/limit"), "hide its limit"),
-            (mount("etc/./ld.so.preload"), "hide its limit"),
+            (mount("/etc/ld-nix.so.preload"), "hide its limit"),
+            (mount("etc/./ld.so.preload"), "cannot add the guard"),
         ] {
             container["name"] = "app".into();
             let message = admitted(json!({GPU_MEMORY: "4Gi"}), json!({"containers": [container]}))

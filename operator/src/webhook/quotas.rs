@@ -11,9 +11,13 @@ use tranche_api::{
 };
 use tranche_core::{Bytes, Share, fit};
 
-use super::Cluster;
+use super::{Cluster, cards::Cards};
 
-pub fn admit(_: &Cluster, quota: &mut Value, old: Option<&Value>) -> Result<Vec<String>, Problems> {
+pub fn admit(
+    cluster: &Cluster,
+    quota: &mut Value,
+    old: Option<&Value>,
+) -> Result<Vec<String>, Problems> {
     let Some(spec) = quota.get_mut("spec").filter(|spec| old.map(|old| &old["spec"]) != Some(spec))
     else {
         return Ok(Vec::new());
@@ -31,9 +35,55 @@ pub fn admit(_: &Cluster, quota: &mut Value, old: Option<&Value>) -> Result<Vec<
     }
     // The schema refuses a spec of the wrong shape, and says which field it is.
     match GpuMemoryQuotaSpec::deserialize(&*spec) {
-        Ok(spec) => Rules::read(&spec).map(|_| Vec::new()),
+        Ok(spec) => Ok(warnings(&Rules::read(&spec)?, cluster.cards.as_deref())),
         Err(_) => Ok(Vec::new()),
     }
+}
+
+/// What keeps a quota from doing as its writer meant, with today's cards.
+fn warnings(rules: &Rules, cards: Option<&Cards>) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if let Some(cards) = cards {
+        for model in rules.gpus.models.iter().filter(|model| !cards.has_model(model)).take(8) {
+            let known = cards.some_models();
+            warnings.push(format!(
+                "spec.gpuSelector.models: no card matches {model:?}; there are {known:?}"
+            ));
+        }
+    }
+    let selected = cards.map(|cards| cards.selected_by(&rules.gpus)).unwrap_or_default();
+    let all: Bytes = selected.iter().copied().sum();
+    let limit = rules.limit.map(|limit| match limit {
+        Share::Fraction(_) if !selected.is_empty() => Share::Amount(limit.of(all)),
+        _ => limit,
+    });
+    if let (Some(guaranteed @ Share::Amount(_)), Some(limit)) = (rules.guaranteed, limit)
+        && guaranteed.surely_exceeds(limit)
+    {
+        warnings.push(format!("spec.guaranteed: {guaranteed} is more than the limit ({limit})"));
+    }
+    let Some(default) = rules.default else { return warnings };
+    // What holds of each card that a pod could land on.
+    let exceeds = |bound: Share| {
+        let on_card = |card: &Bytes| default.of(*card) > bound.of(*card);
+        if selected.is_empty() {
+            default.surely_exceeds(bound)
+        } else {
+            selected.iter().all(on_card)
+        }
+    };
+    let largest = selected.iter().max().copied().map(Share::Amount);
+    let limit = limit.filter(|limit| matches!(limit, Share::Amount(_)));
+    let bounds = [("the limit", limit), ("perPod.max", rules.max), ("the largest card", largest)];
+    for (name, bound) in bounds {
+        if let Some(bound) = bound.filter(|bound| exceeds(*bound)) {
+            warnings.push(format!(
+                "spec.perPod.default: {default} is more than {name} ({bound}), so no pod of that size can run"
+            ));
+            break;
+        }
+    }
+    warnings
 }
 
 fn quote(value: &mut Value) {
@@ -75,7 +125,7 @@ impl Cluster {
 
     /// Says so if a `perPod.max` rules the request out on every card.
     pub fn over_maximum(&self, pod: &Value, request: &Request) -> Option<String> {
-        let smallest = self.cards.as_ref().map_or(Bytes::ZERO, |cards| cards.smallest);
+        let smallest = self.smallest_card();
         let each = request.pools.iter().map(|pool| &pool.need);
         let least =
             fit::peak(each.clone().map(|it| (&it.stages, it.share.of(smallest).times(it.cards))));

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tranche_api::{
     containers,
-    names::{self, SLICES},
+    names::{self, CONTAINER_GPU_MEMORY, GPU_MEMORY, SLICES},
     request::{Pool, Problems, Request},
 };
 use tranche_core::{Share, slices};
@@ -11,6 +11,7 @@ use tranche_core::{Share, slices};
 use super::{
     Cluster,
     checks::{check_sizes, read},
+    json::remove_annotation,
     quotas::fill_defaults,
 };
 
@@ -20,9 +21,10 @@ pub fn admit(
     old: Option<&Value>,
 ) -> Result<Vec<String>, Problems> {
     let refuse = |problem: &str| Err(Problems(vec![problem.into()]));
+    let before = old.map(read).transpose()?.map(|(_, request)| request).unwrap_or_default();
+    direct_to_only_pool(pod, &before)?;
     fill_defaults(cluster, pod)?;
     let (spec, request) = read(pod)?;
-    let before = old.map(read).transpose()?.map(|(_, request)| request).unwrap_or_default();
     let earlier = |pool: &Pool| before.pools.iter().find(|old| old.containers == pool.containers);
     let is_kept = |pool: &Pool| {
         earlier(pool).is_some_and(|old| names::is_size(&pool.source) || old.source == SLICES)
@@ -45,7 +47,7 @@ pub fn admit(
         let held: u64 = members.map(|it| containers::count(it, SLICES)).sum();
         let size = match (pool.need.share, &cluster.cards) {
             (Share::Fraction(_), None) => return false,
-            (share, cards) => share.of(cards.as_ref().map(|it| it.smallest).unwrap_or_default()),
+            (share, _) => share.of(cluster.smallest_card()),
         };
         held > slices::count(size.times(pool.need.cards)).max(pool.need.containers)
     };
@@ -62,4 +64,23 @@ pub fn admit(
         return refuse(&problem);
     }
     check_sizes(&changed, cluster.cards.as_deref())
+}
+
+/// Where each pool is a container's own, as those from a peer's resources are, the key for the pod's
+/// pool stands for the only one that there is.
+fn direct_to_only_pool(pod: &mut Value, before: &Request) -> Result<(), Problems> {
+    let keys: Vec<_> = before.pools.iter().map(|pool| pool.source.as_str()).collect();
+    if !keys.is_empty()
+        && keys.iter().all(|key| key.starts_with(CONTAINER_GPU_MEMORY))
+        && let Some(size) = remove_annotation(pod, GPU_MEMORY)
+    {
+        let [key] = keys[..] else {
+            let keys = keys.join(" or ");
+            return Err(Problems(vec![format!(
+                "the pod has several pools; resize one with {keys}"
+            )]));
+        };
+        pod["metadata"]["annotations"][key] = size;
+    }
+    Ok(())
 }

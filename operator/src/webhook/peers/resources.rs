@@ -84,11 +84,14 @@ impl Translation<'_> {
                 .push(format!("the pod has both {own} and {theirs}; remove one of the two"));
             return false;
         }
+        // One card needs no annotation, but one that is there may disagree.
+        let may_disagree = asks(dialect.count) && self.annotations.contains_key(GPUS);
         let mut counts: Vec<_> =
             places.filter_map(|(list, at)| self.read_container(&dialect, list, at)).collect();
         counts.dedup();
         match counts[..] {
-            [] | [1] => {}
+            [] => {}
+            [1] if !may_disagree => {}
             [count] => self.set(GPUS, &count.to_string(), dialect.count),
             _ => self.problems.push(format!(
                 "{}: each container must ask for the same number of cards",

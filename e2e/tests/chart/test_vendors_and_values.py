@@ -1,0 +1,34 @@
+"""The chart on a vendor's Kubernetes, and with values that are mistaken."""
+
+import subprocess
+
+import pytest
+
+from support import ROOT
+
+
+def template(*flags):
+    command = ["helm", "template", ROOT / "charts/tranche", *flags]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(
+    "version", ["v1.34.1-eks-3cfe0ce", "v1.34.1-gke.1829001", "v1.34.1+k3s1", "v1.34.1+rke2r1"]
+)
+def test_the_chart_suits_a_vendors_version_and_a_private_cluster(version):
+    text = template(f"--kube-version={version}").stdout
+    assert '/kube-scheduler:v1.34.1"' in text and "name: webhook, containerPort: 10250" in text
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "node.injection=magic",
+        "node.reserve=4096",
+        "nodes.reserve=1Gi",
+        "webhook.port=80",
+        "enforcement.evict=null",
+    ],
+)
+def test_bad_chart_values_are_refused(setting):
+    assert "don't meet the specifications of the schema" in template("--set", setting).stderr
