@@ -1,0 +1,27 @@
+"""`tranche doctor`, with agents and a trial pod."""
+
+import re
+
+import pytest
+
+from harness.cluster import settings
+from support import until
+
+
+def test_it_tries_every_part(kubernetes, team):
+    said = team.tranche("doctor", "--node", "node2").stdout
+    parts = ["cluster", "operator", "webhook", "scheduler", "agents", "driver", "runtime", "pod"]
+    assert [*dict.fromkeys(re.findall(r"^ok +(\w+)", said, re.MULTILINE))] == parts, said
+    assert "on node2, a pod of 1Gi saw a card of 1Gi" in said
+    until(lambda: not any("doctor" in name for name in kubernetes.pods()))
+
+
+@pytest.mark.slow
+def test_it_says_what_to_change(kubernetes, team):
+    with settings(kubernetes, "operator.replicas=0", "node.driverRoot=/nowhere"):
+        until(lambda: team.kubectl("get", "gpunodes").stdout.count("NoDriver") == 2)
+        done = until(
+            lambda: "FAIL  scheduler" in (it := team.tranche("doctor", check=False)).stdout and it
+        )
+        assert done.returncode == 1 and "FAIL  webhook" in done.stdout
+        assert "Set operator.replicas" in done.stdout and "set node.driverRoot" in done.stdout
