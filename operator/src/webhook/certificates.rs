@@ -185,6 +185,7 @@ impl Keeper {
         let mut sibling = configurations.get(&self.name).await?;
         sibling.annotations_mut().retain(|key, _| key.starts_with("meta.helm.sh/"));
         let mut secret = Secret::default();
+        secret.metadata.name = Some(self.name.clone());
         secret.labels_mut().clone_from(sibling.labels());
         secret.annotations_mut().clone_from(sibling.annotations());
         if !self.remembered.is_empty() {
