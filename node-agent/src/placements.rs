@@ -88,6 +88,7 @@ impl Pools {
             }
             Change::Gone(pod) => end(&pod.uid),
             Change::Listed { began } => {
+                store.has_every_pod = true;
                 let began = SystemTime::now() - began.elapsed();
                 for (uid, record) in &mut store.pods {
                     let was_here = record.containers.values().all(|it| it.at < began);
@@ -211,13 +212,6 @@ impl Pools {
                 booked.iter().filter(|(card, bytes)| record.booked.get(*card) < Some(bytes));
             self.check_room(store, uid, raised)?;
         }
-        // One pool may get its raise and the next not, so a raise is booked first.
-        if let Some(current) = store.pods.get_mut(uid) {
-            for (card, bytes) in &booked {
-                let before = current.booked.entry(card.clone()).or_default();
-                *before = (*before).max(*bytes);
-            }
-        }
         for assignment in record.containers.values_mut() {
             let pool =
                 placement.pools.get(assignment.pool).into_iter().flat_map(|pool| &pool.cards);
@@ -227,6 +221,11 @@ impl Pools {
                     grant.clone_from(new);
                 }
             }
+        }
+        let record = PodRecord { revision: placement.revision, booked, stuck: None, ..record };
+        // One pool may get its raise and the next not, so a raise is booked first.
+        if let Some(current) = store.pods.get_mut(uid) {
+            current.book_at_least(&record);
         }
         for (pool, cards) in record.pools() {
             let folder = store.pool_folder(uid, pool);
@@ -245,7 +244,6 @@ impl Pools {
                     .with_context(|| format!("cannot write {}", file.display()))?;
             }
         }
-        let record = PodRecord { revision: placement.revision, booked, stuck: None, ..record };
         store.pods.insert(uid.into(), record);
         // The limits are in force. `Store::check` tries the record again.
         let _ = store.save(uid);

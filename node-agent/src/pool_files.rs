@@ -93,7 +93,8 @@ pub fn write_scratch(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> 
 /// Writes a file so that it is seen whole or not at all.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    file.write_all(contents)?;
+    // Not through the wrapper, whose errors differ each time by the file's random name.
+    file.as_file_mut().write_all(contents)?;
     file.as_file().set_permissions(Permissions::from_mode(mode))?;
     file.as_file().sync_all()?;
     file.persist(path)?;

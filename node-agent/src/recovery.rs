@@ -37,7 +37,7 @@ impl Pools {
                     } else {
                         Some("unknown".into())
                     };
-                    complete(assignment, allocation);
+                    complete(assignment, allocation, &store.library_folder(""));
                 }
             }
         }
@@ -90,15 +90,19 @@ fn from_placement(pod: &Pod, placed: &Placed) -> Option<PodRecord> {
     Some(record)
 }
 
-/// Adds what a container needs in order to start again.
-fn complete(assignment: &mut Assignment, Allocation { slices, edit, .. }: Allocation) {
+/// Adds what a container needs in order to start again. One whose guard is not under `libraries`
+/// is of another state folder, and must not start: nothing would see to its files.
+fn complete(assignment: &mut Assignment, allocation: Allocation, libraries: &Path) {
+    let Allocation { slices, edit, .. } = allocation;
     let source_of = |path: &str| {
         let mount = edit.mounts.iter().find(|mount| mount.container_path == path)?;
         Some(Path::new(&mount.host_path))
     };
     assignment.slices = slices;
     assignment.own_control_device = source_of(&format!("/dev/{CONTROL_DEVICE}")).is_some();
-    if let Some(digest) = source_of(POD_LIBRARIES).and_then(Path::file_name) {
+    if let Some(digest) =
+        source_of(POD_LIBRARIES).and_then(|path| path.strip_prefix(libraries).ok())
+    {
         assignment.guard = digest.to_string_lossy().into();
     }
 }
@@ -129,6 +133,23 @@ mod tests {
         let record = record_of_pod_with(status).unwrap();
         assert!(record.is_live());
         assert_eq!((record.booked["GPU-1"], record.limit_on("GPU-1"), record.revision), (6, 4, 0));
+    }
+
+    #[test]
+    fn a_guard_is_recovered_only_from_this_state_folder() {
+        for (source, guard) in [("/state/lib/ab12", "ab12"), ("/former/lib/ab12", "")] {
+            let record = record_of_pod_with(json!({"startTime": "2020-01-01T00:00:00Z"}));
+            let mut assignment = record.unwrap().containers.remove("app").unwrap();
+            let mounts = vec![crate::injection::mount(source.as_ref(), POD_LIBRARIES, true)];
+            let allocation = Allocation {
+                pod_uid: String::new(),
+                container: "app".into(),
+                slices: [4, 5].into(),
+                edit: Edit { mounts, ..Edit::default() },
+            };
+            complete(&mut assignment, allocation, "/state/lib/".as_ref());
+            assert_eq!((assignment.guard.as_str(), assignment.slices), (guard, [4, 5].into()));
+        }
     }
 
     #[test]

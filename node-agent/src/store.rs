@@ -104,6 +104,19 @@ impl PodRecord {
         self.ended.get_or_insert_with(Instant::now);
     }
 
+    /// Raises its bookings to those of its own next revision, and changes no limit.
+    pub fn book_at_least(&mut self, next: &Self) {
+        for (card, bytes) in &next.booked {
+            let booked = self.booked.entry(card.clone()).or_default();
+            *booked = (*booked).max(*bytes);
+        }
+        for (own, next) in self.containers.values_mut().zip(next.containers.values()) {
+            for (own, next) in own.cards.iter_mut().zip(&next.cards) {
+                own.booked = own.booked.max(next.booked);
+            }
+        }
+    }
+
     /// Whether the libraries of each of its containers are known.
     fn is_whole(&self) -> bool {
         !self.containers.is_empty()
@@ -160,6 +173,8 @@ pub struct Store {
     pub digest: String,
     /// By the pod's UID.
     pub pods: HashMap<String, PodRecord>,
+    /// Whether the API server has listed the node's pods, so that lost records have been rebuilt.
+    pub has_every_pod: bool,
     /// Whether some record may be missing from the disk.
     has_unsaved: Cell<bool>,
 }
@@ -177,7 +192,14 @@ impl Store {
             root.display()
         );
         let (digest, pods) = (libraries.digest(), read_records(root)?);
-        let store = Self { root: root.into(), libraries, digest, pods, has_unsaved: false.into() };
+        let store = Self {
+            root: root.into(),
+            libraries,
+            digest,
+            pods,
+            has_every_pod: false,
+            has_unsaved: false.into(),
+        };
         // `check` tries again, and tells of a failure.
         let _ = store.install_libraries();
         Ok(store)
@@ -300,6 +322,15 @@ mod tests {
         store.remove_unused_libraries().unwrap();
         assert_eq!(host.list("/lib"), [Path::new("/lib").join(&store.digest)]);
         assert!(host.list("/pods").is_empty());
+    }
+
+    #[test]
+    fn a_raise_that_is_only_booked_raises_no_limit() {
+        let read = |file: &str| serde_json::from_str::<PodFile>(file).unwrap().record;
+        let mut record = read(VERSION_1);
+        record.book_at_least(&read(&VERSION_1.replace(":7", ":9")));
+        record.book_at_least(&read(&VERSION_1.replace(":7", ":3")));
+        assert_eq!((record.booked["GPU-1"], record.limit_on("GPU-1")), (9, 7));
     }
 
     #[test]

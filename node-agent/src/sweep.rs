@@ -53,5 +53,9 @@ async fn sweep(pools: &Pools, kubelet: &Kubelet) -> Result<()> {
         }
         pools.reconcile(&mut store);
     }
-    pools.store.lock().remove_unused_libraries()
+    let store = pools.store.lock();
+    if store.has_every_pod {
+        store.remove_unused_libraries()?;
+    }
+    Ok(())
 }
