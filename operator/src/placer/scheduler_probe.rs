@@ -19,6 +19,8 @@ pub fn route(address: SocketAddr) -> Result<Router> {
     let mut config = Config::new(format!("https://{address}").parse()?);
     // It signs its own certificate, and the kubelet would not check it either.
     config.accept_invalid_certs = true;
+    // Otherwise it would look for the system's authorities, and the image has none.
+    config.root_cert = Some(Vec::new());
     config.default_retry = false;
     let scheduler = Client::try_from(config)?;
     let probe = async move || {
