@@ -16,7 +16,7 @@ use kube::{
     api::{ListParams, PostParams},
     core::Request,
 };
-use tranche_api::names::SCHEDULER;
+use tranche_api::names::{SCHEDULER, events::NOT_WRITABLE};
 
 use super::{
     Check, Options, Report, nodes, objects,
@@ -87,8 +87,10 @@ async fn check_all(report: &mut Report, cluster: &mut Cluster, options: &Options
         fleet => Some(fleet?),
     };
     report.add_all(fleet.iter().flat_map(|fleet| nodes::check(fleet, Timestamp::now())));
-    let pods = if_visible(facts::sharers(cluster, Reach::AllNamespaces).await)?;
-    report.add_all(placing::pods(&pods.unwrap_or_default(), &cluster.namespace, Timestamp::now()));
+    let pods = if_visible(facts::sharers(cluster, Reach::AllNamespaces).await)?.unwrap_or_default();
+    let unwritable = ListParams::default().fields(&format!("reason={NOT_WRITABLE}"));
+    let unwritable = if_visible(cluster.list(cluster.all(), unwritable).await)?.unwrap_or_default();
+    report.add_all(placing::pods(&pods, &unwritable, &cluster.namespace, Timestamp::now()));
 
     let has_cards = fleet.is_some_and(|fleet| fleet.hosts.iter().any(|host| host.is_open()));
     if !options.no_pod && has_cards && has_operator {

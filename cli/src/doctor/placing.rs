@@ -1,7 +1,10 @@
 //! Whether pods are being placed and started: by who leads, and by the pods that there are.
 
 use k8s_openapi::{
-    api::{coordination::v1::Lease, core::v1::Pod},
+    api::{
+        coordination::v1::Lease,
+        core::v1::{Event, Pod},
+    },
     jiff::Timestamp,
 };
 use kube::ResourceExt;
@@ -60,7 +63,10 @@ pub fn scheduler(leader: Option<&str>, office: Office, namespace: &str) -> Check
         return Check::fail("scheduler", "none leads, so no pod with a share is placed", fix);
     };
     let state = match office {
-        Office::Held | Office::Unknown => return Check::ok("scheduler", format!("{leader} leads")),
+        Office::Held => {
+            return Check::ok("scheduler", format!("{leader} leads, and its operator is in office"));
+        }
+        Office::Unknown => return Check::ok("scheduler", format!("{leader} leads")),
         Office::Vacant => "has not taken office",
         Office::Away => "does not answer",
     };
@@ -71,8 +77,9 @@ pub fn scheduler(leader: Option<&str>, office: Office, namespace: &str) -> Check
     )
 }
 
-/// What Tranche itself does wrong to these pods. Waiting for room is no fault. `namespace` is the release's.
-pub fn pods(pods: &[Pod], namespace: &str, now: Timestamp) -> Vec<Check> {
+/// What Tranche itself does wrong to these pods. Waiting for room is no fault. `namespace` is the release's,
+/// and `unwritable` are the events of pods whose updates are refused.
+pub fn pods(pods: &[Pod], unwritable: &[Event], namespace: &str, now: Timestamp) -> Vec<Check> {
     let logs = |container| {
         format!(
             "See: kubectl logs -n {namespace} -l app.kubernetes.io/component=operator -c {container}"
@@ -97,6 +104,10 @@ pub fn pods(pods: &[Pod], namespace: &str, now: Timestamp) -> Vec<Check> {
     };
     let unseen = |pod: &Pod| waits_for(pod, Obstacle::Unseen).filter(|_| is_old(pod));
     let unplaced = |pod: &Pod| waits_for(pod, Obstacle::SchedulerError);
+    let frozen = |pod: &Pod| {
+        let told = unwritable.iter().find(|event| event.involved_object.uid == pod.metadata.uid);
+        told.filter(|_| node_of(pod).is_none())?.message.clone()
+    };
     let unreadable =
         |pod: &Pod| node_of(pod).and(Placement::of(pod).err()).map(|why| why.to_string());
     let unstarted = |pod: &Pod| {
@@ -112,6 +123,7 @@ pub fn pods(pods: &[Pod], namespace: &str, now: Timestamp) -> Vec<Check> {
         among(Level::Fail, &unseen, logs("scheduler")),
         among(Level::Fail, &unplaced, logs("operator")),
         among(Level::Fail, &unreadable, "Its node takes no other pod until it is deleted.".into()),
+        among(Level::Fail, &frozen, why()),
         among(Level::Fail, &unstarted, why()),
         among(Level::Note, &unlimited, why()),
     ];

@@ -6,7 +6,7 @@ use super::{
     placing::{self, Office},
     release,
 };
-use crate::samples::{SampleHost, SamplePod, fleet, host, pod, read};
+use crate::samples::{SampleHost, SamplePod, event, fleet, host, pod, read};
 
 fn at_level(level: Level, checks: Vec<Check>) -> Vec<String> {
     checks.into_iter().filter(|check| check.level == level).map(|check| check.found).collect()
@@ -91,8 +91,17 @@ fn a_scheduler_whose_operator_places_nothing_fails() {
 
 #[test]
 fn pods_that_tranche_itself_holds_up_fail() {
-    let failures =
-        |pod: SamplePod| at_level(Level::Fail, placing::pods(&[pod.build()], "", Timestamp::now()));
+    let failures = |pod: SamplePod| {
+        at_level(
+            Level::Fail,
+            placing::pods(
+                &[pod.build()],
+                &[event("frozen", "", "cannot update")],
+                "",
+                Timestamp::now(),
+            ),
+        )
+    };
     let p = || pod("p", "1Gi");
     let waiting = |message| json!({"waiting": {"message": message}});
     for sound in [
@@ -107,6 +116,7 @@ fn pods_that_tranche_itself_holds_up_fail() {
         assert_eq!(failures(sound), [""; 0]);
     }
     for (stopped, found) in [
+        (p().refused("1Gi").with("metadata/uid", json!("frozen")), "cannot update"),
         (p(), "the scheduler has not looked at it yet"),
         (p().condition("PodScheduled", "SchedulerError", "still reading"), "still reading"),
         (p().on("n", 0).annotated("tranche.dev/placement", "{"), "cannot be read"),

@@ -89,7 +89,7 @@ impl Wait {
 
     /// The same, brought up to date. `sites` is None if the user may not see cards.
     pub fn now(pod: &Pod, facts: &Facts, sites: Option<&[Site]>) -> Self {
-        let told = Self::as_told(pod);
+        let mut told = Self::as_told(pod);
         let Some(seeker) = Seeker::of(pod) else { return told };
         let present = match &told.obstacle {
             Obstacle::Unseen | Obstacle::OtherGate | Obstacle::Departures => return told,
@@ -105,6 +105,11 @@ impl Wait {
             }
             _ => None,
         };
+        // A node may have joined since.
+        let has_large_card = || sites.into_iter().flatten().any(|site| seeker.fits_once_back(site));
+        if matches!(told.obstacle, Obstacle::CardsTooSmall { .. }) && has_large_card() {
+            told.obstacle = Obstacle::OtherRoom;
+        }
         let (_, promise) = told.reason.split_once("; later pods").unzip();
         match (present, promise) {
             (Some(Self { obstacle, reason }), Some(rest)) => {
@@ -177,7 +182,7 @@ fn by_quota(pod: &Pod, facts: &Facts, named: Option<&str>, needed: Bytes) -> Opt
 }
 
 fn too_large(seeker: &Seeker, sites: &[Site]) -> Option<Wait> {
-    if sites.iter().any(|site| seeker.fits_when_empty(site)) {
+    if sites.iter().any(|site| seeker.fits_once_back(site)) {
         return None;
     }
     let (_, room) = seeker.best_by(sites, |room| room.card.capacity())?;

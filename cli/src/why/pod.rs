@@ -6,10 +6,11 @@ use tranche_api::{
     has_ended,
     names::{
         GPU_MEMORY, SHARER,
-        events::{NOT_WRITABLE, WITHOUT_SHARE},
+        events::{CARD_FAILED, NOT_WRITABLE, WITHOUT_SHARE},
         is_size,
     },
     placement::Placement,
+    pod_condition,
 };
 
 use super::{Finding, Topic, containers, ended, room::Site, running::Placed, waiting};
@@ -54,6 +55,9 @@ pub fn explain(
     }
     if !has_ended(pod) {
         findings.extend(placed.troubles());
+        if placed.host.is_none() {
+            findings.extend(unseen_node(pod, events, facts));
+        }
     }
     if findings.is_empty() {
         findings.push(containers::unused_share(&placed).unwrap_or_else(|| placed.all_is_well()));
@@ -69,6 +73,24 @@ pub fn explain_gone(events: &[&Event]) -> Vec<Finding> {
         findings.push(Finding::new(Topic::Gone, "has gone, and is known only by its events", &[]));
     }
     findings
+}
+
+/// What is known of a pod's node and card without the node's report.
+fn unseen_node(pod: &Pod, events: &[&Event], facts: &Facts) -> Option<Finding> {
+    let doctor = "An administrator can see what is wrong with `tranche doctor`.";
+    let mut unreadable = facts.fleet.iter().flat_map(|fleet| &fleet.unreadable);
+    if let Some((node, _)) = unreadable.find(|(name, _)| node_of(pod) == Some(name)) {
+        let what = format!("is on {node}, whose GpuNode cannot be read");
+        return Some(Finding::new(Topic::Node, what, &[doctor]));
+    }
+    // Kubernetes sends this event as it marks the pods of such a node not ready.
+    let is_ready = pod_condition(pod, "Ready").is_some_and(|ready| ready.status == "True");
+    if !is_ready && ended::last_told(events, "NodeNotReady").is_some() {
+        let what = "is not ready, and its node has been NotReady";
+        return Some(Finding::new(Topic::Node, what, &[doctor]));
+    }
+    let what = format!("was told: {}", ended::last_told(events, CARD_FAILED)?);
+    Some(Finding::new(Topic::FailedCard, what, &["Create it again, and it gets another card."]))
 }
 
 fn without_share(pod: &Pod, events: &[&Event], facts: &Facts) -> Finding {

@@ -31,8 +31,11 @@ impl<'a> Rollout<'a> {
             pod_condition(new, "Ready").is_none_or(|condition| condition.status != "True")
         };
         let is_leaving = |old: &&Pod| old.metadata.deletion_timestamp.is_some();
-        let is_stalled =
-            !old.is_empty() && !new.iter().any(is_starting) && !old.iter().any(is_leaving);
+        let is_newer = |old: &&Pod| old.creation_timestamp() > pod.creation_timestamp();
+        let is_stalled = !old.is_empty()
+            && !new.iter().any(is_starting)
+            && !old.iter().any(is_leaving)
+            && !old.iter().all(is_newer);
         is_stalled.then_some(Self { deployment, old })
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use tranche_api::{Card, names::APART, placement::Placement, request::Request};
+use tranche_api::{AwayCard, Card, names::APART, placement::Placement, request::Request};
 use tranche_core::{Bytes, Policy, fit};
 
 use super::eligibility;
@@ -137,6 +137,15 @@ impl<'a> Seeker<'a> {
 
     pub fn fits_when_empty(&self, site: &Site) -> bool {
         self.fits_in(site, |room| room.card.capacity())
+    }
+
+    /// Whether it would fit if the node's cards that have failed or are in maintenance were back, and empty.
+    pub fn fits_once_back(&self, site: &Site) -> bool {
+        let away = site.host.report.status.iter().flat_map(|status| &status.away);
+        let away: Vec<_> = away.map(AwayCard::card).collect();
+        let cards = site.host.report.cards().iter().chain(&away);
+        let rooms = cards.map(|card| Room { card, taken: Bytes::ZERO, tenants: Vec::new() });
+        self.fits(&Site { rooms: rooms.collect(), ..*site })
     }
 
     fn fits_in(&self, site: &Site, free: impl Fn(&Room) -> Bytes) -> bool {

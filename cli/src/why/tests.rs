@@ -48,7 +48,9 @@ fn a_pod_that_can_never_fit_is_not_told_to_wait() {
     let all = facts([host("n", &[80]), host("m", &[24])], []);
     let never = ["no card is that large", "Waiting will not help", "80Gi, or less"];
     check(&why(&short_of("100Gi", "24Gi").build(), &[], &all), &never, &["by itself"]);
-    let told = pod("p", "100Gi").refused("100Gi and no card is that large (the largest has 80Gi)");
+    let told = pod("p", "100Gi").refused(
+        "100Gi and the most free on one card is 0; no card is that large (the largest has 80Gi)",
+    );
     check(&why(&told.build(), &[], &Facts::default()), &never, &["by itself"]);
     let confined =
         short_of("30Gi", "24Gi").with("spec/nodeSelector", json!({"kubernetes.io/hostname": "m"}));
@@ -235,6 +237,28 @@ fn only_a_sound_pod_lacks_no_gpu_memory() {
     ] {
         check(&said, &[found], &[well, "no sign", "uses 1Gi"]);
     }
+}
+
+#[test]
+fn a_user_who_cannot_see_cards_hears_of_a_failed_card_or_node() {
+    for (reason, found) in [(events::CARD_FAILED, "XID 79"), ("NodeNotReady", "NotReady")] {
+        let said = why(&placed("1Gi").build(), &[event("p", reason, "XID 79")], &Facts::default());
+        check(&said, &[found], &["lacks no"]);
+    }
+}
+
+#[test]
+fn a_large_card_counts_though_it_is_new_cordoned_or_away() {
+    let told = pod("p", "64Gi").refused("64Gi and no card is that large (the largest has 24Gi)");
+    let said = |large| why(&told.clone().build(), &[], &facts([host("n", &[24]), large], []));
+    let wrong = ["will not help", "by itself", "evict"];
+    check(&said(host("large", &[80]).cordoned()), &["kubectl uncordon large"], &wrong);
+    check(&said(host("large", &[80])), &["large now has room"], &wrong);
+    let cards = json!([{"uuid": "u", "model": "L4", "capacityBytes": 80u64 << 30, "since": "2001-01-01T00:00:00Z"}]);
+    let away = host("large", &[])
+        .closed("Maintenance", "in maintenance")
+        .with("report/status/away", cards);
+    check(&said(away), &["large has a card for it that is away for now: in maintenance"], &wrong);
 }
 
 #[test]

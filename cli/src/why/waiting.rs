@@ -69,9 +69,8 @@ impl<'a> Adviser<'a> {
                 fixes.extend(most.and_then(|most| self.smaller(self.per_card(most))));
             }
             Obstacle::CardsTooSmall { largest } => {
-                fixes.push(format!(
-                    "Waiting will not help, unless a node with a larger card joins. A program that can use several cards can have a smaller share of each, with {GPUS}."
-                ));
+                fixes.push("Waiting will not help, unless a node with a larger card joins.".into());
+                fixes.push(format!("A program that can use several cards can have a smaller share of each, with {GPUS}."));
                 fixes.extend(largest.and_then(|largest| self.smaller(largest)));
                 fixes.extend(self.nodes_out_of_use());
             }
@@ -112,6 +111,11 @@ impl<'a> Adviser<'a> {
 
     fn open_sites(&self) -> impl Iterator<Item = &'a Site<'a>> {
         self.sites.into_iter().flatten().filter(|site| site.is_open)
+    }
+
+    /// Whether other pods' leaving would be enough, as far as the user can see.
+    fn could_have_room(&self) -> bool {
+        self.sites.is_none() || self.open_sites().any(|site| self.seeker.fits_when_empty(site))
     }
 
     fn per_card(&self, total: Bytes) -> Bytes {
@@ -177,9 +181,7 @@ impl<'a> Adviser<'a> {
                 site.host.name
             ));
             return ways;
-        } else if self.sites.is_none()
-            || self.open_sites().any(|site| self.seeker.fits_when_empty(site))
-        {
+        } else if self.could_have_room() {
             ways.push(BY_ITSELF.into());
         }
         ways.extend(self.nodes_out_of_use());
@@ -195,21 +197,26 @@ impl<'a> Adviser<'a> {
         ways
     }
 
-    /// Cordoned and closed nodes that have room for it, or whose cards are not known for now.
+    /// The nodes that would have room for it, but for a cordon, a fault or maintenance.
     fn nodes_out_of_use(&self) -> Vec<String> {
         let (mut cordoned, mut closed) = (Vec::new(), Vec::new());
-        for site in self.sites.into_iter().flatten().filter(|site| !site.is_open) {
-            let (name, has_room) = (&site.host.name, self.seeker.fits(site));
-            let may_have_cards = site.rooms.is_empty() && !site.host.has_no_driver();
-            match site.host.closure() {
-                None if has_room => cordoned.push(name.clone()),
-                Some(why) if has_room => {
-                    closed.push(format!("{name} has room for it, but takes no pods: {why}"));
+        for site in self.sites.into_iter().flatten() {
+            let (host, name) = (site.host, &site.host.name);
+            if self.seeker.fits(site) {
+                match host.closure() {
+                    Some(why) => {
+                        closed.push(format!("{name} has room for it, but takes no pods: {why}"))
+                    }
+                    None if host.is_cordoned() => cordoned.push(name.clone()),
+                    None => {}
                 }
-                Some(why) if may_have_cards && self.seeker.may_use(site) => {
-                    closed.push(format!("{name} offers no cards for now: {why}"));
-                }
-                _ => {}
+            } else if self.seeker.fits_once_back(site) && !self.seeker.fits_when_empty(site) {
+                let failure = host.failed_cards().next().map(|card| card.message.clone());
+                closed.extend(
+                    host.closure()
+                        .or(failure)
+                        .map(|why| format!("{name} has a card for it that is away for now: {why}")),
+                );
             }
         }
         let uncordon = cordoned.first().map(|first| {
@@ -223,7 +230,7 @@ impl<'a> Adviser<'a> {
 
     /// Why no pod is evicted for it, and what would change that.
     fn eviction(&self) -> Option<String> {
-        if self.open_sites().any(|site| self.seeker.fits(site)) {
+        if self.open_sites().any(|site| self.seeker.fits(site)) || !self.could_have_room() {
             return None;
         }
         let spec = self.seeker.pod.spec.as_ref()?;

@@ -12,6 +12,7 @@ def test_it_tries_every_part(kubernetes, team):
     said = team.tranche("doctor", "--node", "node2").stdout
     parts = ["cluster", "operator", "webhook", "scheduler", "agents", "driver", "runtime", "pod"]
     assert [*dict.fromkeys(re.findall(r"^ok +(\w+)", said, re.MULTILINE))] == parts, said
+    assert "its operator is in office" in said
     assert "on node2, a pod of 1Gi saw a card of 1Gi" in said
     until(lambda: not any("doctor" in name for name in kubernetes.pods()))
 
