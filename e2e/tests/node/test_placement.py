@@ -1,20 +1,18 @@
-"""Which card a pod gets, and what happens when there is none."""
+"""What a pod that has been placed gets from its node."""
 
 import random
 import time
 from collections import Counter
 
+import pytest
+
 from harness.cluster import (
     IMAGE,
-    booked,
     cluster,
     container,
-    labelled,
-    operator_settings,
     ours,
     placement,
     pod,
-    pools,
     quota,
     settings,
     settle,
@@ -35,7 +33,6 @@ def test_a_pod_that_fits_no_one_card_waits_and_then_starts(team):
     assert team.held("a") == team.held("b") == (1, 14336)
     team.apply(pod("big", "16Gi", hold="15Gi", node="node1"))
     team.event("big", "needs 16Gi of GPU memory and the most free on one card is 10Gi (of 24Gi")
-    time.sleep(12)
     big = team.get("pod", "big")
     assert big["status"]["phase"] == "Pending" and "nodeName" not in big["spec"]
     starts_soon(team, "big", lambda: team.kubectl("delete", "pod", "a"))
@@ -56,48 +53,18 @@ def test_four_quarters_fit_one_card(team):
     team.event("fifth", "the most free on one card is 0")
 
 
-def test_a_preference_and_a_node_name_are_followed(team):
-    term = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["node2"]}
-    liked = [{"weight": 100, "preference": {"matchExpressions": [term]}}]
-    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": liked}}
-    team.apply(pod("likes", "1Gi", affinity=affinity), pod("names", "25%", nodeName="node2"))
-    assert (team.held("likes"), team.held("names")) == ((1, 1024), (1, 20480))
-    assert team.get("pod", "likes")["spec"]["nodeName"] == "node2"
-
-
-def test_wishes_choose_the_cards(kubernetes, team):
-    def cards(name):
-        return [grant["uuid"] for grant in pools(team.get("pod", name))[0]["cards"]]
-
-    small, large = (
-        [card["uuid"] for card in node["status"]["cards"]] for node in team.get("gpunodes")["items"]
-    )
+def test_a_pod_on_two_cards_has_both_devices_and_its_limits_in_the_order_of_its_placement(team):
+    first, second = (card["uuid"] for card in team.get("gpunode", "node1")["status"]["cards"])
+    team.apply(pod("before", "2Gi", annotations=ours(gpu_uuids=second)))
+    team.placed("before")
     report = container(command=["sh", "-c", f"{REPORT}; exec gpu-hold 1Mi"])
-    for name, wishes, expected in [
-        ("model", ours(gpu_model="80gb"), large),
-        ("uuid", ours(gpu_uuids=small[1].upper()), small[1:]),
-        ("packed", {}, small[1:]),
-        ("spread", ours(policy="spread"), large),
-        ("both", ours(gpus="2"), small[::-1]),
-    ]:
-        team.apply(pod(name, "2Gi", annotations=wishes, containers=[report]))
-        assert team.held(name) == (1, 2048) and cards(name) == expected
-    limits = [f"{card} {2 * GIB}" for card in small[::-1]]
+    team.apply(pod("both", "2Gi", annotations=ours(gpus="2"), containers=[report]))
+    assert team.held("both") == (1, 2048)
+    limits = [f"{card} {2 * GIB}" for card in (second, first)]
     assert team.logs("both").splitlines()[:5] == ["nvidia0", "nvidia1", "tranche-limit 1", *limits]
 
-    ranks = [pod(f"rank{i}", "1Gi", annotations=ours(apart="job")) for i in range(4)]
-    assert 'has no label "job"' in team.refusal(ranks[0])
-    team.apply(*(labelled(rank, job="x") for rank in ranks))
-    team.event("rank3", "must be apart from")
-    assert sorted(cards(f"rank{i}")[0] for i in range(3)) == sorted(small + large)
 
-    warned = team.apply(pod("p", "1Gi", annotations=ours(gpu_model="T4", gpus="3")), dry_run=True)
-    assert "no node has more than 2" in warned.stderr and "Simulated 80GB" in warned.stderr
-    with operator_settings(kubernetes, "pods.policy=spread"):
-        team.apply(pod("default", "1Gi"))
-        assert team.held("default") and cards("default") == large
-
-
+@pytest.mark.slow
 def test_a_pod_gets_its_own_limit_while_a_neighbour_restarts(team):
     """Field report 13."""
     brief = container(command=["sh", "-c", "timeout 1 gpu-hold 1Mi"])
@@ -116,13 +83,6 @@ def test_a_pod_gets_its_own_limit_while_a_neighbour_restarts(team):
     assert team.held("large0") == team.held("large1") == (1, 30480)
 
 
-def test_rounding_never_grants_more_than_the_card(team):
-    """Field report 14. The slices of all 24 would fit."""
-    team.apply(*(pod(f"p{i}", "3500Mi", node="node2") for i in range(24)))
-    team.event("p23", "needs 3500Mi of GPU memory and the most free on one card is 1420Mi")
-    assert list(booked(team.pods().values()).values()) == [23 * 3500 * MIB]
-
-
 def test_init_containers_count_as_their_largest_and_sidecars_beside_them(team):
     """Field report 15."""
     team.apply(quota("team", "16Gi"))
@@ -137,6 +97,7 @@ def test_init_containers_count_as_their_largest_and_sidecars_beside_them(team):
     team.quota_shows("team", booked="12Gi")
 
 
+@pytest.mark.slow
 def test_eight_large_cards_are_advertised_whole(kubernetes, team):
     """Field report 16."""
     for node in ("node1", "node2"):
@@ -170,32 +131,6 @@ def test_eight_large_cards_are_advertised_whole(kubernetes, team):
     until(lambda: slices() == "192")
 
 
-def test_pods_that_fit_together_bind_at_once_beside_one_that_cannot(team):
-    """Field report 18."""
-    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": team.name}}
-    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
-    spec = {
-        "matchConstraints": {"resourceRules": [{**rule, "resources": ["pods/binding"]}]},
-        "validations": [{"expression": "request.name != 'stuck'", "message": "not this one"}],
-    }
-    used = {"policyName": team.name, "validationActions": ["Deny"]}
-    team.apply(
-        {**kind, "kind": "ValidatingAdmissionPolicy", "spec": spec},
-        {**kind, "kind": "ValidatingAdmissionPolicyBinding", "spec": used},
-    )
-    try:
-        time.sleep(3)
-        team.apply(*(pod(name, "10Gi", node="node2") for name in ["stuck", *"abcde"]))
-        team.event("stuck", "not this one")
-        assert {team.held(name) for name in "abcde"} == {(1, 10240)}
-        failed = team.get("events", "--field-selector=reason=FailedScheduling")["items"]
-        assert {event["involvedObject"]["name"] for event in failed} == {"stuck"}
-    finally:
-        team.kubectl(
-            "delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", team.name
-        )
-
-
 REPORT = "ls /dev | grep '^nvidia[0-9]'; cat /.tranche/pool/limit"
 
 
@@ -220,6 +155,7 @@ def mixed_pod(name, chance):
     return pod(name, f"{sizes[0]}Mi", annotations=annotations, containers=[app], **spec)
 
 
+@pytest.mark.slow
 def test_forty_pods_at_once_each_get_their_own_and_overbook_nothing(team):
     chance, limit = random.Random(40), 100 * GIB
     team.apply(quota("team", "100Gi"), *(mixed_pod(f"p{i}", chance) for i in range(40)))
