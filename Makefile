@@ -43,11 +43,12 @@ gpu-test: ## Check limits and the allocator on this machine's GPU, with the fram
 	scripts/dist
 	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m gpu $(CHECKS)
 
-bench: ## Measure placement at scale, and what the agent costs a node with 100 pools
+bench: ## Measure placement at scale, a queue's writes, and what the agent costs a node with 100 pools
 	@scripts/setup cluster
 	scripts/dist
 	cargo bench --locked --workspace --quiet --bench decisions
 	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.placement
+	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.draining
 	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.agent
 
 chaos: ## Run PODS pods (1000) through the local cluster while its parts are killed at random, from SEED

@@ -1,17 +1,15 @@
 """What the tests and the GPU scripts share. It needs only Python's standard library."""
 
 import os
-import re
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-VERSION = re.search(r'(?m)^version = "(.*)"', (ROOT / "Cargo.toml").read_text())[1]
 # As in scripts/common.sh.
 RELEASE = os.environ.get("PROFILE", "release") == "release"
 BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"), "release" if RELEASE else "debug")
 DIST = ROOT / "dist" if RELEASE else BUILT / "dist"
-CHART = DIST / f"tranche-{VERSION}.tgz"
+CHART = next(DIST.glob("tranche-*.tgz"), None)
 TRANCHE = DIST / "bin/tranche"
 LIBRARIES = DIST / "lib"
 GUARD = LIBRARIES / "libtranche_guard.so"

@@ -26,6 +26,8 @@ class Machine:
             "PYTHONPATH": f"{ROOT}/e2e",
             "PYTHONDONTWRITEBYTECODE": "1",
             "TMPDIR": self.tmp,
+            # So that the programs find the same build.
+            **{name: os.environ[name] for name in {"PROFILE", "CARGO_TARGET_DIR"} & {*os.environ}},
         }
 
     def start(self, *args, env=None, tranche=TRANCHE, **options):

@@ -17,7 +17,7 @@ from harness.cluster import (
     running_cluster,
     settle,
 )
-from support import CHART, GIB, GUARD, VERSION, until
+from support import CHART, GIB, GUARD, until
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +97,7 @@ def check_examples(first_release, team):
 def test_pods_and_quotas_go_through_an_upgrade_and_a_rollback(
     first_release, kubernetes, team, rival
 ):
+    version = CHART.stem.removeprefix("tranche-")
     (old_chart,) = first_release.glob("dist/*.tgz")
     chosen = [f"--set={value}" for value in CHOSEN]
     helm(kubernetes, "upgrade", "tranche", old_chart, "--reuse-values", *chosen, runs="0.1.0")
@@ -115,7 +116,7 @@ def test_pods_and_quotas_go_through_an_upgrade_and_a_rollback(
     kubernetes.kubectl("annotate", "node", "node1", "tranche.dev/reserve=1Gi")
 
     # --reuse-values gives the new templates only the old chart's values.
-    helm(kubernetes, "upgrade", "tranche", CHART, "--reuse-values", runs=VERSION)
+    helm(kubernetes, "upgrade", "tranche", CHART, "--reuse-values", runs=version)
     assert team.get("gmq", "q")["spec"] == spec
     team.quota_shows("q", booked="11Gi", waitingPods=1)
     comes_to(team, "old", 5)
@@ -150,7 +151,7 @@ def test_pods_and_quotas_go_through_an_upgrade_and_a_rollback(
     assert team.held("after") == (1, 2048)
 
     # The agent of the first release has written in the state folder since.
-    helm(kubernetes, "upgrade", "tranche", CHART, "--reset-then-reuse-values", runs=VERSION)
+    helm(kubernetes, "upgrade", "tranche", CHART, "--reset-then-reuse-values", runs=version)
     for name, size in (("old", 5), ("new", 6)):
         comes_to(team, name, size)
     assert team.staying() == {"old", "new", "restarts", "after"}
