@@ -74,7 +74,6 @@ impl Books {
                 }
                 let stage = Stage::Reserved { until: now + RESERVATION, claim: claim.clone() };
                 self.book(claim, best, &fit, stage, now);
-                self.waiting.stop(claim.uid());
                 self.replace_hold(had, None);
                 return Ok(chosen
                     .iter()
@@ -196,6 +195,7 @@ impl Books {
         let placement = claim.placement(&self.fleet.sites[slot], fit);
         self.put(slot, Booking::new(claim.who.clone(), claim.load(&placement), Kind::Placing, now));
         self.placing.insert(claim.uid().into(), stage);
+        self.waiting.stop(claim.uid());
         placement
     }
 

@@ -167,7 +167,7 @@ fn drain(count: usize, pods: Pods, scheduler: Scheduler, seed: u64) -> Queue {
     let mut queue = Queue::new(if seed.is_multiple_of(2) { 40 } else { 400 });
     let mut serials = 0..count;
     while !(serials.is_empty() && queue.jobs.is_empty()) {
-        assert!(queue.world.now < 50 * count as Time, "the queue does not drain");
+        assert!(queue.world.now < 5_000, "the queue does not drain");
         queue.end_pods(scheduler, chance);
         let arrivals = match pods {
             Pods::Equal => 1,
