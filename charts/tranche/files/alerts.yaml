@@ -31,7 +31,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.card }} on {{ $labels.node }} has been withdrawn: {{ $labels.reason }}."
-          description: It needs a reset or a reboot. Pods that are on it stay until they are deleted.
+          description: It needs a reset or a reboot. Pods of Deployments and StatefulSets are evicted from it in time, and others stay until they are deleted.
       - alert: TrancheAuditStalled
         expr: tranche_audit_age_seconds > 60
         for: 2m

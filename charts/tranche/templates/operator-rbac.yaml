@@ -7,7 +7,7 @@ kind: ClusterRole
 {{ include "tranche.metadata" (list . "tranche-operator") }}
 rules:
   # Reading pods, nodes and budgets, binding, and writing conditions and events come with the
-  # scheduler's own role below.
+  # scheduler's own role below. operator-policy.yaml narrows the writes of both.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   # For its two taints.
@@ -25,7 +25,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "tranche.metadata" (list . "tranche-operator" true) }}
 rules:
-  - {apiGroups: [""], resources: [secrets], resourceNames: [tranche], verbs: [get, update]}
+  # It puts the Secret back by server-side apply, which unlike a plain create can be held to one name.
+  - {apiGroups: [""], resources: [secrets], resourceNames: [tranche], verbs: [get, update, create, patch]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [tranche-tls], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tranche], verbs: [get, list, watch, update]}
   {{- if .Values.autoscaler.enabled }}
