@@ -54,6 +54,7 @@ def other_plugin(team, *ids):
         yield
 
 
+@pytest.mark.slow
 def test_a_card_that_another_plugin_has_is_not_shared(kubernetes, team, cards):
     with other_plugin(team, cards[0]):
         until(lambda: shared(team) == cards[1:])
@@ -99,6 +100,7 @@ def test_a_card_with_shares_is_kept_from_a_plugin_that_comes_later(team, cards):
         until(lambda: team.logs("whole"))
 
 
+@pytest.mark.slow
 def test_the_administrator_chooses_cards_and_reserves(kubernetes, team, cards):
     def annotate(**values):
         pairs = (f"tranche.dev/{key}={value}" for key, value in values.items())

@@ -1,0 +1,77 @@
+"""A state folder that is someone else's on node1, and on a small disk of its own on node2."""
+
+import pytest
+
+from harness.cluster import pod, settings
+from harness.node import Node
+from support import GIB, until
+
+pytestmark = pytest.mark.slow
+
+# Each node has a /var/lib of its own.
+FOLDER = "/var/lib/test-state"
+THEIRS = ["lib/mysql/ibdata1", "pods/notes/today", "cards.json"]
+LISTING = f"find {FOLDER} -printf '%p %m %s\\n' | sort"
+
+
+@pytest.fixture(scope="module")
+def nodes(kubernetes):
+    """Both nodes, and what was in the first one's folder."""
+    taken, small = Node(kubernetes, "node1"), Node(kubernetes, "node2")
+    for file in THEIRS:
+        taken.shell(f"install -D /etc/passwd {FOLDER}/{file}")
+    small.shell(f"mkdir {FOLDER} && mount -t tmpfs -o size=200m small {FOLDER}")
+    before = taken.shell(LISTING)
+    try:
+        with settings(kubernetes, f"node.stateDir={FOLDER}"):
+            kubernetes.kubectl("rollout", "status", "daemonset/tranche-node", "--timeout=120s")
+            yield taken, small, before
+    finally:
+        taken.shell(f"rm -r {FOLDER}")
+        small.shell(f"umount --lazy {FOLDER} && rmdir {FOLDER}")
+
+
+def test_a_folder_with_files_of_its_own_is_refused_and_left_alone(nodes):
+    node, _, before = nodes
+    message = node.shows("StateUnusable")["conditions"][0]["message"]
+    assert f"{FOLDER} is not Tranche's own folder" in message
+    try:
+        node.kubectl("annotate", "tranche.dev/maintenance=true")
+        node.shows("Maintenance")
+    finally:
+        node.kubectl("annotate", "tranche.dev/maintenance-")
+    assert node.shell(LISTING) == before
+
+
+def test_a_full_disk_closes_the_node_and_a_cut_is_done_only_once_applied(nodes, team):
+    _, node, _ = nodes
+
+    def resized():
+        return team.condition("p", "tranche.dev/GpuMemoryResized") or {}
+
+    team.apply(pod("p", "4Gi", node="node2"))
+    team.held("p")
+    node.shell(f"cat /dev/zero >{FOLDER}/filler || true")
+    assert "No space left" in node.shows("StateUnusable")["conditions"][0]["message"]
+    team.resize("p", "2Gi")
+    (stuck,) = until(lambda: node.status().get("stuckResizes"))
+    assert "cannot write" in stuck["message"] and resized().get("status") != "True"
+
+    node.shell(f"rm {FOLDER}/filler")
+    until(lambda: resized().get("status") == "True")
+    assert f" {2 * GIB}\n" in team.run_in("p", "cat", "/.tranche/pool/limit").stdout
+    node.shows()
+    until(lambda: "stuckResizes" not in node.status())
+
+
+def test_what_is_mounted_in_a_pods_folder_outlasts_the_pod(nodes, team):
+    _, node, _ = nodes
+    team.apply(pod("p", "1Gi", node="node2"))
+    team.held("p")
+    uid = team.get("pod", "p")["metadata"]["uid"]
+    inside, data = f"{FOLDER}/pods/{uid}/mounted", f"{FOLDER}/data"
+    node.shell(f"mkdir {inside} {data} && touch {data}/file && mount --bind {data} {inside}")
+    team.kubectl("delete", "pod", "p")
+    logs = ["logs", node.agent()["metadata"]["name"]]
+    until(lambda: f"cannot remove {FOLDER}/pods/{uid}" in node.system.kubectl(*logs).stdout)
+    assert node.shell(f"ls {data}") == "file\n"
