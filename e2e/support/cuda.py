@@ -32,6 +32,10 @@ class Cuda:
         pointer = c_uint64()
         return pointer if self.may("cuMemAlloc_v2", byref(pointer), c_size_t(size)) else None
 
+    def alloc_managed(self, size):
+        pointer = c_uint64()
+        return pointer if self.may("cuMemAllocManaged", byref(pointer), c_size_t(size), 1) else None
+
     def free(self, pointer):
         self.must("cuMemFree_v2", pointer)
 

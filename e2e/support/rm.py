@@ -8,6 +8,7 @@ import struct
 from support.cuda import Cuda
 
 NO_MEMORY = 0x51
+SYS_IOCTL = 16
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -33,12 +34,12 @@ def open_control():
 
 
 class Client:
-    def __init__(self, wrapped=False):
+    def __init__(self, wrapped=False, card=0):
         Cuda(device=None)
         self.fd = open_control()
         self.wrapped, self.handles = wrapped, itertools.count(1)
         self.client = field(self.call(0x2B, 48, (12, "I", 0x41)), 8)
-        self.device = self.alloc(self.client, 0x80, block(56))
+        self.device = self.alloc(self.client, 0x80, block(56, (0, "I", card)))
         self.subdevice = self.alloc(self.device, 0x2080, block(4))
 
     def call(self, number, size, *fields):
@@ -73,24 +74,27 @@ class Client:
     def control(self, target, command, parameters):
         names = (0, "I", self.client), (4, "I", target), (8, "I", command)
         answer = self.call(0x2A, 32, *names, (16, "Q", parameters), (24, "I", len(parameters)))
-        assert field(answer, 28) == 0
+        assert field(answer, 28) in (0, NO_MEMORY), hex(field(answer, 28))
+        return field(answer, 28) == 0
 
     def export(self, handle, fd=None, place=0):
         fd = fd or open_control()
         what = (76, "I", handle), (2124, "H", 1), (2126, "H", place)
-        self.control(self.client, 0x3D0B, block(2128, (0, "I", fd), *what))
+        assert self.control(self.client, 0x3D0B, block(2128, (0, "I", fd), *what))
         return fd
 
     def export_one(self, handle):
         fd = open_control()
-        self.control(self.client, 0x3D05, block(24, (12, "I", handle), (16, "I", fd)))
+        assert self.control(self.client, 0x3D05, block(24, (12, "I", handle), (16, "I", fd)))
         return fd
 
-    def import_from(self, fd):
+    def import_from(self, fd, place=0):
+        """The new handle, or None if there is no memory for it."""
         handle = next(self.handles)
-        what = (4, "I", self.device), (8, "I", handle), (648, "H", 1)
-        self.control(self.client, 0x3D0C, block(652, (0, "I", fd), *what))
-        return handle
+        what = (4, "I", self.device), (8, "I", handle), (648, "H", 1), (650, "H", place)
+        return (
+            handle if self.control(self.client, 0x3D0C, block(652, (0, "I", fd), *what)) else None
+        )
 
     def share(self, handle):
         return field(self.call(0x35, 24, (0, "I", self.client), (4, "I", handle)), 20) == 0
@@ -101,5 +105,14 @@ class Client:
     def sizes(self):
         """Free and total bytes, by the older form of the query."""
         entries = block(16, (0, "I", 0x16), (8, "I", 0x8))
-        self.control(self.subdevice, 0x20801301, block(16, (0, "I", 2), (8, "Q", entries)))
+        assert self.control(self.subdevice, 0x20801301, block(16, (0, "I", 2), (8, "Q", entries)))
         return field(entries, 4) << 10, field(entries, 12) << 10
+
+    def on_card(self):
+        """What the whole card has lost, by the driver's own answer, which the guard does not see."""
+        entries = block(16, (0, "I", 0x16), (8, "I", 0x9))
+        parameters = block(16, (0, "I", 2), (8, "Q", entries))
+        names = (0, "I", self.client), (4, "I", self.subdevice), (8, "I", 0x20801301)
+        argument = block(32, *names, (16, "Q", parameters), (24, "I", 16))
+        assert libc.syscall(SYS_IOCTL, self.fd, request(0x2A, 32), argument) == 0
+        return field(entries, 12) - field(entries, 4) << 10

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import multiprocessing
 import os
 import random
@@ -13,8 +14,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from support import GIB, MIB, TRANCHE, rm
+from support import GIB, MIB, TRANCHE, rm, until
 from support.cuda import Cuda
+from support.limit import change_limit, limit_file, replace_limit
 from support.nvml import Card
 
 forking = multiprocessing.get_context("fork")
@@ -197,7 +199,7 @@ def closing_the_guards_descriptor_harms_nothing():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-def ten_thousand_kills_leak_nothing():
+def kills_leak_nothing(kills=500):
     c, chance = rm.Client(), random.Random(12)
 
     def start():
@@ -205,20 +207,101 @@ def ten_thousand_kills_leak_nothing():
             try:
                 while True:
                     if block := c.memory(chance.randrange(1, 500 * MIB)):
+                        if chance.random() < 0.5:
+                            assert c.share(block)
                         c.free(block)
             finally:
                 os._exit(1)
         return pid
 
     running = [start() for _ in range(3)]
-    for kill in range(10_000 + len(running)):
+    for kill in range(kills + len(running)):
         time.sleep(chance.random() / 1000)
         pid = running.pop(chance.randrange(len(running)))
         os.kill(pid, signal.SIGKILL)
         assert os.waitpid(pid, 0)[1] == signal.SIGKILL
-        if kill < 10_000:
+        if kill < kills:
             running.append(start())
     assert c.sizes()[0] == GIB and c.memory(GIB)
+
+
+def the_programs_own_locks_and_its_allocations_do_not_fail_each_other():
+    def work(file):
+        c, done = rm.Client(), threading.Event()
+
+        def lock():
+            while not done.is_set():
+                fcntl.lockf(file, fcntl.LOCK_EX)
+                time.sleep(0)
+                fcntl.lockf(file, fcntl.LOCK_UN)
+
+        with ThreadPoolExecutor(1) as thread:
+            locking = thread.submit(lock)
+            try:
+                for _ in range(5000):
+                    block = c.memory(2 * MIB)
+                    assert block
+                    c.free(block)
+            finally:
+                done.set()
+            locking.result()
+
+    with tempfile.TemporaryFile() as file:
+        finish(*(in_child(lambda: work(file)) for _ in range(2)))
+
+
+def a_stopped_process_holds_up_nobody():
+    c, chance = rm.Client(), random.Random(13)
+
+    def churn():
+        while True:
+            c.sizes()
+            block = c.memory(2 * MIB)
+            assert c.share(block) and not c.memory(2 * GIB)
+            c.free(block)
+
+    # The simulator has a lock of its own, for allocations that reach it, so this one is refused.
+    def carry_on():
+        assert c.sizes()[0] >= GIB - 4 * MIB and not c.memory(2 * GIB)
+
+    child = in_child(churn)
+    try:
+        for _ in range(200):
+            time.sleep(chance.random() / 1000)
+            os.kill(child.pid, signal.SIGSTOP)
+            assert os.WIFSTOPPED(os.waitpid(child.pid, os.WUNTRACED)[1])
+            other = in_child(carry_on)
+            other.join(20)
+            assert other.exitcode == 0
+            os.kill(child.pid, signal.SIGCONT)
+    finally:
+        child.kill()
+
+
+def a_dead_process_is_charged_until_its_child_closes_the_drivers_files():
+    may_close, closed, may_end = (forking.Event() for _ in range(3))
+
+    def parent():
+        assert rm.Client().memory(600 * MIB)
+        if os.fork():
+            os.kill(os.getpid(), signal.SIGKILL)
+        may_close.wait(60)
+        for fd in os.listdir("/proc/self/fd"):
+            if "/nvidia" in os.path.realpath(f"/proc/self/fd/{fd}"):
+                os.close(int(fd))
+        closed.set()
+        may_end.wait(60)
+        os._exit(0)
+
+    c, killed = rm.Client(), in_child(parent)
+    try:
+        until(lambda: killed.exitcode, pause=0.01)
+        assert not c.memory(600 * MIB)
+        may_close.set()
+        assert closed.wait(60) and c.sizes()[0] == GIB and c.memory(GIB)
+    finally:
+        may_close.set()
+        may_end.set()
 
 
 def three_hundred_processes_start_at_once():
@@ -243,6 +326,8 @@ def users_share_one_budget():
         os.setuid(1024)
         assert not Cuda().alloc(600 * MIB) and Cuda().alloc(200 * MIB)
 
+    # As in a pod.
+    limit_file().with_name("ledger").chmod(0o666)
     assert Cuda().alloc(600 * MIB)
     finish(in_child(other_user))
 
@@ -270,13 +355,41 @@ def the_environment_cannot_be_changed_from_under_it():
 def a_damaged_limit_means_no_memory():
     cuda = Cuda()
     block = cuda.alloc(MIB)
-    limit = os.path.dirname(os.environ["LD_PRELOAD"]) + "/limit"
-    os.rename(limit, limit + "~")
-    time.sleep(0.2)
-    assert not cuda.alloc(MIB)
-    with open(limit, "w") as damaged:
-        damaged.write("tranche-limit 1\n")
+    sound = limit_file().read_text()
+    replace_limit(lambda _: "tranche-limit 1\n")
     assert not cuda.alloc(MIB)
     cuda.free(block)
-    os.rename(limit + "~", limit)
+    replace_limit(lambda _: sound)
     assert cuda.alloc(MIB)
+
+
+def a_limit_whose_file_has_gone_still_holds():
+    cuda = Cuda()
+    limit_file().unlink()
+    time.sleep(0.15)
+    assert cuda.alloc(600 * MIB) and not cuda.alloc(600 * MIB)
+
+
+def after_a_raise_free_memory_never_exceeds_the_total():
+    cuda = Cuda()
+    change_limit(GIB, 4 * GIB)
+    assert cuda.info() == (GIB, GIB) and Card().memory().total == 4 * GIB
+    assert cuda.alloc(3500 * MIB) and cuda.info() == (free_now(), GIB)
+
+
+def after_a_raise_no_expandable_segment_is_filled_at_once():
+    """It grows a segment as PyTorch does: every piece is made before the first is mapped."""
+    cuda, piece = Cuda(), ctypes.c_size_t(20 * MIB)
+
+    def tensor(pieces):
+        made = [ctypes.c_uint64() for _ in range(pieces)]
+        for count, handle in enumerate(made):
+            if not cuda.may("cuMemCreate", ctypes.byref(handle), piece, rm.block(32)):
+                for earlier in made[:count]:
+                    cuda.must("cuMemRelease", earlier)
+                return False
+        cuda.must("cuMemSetAccess", ctypes.c_uint64(), ctypes.c_size_t(), rm.block(12), 0)
+        return True
+
+    change_limit(GIB, 4 * GIB)
+    assert not tensor(52) and all(tensor(51) for _ in range(3))

@@ -47,7 +47,7 @@ pub mod class {
     pub const CHANNEL_GROUP: u32 = 0xA06C;
 }
 
-/// Control commands, from `ctrl0000gpu.h`, `ctrl0000unix.h` and `ctrl2080fb.h`.
+/// Control commands, from `ctrl0000gpu.h`, `ctrl0000unix.h`, `ctrl0041.h` and `ctrl2080fb.h`.
 pub mod command {
     pub const ATTACHED_IDS: u32 = 0x201;
     pub const ID_INFO: u32 = 0x205;
@@ -56,6 +56,7 @@ pub mod command {
     pub const IMPORT_ONE: u32 = 0x3D06;
     pub const EXPORT_MANY: u32 = 0x3D0B;
     pub const IMPORT_MANY: u32 = 0x3D0C;
+    pub const SURFACE_INFO: u32 = 0x41_0110;
     pub const FB_INFO: u32 = 0x2080_1301;
     pub const FB_INFO_V2: u32 = 0x2080_1303;
 }
@@ -138,6 +139,7 @@ layout! {
 
 layout! {
     /// `NV2080_CTRL_FB_GET_INFO_PARAMS`. In the second version the list follows the count.
+    /// `NV0041_CTRL_GET_SURFACE_INFO_PARAMS` is the same.
     FbInfoList = 16 { count: u32 = 0, list: usize = 8, }
 }
 
@@ -153,6 +155,15 @@ impl FbInfo {
     pub const TOTALS: [u32; 5] = [0x7, 0x8, 0x9, 0xA, 0x20];
     pub const LARGEST_FREE: u32 = 0x12;
     pub const FREE: u32 = 0x16;
+}
+
+/// Indices of `NV0041_CTRL_SURFACE_INFO`, which has the layout of [`FbInfo`].
+pub mod surface {
+    pub const SIZE: u32 = 7;
+    pub const SIZE_UNIT: u64 = 4096;
+    pub const ADDRESS_SPACE: u32 = 9;
+    /// `NV0000_CTRL_CMD_CLIENT_GET_ADDR_SPACE_TYPE_VIDMEM`
+    pub const VIDEO_MEMORY: u32 = 2;
 }
 
 layout! {
@@ -211,13 +222,15 @@ layout! {
     }
 }
 
-impl ImportMany {
-    /// `NV0000_CTRL_CMD_OS_UNIX_IMPORT_OBJECT_TYPE_VIDMEM`
-    pub const VIDEO_MEMORY: u8 = 1;
+/// Ioctls of `/dev/nvidia-uvm`, from `uvm_ioctl.h` and `uvm_linux_ioctl.h`. Each is the whole
+/// request, with no type or size.
+pub mod uvm {
+    pub const INITIALIZE: u32 = 0x3000_0001;
+    pub const MAP_EXTERNAL_ALLOCATION: u32 = 33;
+    pub const VALIDATE_VA_RANGE: u32 = 72;
+    /// `UVM_INIT_FLAGS_DISABLE_HMM`, in the first word of `UVM_INITIALIZE_PARAMS`.
+    pub const DISABLE_HMM: u64 = 1;
 }
-
-/// `UVM_VALIDATE_VA_RANGE` in `uvm_ioctl.h`. It is the whole request, with no type or size.
-pub const VALIDATE_RANGE: u32 = 72;
 
 layout! {
     /// `UVM_VALIDATE_VA_RANGE_PARAMS`

@@ -4,6 +4,8 @@ use tranche_ledger::{LENDING_WAIT, sys};
 
 use crate::{
     books::Books,
+    driver::{Client, Ioctl},
+    objects::Key,
     process::with_books,
     report::{Refusal, Refused},
 };
@@ -25,6 +27,13 @@ pub fn patiently<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Option
         _ => Err(refused),
     };
     result.map_err(|refused| with_books(|books| books.report(refused))).ok()
+}
+
+/// Frees an object that the driver has just made, and that the program is to be refused.
+pub fn discard(call: Ioctl, parent: u32, key: Key) {
+    let newest = with_books(|books| books.newest());
+    Client { fd: call.fd, handle: key.client }.free(parent, key.handle);
+    with_books(|books| books.remove(key, newest));
 }
 
 #[cold]

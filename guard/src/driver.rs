@@ -11,7 +11,10 @@ use tranche_ledger::{
 };
 
 use crate::{
-    abi::{self, AttachedIds, Control, Free, IdInfo, Transfer, UuidFromId, command, escape},
+    abi::{
+        self, AttachedIds, Control, FbInfo, FbInfoList, Free, IdInfo, Transfer, UuidFromId,
+        command, escape, surface, uvm,
+    },
     memory::Region,
 };
 
@@ -23,6 +26,18 @@ pub struct Ioctl {
     argument: usize,
 }
 
+/// A call that the guard must see.
+#[derive(Clone, Copy)]
+pub enum Request {
+    /// One of the control device's, with its number and argument.
+    Control(u32, Region),
+    /// One of those that can take memory, with an argument of a size that the guard does not know.
+    Unknown(u32),
+    StartUvm(Region),
+    Map,
+    ManagedRange(Region),
+}
+
 impl Ioctl {
     /// # Safety
     ///
@@ -31,20 +46,20 @@ impl Ioctl {
         Self { fd: Fd(fd.cast_unsigned() as usize), request, argument }
     }
 
-    /// The driver's ioctl number and argument, if this is a call that the guard must see.
-    pub fn decode(self) -> Option<(u32, Region)> {
+    pub fn decode(self) -> Option<Request> {
         use escape::*;
         let [number, kind, size_low, size_high, ..] = self.request.to_le_bytes();
         let size = usize::from(u16::from_le_bytes([size_low, size_high]) & 0x3FFF);
         // SAFETY: these are the call's argument, or what a wrapping call names as its argument.
         let region = |start, size| unsafe { Region::checked(start, size) };
-        if self.request == abi::VALIDATE_RANGE.into() {
-            return Some((
-                abi::VALIDATE_RANGE,
-                region(self.argument, size_of::<abi::ValidateRange>())?,
-            ));
-        } else if kind != abi::IOCTL_TYPE {
-            return None;
+        if kind != abi::IOCTL_TYPE {
+            return match u32::try_from(self.request).ok()? {
+                uvm::INITIALIZE => region(self.argument, size_of::<u64>()).map(Request::StartUvm),
+                uvm::MAP_EXTERNAL_ALLOCATION => Some(Request::Map),
+                uvm::VALIDATE_VA_RANGE => region(self.argument, size_of::<abi::ValidateRange>())
+                    .map(Request::ManagedRange),
+                _ => None,
+            };
         }
         let (number, size, start) = match (number.into(), size) {
             (TRANSFER, 16) => {
@@ -59,7 +74,9 @@ impl Ioctl {
             | (FREE, 16)
             | (CONTROL, 32)
             | (DUPLICATE, 28)
-            | (SHARE, 24) => Some((number, region(start, size)?)),
+            | (SHARE, 24) => Some(Request::Control(number, region(start, size)?)),
+            // A framebuffer's ioctls have this type too, but no size.
+            (ALLOC | HEAP | DUPLICATE | TRANSFER, 1..) => Some(Request::Unknown(number)),
             _ => None,
         }
     }
@@ -108,10 +125,24 @@ impl Client {
         self.call(escape::FREE, &mut Free { client: self.handle, parent, handle, status: 0 });
     }
 
-    fn ask<T>(self, command: u32, mut question: T) -> Option<T> {
+    /// The size of an object, if it is video memory.
+    pub fn video_bytes(self, handle: u32) -> Option<u64> {
+        let mut list =
+            [surface::SIZE, surface::ADDRESS_SPACE].map(|index| FbInfo { index, value: 0 });
+        let question = FbInfoList { count: 2, list: sys::out(&mut list) };
+        self.ask_of(handle, command::SURFACE_INFO, question)?;
+        let [size, space] = list.map(|info| info.value);
+        (space == surface::VIDEO_MEMORY).then(|| u64::from(size) * surface::SIZE_UNIT)
+    }
+
+    fn ask<T>(self, command: u32, question: T) -> Option<T> {
+        self.ask_of(self.handle, command, question)
+    }
+
+    fn ask_of<T>(self, object: u32, command: u32, mut question: T) -> Option<T> {
         let mut control = Control {
             client: self.handle,
-            object: self.handle,
+            object,
             command,
             flags: 0,
             parameters: sys::out(&mut question),

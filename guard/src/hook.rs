@@ -2,17 +2,18 @@
 
 use core::{mem::offset_of, sync::atomic::Ordering::Relaxed};
 
-use tranche_ledger::sys;
+use tranche_ledger::sys::{self, Errno};
 
 use crate::{
     MIB,
     abi::{self, Alloc, Control, Free, Heap, class, escape},
-    borrow::patiently,
-    driver::{CONTROL_FD, Client, Ioctl},
+    borrow::{self, patiently},
+    driver::{CONTROL_FD, Client, Ioctl, Request},
     managed,
     memory::Region,
     objects::Key,
     process::with_books,
+    report::{Refusal, Refused},
     sharing, sizes,
 };
 
@@ -24,18 +25,33 @@ const ADDRESS_SPACE_OVERHEAD: u64 = 2 * MIB;
 
 /// Makes the program's ioctl, within its limit.
 pub fn handle(call: Ioctl) -> sys::Result<usize> {
-    let guarded = call.decode().and_then(|(number, argument)| guard(call, number, argument));
+    let guarded = call.decode().and_then(|request| guard(call, request));
     guarded.unwrap_or_else(|| call.forward())
 }
 
 /// Makes the call, or leaves it to the caller. Not inlined, so that other ioctls need little stack.
 #[inline(never)]
-fn guard(call: Ioctl, number: u32, argument: Region) -> Option<sys::Result<usize>> {
-    if number != abi::VALIDATE_RANGE {
-        CONTROL_FD.store(call.fd.0, Relaxed);
+fn guard(call: Ioctl, request: Request) -> Option<sys::Result<usize>> {
+    match request {
+        Request::Control(number, argument) => control_device(call, number, argument),
+        Request::Unknown(number) => {
+            with_books(|books| {
+                books.report(Refused { bytes: 0, why: Refusal::UnknownCall { number } })
+            });
+            Some(Err(Errno::ENOMEM))
+        }
+        Request::StartUvm(argument) => managed::start_uvm(call, argument),
+        Request::ManagedRange(argument) => managed::validate(call, argument),
+        Request::Map => {
+            with_books(|books| books.note_mapping(call.fd));
+            None
+        }
     }
+}
+
+fn control_device(call: Ioctl, number: u32, argument: Region) -> Option<sys::Result<usize>> {
+    CONTROL_FD.store(call.fd.0, Relaxed);
     match number {
-        abi::VALIDATE_RANGE => managed::validate(call, argument),
         escape::SHARE => sharing::share(call, argument),
         escape::DUPLICATE => sharing::duplicate(call, argument),
         escape::ALLOC => alloc(call, argument),
@@ -74,11 +90,12 @@ fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
             creation.charged(|| parameters.read(abi::MEMORY_SIZE_OFFSET))
         }
         class::CONTEXT_SHARE => {
-            managed::watch_unmapping();
-            with_books(|books| {
-                books.note_context(Key { client: request.client, handle: request.parent })
-            });
-            creation.charged(|| Some(CONTEXT_OVERHEAD))
+            managed::watch_cuda();
+            let parent = Key { client: request.client, handle: request.parent };
+            creation.charged_then(
+                || Some(CONTEXT_OVERHEAD),
+                || patiently(|books| books.add_context(parent)).is_some(),
+            )
         }
         class::ADDRESS_SPACE => creation.charged(|| Some(ADDRESS_SPACE_OVERHEAD)),
         class::DEVICE => {
@@ -115,7 +132,10 @@ fn heap(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
 
 fn free(call: Ioctl, key: Key, argument: Region, status_offset: usize) -> sys::Result<usize> {
     // Another thread may be given the same handle before this one is back at the books.
-    let newest = with_books(|books| books.newest());
+    let newest = with_books(|books| {
+        books.end_unmapped_run();
+        books.newest()
+    });
     let (result, freed) = call.attempt(argument, status_offset);
     if freed {
         with_books(|books| books.remove(key, newest));
@@ -140,9 +160,18 @@ impl Creation {
     /// Charges for the object first, and settles up afterwards. `size` gives the video memory that
     /// is asked for before the call, and that was granted after it.
     fn charged(self, size: impl Fn() -> Option<u64>) -> Option<sys::Result<usize>> {
+        self.charged_then(size, || true)
+    }
+
+    /// The same, but the object is freed and refused after all unless `may_stay` agrees.
+    fn charged_then(
+        self,
+        size: impl Fn() -> Option<u64>,
+        may_stay: impl FnOnce() -> bool,
+    ) -> Option<sys::Result<usize>> {
         let parent = Key { client: self.argument.read(0)?, handle: self.argument.read(4)? };
         let estimate = size()?.checked_next_multiple_of(LARGE_PAGE).unwrap_or(u64::MAX);
-        let Some(charge) = patiently(|books| books.reserve(parent, estimate)) else {
+        let Some(charge) = patiently(|books| books.reserve(self.call.fd, parent, estimate)) else {
             return Some(self.argument.refuse(self.status_offset));
         };
         let (result, made) = self.forward();
@@ -151,10 +180,10 @@ impl Creation {
             return Some(result);
         };
         let granted = size().unwrap_or(0);
-        if with_books(|books| books.settle(charge, key, parent.handle, granted)) {
+        if with_books(|books| books.settle(charge, key, parent.handle, granted)) && may_stay() {
             return Some(result);
         }
-        Client { fd: self.call.fd, handle: key.client }.free(parent.handle, key.handle);
+        borrow::discard(self.call, parent.handle, key);
         Some(self.argument.refuse(self.status_offset))
     }
 }

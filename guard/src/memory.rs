@@ -94,16 +94,40 @@ impl Region {
 
 /// Has the kernel read from a page. It copies a signal mask in before it looks at the operation,
 /// so an invalid operation changes nothing and tells a bad address from a good one.
-fn is_mapped(page: usize) -> bool {
+pub fn is_mapped(page: usize) -> bool {
     const NO_SUCH_OPERATION: usize = usize::MAX;
     // SAFETY: the call always fails, and writes nothing.
     let result = unsafe { syscall(Call::RtSigprocmask, [NO_SUCH_OPERATION, page * PAGE, 0, 8]) };
     page != 0 && result != Err(Errno::EFAULT)
 }
 
+/// Has the kernel add zero to a page's first word, atomically.
+pub fn is_writable(page: usize) -> bool {
+    const FUTEX_WAKE_OP_PRIVATE: usize = 133;
+    /// Add 0, and wake waiters on that word only if it is both 0xABC and waited on.
+    const ADD_ZERO: usize = 1 << 28 | 0xABC;
+    let mut unused = 0u32;
+    let arguments = [sys::out(&mut unused), FUTEX_WAKE_OP_PRIVATE, 0, 0, page * PAGE, ADD_ZERO];
+    // SAFETY: no value changes, and whoever waits on a futex must expect to be woken for nothing.
+    unsafe { syscall(Call::Futex, arguments) }.is_ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_page_is_probed_without_being_changed() {
+        let start = sys::map(None, PAGE).unwrap().cast::<u32>();
+        let page = start.as_ptr().expose_provenance() / PAGE;
+        // SAFETY: the test owns the page, and only reads it once it is read-only.
+        unsafe {
+            start.write(7);
+            assert!(is_writable(page));
+            syscall(Call::Mprotect, [page * PAGE, PAGE, 1]).unwrap();
+            assert!(is_mapped(page) && !is_writable(page) && start.read() == 7);
+        }
+    }
 
     #[test]
     fn only_mapped_bytes_are_touched() {

@@ -3,7 +3,8 @@
 use core::{ptr::NonNull, slice};
 
 use tranche_ledger::{
-    beacon::{Beacon, Beacons},
+    Import,
+    beacon::Beacons,
     limit::Uuid,
     sys::{self, Fd},
 };
@@ -23,12 +24,23 @@ pub struct Key {
 pub enum Role {
     /// For its children's sake. It is first, so that zeroes are a valid role.
     Parent,
+    /// The same, at the top. CUDA keeps the first total that it is told of a device.
+    Device { first_total: u64, has_context: bool },
     /// It has been charged so many bytes. If it has beacons, others may hold it too.
     Own { bytes: u64, beacons: Beacons },
-    /// It came through a descriptor, of which this copy keeps the maker's beacon lit.
-    Imported { copy: Fd },
-    /// It came by its maker's handle, and this descriptor keeps a beacon lit.
-    Opened { holder: Fd, beacon: Beacon },
+    /// Another has made it. Where the maker's beacon cannot be lit afresh, `copy` is a copy of the
+    /// descriptor that it came through, and otherwise [`NO_COPY`].
+    Imported { import: Import, copy: Fd },
+    /// A range of managed memory.
+    Managed { bytes: u64 },
+}
+
+pub const NO_COPY: Fd = Fd(usize::MAX);
+
+impl Role {
+    pub fn is_parent(self) -> bool {
+        matches!(self, Self::Parent | Self::Device { .. })
+    }
 }
 
 /// What the guard knows of an object. All zeroes is a vacant place.

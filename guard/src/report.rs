@@ -29,6 +29,8 @@ pub enum Refusal {
     OverLimit { folder: &'static [u8], column: usize, used: u64, limit: u64 },
     ForeignCard { card: Uuid },
     UnknownCard,
+    UnknownCall { number: u32 },
+    PastFirstTotal { card: Uuid, first_total: u64 },
     BadLimit { folder: &'static [u8] },
     BadLedger { folder: &'static [u8], error: Error },
     NoPool,
@@ -45,6 +47,15 @@ impl fmt::Display for Refusal {
             }
             Self::ForeignCard { card } => write!(f, "this process has no share of {card}"),
             Self::UnknownCard => f.write_str("the driver did not say which card it is for"),
+            Self::UnknownCall { number } => write!(
+                f,
+                "the driver's call {number:#x} has a size that this release of Tranche does not know"
+            ),
+            Self::PastFirstTotal { first_total, .. } => write!(
+                f,
+                "PyTorch's expandable segments hold no tensor over the {} MiB that the process started with; restart it to use the new limit",
+                first_total / MIB
+            ),
             Self::BadLimit { folder } => {
                 write!(f, "{}/{LIMIT_FILE} is missing or damaged", name(folder))
             }
@@ -92,9 +103,10 @@ impl Reporter {
         }
         if self.last_line.is_none_or(|then| now.wrapping_sub(then) >= QUIET) {
             self.last_line = Some(now);
-            let mib = bytes.div_ceil(MIB);
-            let line =
-                Text::<512>::of(format_args!("tranche: refused {mib} MiB of GPU memory: {why}\n"));
+            let line = match bytes.div_ceil(MIB) {
+                0 => Text::<512>::of(format_args!("tranche: refused GPU memory: {why}\n")),
+                mib => Text::of(format_args!("tranche: refused {mib} MiB of GPU memory: {why}\n")),
+            };
             let _ = Fd(2).write(line.as_bytes());
         }
     }

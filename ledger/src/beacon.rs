@@ -46,9 +46,20 @@ impl Beacon {
         Self(BY_HANDLE + scatter(u64::from(client) << 32 | u64::from(handle), BY_HANDLE))
     }
 
+    /// The beacon that a lock on this byte lights, if it is that of a block in this place.
+    pub fn in_place(place: u16, byte: u64) -> Option<Self> {
+        (byte / PLACE == u64::from(place)).then_some(Self(byte & !(WIDTH - 1)))
+    }
+
+    /// A beacon that one ledger keeps for a purpose of its own, which `name` stands for.
+    pub(crate) fn private(ledger: FileId, name: u64) -> Self {
+        Self(BY_HANDLE + scatter(scatter(ledger.key(), BY_HANDLE) ^ name, BY_HANDLE))
+    }
+
     /// Keeps the beacon lit for as long as `holder` is open anywhere, or until [`Self::put_out`].
-    pub fn light(self, holder: Fd, ticket: u64) {
-        let _ = holder.lock(Locking::TryAsDescription, Lock::Read, self.0 + ticket % WIDTH);
+    /// Says whether it could.
+    pub fn light(self, holder: Fd, ticket: u64) -> bool {
+        holder.lock(Locking::TryAsDescription, Lock::Read, self.0 + ticket % WIDTH).is_ok()
     }
 
     /// Undoes [`Self::light`].
@@ -68,7 +79,7 @@ impl Beacon {
 }
 
 /// A multiple of [`WIDTH`] above zero and below `span`, spread evenly.
-fn scatter(value: u64, span: u64) -> u64 {
+pub(crate) fn scatter(value: u64, span: u64) -> u64 {
     let mix = |value: u64| (value ^ value >> 31).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     ((mix(mix(value)) >> 2) & (span - 1) & !(WIDTH - 1)).max(WIDTH)
 }
@@ -85,6 +96,11 @@ pub struct Lookout {
 impl Lookout {
     /// One that sees nothing, and so takes every beacon to be lit.
     pub const BLIND: Self = Self { fd: Fd(usize::MAX), device: None };
+
+    /// One that looks through this descriptor, whatever its file.
+    pub fn through(fd: Fd) -> Self {
+        Self { fd, device: fd.stat().ok().map(|(file, _)| file) }
+    }
 
     pub(crate) fn may_be_lit(self, beacon: Beacon) -> bool {
         let sees = || self.fd.stat().is_ok_and(|(file, _)| Some(file) == self.device);

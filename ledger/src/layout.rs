@@ -5,14 +5,17 @@
 //!
 //! - A process owns a slot for as long as it holds an open-file-description lock on the slot's
 //!   first byte. The figures in a slot that nobody has locked mean nothing.
-//! - Figures rise, and slots change hands, only under a process lock on byte 0.
+//! - A process raises its own figure, and keeps the rise only if it can then advance `turn`. So no
+//!   process waits for another.
 //! - Memory that other processes can hold has a record of its own, which counts until its maker has
 //!   let go and none of its [beacons](crate::beacon) is lit.
 //! - A [lender](crate::Lender) holds a process lock on the first byte of its seat.
+//! - A guard of release 0.1 can be in the same pool. It makes its changes under a write lock on
+//!   [`MUTEX_BYTE`], and does not advance `turn`.
 
 use core::{
     mem::offset_of,
-    sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::SeqCst},
 };
 
 use crate::MAX_CARDS;
@@ -26,7 +29,7 @@ pub const SLOTS: usize = 1024;
 /// The most blocks of one pool that can be shared between processes at once.
 pub const SHARED_BLOCKS: usize = 16_384;
 
-/// The byte that is locked while a charge is checked and made.
+/// The byte that a guard of release 0.1 locks while it changes the ledger.
 pub(crate) const MUTEX_BYTE: u64 = 0;
 
 /// The bytes that one process holds on each card, in the order of the limit file.
@@ -65,7 +68,7 @@ pub(crate) struct Ledger {
     pub slots_seen: AtomicU64,
     /// The same for the records of shared blocks.
     pub shared_seen: AtomicU64,
-    /// For each card, at least the sum of those records.
+    /// For each card, the sum of those records, for those who read the ledger from outside.
     pub shared_total: Slot,
     /// How often lenders have been asked for memory. They sleep on it.
     pub requests: AtomicU32,
@@ -74,8 +77,12 @@ pub(crate) struct Ledger {
     /// For each lender's seat, the low half of the last request that it has answered.
     pub answers: [AtomicU16; SLOTS],
     pub history: [History; MAX_CARDS],
+    /// How many charges have been made.
+    pub turn: AtomicU64,
+    /// The record at which the next query starts to look for blocks that nobody holds.
+    pub next_block: AtomicU64,
     /// Zero. A later release may count things here that older guards can ignore.
-    reserved: [AtomicU64; 171],
+    reserved: [AtomicU64; 169],
     pub slots: [Slot; SLOTS],
     pub shared: [Shared; SHARED_BLOCKS],
 }
@@ -91,15 +98,15 @@ pub(crate) const fn slot_offset(slot: usize) -> usize {
     offset_of!(Ledger, slots) + slot * size_of::<Slot>()
 }
 
-impl Ledger {
-    /// The slots that may be owned, each with the byte that its owner locks.
-    pub fn seen(&self) -> impl Iterator<Item = (u64, &Slot)> {
-        let seen = usize::try_from(self.slots_seen.load(Relaxed)).unwrap_or(SLOTS);
-        self.all().take(seen)
-    }
+/// Where a record starts, which is the byte that is locked while it is filled or cleared.
+pub(crate) const fn record_offset(record: usize) -> u64 {
+    (offset_of!(Ledger, shared) + record * size_of::<Shared>()) as u64
+}
 
-    pub fn all(&self) -> impl Iterator<Item = (u64, &Slot)> {
-        self.slots.iter().enumerate().map(|(index, slot)| (slot_offset(index) as u64, slot))
+impl Ledger {
+    /// The slots that may be owned.
+    pub fn seen(&self) -> impl Iterator<Item = &Slot> {
+        self.slots.iter().take(usize::try_from(self.slots_seen.load(SeqCst)).unwrap_or(SLOTS))
     }
 
     /// The byte that the lender in a seat locks.
@@ -109,13 +116,18 @@ impl Ledger {
 
     /// The seats that may be taken, each with that byte.
     pub fn seats(&self) -> impl Iterator<Item = (u64, &AtomicU16)> {
-        let seats = self.answers.iter().take(self.seats_seen.load(Relaxed) as usize);
+        let seats = self.answers.iter().take(self.seats_seen.load(SeqCst) as usize);
         seats.enumerate().map(|(seat, answer)| (Self::seat_offset(seat), answer))
     }
 
-    /// The records that are in use.
-    pub fn shared_blocks(&self) -> impl Iterator<Item = &Shared> {
-        let seen = usize::try_from(self.shared_seen.load(Relaxed)).unwrap_or(SHARED_BLOCKS);
-        self.shared.iter().take(seen).filter(|record| record.bytes.load(Relaxed) != 0)
+    /// The records that may be in use.
+    pub fn records(&self) -> &[Shared] {
+        let seen = usize::try_from(self.shared_seen.load(SeqCst)).unwrap_or(SHARED_BLOCKS);
+        self.shared.get(..seen).unwrap_or(&self.shared)
+    }
+
+    /// The records that are in use, each with its number.
+    pub fn shared_blocks(&self) -> impl Iterator<Item = (usize, &Shared)> {
+        self.records().iter().enumerate().filter(|(_, record)| record.bytes.load(SeqCst) != 0)
     }
 }

@@ -17,6 +17,7 @@ pub mod sys;
 pub use account::{
     Account, Error,
     lending::{LENDING_WAIT, Lender, Request},
+    shared::Import,
 };
 
 /// The limit's name in a pool's folder.

@@ -90,6 +90,13 @@ pub struct FileId {
     pub inode: u64,
 }
 
+impl FileId {
+    /// One number for the two.
+    pub(crate) fn key(self) -> u64 {
+        self.device.rotate_left(40) ^ self.inode
+    }
+}
+
 /// The commands of `fcntl` that concern record locks.
 #[derive(Clone, Copy)]
 pub enum Locking {
@@ -97,8 +104,6 @@ pub enum Locking {
     TestAsProcess = 5,
     /// `F_SETLK`: owned by the process. A forked child does not inherit it.
     TryAsProcess = 6,
-    /// `F_SETLKW`: the same, and it waits.
-    WaitAsProcess = 7,
     /// `F_OFD_GETLK`
     Test = 36,
     /// `F_OFD_SETLK`: lasts as long as any copy or mapping of the descriptor.
@@ -142,16 +147,16 @@ impl Fd {
         if self.0 > 2 {
             return Ok(self);
         }
-        let copy = self.duplicate();
+        let copy = self.duplicate(3);
         self.close();
         copy
     }
 
-    /// A copy that lasts until `exec`, and is not a standard stream.
-    pub fn duplicate(self) -> Result<Self> {
+    /// A copy that lasts until `exec`, with the first free number from `lowest`.
+    pub fn duplicate(self, lowest: usize) -> Result<Self> {
         const F_DUPFD_CLOEXEC: usize = 1030;
         // SAFETY: no memory is involved.
-        unsafe { syscall(Call::Fcntl, [self.0, F_DUPFD_CLOEXEC, 3]) }.map(Self)
+        unsafe { syscall(Call::Fcntl, [self.0, F_DUPFD_CLOEXEC, lowest]) }.map(Self)
     }
 
     /// Closes a descriptor that the caller opened.
@@ -211,6 +216,17 @@ pub fn map(file: Option<Fd>, length: usize) -> Result<NonNull<u8>> {
     NonNull::new(core::ptr::with_exposed_provenance_mut(address)).ok_or(Errno::ENOMEM)
 }
 
+/// Keeps a mapping out of forked children.
+///
+/// # Safety
+///
+/// No child may use the mapping.
+pub unsafe fn withhold_from_children(start: NonNull<u8>, length: usize) -> Result<()> {
+    const MADV_DONTFORK: usize = 10;
+    // SAFETY: the caller's promise.
+    unsafe { syscall(Call::Madvise, [start.addr().get(), length, MADV_DONTFORK]) }.map(drop)
+}
+
 /// Undoes [`map`].
 ///
 /// # Safety
@@ -241,6 +257,14 @@ pub fn process_id() -> u32 {
     // SAFETY: the call has no arguments and no effect.
     let id = unsafe { syscall(Call::Getpid, []) };
     id.ok().and_then(|id| id.try_into().ok()).unwrap_or(1)
+}
+
+/// A number that no other living thread of this process has.
+pub fn thread_id() -> usize {
+    let pointer;
+    // SAFETY: on x86-64 the first word of a thread's control block is that block's address.
+    unsafe { asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags)) };
+    pointer
 }
 
 /// Milliseconds on the monotonic clock.

@@ -109,6 +109,7 @@ fn all() -> Vec<Hook> {
     hooks
 }
 
+/// In the order of their real functions.
 static HOOKS: OnceLock<Vec<Hook>> = OnceLock::new();
 
 /// Loads the driver's library and hooks it, unless that has been done. Says whether it is there.
@@ -122,6 +123,7 @@ pub fn install() -> bool {
     let mut hooks = all();
     hooks.iter().for_each(|hook| hook.real.store(find(hook.name), Relaxed));
     hooks.retain(|hook| hook.real.load(Relaxed) != 0);
+    hooks.sort_by_key(|hook| hook.real.load(Relaxed));
     if HOOKS.set(hooks).is_ok() {
         redirect(was_loaded);
         if cuda::is_started() {
@@ -162,7 +164,9 @@ fn writable_ranges() -> Vec<Range<usize>> {
 }
 
 fn entry_for(real: usize) -> Option<usize> {
-    Some(HOOKS.get()?.iter().find(|hook| hook.real.load(Relaxed) == real)?.entry)
+    let hooks = HOOKS.get()?;
+    let first = hooks.get(hooks.partition_point(|hook| hook.real.load(Relaxed) < real))?;
+    (first.real.load(Relaxed) == real).then_some(first.entry)
 }
 
 #[inline]
@@ -253,7 +257,8 @@ fn retry(call: &Call) -> u32 {
     call.retry_after(&[OUT_OF_MEMORY], device::shrink_all)
 }
 
-/// When the guard refuses managed memory, the driver does not know why.
+/// When the guard refuses managed memory, the driver does not know why, and the guard's own hook
+/// may come before this one.
 fn retry_managed(call: &Call) -> u32 {
     call.retry_after(&[OUT_OF_MEMORY, CUresult::CUDA_ERROR_UNKNOWN as u32], device::shrink_all)
 }

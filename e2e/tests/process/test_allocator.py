@@ -1,5 +1,6 @@
 """The shipped allocator, in real processes, over the simulated driver."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -24,26 +25,41 @@ def run(machine, *command, share="2Gi", **options):
 
 
 def python(machine, source, **options):
-    return run(machine, sys.executable, "-c", f"from pooled import *\n{source}", **options)
+    return run(
+        machine, sys.executable, "-c", f"from workloads.pooled import *\n{source}", **options
+    )
 
 
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("program", pooled.EVERY_BACKEND)
-def test_every_backend(machine, program, backend, order):
+def matrix(programs, backends):
+    """Every case. The quick ones are each program on our pool, and one on each other backend."""
+    for (number, program), backend in itertools.product(enumerate(programs), backends):
+        is_quick = backend == "virtual" or program == "a_busy_stream_keeps_what_it_has_freed"
+        for order in ORDERS:
+            marks = [] if is_quick and order == ORDERS[number % 2] else [pytest.mark.slow]
+            yield pytest.param(program, backend, order, marks=marks)
+
+
+@pytest.mark.parametrize(
+    "program, backend, order",
+    [*matrix(pooled.EVERY_BACKEND, BACKENDS), *matrix(pooled.OUR_POOL, ["virtual"])],
+)
+def test_a_program(machine, program, backend, order):
     run(machine, *pooled.command(program, backend, order))
 
 
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("program", pooled.OUR_POOL)
-def test_our_pool(machine, program, order):
-    run(machine, *pooled.command(program, "virtual", order))
-
-
-@pytest.mark.parametrize("program", pooled.EVERY_BACKEND)
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param(program, marks=[] if "stream" in program else [pytest.mark.slow])
+        for program in pooled.EVERY_BACKEND
+    ],
+)
 def test_a_driver_that_cannot_fence_a_whole_context(machine, program):
     driver = Path(machine.env["LD_LIBRARY_PATH"], "libcuda.so.1")
+    has_it = "import ctypes; print(hasattr(ctypes.CDLL('libcuda.so.1'), 'cuCtxRecordEvent'))"
+    assert run(machine, sys.executable, "-c", has_it).stdout == "True\n"
     driver.write_bytes(driver.read_bytes().replace(b"cuCtxRecordEvent", b"cuCtxRecordNever"))
+    assert run(machine, sys.executable, "-c", has_it).stdout == "False\n"
     run(machine, *pooled.command(program, "virtual", "late"))
 
 
@@ -96,16 +112,37 @@ assert (pool.figure("live", 0), pool.figure("live", 1)) == (GIB + 64 * MIB, 0)
 
 def test_a_lowered_limit_takes_idle_pages_and_moves_a_fraction(machine):
     source = """
-from pathlib import Path
+from support.limit import change_limit
 pool, gpu = Pool(), Gpu()
 pool.must("set_limit_fraction", 0, 0.5)
 block = pool.alloc(400 * MIB)
 gpu.hold_up(0, 3)
 pool.free(block)
-limit = Path(os.environ["LD_PRELOAD"]).with_name("limit")
-limit.with_name("new").write_text(limit.read_text().replace(str(2 * GIB), str(GIB)))
-limit.with_name("new").rename(limit)
+change_limit(2 * GIB, GIB)
 until(lambda: (pool.figure("held"), pool.figure("limit")) == (0, 512 * MIB), 30)
+"""
+    python(machine, source)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_after_a_raise_one_block_can_be_larger_than_the_first_limit(machine, order):
+    source = f"""
+from support.limit import change_limit
+pool, gpu = start("virtual", "{order}")
+pool.free(pool.alloc(MIB))
+change_limit(2 * GIB, 8 * GIB)
+until(lambda: pool.figure("limit") == 8 * GIB, 30)
+assert pool.alloc(5 * GIB)
+"""
+    python(machine, source)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_managed_memory_gets_idle_memory_or_else_is_out_of_memory(machine, order):
+    source = f"""
+pool, gpu = start("virtual", "{order}")
+pool.free(pool.alloc(1500 * MIB))
+assert gpu.alloc_managed(GIB) and not gpu.alloc_managed(GIB)
 """
     python(machine, source)
 

@@ -1,32 +1,36 @@
 """The shipped guard, in real processes, over the simulated driver."""
 
 import inspect
+import os
 import re
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from support import GUARD, OLD_GLIBC_CC, ROOT, TRANCHE
-from workloads import guarded, guarded_sharing
+from workloads import guarded, guarded_managed, guarded_sharing
 
+MODULES = (guarded, guarded_managed, guarded_sharing)
 PROGRAMS = [
     name
-    for module in (guarded, guarded_sharing)
+    for module in MODULES
     for name, program in inspect.getmembers(module, inspect.isfunction)
     if inspect.getmodule(program) is module
-    and name not in ("free_now", "in_child", "finish", "managed")
+    and all(it.default is not it.empty for it in inspect.signature(program).parameters.values())
+    and name not in ("free_now", "descriptors")
 ]
 RECORDINGS = sorted((ROOT / "e2e/fakes/recordings").glob("*.xz"))
 
 
+def command(source):
+    imports = "".join(f"from {module.__name__} import *\n" for module in MODULES)
+    return [sys.executable, "-c", imports + source]
+
+
 def python(machine, source, *flags, share="1Gi", **options):
-    program = [
-        sys.executable,
-        "-c",
-        f"from workloads.guarded import *\nfrom workloads.guarded_sharing import *\n{source}",
-    ]
-    done = machine.run("--memory", share, *flags, "--", *program, **options)
+    done = machine.run("--memory", share, *flags, "--", *command(source), **options)
     assert done.returncode == 0, done.stderr
     return done
 
@@ -34,6 +38,42 @@ def python(machine, source, *flags, share="1Gi", **options):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_under_a_limit(machine, program):
     python(machine, f"{program}()")
+
+
+@pytest.mark.slow
+def test_ten_thousand_kills_leak_nothing(machine):
+    python(machine, "kills_leak_nothing(10_000)")
+
+
+def test_another_pods_memory_is_charged_to_its_importers_too_and_once(machine):
+    def start(program, end):
+        with end:
+            source = command(f"{program}({end.fileno()})")
+            return machine.start("--memory=1Gi", *source, pass_fds=[end.fileno()])
+
+    programs = ["offer_to_another_pod", "take_from_another_pod"]
+    for pod in list(map(start, programs, socket.socketpair()))[::-1]:
+        errors = pod.communicate(timeout=120)[1]
+        assert pod.returncode == 0, errors
+
+
+def test_a_tensor_that_would_crash_pytorch_after_a_raise_gets_advice(machine):
+    said = python(machine, "after_a_raise_no_expandable_segment_is_filled_at_once()").stderr
+    assert "no tensor over the 1024 MiB that the process started with; restart it" in said
+
+
+@pytest.mark.parametrize("number, size", [(0x2B, 56), (0x4A, 192), (0x34, 32), (211, 24)])
+def test_a_call_that_can_allocate_is_refused_if_its_size_is_unknown(machine, number, size):
+    source = f"""
+assert rm.libc.ioctl(rm.Client().fd, rm.request({number}, {size}), rm.block({size})) == -1
+assert ctypes.get_errno() == errno.ENOMEM
+"""
+    assert f"the driver's call {number:#x} has a size that" in python(machine, source).stderr
+
+
+def test_an_import_is_refused_if_its_size_is_unknown(machine):
+    source = "c = rm.Client(); assert not c.control(c.client, 0x3D0C, rm.block(660))"
+    assert "the driver's call 0x3d0c has a size that" in python(machine, source).stderr
 
 
 @pytest.mark.parametrize("order", ["0", "1", "0,1", "1,0"])
@@ -93,17 +133,51 @@ for name in (name.split(b"@")[0] for name in names.split()):
 """
 
 
-def test_no_name_but_ioctl_resolves_differently(machine):
-    before = subprocess.check_output([sys.executable, "-c", LOOK_UP_EVERYTHING], text=True)
-    after = machine.run("--memory=1Gi", sys.executable, "-c", LOOK_UP_EVERYTHING).stdout
+def test_no_name_but_ioctl_resolves_differently():
+    program = [sys.executable, "-c", LOOK_UP_EVERYTHING]
+    before = subprocess.check_output(program, text=True)
+    after = subprocess.check_output(
+        program, env={**os.environ, "LD_PRELOAD": str(GUARD)}, text=True
+    )
     assert {line.split()[0] for line in {*before.splitlines()} ^ {*after.splitlines()}} == {"ioctl"}
 
 
 def test_managed_memory_can_be_exempt_but_not_from_within(machine):
-    python(machine, "assert managed(Cuda(), 2 * GIB)", "--managed-memory=exempt")
-    inner = ["--memory=1Gi", "--managed-memory=exempt", sys.executable, "-c"]
-    source = "from workloads.guarded_sharing import *; assert not managed(Cuda(), 2 * GIB)"
-    assert machine.run("--memory=1Gi", TRANCHE, "run", *inner, source).returncode == 0
+    python(machine, "assert Cuda().alloc_managed(2 * GIB)", "--managed-memory=exempt")
+    inner = [TRANCHE, "run", "--memory=1Gi", "--managed-memory=exempt"]
+    program = command("assert not Cuda().alloc_managed(2 * GIB)")
+    assert machine.run("--memory=1Gi", *inner, *program).returncode == 0
+
+
+@pytest.mark.parametrize("flags, has_hmm", [([], 0), (["--managed-memory=exempt"], 1)])
+def test_plain_host_memory_can_move_to_the_card_only_if_managed_memory_is_exempt(
+    machine, flags, has_hmm
+):
+    source = """
+Cuda().must("cuDeviceGetAttribute", byref(pageable_memory_access := ctypes.c_int()), 88, 0)
+print(pageable_memory_access.value)
+"""
+    assert python(machine, source, *flags).stdout == f"{has_hmm}\n"
+
+
+def test_a_library_that_looked_managed_memory_up_before_cuda_started_is_out_of_memory(
+    machine, tmp_path
+):
+    source = r"""
+        #include <dlfcn.h>
+        #include <sys/mman.h>
+        static int (*alloc)(void **, size_t, int), (*locked[2][512])() __attribute__((aligned(4096)));
+        __attribute__((constructor)) static void start(void) {
+            locked[0][0] = locked[1][0] = alloc =
+                dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuMemAllocManaged");
+            mprotect(locked[0], 4096, PROT_READ), mprotect(locked[1], 4096, PROT_NONE);
+        }
+        int take(void) { void *block; return alloc(&block, 1ul << 31, 1); }
+    """
+    compiler = ["cc", "-std=gnu99", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "early.so"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    steps = "Cuda(); assert early.take() == OUT_OF_MEMORY"
+    python(machine, f"early = ctypes.CDLL('{tmp_path}/early.so'); {steps}")
 
 
 def test_past_the_most_shared_blocks_sharing_is_refused(machine):
@@ -117,25 +191,6 @@ c.free(c.client)
 assert free_now() == 2 * GIB
 """
     assert "16384 blocks shared" in python(machine, source, share="2Gi").stderr
-
-
-@pytest.mark.parametrize(
-    "share, env, expected",
-    [
-        ("20Gi", {}, "0.90"),
-        ("4Gi", {}, "None"),
-        ("20Gi", {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, ".5"),
-        ("20Gi", {"XLA_CLIENT_MEM_FRACTION": ".5"}, "None"),
-    ],
-)
-def test_jax_gets_more_of_a_large_share_unless_the_user_has_chosen(machine, share, env, expected):
-    # The choice is made after the limit is set, as an image's start-up script would make it.
-    chosen = ["env", *(f"{name}={value}" for name, value in env.items())]
-    source = "import os; print(os.getenv('XLA_PYTHON_CLIENT_MEM_FRACTION'))"
-    assert (
-        machine.run("--memory", share, *chosen, sys.executable, "-c", source).stdout.strip()
-        == expected
-    )
 
 
 def test_recordings_from_a_real_card_give_its_figures(machine):

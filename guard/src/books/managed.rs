@@ -1,75 +1,116 @@
-//! The books' part in managed memory. Each range is an object of a client that the driver never makes.
+//! The books' part in managed memory. It is charged in full on every card that its pages could move
+//! to, which is every card on which the process has made a context, before or since.
 
-use tranche_ledger::limit::Uuid;
+use tranche_ledger::{MAX_CARDS, limit::Uuid};
 
 use super::Books;
 use crate::{
     MIB,
-    objects::Key,
+    objects::{Key, Object, Role},
     report::{Refusal, Refused},
 };
 
-/// One such client for each card, counting down.
-const FIRST_CLIENT: u32 = u32::MAX;
-/// The driver takes memory for managed pages 64 MiB at a time, and one batch ahead.
+/// Each range is an object of this client, which the driver never makes.
+const CLIENT: u32 = u32::MAX;
+/// The driver takes memory for managed pages 64 MiB at a time, and one batch ahead. It keeps that.
 const BATCH: u64 = 128 * MIB;
 /// Each context makes one range of this size for itself, which its overhead covers.
 const CONTEXT_RANGE: u64 = 2 * MIB;
-/// No range starts this low, so its name is free for the batch.
-const BATCH_ADDRESS: usize = 0;
 
-fn key(client: u32, address: usize) -> Key {
+pub struct Managed {
+    /// The cards that have had a context, and what each has been charged.
+    cards: [Option<(Uuid, u64)>; MAX_CARDS],
+    /// The sum of the ranges.
+    bytes: u64,
+    /// How many new contexts have yet to make their own range.
+    context_ranges_due: u32,
+}
+
+impl Managed {
+    pub const fn new() -> Self {
+        Self { cards: [None; MAX_CARDS], bytes: 0, context_ranges_due: 0 }
+    }
+
+    pub fn start_in_child(&mut self) {
+        self.bytes = 0;
+        self.cards.iter_mut().flatten().for_each(|(_, charged)| *charged = 0);
+    }
+}
+
+fn key(address: usize) -> Option<Key> {
     // Ranges are aligned to far more than 64 KiB, and addresses have 47 bits.
-    Key { client, handle: (address >> 16).try_into().unwrap_or(1) }
+    let handle = (address >> 16).try_into().ok()?;
+    address.is_multiple_of(1 << 16).then_some(Key { client: CLIENT, handle })
 }
 
 impl Books {
-    /// Notes that a context is being made under `parent`.
-    pub fn note_context(&mut self, parent: Key) {
-        self.context_ranges_due = self.context_ranges_due.saturating_add(1);
-        let card = self.objects.get(parent).map(|object| object.card);
-        if let Some(place) =
-            self.context_cards.iter_mut().find(|place| place.is_none() || **place == card)
+    /// Notes a context that has been made under `parent`, unless the ranges do not fit its card.
+    pub fn add_context(&mut self, parent: Key) -> Result<(), Refused> {
+        if let Some(Object { card, .. }) = self.objects.get(parent)
+            && !self.managed.cards.iter().flatten().any(|(known, _)| *known == card)
         {
-            *place = card;
+            let charged = self.charge_for_ranges(card, 0)?;
+            if let Some(place) = self.managed.cards.iter_mut().find(|place| place.is_none()) {
+                *place = Some((card, charged));
+            }
         }
+        self.managed.context_ranges_due = self.managed.context_ranges_due.saturating_add(1);
+        self.note_context(parent);
+        Ok(())
     }
 
-    /// Charges a range in full on every card that its pages could move to, or on none.
+    /// Charges a range on every card, or on none.
     pub fn add_range(&mut self, start: usize, bytes: u64) -> Result<(), Refused> {
-        if bytes == CONTEXT_RANGE && self.context_ranges_due > 0 {
-            self.context_ranges_due -= 1;
+        if bytes == CONTEXT_RANGE && self.managed.context_ranges_due > 0 {
+            self.managed.context_ranges_due -= 1;
             return Ok(());
         }
-        if self.context_cards().next().is_none() || self.pools.exempt_managed_memory() {
+        if self.managed.cards.iter().all(Option::is_none) || self.pools.exempt_managed_memory() {
             return Ok(());
         }
-        let added = self.context_cards().try_for_each(|(client, card)| {
-            self.add_charged(key(client, start), card, bytes)?;
-            match self.objects.get(key(client, BATCH_ADDRESS)) {
-                Some(_) => Ok(()),
-                None => self.add_charged(key(client, BATCH_ADDRESS), card, BATCH),
-            }
-        });
-        added.inspect_err(|_| self.remove_range(start))
+        let start = start & !0xFFFF;
+        self.remove_range(start);
+        let role = Role::Managed { bytes };
+        let total = self.managed.bytes.checked_add(bytes);
+        self.managed.bytes = total
+            .filter(|_| key(start).is_some_and(|key| self.add(key, CLIENT, Uuid::default(), role)))
+            .ok_or(Refused { bytes, why: Refusal::NoHostMemory })?;
+        self.charge_every_card().inspect_err(|_| self.remove_range(start))
     }
 
     /// Forgets the range that starts here, if one does.
     pub fn remove_range(&mut self, start: usize) {
-        for (client, _) in
-            self.context_cards().filter(|_| start != BATCH_ADDRESS && start.is_multiple_of(1 << 16))
+        if let Some(Object { role: Role::Managed { bytes }, .. }) =
+            key(start).and_then(|key| self.objects.remove(key))
         {
-            self.remove(key(client, start), u64::MAX);
+            self.managed.bytes = self.managed.bytes.saturating_sub(bytes);
+            let _ = self.charge_every_card();
         }
     }
 
-    fn context_cards(&self) -> impl Iterator<Item = (u32, Uuid)> + use<> {
-        (0..=FIRST_CLIENT).rev().zip(self.context_cards.into_iter().flatten())
+    fn charge_every_card(&mut self) -> Result<(), Refused> {
+        for (index, place) in self.managed.cards.into_iter().enumerate() {
+            if let Some((card, before)) = place {
+                let charged = self.charge_for_ranges(card, before)?;
+                if let Some(place) = self.managed.cards.get_mut(index) {
+                    *place = Some((card, charged));
+                }
+            }
+        }
+        Ok(())
     }
 
-    fn add_charged(&mut self, key: Key, card: Uuid, bytes: u64) -> Result<(), Refused> {
-        let charge = self.charge(card, bytes)?;
-        let kept = self.settle(charge, key, key.client, bytes);
-        kept.then_some(()).ok_or(Refused { bytes, why: Refusal::NoHostMemory })
+    /// Brings a card's charge into line with the ranges, and gives the new figure.
+    fn charge_for_ranges(&mut self, card: Uuid, before: u64) -> Result<u64, Refused> {
+        let due = match (self.managed.bytes, before) {
+            (0, 0) => 0,
+            (bytes, _) => bytes.saturating_add(BATCH),
+        };
+        if due > before {
+            self.charge(card, due - before).map(drop)?;
+        } else {
+            self.pools.release(card, before - due);
+        }
+        Ok(due)
     }
 }

@@ -3,12 +3,15 @@
 mod managed;
 mod refusals;
 mod sharing;
+mod totals;
 
-use tranche_ledger::{MAX_CARDS, beacon::Beacons, limit::Uuid};
+use tranche_ledger::{beacon::Beacons, limit::Uuid, sys::Fd};
 
+pub use self::sharing::Arrival;
+use self::{managed::Managed, totals::UnmappedRuns};
 use crate::{
-    objects::{Key, Object, Objects, Role},
-    pools::{Pools, View},
+    objects::{Key, NO_COPY, Object, Objects, Role},
+    pools::Pools,
     report::{Refusal, Refused, Reporter},
 };
 
@@ -29,10 +32,8 @@ pub struct Books {
     /// The last refusal, and when it was.
     last_refusal: Option<(Refused, u64)>,
     serial: u64,
-    /// The cards on which the process has made a CUDA context.
-    context_cards: [Option<Uuid>; MAX_CARDS],
-    /// How many new contexts have yet to make their own range.
-    context_ranges_due: u32,
+    managed: Managed,
+    unmapped: UnmappedRuns,
 }
 
 impl Books {
@@ -43,15 +44,16 @@ impl Books {
             reporter: Reporter::new(),
             last_refusal: None,
             serial: 0,
-            context_cards: [None; MAX_CARDS],
-            context_ranges_due: 0,
+            managed: Managed::new(),
+            unmapped: UnmappedRuns::new(),
         }
     }
 
     /// Leaves the charges to the parent process, and keeps what is known of its devices.
     pub fn start_in_child(&mut self) {
         self.pools.start_in_child();
-        self.objects.remove_all(|_, object| object.role != Role::Parent, drop);
+        self.managed.start_in_child();
+        self.objects.remove_all(|_, object| !object.role.is_parent(), drop);
     }
 
     /// The serial number of the newest object.
@@ -62,8 +64,9 @@ impl Books {
     /// Records a device. One whose card is unknown gets no memory.
     pub fn add_device(&mut self, key: Key, card: Option<Uuid>) {
         self.pools.note_control_device();
+        let role = Role::Device { first_total: 0, has_context: false };
         match card {
-            Some(card) => _ = self.add(key, key.client, card, Role::Parent),
+            Some(card) => _ = self.add(key, key.client, card, role),
             None => self.remove(key, u64::MAX),
         }
     }
@@ -75,11 +78,24 @@ impl Books {
         }
     }
 
-    /// Charges for a child of `parent`.
-    pub fn reserve(&mut self, parent: Key, bytes: u64) -> Result<Charge, Refused> {
-        let parent =
+    /// Charges for a child of `parent`, which is being asked for through `fd`.
+    pub fn reserve(&mut self, fd: Fd, parent: Key, bytes: u64) -> Result<Charge, Refused> {
+        let Object { card, .. } =
             self.objects.get(parent).ok_or(Refused { bytes, why: Refusal::UnknownCard })?;
-        self.charge(parent.card, bytes)
+        self.pools.tether(fd);
+        self.pools.charge(card, bytes).map_err(|why| Refused { bytes, why })?;
+        self.extend_unmapped_run(parent, bytes).inspect_err(|_| self.pools.release(card, bytes))?;
+        self.granted(bytes);
+        Ok(Charge { card, bytes })
+    }
+
+    /// Notes that this thread is having memory mapped for CUDA, which `uvm` will then keep.
+    pub fn note_mapping(&mut self, uvm: Fd) {
+        self.end_unmapped_run();
+        // Other devices may have an ioctl of that number.
+        if self.serial != 0 {
+            self.pools.tether(uvm);
+        }
     }
 
     pub fn cancel(&mut self, charge: Charge) {
@@ -113,11 +129,16 @@ impl Books {
     pub fn remove(&mut self, key: Key, newest: u64) {
         let Self { objects, pools, .. } = self;
         let mut release = |object: Object| match object.role {
-            Role::Parent => {}
+            Role::Parent | Role::Device { .. } | Role::Managed { .. } => {}
             Role::Own { bytes, beacons: Beacons::NONE } => pools.release(object.card, bytes),
             Role::Own { beacons, .. } => pools.let_go(beacons),
-            Role::Imported { copy } => copy.close(),
-            Role::Opened { holder, beacon } => beacon.put_out(holder, object.serial),
+            Role::Imported { import, copy } => {
+                import.origin.put_out(import.holder, import.ticket);
+                if copy != NO_COPY {
+                    copy.close();
+                }
+                pools.end_import(import);
+            }
         };
         let of_then = |object: &Object| object.key.client == key.client && object.serial <= newest;
         if key.handle == key.client {
@@ -126,18 +147,13 @@ impl Books {
             objects.remove(key);
             release(object);
             // Memory has no children that are tracked, so its release takes constant time.
-            for _ in (0..DEPTH).filter(|_| object.role == Role::Parent) {
+            for _ in (0..DEPTH).filter(|_| object.role.is_parent()) {
                 objects.remove_all(
                     |objects, object| of_then(object) && is_orphan(objects, object),
                     &mut release,
                 );
             }
         }
-    }
-
-    /// The pool's figures for the card that an object is on.
-    pub fn view(&mut self, key: Key) -> View {
-        self.objects.get(key).map_or(View::NOTHING, |object| self.pools.view(object.card))
     }
 
     fn charge(&mut self, card: Uuid, bytes: u64) -> Result<Charge, Refused> {

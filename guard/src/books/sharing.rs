@@ -1,15 +1,34 @@
 //! The books' part in sharing memory between processes.
 
 use tranche_ledger::{
+    Import,
     beacon::{Beacon, Beacons},
     sys::{self, Fd},
 };
 
 use super::Books;
 use crate::{
-    objects::{Key, Object, Role},
-    report::Refused,
+    objects::{Key, NO_COPY, Object, Role},
+    report::{Refusal, Refused},
 };
+
+/// `select` takes no descriptor from this number on.
+const FD_SETSIZE: usize = 1024;
+
+/// A block of video memory that the driver has just given this process a handle to.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub key: Key,
+    pub parent: u32,
+    /// The descriptor of the control device that the handle belongs to.
+    pub holder: Fd,
+    /// Zero if it is not to be charged.
+    pub bytes: u64,
+    /// The beacon by which its maker's pool knows it, if one does.
+    pub origin: Option<Beacon>,
+    /// The descriptor that it came through, if only a copy of that can keep the beacon lit.
+    pub source: Option<Fd>,
+}
 
 impl Books {
     /// Readies a block for export to a place in a descriptor. Fails if it must not be shared.
@@ -24,8 +43,10 @@ impl Books {
     /// Notes that a place in a descriptor now holds this block, and no longer what it held before.
     pub fn exported(&mut self, key: Key, place: u16, holder: Fd) {
         Beacon::clear_place(holder, place);
-        if let Some(Object { role: Role::Own { beacons, .. }, .. }) = self.objects.get(key) {
-            beacons.exported.light(holder, 0);
+        match self.objects.get(key).map(|object| object.role) {
+            Some(Role::Own { beacons, .. }) => _ = beacons.exported.light(holder, 0),
+            Some(Role::Imported { import, .. }) => _ = import.origin.light(holder, 0),
+            _ => {}
         }
     }
 
@@ -34,26 +55,34 @@ impl Books {
         self.offer(key, |beacons, _| beacons.by_handle = Beacon::by_handle(key.client, key.handle))
     }
 
-    /// Notes a block that came out of a descriptor. It is charged to its maker's pool, whichever
-    /// that is, for as long as a copy of the descriptor is open.
-    pub fn imported(&mut self, key: Key, parent: u32, source: Fd) {
-        if let Some(Object { card, .. }) = self.objects.get(Key { handle: parent, ..key })
-            && let Ok(copy) = source.duplicate()
-            // The program must never run out of descriptors on our account.
-            && (copy.0 > sys::descriptor_limit() / 2 || !self.add(key, parent, card, Role::Imported { copy }))
-        {
-            copy.close();
+    /// The beacon by which the maker of a block knows it, given a handle to it.
+    pub fn origin_of(&mut self, key: Key) -> Beacon {
+        match self.objects.get(key) {
+            Some(Object { role: Role::Imported { import, .. }, .. }) => import.origin,
+            _ => Beacon::by_handle(key.client, key.handle),
         }
     }
 
-    /// Notes a block that was opened by its maker's handle, through `holder`.
-    pub fn opened(&mut self, key: Key, parent: u32, source: Key, holder: Fd) {
-        let beacon = Beacon::by_handle(source.client, source.handle);
-        if let Some(Object { card, .. }) = self.objects.get(Key { handle: parent, ..key })
-            && self.add(key, parent, card, Role::Opened { holder, beacon })
-        {
-            beacon.light(holder, self.serial);
+    /// Keeps a block charged to its maker's pool, and charges it to each other pool of this process.
+    pub fn import(&mut self, arrival: Arrival) -> Result<(), Refused> {
+        let Arrival { key, parent, holder, bytes, origin, source } = arrival;
+        let refused = |why| Refused { bytes, why };
+        let Some(Object { card, .. }) = self.objects.get(Key { handle: parent, ..key }) else {
+            return if bytes == 0 { Ok(()) } else { Err(refused(Refusal::UnknownCard)) };
+        };
+        let origin = origin.unwrap_or(Beacon::by_handle(key.client, key.handle));
+        let import = Import { origin, bytes, holder, ticket: self.serial + 1 };
+        let copy = source.and_then(copy_out_of_the_way).unwrap_or(NO_COPY);
+        if !self.add(key, parent, card, Role::Imported { import, copy }) {
+            copy.close();
+            return Err(refused(Refusal::NoHostMemory));
         }
+        origin.light(holder, import.ticket);
+        if bytes == 0 {
+            return Ok(());
+        }
+        let charged = self.pools.import(card, import).map_err(refused);
+        charged.inspect_err(|_| self.remove(key, u64::MAX))
     }
 
     /// Does nothing for an object that this process was not charged for.
@@ -76,4 +105,17 @@ impl Books {
         self.objects.replace(Object { role: Role::Own { bytes, beacons }, ..object });
         true
     }
+}
+
+/// A copy with a number that the program would be the last to get, and `select` could not take. The
+/// program keeps all the numbers below those, and half of the rest.
+fn copy_out_of_the_way(source: Fd) -> Option<Fd> {
+    let limit = sys::descriptor_limit();
+    let lowest = FD_SETSIZE.min(limit / 2);
+    let copy = source.duplicate(lowest).ok()?;
+    if copy.0 >= lowest + (limit - lowest) / 2 {
+        copy.close();
+        return None;
+    }
+    Some(copy)
 }

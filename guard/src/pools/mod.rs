@@ -8,7 +8,7 @@ mod pool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use tranche_ledger::{
-    Account, MAX_POOLS, POD_POOL, POD_ROOT, Request,
+    Account, Import, MAX_POOLS, POD_POOL, POD_ROOT, Request,
     beacon::{Beacons, Lookout},
     limit::Uuid,
     sys::{self, Fd, FileId},
@@ -36,21 +36,40 @@ impl View {
 pub struct Pools {
     list: [Option<Pool>; MAX_POOLS],
     control_device: Option<FileId>,
+    /// The last two descriptors of the driver's to which every account was tethered.
+    tethered: [Option<Fd>; 2],
 }
 
 impl Pools {
     pub const fn new() -> Self {
-        Self { list: [const { None }; MAX_POOLS], control_device: None }
+        Self { list: [const { None }; MAX_POOLS], control_device: None, tethered: [None; 2] }
     }
 
     /// Leaves the accounts to the parent process.
     pub fn start_in_child(&mut self) {
         self.list.iter_mut().map(Option::take).for_each(core::mem::forget);
+        self.expect_new_descriptor();
     }
 
     /// Call this when the driver has just answered on its control device.
     pub fn note_control_device(&mut self) {
-        self.control_device = self.lookout().fd.stat().ok().map(|(file, _)| file);
+        self.control_device = Lookout::through(self.lookout().fd).device;
+        self.expect_new_descriptor();
+    }
+
+    /// Call this when a number may have passed to another of the driver's descriptors.
+    pub fn expect_new_descriptor(&mut self) {
+        self.tethered = [None; 2];
+    }
+
+    /// Call this before memory is taken through a descriptor of the driver's.
+    pub fn tether(&mut self, driver: Fd) {
+        if !self.tethered.contains(&Some(driver))
+            && self.discover().is_ok()
+            && self.all().all(|pool| pool.tether(driver).is_ok())
+        {
+            self.tethered = [Some(driver), self.tethered[0]];
+        }
     }
 
     pub fn charge(&mut self, card: Uuid, bytes: u64) -> Result<(), Refusal> {
@@ -71,7 +90,18 @@ impl Pools {
 
     /// Counts a refusal in the ledger of the pool whose limit was in the way, or takes that back.
     pub fn count_refusal(&mut self, Refused { bytes, why }: Refused, stands: bool) {
-        if let Refusal::OverLimit { folder, column, used, .. } = why
+        let counted = match why {
+            Refusal::OverLimit { folder, column, used, .. } => Some((folder, column, used)),
+            Refusal::PastFirstTotal { card, .. } => {
+                let lookout = self.lookout();
+                self.all().next().and_then(|pool| {
+                    let View { total, free } = pool.view(card, lookout)?;
+                    Some((pool.folder, pool.column(card)?, total - free))
+                })
+            }
+            _ => None,
+        };
+        if let Some((folder, column, used)) = counted
             && let Some(Pool { account: Some(account), .. }) =
                 self.all().find(|it| it.folder == folder)
         {
@@ -103,6 +133,20 @@ impl Pools {
     pub fn let_go(&mut self, beacons: Beacons) {
         let lookout = self.lookout();
         self.all().for_each(|pool| pool.let_go(beacons, lookout));
+    }
+
+    /// Charges for a block in each pool that does not count it yet. Whatever the result,
+    /// [`Self::end_import`] must follow.
+    pub fn import(&mut self, card: Uuid, import: Import) -> Result<(), Refusal> {
+        self.discover()?;
+        self.tether(import.holder);
+        let lookout = self.lookout();
+        self.all().try_for_each(|pool| pool.import(card, import, lookout))
+    }
+
+    pub fn end_import(&mut self, import: Import) {
+        let lookout = self.lookout();
+        self.all().for_each(|pool| pool.end_import(import, lookout));
     }
 
     pub fn view(&mut self, card: Uuid) -> View {

@@ -3,7 +3,7 @@
 use core::ffi::CStr;
 
 use tranche_ledger::{
-    Account, Error, LEDGER_FILE, LIMIT_FILE,
+    Account, Error, Import, LEDGER_FILE, LIMIT_FILE, POD_POOL,
     beacon::{Beacons, Lookout},
     limit::{self, Limit, Uuid},
     sys::{self, Errno, Fd},
@@ -31,16 +31,24 @@ impl Pool {
         Self { folder, limit: None, read_at: None, account: None }
     }
 
+    pub fn tether(&mut self, driver: Fd) -> Result<(), Error> {
+        self.with_account(|account, path| account.tether(path, driver))
+    }
+
     pub fn charge(&mut self, card: Uuid, bytes: u64, lookout: Lookout) -> Result<(), Refusal> {
-        let (column, limit) = self.find(card)?;
-        let result =
-            self.with_account(|account, path| account.charge(path, column, bytes, limit, lookout));
-        result.map_err(|error| match error {
-            Error::OverLimit { used } => {
-                Refusal::OverLimit { folder: self.folder, column, used, limit }
-            }
-            error => Refusal::BadLedger { folder: self.folder, error },
+        self.within_limit(card, |account, path, column, limit| {
+            account.charge(path, column, bytes, limit, lookout)
         })
+    }
+
+    pub fn import(&mut self, card: Uuid, import: Import, lookout: Lookout) -> Result<(), Refusal> {
+        self.within_limit(card, |account, path, column, limit| {
+            account.import(path, column, import, limit, lookout)
+        })
+    }
+
+    pub fn end_import(&mut self, import: Import, lookout: Lookout) {
+        let _ = self.with_account(|account, path| account.end_import(path, import, lookout));
     }
 
     pub fn release(&mut self, card: Uuid, bytes: u64) {
@@ -93,6 +101,22 @@ impl Pool {
         self.current_limit().is_some_and(|limit| limit.managed_exempt)
     }
 
+    /// Gives `charge` the card's column and limit.
+    fn within_limit(
+        &mut self,
+        card: Uuid,
+        charge: impl FnOnce(&mut Account, &CStr, usize, u64) -> Result<(), Error>,
+    ) -> Result<(), Refusal> {
+        let (column, limit) = self.find(card)?;
+        let result = self.with_account(|account, path| charge(account, path, column, limit));
+        result.map_err(|error| match error {
+            Error::OverLimit { used } => {
+                Refusal::OverLimit { folder: self.folder, column, used, limit }
+            }
+            error => Refusal::BadLedger { folder: self.folder, error },
+        })
+    }
+
     fn with_account<T>(
         &mut self,
         step: impl FnOnce(&mut Account, &CStr) -> Result<T, Error>,
@@ -106,7 +130,7 @@ impl Pool {
         step(account, path)
     }
 
-    fn column(&self, card: Uuid) -> Option<usize> {
+    pub fn column(&self, card: Uuid) -> Option<usize> {
         Some(self.limit.as_ref()?.find(card)?.0)
     }
 
@@ -126,6 +150,8 @@ impl Pool {
                 Ok(Some(limit)) => (self.limit, self.read_at) = (Some(limit), Some(now)),
                 // Running short of descriptors says nothing about the file.
                 Err(Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM) => {}
+                // A cleaner of temporary files has been by, and `tranche run` will put the file back.
+                Err(Errno::ENOENT) if self.folder != POD_POOL.as_bytes() => {}
                 _ => self.read_at = None,
             }
         }

@@ -1,20 +1,32 @@
+//! Charges and queries. Neither waits for another process of this release, so a stopped process
+//! holds up nobody, and the kernel cannot see a deadlock with the program's own locks.
+
 pub mod lending;
-mod shared;
+pub mod shared;
+mod slots;
+#[cfg(test)]
+mod tests;
 
 use core::{
+    cell::Cell,
     ffi::CStr,
     ptr::NonNull,
-    sync::atomic::{
-        AtomicU64,
-        Ordering::{Relaxed, Release},
-    },
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
 };
 
+use self::slots::Tethers;
 use crate::{
     beacon::Lookout,
     layout::{Ledger, MUTEX_BYTE, PEAK_STEP, SIGNATURE, SIZE},
     sys::{self, Errno, Fd, FileId, Lock, Locking},
 };
+
+/// Testing a lock takes longer the more locks its file has. After a query has found this many
+/// holders alive, the process's queries test none for [`REST`] milliseconds.
+const MANY_HOLDERS: usize = 32;
+const REST: u64 = 100;
+/// A query stops testing beacons once it has found this many lit. The next one carries on.
+const MOST_BEACONS: usize = 64;
 
 /// Why a ledger did not do what was asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,12 +52,9 @@ impl From<Errno> for Error {
 
 /// A process's slot in a ledger.
 ///
-/// The ledger's lock keeps processes apart, not threads: a process opens one account in a ledger
-/// and serialises its use. A forked child must open its own, and forget the one it inherited. The
-/// parent's charges then last until both have gone, just as the driver keeps its memory until then.
-///
-/// Figures need no ordering of their own: those that rise are ordered by the kernel's lock, and one
-/// that falls can be seen late without harm.
+/// A process opens one account in a ledger and serialises its use. A forked child must open its own,
+/// and forget the one it inherited. The parent's charges then last until the parent has gone and the
+/// child has let go of the driver, just as the driver keeps its memory until then.
 pub struct Account {
     ledger: NonNull<Ledger>,
     /// Programs close descriptors that are not theirs, so this one is checked before each use. The
@@ -53,18 +62,40 @@ pub struct Account {
     fd: Fd,
     file: FileId,
     slot: usize,
+    tethers: Option<Tethers>,
+    /// Whether it is inside [`Self::excluding_older_guards`].
+    excludes_older: Cell<bool>,
+    /// When a query last found [`MANY_HOLDERS`].
+    resting_since: Option<u64>,
 }
 
-// SAFETY: the mapping holds only atomics, and belongs to the process, not to a thread.
+// SAFETY: the mappings hold only atomics, and belong to the process, not to a thread.
 unsafe impl Send for Account {}
+
+/// What a pool holds on a card, leaving out the dead.
+#[derive(Default)]
+struct Count {
+    bytes: u64,
+    /// How many tests of a lock found its holder alive.
+    holders: usize,
+}
 
 impl Account {
     /// Takes a free slot in the ledger at `path`.
     pub fn open(path: &CStr) -> Result<Self, Error> {
         let fd = Fd::open(path, true)?.above_standard_streams()?;
         let (file, ledger) = map_ledger(fd).inspect_err(|_| fd.close())?;
-        let mut account = Self { ledger, fd, file, slot: usize::MAX };
-        account.slot = account.exclusively(Self::claim_slot)?;
+        let mut account = Self {
+            ledger,
+            fd,
+            file,
+            slot: usize::MAX,
+            tethers: None,
+            excludes_older: Cell::new(false),
+            resting_since: None,
+        };
+        account.slot = account.excluding_older_guards(|| account.claim_slot())?;
+        account.tethers = Tethers::new(path, file, account.slot);
         Ok(account)
     }
 
@@ -78,53 +109,51 @@ impl Account {
         lookout: Lookout,
     ) -> Result<(), Error> {
         self.keep_open(path)?;
-        self.exclusively(|account| {
-            let fits = |used: u64| used.checked_add(bytes).is_some_and(|total| total <= limit);
-            if !fits(account.sum(column)) {
-                account.clear_dead_slots(column)?;
-                account.clear_dead_blocks(lookout)?;
-                let used = account.sum(column);
-                if !fits(used) {
-                    return Err(Error::OverLimit { used });
-                }
-            }
-            account.own(column).ok_or(Error::Damaged)?.fetch_add(bytes, Relaxed);
-            account.note_peak(column, limit);
-            Ok(())
-        })
+        if !self.charge_if_plainly_fits(column, bytes, limit) {
+            self.excluding_older_guards(|| {
+                self.add_in_turn(column, bytes, limit, || match self.sum(column) {
+                    sum if fits(sum, bytes, limit) => Ok(sum),
+                    _ => Ok(self.count(column, lookout, usize::MAX)?.bytes),
+                })
+            })?;
+        }
+        self.note_peak(column, limit, lookout);
+        Ok(())
     }
 
     /// Records that a program has been refused `bytes` while the pool held `used`.
     pub fn note_refusal(&self, column: usize, bytes: u64, used: u64) {
         if let Some(history) = self.ledger().history.get(column) {
-            history.last_refusal[0].store(bytes, Relaxed);
-            history.last_refusal[1].store(used, Relaxed);
-            history.refusals.fetch_add(1, Release);
+            history.last_refusal[0].store(bytes, SeqCst);
+            history.last_refusal[1].store(used, SeqCst);
+            history.refusals.fetch_add(1, SeqCst);
         }
     }
 
     /// Undoes the count of that, for a request that has been granted after all.
     pub fn forget_refusal(&self, column: usize) {
         if let Some(history) = self.ledger().history.get(column) {
-            let _ = history.refusals.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+            let _ = history.refusals.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
         }
     }
 
     /// Takes back some of this account's charges.
-    pub fn release(&mut self, column: usize, bytes: u64) {
+    pub fn release(&self, column: usize, bytes: u64) {
         if let Some(figure) = self.own(column) {
-            figure.store(figure.load(Relaxed).saturating_sub(bytes), Relaxed);
+            figure.store(figure.load(SeqCst).saturating_sub(bytes), SeqCst);
         }
     }
 
-    /// What the pool's living processes hold on a card.
+    /// What the pool's living processes hold on a card. In a pool with many processes or shared
+    /// blocks, it can for a moment include some that have just gone. A charge never does.
     pub fn used(&mut self, path: &CStr, column: usize, lookout: Lookout) -> Result<u64, Error> {
+        if self.resting_since.is_some_and(|then| sys::milliseconds().wrapping_sub(then) < REST) {
+            return Ok(self.sum(column));
+        }
         self.keep_open(path)?;
-        self.exclusively(|account| {
-            account.clear_dead_slots(column)?;
-            account.clear_dead_blocks(lookout)?;
-            Ok(account.sum(column))
-        })
+        let count = self.count(column, lookout, MOST_BEACONS)?;
+        self.resting_since = (count.holders >= MANY_HOLDERS).then(sys::milliseconds);
+        Ok(count.bytes)
     }
 
     fn ledger(&self) -> &Ledger {
@@ -137,54 +166,111 @@ impl Account {
         self.ledger().slots.get(self.slot)?.get(column)
     }
 
-    fn sum(&self, column: usize) -> u64 {
-        let figures = self.ledger().seen().filter_map(|(_, slot)| slot.get(column));
-        let figures = figures.chain(self.ledger().shared_total.get(column));
-        figures.fold(0, |sum, figure| sum.saturating_add(figure.load(Relaxed)))
+    /// Makes a charge that fits even beside the figures of the dead.
+    fn charge_if_plainly_fits(&self, column: usize, bytes: u64, limit: u64) -> bool {
+        if self.add_in_turn(column, bytes, limit, || Ok(self.sum(column))).is_err() {
+            return false;
+        }
+        // An older guard that has not seen this charge has either finished its own, or has its lock.
+        let stands = self.fd.lock(Locking::TestAsProcess, Lock::Read, MUTEX_BYTE) == Ok(false)
+            && self.sum(column) <= limit;
+        if !stands {
+            self.release(column, bytes);
+        }
+        stands
     }
 
-    fn note_peak(&self, column: usize, limit: u64) {
-        if let Some(history) = self.ledger().history.get(column)
-            && self.sum(column) > history.peak.load(Relaxed)
-            && self.clear_dead_slots(column).is_ok()
-        {
-            let rounded = self.sum(column).checked_next_multiple_of(PEAK_STEP).unwrap_or(limit);
-            history.peak.fetch_max(rounded.min(limit), Relaxed);
+    /// Every charge is in its slot before it advances the turn. So whoever advances it next has
+    /// counted that charge, and a try fails only because another process has succeeded.
+    fn add_in_turn(
+        &self,
+        column: usize,
+        bytes: u64,
+        limit: u64,
+        count: impl Fn() -> Result<u64, Error>,
+    ) -> Result<(), Error> {
+        let (figure, turn) = (self.own(column).ok_or(Error::Damaged)?, &self.ledger().turn);
+        loop {
+            let seen = turn.load(SeqCst);
+            let used = count()?;
+            if fits(used, bytes, limit) {
+                figure.fetch_add(bytes, SeqCst);
+                if turn.compare_exchange(seen, seen.wrapping_add(1), SeqCst, SeqCst).is_ok() {
+                    return Ok(());
+                }
+                figure.fetch_sub(bytes, SeqCst);
+            } else if turn.load(SeqCst) == seen || !fits(self.sum(column), bytes, limit) {
+                return Err(Error::OverLimit { used });
+            }
         }
     }
 
-    fn exclusively<T>(&self, step: impl FnOnce(&Self) -> Result<T, Error>) -> Result<T, Error> {
-        self.fd.lock(Locking::WaitAsProcess, Lock::Write, MUTEX_BYTE)?;
-        let result = step(self);
-        let _ = self.fd.lock(Locking::WaitAsProcess, Lock::Unlock, MUTEX_BYTE);
+    /// At least what the pool holds. Slots come first, since a charge moves from a slot to a record.
+    fn sum(&self, column: usize) -> u64 {
+        let figures = self.ledger().seen().filter_map(|slot| slot.get(column));
+        let in_slots = figures.map(|figure| figure.load(SeqCst)).fold(0, u64::saturating_add);
+        in_slots.saturating_add(self.sum_of_blocks(column))
+    }
+
+    /// The same, once the dead have been found, and cleared away where possible.
+    fn count(&self, column: usize, lookout: Lookout, most_beacons: usize) -> Result<Count, Error> {
+        let slots = self.count_slots(column, lookout)?;
+        let blocks = self.count_blocks(column, lookout, most_beacons)?;
+        Ok(Count {
+            bytes: slots.bytes.saturating_add(blocks.bytes),
+            holders: slots.holders + blocks.holders,
+        })
+    }
+
+    fn note_peak(&self, column: usize, limit: u64, lookout: Lookout) {
+        if let Some(history) = self.ledger().history.get(column)
+            && self.sum(column) > history.peak.load(SeqCst)
+            && let Ok(Count { bytes, .. }) = self.count(column, lookout, MOST_BEACONS)
+        {
+            let rounded = bytes.checked_next_multiple_of(PEAK_STEP).unwrap_or(limit);
+            history.peak.fetch_max(rounded.min(limit), SeqCst);
+        }
+    }
+
+    /// Keeps guards of release 0.1 out, with a read lock that any number of processes can hold. They
+    /// meet later ones under a `tranche run` of another release, or if an agent is replaced between
+    /// two containers of a pod.
+    fn excluding_older_guards<T>(
+        &self,
+        step: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        if self.excludes_older.get() {
+            return step();
+        }
+        loop {
+            match self.fd.lock(Locking::TryAsProcess, Lock::Read, MUTEX_BYTE) {
+                Ok(_) => break,
+                Err(Errno::EAGAIN) => sys::sleep(1),
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        self.excludes_older.set(true);
+        let result = step();
+        self.excludes_older.set(false);
+        let _ = self.fd.lock(Locking::TryAsProcess, Lock::Unlock, MUTEX_BYTE);
         result
     }
 
-    fn claim_slot(&self) -> Result<usize, Error> {
-        for (index, (byte, slot)) in self.ledger().all().enumerate() {
+    /// Changes the slot or record that `byte` stands for, unless another process is changing it.
+    fn try_changing<T>(
+        &self,
+        byte: u64,
+        step: impl FnOnce() -> Result<Option<T>, Error>,
+    ) -> Result<Option<T>, Error> {
+        self.excluding_older_guards(|| {
             match self.fd.lock(Locking::TryAsDescription, Lock::Write, byte) {
-                Err(Errno::EAGAIN) => continue,
-                result => result?,
+                Err(Errno::EAGAIN) => return Ok(None),
+                locked => locked?,
             };
-            self.orphan_blocks_of(index);
-            slot.iter().for_each(|figure| figure.store(0, Relaxed));
-            self.ledger().slots_seen.fetch_max(index as u64 + 1, Relaxed);
-            return Ok(index);
-        }
-        Err(Error::Crowded)
-    }
-
-    fn clear_dead_slots(&self, column: usize) -> Result<(), Error> {
-        for (index, (byte, slot)) in self.ledger().seen().enumerate() {
-            if let Some(figure) = slot.get(column)
-                && index != self.slot
-                && figure.load(Relaxed) != 0
-                && !self.fd.lock(Locking::Test, Lock::Write, byte)?
-            {
-                figure.store(0, Relaxed);
-            }
-        }
-        Ok(())
+            let result = step();
+            let _ = self.fd.lock(Locking::TryAsDescription, Lock::Unlock, byte);
+            result
+        })
     }
 
     fn is_open(&self) -> bool {
@@ -221,87 +307,6 @@ fn map_ledger(fd: Fd) -> Result<(FileId, NonNull<Ledger>), Error> {
     Ok((file, sys::map(Some(fd), SIZE)?.cast()))
 }
 
-#[cfg(test)]
-mod tests {
-    use std::{ffi::CString, fs, os::unix::ffi::OsStrExt};
-
-    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-    use tempfile::NamedTempFile;
-
-    use super::*;
-    use crate::reader::{self, Column};
-
-    pub fn file_of(start: &[u8], size: usize) -> (NamedTempFile, CString) {
-        let file = NamedTempFile::new().unwrap();
-        fs::write(&file, start).unwrap();
-        file.as_file().set_len(size as u64).unwrap();
-        let path = CString::new(file.path().as_os_str().as_bytes()).unwrap();
-        (file, path)
-    }
-
-    #[test]
-    fn a_short_or_foreign_file_is_refused() {
-        for (start, size) in [(SIGNATURE, SIZE - 1), (b"tranche-ledger 2", SIZE)] {
-            let (_file, path) = file_of(start, size);
-            assert_eq!(Account::open(&path).err(), Some(Error::Damaged));
-        }
-    }
-
-    #[test]
-    fn a_charge_outlives_its_descriptor() {
-        let (_file, path) = file_of(SIGNATURE, SIZE);
-        let mut first = Account::open(&path).unwrap();
-        first.charge(&path, 0, 60, 100, Lookout::BLIND).unwrap();
-        std::mem::replace(&mut first.fd, Fd(1)).close();
-        assert_eq!(Account::open(&path).unwrap().used(&path, 0, Lookout::BLIND), Ok(60));
-        assert_eq!(
-            first.charge(&path, 0, 41, 100, Lookout::BLIND),
-            Err(Error::OverLimit { used: 60 })
-        );
-    }
-
-    #[test]
-    fn the_history_outlives_processes_and_the_dead_are_no_part_of_a_peak() {
-        let (_file, path) = file_of(SIGNATURE, SIZE);
-        let [mut first, mut second] = [(); 2].map(|()| Account::open(&path).unwrap());
-        first.charge(&path, 1, 3 * PEAK_STEP, u64::MAX, Lookout::BLIND).unwrap();
-        first.note_refusal(1, 7, 9);
-        drop(first);
-        second.charge(&path, 1, 3 * PEAK_STEP + 1, u64::MAX, Lookout::BLIND).unwrap();
-        second.release(1, 3 * PEAK_STEP);
-        let expected =
-            Column { held: 1, peak: 4 * PEAK_STEP, refusals: 1, last_asked: 7, last_held: 9 };
-        assert_eq!(reader::read(&path).unwrap()[..2], [Column::default(), expected]);
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), ..ProptestConfig::default() })]
-
-        #[test]
-        fn the_ledger_agrees_with_a_model(steps in vec((0u8..5, 0usize..4, 0usize..2, 0u64..70), 1..60)) {
-            let (_file, path) = file_of(SIGNATURE, SIZE);
-            let mut accounts: Vec<_> = (0..4).map(|_| Account::open(&path).unwrap()).collect();
-            let mut held = [[0u64; 2]; 4];
-            for (step, who, column, bytes) in steps {
-                let used: u64 = held.iter().map(|slot| slot[column]).sum();
-                match step {
-                    0 => {
-                        accounts[who] = Account::open(&path).unwrap();
-                        held[who] = [0; 2];
-                    }
-                    1 => {
-                        let bytes = bytes.min(held[who][column]);
-                        accounts[who].release(column, bytes);
-                        held[who][column] -= bytes;
-                    }
-                    2 => prop_assert_eq!(accounts[who].used(&path, column, Lookout::BLIND), Ok(used)),
-                    _ => {
-                        let expected = if used + bytes <= 100 { Ok(()) } else { Err(Error::OverLimit { used }) };
-                        prop_assert_eq!(accounts[who].charge(&path, column, bytes, 100, Lookout::BLIND), expected);
-                        held[who][column] += expected.map_or(0, |()| bytes);
-                    }
-                }
-            }
-        }
-    }
+fn fits(used: u64, bytes: u64, limit: u64) -> bool {
+    used.checked_add(bytes).is_some_and(|total| total <= limit)
 }

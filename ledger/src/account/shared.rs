@@ -3,18 +3,29 @@
 //! Each step leaves the pool charged enough wherever a process is killed. What is then charged twice
 //! is put right before the next refusal or query.
 
-use core::{
-    ffi::CStr,
-    sync::atomic::Ordering::{Relaxed, Release},
-};
+use core::{ffi::CStr, sync::atomic::Ordering::SeqCst};
 
-use super::{Account, Error};
+use super::{Account, Count, Error};
 use crate::{
     MAX_CARDS,
     beacon::{Beacon, Beacons, Lookout},
-    layout::{NO_MAKER, SLOTS, Shared, slot_offset},
-    sys::{Lock, Locking},
+    layout::{NO_MAKER, SLOTS, Shared, record_offset},
+    sys::Fd,
 };
+
+/// One process's hold on a block that another has made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Import {
+    /// The beacon by which the block's maker knows it.
+    pub origin: Beacon,
+    /// The block's size.
+    pub bytes: u64,
+    /// The descriptor of the control device through which it is held.
+    pub holder: Fd,
+    /// What tells this hold from the others of that descriptor.
+    pub ticket: u64,
+}
 
 impl Account {
     /// Moves a charge out of this account, into a record that can outlive it.
@@ -27,30 +38,21 @@ impl Account {
         lookout: Lookout,
     ) -> Result<(), Error> {
         self.keep_open(path)?;
-        self.exclusively(|account| {
-            let ledger = account.ledger();
-            let vacant =
-                || (1..).zip(&ledger.shared).find(|(_, record)| record.bytes.load(Relaxed) == 0);
-            if vacant().is_none() {
-                account.clear_dead_blocks(lookout)?;
+        self.excluding_older_guards(|| {
+            if !self.move_to_record(column, bytes, beacons)? {
+                self.count_blocks(column, lookout, usize::MAX)?;
+                if !self.move_to_record(column, bytes, beacons)? {
+                    return Err(Error::Crowded);
+                }
             }
-            let (count, record) = vacant().ok_or(Error::Crowded)?;
-            ledger.shared_total.get(column).ok_or(Error::Damaged)?.fetch_add(bytes, Relaxed);
-            ledger.shared_seen.fetch_max(count, Relaxed);
-            record.column.store(column.try_into().unwrap_or(0), Relaxed);
-            record.maker.store(account.maker(), Relaxed);
-            record.set_beacons(beacons);
-            record.bytes.store(bytes, Release);
-            Ok(())
-        })?;
-        self.release(column, bytes);
-        Ok(())
+            self.restate_totals()
+        })
     }
 
     /// Gives one of this account's shared blocks a further beacon. Others leave its record alone
     /// while its maker lives, so this takes no lock.
     pub fn add_beacon(&mut self, before: Beacons, after: Beacons) {
-        if let Some(record) = self.own_record(before) {
+        if let Some((_, record)) = self.own_record(before) {
             record.set_beacons(after);
         }
     }
@@ -58,82 +60,216 @@ impl Account {
     /// Lets go of a shared block. It stays charged for as long as others hold it.
     pub fn let_go(&mut self, path: &CStr, beacons: Beacons, lookout: Lookout) -> Result<(), Error> {
         self.keep_open(path)?;
-        self.exclusively(|account| {
-            let Some(record) = account.own_record(beacons) else { return Ok(()) };
-            record.maker.store(NO_MAKER, Relaxed);
-            if !record.may_be_held(lookout) {
-                let bytes = record.bytes.swap(0, Relaxed);
-                if let Some(total) =
-                    account.ledger().shared_total.get(record.column.load(Relaxed) as usize)
-                {
-                    total.store(total.load(Relaxed).saturating_sub(bytes), Release);
-                }
-            }
-            Ok(())
-        })
+        let Some((index, record)) = self.own_record(beacons) else { return Ok(()) };
+        record.maker.store(NO_MAKER, SeqCst);
+        if record.may_be_held(lookout) {
+            return Ok(());
+        }
+        self.vacate(index, record, lookout)?;
+        self.restate_totals()
+    }
+
+    /// Charges for a block that was made outside the pool: once, however many of the pool's
+    /// processes hold it. Whatever the result, [`Self::end_import`] must follow.
+    pub fn import(
+        &mut self,
+        path: &CStr,
+        column: usize,
+        import: Import,
+        limit: u64,
+        lookout: Lookout,
+    ) -> Result<(), Error> {
+        self.keep_open(path)?;
+        if self.ledger().shared_blocks().any(|(_, record)| record.has(import.origin)) {
+            return Ok(());
+        }
+        let beacons = self.beacons_of(import);
+        if beacons.by_handle.light(import.holder, import.ticket) && self.keeps(beacons)? {
+            // The block may have had no holder a moment ago, when another process counted.
+            return self.charge(path, column, 0, limit, lookout);
+        }
+        self.charge(path, column, import.bytes, limit, lookout)?;
+        let shared = self.share(path, column, import.bytes, beacons, lookout);
+        shared.inspect_err(|_| self.release(column, import.bytes))
+    }
+
+    /// Undoes [`Self::import`].
+    pub fn end_import(
+        &mut self,
+        path: &CStr,
+        import: Import,
+        lookout: Lookout,
+    ) -> Result<(), Error> {
+        let beacons = self.beacons_of(import);
+        beacons.by_handle.put_out(import.holder, import.ticket);
+        self.keep_open(path)?;
+        if self.own_record(beacons).is_some() {
+            return self.let_go(path, beacons, lookout);
+        }
+        let mut records = self.ledger().shared_blocks();
+        if let Some((index, record)) = records.find(|(_, record)| record.beacons() == beacons) {
+            self.vacate(index, record, lookout)?;
+            self.restate_totals()?;
+        }
+        Ok(())
     }
 
     pub(super) fn orphan_blocks_of(&self, slot: usize) {
-        let records = self
-            .ledger()
-            .shared_blocks()
-            .filter(|record| record.maker.load(Relaxed) as usize == slot);
-        records.for_each(|record| record.maker.store(NO_MAKER, Relaxed));
+        let maker = slot.try_into().unwrap_or(NO_MAKER);
+        for (_, record) in self.ledger().shared_blocks() {
+            let _ = record.maker.compare_exchange(maker, NO_MAKER, SeqCst, SeqCst);
+        }
     }
 
-    pub(super) fn clear_dead_blocks(&self, lookout: Lookout) -> Result<(), Error> {
-        let mut totals = [0u64; MAX_CARDS];
-        let mut alive = [None; SLOTS];
-        for record in self.ledger().shared_blocks() {
-            let maker = record.maker.load(Relaxed) as usize;
-            let maker_holds = match alive.get_mut(maker) {
+    pub(super) fn sum_of_blocks(&self, column: usize) -> u64 {
+        let blocks = self.ledger().records().iter().map(|record| record.bytes_on(column));
+        blocks.fold(0, u64::saturating_add)
+    }
+
+    /// Once `most_beacons` have been found lit, it takes the remaining blocks to be held too.
+    pub(super) fn count_blocks(
+        &self,
+        column: usize,
+        lookout: Lookout,
+        most_beacons: usize,
+    ) -> Result<Count, Error> {
+        let (ledger, mut count, mut lit) = (self.ledger(), Count::default(), 0);
+        let mut makers = [None; SLOTS];
+        let first = usize::try_from(ledger.next_block.load(SeqCst)).unwrap_or(0);
+        let records = ledger.records().iter().enumerate();
+        for (index, record) in records.clone().skip(first).chain(records.take(first)) {
+            if record.bytes.load(SeqCst) == 0 {
+                continue;
+            }
+            let maker = record.maker.load(SeqCst) as usize;
+            let maker_holds = match makers.get_mut(maker) {
                 None => false,
-                Some(_) if maker == self.slot => true,
                 Some(Some(known)) => *known,
-                Some(unknown) => *unknown.insert(self.fd.lock(
-                    Locking::Test,
-                    Lock::Write,
-                    slot_offset(maker) as u64,
-                )?),
+                Some(unknown) => {
+                    count.holders += 1;
+                    *unknown.insert(self.holds_memory(maker, lookout)?)
+                }
             };
-            if !maker_holds && !record.may_be_held(lookout) {
-                record.bytes.store(0, Relaxed);
-            } else if let Some(total) = totals.get_mut(record.column.load(Relaxed) as usize) {
-                *total = total.saturating_add(record.bytes.load(Relaxed));
+            if !maker_holds && lit < most_beacons {
+                if !record.may_be_held(lookout) {
+                    self.vacate(index, record, lookout)?;
+                    continue;
+                }
+                lit += 1;
+                if lit == most_beacons {
+                    ledger.next_block.store(index as u64 + 1, SeqCst);
+                }
+            }
+            count.bytes = count.bytes.saturating_add(record.bytes_on(column));
+        }
+        count.holders += lit;
+        self.restate_totals()?;
+        Ok(count)
+    }
+
+    fn move_to_record(&self, column: usize, bytes: u64, beacons: Beacons) -> Result<bool, Error> {
+        let ledger = self.ledger();
+        let total = ledger.shared_total.get(column).ok_or(Error::Damaged)?;
+        for (index, record) in ledger.shared.iter().enumerate() {
+            let is_vacant = || record.bytes.load(SeqCst) == 0;
+            let fill = || {
+                total.fetch_add(bytes, SeqCst);
+                ledger.shared_seen.fetch_max(index as u64 + 1, SeqCst);
+                record.column.store(column.try_into().unwrap_or(0), SeqCst);
+                record.maker.store(self.maker(), SeqCst);
+                record.set_beacons(beacons);
+                record.bytes.store(bytes, SeqCst);
+                self.release(column, bytes);
+            };
+            if is_vacant()
+                && self.try_changing(record_offset(index), || Ok(is_vacant().then(fill)))?.is_some()
+            {
+                return Ok(true);
             }
         }
-        self.ledger()
-            .shared_total
-            .iter()
-            .zip(totals)
-            .for_each(|(total, sum)| total.store(sum, Release));
+        Ok(false)
+    }
+
+    /// Clears the record of a block that nobody holds. It may have been filled anew meanwhile.
+    fn vacate(&self, index: usize, record: &Shared, lookout: Lookout) -> Result<(), Error> {
+        let clear = || {
+            let maker = record.maker.load(SeqCst) as usize;
+            let is_held = (maker < SLOTS && self.holds_memory(maker, lookout)?)
+                || record.may_be_held(lookout);
+            Ok((!is_held).then(|| record.bytes.store(0, SeqCst)))
+        };
+        self.try_changing(record_offset(index), clear).map(drop)
+    }
+
+    /// Whether a record has these beacons, and is not being cleared.
+    fn keeps(&self, beacons: Beacons) -> Result<bool, Error> {
+        let matches =
+            |record: &Shared| record.bytes.load(SeqCst) != 0 && record.beacons() == beacons;
+        let found = self.ledger().shared_blocks().find(|(_, record)| matches(record));
+        let Some((index, record)) = found else { return Ok(false) };
+        let kept = self.try_changing(record_offset(index), || Ok(matches(record).then_some(())));
+        Ok(kept?.is_some())
+    }
+
+    /// Brings the header's totals into line with the records. It looks again after each correction,
+    /// in case that has overwritten a later one.
+    fn restate_totals(&self) -> Result<(), Error> {
+        const MOST_TRIES: usize = 8;
+        let stated = &self.ledger().shared_total;
+        for _ in 0..MOST_TRIES {
+            let mut totals = [0u64; MAX_CARDS];
+            for (_, record) in self.ledger().shared_blocks() {
+                if let Some(total) = totals.get_mut(record.column.load(SeqCst) as usize) {
+                    *total = total.saturating_add(record.bytes.load(SeqCst));
+                }
+            }
+            if stated.iter().map(|total| total.load(SeqCst)).eq(totals) {
+                break;
+            }
+            if !self.excludes_older.get() {
+                return self.excluding_older_guards(|| self.restate_totals());
+            }
+            stated.iter().zip(totals).for_each(|(total, sum)| total.store(sum, SeqCst));
+        }
         Ok(())
+    }
+
+    /// The beacons of the record that this pool keeps for another's block.
+    fn beacons_of(&self, import: Import) -> Beacons {
+        let name = import.origin.0 ^ import.bytes.rotate_left(24);
+        Beacons { by_handle: Beacon::private(self.file, name), ..Beacons::NONE }
     }
 
     fn maker(&self) -> u32 {
         self.slot.try_into().unwrap_or(NO_MAKER)
     }
 
-    fn own_record(&self, beacons: Beacons) -> Option<&Shared> {
-        self.ledger().shared_blocks().find(|record| {
-            record.maker.load(Relaxed) == self.maker() && record.beacons() == beacons
+    fn own_record(&self, beacons: Beacons) -> Option<(usize, &Shared)> {
+        self.ledger().shared_blocks().find(|(_, record)| {
+            record.maker.load(SeqCst) == self.maker() && record.beacons() == beacons
         })
     }
 }
 
 impl Shared {
+    fn bytes_on(&self, column: usize) -> u64 {
+        let bytes = self.bytes.load(SeqCst);
+        if self.column.load(SeqCst) as usize == column { bytes } else { 0 }
+    }
+
     fn beacons(&self) -> Beacons {
-        let [exported, by_handle] = &self.beacons;
-        Beacons {
-            exported: Beacon(exported.load(Relaxed)),
-            by_handle: Beacon(by_handle.load(Relaxed)),
-        }
+        let [exported, by_handle] = self.beacons.each_ref().map(|word| Beacon(word.load(SeqCst)));
+        Beacons { exported, by_handle }
+    }
+
+    fn has(&self, beacon: Beacon) -> bool {
+        self.beacons.iter().any(|word| word.load(SeqCst) == beacon.0)
     }
 
     fn set_beacons(&self, beacons: Beacons) {
         let [exported, by_handle] = &self.beacons;
-        exported.store(beacons.exported.0, Relaxed);
-        by_handle.store(beacons.by_handle.0, Relaxed);
+        exported.store(beacons.exported.0, SeqCst);
+        by_handle.store(beacons.by_handle.0, SeqCst);
     }
 
     fn may_be_held(&self, lookout: Lookout) -> bool {

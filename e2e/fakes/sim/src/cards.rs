@@ -23,7 +23,10 @@ use std::{
     ffi::{CStr, OsStr},
     fs::{self, File},
     mem,
-    os::{fd::AsRawFd, unix::ffi::OsStrExt},
+    os::{
+        fd::{AsRawFd, RawFd},
+        unix::ffi::OsStrExt,
+    },
     path::{Path, PathBuf},
     sync::LazyLock,
 };
@@ -131,7 +134,13 @@ impl Holdings {
                     .expect("a lane");
             }
             self.own[card as usize] = (start, length + bytes.cast_signed());
-            self.fcntl(libc::F_SETLK, libc::F_RDLCK, start, length + bytes.cast_signed());
+            fcntl(
+                self.file.as_raw_fd(),
+                libc::F_SETLK,
+                libc::F_RDLCK,
+                start,
+                length + bytes.cast_signed(),
+            );
         }
         self.file.unlock().expect("the table's lock");
         fits
@@ -141,7 +150,13 @@ impl Holdings {
         if bytes > 0 {
             self.own[card as usize].1 -= bytes.cast_signed();
             let (start, length) = self.own[card as usize];
-            self.fcntl(libc::F_SETLK, libc::F_UNLCK, start + length, bytes.cast_signed());
+            fcntl(
+                self.file.as_raw_fd(),
+                libc::F_SETLK,
+                libc::F_UNLCK,
+                start + length,
+                bytes.cast_signed(),
+            );
         }
     }
 
@@ -151,7 +166,7 @@ impl Holdings {
         let (mut ranges, mut found) = (vec![(first, first + LANES * LANE)], Vec::new());
         while let Some((start, end)) = ranges.pop() {
             if start < end {
-                let lock = self.fcntl(command, libc::F_WRLCK, start, end - start);
+                let lock = fcntl(self.file.as_raw_fd(), command, libc::F_WRLCK, start, end - start);
                 if i32::from(lock.l_type) != libc::F_UNLCK {
                     ranges.extend([(start, lock.l_start), (lock.l_start + LANE, end)]);
                     found.push(lock);
@@ -160,12 +175,13 @@ impl Holdings {
         }
         found
     }
+}
 
-    fn fcntl(&self, command: i32, kind: i32, l_start: i64, l_len: i64) -> libc::flock {
-        let mut lock =
-            libc::flock { l_type: kind.try_into().unwrap(), l_whence: 0, l_start, l_len, l_pid: 0 };
-        // SAFETY: these commands take a `struct flock`.
-        assert_eq!(unsafe { libc::fcntl(self.file.as_raw_fd(), command, &mut lock) }, 0);
-        lock
-    }
+/// Sets or tests a lock.
+pub fn fcntl(fd: RawFd, command: i32, kind: i32, l_start: i64, l_len: i64) -> libc::flock {
+    let mut lock =
+        libc::flock { l_type: kind.try_into().unwrap(), l_whence: 0, l_start, l_len, l_pid: 0 };
+    // SAFETY: these commands take a `struct flock`.
+    assert_eq!(unsafe { libc::fcntl(fd, command, &mut lock) }, 0);
+    lock
 }

@@ -61,10 +61,21 @@ impl Client {
         self.alloc(device.handle, class, &mut parameters)
     }
 
+    pub fn start_uvm(&self) {
+        // SAFETY: the argument has the size that this request takes.
+        assert_eq!(unsafe { libc::ioctl(self.fd, 0x3000_0001, &mut [0u64; 2]) }, 0);
+    }
+
     pub fn validate_range(&self, start: u64, length: u64) -> bool {
         trap::arm();
         // SAFETY: the argument has the size that this request takes.
         unsafe { libc::ioctl(self.fd, 72, &mut [start, length, 0]) == 0 }
+    }
+
+    /// The call by which CUDA has memory mapped. Only the guard heeds it.
+    pub fn announce_mapping(&self) {
+        // SAFETY: the control device's stand-in knows no such request, so nothing is read.
+        unsafe { libc::ioctl(self.fd, 33, &mut [0u64; 4]) };
     }
 
     pub fn free(&self, handle: u32) -> bool {

@@ -1,11 +1,19 @@
 //! The stand-in for the kernel driver. It speaks the real layouts.
 
-use std::{collections::BTreeMap, process, sync::Mutex};
+use std::{
+    collections::BTreeMap,
+    process,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use crate::{
     cards::{self, Holdings, TABLE},
     raw::Raw,
     replay,
+    unowned::{self, Block, Handles},
 };
 
 const NO_MEMORY: u32 = 0x51;
@@ -14,12 +22,28 @@ const NOT_FOUND: u32 = 0x57;
 /// GPU ids are not indices, on a real card either.
 const FIRST_GPU_ID: u32 = 0x100;
 
+/// Whether the card may take the process's pageable memory.
+pub static HAS_HMM: AtomicBool = AtomicBool::new(false);
+
 type Status<T = ()> = Result<T, u32>;
 
 struct Object {
     parent: u32,
     card: u32,
+    /// What it takes of the process's holdings.
     bytes: u64,
+    /// What it refers to instead, once that is shared.
+    block: Option<Block>,
+}
+
+impl Object {
+    fn empty(parent: u32, card: u32) -> Self {
+        Self { parent, card, bytes: 0, block: None }
+    }
+
+    fn is_memory(&self) -> bool {
+        self.bytes != 0 || self.block.is_some()
+    }
 }
 
 struct Driver {
@@ -27,6 +51,9 @@ struct Driver {
     holdings: Holdings,
     objects: BTreeMap<(u32, u32), Object>,
     last_handle: u32,
+    handles: Handles,
+    /// The ranges whose pages are on a card, by address.
+    managed: BTreeMap<u64, Block>,
 }
 
 fn with_driver<T>(step: impl FnOnce(&mut Driver) -> T) -> T {
@@ -37,10 +64,13 @@ fn with_driver<T>(step: impl FnOnce(&mut Driver) -> T) -> T {
         holdings: Holdings::new(),
         objects: BTreeMap::new(),
         last_handle: 0xC1D0_0000,
+        handles: Handles::default(),
+        managed: BTreeMap::new(),
     });
     if driver.process != process::id() {
         (driver.process, driver.holdings) = (process::id(), Holdings::new());
-        driver.objects.retain(|_, object| object.bytes == 0);
+        (driver.handles, driver.managed) = Default::default();
+        driver.objects.retain(|_, object| !object.is_memory());
     }
     step(driver)
 }
@@ -48,6 +78,20 @@ fn with_driver<T>(step: impl FnOnce(&mut Driver) -> T) -> T {
 /// The process id and bytes of everyone who holds memory on a card.
 pub fn holders(card: u32) -> Vec<(i32, u64)> {
     with_driver(|driver| driver.holdings.holders(card))
+}
+
+/// Moves the pages of a managed range to a card, or with none to the host.
+pub fn move_managed(start: u64, bytes: u64, card: Option<u32>) {
+    with_driver(|driver| {
+        if let Some(block) = driver.managed.remove(&start) {
+            driver.handles.remove(block);
+        }
+        if let Some(card) = card {
+            let block = Block::new(card, (driver.process, start), bytes);
+            driver.handles.add(block);
+            driver.managed.insert(start, block);
+        }
+    });
 }
 
 /// Answers one call, or gives an error number.
@@ -61,9 +105,12 @@ pub fn ioctl(number: usize, size: usize, call: Raw) -> Result<(), i32> {
     }
     match (number, size) {
         (72, 0) => Ok(()),
-        // Whoever has a handle to shared memory is given one, but only its maker holds the card's.
-        (0x34, 28) => answer(24, |driver, call| driver.create(call, 8, 0).map(drop)),
-        (0x35, 24) => answer(20, |_, _| Ok(())),
+        (1, 0x3000) => {
+            HAS_HMM.store(call.get::<u64>(0) & 1 == 0, Relaxed);
+            Ok(())
+        }
+        (0x34, 28) => answer(24, Driver::duplicate),
+        (0x35, 24) => answer(20, |driver, call| driver.share(call.get(0), call.get(4)).map(drop)),
         (0x29, 16) => answer(12, |driver, call| driver.free(call.get(0), call.get(8))),
         (0x2A, 32) => answer(28, Driver::control),
         (0x2B, 32) => answer(28, Driver::alloc),
@@ -91,7 +138,7 @@ impl Driver {
             return Err(NO_MEMORY);
         }
         let handle = self.name(call, handle_offset);
-        self.objects.insert((client, handle), Object { parent, card, bytes });
+        self.objects.insert((client, handle), Object { bytes, ..Object::empty(parent, card) });
         Ok(bytes)
     }
 
@@ -108,14 +155,18 @@ impl Driver {
         let parameters = call.follow(16);
         match call.get::<u32>(12) {
             0x41 => {
-                let client = self.name(call, 8);
-                self.objects.insert((client, client), Object { parent: 0, card: 0, bytes: 0 });
+                // Other processes' clients have other handles.
+                let own = |count| 1 << 31 | self.process << 9 | count;
+                let unused = (0..512).map(own).find(|it| !self.objects.contains_key(&(*it, *it)));
+                let client = unused.ok_or(NO_MEMORY)?;
+                call.set(8, client);
+                self.objects.insert((client, client), Object::empty(0, 0));
             }
             0x80 => {
                 let (client, card) = (call.get(0), parameters.get(0));
                 cards::visible().contains(&card).then_some(()).ok_or(NOT_FOUND)?;
                 let handle = self.name(call, 8);
-                self.objects.insert((client, handle), Object { parent: client, card, bytes: 0 });
+                self.objects.insert((client, handle), Object::empty(client, card));
             }
             0x40 if parameters.is_null() => return Err(NOT_SUPPORTED),
             0x40 | cards::FUTURE_MEMORY_CLASS => {
@@ -140,7 +191,7 @@ impl Driver {
             5 => {
                 let card = self.card_of(call.get(0), call.get(4))?;
                 call.set(24, TABLE.cards[card as usize].total);
-                call.set(32, self.holdings.free(card));
+                call.set(32, self.free_on(card));
                 return Ok(());
             }
             _ => return Err(NOT_SUPPORTED),
@@ -155,13 +206,62 @@ impl Driver {
     fn free(&mut self, client: u32, handle: u32) -> Status {
         let object = self.objects.remove(&(client, handle)).ok_or(NOT_FOUND)?;
         self.holdings.give_back(object.card, object.bytes);
-        if object.bytes == 0 {
+        if let Some(block) = object.block {
+            self.handles.remove(block);
+        }
+        if !object.is_memory() {
             let own = self.objects.range((client, 0)..=(client, u32::MAX));
             let children: Vec<_> =
                 own.filter(|(_, child)| child.parent == handle).map(|(key, _)| key.1).collect();
             children.into_iter().try_for_each(|child| self.free(client, child))?;
         }
         Ok(())
+    }
+
+    /// Moves an object's memory out of this process's holdings, so that it can outlast the handle.
+    fn share(&mut self, client: u32, handle: u32) -> Status<Block> {
+        let object = self.objects.get_mut(&(client, handle)).ok_or(NOT_FOUND)?;
+        if object.bytes != 0 {
+            let block = Block::new(object.card, (client, handle), object.bytes);
+            self.handles.add(block);
+            self.holdings.give_back(object.card, object.bytes);
+            (object.bytes, object.block) = (0, Some(block));
+        }
+        object.block.ok_or(NOT_SUPPORTED)
+    }
+
+    fn duplicate(&mut self, call: Raw) -> Status {
+        let (client, parent) = (call.get(0), call.get(4));
+        let (card, source) = (self.card_of(client, parent)?, (call.get(12), call.get(16)));
+        let block = self.share(source.0, source.1).ok().or_else(|| Block::find(card, source));
+        let handle = self.name(call, 8);
+        self.open(client, parent, handle, block)
+    }
+
+    fn open(&mut self, client: u32, parent: u32, handle: u32, block: Option<Block>) -> Status {
+        let object = Object { block, ..Object::empty(parent, self.card_of(client, parent)?) };
+        self.handles.add(block.ok_or(NOT_FOUND)?);
+        self.objects.insert((client, handle), object);
+        Ok(())
+    }
+
+    /// Gives a memory object's size, in units of 4 KiB, and where it lies.
+    fn describe(&self, call: Raw, list: Raw) -> Status {
+        let object = self.objects.get(&(call.get(0), call.get(4))).ok_or(NOT_FOUND)?;
+        let bytes = object.block.map_or(object.bytes, |block| block.bytes);
+        for entry in (0..call.follow(16).get::<u32>(0) as usize).map(|i| 8 * i) {
+            let value = match list.get::<u32>(entry) {
+                7 => u32::try_from(bytes >> 12).unwrap(),
+                9 => 1 + u32::from(object.is_memory()),
+                _ => return Err(NOT_SUPPORTED),
+            };
+            list.set(entry + 4, value);
+        }
+        Ok(())
+    }
+
+    fn free_on(&self, card: u32) -> u64 {
+        self.holdings.free(card).saturating_sub(unowned::bytes_on(card))
     }
 
     fn control(&mut self, call: Raw) -> Status {
@@ -176,13 +276,19 @@ impl Driver {
             }
             (0x205, 32) => parameters.set(8, card_by_id()),
             (0x275, 268) => parameters.set_text(8, &TABLE.cards[card_by_id() as usize].uuid),
-            (0x3D05, 24) | (0x3D0B, 2128) => {}
+            (0x3D05, 24) => {
+                self.share(call.get(0), parameters.get(12))?.put_in_place(parameters.get(16), 0);
+            }
+            (0x3D0B, 2128) => {
+                let block = self.share(call.get(0), parameters.get(76))?;
+                block.put_in_place(parameters.get(0), parameters.get(2126));
+            }
             (0x3D0C, 652) => {
-                let (client, parent) = (call.get(0), parameters.get(4));
-                let object = Object { parent, card: self.card_of(client, parent)?, bytes: 0 };
-                self.objects.insert((client, parameters.get(8)), object);
+                let block = Block::in_place(parameters.get(0), parameters.get(650));
+                self.open(call.get(0), parameters.get(4), parameters.get(8), block)?;
                 parameters.set(520, 1u8);
             }
+            (0x41_0110, 16) => self.describe(call, parameters.follow(8))?,
             (0x2080_1301, 16) => self.sizes(call, parameters.follow(8), 0)?,
             (0x2080_1303, 1028) => self.sizes(call, parameters, 4)?,
             _ => return Err(NOT_SUPPORTED),
@@ -197,7 +303,7 @@ impl Driver {
             let bytes = match list.get::<u32>(entry) {
                 0x7 | 0x8 => card.total,
                 0x9 | 0x20 => card.total - card.reserved,
-                0x16 => self.holdings.free(index),
+                0x16 => self.free_on(index),
                 _ => 0,
             };
             list.set(entry + 4, u32::try_from(bytes >> 10).unwrap());

@@ -18,3 +18,4 @@ mod nvml;
 mod raw;
 mod replay;
 mod trap;
+mod unowned;

@@ -28,8 +28,9 @@ fn install() {
     };
     let mut steps = [
         step(BPF_LD | BPF_W | BPF_ABS, 0, 0), // the system call
-        step(BPF_JMP | BPF_JEQ | BPF_K, 16, 5),
+        step(BPF_JMP | BPF_JEQ | BPF_K, 16, 6),
         step(BPF_LD | BPF_W | BPF_ABS, 24, 0), // its second argument
+        libc::sock_filter { jt: 3, ..step(BPF_JMP | BPF_JEQ | BPF_K, 0x3000_0001, 0) }, // to start UVM
         libc::sock_filter { jt: 2, ..step(BPF_JMP | BPF_JEQ | BPF_K, 72, 0) }, // for managed memory
         step(BPF_ALU | BPF_AND | BPF_K, 0xC000_FF00, 0),
         step(BPF_JMP | BPF_JEQ | BPF_K, 0xC000_4600, 1),

@@ -16,10 +16,10 @@ use std::{
 };
 
 use super::{
-    Cuda, INVALID_VALUE, MANAGED, OUT_OF_MEMORY, UNKNOWN, call, current,
+    CUDA, Cuda, INVALID_VALUE, MANAGED, OUT_OF_MEMORY, UNKNOWN, call, current,
     work::{self, Step},
 };
-use crate::client::Device;
+use crate::{client::Device, driver};
 
 const PAGE: u64 = 2 << 20;
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
@@ -96,6 +96,7 @@ impl Memory {
 
 fn allocate(cuda: &Cuda, device: Device, size: u64, pool: usize) -> Result<u64, c_int> {
     let object = cuda.client.alloc_video_memory(device, size).ok_or(OUT_OF_MEMORY)?;
+    cuda.client.announce_mapping();
     let mut memory = memory();
     let piece = memory.create(object, size, pool);
     Ok(memory.open(piece))
@@ -129,7 +130,8 @@ pub extern "C" fn cuMemAlloc_v2(pointer: &mut u64, bytes: u64) -> c_int {
     call(|cuda| allocate(cuda, cuda.current()?.0, bytes, 0).map(|address| *pointer = address))
 }
 
-/// Managed memory is an address range, and takes none of the simulated card.
+/// Managed memory is an address range, which takes none of a card until it is prefetched. As in
+/// the real library, a range that the driver will not validate gives an unknown error.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemAllocManaged(pointer: &mut u64, bytes: u64, _flags: u32) -> c_int {
     static NEXT: AtomicU64 = AtomicU64::new(MANAGED);
@@ -138,11 +140,23 @@ pub extern "C" fn cuMemAllocManaged(pointer: &mut u64, bytes: u64, _flags: u32) 
     call(|cuda| cuda.client.validate_range(*pointer, length).then_some(()).ok_or(UNKNOWN))
 }
 
+/// It moves a whole range. Device -1 is the host.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemPrefetchAsync(pointer: u64, bytes: u64, device: c_int) -> c_int {
+    call(|cuda| {
+        let device = u32::try_from(device).ok().map(|ordinal| cuda.device(ordinal)).transpose()?;
+        let card = device.map(|(device, _)| device.card);
+        driver::move_managed(pointer, bytes.next_multiple_of(PAGE), card);
+        Ok(())
+    })
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFree_v2(pointer: u64) -> c_int {
     if !(MANAGED..2 * MANAGED).contains(&pointer) {
         return free(pointer);
     }
+    driver::move_managed(pointer, 0, None);
     // SAFETY: nothing is mapped in that part of the address space.
     unsafe { libc::munmap(ptr::without_provenance_mut(pointer.try_into().unwrap()), 4096) }.abs()
 }
@@ -308,6 +322,9 @@ pub unsafe extern "C" fn cuMemSetAccess(
     list: *const [u32; 3],
     count: usize,
 ) -> c_int {
+    if let Some(Some(cuda)) = CUDA.get() {
+        cuda.client.announce_mapping();
+    }
     // SAFETY: the caller passes that many entries, and has mapped the range.
     unsafe {
         for [_, device, _] in std::slice::from_raw_parts(list, count) {

@@ -11,12 +11,13 @@ use std::{
     collections::{BTreeMap, btree_map::Entry},
     env,
     ffi::{CStr, c_char, c_int},
-    sync::{Mutex, OnceLock},
+    sync::{Mutex, OnceLock, atomic::Ordering::Relaxed},
 };
 
 use crate::{
     cards::TABLE,
     client::{Client, Device},
+    driver::HAS_HMM,
 };
 
 const INVALID_VALUE: c_int = 1;
@@ -26,6 +27,7 @@ const NO_DEVICE: c_int = 100;
 const INVALID_DEVICE: c_int = 101;
 const INVALID_CONTEXT: c_int = 201;
 const UNKNOWN: c_int = 999;
+const PAGEABLE_MEMORY_ACCESS: u32 = 88;
 /// Where managed ranges start: far from anything that is really mapped.
 const MANAGED: u64 = 1 << 44;
 /// Less than a real context, so that the smallest shares can be tested.
@@ -53,6 +55,7 @@ fn current() -> usize {
 impl Cuda {
     fn start() -> Option<Self> {
         let client = Client::connect()?;
+        client.start_uvm();
         let find = |name: &str| match name.parse::<usize>() {
             Ok(index) => client.devices.get(index),
             Err(_) => {
@@ -214,7 +217,8 @@ pub extern "C" fn cuDriverGetVersion(version: &mut c_int) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGetAttribute(value: &mut c_int, attribute: u32, _device: u32) -> c_int {
     let lacks = env::var("SIMULATED_GPU_LACKS").unwrap_or_default();
-    *value = lacks.split(',').all(|number| number.parse() != Ok(attribute)).into();
+    let is_offered = attribute != PAGEABLE_MEMORY_ACCESS || HAS_HMM.load(Relaxed);
+    *value = (is_offered && lacks.split(',').all(|number| number.parse() != Ok(attribute))).into();
     0
 }
 
@@ -242,6 +246,7 @@ pub unsafe extern "C" fn cuGetProcAddress_v2(
     // SAFETY: the caller passes a C string.
     *function = match unsafe { CStr::from_ptr(name) }.to_bytes() {
         b"cuMemAlloc" => memory::cuMemAlloc_v2 as *const (),
+        b"cuMemAllocManaged" => memory::cuMemAllocManaged as *const (),
         _ => return INVALID_VALUE,
     };
     0

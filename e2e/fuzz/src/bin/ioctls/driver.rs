@@ -26,6 +26,8 @@ pub fn ioctl(number: usize, size: usize, call: Raw) -> Result<(), i32> {
     match (number == 0x2A).then(|| call.get::<u32>(8)) {
         Some(0x201) => call.follow(16).set(0, 7u32),
         Some(0x275) => call.follow(16).set_text(8, &CARD.to_string()),
+        // Whatever is imported is 300 MiB of video memory.
+        Some(0x41_0110) => call.follow(16).follow(8).set(0, [7u32, 300 << 8, 9, 2]),
         _ => {}
     }
     Ok(())

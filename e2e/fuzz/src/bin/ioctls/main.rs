@@ -112,6 +112,12 @@ fn make(control: &File, exports: &File, (call, kind, words, flags, own, more): S
         call.set(16, if flags & 1 == 0 { parameters_at } else { UNMAPPED });
         call.set(24, call.get::<u32>(24) % 4096);
     }
+    let sizes = [(0x3D05, 24u32), (0x3D06, 20), (0x3D0B, 2128), (0x3D0C, 652)];
+    if let Some((_, size)) = sizes.into_iter().find(|(command, _)| *command == kind)
+        && (number, flags & 8) == (0x2A, 0)
+    {
+        call.set(24, size);
+    }
     // The real driver refuses any other descriptor, and any list that it cannot write.
     match kind {
         0x3D05 => inner.set(16, exports.as_raw_fd()),

@@ -1,0 +1,172 @@
+//! Who owns a slot, and whether the driver still keeps its memory.
+//!
+//! A forked child inherits the lock on its parent's slot, along with the driver's files. If it closes
+//! those files, the memory goes when the parent does, although the slot stays locked. So an owner
+//! also leaves three signs:
+//!
+//! - a lock on the slot's [`LIFE`] byte, which no child inherits;
+//! - a beacon on each of the driver's descriptors through which it holds memory;
+//! - a lock at [`declaration`], which says on which files those beacons are.
+
+use core::{ffi::CStr, ptr::NonNull, sync::atomic::Ordering::SeqCst};
+
+use super::{Account, Count, Error};
+use crate::{
+    beacon::{Beacon, Lookout, scatter},
+    layout::{SLOTS, slot_offset},
+    sys::{self, Fd, FileId, Lock, Locking},
+};
+
+/// The bytes of a slot that are locked: by its owner and that one's children, by its owner alone,
+/// and by whoever is claiming or clearing it.
+const OWNED: u64 = 0;
+const LIFE: u64 = 2;
+pub(super) const CHANGING: u64 = 4;
+/// Past the end of the file, each slot has a range of this width for its declaration.
+const DECLARATIONS: u64 = 1 << 52;
+/// Besides the control device, this one keeps memory that has been mapped for CUDA.
+const UVM_DEVICE: &CStr = c"/dev/nvidia-uvm";
+
+fn byte_of(slot: usize, purpose: u64) -> u64 {
+    slot_offset(slot) as u64 + purpose
+}
+
+fn declarations(slot: usize) -> u64 {
+    (slot as u64 + 1) * DECLARATIONS
+}
+
+fn declaration(slot: usize, files: [Option<FileId>; 2]) -> u64 {
+    let keys = files.into_iter().flatten().map(|file| scatter(file.key(), DECLARATIONS));
+    declarations(slot) + keys.sum::<u64>() % DECLARATIONS
+}
+
+/// What ties an account to its process and to the driver's files.
+pub struct Tethers {
+    /// A mapping that keeps the lock on [`LIFE`].
+    life: NonNull<u8>,
+    /// The files that have its beacon. None if one could not be lit.
+    files: Option<[Option<FileId>; 2]>,
+}
+
+impl Tethers {
+    /// Without them, a slot counts for as long as it is locked.
+    pub fn new(path: &CStr, ledger: FileId, slot: usize) -> Option<Self> {
+        let fd = Fd::open(path, true).ok()?;
+        let locked = fd.stat().is_ok_and(|(file, _)| file == ledger)
+            && fd.lock(Locking::TryAsDescription, Lock::Write, byte_of(slot, LIFE)).is_ok();
+        let life = if locked { sys::map(Some(fd), 1).ok() } else { None };
+        fd.close();
+        let tethers = Self { life: life?, files: Some([None; 2]) };
+        // SAFETY: the mapping is never read, and a child forgets the account that it inherits.
+        unsafe { sys::withhold_from_children(tethers.life, 1) }.ok().map(|()| tethers)
+    }
+}
+
+impl Drop for Tethers {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is never read.
+        unsafe { sys::unmap(self.life, 1) };
+    }
+}
+
+impl Account {
+    /// Notes a descriptor of the driver's, before the process takes memory through it.
+    pub fn tether(&mut self, path: &CStr, driver: Fd) -> Result<(), Error> {
+        self.keep_open(path)?;
+        let Some(Tethers { files: noted @ Some(_), .. }) = &mut self.tethers else { return Ok(()) };
+        let is_lit = Beacon::private(self.file, self.slot as u64).light(driver, 0);
+        let file = Lookout::through(driver).device.filter(|_| is_lit);
+        let files = match *noted {
+            _ if file.is_none() => None,
+            Some(files) if files.contains(&file) => return Ok(()),
+            Some([first, None]) => Some([file, first]),
+            _ => None,
+        };
+        let (how, start) = (Locking::TryAsDescription, declarations(self.slot));
+        self.fd.lock_range(how, Lock::Unlock, start, DECLARATIONS)?;
+        *noted = files;
+        if let Some(files) = files {
+            self.fd.lock(how, Lock::Write, declaration(self.slot, files))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn claim_slot(&self) -> Result<usize, Error> {
+        for slot in 0..SLOTS {
+            if self.is_locked(byte_of(slot, OWNED), 1)? {
+                continue;
+            }
+            let claim = || {
+                if self.is_locked(byte_of(slot, OWNED), 1)? {
+                    return Ok(None);
+                }
+                // First, so that the last owner's figures never look alive.
+                self.clear_slot(slot);
+                self.fd.lock(Locking::TryAsDescription, Lock::Write, byte_of(slot, OWNED))?;
+                self.ledger().slots_seen.fetch_max(slot as u64 + 1, SeqCst);
+                Ok(Some(slot))
+            };
+            if let Some(slot) = self.try_changing(byte_of(slot, CHANGING), claim)? {
+                return Ok(slot);
+            }
+        }
+        Err(Error::Crowded)
+    }
+
+    pub(super) fn count_slots(&self, column: usize, lookout: Lookout) -> Result<Count, Error> {
+        let mut count = Count::default();
+        for (slot, figures) in self.ledger().seen().enumerate() {
+            let bytes = figures.get(column).map_or(0, |figure| figure.load(SeqCst));
+            if bytes == 0 {
+                continue;
+            }
+            if self.holds_memory(slot, lookout)? {
+                count.bytes = count.bytes.saturating_add(bytes);
+                count.holders += 1;
+            } else {
+                self.try_changing(byte_of(slot, CHANGING), || {
+                    Ok((!self.holds_memory(slot, lookout)?).then(|| self.clear_slot(slot)))
+                })?;
+            }
+        }
+        Ok(count)
+    }
+
+    /// Whether the driver may still keep the memory of a slot's owner.
+    pub(super) fn holds_memory(&self, slot: usize, lookout: Lookout) -> Result<bool, Error> {
+        if slot == self.slot || self.is_locked(byte_of(slot, LIFE), 1)? {
+            return Ok(true);
+        }
+        if !self.is_locked(byte_of(slot, OWNED), 1)? {
+            return Ok(false);
+        }
+        // A new owner may have come since the first test. It locks `LIFE` before it declares.
+        if !self.is_locked(declarations(slot), DECLARATIONS)?
+            || self.is_locked(byte_of(slot, LIFE), 1)?
+        {
+            return Ok(true);
+        }
+        let beacon = Beacon::private(self.file, slot as u64);
+        if lookout.may_be_lit(beacon) {
+            return Ok(true);
+        }
+        if self.is_locked(declaration(slot, [lookout.device, None]), 1)? {
+            return Ok(false);
+        }
+        let Ok(fd) = Fd::open(UVM_DEVICE, false) else { return Ok(true) };
+        let uvm = Lookout::through(fd);
+        let is_lit = uvm.may_be_lit(beacon);
+        fd.close();
+        Ok(is_lit || !self.is_locked(declaration(slot, [lookout.device, uvm.device]), 1)?)
+    }
+
+    fn clear_slot(&self, slot: usize) {
+        self.orphan_blocks_of(slot);
+        let figures = self.ledger().slots.get(slot).into_iter().flatten();
+        figures.for_each(|figure| figure.store(0, SeqCst));
+    }
+
+    fn is_locked(&self, start: u64, length: u64) -> sys::Result<bool> {
+        self.fd.lock_range(Locking::Test, Lock::Write, start, length)
+    }
+}
