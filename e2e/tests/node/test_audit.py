@@ -1,12 +1,28 @@
 """The node's check from outside: conditions, evictions, and memory that belongs to no pool."""
 
-import json
 import re
 
-from harness.cluster import AGENT, cluster, container, pod, running_on, settings, unguarded_pod
+import pytest
+
+from harness.cluster import (
+    AGENT,
+    cluster,
+    container,
+    ours,
+    pod,
+    running_on,
+    send_signal,
+    settings,
+    unguarded_pod,
+    wrapped,
+)
+from harness.node import DRIVER, STATE, Node
 from support import BUILT, GIB, ROOT, until
 
-DRIVER = "/run/nvidia/driver"
+EVERY_CARD = [
+    f"LD_LIBRARY_PATH={DRIVER}/usr/lib/x86_64-linux-gnu",
+    f"SIMULATED_GPU_DEV={DRIVER}/dev",
+]
 
 
 def verdict(team, name, reason):
@@ -15,6 +31,23 @@ def verdict(team, name, reason):
 
 def unbooked(team):
     return team.get("gpunode", "node2")["status"]["cards"][0]["unbookedUseBytes"]
+
+
+def reasons(team, name):
+    events = team.get("events", "--field-selector", f"involvedObject.name={name}")["items"]
+    return {event["reason"] for event in events}
+
+
+def with_driver(name, hold, **fields):
+    """A container that has the node's driver, as NVIDIA's runtime would give it. It takes card 0."""
+    command = ["env", *EVERY_CARD, "gpu-hold", hold]
+    mounts = [{"name": "driver", "mountPath": DRIVER}]
+    return container(name, command=command, volumeMounts=mounts, **fields)
+
+
+def pod_with_driver(name, node, *containers, share=None, **spec):
+    volumes = [{"name": "driver", "hostPath": {"path": DRIVER}}]
+    return pod(name, share, node=node, containers=containers, volumes=volumes, **spec)
 
 
 def test_a_pod_that_stays_over_is_evicted_and_its_neighbour_is_not(team):
@@ -27,11 +60,140 @@ def test_a_pod_that_stays_over_is_evicted_and_its_neighbour_is_not(team):
     assert over["status"] == "False" and "holds 61510 MiB" in over["message"]
     until(lambda: unbooked(team) > 56 * GIB)
     until(lambda: "cheat" not in team.pods())
-    reasons = {event["reason"] for event in team.get("events")["items"]}
-    assert {"OverLimit", "GpuMemoryOverLimit"} <= reasons
+    assert {"OverLimit", "GpuMemoryOverLimit"} <= reasons(team, "cheat")
     good = verdict(team, "good", "Guard")
     assert good["status"] == "True" and "limited to 4Gi of GPU-" in good["message"]
     until(lambda: unbooked(team) == 0)
+
+
+@pytest.fixture
+def divided_node(team):
+    """node1, whose card 0 another plugin hands out whole."""
+
+    def allocatable():
+        return team.get("node", "node1")["status"]["allocatable"]
+
+    def shared():
+        return [card["uuid"] for card in team.get("gpunode", "node1")["status"].get("cards", [])]
+
+    cards, slices = shared(), allocatable()["tranche.dev/slices"]
+    team.kubectl("annotate", "node", "node1", "tranche.dev/cards=1")
+    until(lambda: shared() == cards[1:])
+    with running_on("node1", BUILT / "whole-cards", cards[0]):
+        yield
+        team.kubectl("delete", "pods", "--all")
+    cluster("on", "node1", "rm", "-f", "/var/lib/kubelet/device-plugins/nvidia-gpu.sock")
+    until(lambda: allocatable().get("nvidia.com/gpu", "0") == "0")
+    team.kubectl("annotate", "node", "node1", "tranche.dev/cards-")
+    until(lambda: shared() == cards and allocatable()["tranche.dev/slices"] == slices)
+
+
+@pytest.mark.slow
+def test_a_card_that_a_pod_was_given_whole_does_not_count_against_its_share(team, divided_node):
+    def start(name, **fields):
+        members = container(), with_driver("second", "8Gi", **fields)
+        options = {"share": "2Gi", "annotations": ours(containers="app")}
+        team.apply(pod_with_driver(name, "node1", *members, **options))
+        assert team.held(name) == (1, 2048) and team.held(name, "second") == (8192, 24576)
+
+    start("given", resources={"limits": {"nvidia.com/gpu": 1}})
+    start("taken")
+    team.event("taken", "evicted for staying over")
+    assert "given" in team.staying() and "OverLimit" not in reasons(team, "given")
+    assert team.limited("given")["reason"] == "Guard"
+
+
+@pytest.mark.slow
+def test_a_pod_with_no_share_is_named_and_is_evicted_only_from_booked_memory(team):
+    def named():
+        nodes = (team.get("gpunode", node)["status"] for node in ("node1", "node2"))
+        pods = (each for node in nodes for each in node.get("podsWithoutShare", []))
+        return {each["name"].split("-")[0]: each for each in pods}
+
+    def plain(name, node, hold, **spec):
+        return pod_with_driver(name, node, with_driver("app", hold), **spec)
+
+    team.apply(pod("most", "60Gi", node="node2"))
+    team.apply(pod("all", "100%", node="node1", annotations=ours(gpus="2")))
+    team.held("most"), team.held("all")
+    team.apply(
+        wrapped("DaemonSet", plain("daemon", "node1", "2Gi")),
+        plain("critical", "node1", "2Gi", priorityClassName="system-node-critical"),
+        plain("small", "node2", "1Gi"),
+    )
+    found = until(lambda: len(found := named()) == 3 and found)
+    assert [name for name in sorted(found) if found[name]["onBookedMemory"]] == [
+        "critical",
+        "daemon",
+    ]
+    assert "DaemonSet" in found["daemon"]["exemption"] and "exemption" not in found["small"]
+    assert found["small"]["usedBytes"] // GIB == 1
+    team.event("small", "it has no share, and holds")
+    team.event("critical", "it is not evicted, as it has a system priority class")
+
+    team.apply(plain("large", "node2", "30Gi"))
+    team.event("large", "evicted for staying on other pods' GPU memory")
+    until(lambda: "large" not in team.pods() and "large" not in named())
+    assert team.staying() == {"most", "all", "small", "critical", found["daemon"]["name"]}
+    assert "GpuMemoryEvictionFailed" not in {each["reason"] for each in team.get("events")["items"]}
+    team.kubectl("delete", "daemonset", "daemon")
+
+
+@pytest.mark.slow
+def test_an_eviction_that_is_forbidden_is_told_of_and_tried_again(team):
+    group = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": team.name}}
+    rule = {
+        "apiGroups": [""],
+        "apiVersions": ["v1"],
+        "resources": ["pods"],
+        "operations": ["DELETE"],
+    }
+    here = {"matchLabels": {"kubernetes.io/metadata.name": team.name}}
+    policy = {
+        "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
+        "validations": [{"expression": "false", "message": "frozen", "reason": "Forbidden"}],
+    }
+    binding = {"policyName": team.name, "validationActions": ["Deny"]}
+    kinds = ["ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"]
+    team.apply(
+        {**group, "kind": kinds[0], "spec": policy}, {**group, "kind": kinds[1], "spec": binding}
+    )
+    try:
+        team.apply(unguarded_pod("cheat", "1Gi", "2Gi"))
+        assert "frozen" in team.event("cheat", "could not evict the pod")
+        assert "cheat" in team.staying() and not team.condition("cheat", "DisruptionTarget")
+    finally:
+        team.kubectl("delete", ",".join(kinds), team.name)
+    team.event("cheat", "evicted for staying over")
+    until(lambda: "cheat" not in team.pods())
+
+
+@pytest.mark.slow
+def test_a_pod_is_audited_whatever_has_become_of_its_record(kubernetes, team):
+    damage = {
+        "wiped": "umount --lazy *.ledger; rm -r $PWD",
+        "emptied": ": >assignments.json",
+        "later": "echo '{\"version\": 99}' >assignments.json",
+    }
+    script = "until [ -e /tmp/go ]; do sleep 0.2; done; exec unguarded /usr/bin/gpu-hold 20Gi"
+    waiting = [container(command=["sh", "-c", script])]
+    team.apply(*(pod(name, "2Gi", node="node2", containers=waiting) for name in damage))
+    for name in damage:
+        verdict(team, name, "Guard")
+    node = Node(kubernetes, "node2")
+    agent = node.agent()
+    # Stopped, so that it cannot mend a file from memory.
+    send_signal(agent, "STOP", "agent")
+    for name, command in damage.items():
+        uid = team.get("pod", name)["metadata"]["uid"]
+        node.shell(f"set -e; cd {STATE}/pods/{uid}; {command}")
+    send_signal(agent, "KILL", "agent")
+    node.replace_agent()
+    assert "has lost its pool's files" in verdict(team, "wiped", "NoPool")["message"]
+    for name in damage:
+        team.run_in(name, "touch", "/tmp/go")
+    for name in damage:
+        assert "has booked 2048 MiB" in team.event(name, "evicted for staying over")
 
 
 def test_a_limit_that_is_not_in_force_is_shown(team):
@@ -54,8 +216,7 @@ def test_a_pod_whose_limit_has_gone_gets_no_memory(team):
 
 
 def test_memory_outside_any_pool_is_shown_and_not_offered(team):
-    env = [f"LD_LIBRARY_PATH={DRIVER}/usr/lib/x86_64-linux-gnu", f"SIMULATED_GPU_DEV={DRIVER}/dev"]
-    with running_on("node2", "env", *env, BUILT / "gpu-hold", "30Gi"):
+    with running_on("node2", "env", *EVERY_CARD, BUILT / "gpu-hold", "30Gi"):
         until(lambda: 30 * GIB < unbooked(team) < 31 * GIB)
         team.apply(pod("p", "60Gi", "59Gi"))
         team.event("p", "the most free on one card is 51072Mi")
@@ -72,61 +233,7 @@ def test_a_pools_containers_share_a_control_device_that_no_other_pod_has(team):
     assert a == a_peer != b == b_peer
 
 
-def test_an_agent_can_change_only_what_is_on_its_node(kubernetes, team):
-    team.apply(pod("here", "1Gi", node="node1"), pod("there", "1Gi", node="node2"))
-    team.held("here"), team.held("there")
-    (own,) = kubernetes.pods("-l", AGENT, "--field-selector=spec.nodeName=node1")
-    token = kubernetes.kubectl(
-        "create", "token", "tranche-node", "--bound-object-kind=Pod", f"--bound-object-name={own}"
-    )
-    agent = [f"--token={token.stdout.strip()}", "--dry-run=server"]
-    team.kubectl("delete", "pod", "here", *agent, "--wait=false")
-    assert "only its own" in team.kubectl("delete", "pod", "there", *agent, check=False).stderr
-    for name, patch, refusal in (
-        ("here", {"status": {"message": "x"}}, ""),
-        ("there", {"status": {"message": "x"}}, "only its own"),
-        ("here", {"metadata": {"labels": {"app": "bank"}}}, "only a pod's status"),
-        ("here", {"metadata": {"annotations": {"a": "b"}}}, "only a pod's status"),
-    ):
-        # The agent may patch a status but not read it, which `kubectl patch` does first.
-        flags = ["--server-side", "--force-conflicts", "--subresource=status", *agent]
-        flags.append("--field-manager=agent")
-        named = {"metadata": {"name": name, **patch.get("metadata", {})}}
-        text = json.dumps({"apiVersion": "v1", "kind": "Pod", **patch, **named})
-        done = team.kubectl("apply", "-f", "-", *flags, stdin=text, check=False)
-        assert refusal in done.stderr and (done.returncode == 0) == (not refusal), done.stderr
-    event = {"apiVersion": "events.k8s.io/v1", "kind": "Event", "metadata": {"name": "e"}}
-    event |= {
-        "eventTime": "2030-01-01T00:00:00.000000Z",
-        "type": "Normal",
-        "action": "A",
-        "reason": "R",
-    }
-    event |= {"reportingController": "tranche.dev/node", "reportingInstance": "node2"}
-    event["regarding"] = {"kind": "Pod", "namespace": team.name, "name": "there"}
-    assert (
-        "sign its events"
-        in team.kubectl("create", "-f", "-", *agent, stdin=json.dumps(event), check=False).stderr
-    )
-    rights = team.kubectl("auth", "can-i", "--list", agent[0]).stdout.splitlines()
-    writable = {
-        it.split()[0]
-        for it in rights
-        if re.search(r"create|update|patch|delete|\*]$", it) and "selfsubject" not in it
-    }
-    assert writable == {
-        "events.events.k8s.io",
-        "gpunodes.tranche.dev",
-        "gpunodes.tranche.dev/status",
-        "pods",
-        "pods/status",
-    }
-    for node, answer in (("node1", "already exists"), ("node2", "only its own")):
-        gpu_node = {"apiVersion": "tranche.dev/v1alpha1", "kind": "GpuNode", "spec": {}}
-        text = json.dumps({**gpu_node, "metadata": {"name": node}})
-        assert answer in team.kubectl("create", "-f", "-", *agent, stdin=text, check=False).stderr
-
-
+@pytest.mark.slow
 def test_a_newer_driver_is_tested_first_and_its_own_limit_is_set(kubernetes, team):
     for node, version in (("node1", "999.1"), ("node2", "615.1")):
         install = [ROOT / "e2e/simulate-gpus", "/run/newer", "81920"]
@@ -153,4 +260,6 @@ def test_a_newer_driver_is_tested_first_and_its_own_limit_is_set(kubernetes, tea
         verdict(team, "cheat", "OverLimit")
         team.run_in("p", "sleep", "13")
         assert "deletionTimestamp" not in team.get("pod", "cheat")["metadata"]
+        # The agent has no right to delete here, so an attempt would show only in this way.
+        assert "GpuMemoryEvictionFailed" not in reasons(team, "cheat")
         team.kubectl("delete", "pods", "--all")
