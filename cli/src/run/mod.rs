@@ -53,7 +53,7 @@ pub struct Options {
     /// Use only this card: its number in nvidia-smi, or its UUID [default: every card]
     #[arg(long, short, value_name = "N")]
     gpu: Option<String>,
-    /// Whether managed (unified) memory counts against the limit
+    /// Whether managed (unified) memory counts against the limit. `exempt` also leaves HMM on
     #[arg(long, value_enum, default_value_t)]
     managed_memory: ManagedMemory,
     /// The command and its arguments
