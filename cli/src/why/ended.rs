@@ -63,7 +63,7 @@ pub fn refusal(events: &[&Event], placed: Option<&Placed>) -> Option<Finding> {
     let fixes = match (needed, only_pool) {
         (Some(needed), Some((placed, pool, grant))) if needed <= Bytes(grant.limit) => {
             let raised = format!(
-                "The limit has been raised to {} since, and that request would now fit.",
+                "The limit has been raised to {}, and that request would now fit it.",
                 Bytes(grant.limit)
             );
             [raised].into_iter().chain(advice::restart(placed.pod, &pool.containers)).collect()

@@ -69,7 +69,7 @@ impl<'a> Placed<'a> {
         );
         let mut fixes = Vec::new();
         if last.needed() <= limit {
-            fixes.push("The limit has been raised since, and that request would now fit.".into());
+            fixes.push("The limit has been raised, and that request would now fit it.".into());
             fixes.extend(advice::restart(self.pod, &pool.containers));
         } else {
             fixes.extend(self.raise(pool, &seen.uuid, last.needed()));

@@ -301,7 +301,7 @@ fn a_refusal_that_only_an_event_tells_of_is_in_the_past() {
     let events = [event("p", events::REFUSED, message)];
     let said = |size| why(&placed(size).build(), &events, &Facts::default());
     check(&said("256Mi"), &["then 256Mi", "gpu-memory=1Gi"], &["now 256Mi"]);
-    check(&said("4Gi"), &["raised to 4Gi since"], &["now 256Mi", "annotate"]);
+    check(&said("4Gi"), &["raised to 4Gi"], &["now 256Mi", "annotate"]);
 }
 
 fn why_workload(kind: Kind, fields: Value, pods: Vec<Pod>, events: &[Event]) -> String {

@@ -10,7 +10,6 @@ from support import until
 GREEDY = container(command=["sh", "-c", "gpu-hold 5Gi; gpu-hold 6Gi; exec gpu-hold 1Gi"])
 
 
-@pytest.mark.slow
 def test_a_pod_that_hits_its_limit_gets_an_event_and_the_advice_works(team):
     pooled = "import time, tranche\ntry: tranche.empty(3 << 30)\nexcept tranche.OutOfMemoryError: time.sleep(999)"
     team.apply(
