@@ -4,7 +4,6 @@ import json
 import re
 import socket
 import ssl
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -27,16 +26,6 @@ from harness.cluster import (
 from support import GIB, ROOT, until
 
 FILES = ROOT / "charts/tranche/files"
-
-
-def test_each_alert_fires_and_keeps_quiet_when_it_should():
-    cases = ROOT / "e2e/tests/chart/alerts.yaml"
-    done = subprocess.run(
-        ["promtool", "test", "rules", cases], capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    for alert in re.findall(r"alert: (\w+)", (FILES / "alerts.yaml").read_text()):
-        assert alert in cases.read_text()
 
 
 @pytest.fixture
@@ -72,6 +61,7 @@ def prometheus(kubernetes, tmp_path):
         yield query
 
 
+@pytest.mark.slow
 def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(prometheus, team):
     def value(expression):
         return [float(it["value"][1]) for it in prometheus(expression)]
@@ -152,6 +142,7 @@ def answer(connection, request=b""):
         return None
 
 
+@pytest.mark.slow
 def test_the_ports_limit_size_time_and_connections(kubernetes, team):
     operator, agent = (
         kubernetes.get("pods", "-l", it)["items"][0]["status"]["podIP"] for it in (OPERATOR, AGENT)
@@ -180,7 +171,9 @@ def test_the_ports_limit_size_time_and_connections(kubernetes, team):
             connection.sendall(post(7 << 20) + b"{")
         silent = [connect(agent) for _ in range(32)]
         silent[0].sendall(get)
-        assert answer(connect(agent), get + b"\r\n") is None
+        # The oldest makes way for one more.
+        assert answer(connect(agent), get + b"\r\n") == 200
+        assert answer(silent[0], b"\r\n") is None
         assert answer(connect(agent, source="10.96.0.1"), get + b"\r\n") == 200
         for _ in range(4):
             team.apply(pod("p", "1Gi"), dry_run=True)

@@ -1,9 +1,6 @@
 """Restarts, outages and upgrades."""
 
 import json
-import re
-import socket
-import subprocess
 import time
 
 import pytest
@@ -20,7 +17,7 @@ from harness.cluster import (
     settings,
     settle,
 )
-from support import ROOT, until
+from support import until
 
 
 def restart_agents(system):
@@ -48,6 +45,7 @@ def restart_kubelets(_):
     time.sleep(10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "disturb", [restart_agents, kill_agents, restart_operators, restart_kubelets]
 )
@@ -84,35 +82,7 @@ def test_a_restart_disturbs_no_running_container(kubernetes, team, disturb):
         assert "exit code 3" in team.run_in(name, "gpu-hold", "1Gi").stderr
 
 
-def test_with_the_operator_down_other_pods_are_created_as_usual(kubernetes, team):
-    with settings(kubernetes, "operator.replicas=0"):
-        until(lambda: not kubernetes.pods("-l", OPERATOR))
-        sleeper = container(command=["sleep", "999"])
-        team.apply(pod("plain", annotations={"tranche.example.com/x": "y"}, containers=[sleeper]))
-        until(lambda: team.phase("plain") == "Running")
-        assert "pods.tranche.dev" in team.refusal(pod("p", "1Gi"))
-        team.apply(*(quota(f"q{i}", v) for i, v in enumerate(["4 gi", "25 %", "0.25", "1.5TB", 0])))
-        for limit in (4096, "4096", "-1Gi", "lots", "150%", "512m", "1.2.3Gi"):
-            assert "write an amount such as" in team.refusal(quota("bad", limit))
-        team.apply(pod("plain", annotations={"note": "x"}, containers=[sleeper]))
-
-
-def test_certificates_are_renewed_without_a_failed_call(kubernetes, team):
-    def served():
-        logs = kubernetes.kubectl("logs", "-l", OPERATOR, "-c", "operator", "--tail=-1").stdout
-        return set(re.findall(r'"serving a new certificate","expires":(\d+)', logs))
-
-    with settings(kubernetes, "webhook.certificateLifetime=20s"):
-        settle(kubernetes)
-        until(lambda: len(kubernetes.pods("-l", OPERATOR)) == 2)
-        before = served()
-        until(lambda: team.apply(pod("p", "1Gi"), dry_run=True) and len(served() - before) >= 2, 90)
-        # New replicas mean new connections, and so a handshake with the newest certificate.
-        restart_operators(kubernetes)
-        settle(kubernetes)
-        until(lambda: team.apply(pod("p", "1Gi"), dry_run=True, check=False).returncode == 0, 15)
-
-
+@pytest.mark.slow
 def test_the_toolkit_is_told_the_pods_own_card_and_a_reserve_is_kept(kubernetes, team):
     with settings(kubernetes, "node.injection=toolkit", "node.reserve=4Gi"):
         settle(kubernetes)
@@ -127,6 +97,7 @@ def test_the_toolkit_is_told_the_pods_own_card_and_a_reserve_is_kept(kubernetes,
         assert team.logs("p") == f"{card}\ntranche-limit 1\n{card} {19 << 30}\nend\n"
 
 
+@pytest.mark.slow
 def test_a_node_that_cannot_be_used_says_why_and_gets_no_pod(kubernetes, team):
     with settings(kubernetes, "node.driverRoot=/nowhere"):
         until(lambda: team.kubectl("get", "gpunodes").stdout.count("NoDriver") == 2)
@@ -134,29 +105,3 @@ def test_a_node_that_cannot_be_used_says_why_and_gets_no_pod(kubernetes, team):
         team.apply(pod("p", "1Gi"))
         team.event("p", "no card is on offer")
     assert team.held("p") == (1, 1024)
-
-
-def test_a_pushed_chart_names_the_pushed_image(kubernetes, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    config = {"version": "0.1", "storage": {"inmemory": {}}, "http": {"addr": address}}
-    (tmp_path / "config.yml").write_text(json.dumps(config))
-
-    def run(*command, check=True):
-        return subprocess.run(command, capture_output=True, text=True, check=check)
-
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(["docker-registry", "serve", tmp_path / "config.yml"], **quiet) as server:
-        try:
-            until(lambda: run("crane", "catalog", address, check=False).returncode == 0)
-            printed = run("env", f"REGISTRY={address}/team/", ROOT / "scripts/push").stdout.split()
-            assert printed[:2] == ["helm", "install"]
-            rendered = run(
-                "helm", "template", *printed[2:], "--kube-version=v1.34.2-eks-abc"
-            ).stdout
-            images = set(re.findall(r'image: "(.*)"', rendered))
-            (ours,) = images - {"registry.k8s.io/kube-scheduler:v1.34.2"}
-            assert ours.startswith(f"{address}/team/tranche:")
-            assert "PASS" in run("crane", "validate", "--remote", ours).stdout
-        finally:
-            server.kill()

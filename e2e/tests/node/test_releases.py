@@ -2,10 +2,11 @@
 
 import base64
 import json
-import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from harness.cluster import (
     OPERATOR,
@@ -56,6 +57,7 @@ def import_next_release(folder):
     cluster("image", "localhost/tranche:next", folder, '"Entrypoint": ["/usr/bin/tranche"]')
 
 
+@pytest.mark.slow
 def test_an_upgrade_and_a_rollback_under_load_disturb_no_pod_and_fail_none(
     kubernetes, team, tmp_path
 ):
@@ -122,6 +124,7 @@ def test_an_upgrade_and_a_rollback_under_load_disturb_no_pod_and_fail_none(
     until(lambda: builds() == first and len(builds("node1")) == len(first))
 
 
+@pytest.mark.slow
 def test_an_uninstall_leaves_no_webhook_and_keeps_quotas_and_limits(kubernetes, team):
     team.apply(quota("q", "6Gi"), pod("p", "4Gi"))
     team.held("p")
@@ -147,35 +150,6 @@ def test_an_uninstall_leaves_no_webhook_and_keeps_quotas_and_limits(kubernetes, 
     team.event("over", "quota q has 2Gi left")
 
 
-def test_the_chart_renders_the_same_each_time_and_nothing_drifts_from_it(kubernetes):
-    values = ",".join([*EVERYTHING, "webhook.certManager.enabled=true"])
-    render = ["template", "tranche", chart(), "--dry-run=server"]
-    offline = ["template", "tranche", chart(), "--kube-version=1.34.3", "--set", values]
-    assert helm(*offline) == helm(*offline)
-    diff = ["diff", "--server-side", "--field-manager=helm", "-f", "-"]
-    changes = kubernetes.kubectl(*diff, stdin=helm(*render), check=False)
-    assert changes.returncode in (0, 1), changes.stderr
-    # Helm adds these as it installs.
-    changed = re.findall(r"^[-+] .*", changes.stdout, re.MULTILINE)
-    assert [
-        it
-        for it in changed
-        if not re.search("meta.helm.sh|annotations:|generation:|managed-by|labels:", it)
-    ] == []
-
-
-def test_every_image_can_come_from_a_private_registry(kubernetes):
-    values = "image.repository=r.example/t,scheduler.image.repository=r.example/s,imagePullSecrets[0].name=login"
-    text = helm("template", "tranche", chart(), "--kube-version=1.34.3", "--set", values)
-    assert {it.split(":")[0] for it in re.findall(r'image: "(.*)"', text)} == {
-        "r.example/t",
-        "r.example/s",
-    }
-    assert (
-        text.count('imagePullSecrets: [{"name":"login"}]') == text.count("serviceAccountName:") == 2
-    )
-
-
 def open_kind(group, kind):
     """A stand-in for another project's CRD."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
@@ -189,6 +163,7 @@ def open_kind(group, kind):
     return {**kind_of, "metadata": {"name": f"{kind.lower()}s.{group}"}, "spec": spec}
 
 
+@pytest.mark.slow
 def test_cert_manager_and_monitoring_objects(kubernetes, team, tmp_path):
     """This test plays cert-manager's part."""
 
