@@ -79,10 +79,11 @@ pub(crate) struct Ledger {
     pub history: [History; MAX_CARDS],
     /// How many charges have been made.
     pub turn: AtomicU64,
-    /// The record at which the next query starts to look for blocks that nobody holds.
+    /// The slot and the record at which the next query starts to look for the dead.
+    pub next_slot: AtomicU64,
     pub next_block: AtomicU64,
     /// Zero. A later release may count things here that older guards can ignore.
-    reserved: [AtomicU64; 169],
+    reserved: [AtomicU64; 168],
     pub slots: [Slot; SLOTS],
     pub shared: [Shared; SHARED_BLOCKS],
 }
@@ -105,8 +106,9 @@ pub(crate) const fn record_offset(record: usize) -> u64 {
 
 impl Ledger {
     /// The slots that may be owned.
-    pub fn seen(&self) -> impl Iterator<Item = &Slot> {
-        self.slots.iter().take(usize::try_from(self.slots_seen.load(SeqCst)).unwrap_or(SLOTS))
+    pub fn seen(&self) -> &[Slot] {
+        let seen = usize::try_from(self.slots_seen.load(SeqCst)).unwrap_or(SLOTS);
+        self.slots.get(..seen).unwrap_or(&self.slots)
     }
 
     /// The byte that the lender in a seat locks.

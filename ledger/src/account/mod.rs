@@ -25,8 +25,17 @@ use crate::{
 /// holders alive, the process's queries test none for [`REST`] milliseconds.
 const MANY_HOLDERS: usize = 32;
 const REST: u64 = 100;
-/// A query stops testing beacons once it has found this many lit. The next one carries on.
+/// A query stops testing once it has found this many slots alive, or beacons lit, which keeps its
+/// cost linear. The next one carries on from there.
+const MOST_SLOTS: usize = 256;
 const MOST_BEACONS: usize = 64;
+
+/// How far a count goes to find the dead.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Effort {
+    Bounded,
+    Full,
+}
 
 /// Why a ledger did not do what was asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,7 +122,7 @@ impl Account {
             self.excluding_older_guards(|| {
                 self.add_in_turn(column, bytes, limit, || match self.sum(column) {
                     sum if fits(sum, bytes, limit) => Ok(sum),
-                    _ => Ok(self.count(column, lookout, usize::MAX)?.bytes),
+                    _ => Ok(self.count(column, lookout, Effort::Full)?.bytes),
                 })
             })?;
         }
@@ -151,7 +160,7 @@ impl Account {
             return Ok(self.sum(column));
         }
         self.keep_open(path)?;
-        let count = self.count(column, lookout, MOST_BEACONS)?;
+        let count = self.count(column, lookout, Effort::Bounded)?;
         self.resting_since = (count.holders >= MANY_HOLDERS).then(sys::milliseconds);
         Ok(count.bytes)
     }
@@ -207,15 +216,15 @@ impl Account {
 
     /// At least what the pool holds. Slots come first, since a charge moves from a slot to a record.
     fn sum(&self, column: usize) -> u64 {
-        let figures = self.ledger().seen().filter_map(|slot| slot.get(column));
+        let figures = self.ledger().seen().iter().filter_map(|slot| slot.get(column));
         let in_slots = figures.map(|figure| figure.load(SeqCst)).fold(0, u64::saturating_add);
         in_slots.saturating_add(self.sum_of_blocks(column))
     }
 
     /// The same, once the dead have been found, and cleared away where possible.
-    fn count(&self, column: usize, lookout: Lookout, most_beacons: usize) -> Result<Count, Error> {
-        let slots = self.count_slots(column, lookout)?;
-        let blocks = self.count_blocks(column, lookout, most_beacons)?;
+    fn count(&self, column: usize, lookout: Lookout, effort: Effort) -> Result<Count, Error> {
+        let slots = self.count_slots(column, lookout, effort)?;
+        let blocks = self.count_blocks(column, lookout, effort)?;
         Ok(Count {
             bytes: slots.bytes.saturating_add(blocks.bytes),
             holders: slots.holders + blocks.holders,
@@ -225,7 +234,7 @@ impl Account {
     fn note_peak(&self, column: usize, limit: u64, lookout: Lookout) {
         if let Some(history) = self.ledger().history.get(column)
             && self.sum(column) > history.peak.load(SeqCst)
-            && let Ok(Count { bytes, .. }) = self.count(column, lookout, MOST_BEACONS)
+            && let Ok(Count { bytes, .. }) = self.count(column, lookout, Effort::Bounded)
         {
             let rounded = bytes.checked_next_multiple_of(PEAK_STEP).unwrap_or(limit);
             history.peak.fetch_max(rounded.min(limit), SeqCst);
@@ -305,6 +314,16 @@ fn map_ledger(fd: Fd) -> Result<(FileId, NonNull<Ledger>), Error> {
         return Err(Error::Damaged);
     }
     Ok((file, sys::map(Some(fd), SIZE)?.cast()))
+}
+
+/// Every entry with its index, starting at `cursor` and going round.
+fn going_round<'a, T>(
+    entries: &'a [T],
+    cursor: &AtomicU64,
+) -> impl Iterator<Item = (usize, &'a T)> + use<'a, T> {
+    let first = usize::try_from(cursor.load(SeqCst)).unwrap_or(0);
+    let entries = entries.iter().enumerate();
+    entries.clone().skip(first).chain(entries.take(first))
 }
 
 fn fits(used: u64, bytes: u64, limit: u64) -> bool {

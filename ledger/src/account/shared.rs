@@ -5,7 +5,7 @@
 
 use core::{ffi::CStr, sync::atomic::Ordering::SeqCst};
 
-use super::{Account, Count, Error};
+use super::{Account, Count, Effort, Error, MOST_BEACONS, going_round};
 use crate::{
     MAX_CARDS,
     beacon::{Beacon, Beacons, Lookout},
@@ -40,7 +40,7 @@ impl Account {
         self.keep_open(path)?;
         self.excluding_older_guards(|| {
             if !self.move_to_record(column, bytes, beacons)? {
-                self.count_blocks(column, lookout, usize::MAX)?;
+                self.count_blocks(column, lookout, Effort::Full)?;
                 if !self.move_to_record(column, bytes, beacons)? {
                     return Err(Error::Crowded);
                 }
@@ -126,18 +126,16 @@ impl Account {
         blocks.fold(0, u64::saturating_add)
     }
 
-    /// Once `most_beacons` have been found lit, it takes the remaining blocks to be held too.
+    /// It takes the blocks that it does not test to be held.
     pub(super) fn count_blocks(
         &self,
         column: usize,
         lookout: Lookout,
-        most_beacons: usize,
+        effort: Effort,
     ) -> Result<Count, Error> {
         let (ledger, mut count, mut lit) = (self.ledger(), Count::default(), 0);
         let mut makers = [None; SLOTS];
-        let first = usize::try_from(ledger.next_block.load(SeqCst)).unwrap_or(0);
-        let records = ledger.records().iter().enumerate();
-        for (index, record) in records.clone().skip(first).chain(records.take(first)) {
+        for (index, record) in going_round(ledger.records(), &ledger.next_block) {
             if record.bytes.load(SeqCst) == 0 {
                 continue;
             }
@@ -150,13 +148,13 @@ impl Account {
                     *unknown.insert(self.holds_memory(maker, lookout)?)
                 }
             };
-            if !maker_holds && lit < most_beacons {
+            if !maker_holds && (effort == Effort::Full || lit < MOST_BEACONS) {
                 if !record.may_be_held(lookout) {
                     self.vacate(index, record, lookout)?;
                     continue;
                 }
                 lit += 1;
-                if lit == most_beacons {
+                if lit == MOST_BEACONS {
                     ledger.next_block.store(index as u64 + 1, SeqCst);
                 }
             }

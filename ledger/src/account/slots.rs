@@ -10,7 +10,7 @@
 
 use core::{ffi::CStr, ptr::NonNull, sync::atomic::Ordering::SeqCst};
 
-use super::{Account, Count, Error};
+use super::{Account, Count, Effort, Error, MOST_SLOTS, going_round};
 use crate::{
     beacon::{Beacon, Lookout, scatter},
     layout::{SLOTS, slot_offset},
@@ -113,16 +113,26 @@ impl Account {
         Err(Error::Crowded)
     }
 
-    pub(super) fn count_slots(&self, column: usize, lookout: Lookout) -> Result<Count, Error> {
-        let mut count = Count::default();
-        for (slot, figures) in self.ledger().seen().enumerate() {
+    /// It takes the slots that it does not test to be alive.
+    pub(super) fn count_slots(
+        &self,
+        column: usize,
+        lookout: Lookout,
+        effort: Effort,
+    ) -> Result<Count, Error> {
+        let (ledger, mut count) = (self.ledger(), Count::default());
+        for (slot, figures) in going_round(ledger.seen(), &ledger.next_slot) {
             let bytes = figures.get(column).map_or(0, |figure| figure.load(SeqCst));
             if bytes == 0 {
                 continue;
             }
-            if self.holds_memory(slot, lookout)? {
+            let is_tested = effort == Effort::Full || count.holders < MOST_SLOTS;
+            if !is_tested || self.holds_memory(slot, lookout)? {
                 count.bytes = count.bytes.saturating_add(bytes);
                 count.holders += 1;
+                if count.holders == MOST_SLOTS {
+                    ledger.next_slot.store(slot as u64 + 1, SeqCst);
+                }
             } else {
                 self.try_changing(byte_of(slot, CHANGING), || {
                     Ok((!self.holds_memory(slot, lookout)?).then(|| self.clear_slot(slot)))

@@ -154,6 +154,19 @@ fn in_a_crowd_a_query_rests_but_a_charge_is_exact() {
 }
 
 #[test]
+fn a_query_tests_only_so_many_slots_and_the_next_carries_on() {
+    const CROWD: u64 = MOST_SLOTS as u64 + 2;
+    let (_file, path) = file_of(SIGNATURE, SIZE);
+    let mut crowd: Vec<_> = (0..CROWD).map(|_| Account::open(&path).unwrap()).collect();
+    assert!(crowd.iter().all(|account| account.charge_if_plainly_fits(0, 1, CROWD)));
+    crowd.pop();
+    assert_eq!(
+        [0, 1].map(|who| crowd[who].used(&path, 0, Lookout::BLIND)),
+        [Ok(CROWD), Ok(CROWD - 1)]
+    );
+}
+
+#[test]
 fn a_query_tests_few_beacons_and_the_next_carries_on() {
     const BLOCKS: u64 = 3 * MOST_BEACONS as u64;
     let ((_file, path), (_device, device)) = (file_of(SIGNATURE, SIZE), file_of(b"", 0));
