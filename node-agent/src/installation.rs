@@ -40,6 +40,10 @@ const NVML: &str = "libnvidia-ml.so.1";
 /// CUDA loads these only for confidential computing.
 const CONFIDENTIAL: &str = "libnvidia-pkcs11";
 
+/// The names with no version that programs link with or open. NVIDIA's toolkit gives them to a
+/// container whether or not the node has them.
+pub const PLAIN_NAMES: [&str; 2] = ["libcuda.so", "libnvidia-opticalflow.so"];
+
 /// The libraries for computing and video, by the start of their names.
 const LIBRARIES: [&str; 12] = [
     "libcuda.so",
@@ -126,8 +130,16 @@ fn files_under(host: &Host, root: &Path) -> Option<Files> {
         LIBRARIES.iter().any(|start| name.starts_with(start)).then_some(())?;
         Some((name, under(&root, &real(path)?)))
     });
+    let mut libraries: Vec<_> = libraries.collect();
+    for plain in PLAIN_NAMES {
+        let file_of =
+            |name: &str| libraries.iter().find(|(known, _)| known == name).map(|(_, file)| file);
+        if let (None, Some(file)) = (file_of(plain), file_of(&format!("{plain}.1"))) {
+            libraries.push((plain.into(), file.clone()));
+        }
+    }
     Some(Files {
-        libraries: libraries.collect(),
+        libraries,
         nvidia_smi: first(&PROGRAM_FOLDERS, "nvidia-smi").map(|path| under(&root, &path)),
         devices: if inside.has("/dev/nvidiactl") { root.join("dev") } else { "/dev".into() },
         nvml: under(&root, &nvml),
@@ -178,7 +190,8 @@ mod tests {
         ]);
         assert!(files_under(&host, "/".as_ref()).is_none());
         let files = files_under(&host, "/d".as_ref()).unwrap();
-        assert_eq!(files.libraries.len(), 3);
+        assert_eq!(files.libraries.len(), 4);
+        assert_eq!(files.libraries[3], ("libcuda.so".into(), files.libraries[0].1.clone()));
         assert_eq!(
             files.libraries[0],
             ("libcuda.so.1".into(), "/d/opt/current/libcuda.so.580".into())

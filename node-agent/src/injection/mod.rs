@@ -20,13 +20,15 @@ pub use self::{
     detect::choose,
     preload::{PodList, preload_mounts},
 };
-use crate::{driver::Card, host::Host, installation::Files};
+use crate::{
+    driver::Card,
+    host::Host,
+    installation::{Files, PLAIN_NAMES},
+};
 
 /// Between them, these are on the default library path of every glibc distribution. Nothing then
 /// depends on the environment, and the image's `LD_LIBRARY_PATH` stays its own.
 const LIBRARY_FOLDERS: [&str; 2] = ["/usr/lib", "/usr/lib64"];
-/// The names with no version that programs link with or open, which NVIDIA's toolkit gives too.
-const PLAIN_NAMES: [&str; 2] = ["libcuda.so", "libnvidia-opticalflow.so"];
 /// The second is where GKE has it, and manifests that were written there name it.
 const NVIDIA_SMI: [&str; 2] = ["/usr/bin/nvidia-smi", "/usr/local/nvidia/bin/nvidia-smi"];
 /// Without this, Triton looks for the driver in the loader's cache, which mounts cannot change.
