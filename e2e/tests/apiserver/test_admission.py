@@ -165,6 +165,9 @@ def test_a_quota_that_cannot_do_as_meant_draws_a_warning(team):
     assert 'no card matches "H10"' in unknown and "Simulated 80GB" in unknown
     assert warning("25%", perPod={"default": "16Gi", "max": "50%"}, guaranteed="32Gi") == ""
     assert warning("12Gi", perPod={"default": "50%"}, gpuSelector=small) == ""
+    # As Helm would send it. A client-side apply leaves an empty field out.
+    empty = json.dumps(quota("q", "4Gi", perPod={"max": None}))
+    assert "spec.perPod.max is empty" in team.kubectl("create", "-f", "-", stdin=empty).stderr
 
 
 def test_only_the_operator_writes_a_placement(team):

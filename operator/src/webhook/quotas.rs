@@ -13,6 +13,8 @@ use tranche_core::{Bytes, Share, fit};
 
 use super::{Cluster, cards::Cards};
 
+const BOUNDS: [&str; 4] = ["/limit", "/guaranteed", "/perPod/default", "/perPod/max"];
+
 pub fn admit(
     cluster: &Cluster,
     quota: &mut Value,
@@ -23,7 +25,7 @@ pub fn admit(
         return Ok(Vec::new());
     };
     // YAML reads an unquoted 0.25, 4090 or true as something that the schema has no way to allow.
-    for bound in ["/limit", "/guaranteed", "/perPod/default", "/perPod/max"] {
+    for bound in BOUNDS {
         spec.pointer_mut(bound).filter(|value| value.is_f64()).into_iter().for_each(quote);
     }
     for texts in ["/gpuSelector/nodeLabels", "/gpuSelector/models", "/podSelector/matchLabels"] {
@@ -34,10 +36,15 @@ pub fn admit(
         }
     }
     // The schema refuses a spec of the wrong shape, and says which field it is.
-    match GpuMemoryQuotaSpec::deserialize(&*spec) {
-        Ok(spec) => Ok(warnings(&Rules::read(&spec)?, cluster.cards.as_deref())),
-        Err(_) => Ok(Vec::new()),
+    let Ok(read) = GpuMemoryQuotaSpec::deserialize(&*spec) else { return Ok(Vec::new()) };
+    let mut warnings = warnings(&Rules::read(&read)?, cluster.cards.as_deref());
+    // As a chart leaves one whose value is missing.
+    for bound in BOUNDS.iter().filter(|bound| spec.pointer(bound).is_some_and(Value::is_null)) {
+        let field = bound.replace('/', ".");
+        warnings
+            .push(format!("spec{field} is empty, and has no effect; write a size or remove it"));
     }
+    Ok(warnings)
 }
 
 /// What keeps a quota from doing as its writer meant, with today's cards.
