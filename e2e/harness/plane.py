@@ -190,7 +190,7 @@ class Plane(Api):
         (path := self.state / f"scheduler{number}.yaml").write_text(text)
         named = ["unshare", "--uts", "sh", "-c", f'hostname host{number} && exec "$@"', "-"]
         flags = [f"--config={path}", f"--secure-port={SCHEDULER_PORT + number}"]
-        flags.append("--authorization-always-allow-paths=/metrics")
+        flags.append("--authorization-always-allow-paths=/metrics,/livez")
         self.start(f"scheduler{number}", *named, "kube-scheduler", *flags)
         until(lambda: self.bound(number) is not None)
 
