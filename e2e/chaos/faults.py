@@ -4,29 +4,63 @@ import contextlib
 import threading
 from collections import Counter
 
-from harness.cluster import AGENT, OPERATOR, cluster, send_signal
+from harness.api import Refused
+from harness.cluster import AGENT, OPERATOR, cluster
+from support import until
 
 NODES = ["node1", "node2"]
 PAUSE = (8, 30)
+
+
+class NothingToKill(Exception):
+    """It has yet to come back from an earlier fault."""
+
+
+def kill(pod, name):
+    """The first process of a container, behind the kubelet's back."""
+    statuses = pod["status"].get("containerStatuses", [])
+    running = [each for each in statuses if each["name"] == name and "running" in each["state"]]
+    if not running:
+        raise NothingToKill
+    ctr = ["on", pod["spec"]["nodeName"], "ctr", "--namespace", "k8s.io", "tasks", "kill"]
+    task = running[0]["containerID"].split("/")[-1]
+    if cluster(*ctr, "--signal", "KILL", task, check=False).returncode != 0:
+        raise NothingToKill
 
 
 class Faults(threading.Thread):
     def __init__(self, system, random):
         super().__init__(daemon=True)
         self.system, self.random = system, random
-        self.done, self.made = threading.Event(), Counter()
+        self.kinds = [self.agent, self.operator, self.kubelet, self.api_server]
+        self.done, self.made, self.missed = threading.Event(), Counter(), Counter()
+        self.error = None
+
+    def check(self):
+        """Raises whatever has stopped the killing."""
+        if self.error:
+            raise self.error
+
+    def has_made_each(self):
+        return len(self.made) == len(self.kinds)
 
     def run(self):
-        kinds = [self.agent, self.operator, self.kubelet, self.api_server]
+        try:
+            self.kill_until_done()
+        except Exception as error:  # noqa: BLE001
+            self.error = error
+
+    def kill_until_done(self):
         while True:
             # Each round has every kind, so that a short run does too.
-            for kind in self.random.sample(kinds, len(kinds)):
+            for kind in self.random.sample(self.kinds, len(self.kinds)):
                 which, pause = self.random.randrange(2), self.random.uniform(*PAUSE)
-                # The API server may still be away.
-                with contextlib.suppress(AssertionError, KeyError, IndexError):
-                    self.replace_those_in_back_off()
+                self.replace_those_in_back_off()
+                try:
                     kind(which)
                     self.made[kind.__name__] += 1
+                except NothingToKill:
+                    self.missed[kind.__name__] += 1
                 if self.done.wait(pause):
                     return
 
@@ -37,20 +71,41 @@ class Faults(threading.Thread):
             if any(
                 it["restartCount"] > 1 or it["restartCount"] and not it["ready"] for it in statuses
             ):
-                self.system.kubectl("delete", "pod", name, "--wait=false")
+                self.system.kubectl("delete", "pod", name, "--wait=false", "--ignore-not-found")
 
     def agent(self, which):
-        here = f"--field-selector=spec.nodeName={NODES[which]}"
-        send_signal([*self.system.pods("-l", AGENT, here).values()][-1], "KILL", "agent")
+        for pod in self.system.pods("-l", AGENT).values():
+            if pod["spec"].get("nodeName") == NODES[which]:
+                return kill(pod, "agent")
+        raise NothingToKill
 
     def operator(self, which):
         """The leader, with or without its scheduler."""
-        holder = self.system.get("lease", "tranche")["spec"]["holderIdentity"].split("_")[0]
-        pod = self.system.pods("-l", OPERATOR)[holder]
-        send_signal(pod, "KILL", *["operator", "scheduler"][: which + 1])
+        holder = self.system.get("lease", "tranche")["spec"].get("holderIdentity", "")
+        pod = self.system.pods("-l", OPERATOR).get(holder.split("_")[0])
+        if not pod:
+            raise NothingToKill
+        kill(pod, "operator")
+        if which:
+            with contextlib.suppress(NothingToKill):
+                kill(pod, "scheduler")
 
     def kubelet(self, which):
         cluster("restart", NODES[which], "kubelet", "KILL")
+        self.wait_for(f"{NODES[which]}'s kubelet", f"/api/v1/nodes/{NODES[which]}/proxy/healthz")
 
     def api_server(self, _):
         cluster("restart", "control", "kube-apiserver", "KILL")
+        self.wait_for("the API server", "/readyz")
+
+    def wait_for(self, program, path):
+        """Nothing would start it again if it failed to start, and every pod would stand still."""
+
+        def answers():
+            with contextlib.suppress(Refused):
+                return self.system.api.call("GET", path)
+
+        try:
+            until(answers, 120, pause=0.5)
+        except AssertionError:
+            raise AssertionError(f"{program} did not come back; see its log") from None

@@ -1,33 +1,21 @@
 """Checks every state of the pods that the API server shows."""
 
-import re
 import threading
-from collections import Counter
+import time
+from collections import Counter, defaultdict
+from datetime import datetime
 
+from chaos.outcomes import grants, has_ended, outcome
 from harness.cluster import booked
 
-UNLIMITED = 42
 
-
-def has_ended(pod):
-    return pod["status"]["phase"] in ("Succeeded", "Failed")
-
-
-def outcome(pod):
-    status = pod["status"]
-    statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-    ends = [it["state"]["terminated"] for it in statuses if "terminated" in it["state"]]
-    if wrong := [it for it in ends if it["exitCode"] == UNLIMITED]:
-        return f"UNLIMITED: {wrong[0].get('message')}"
-    if any(it.get("reason") == "EvictionByEvictionAPI" for it in status.get("conditions", [])):
-        return "evicted for a guarantee"
-    if not has_ended(pod):
-        return "vanished"
-    if status["phase"] == "Succeeded":
-        return "ran under its limit"
-    why = f"{status.get('reason', '')} {status.get('message', '')}".strip()
-    why = why or ", ".join(f"{it.get('reason')} {it.get('message', '')}" for it in ends)
-    return f"failed by the kubelet: {re.sub(r'[0-9]+', 'N', why)[:200]}"
+def is_overdue(pod):
+    """Whether it should have gone by now, so that it counts on its card but not against a quota."""
+    metadata = pod["metadata"]
+    if "deletionTimestamp" not in metadata:
+        return False
+    deadline = datetime.fromisoformat(metadata["deletionTimestamp"]).timestamp()
+    return time.time() >= deadline + metadata["deletionGracePeriodSeconds"]
 
 
 class Witness(threading.Thread):
@@ -36,22 +24,37 @@ class Witness(threading.Thread):
         self.api, self.bounds, self.teams = api, {**cards, **quotas}, quotas
         self.pods, self.outcomes, self.breaches = {}, {}, set()
         self.states, self.fullest = 0, Counter()
+        self.granted, self.heard = defaultdict(set), time.monotonic()
+
+    def silence(self):
+        return time.monotonic() - self.heard
 
     def run(self):
         for known in self.api.follow("/api/v1/pods?labelSelector=chaos"):
+            self.heard = time.monotonic()
             self.check([pod for pod in known.values() if not has_ended(pod)])
             now = {pod["metadata"]["name"]: pod for pod in known.values()}
             for name, pod in (self.pods | now).items():
+                self.granted[name] |= grants(pod)
                 if has_ended(pod) or name not in now:
-                    self.outcomes.setdefault(name, outcome(pod))
+                    self.outcomes.setdefault(name, outcome(pod, self.granted[name]))
             self.pods = now
 
     def check(self, live):
         self.states += 1
         taken = booked(live)
+        charged = [pod for pod in live if not is_overdue(pod)]
         for team in self.teams:
-            taken[team] = booked(it for it in live if it["metadata"]["namespace"] == team).total()
+            taken[team] = booked(
+                it for it in charged if it["metadata"]["namespace"] == team
+            ).total()
         for what, size in taken.items():
             self.fullest[what] = max(self.fullest[what], size / self.bounds[what])
             if size > self.bounds[what]:
                 self.breaches.add(f"{what} had {size} booked of {self.bounds[what]}")
+        for pod in live:
+            for each in pod["status"].get("conditions", []):
+                if (each["type"], each["status"]) == ("tranche.dev/GpuMemoryLimited", "False"):
+                    self.breaches.add(
+                        f"the audit says of {pod['metadata']['name']}: {each['message']}"
+                    )

@@ -1,0 +1,87 @@
+"""How each pod ended, and which ends are acceptable."""
+
+import re
+
+from harness.cluster import pools
+from support import MIB
+
+# Exit statuses of the pods' own script.
+UNLIMITED, STARVED = 42, 43
+
+RAN = "ran under the limit in its placement"
+EVICTED = "evicted for a guarantee"
+# What a kubelet does to the pods that it is starting when it, or the agent, is killed.
+KNOWN_FAILURES = {
+    "failed while no plugin was registered": (
+        r"^OutOftranche\.dev/slices|^UnexpectedAdmissionError.*(no healthy devices present"
+        r"|cannot allocate (unregistered|unhealthy) device|unknown Device Plugin)"
+    ),
+    "failed as the plugin's connection closed": (
+        r"^UnexpectedAdmissionError.*rpc error: code = (Unavailable|Canceled)"
+    ),
+    "failed as a call to the runtime was cut off": r"^StartError.*context canceled",
+}
+
+
+def has_ended(pod):
+    return pod["status"]["phase"] in ("Succeeded", "Failed")
+
+
+def grants(pod):
+    """Each card in a pod's placement, with its limit in bytes."""
+    return {(card["uuid"], card["limit"]) for pool in pools(pod) for card in pool["cards"]}
+
+
+def has_own_limits(report, granted):
+    """Whether the guard's refusals and the limit files in a container's report are all as granted."""
+    enforced = {int(size) for size in re.findall(r"of the (\d+) MiB limit", report)}
+    files = {(card, int(size)) for card, size in re.findall(r"(?m)^(GPU-\S+) (\d+)$", report)}
+    return (
+        bool(enforced)
+        and enforced <= {limit // MIB for _, limit in granted}
+        and files <= granted
+        and {card for card, _ in files} == {card for card, _ in granted}
+    )
+
+
+def outcome(pod, granted):
+    """`granted` has the grants of every placement that the pod has had."""
+    status = pod["status"]
+    statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    ends = [each["state"]["terminated"] for each in statuses if "terminated" in each["state"]]
+    for end in ends:
+        report = end.get("message", "")
+        if end["exitCode"] == UNLIMITED:
+            return f"UNLIMITED: {report}"
+        if end["exitCode"] == STARVED:
+            return f"DENIED ITS SHARE: {report}"
+        if end["exitCode"] == 0 and not has_own_limits(report, granted):
+            return f"WRONG LIMIT: granted {sorted(granted)}, and saw {report!r}"
+    conditions = status.get("conditions", [])
+    if any(each.get("reason") == "EvictionByEvictionAPI" for each in conditions):
+        return EVICTED
+    if not has_ended(pod):
+        return "VANISHED"
+    if status["phase"] == "Succeeded" and ends:
+        return RAN
+    why = f"{status.get('reason', '')} {status.get('message', '')}".strip()
+    why = why or ", ".join(
+        f"{end.get('reason')} {end['exitCode']} {end.get('message', '')}"
+        for end in ends
+        if end["exitCode"]
+    )
+    known = (name for name, pattern in KNOWN_FAILURES.items() if re.search(pattern, why, re.DOTALL))
+    return next(known, f"FAILED: {why}")
+
+
+def judge(outcomes, at_once):
+    """`outcomes` counts the pods by their ends. `at_once` of them were under way at a time."""
+    unknown = [each for each in outcomes if each not in (RAN, EVICTED, *KNOWN_FAILURES)]
+    assert not unknown, unknown
+    # One in twenty, and what one unlucky kill can catch: every pod that is starting.
+    few = outcomes.total() // 20 + at_once
+    failed = sum(outcomes[each] for each in KNOWN_FAILURES)
+    assert failed <= few, f"{failed} pods failed, and at most {few} may"
+    assert outcomes[EVICTED] <= few, (
+        f"{outcomes[EVICTED]} pods were evicted, and at most {few} may be"
+    )
