@@ -1,5 +1,7 @@
 """What a container gets, and what it cannot get round."""
 
+import pytest
+
 from harness.cluster import cluster, container, operator_settings, pod, python_pod
 from support import TRANCHE, until
 
@@ -32,8 +34,7 @@ def test_a_restricted_pod_is_limited_under_exec_and_an_empty_environment(team):
         assert fits.stdout == "held 512 of 4096\n"
 
 
-def test_every_pod_has_the_package_and_can_choose_the_shared_allocator(kubernetes, team):
-    source = """
+ALLOCATING = """
 import subprocess, sys
 installed = "tranche._install" in sys.modules
 import support, tranche
@@ -42,18 +43,25 @@ subprocess.run([sys.executable, "-c", "import tranche; tranche.empty(1500 << 20)
 print(installed, tranche.stats().devices[0].limit >> 20)
 """
 
-    def outputs(*pods):
-        team.apply(*pods)
-        names = [each["metadata"]["name"] for each in pods]
-        until(lambda: all(team.phase(name) in ("Succeeded", "Failed") for name in names))
-        return [team.logs(name).strip() for name in names]
 
-    first = outputs(python_pod("plain", source), python_pod("shared", source, allocator="Shared "))
-    assert first == ["False 2048", "True 2048"]
-    assert "write shared or native" in team.refusal(python_pod("p", source, allocator="true"))
+def outputs(team, *pods):
+    team.apply(*pods)
+    names = [each["metadata"]["name"] for each in pods]
+    until(lambda: all(team.phase(name) in ("Succeeded", "Failed") for name in names))
+    return [team.logs(name).strip() for name in names]
+
+
+def test_every_pod_has_the_package_and_can_choose_the_shared_allocator(team):
+    pods = python_pod("plain", ALLOCATING), python_pod("shared", ALLOCATING, allocator="Shared ")
+    assert outputs(team, *pods) == ["False 2048", "True 2048"]
+    assert "write shared or native" in team.refusal(python_pod("p", ALLOCATING, allocator="true"))
+
+
+@pytest.mark.slow
+def test_the_chart_can_make_the_shared_allocator_the_default(kubernetes, team):
+    pods = python_pod("default", ALLOCATING), python_pod("native", ALLOCATING, allocator="native")
     with operator_settings(kubernetes, "pods.allocator=shared"):
-        pods = python_pod("default", source), python_pod("native", source, allocator="native")
-        assert outputs(*pods) == ["True 2048", "False 2048"]
+        assert outputs(team, *pods) == ["True 2048", "False 2048"]
 
 
 def test_tranche_run_in_a_pod_can_only_lower_the_limit(team):
@@ -76,6 +84,7 @@ def test_root_cannot_change_its_limit_or_guard(team):
     team.apply(pod("p", "1Gi"))
     team.held("p")
     files = ["/etc/ld.so.preload", "/.tranche/pool/limit", "/.tranche/lib/libtranche_guard.so"]
+    files += ["/etc/ld-nix.so.preload"]
     for path in files:
         assert "Read-only" in team.run_in("p", "sh", "-c", f"echo >>{path}").stderr
         assert team.run_in("p", "rm", "-f", path).returncode != 0
