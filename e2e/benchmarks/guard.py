@@ -49,8 +49,12 @@ def compare(title, measure, turns, ratio=1, added=0):
     return met
 
 
-def in_new_processes():
-    envs = {True: dict(os.environ), False: {**os.environ, "LD_PRELOAD": ""}}
+def in_new_processes(preload):
+    """This process is outside the pool, whose guard would put itself back into a bare child."""
+    envs = {True: {**os.environ, "LD_PRELOAD": preload}, False: dict(os.environ)}
+    query = [sys.executable, "-c", "from support.nvml import Card; print(Card().memory().total)"]
+    limited, bare = (int(subprocess.check_output(query, env=envs[on])) for on in (True, False))
+    assert limited < bare, "the variable does not decide whether a process is guarded"
 
     def plain(guarded):
         began = time.perf_counter()
@@ -116,21 +120,16 @@ def in_this_process(loops):
 
 
 def main():
-    limited = [TRANCHE, "run", "--memory=90%", "--gpu=0", sys.executable, "-um", "benchmarks.guard"]
+    limited = [TRANCHE, "run", "--memory=90%", "--gpu=0"]
     with tempfile.TemporaryDirectory(dir=ROOT / ".cache") as folder:
         loops, source = f"{folder}/timings.so", Path(__file__).with_name("timings.c")
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", loops], check=True)
-        env = {**os.environ, "LD_PRELOAD": loops}
-        first = subprocess.call([*limited, "this-process", loops], env=env)
-    second = subprocess.call([*limited, "new-processes"])
-    return first or second
+        command = [*limited, sys.executable, "-um", "benchmarks.guard", loops]
+        met = [subprocess.call(command, env={**os.environ, "LD_PRELOAD": loops}) == 0]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*limited, "sh", "-c", 'echo "$LD_PRELOAD"; cat'], **pipes) as pool:
+        return met + in_new_processes(pool.stdout.readline().strip())
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["this-process", library]:
-            sys.exit(not all(in_this_process(ctypes.CDLL(library))))
-        case ["new-processes"]:
-            sys.exit(not all(in_new_processes()))
-        case _:
-            sys.exit(main())
+    sys.exit(not all(in_this_process(ctypes.CDLL(sys.argv[1])) if sys.argv[1:] else main()))
