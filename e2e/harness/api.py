@@ -10,7 +10,7 @@ import select
 import ssl
 import threading
 import time
-from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ADDRESS = "10.200.0.1"
@@ -31,7 +31,8 @@ def connect(address, port, state=None, tls=True, timeout=60):
     else:
         connection = http.client.HTTPConnection(address, port, timeout=timeout)
     # A thread of its own, so that the caller stays on its network.
-    with ThreadPoolExecutor(1, initializer=join_control_network, initargs=[state]) as thread:
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(join_control_network, state).result()
         thread.submit(connection.connect).result()
     connection.auto_open = False
     return connection
@@ -97,7 +98,7 @@ class Api:
                         if event["type"] == "DELETED":
                             del known[uid]
                         yield known, [event["object"]] if uid in known else []
-            except (Refused, OSError, http.client.HTTPException, ValueError, BrokenExecutor):
+            except (Refused, OSError, http.client.HTTPException, ValueError):
                 time.sleep(0.2)
 
     def follow(self, path):

@@ -51,9 +51,12 @@ impl PoolFolder {
         [self.claim.as_raw_fd(), self.ledger.as_raw_fd()]
     }
 
-    pub fn is_whole(&self) -> bool {
+    pub fn missing_files(&self) -> usize {
         let libraries = crate::LIBRARIES.0.iter().map(|(name, _)| *name);
-        libraries.chain([LIMIT_FILE, LEDGER_FILE]).all(|name| self.path().join(name).exists())
+        libraries
+            .chain([LIMIT_FILE, LEDGER_FILE])
+            .filter(|name| !self.path().join(name).exists())
+            .count()
     }
 
     /// Puts back whatever has been deleted. Old and new processes still share one ledger.

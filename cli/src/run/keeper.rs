@@ -56,7 +56,8 @@ fn fork() -> io::Result<Option<Pid>> {
 fn keep(mut folder: PoolFolder, command: Pid) {
     close_all_but(&folder.descriptors());
     let _ = env::set_current_dir("/");
-    let (mut user, mut was_whole) = (command, true);
+    let mut user = command;
+    let mut missing_before = 0;
     loop {
         sleep(PERIOD);
         if test_kill_process(user) == Err(Errno::SRCH) {
@@ -70,12 +71,14 @@ fn keep(mut folder: PoolFolder, command: Pid) {
                 None => return,
             }
         }
-        // Not at first sight, or the cleaner would fail on a folder that fills as it is emptied.
-        let is_whole = folder.is_whole();
-        if !is_whole && !was_whole {
+        // Only once the cleaner has finished, or it would fail on a folder that fills as it is emptied.
+        let missing = folder.missing_files();
+        if missing > 0 && missing == missing_before {
             let _ = folder.restore();
+            missing_before = 0;
+        } else {
+            missing_before = missing;
         }
-        was_whole = is_whole;
     }
 }
 

@@ -245,7 +245,7 @@ cuda = Cuda()
 assert cuda.alloc(512 * MIB)
 free = free_now()
 for _ in range(2):
-    shutil.rmtree(os.path.dirname(os.environ["LD_PRELOAD"]))
+    shutil.rmtree(os.path.dirname(os.environ["LD_PRELOAD"]), ignore_errors=True)
     child = "import tranche; from workloads.guarded import *; print(free_now())"
     assert int(subprocess.check_output([sys.executable, "-c", child])) <= free < 512 * MIB
     assert cuda.alloc(64 * MIB) and not cuda.alloc(512 * MIB)

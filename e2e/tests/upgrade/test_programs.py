@@ -52,5 +52,6 @@ def test_its_own_tests_of_the_python_package_pass(first_release, tmp_path):
     for link, target in {"dist": DIST, "target/release": BUILT, ".cache": ROOT / ".cache"}.items():
         (tmp_path / link).symlink_to(target)
     os.chmod(tmp_path, 0o755)
-    command = [sys.executable, "-m", "pytest", "-q", "e2e/tests/test_python.py"]
-    subprocess.run(command, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, check=True)
+    env = {name: os.environ[name] for name in ("PATH", "HOME")}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "e2e/tests/test_python.py"]
+    subprocess.run(command, cwd=tmp_path, env=env, check=True)
