@@ -87,6 +87,15 @@ operator:
   replicas: 2
   # Whether pods with shares are evicted from a node whose driver NVIDIA's GPU Operator is upgrading.
   evictForDriverUpgrade: true
+  # As in the GPU Operator's own gpuPodDeletion, these pods are evicted only if you say so. Otherwise
+  # they get an event, and the upgrade waits for them.
+  driverUpgrade:
+    # Pods with no controller, which nothing replaces.
+    force: false
+    # Pods with an emptyDir volume, whose data is lost.
+    deleteEmptyDir: false
+  # How long a card is Unhealthy or Lost before its Deployment and StatefulSet pods are evicted.
+  evictFromFailedCardAfter: 6m
   nodeSelector: {}
   tolerations: []
   priorityClassName: system-cluster-critical
@@ -97,7 +106,7 @@ operator:
 scheduler:
   image:
     repository: registry.k8s.io/kube-scheduler
-    # Empty means the cluster's version, less any vendor's suffix.
+    # Empty means the cluster's version, less any vendor's suffix. For `helm template`, see docs/install.md.
     tag: ""
   # Its requests a second to the API server, for events and conditions. Binds are not limited by it.
   qps: 50
