@@ -106,7 +106,7 @@ def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(p
     named = (
         dashboard + (FILES / "alerts.yaml").read_text() + (ROOT / "docs/operations.md").read_text()
     )
-    # Only a failing card has those two, and test_faults.py looks at them.
+    # Only a failing card has those two, and test_failed_cards.py looks at them.
     for name in set(re.findall(r"\btranche_\w+", named)) - {
         "tranche_card_withheld",
         "tranche_card_xid_errors_total",
