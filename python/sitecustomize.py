@@ -12,8 +12,6 @@ if MYPY:
     from typing import Any  # noqa: F401
 
 _FOLDER = os.path.dirname(__file__)
-_PACKAGE = os.path.join(_FOLDER, "tranche")
-_FOR_SHARED_ALLOCATOR = os.path.join(_PACKAGE, "_startup")
 
 
 class _JaxFraction:
@@ -55,7 +53,7 @@ def _install_allocator(name):  # type: (str) -> None
     try:
         import importlib.util
 
-        init = os.path.join(_PACKAGE, "__init__.py")
+        init = os.path.join(_FOLDER, "tranche", "__init__.py")
         spec = importlib.util.spec_from_file_location(name, init)  # type: Any
         package = sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(package)
@@ -79,16 +77,15 @@ def _run_the_next():  # type: () -> None
 
 def _prepare():  # type: () -> None
     place = sys.path.index(_FOLDER) if _FOLDER in sys.path else 0
-    sys.path[:] = [entry for entry in sys.path if entry not in (_FOLDER, _FOR_SHARED_ALLOCATOR)]
-    chosen = os.environ.get("TRANCHE_PYTHONPATH", _FOLDER).split(os.pathsep)
+    sys.path[:] = [entry for entry in sys.path if entry != _FOLDER]
     # A command within another share inherits that one's folder too, and may have chosen otherwise.
-    if _FOLDER not in chosen:
+    if os.environ.get("TRANCHE_PYTHONPATH", _FOLDER) != _FOLDER:
         return _run_the_next()
     name_is_taken = _name_is_taken()
     fraction = os.environ.get("TRANCHE_DEFAULT_XLA_PYTHON_CLIENT_MEM_FRACTION")
     if fraction and sys.version_info >= (3, 9):
         sys.meta_path.insert(0, _JaxFraction(float(fraction)))
-    if _FOR_SHARED_ALLOCATOR in chosen:
+    if os.environ.get("TRANCHE_ALLOCATOR") == "shared":
         _install_allocator("_tranche_gpu" if name_is_taken else "tranche")
     try:
         _run_the_next()

@@ -63,7 +63,7 @@ use crate::{
 };
 pub use crate::{
     health::newcomers::SUBCOMMAND as LIST_CARDS,
-    libraries::{Libraries, python_folders},
+    libraries::{Libraries, python_variables},
 };
 
 /// How often a node that cannot be used is looked at again.

@@ -4,7 +4,7 @@ use std::{ffi::OsString, io, path::Path};
 
 use sha2::{Digest, Sha256};
 use tranche_api::request::Allocator;
-use tranche_ledger::GUARD_FILE;
+use tranche_ledger::{GUARD_FILE, PYTHON_FOLDERS};
 
 use crate::pool_files;
 
@@ -40,12 +40,12 @@ impl Libraries {
     }
 }
 
-/// The folders to put in Python's path, given where the libraries are.
-pub fn python_folders(libraries: &Path, allocator: Allocator) -> OsString {
-    let mut folders = OsString::new();
-    if allocator == Allocator::Shared {
-        folders.push(libraries.join("python/tranche/_startup:"));
-    }
-    folders.push(libraries.join("python"));
-    folders
+/// The variables that have Python run `python/sitecustomize.py` from these libraries, and tell that
+/// which allocator to start.
+pub fn python_variables(libraries: &Path, allocator: Allocator) -> [(&'static str, OsString); 2] {
+    let allocator = match allocator {
+        Allocator::Native => "native",
+        Allocator::Shared => "shared",
+    };
+    [(PYTHON_FOLDERS, libraries.join("python").into()), ("TRANCHE_ALLOCATOR", allocator.into())]
 }

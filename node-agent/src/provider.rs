@@ -18,9 +18,7 @@ use tranche_api::{
 };
 use tranche_core::{Bytes, jax_fraction};
 use tranche_device_plugin::{Edit, Provider, Slices};
-use tranche_ledger::{
-    GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL, PYTHON_FOLDERS, limit::Limit,
-};
+use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL, limit::Limit};
 
 use crate::{
     Libraries, ManagedMemory, Options,
@@ -34,7 +32,7 @@ use crate::{
     ledger_volume,
     placements::Placed,
     pool_files::{self, make_folder},
-    python_folders,
+    python_variables,
     report::{Offer, Unready},
     store::{Assignment, PRELOAD_LIST, Store},
 };
@@ -223,8 +221,10 @@ impl Provider for Pools {
             edit.variables.insert(JAX_DEFAULT.into(), fraction);
         }
         let allocator = pod.annotations().get(ALLOCATOR).and_then(|text| text.parse().ok());
-        let folders = python_folders(POD_LIBRARIES.as_ref(), allocator.unwrap_or_default());
-        edit.variables.insert(PYTHON_FOLDERS.into(), folders.to_string_lossy().into());
+        for (name, value) in python_variables(POD_LIBRARIES.as_ref(), allocator.unwrap_or_default())
+        {
+            edit.variables.insert(name.into(), value.to_string_lossy().into());
+        }
 
         tracing::debug!(
             pod.metadata.namespace,

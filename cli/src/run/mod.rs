@@ -21,7 +21,7 @@ use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, POD_ROOT, PYTHON_FOLDERS};
 use tranche_node_agent::{
     ManagedMemory,
     driver::{Driver, Unsupported},
-    python_folders,
+    python_variables,
 };
 
 use self::{folder::PoolFolder, plan::Plan};
@@ -111,7 +111,7 @@ fn prepare(options: &Options) -> anyhow::Result<(Command, PoolFolder)> {
     // Within another share, a command that does not choose has that one's allocator.
     if options.allocator.is_some() || env::var_os(PYTHON_FOLDERS).is_none() {
         let allocator = options.allocator.unwrap_or_default();
-        command.env(PYTHON_FOLDERS, python_folders(folder.path(), allocator));
+        command.envs(python_variables(folder.path(), allocator));
     }
     if let Some(card) = plan.only {
         command.env("CUDA_VISIBLE_DEVICES", card.to_string());

@@ -218,7 +218,7 @@ def test_tensorrt_gets_an_allocator_that_gives_null_for_no_memory(python):
 
 LOOK_AROUND = """
 import os, sys
-print([p for p in sys.path if "_startup" in p or p == "/theirs"], os.environ.get("THEIRS"))
+print([p for p in sys.path if p == "/theirs"], os.environ.get("THEIRS"))
 print("libtranche.so" in open("/proc/self/maps").read(), "" in os.environ["PYTHONPATH"].split(":"))
 import jax
 print(os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR"))
