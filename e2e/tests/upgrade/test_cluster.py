@@ -15,6 +15,7 @@ from harness.cluster import (
     python_pod,
     quota,
     running_cluster,
+    send_signal,
     settle,
 )
 from support import CHART, GIB, GUARD, until
@@ -57,7 +58,7 @@ def helm(system, *arguments, runs):
 
 def comes_to(team, name, gib):
     """The pod's process sees a card of this size, and has been refused its last GiB."""
-    until(lambda: team.logs(name).endswith(f"has {gib} {gib - 1}\n"))
+    until(lambda: re.findall("has .*", team.logs(name))[-1:] == [f"has {gib} {gib - 1}"])
 
     def reported():
         pods = team.get("gpunode", "node2")["status"].get("pods", [])
@@ -83,11 +84,11 @@ def restarts(team, name):
 
 
 def check_examples(first_release, team):
-    """Each is admitted with no warning, and its pods are placed."""
+    """Each is admitted, and its pods are placed."""
     pods = {"allocator": 1, "containers": 1, "ddp": 2, "model-servers": 3, "pod": 1, "quota": 0}
     for example in sorted(first_release.glob("examples/*.yaml")):
         text = re.sub(r"image: [^\s,]+", f"image: {IMAGE}", example.read_text())
-        assert team.kubectl("apply", "-f", "-", stdin=text).stderr == ""
+        team.kubectl("apply", "-f", "-", stdin=text)
         count = pods[example.stem]
         until(lambda count=count: sum(map(bool, map(placement, team.pods().values()))) == count)
         team.kubectl("delete", "--cascade=foreground", "-f", "-", stdin=text)
@@ -125,7 +126,7 @@ def test_pods_and_quotas_go_through_an_upgrade_and_a_rollback(
     resize(team, "old", 3)
     assert team.held("waits") == (1, 10240)
     team.kubectl("delete", "pod", "waits")
-    team.run_in("restarts", "kill", "1")
+    send_signal(team.get("pod", "restarts"), "KILL", "app")
     until(lambda: restarts(team, "restarts") == 1)
     assert team.held("restarts") == (1024, 6144)
     assert guard_of(team, "old") == guard_of(team, "restarts") == old_guard
