@@ -15,7 +15,7 @@ mod books;
 mod borrow;
 mod driver;
 mod environment;
-#[cfg(feature = "exec")]
+#[cfg(all(feature = "exec", not(test)))]
 mod exec;
 mod hook;
 mod loader_cache;

@@ -64,7 +64,10 @@ pub fn scheduler(leader: Option<&str>, office: Office, namespace: &str) -> Check
     };
     let state = match office {
         Office::Held => {
-            return Check::ok("scheduler", format!("{leader} leads, and its operator is in office"));
+            return Check::ok(
+                "scheduler",
+                format!("{leader} leads, and its operator is in office"),
+            );
         }
         Office::Unknown => return Check::ok("scheduler", format!("{leader} leads")),
         Office::Vacant => "has not taken office",

@@ -34,12 +34,10 @@ static NEXT: [(&CStr, AtomicUsize); 8] = [
     (c"popen", AtomicUsize::new(0)),
 ];
 
-#[cfg(not(test))]
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = at_load;
 
-#[cfg_attr(test, expect(dead_code))]
 extern "C" fn at_load() {
     look_up_next();
     folders::note_owners();
@@ -80,7 +78,7 @@ fn refuse<T>(result: T) -> T {
 /// Replaces a function that is given the new program's environment.
 macro_rules! given_an_environment {
     ($name:ident, $symbol:literal, ($($before:ident: $first:ty),*), ($($after:ident: $last:ty),*), $refused:expr) => {
-        #[cfg_attr(not(test), unsafe(no_mangle))]
+        #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($before: $first,)* theirs: List, $($after: $last),*) -> c_int {
             type Function = unsafe extern "C" fn($($first,)* List, $($last),*) -> c_int;
             // SAFETY: that is the function's signature, and the caller's arguments are fit for it.
@@ -100,13 +98,13 @@ given_an_environment!(execveat, c"execveat", (folder: c_int, path: Text, argumen
 given_an_environment!(posix_spawn, c"posix_spawn", (pid: Opaque, path: Text, actions: Opaque, attributes: Opaque, arguments: List), (), EACCES);
 given_an_environment!(posix_spawnp, c"posix_spawnp", (pid: Opaque, file: Text, actions: Opaque, attributes: Opaque, arguments: List), (), EACCES);
 
-#[cfg_attr(not(test), unsafe(no_mangle))]
+#[unsafe(no_mangle)]
 unsafe extern "C" fn execv(path: Text, arguments: List) -> c_int {
     // SAFETY: the caller's arguments, and the process's environment.
     unsafe { execve(path, arguments, environ) }
 }
 
-#[cfg_attr(not(test), unsafe(no_mangle))]
+#[unsafe(no_mangle)]
 unsafe extern "C" fn execvp(file: Text, arguments: List) -> c_int {
     // SAFETY: the caller's arguments, and the process's environment.
     unsafe { execvpe(file, arguments, environ) }
@@ -125,7 +123,7 @@ unsafe extern "C" fn execle_from_list(path: Text, arguments: List) -> c_int {
 /// registers are pushed just below those that came on the stack, which makes one list of them all.
 macro_rules! variadic {
     ($name:ident, $from_list:ident) => {
-        #[cfg_attr(not(test), unsafe(no_mangle))]
+        #[unsafe(no_mangle)]
         #[unsafe(naked)]
         unsafe extern "C" fn $name() {
             // The six pushes keep the stack aligned, and the return address is put back in its place.
@@ -153,7 +151,7 @@ variadic!(execl, execv);
 variadic!(execlp, execvp);
 variadic!(execle, execle_from_list);
 
-#[cfg_attr(not(test), unsafe(no_mangle))]
+#[unsafe(no_mangle)]
 unsafe extern "C" fn system(command: Text) -> c_int {
     // SAFETY: that is the function's signature, and the caller's argument is fit for it.
     let result = unsafe {
@@ -163,7 +161,7 @@ unsafe extern "C" fn system(command: Text) -> c_int {
     result.unwrap_or_else(|| refuse(-1))
 }
 
-#[cfg_attr(not(test), unsafe(no_mangle))]
+#[unsafe(no_mangle)]
 unsafe extern "C" fn popen(command: Text, mode: Text) -> Opaque {
     // SAFETY: that is the function's signature, and the caller's arguments are fit for it.
     let result = unsafe {

@@ -4,9 +4,9 @@
 #![no_main]
 
 mod driver;
-#[path = "../../../../sim/src/raw.rs"]
+#[path = "../../../../fakes/sim/src/raw.rs"]
 mod raw;
-#[path = "../../../../sim/src/trap.rs"]
+#[path = "../../../../fakes/sim/src/trap.rs"]
 mod trap;
 
 use std::{
