@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/.cache/tools/bin:$(PATH):$(HOME)/.cargo/bin
 export TRANCHE_LIBRARIES_TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))/libraries
 PYTHON ?= python3
 WORKERS ?= 2
-SCRIPTS = $(shell grep -rlE '^.!/bin/bash|^. shellcheck shell' .ci scripts e2e --exclude-dir=__pycache__) python/kubectl-tranche
+SCRIPTS = $(shell grep -rlE '^.!/bin/bash|^. shellcheck shell' .ci scripts e2e --exclude-dir=__pycache__) libs/python/kubectl-tranche
 
 .PHONY: help demo check test test-full e2e gpu-test bench chaos fuzz lint dist push crds
 .NOTPARALLEL:
@@ -77,5 +77,5 @@ dist: ## Build the image, the chart, the wheel, bin/ and lib/ into dist/
 push: dist ## Upload the image and the chart: make push REGISTRY=registry.example.com/team
 	@scripts/push
 
-crds: ## Write crds/ from the types in api/
+crds: ## Write crds/ from the types in common/api
 	WRITE_CRDS=1 cargo test --locked --workspace --quiet --test crds

@@ -14,7 +14,7 @@ const SYSROOT: &str = "../.cache/glibc-2.17/x86_64-conda-linux-gnu/sysroot";
 
 fn main() {
     let root = fs::canonicalize("..").expect("the workspace");
-    for input in ["allocator", "core", "guard", "ledger", "loader", "python", "Cargo.toml"] {
+    for input in ["libs", "common/core", "Cargo.toml"] {
         // In full, since the list of files has full paths, and a target folder can outlive a checkout.
         println!("cargo::rerun-if-changed={}", root.join(input).display());
     }
@@ -47,9 +47,9 @@ fn main() {
     let mut files = vec![
         ("libtranche_guard.so".to_owned(), guard("", "guard.so")),
         ("libtranche.so".into(), build(&target, "allocator", "allocator", "", &linking)),
-        ("include/tranche.h".into(), "../allocator/include/tranche.h".into()),
+        ("include/tranche.h".into(), "../libs/allocator/include/tranche.h".into()),
     ];
-    files.push(("python/sitecustomize.py".into(), "../python/sitecustomize.py".into()));
+    files.push(("python/sitecustomize.py".into(), "../libs/python/sitecustomize.py".into()));
     add_python("python/tranche", &mut files);
 
     let entry = |(name, path): &(String, PathBuf)| {
@@ -84,7 +84,7 @@ fn build(target: &Path, name: &str, profile: &str, features: &str, linking: &[St
 }
 
 fn add_python(folder: &str, files: &mut Vec<(String, PathBuf)>) {
-    let entries = fs::read_dir(Path::new("..").join(folder)).expect("the Python package");
+    let entries = fs::read_dir(Path::new("../libs").join(folder)).expect("the Python package");
     let mut paths: Vec<_> = entries.map(|entry| entry.expect("a file").path()).collect();
     paths.sort();
     for path in paths {

@@ -9,7 +9,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 use serde::de::DeserializeOwned;
-use tranche_controller::Lenient;
+use tranche_runtime::Lenient;
 
 /// kubectl's flags for that.
 #[derive(clap::Args, Default, PartialEq)]

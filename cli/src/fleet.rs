@@ -6,8 +6,8 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::{ResourceExt, api::ListParams};
 use tranche_api::{Card, GpuNode, GrantUse, WithheldCard, containers, names::SLICES};
-use tranche_controller::Lenient;
 use tranche_core::Bytes;
+use tranche_runtime::Lenient;
 
 use crate::cluster::{Cluster, if_visible};
 

@@ -49,9 +49,9 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tranche_api::names::SCHEDULER;
-use tranche_controller::{Events, follow};
 use tranche_core::Share;
 use tranche_device_plugin::Kubelet;
+use tranche_runtime::{Events, follow};
 
 use crate::{
     allotment::{CardName, Choice},

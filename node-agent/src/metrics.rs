@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 use tranche_api::{GpuNodeStatus, PodUse};
-use tranche_controller::metrics::{Counts, Page};
+use tranche_runtime::metrics::{Counts, Page};
 
 use crate::audit::{Sample, Verdict};
 

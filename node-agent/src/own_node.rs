@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, runtime::watcher::Config};
 use tokio::sync::watch;
 use tranche_api::{DriverChange, NodeReadiness, names::NODE_MAINTENANCE};
-use tranche_controller::{Change, follow};
+use tranche_runtime::{Change, follow};
 
 use crate::report::Unready;
 

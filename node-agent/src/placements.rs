@@ -15,10 +15,10 @@ use tranche_api::{
     StuckResize, has_ended,
     placement::{Placement, PlacementError},
 };
-use tranche_controller::{Change, Id};
 use tranche_core::{Bytes, slices};
 use tranche_device_plugin::NotYet;
 use tranche_ledger::LIMIT_FILE;
+use tranche_runtime::{Change, Id};
 
 use crate::{
     audit,

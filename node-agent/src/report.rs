@@ -18,11 +18,11 @@ use tranche_api::{
     AwayCard, Card, GpuNode, GpuNodeSpec, GpuNodeStatus, NodeReadiness, StuckResize, WithheldCard,
     condition,
 };
-use tranche_controller::{
+use tranche_core::Bytes;
+use tranche_runtime::{
     http::{self, Limits, Port},
     metrics,
 };
-use tranche_core::Bytes;
 
 use crate::{audit::Uses, metrics::Metrics};
 

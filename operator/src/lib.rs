@@ -5,7 +5,6 @@
 
 #![forbid(unsafe_code)]
 
-pub mod books;
 mod metrics;
 mod placer;
 mod webhook;
@@ -15,8 +14,8 @@ use std::{net::SocketAddr, time::Duration};
 use anyhow::{Context, Result};
 use kube::{Client, Config};
 use tokio::sync::watch;
-use tranche_controller::http::{self, Limits, Port};
 use tranche_core::Policy;
+use tranche_runtime::http::{self, Limits, Port};
 
 /// The options of `tranche operator`.
 #[derive(Clone, Debug, clap::Args)]
@@ -76,7 +75,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     };
     let status = http::health(move || *ready.borrow())
         .merge(placer::scheduler_probe::route(options.scheduler_address)?)
-        .merge(tranche_controller::metrics::route(fill));
+        .merge(tranche_runtime::metrics::route(fill));
     tokio::select! {
         result = Port::open(options.health_address, Limits::STATUS)?.serve(status) => result,
         result = webhook::run(client.clone(), &options, &metrics, set_ready, stop) => result,

@@ -13,7 +13,7 @@ use axum::{
     extract::Request,
     middleware::{Next, from_fn},
 };
-use tranche_controller::metrics::{Counts, Page, Timings};
+use tranche_runtime::metrics::{Counts, Page, Timings};
 
 #[derive(Clone, Default)]
 pub struct Metrics {

@@ -25,7 +25,7 @@ use k8s_openapi::{
 };
 use kube::{ResourceExt, api::ListParams};
 use tranche_api::names::SHARER;
-use tranche_controller::Lenient;
+use tranche_runtime::Lenient;
 
 pub use self::{
     containers::refused_by_agent,

@@ -6,8 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tranche_controller::Id;
 use tranche_core::Bytes;
+use tranche_runtime::Id;
 
 use super::{
     pace::Doubt,

@@ -26,8 +26,8 @@ use std::{
 use kube::Client;
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 use tranche_api::PodUse;
-use tranche_controller::Events;
 use tranche_device_plugin::Kubelet;
+use tranche_runtime::Events;
 
 pub use self::{cgroup::of_process, sample::Sample, usage::Uses, verdict::Verdict};
 use self::{

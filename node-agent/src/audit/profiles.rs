@@ -19,8 +19,8 @@ use tranche_api::{
     containers,
     names::{PLACEMENT, SLICES},
 };
-use tranche_controller::Id;
 use tranche_device_plugin::{Devices, Kubelet};
+use tranche_runtime::Id;
 
 use crate::{driver::Card, neighbours};
 

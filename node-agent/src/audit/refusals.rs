@@ -8,8 +8,8 @@ use std::{
 
 use tokio::sync::watch;
 use tranche_api::{PodUse, names::events::REFUSED};
-use tranche_controller::{Events, Id};
 use tranche_core::Bytes;
+use tranche_runtime::{Events, Id};
 
 use crate::provider::Pools;
 

@@ -1,6 +1,6 @@
 //! What the audit concludes of one pod.
 
-use tranche_controller::Id;
+use tranche_runtime::Id;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {

@@ -23,7 +23,7 @@ use nvml_wrapper::{
 };
 use tokio::sync::mpsc;
 use tranche_api::{WithheldCard, names::events::CARD_FAILED};
-use tranche_controller::{Events, Id, metrics::Counts};
+use tranche_runtime::{Events, Id, metrics::Counts};
 
 pub use self::chart::Fault;
 use self::{

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use tranche_api::{GpuNode, NodeReadiness, condition, containers, names::SLICES};
-use tranche_controller::{Change, Id, follow};
+use tranche_runtime::{Change, Id, follow};
 
 use super::term::{PARALLEL, RETRY};
 

@@ -18,10 +18,10 @@ use tranche_api::{
     condition,
     names::{QUOTA_GATE, SHARER},
 };
-use tranche_controller::{Id, Lenient};
+use tranche_runtime::{Id, Lenient};
 
 use super::term::{PARALLEL, RETRY, Term, now};
-use crate::books::{INSTANCE_TYPE, Stranded};
+use tranche_scheduler::{INSTANCE_TYPE, Stranded};
 
 const MOST_STAND_INS: usize = 100;
 const COMPONENT: &str = "app.kubernetes.io/component";

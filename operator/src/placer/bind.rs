@@ -11,10 +11,10 @@ use kube::api::PostParams;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tranche_api::names::PLACEMENT;
-use tranche_controller::{Id, Lenient};
+use tranche_runtime::{Id, Lenient};
 
 use super::term::{RETRY, Term, now};
-use crate::books::Claim;
+use tranche_scheduler::Claim;
 
 /// Twice the time for which an API server works on a request.
 const LONGEST_BIND: Duration = Duration::from_secs(120);

@@ -16,10 +16,10 @@ use tranche_api::{
     GpuMemoryQuota, condition,
     names::{PLACEMENT, RESIZED},
 };
-use tranche_controller::Lenient;
+use tranche_runtime::Lenient;
 
 use super::term::{PARALLEL, RETRY, TICK, Term, now};
-use crate::books::{Amendment, Time, WakeFailure};
+use tranche_scheduler::{Amendment, Time, WakeFailure};
 
 /// How long the books are locked for one look at the waiting pods.
 const EFFORT: Duration = Duration::from_millis(20);

@@ -6,7 +6,7 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::names::events;
-use tranche_controller::Id;
+use tranche_runtime::Id;
 
 use super::{evacuate::Evacuation, term::Term};
 

@@ -10,7 +10,7 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
 use tokio::time::sleep;
-use tranche_controller::{Id, Lenient};
+use tranche_runtime::{Id, Lenient};
 
 use super::{
     failed_cards::FailedCards,

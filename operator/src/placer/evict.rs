@@ -6,10 +6,10 @@ use anyhow::Result;
 use kube::api::PostParams;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tranche_controller::Id;
+use tranche_runtime::Id;
 
 use super::term::{Term, now};
-use crate::books::{Cause, Eviction};
+use tranche_scheduler::{Cause, Eviction};
 
 /// Evicts all of the victims or, as far as the API server can foretell, none.
 pub async fn evict(term: Arc<Term>, eviction: Eviction) {

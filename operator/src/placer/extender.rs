@@ -7,14 +7,14 @@ use axum::{Json, Router, body::Bytes, extract::State, routing::post};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tranche_controller::{Id, http::Limits};
+use tranche_runtime::{Id, http::Limits};
 
 use super::{
     Office,
     evict::evict,
     term::{Term, now},
 };
-use crate::books::{Claim, Refusal};
+use tranche_scheduler::{Claim, Refusal};
 
 /// The scheduler starts asking as soon as it leads, a moment before the books are whole.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -11,7 +11,7 @@ use std::{
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::ResourceExt;
 use tranche_api::names::events;
-use tranche_controller::Id;
+use tranche_runtime::Id;
 
 use super::{evacuate::Evacuation, term::Term};
 

@@ -26,7 +26,7 @@ use tranche_api::{
     condition,
     names::{TOUCHED, events},
 };
-use tranche_controller::{Id, Lenient};
+use tranche_runtime::{Id, Lenient};
 
 use super::term::{PARALLEL, RETRY, TICK, Term};
 

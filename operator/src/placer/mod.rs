@@ -24,7 +24,7 @@ use anyhow::Result;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client, runtime::watcher};
 use tokio::sync::watch;
-use tranche_controller::{Change, follow, http::Port, metrics::Page};
+use tranche_runtime::{Change, follow, http::Port, metrics::Page};
 
 pub use self::driver_upgrades::DriverUpgrades;
 use self::term::{Term, now};

@@ -13,7 +13,7 @@ use kube::{
 };
 use tokio::time::sleep;
 use tranche_api::pod_condition;
-use tranche_controller::{Id, Lenient};
+use tranche_runtime::{Id, Lenient};
 
 use super::{failed_cards::TEMPLATE_HASH, term::Term};
 

@@ -17,14 +17,12 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::sync::{Semaphore, watch};
 use tranche_api::names::{SCHEDULER, TOUCHED};
-use tranche_controller::{Change, Events, Id, Lenient, follow, metrics::Counts};
+use tranche_runtime::{Change, Events, Id, Lenient, follow, metrics::Counts};
 
 use super::fence::Tenure;
-use crate::{
-    Options,
-    books::{Books, Cause, Time},
-    metrics::Metrics,
-};
+use tranche_scheduler::{Books, Cause, Time};
+
+use crate::{Options, metrics::Metrics};
 
 pub const TICK: Duration = Duration::from_millis(100);
 pub const RETRY: Duration = Duration::from_secs(1);

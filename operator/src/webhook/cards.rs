@@ -10,8 +10,8 @@ use tranche_api::{
     names::{GPU_MODEL, GPU_UUIDS, GPUS},
     request::Request,
 };
-use tranche_controller::{Change, Id};
 use tranche_core::{Bytes, model};
+use tranche_runtime::{Change, Id};
 
 /// All the cards, summed up.
 pub struct Cards {

@@ -43,11 +43,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tranche_api::{GpuMemoryQuota, Rules, names::SCHEDULER, request::Problems};
-use tranche_controller::{
+use tranche_core::Bytes;
+use tranche_runtime::{
     Change, Id, follow,
     http::{Limits, Port},
 };
-use tranche_core::Bytes;
 
 use self::cards::{Cards, Inventory};
 pub use self::{certificates::parse_lifetime, settings::Settings};

@@ -1,4 +1,4 @@
-# Generated from api/ by `make crds`.
+# Generated from common/api by `make crds`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

@@ -22,8 +22,8 @@ use tranche_api::{
     },
     pod_condition,
 };
-use tranche_controller::{Events, metrics::Counts};
 use tranche_device_plugin::Kubelet;
+use tranche_runtime::{Events, metrics::Counts};
 
 use super::verdict::Verdict;
 use crate::Options;

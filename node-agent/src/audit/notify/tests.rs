@@ -8,7 +8,7 @@ use axum::{
 use clap::{Args, Command, FromArgMatches};
 use parking_lot::Mutex;
 use serde_json::Value;
-use tranche_controller::Id;
+use tranche_runtime::Id;
 
 use super::{super::verdict::Finding, *};
 

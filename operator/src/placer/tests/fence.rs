@@ -7,7 +7,8 @@ use tokio::time::sleep;
 use tranche_api::names::{TOUCHED, events};
 
 use super::{cluster, lead, locally, mock::until, placed_pod, start, term, waiting_pod};
-use crate::{books::Claim, placer::term::now};
+use crate::placer::term::now;
+use tranche_scheduler::Claim;
 
 #[test]
 fn every_waiting_pod_is_changed_first_if_need_be_by_a_condition() {
