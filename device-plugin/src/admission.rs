@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::{containers, names::SLICES};
 
-use crate::proto::ActivePod;
+use crate::proto::PodResources;
 
 /// A pod, and its containers that are still to be served, with the slices that each asks for.
 #[derive(Debug)]
@@ -22,7 +22,7 @@ pub struct Admission {
 /// Finds the pod, or fails rather than guess. `assigned` takes a pod's UID and a container.
 pub fn identify(
     pods: &[Pod],
-    active: &[ActivePod],
+    active: &[PodResources],
     assigned: impl Fn(&str, &str) -> bool,
 ) -> Result<Admission> {
     let mut found = unserved(pods, active, assigned, true);
@@ -38,12 +38,12 @@ pub fn identify(
 
 fn unserved(
     pods: &[Pod],
-    active: &[ActivePod],
+    active: &[PodResources],
     assigned: impl Fn(&str, &str) -> bool,
     even_started: bool,
 ) -> Vec<Admission> {
     let admission = |pod: &Pod| {
-        let named = |other: &&ActivePod| {
+        let named = |other: &&PodResources| {
             other.name == pod.name_any()
                 && Some(&other.namespace) == pod.metadata.namespace.as_ref()
         };
@@ -54,8 +54,8 @@ fn unserved(
                 .filter(|holder| holder.name == name)
                 .flat_map(|holder| &holder.devices);
             holdings
-                .filter(|holding| holding.resource == SLICES)
-                .any(|holding| !holding.ids.is_empty())
+                .filter(|holding| holding.resource_name == SLICES)
+                .any(|holding| !holding.device_ids.is_empty())
         };
         let asking = containers::all(pod.spec.as_ref()?)
             .map(|c| (c.name.clone(), containers::count(c, SLICES)));
@@ -79,7 +79,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::proto::{Holder, Holding};
+    use crate::proto::{ContainerDevices, ContainerResources};
 
     fn pod(name: &str) -> Pod {
         let container = |name| json!({"name": name, "resources": {"limits": {SLICES: "4"}}});
@@ -90,14 +90,17 @@ mod tests {
         .unwrap()
     }
 
-    fn active(name: &str, holds: bool) -> ActivePod {
-        let devices = holds.then(|| Holding { resource: SLICES.into(), ids: vec!["0".into()] });
+    fn active(name: &str, holds: bool) -> PodResources {
+        let devices = holds.then(|| ContainerDevices {
+            resource_name: SLICES.into(),
+            device_ids: vec!["0".into()],
+        });
         let containers =
-            vec![Holder { name: "app".into(), devices: devices.into_iter().collect() }];
-        ActivePod { namespace: "n".into(), name: name.into(), containers }
+            vec![ContainerResources { name: "app".into(), devices: devices.into_iter().collect() }];
+        PodResources { namespace: "n".into(), name: name.into(), containers }
     }
 
-    fn next(active: &[ActivePod], assigned: impl Fn(&str, &str) -> bool) -> Result<String> {
+    fn next(active: &[PodResources], assigned: impl Fn(&str, &str) -> bool) -> Result<String> {
         let admission = identify(&["old", "rejected", "new"].map(pod), active, assigned)?;
         Ok(format!("{}/{}", admission.pod.name_any(), admission.remaining[0].0))
     }

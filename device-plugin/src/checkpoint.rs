@@ -10,7 +10,7 @@ use prost::Message;
 use serde::Deserialize;
 use tranche_api::names::SLICES;
 
-use crate::{Edit, Slices};
+use crate::{ContainerAllocateResponse, Slices};
 
 const FILE: &str = "kubelet_internal_checkpoint";
 
@@ -24,7 +24,7 @@ pub struct Allocation {
     /// The slices that it holds.
     pub slices: Slices,
     /// What is added to it.
-    pub edit: Edit,
+    pub edit: ContainerAllocateResponse,
 }
 
 #[derive(Deserialize)]
@@ -65,7 +65,7 @@ fn parse(file: &[u8]) -> Vec<Allocation> {
         let ids = entry.device_ids.values().flatten();
         Some(Allocation {
             slices: ids.map(|id| id.parse().ok()).collect::<Option<_>>()?,
-            edit: Edit::decode(entry.alloc_resp?.0.as_slice()).ok()?,
+            edit: ContainerAllocateResponse::decode(entry.alloc_resp?.0.as_slice()).ok()?,
             pod_uid: entry.pod_uid,
             container: entry.container_name,
         })
@@ -83,7 +83,10 @@ mod tests {
     #[test]
     fn our_allocations_are_read_from_among_those_of_other_plugins() {
         let mount = Mount { container_path: "/a".into(), host_path: "/b".into(), read_only: true };
-        let edit = Edit { mounts: vec![mount], ..Edit::default() };
+        let edit = ContainerAllocateResponse {
+            mounts: vec![mount],
+            ..ContainerAllocateResponse::default()
+        };
         let entry = |resource| {
             json!({"PodUID": "uid", "ContainerName": "init", "ResourceName": resource,
                 "DeviceIDs": {"-1": ["10", "9"]}, "AllocResp": ByteString(edit.encode_to_vec())})

@@ -13,9 +13,10 @@ use tonic::transport::{Channel, Endpoint};
 use tranche_api::{containers, has_ended, names::SLICES};
 
 use crate::{
-    outline,
+    partial_pod,
     proto::{
-        ActivePod, Everything, Holding as Devices, PodName,
+        AllocatableResourcesRequest, ContainerDevices, GetPodResourcesRequest,
+        ListPodResourcesRequest, PodResources,
         pod_resources_lister_client::PodResourcesListerClient,
     },
 };
@@ -58,7 +59,7 @@ impl Kubelet {
     /// and condition.
     pub async fn pods(&self) -> Result<Vec<Pod>> {
         let request =
-            self.client.request::<outline::List>(http::Request::get("/pods").body(Vec::new())?);
+            self.client.request::<partial_pod::List>(http::Request::get("/pods").body(Vec::new())?);
         let pods = async { anyhow::Ok(tokio::time::timeout(TIMEOUT, request).await??.items) };
         let pods = pods.await.context("cannot read the kubelet's /pods")?;
         Ok(pods.into_iter().flatten().map(Pod::from).collect())
@@ -67,45 +68,69 @@ impl Kubelet {
     /// The pods that are admitted or being admitted, and the devices that they hold.
     ///
     /// Never ask during `Allocate`: the kubelet may then hand out the same devices twice.
-    pub(crate) async fn active_pods(&self) -> Result<Vec<ActivePod>> {
-        let list =
-            async { anyhow::Ok(self.lister().await?.list(Everything {}).await?.into_inner().pods) };
+    pub(crate) async fn active_pods(&self) -> Result<Vec<PodResources>> {
+        let list = async {
+            anyhow::Ok(
+                self.lister()
+                    .await?
+                    .list(ListPodResourcesRequest {})
+                    .await?
+                    .into_inner()
+                    .pod_resources,
+            )
+        };
         list.await.with_context(|| format!("cannot list pods at {}", self.pod_resources.display()))
     }
 
     /// The healthy devices that other plugins advertise.
-    pub async fn advertised_by_others(&self) -> Result<Vec<Devices>> {
-        let all = self.lister().await?.get_allocatable_resources(Everything {}).await?;
-        Ok(all.into_inner().devices.into_iter().filter(|it| it.resource != SLICES).collect())
+    pub async fn advertised_by_others(&self) -> Result<Vec<ContainerDevices>> {
+        let all =
+            self.lister().await?.get_allocatable_resources(AllocatableResourcesRequest {}).await?;
+        Ok(all
+            .into_inner()
+            .devices
+            .into_iter()
+            .filter(|devices| devices.resource_name != SLICES)
+            .collect())
     }
 
     /// The devices of other plugins that pods hold. A plugin that has gone leaves them with their pods.
-    pub async fn held_from_others(&self) -> Result<Vec<Devices>> {
+    pub async fn held_from_others(&self) -> Result<Vec<ContainerDevices>> {
         let is_foreign = |resource: &String| resource.contains('/') && resource != SLICES;
         let asks = |pod: &Pod| {
             let all = pod.spec.iter().flat_map(containers::all);
             !has_ended(pod) && all.flat_map(containers::resources).any(|(name, _)| is_foreign(name))
         };
-        let (mut lister, mut held) = (self.lister().await?, Vec::new());
+        let mut lister = self.lister().await?;
+        let mut held = Vec::new();
         // Pod by pod, because a list can disturb an admission.
         for pod in self.pods().await?.into_iter().filter(asks) {
-            let (name, namespace) = (pod.name_any(), pod.namespace().unwrap_or_default());
+            let request = GetPodResourcesRequest {
+                pod_name: pod.name_any(),
+                pod_namespace: pod.namespace().unwrap_or_default(),
+            };
             // It fails for a pod that has not been admitted, which holds nothing.
             let found = lister
-                .get(PodName { name, namespace })
+                .get(request)
                 .await
                 .ok()
-                .and_then(|it| it.into_inner().pod);
-            held.extend(found.into_iter().flat_map(|pod| pod.containers).flat_map(|it| it.devices));
+                .and_then(|response| response.into_inner().pod_resources);
+            held.extend(
+                found
+                    .into_iter()
+                    .flat_map(|pod| pod.containers)
+                    .flat_map(|container| container.devices),
+            );
         }
-        held.retain(|it| is_foreign(&it.resource));
+        held.retain(|devices| is_foreign(&devices.resource_name));
         Ok(held)
     }
 
     /// The devices that one pod's containers hold. It fails for a pod that has not been admitted.
-    pub async fn devices_of(&self, namespace: &str, name: &str) -> Result<Vec<Devices>> {
-        let wanted = PodName { name: name.into(), namespace: namespace.into() };
-        let found = self.lister().await?.get(wanted).await?.into_inner().pod;
+    pub async fn devices_of(&self, namespace: &str, name: &str) -> Result<Vec<ContainerDevices>> {
+        let wanted =
+            GetPodResourcesRequest { pod_name: name.into(), pod_namespace: namespace.into() };
+        let found = self.lister().await?.get(wanted).await?.into_inner().pod_resources;
         let containers = found.into_iter().flat_map(|pod| pod.containers);
         Ok(containers.flat_map(|container| container.devices).collect())
     }

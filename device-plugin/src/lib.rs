@@ -7,7 +7,7 @@
 mod admission;
 mod checkpoint;
 mod kubelet;
-mod outline;
+mod partial_pod;
 mod registration;
 mod service;
 
@@ -22,8 +22,8 @@ use k8s_openapi::api::core::v1::Pod;
 
 pub use checkpoint::{Allocation, allocations};
 pub use kubelet::Kubelet;
-pub use proto::{CdiDevice, DeviceFile, Edit, Holding as Devices, Mount};
-pub use registration::{has_neighbours, serve};
+pub use proto::{CdiDevice, ContainerAllocateResponse, ContainerDevices, DeviceSpec, Mount};
+pub use registration::{has_other_plugins, serve};
 
 /// Gives containers their pools. It remembers them across restarts.
 pub trait Provider: Send + Sync + 'static {
@@ -36,7 +36,12 @@ pub trait Provider: Send + Sync + 'static {
     /// # Errors
     ///
     /// The kubelet fails the pod for good, so a refusal that may pass belongs in [`Self::prepare`].
-    fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> anyhow::Result<Edit>;
+    fn assign(
+        &self,
+        pod: &Pod,
+        container: &str,
+        slices: &Slices,
+    ) -> anyhow::Result<ContainerAllocateResponse>;
 
     /// Makes ready for a start of the container that holds these slices.
     ///

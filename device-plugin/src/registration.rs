@@ -21,7 +21,7 @@ use crate::{
     Kubelet, Provider,
     kubelet::connect,
     proto::{
-        Introduction, device_plugin_server::DevicePluginServer,
+        RegisterRequest, device_plugin_server::DevicePluginServer,
         registration_client::RegistrationClient,
     },
     service::{OPTIONS, Service},
@@ -30,12 +30,12 @@ use crate::{
 const KUBELET_SOCKET: &str = "kubelet.sock";
 const SOCKET: &str = "tranche.sock";
 /// How often to look for a kubelet that is away.
-const LOOK: Duration = Duration::from_millis(25);
-/// How long the kubelet may take to ask for the inventory.
-const PATIENCE: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_millis(25);
+/// How long the kubelet may take to call `ListAndWatch`.
+const CALLBACK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Advertises as many slices as `slices` says through the sockets in `folder`, for ever. `connected` is true while the
-/// kubelet has the inventory.
+/// kubelet has the list of slices.
 pub async fn serve(
     folder: &Path,
     kubelet: Kubelet,
@@ -43,28 +43,27 @@ pub async fn serve(
     slices: watch::Receiver<u64>,
     connected: &watch::Sender<bool>,
 ) -> Infallible {
-    let mut last_complaint = String::new();
+    let mut last_failure = String::new();
     loop {
-        let (kubelet, provider) = (kubelet.clone(), provider.clone());
         let service = Service {
-            kubelet,
-            provider,
+            kubelet: kubelet.clone(),
+            provider: provider.clone(),
             slices: slices.clone(),
             watchers: watch::Sender::new(0),
             admission: None.into(),
         };
         let Err(error) = session(folder, service, connected).await;
-        let complaint = format!("{error:#}");
-        if connected.send_replace(false) || complaint != last_complaint {
-            tracing::warn!(why = complaint, "not registered with the kubelet");
-            last_complaint = complaint;
+        let failure = format!("{error:#}");
+        if connected.send_replace(false) || failure != last_failure {
+            tracing::warn!(why = failure, "not registered with the kubelet");
+            last_failure = failure;
         }
-        sleep(LOOK).await;
+        sleep(RETRY_INTERVAL).await;
     }
 }
 
 /// Whether another plugin has a socket in `folder`. It is far cheaper than asking the kubelet.
-pub fn has_neighbours(folder: &Path) -> bool {
+pub fn has_other_plugins(folder: &Path) -> bool {
     let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.any(|entry| {
         let is_socket = entry.file_type().is_ok_and(|kind| kind.is_socket());
@@ -89,11 +88,14 @@ async fn session(
     let server = Server::builder()
         .serve_with_incoming(DevicePluginServer::new(service), UnixListenerStream::new(listener));
     let stay = async {
-        let (version, socket_name, resource) = ("v1beta1".into(), SOCKET.into(), SLICES.into());
-        RegistrationClient::new(channel)
-            .register(Introduction { version, socket_name, resource, options: Some(OPTIONS) })
-            .await?;
-        timeout(PATIENCE, watchers.wait_for(|count| *count > 0))
+        let request = RegisterRequest {
+            version: "v1beta1".into(),
+            endpoint: SOCKET.into(),
+            resource_name: SLICES.into(),
+            options: Some(OPTIONS),
+        };
+        RegistrationClient::new(channel).register(request).await?;
+        timeout(CALLBACK_TIMEOUT, watchers.wait_for(|count| *count > 0))
             .await
             .context("the kubelet did not call back")??;
         tracing::info!("registered with the kubelet");

@@ -51,7 +51,7 @@ use tokio::{
 use tranche_api::names::SCHEDULER;
 use tranche_core::Share;
 use tranche_device_plugin::Kubelet;
-use tranche_runtime::{Events, follow};
+use tranche_runtime::{Events, watch_objects};
 
 use crate::{
     allotment::{CardName, Choice},
@@ -229,7 +229,8 @@ impl Agent {
         let own = format!("spec.nodeName={},spec.schedulerName={SCHEDULER}", options.node_name);
         // A page is all in memory at once.
         let own = watcher::Config::default().fields(&own).page_size(10);
-        let placements = follow(Api::all(client.clone()), own, |change| pools.pod_changed(change));
+        let placements =
+            watch_objects(Api::all(client.clone()), own, |change| pools.pod_changed(change));
         let let_go = async {
             let mut node = self.node.subscribe();
             loop {

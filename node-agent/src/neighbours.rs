@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Result;
 use tranche_api::names::WHOLE_CARDS;
-use tranche_device_plugin::{Devices, Kubelet, has_neighbours};
+use tranche_device_plugin::{ContainerDevices, Kubelet, has_other_plugins};
 
 use crate::{PLUGIN_FOLDER, driver::Card, pool_files};
 
@@ -68,7 +68,7 @@ impl Neighbours {
         is_new: bool,
         is_patient: bool,
     ) -> Result<()> {
-        if !is_new && self.seen.is_empty() && !has_neighbours(Path::new(PLUGIN_FOLDER)) {
+        if !is_new && self.seen.is_empty() && !has_other_plugins(Path::new(PLUGIN_FOLDER)) {
             return Ok(());
         }
         let mut found = among(cards, &kubelet.advertised_by_others().await?);
@@ -97,10 +97,14 @@ impl Neighbours {
     }
 }
 
-fn among(cards: &[Card], devices: &[Devices]) -> Contested {
-    let resource =
-        |card| devices.iter().find(|it| it.ids.iter().any(|id| may_be(&it.resource, id, card)));
-    cards.iter().filter_map(|card| Some((card.index, resource(card)?.resource.clone()))).collect()
+fn among(cards: &[Card], devices: &[ContainerDevices]) -> Contested {
+    let resource = |card| {
+        devices.iter().find(|it| it.device_ids.iter().any(|id| may_be(&it.resource_name, id, card)))
+    };
+    cards
+        .iter()
+        .filter_map(|card| Some((card.index, resource(card)?.resource_name.clone())))
+        .collect()
 }
 
 /// NVIDIA's plugin and its forks name a card by its UUID, with a suffix for each replica. GKE's names it
@@ -131,7 +135,8 @@ mod tests {
             ("nvidia.com/gpu", "mystery".into(), vec![0, 1, 2]),
             ("nvidia.com/hostdev", "0000:3b:00.0".into(), vec![]),
         ] {
-            let devices = [Devices { resource: resource.into(), ids: vec![id] }];
+            let devices =
+                [ContainerDevices { resource_name: resource.into(), device_ids: vec![id] }];
             assert_eq!(among(&cards(), &devices).into_keys().collect::<Vec<_>>(), expected);
         }
     }

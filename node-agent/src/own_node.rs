@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, runtime::watcher::Config};
 use tokio::sync::watch;
 use tranche_api::{DriverChange, NodeReadiness, names::NODE_MAINTENANCE};
-use tranche_runtime::{Change, follow};
+use tranche_runtime::{Change, watch_objects};
 
 use crate::report::Unready;
 
@@ -65,10 +65,10 @@ impl OwnNode {
     ) -> Infallible {
         let own = Config::default().fields(&format!("metadata.name={name}"));
         let changed = |change| {
-            if let Change::Present(node) = change {
+            if let Change::Apply(node) = change {
                 latest.send_if_modified(|before| before.replace(Self::of(node)) != *before);
             }
         };
-        follow(Api::all(client), own, changed).await
+        watch_objects(Api::all(client), own, changed).await
     }
 }

@@ -18,7 +18,7 @@ use tranche_api::{
 use tranche_core::{Bytes, slices};
 use tranche_device_plugin::NotYet;
 use tranche_ledger::LIMIT_FILE;
-use tranche_runtime::{Change, Id};
+use tranche_runtime::{Change, ObjectRef};
 
 use crate::{
     audit,
@@ -31,7 +31,7 @@ use crate::{
 /// A placement, and what it books on each card.
 #[derive(Clone)]
 pub struct Placed {
-    pub id: Id,
+    pub id: ObjectRef,
     pub placement: Placement,
     pub booked: BTreeMap<String, u64>,
     /// The containers that are running, by the pod's status.
@@ -48,7 +48,7 @@ impl Placed {
         let running = statuses
             .filter(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()));
         Ok(Self {
-            id: Id::of(pod),
+            id: ObjectRef::of(pod),
             running: running.map(|status| status.name.clone()).collect(),
             booked: booked.into_iter().map(|(card, bytes)| (card, bytes.0)).collect(),
             placement,
@@ -79,15 +79,15 @@ impl Pools {
             store.pods.get_mut(uid).into_iter().for_each(PodRecord::end);
         };
         match change {
-            Change::Present(pod) if has_ended(&pod) => end(&Id::of(&pod).uid),
-            Change::Present(pod) => {
+            Change::Apply(pod) if has_ended(&pod) => end(&ObjectRef::of(&pod).uid),
+            Change::Apply(pod) => {
                 if let Ok(placed) = Placed::of(&pod) {
                     self.recover(&mut store, &pod, &placed);
                     placements.insert(placed.id.uid.clone(), placed);
                 }
             }
-            Change::Gone(pod) => end(&pod.uid),
-            Change::Listed { began } => {
+            Change::Delete(pod) => end(&pod.uid),
+            Change::InitDone { began } => {
                 store.has_every_pod = true;
                 let began = SystemTime::now() - began.elapsed();
                 for (uid, record) in &mut store.pods {

@@ -16,7 +16,7 @@ use tempfile::NamedTempFile;
 use tranche_ledger::{
     LEDGER_FILE, LIMIT_FILE, MAX_CARDS, layout,
     limit::Limit,
-    reader::{self, Column},
+    reader::{self, GpuUsage},
 };
 
 /// Gives a folder its limit and an empty ledger, unless it has them. Any user who can reach the
@@ -36,7 +36,7 @@ pub fn create_limit(folder: &Path, limit: &Limit) -> io::Result<()> {
 }
 
 /// What the pool with this ledger says of itself, unless the ledger is missing or damaged.
-pub fn read_ledger(path: &Path) -> Option<[Column; MAX_CARDS]> {
+pub fn read_ledger(path: &Path) -> Option<[GpuUsage; MAX_CARDS]> {
     reader::read(&CString::new(path.as_os_str().as_bytes()).ok()?)
 }
 

@@ -17,7 +17,7 @@ use tranche_api::{
     placement::{Grant, PlacedPool, Placement},
 };
 use tranche_core::{Bytes, jax_fraction};
-use tranche_device_plugin::{Edit, Provider, Slices};
+use tranche_device_plugin::{ContainerAllocateResponse, Provider, Slices};
 use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL, limit::Limit};
 
 use crate::{
@@ -175,7 +175,12 @@ impl Provider for Pools {
             .is_some_and(|pod| pod.containers.contains_key(container))
     }
 
-    fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> Result<Edit> {
+    fn assign(
+        &self,
+        pod: &Pod,
+        container: &str,
+        slices: &Slices,
+    ) -> Result<ContainerAllocateResponse> {
         let (mut store, uid) = (self.store.lock(), pod.uid().unwrap_or_default());
         let placement = Placed::of(pod);
         let placed = match &placement {
@@ -218,12 +223,12 @@ impl Provider for Pools {
         if let Some(fraction) =
             cards.iter().map(|grant| Bytes(grant.limit)).min().and_then(jax_fraction)
         {
-            edit.variables.insert(JAX_DEFAULT.into(), fraction);
+            edit.envs.insert(JAX_DEFAULT.into(), fraction);
         }
         let allocator = pod.annotations().get(ALLOCATOR).and_then(|text| text.parse().ok());
         for (name, value) in python_variables(POD_LIBRARIES.as_ref(), allocator.unwrap_or_default())
         {
-            edit.variables.insert(name.into(), value.to_string_lossy().into());
+            edit.envs.insert(name.into(), value.to_string_lossy().into());
         }
 
         tracing::debug!(

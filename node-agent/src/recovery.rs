@@ -7,7 +7,7 @@
 use std::{path::Path, time::SystemTime};
 
 use k8s_openapi::api::core::v1::Pod;
-use tranche_device_plugin::{Allocation, Edit, allocations};
+use tranche_device_plugin::{Allocation, ContainerAllocateResponse, allocations};
 use tranche_ledger::POD_LIBRARIES;
 
 use crate::{
@@ -50,7 +50,7 @@ impl Pools {
     }
 
     /// Whether the node still has all that a container mounts of the driver.
-    fn has_driver_files(&self, edit: &Edit, store: &Store) -> bool {
+    fn has_driver_files(&self, edit: &ContainerAllocateResponse, store: &Store) -> bool {
         let checked_at_start = [store.pods_folder(), store.library_folder("")];
         let sources = edit.mounts.iter().map(|mount| Path::new(&mount.host_path));
         let mut of_driver = sources
@@ -145,7 +145,7 @@ mod tests {
                 pod_uid: String::new(),
                 container: "app".into(),
                 slices: [4, 5].into(),
-                edit: Edit { mounts, ..Edit::default() },
+                edit: ContainerAllocateResponse { mounts, ..ContainerAllocateResponse::default() },
             };
             complete(&mut assignment, allocation, "/state/lib/".as_ref());
             assert_eq!((assignment.guard.as_str(), assignment.slices), (guard, [4, 5].into()));

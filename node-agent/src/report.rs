@@ -20,7 +20,7 @@ use tranche_api::{
 };
 use tranche_core::Bytes;
 use tranche_runtime::{
-    http::{self, Limits, Port},
+    http::{self, Limits, Server},
     metrics,
 };
 
@@ -159,7 +159,7 @@ impl Reporter {
             let found = state.finding.as_ref().map(|finding| status(&node, finding, &state, &[]));
             figures.fill(page, &node, &found.unwrap_or_default());
         });
-        Port::open(address, Limits::STATUS)?.serve(http::health(is_ready).merge(scrape)).await
+        Server::open(address, Limits::STATUS)?.serve(http::health(is_ready).merge(scrape)).await
     }
 
     async fn write(&self, state: &State) -> Result<()> {

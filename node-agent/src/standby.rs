@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
-use tranche_device_plugin::{Edit, Provider, Slices, allocations};
+use tranche_device_plugin::{ContainerAllocateResponse, Provider, Slices, allocations};
 
 use crate::{PLUGIN_FOLDER, provider::Pools, store};
 
@@ -36,7 +36,12 @@ impl Provider for Standby {
         self.pools.get().is_some_and(|pools| pools.has_assigned(pod_uid, container))
     }
 
-    fn assign(&self, pod: &Pod, container: &str, slices: &Slices) -> Result<Edit> {
+    fn assign(
+        &self,
+        pod: &Pod,
+        container: &str,
+        slices: &Slices,
+    ) -> Result<ContainerAllocateResponse> {
         self.pools()?.assign(pod, container, slices)
     }
 

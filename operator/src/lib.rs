@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use kube::{Client, Config};
 use tokio::sync::watch;
 use tranche_core::Policy;
-use tranche_runtime::http::{self, Limits, Port};
+use tranche_runtime::http::{self, Limits, Server};
 
 /// The options of `tranche operator`.
 #[derive(Clone, Debug, clap::Args)]
@@ -77,7 +77,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
         .merge(placer::scheduler_probe::route(options.scheduler_address)?)
         .merge(tranche_runtime::metrics::route(fill));
     tokio::select! {
-        result = Port::open(options.health_address, Limits::STATUS)?.serve(status) => result,
+        result = Server::open(options.health_address, Limits::STATUS)?.serve(status) => result,
         result = webhook::run(client.clone(), &options, &metrics, set_ready, stop) => result,
         result = placer::run(client, &options, &metrics, set_office) => result,
     }

@@ -208,7 +208,7 @@ fn full(seeker: &Seeker, sites: &[Site]) -> Option<Wait> {
         1 => "one card".into(),
         cards => format!("each of {cards} cards"),
     };
-    let kind = if seeker.request.wishes.is_choosy() { " that it accepts" } else { "" };
+    let kind = if seeker.request.selector.is_choosy() { " that it accepts" } else { "" };
     Some(Wait {
         obstacle: Obstacle::CardsFull { most_free: Some(free) },
         reason: format!(

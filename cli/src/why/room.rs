@@ -102,7 +102,7 @@ impl<'a> Seeker<'a> {
     }
 
     fn accepts(&self, room: &Room) -> bool {
-        let wishes = &self.request.wishes;
+        let wishes = &self.request.selector;
         wishes.accepts_model(&room.card.model) && wishes.accepts_uuid(&room.card.uuid)
     }
 

@@ -180,9 +180,9 @@ fn wishes_are_read_as_people_type_them() {
         assert!(read.iter().all(|it| *it == read[0]), "{read:?}");
         assert_ne!(read[0], request("containers", "app").unwrap());
     }
-    let wishes = request("gpu-model", "A100, !40GB").unwrap().wishes;
+    let selector = request("gpu-model", "A100, !40GB").unwrap().selector;
     let models = ["NVIDIA A100-SXM4-80GB", "NVIDIA A100-PCIE-40GB", "NVIDIA A10"];
-    assert_eq!(models.map(|model| wishes.accepts_model(model)), [true, false, false]);
+    assert_eq!(models.map(|model| selector.accepts_model(model)), [true, false, false]);
 }
 
 #[test]

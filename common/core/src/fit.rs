@@ -22,7 +22,7 @@ pub type Mask = u64;
 
 /// The most that a pod may book of some cards together.
 #[derive(Clone, Copy, Debug)]
-pub struct Allowance {
+pub struct Headroom {
     /// The cards that count.
     pub cards: Mask,
     /// The amount.
@@ -31,7 +31,7 @@ pub struct Allowance {
 
 /// What one pool asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Need {
+pub struct DeviceRequest {
     /// Its size on each card.
     pub share: Share,
     /// How many distinct cards.
@@ -43,7 +43,7 @@ pub struct Need {
     pub stages: RangeInclusive<usize>,
 }
 
-impl Need {
+impl DeviceRequest {
     /// The pool's size on a card of this capacity, unless it would be too small there.
     pub fn size_on(&self, capacity: Bytes) -> Option<Bytes> {
         Some(self.share.of(capacity)).filter(|size| *size >= slices::size(self.containers))
@@ -90,8 +90,8 @@ pub fn has(cards: Mask, card: usize) -> bool {
 /// The policy's choice among the arrangements that overbook no card and no allowance.
 pub fn best(
     cards: &[Card],
-    needs: &[Need],
-    allowances: &[Allowance],
+    needs: &[DeviceRequest],
+    allowances: &[Headroom],
     policy: Policy,
 ) -> Option<Fit> {
     let (chosen, loads) = (vec![Vec::new(); needs.len()], vec![Bytes::ZERO; cards.len()]);
@@ -103,8 +103,8 @@ pub fn best(
 
 struct Search<'a> {
     cards: &'a [Card],
-    needs: &'a [Need],
-    allowances: &'a [Allowance],
+    needs: &'a [DeviceRequest],
+    allowances: &'a [Headroom],
     policy: Policy,
     chosen: Vec<Vec<(usize, Bytes)>>,
     /// What `chosen` books of each card.
@@ -168,7 +168,7 @@ impl Search<'_> {
     }
 
     /// The pod's load on a card, if one more pool were put there.
-    fn load(&self, card: usize, added: &Need, size: Bytes) -> Bytes {
+    fn load(&self, card: usize, added: &DeviceRequest, size: Bytes) -> Bytes {
         if self.loads[card] == Bytes::ZERO {
             return size;
         }
@@ -187,8 +187,8 @@ mod tests {
 
     const ANY: Bytes = Bytes::MAX;
 
-    fn tightest(cards: &[Card], needs: &[Need], room: Bytes) -> Option<Fit> {
-        best(cards, needs, &[Allowance { cards: Mask::MAX, room }], Policy::Pack)
+    fn tightest(cards: &[Card], needs: &[DeviceRequest], room: Bytes) -> Option<Fit> {
+        best(cards, needs, &[Headroom { cards: Mask::MAX, room }], Policy::Pack)
     }
 
     fn indices(fit: Option<Fit>) -> Vec<usize> {
@@ -199,8 +199,8 @@ mod tests {
         Card { capacity: Bytes::gib(capacity), free: Bytes::gib(free) }
     }
 
-    fn need(share: &str, stages: RangeInclusive<usize>) -> Need {
-        Need { share: share.parse().unwrap(), cards: 1, containers: 1, stages }
+    fn need(share: &str, stages: RangeInclusive<usize>) -> DeviceRequest {
+        DeviceRequest { share: share.parse().unwrap(), cards: 1, containers: 1, stages }
     }
 
     #[test]
@@ -248,7 +248,7 @@ mod tests {
     #[test]
     fn several_cards_are_distinct_and_follow_the_policy() {
         let cards = [card(24, 24), card(24, 3), card(24, 5), card(24, 9)];
-        let on = |count| [Need { cards: count, ..need("4Gi", 0..=0) }];
+        let on = |count| [DeviceRequest { cards: count, ..need("4Gi", 0..=0) }];
         assert_eq!(indices(best(&cards, &on(2), &[], Policy::Pack)), [2, 3]);
         assert_eq!(indices(best(&cards, &on(2), &[], Policy::Spread)), [0, 3]);
         assert_eq!(best(&cards, &on(4), &[], Policy::Pack), None);
@@ -258,8 +258,8 @@ mod tests {
     #[test]
     fn an_allowance_counts_only_its_own_cards() {
         let cards = [card(24, 4), card(24, 5), card(24, 24)];
-        let needs = [Need { cards: 2, ..need("4Gi", 0..=0) }];
-        let allowance = Allowance { cards: 0b011, room: Bytes::gib(6) };
+        let needs = [DeviceRequest { cards: 2, ..need("4Gi", 0..=0) }];
+        let allowance = Headroom { cards: 0b011, room: Bytes::gib(6) };
         assert_eq!(indices(best(&cards, &needs, &[allowance], Policy::Pack)), [0, 2]);
     }
 

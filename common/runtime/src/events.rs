@@ -4,7 +4,7 @@ use kube::{
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
 
-use crate::Id;
+use crate::ObjectRef;
 
 /// Writes events on pods. One that cannot be written is dropped, so it must not be the only record.
 pub struct Events {
@@ -19,8 +19,8 @@ impl Events {
         Self { client, reporter }
     }
 
-    /// Tells of something that went as the pod's owner wished, or else of something that did not.
-    pub async fn tell(&self, pod: &Id, is_good: bool, reason: &str, note: &str) {
+    /// Writes one event on a pod.
+    pub async fn publish(&self, pod: &ObjectRef, type_: EventType, reason: &str, note: &str) {
         let pod = ObjectReference {
             api_version: Some("v1".into()),
             kind: Some("Pod".into()),
@@ -30,7 +30,7 @@ impl Events {
             ..ObjectReference::default()
         };
         let event = Event {
-            type_: if is_good { EventType::Normal } else { EventType::Warning },
+            type_,
             reason: reason.into(),
             // The API server takes 1 KiB.
             note: Some(note[..note.floor_char_boundary(1024)].into()),

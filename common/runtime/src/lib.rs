@@ -3,11 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod events;
-mod follow;
 pub mod http;
 mod lenient;
 pub mod metrics;
+mod watch;
 
 pub use events::Events;
-pub use follow::{Change, Id, follow};
+pub use kube::runtime::events::EventType;
 pub use lenient::Lenient;
+pub use watch::{Change, ObjectRef, watch_objects};

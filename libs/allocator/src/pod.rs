@@ -12,7 +12,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tranche_ledger::{
-    GUARD_FILE, LEDGER_FILE, LENDING_WAIT, LIMIT_FILE, Lender, POD_LIBRARIES, POD_POOL,
+    GUARD_FILE, LEDGER_FILE, LIMIT_FILE, POD_LIBRARIES, POD_POOL, SHRINK_TIMEOUT, Shrinker,
     limit::{Limit, Uuid},
 };
 
@@ -21,7 +21,7 @@ use crate::{barrier, device, error::warn, settings::MAX_DEVICES};
 /// How often a limit is looked at, in milliseconds.
 const WATCH: u64 = 500;
 /// How long streams get to finish with memory that is to be lent. Unmapping it takes time too.
-const PATIENCE: Duration = Duration::from_millis(LENDING_WAIT / 4);
+const PATIENCE: Duration = Duration::from_millis(SHRINK_TIMEOUT / 4);
 
 /// The folders of this process's shares. Each guard that it has loaded stands for one.
 static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
@@ -62,7 +62,7 @@ pub fn start_lending() {
         unsafe { libc::atexit(at_exit) };
         for folder in FOLDERS.iter() {
             let ledger = CString::new(folder.join(LEDGER_FILE).into_os_string().into_vec());
-            let lender = Lender::open(&ledger.unwrap_or_default()).ok();
+            let lender = Shrinker::open(&ledger.unwrap_or_default()).ok();
             if !lender.is_some_and(|lender| spawn("tranche-lender", move || lend(folder, lender))) {
                 warn("this process cannot give idle GPU memory to the others of its share");
             }
@@ -83,7 +83,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> bool {
     }
 }
 
-fn lend(folder: &Path, mut lender: Lender) {
+fn lend(folder: &Path, mut lender: Shrinker) {
     let cards = || read_limit(folder).map(|limit| limit.cards().to_vec());
     let (mut known, mut owes) = (cards().unwrap_or_default(), false);
     while lender.serve(WATCH, || unless_ending(|| _ = device::lend(PATIENCE))).is_ok() {

@@ -1,6 +1,6 @@
 //! Before memory is refused, the pool's other processes may give back what they hold idle.
 
-use tranche_ledger::{LENDING_WAIT, sys};
+use tranche_ledger::{SHRINK_TIMEOUT, sys};
 
 use crate::{
     books::Books,
@@ -13,7 +13,7 @@ use crate::{
 /// The time between two tries, in milliseconds.
 const PAUSE: u64 = 1;
 /// The longest wait while memory keeps coming back, as it does slowly from a busy driver.
-const LONGEST: u64 = 5 * LENDING_WAIT;
+const LONGEST: u64 = 5 * SHRINK_TIMEOUT;
 
 /// Makes a charge, or says on standard error why not. It holds no lock while it waits.
 #[inline]
@@ -51,7 +51,7 @@ fn borrow<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Result<T, Ref
             (least_used, progress) = (used, now);
         }
         if !awaited
-            || now.wrapping_sub(progress) >= LENDING_WAIT
+            || now.wrapping_sub(progress) >= SHRINK_TIMEOUT
             || now.wrapping_sub(start) >= LONGEST
         {
             return result;

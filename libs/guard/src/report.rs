@@ -3,7 +3,7 @@
 use core::fmt;
 
 use tranche_ledger::{
-    Error, LEDGER_FILE, LENDING_WAIT, LIMIT_FILE, MAX_POOLS,
+    Error, LEDGER_FILE, LIMIT_FILE, MAX_POOLS, SHRINK_TIMEOUT,
     layout::{SHARED_BLOCKS, SLOTS},
     limit::Uuid,
     sys::{self, Fd},
@@ -15,7 +15,7 @@ use crate::{MIB, text::Text};
 const QUIET: u64 = 10_000;
 
 /// The longest that the allocator takes to try a refused call again, in milliseconds.
-pub const RETRY: u64 = 2 * LENDING_WAIT;
+pub const RETRY: u64 = 2 * SHRINK_TIMEOUT;
 
 #[derive(Clone, Copy)]
 pub struct Refused {

@@ -9,7 +9,7 @@
 //!   process waits for another.
 //! - Memory that other processes can hold has a record of its own, which counts until its maker has
 //!   let go and none of its [beacons](crate::beacon) is lit.
-//! - A [lender](crate::Lender) holds a process lock on the first byte of its seat.
+//! - A [lender](crate::Shrinker) holds a process lock on the first byte of its seat.
 //! - A guard of release 0.1 can be in the same pool. It makes its changes under a write lock on
 //!   [`MUTEX_BYTE`], and does not advance `turn`.
 

@@ -16,7 +16,7 @@ pub use tranche_sys as sys;
 
 pub use account::{
     Account, Error,
-    lending::{LENDING_WAIT, Lender, Request},
+    lending::{Request, SHRINK_TIMEOUT, Shrinker},
     shared::Import,
 };
 

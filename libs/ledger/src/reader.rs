@@ -17,7 +17,7 @@ const EFFORT: u64 = 20;
 
 /// What a pool says of itself on one card, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Column {
+pub struct GpuUsage {
     /// Shared blocks that nobody holds any more may still be counted.
     pub held: u64,
     /// The most that it has held.
@@ -31,22 +31,22 @@ pub struct Column {
 }
 
 /// Each column of a ledger, unless it is missing or damaged.
-pub fn read(path: &CStr) -> Option<[Column; MAX_CARDS]> {
+pub fn read(path: &CStr) -> Option<[GpuUsage; MAX_CARDS]> {
     let fd = Fd::open(path, false).ok()?;
     let columns = read_open(fd);
     fd.close();
     columns
 }
 
-fn read_open(fd: Fd) -> Option<[Column; MAX_CARDS]> {
+fn read_open(fd: Fd) -> Option<[GpuUsage; MAX_CARDS]> {
     let mut header = [0; offset_of!(Ledger, slots)];
     let header = fd.read_at(0, &mut header).ok().filter(|it| it.starts_with(SIGNATURE))?;
-    let mut columns = [Column::default(); MAX_CARDS];
+    let mut columns = [GpuUsage::default(); MAX_CARDS];
     for (at, column) in columns.iter_mut().enumerate() {
         let [held] = words(header, offset_of!(Ledger, shared_total) + 8 * at)?;
         let [peak, refusals, last_asked, last_held] =
             words(header, offset_of!(Ledger, history) + size_of::<History>() * at)?;
-        *column = Column { held, peak, refusals, last_asked, last_held };
+        *column = GpuUsage { held, peak, refusals, last_asked, last_held };
     }
     let ([seen], began) = (words(header, offset_of!(Ledger, slots_seen))?, sys::milliseconds());
     for offset in (0..SLOTS).zip(0..seen).map(|(slot, _)| slot_offset(slot)) {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use tranche_core::Bytes;
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 use super::{
     pace::Doubt,
@@ -105,7 +105,12 @@ impl Judge {
             };
             let evict = past_tolerance.is_some_and(|(_, time)| time >= EVICT_AFTER);
             let (namespace, name) = (pod.namespace.clone(), pod.name.clone());
-            Some(Verdict { pod: Id { namespace, name, uid: uid.clone() }, finding, message, evict })
+            Some(Verdict {
+                pod: ObjectRef { namespace, name, uid: uid.clone() },
+                finding,
+                message,
+                evict,
+            })
         };
         sample.pods.iter().filter_map(judge).collect()
     }

@@ -7,7 +7,7 @@ use std::{
 
 use tranche_api::placement::Grant;
 use tranche_core::Bytes;
-use tranche_ledger::{limit::Uuid, reader::Column};
+use tranche_ledger::{limit::Uuid, reader::GpuUsage};
 
 use crate::{ledger_volume, placements::Placed, pool_files, store::PodRecord};
 
@@ -55,7 +55,7 @@ pub struct PodSample {
     /// That of the placement which was in force as the sample began.
     pub revision: u32,
     /// Each card of each pool, with the pool's number and what its ledger says of it.
-    pub grants: Vec<(usize, Grant, Column)>,
+    pub grants: Vec<(usize, Grant, GpuUsage)>,
     /// The pools in which a container runs, which must therefore have their files.
     pub running_pools: BTreeSet<usize>,
 }
@@ -83,7 +83,7 @@ impl PodSample {
             (card.clone(), Figures { booked, limit, ..Figures::default() })
         });
         let grants = record.pools().into_iter().flat_map(|(pool, grants)| {
-            grants.iter().map(move |grant| (pool, grant.clone(), Column::default()))
+            grants.iter().map(move |grant| (pool, grant.clone(), GpuUsage::default()))
         });
         let refusal = record.containers.values().find_map(|assignment| assignment.refusal.clone());
         Self {
@@ -105,7 +105,7 @@ impl PodSample {
             (card.clone(), Figures { booked: Bytes(*bytes), ..Figures::default() })
         });
         let grants = placed.placement.pools.iter().enumerate().flat_map(|(number, pool)| {
-            pool.cards.iter().map(move |grant| (number, grant.clone(), Column::default()))
+            pool.cards.iter().map(move |grant| (number, grant.clone(), GpuUsage::default()))
         });
         Self {
             namespace: placed.id.namespace.clone(),

@@ -19,8 +19,8 @@ use tranche_api::{
     containers,
     names::{PLACEMENT, SLICES},
 };
-use tranche_device_plugin::{Devices, Kubelet};
-use tranche_runtime::Id;
+use tranche_device_plugin::{ContainerDevices, Kubelet};
+use tranche_runtime::ObjectRef;
 
 use crate::{driver::Card, neighbours};
 
@@ -34,7 +34,7 @@ pub type Profiles = Mutex<HashMap<String, Profile>>;
 
 #[derive(Clone, Debug)]
 pub struct Profile {
-    pub id: Id,
+    pub id: ObjectRef,
     pub has_placement: bool,
     /// The cards that another device plugin gave it.
     pub given: BTreeSet<String>,
@@ -46,13 +46,14 @@ pub struct Profile {
 
 impl Profile {
     /// `devices` are those that the kubelet lists for the pod.
-    fn of(pod: &Pod, devices: &[Devices], cards: &[Card]) -> Self {
+    fn of(pod: &Pod, devices: &[ContainerDevices], cards: &[Card]) -> Self {
         let no_spec = PodSpec::default();
         let spec = pod.spec.as_ref().unwrap_or(&no_spec);
         let is_given = |card: &&Card| {
-            let mut others = devices.iter().filter(|held| held.resource != SLICES);
-            others
-                .any(|held| held.ids.iter().any(|id| neighbours::may_be(&held.resource, id, card)))
+            let mut others = devices.iter().filter(|held| held.resource_name != SLICES);
+            others.any(|held| {
+                held.device_ids.iter().any(|id| neighbours::may_be(&held.resource_name, id, card))
+            })
         };
         let has_claims = spec.resource_claims.as_ref().is_some_and(|claims| !claims.is_empty());
         // The kubelet lists nothing for an ordinary init container, or for a resource that a claim
@@ -60,7 +61,8 @@ impl Profile {
         let last_stage = spec.init_containers.as_ref().map_or(0, Vec::len);
         let has_unlisted = containers::staged(spec).any(|(container, stages)| {
             let is_listed = |resource: &str| {
-                stages.contains(&last_stage) && devices.iter().any(|held| held.resource == resource)
+                stages.contains(&last_stage)
+                    && devices.iter().any(|held| held.resource_name == resource)
             };
             containers::resources(container).any(|(resource, quantity)| {
                 is_gpu(resource) && containers::whole_number(quantity) > 0 && !is_listed(resource)
@@ -81,7 +83,7 @@ impl Profile {
             None
         };
         Self {
-            id: Id::of(pod),
+            id: ObjectRef::of(pod),
             has_placement: pod.annotations().contains_key(PLACEMENT),
             given: cards.iter().filter(is_given).map(|card| card.uuid.to_string()).collect(),
             may_have_more: has_claims || has_unlisted,
@@ -114,7 +116,7 @@ pub async fn look_up(
             tracing::warn!(error = format!("{error:#}"), "cannot tell which pods hold GPU memory");
             Vec::new()
         });
-        for id in outlines.iter().map(Id::of) {
+        for id in outlines.iter().map(ObjectRef::of) {
             if !missing.contains(&id.uid) {
                 continue;
             }
@@ -138,7 +140,11 @@ pub async fn look_up(
 }
 
 /// The whole pod and its devices, unless it has been deleted.
-async fn fetch(client: &Client, kubelet: &Kubelet, id: &Id) -> Result<Option<(Pod, Vec<Devices>)>> {
+async fn fetch(
+    client: &Client,
+    kubelet: &Kubelet,
+    id: &ObjectRef,
+) -> Result<Option<(Pod, Vec<ContainerDevices>)>> {
     // The agent may list pods, and not get one.
     let by_name = ListParams::default().fields(&format!("metadata.name={}", id.name));
     let pods = Api::<Pod>::namespaced(client.clone(), &id.namespace);
@@ -161,7 +167,7 @@ pub mod tests {
     use super::*;
     use crate::allotment::tests::cards;
 
-    pub fn profile(metadata: Value, spec: Value, devices: &[Devices]) -> Profile {
+    pub fn profile(metadata: Value, spec: Value, devices: &[ContainerDevices]) -> Profile {
         let pod = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
         Profile::of(&pod, devices, &cards())
     }
@@ -174,8 +180,11 @@ pub mod tests {
     fn only_the_cards_that_the_kubelet_names_are_given() {
         let second = cards()[1].uuid.to_string();
         let devices = [
-            Devices { resource: "nvidia.com/gpu".into(), ids: vec![second.clone()] },
-            Devices { resource: SLICES.into(), ids: vec!["0".into()] },
+            ContainerDevices {
+                resource_name: "nvidia.com/gpu".into(),
+                device_ids: vec![second.clone()],
+            },
+            ContainerDevices { resource_name: SLICES.into(), device_ids: vec!["0".into()] },
         ];
         let app = asking("nvidia.com/gpu", "1");
         let found = profile(json!({}), json!({"containers": app}), &devices);

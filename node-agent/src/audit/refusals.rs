@@ -9,7 +9,7 @@ use std::{
 use tokio::sync::watch;
 use tranche_api::{PodUse, names::events::REFUSED};
 use tranche_core::Bytes;
-use tranche_runtime::{Events, Id};
+use tranche_runtime::{EventType, Events, ObjectRef};
 
 use crate::provider::Pools;
 
@@ -38,7 +38,14 @@ pub async fn tell(
                 let note = format!(
                     "the pod has hit its GPU memory limit, now {limit}: it was refused {last} (refusals so far: {count})"
                 );
-                events.tell(&Id { namespace, name, uid }, false, REFUSED, &note).await;
+                events
+                    .publish(
+                        &ObjectRef { namespace, name, uid },
+                        EventType::Warning,
+                        REFUSED,
+                        &note,
+                    )
+                    .await;
             }
         }
     }

@@ -150,7 +150,7 @@ fn pod_use(uid: &str, pod: &PodSample, sample: &Sample, before: Option<&PodUse>)
 #[cfg(test)]
 mod tests {
     use tranche_api::placement::Grant;
-    use tranche_ledger::reader::Column;
+    use tranche_ledger::reader::GpuUsage;
 
     use super::{super::pod_sample::Figures, *};
 
@@ -162,7 +162,7 @@ mod tests {
         let pod = PodSample {
             revision,
             cards,
-            grants: vec![(0, grant, Column { held: counted.0, ..Column::default() })],
+            grants: vec![(0, grant, GpuUsage { held: counted.0, ..GpuUsage::default() })],
             ..PodSample::default()
         };
         Sample {

@@ -1,10 +1,10 @@
 //! What the audit concludes of one pod.
 
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
-    pub pod: Id,
+    pub pod: ObjectRef,
     pub finding: Finding,
     pub message: String,
     /// Whether it has lasted long enough for the pod to be evicted.

@@ -23,7 +23,7 @@ use nvml_wrapper::{
 };
 use tokio::sync::mpsc;
 use tranche_api::{WithheldCard, names::events::CARD_FAILED};
-use tranche_runtime::{Events, Id, metrics::Counts};
+use tranche_runtime::{EventType, Events, ObjectRef, metrics::Counts};
 
 pub use self::chart::Fault;
 use self::{
@@ -121,7 +121,7 @@ pub async fn run(
                         .pods
                         .iter()
                         .filter(|(_, it)| it.ended.is_none() && it.booked.contains_key(&card.uuid));
-                    pods.map(|(uid, it)| Id {
+                    pods.map(|(uid, it)| ObjectRef {
                         namespace: it.namespace.clone(),
                         name: it.name.clone(),
                         uid: uid.clone(),
@@ -130,7 +130,7 @@ pub async fn run(
                 };
                 let note = format!("its card has been withdrawn: {}", card.message);
                 for pod in on_card {
-                    events.tell(&pod, false, CARD_FAILED, &note).await;
+                    events.publish(&pod, EventType::Warning, CARD_FAILED, &note).await;
                 }
             }
         }

@@ -13,7 +13,7 @@ use std::{
 
 use k8s_openapi::api::core::v1::{Container, Pod, VolumeMount};
 use tranche_api::names::{NO_DEVICES, VISIBLE_DEVICES};
-use tranche_device_plugin::{CdiDevice, DeviceFile, Edit, Mount};
+use tranche_device_plugin::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
 use tranche_ledger::{NVIDIA_FOLDER, POD_DRIVER};
 
 pub use self::{
@@ -94,8 +94,14 @@ impl Injection {
     }
 
     /// What gives a container these cards and no others.
-    pub fn edit(&self, host: &Host, root: &Path, files: &Files, cards: &[&Card]) -> Edit {
-        let mut edit = Edit::default();
+    pub fn edit(
+        &self,
+        host: &Host,
+        root: &Path,
+        files: &Files,
+        cards: &[&Card],
+    ) -> ContainerAllocateResponse {
+        let mut edit = ContainerAllocateResponse::default();
         let mut visible = NO_DEVICES.to_owned();
         match self {
             _ if cards.is_empty() => {}
@@ -110,7 +116,7 @@ impl Injection {
                 }
                 let folder = driver_folder::path(root, &files.libraries);
                 edit.mounts.extend([POD_DRIVER, NVIDIA_FOLDER].map(|at| mount(&folder, at, true)));
-                edit.variables.insert(TRITON_FOLDER.into(), POD_DRIVER.into());
+                edit.envs.insert(TRITON_FOLDER.into(), POD_DRIVER.into());
                 if let Some(file) = &files.nvidia_smi {
                     edit.mounts.extend(NVIDIA_SMI.map(|at| mount(file, at, true)));
                 }
@@ -126,14 +132,14 @@ impl Injection {
                 edit.cdi_devices = names.map(|name| CdiDevice { name }).collect();
             }
         }
-        edit.variables.insert(VISIBLE_DEVICES.into(), visible);
+        edit.envs.insert(VISIBLE_DEVICES.into(), visible);
         edit
     }
 }
 
 /// Drops the mounts that are only a second place for something, where the container has a volume. The
 /// runtime would have to make their mount points in it, and fails if it is read-only.
-pub fn leave_room_for_volumes(edit: &mut Edit, pod: &Pod, container: &str) {
+pub fn leave_room_for_volumes(edit: &mut ContainerAllocateResponse, pod: &Pod, container: &str) {
     for optional in [NVIDIA_FOLDER, NVIDIA_SMI[1]] {
         let overlaps = |volume: &VolumeMount| {
             let path = Path::new("/").join(&volume.mount_path);
@@ -169,10 +175,10 @@ fn names_in_use(all: &[(String, PathBuf)]) -> impl Iterator<Item = &(String, Pat
     })
 }
 
-fn devices(host: &Host, files: &Files, cards: &[&Card]) -> Vec<DeviceFile> {
+fn devices(host: &Host, files: &Files, cards: &[&Card]) -> Vec<DeviceSpec> {
     let own = cards.iter().map(|card| format!("nvidia{}", card.minor));
     let names = SHARED_DEVICES.map(String::from).into_iter().chain(own);
-    let device = |name| DeviceFile {
+    let device = |name| DeviceSpec {
         host_path: files.devices.join(&name).display().to_string(),
         container_path: format!("/dev/{name}"),
         permissions: "rw".into(),
@@ -213,7 +219,8 @@ mod tests {
                 json!({"name": "app", "volumeMounts": [{"name": "v", "mountPath": path}]}),
             );
             let mounts = all.map(|at| mount(Path::new("/a"), at, true)).into();
-            let mut edit = Edit { mounts, ..Edit::default() };
+            let mut edit =
+                ContainerAllocateResponse { mounts, ..ContainerAllocateResponse::default() };
             leave_room_for_volumes(&mut edit, &pod, "app");
             assert_eq!(
                 edit.mounts.iter().map(|mount| &mount.container_path).collect::<Vec<_>>(),

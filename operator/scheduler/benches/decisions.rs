@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use tranche_api::names::{APART, CONTAINER_GPU_MEMORY, GPU_MODEL, GPUS, POLICY};
-use tranche_runtime::{Change, Id};
+use tranche_runtime::{Change, ObjectRef};
 use tranche_scheduler::{Books, Claim};
 use world::{add_node, annotations, binding, object, patched, pod, priority};
 
@@ -20,7 +20,7 @@ const TARGET: Duration = Duration::from_millis(1);
 struct Cluster {
     books: Books,
     nodes: Vec<&'static str>,
-    placed: Vec<Id>,
+    placed: Vec<ObjectRef>,
     chance: fastrand::Rng,
     serial: usize,
 }
@@ -38,8 +38,8 @@ impl Cluster {
         let team = team.map_or_else(|| self.chance.usize(..TEAMS).to_string(), String::from);
         let size = format!("{}Gi", self.chance.choice([2, 4, 8, 10, 16, 20, 24, 40]).unwrap());
         let pod = pod(&format!("{team}/{}", self.serial), share.unwrap_or(&size), 0, extra);
-        let id = Id::of(&pod);
-        self.books.pod_changed(Change::Present(pod.clone()));
+        let id = ObjectRef::of(&pod);
+        self.books.pod_changed(Change::Apply(pod.clone()));
 
         let began = Instant::now();
         let claim = Claim::of(&pod).unwrap();
@@ -51,10 +51,10 @@ impl Cluster {
         match &placed {
             Ok((placement, nodes)) if keep => {
                 self.books
-                    .pod_changed(Change::Present(patched(&pod, &binding(&nodes[0], placement, 0))));
+                    .pod_changed(Change::Apply(patched(&pod, &binding(&nodes[0], placement, 0))));
                 self.placed.push(id);
             }
-            _ => self.books.pod_changed(Change::Gone(id)),
+            _ => self.books.pod_changed(Change::Delete(id)),
         }
         if let Err(refusal) = &placed {
             refusal.eviction.iter().for_each(|it| self.books.eviction_failed(it, 0, usize::MAX, 0));
@@ -75,7 +75,7 @@ impl Cluster {
             let (took, is_placed) = self.decide(team, share, &extra, true);
             if is_placed {
                 let gone = self.placed.swap_remove(self.chance.usize(..self.placed.len()));
-                self.books.pod_changed(Change::Gone(gone));
+                self.books.pod_changed(Change::Delete(gone));
             }
             times.push((took, is_placed));
         }
@@ -98,7 +98,7 @@ fn main() {
         add_node(&mut books, node, &[if at % 4 == 0 { 24 } else { 80 }; 8]);
     }
     let mut quota =
-        |id: &str, spec| books.quota_changed(Change::Present(object(id, json!({"spec": spec}))));
+        |id: &str, spec| books.quota_changed(Change::Apply(object(id, json!({"spec": spec}))));
     quota("full/all", json!({"limit": 0}));
     quota("borrower/all", json!({"limit": "2%"}));
     for team in 0..TEAMS {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use tranche_core::{Bytes, Share};
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 use super::{Books, Time, fleet::Slot, search::Search, site::Site, waiting::Gate};
 
@@ -18,7 +18,7 @@ pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 #[derive(Debug, PartialEq)]
 pub struct Stranded {
     /// The pod.
-    pub pod: Id,
+    pub pod: ObjectRef,
     /// The instance types that it could not use even if they were empty.
     pub useless_types: BTreeSet<String>,
 }
@@ -27,7 +27,7 @@ impl Books {
     /// Each pod that has only our gate left, and whether its quotas now have room for it.
     ///
     /// Pods that are past the gate count as placed, and the rest go through in order of priority and age.
-    pub fn gated(&self, now: Time) -> Vec<(&Id, bool)> {
+    pub fn gated(&self, now: Time) -> Vec<(&ObjectRef, bool)> {
         let at_gate = self.waiting.claims().filter(|(_, gate)| *gate == Gate::Ours);
         let namespaces: HashSet<_> = at_gate.map(|(claim, _)| &claim.who.id.namespace).collect();
         let mut queue: Vec<_> = self
@@ -45,7 +45,7 @@ impl Books {
 
         let slots: Vec<_> = (0..self.fleet.sites.len()).collect();
         let (mut promised, mut stalled, mut verdicts) =
-            (HashMap::<&Id, Bytes>::new(), HashSet::new(), Vec::new());
+            (HashMap::<&ObjectRef, Bytes>::new(), HashSet::new(), Vec::new());
         for (claim, gate) in queue {
             let quotas: Vec<_> = self.quotas.covering(&claim.who).map(|quota| &quota.id).collect();
             let size = claim.least_in(&self.fleet);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::core::{Selector, SelectorExt};
-use tranche_runtime::{Change, Id};
+use tranche_runtime::{Change, ObjectRef};
 
 use super::claim::Who;
 
@@ -50,9 +50,9 @@ impl Budgets {
 
     pub fn changed(&mut self, change: Change<PodDisruptionBudget>) {
         let (id, now) = match change {
-            Change::Present(object) => (Id::of(&object), Budget::read(object)),
-            Change::Gone(id) => (id, None),
-            Change::Listed { .. } => return,
+            Change::Apply(object) => (ObjectRef::of(&object), Budget::read(object)),
+            Change::Delete(id) => (id, None),
+            Change::InitDone { .. } => return,
         };
         let near = self.by_namespace.entry(id.namespace.clone()).or_default();
         let before = near.iter().position(|it| it.uid == id.uid).map(|at| near.swap_remove(at));

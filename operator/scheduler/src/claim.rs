@@ -12,16 +12,16 @@ use tranche_api::{
 };
 use tranche_core::{
     Bytes,
-    fit::{Fit, Need},
+    fit::{DeviceRequest, Fit},
 };
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 use super::{Time, booking::Load, fleet::Fleet, site::Site};
 
 /// What quotas, budgets and other pods know a pod by.
 #[derive(Debug, PartialEq)]
 pub(super) struct Who {
-    pub id: Id,
+    pub id: ObjectRef,
     pub labels: BTreeMap<String, String>,
     pub priority: i32,
     pub apart: Option<String>,
@@ -35,7 +35,7 @@ impl Who {
             owner.controller == Some(true) && ["ReplicaSet", "StatefulSet"].contains(&&*owner.kind)
         });
         Arc::new(Self {
-            id: Id::of(pod),
+            id: ObjectRef::of(pod),
             labels: pod.labels().clone(),
             priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0),
             apart: pod.annotations().get(APART).map(|key| key.trim().into()),
@@ -55,7 +55,7 @@ pub struct Claim {
     pub(super) who: Arc<Who>,
     pub(super) version: String,
     pub(super) request: Request,
-    pub(super) needs: Vec<Need>,
+    pub(super) needs: Vec<DeviceRequest>,
     pub(super) slices: u64,
     pub(super) may_evict: bool,
     pub(super) created: Time,
@@ -140,7 +140,7 @@ impl Claim {
     }
 
     /// What it now asks for a pool that it was given.
-    pub(super) fn need_of(&self, placed: &PlacedPool) -> Option<&Need> {
+    pub(super) fn need_of(&self, placed: &PlacedPool) -> Option<&DeviceRequest> {
         let pool = self.request.pools.iter().find(|pool| pool.containers == placed.containers);
         pool.map(|pool| &pool.need)
     }

@@ -6,7 +6,7 @@ use tranche_core::{
     fit::{Fit, Mask},
     victims::{self, Candidate, Cost, Outcome},
 };
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 use super::{
     Books, Time,
@@ -56,16 +56,16 @@ impl Cause {
 #[derive(Clone, Debug)]
 pub struct Eviction {
     /// The pod that waits.
-    pub claimant: Id,
+    pub claimant: ObjectRef,
     /// Those that are to go.
-    pub victims: Vec<(Id, Cause)>,
+    pub victims: Vec<(ObjectRef, Cause)>,
 }
 
 pub(super) struct Plan {
     pub slot: Slot,
     pub fit: Fit,
     /// None, if enough pods are leaving anyway.
-    pub victims: Vec<(Id, Cause)>,
+    pub victims: Vec<(ObjectRef, Cause)>,
     cost: Cost,
 }
 
@@ -151,7 +151,7 @@ impl Books {
     }
 
     /// Counts the victims as leaving from now on, so that no other plan counts on them or evicts more.
-    pub(super) fn condemn(&mut self, victims: &[(Id, Cause)], now: Time) {
+    pub(super) fn condemn(&mut self, victims: &[(ObjectRef, Cause)], now: Time) {
         for (victim, _) in victims {
             if let Some(who) = self.edit(&victim.uid, |booking| booking.leaves_by = Some(now)) {
                 self.budgets.spend(&who);

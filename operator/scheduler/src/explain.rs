@@ -104,7 +104,7 @@ impl Search<'_> {
     /// Failing that, the most cards that will do on any one node.
     fn roomiest(&self, slots: &[Slot]) -> Result<(Slot, usize), usize> {
         let (wanted, avoids) =
-            (self.claim.cards(), !self.claim.request.wishes.uuids.avoided.is_empty());
+            (self.claim.cards(), !self.claim.request.selector.uuids.avoided.is_empty());
         let (mut best, mut most_cards) = (None, 0);
         for &slot in slots {
             let row = self.fleet.grid.row(slot, 0);
@@ -127,7 +127,7 @@ impl Search<'_> {
     /// The largest card that the pod accepts, if one of its pools is larger. Cards that are away count,
     /// and so do nodes that the scheduler has passed over: both may be usable later.
     fn largest_if_too_small(&self) -> Option<Bytes> {
-        let wishes = &self.claim.request.wishes;
+        let wishes = &self.claim.request.selector;
         let size = self.claim.needs.iter().map(|need| need.share.of(Bytes::ZERO)).max()?;
         let mut largest = Bytes::ZERO;
         for card in self.fleet.sites.iter().flat_map(|site| site.cards.iter().chain(&site.away)) {
@@ -147,7 +147,7 @@ impl Search<'_> {
     fn no_room(mut self, slots: &[Slot]) -> Reason {
         let (claim, fleet) = (self.claim, self.fleet);
         let (asked, wanted) = (claim.describe(), claim.cards());
-        let of_its_kind = if claim.request.wishes.is_choosy() { " that it accepts" } else { "" };
+        let of_its_kind = if claim.request.selector.is_choosy() { " that it accepts" } else { "" };
         let reason =
             |lack, why: &str| Reason { lack, text: format!("the pod needs {asked} and {why}") };
         let (slot, card) = match self.roomiest(slots) {

@@ -41,7 +41,7 @@ use tranche_api::{
     placement::Placement,
 };
 use tranche_core::{Bytes, Policy};
-use tranche_runtime::{Change, Id};
+use tranche_runtime::{Change, ObjectRef};
 
 pub use self::{
     autoscaling::{INSTANCE_TYPE, Stranded},
@@ -99,13 +99,13 @@ impl Books {
     /// Takes in a change to a pod that names our scheduler.
     pub fn pod_changed(&mut self, change: Change<Pod>) {
         match change {
-            Change::Present(pod) => self.observe(&pod),
-            Change::Gone(pod) => {
+            Change::Apply(pod) => self.observe(&pod),
+            Change::Delete(pod) => {
                 self.note_lingering(&pod.uid);
                 self.forget(&pod.uid);
             }
             // A pod can be bound and deleted while the watch is broken, and so never be seen.
-            Change::Listed { began } => {
+            Change::InitDone { began } => {
                 self.release_placing(
                     |stage| matches!(stage, Stage::Accepted { at } if *at < began),
                 );
@@ -190,7 +190,7 @@ impl Books {
     }
 
     /// The pods that have yet to be told to leave nodes whose drivers are to be replaced.
-    pub fn in_way_of_upgrades(&self) -> Vec<Id> {
+    pub fn in_way_of_upgrades(&self) -> Vec<ObjectRef> {
         let sites = self.fleet.sites.iter().filter(|site| site.awaits_upgrade);
         let staying = sites
             .flat_map(|site| &site.bookings)
@@ -199,7 +199,7 @@ impl Books {
     }
 
     /// The pods that have yet to be told to leave a card that has failed, each with that card's UUID.
-    pub fn on_failed_cards(&self) -> Vec<(Id, String)> {
+    pub fn on_failed_cards(&self) -> Vec<(ObjectRef, String)> {
         let mut found = Vec::new();
         for site in &self.fleet.sites {
             for uuid in &site.failed {
@@ -215,7 +215,7 @@ impl Books {
     }
 
     /// The pods for which an earlier leader may have a bind or a raise on its way, with their versions.
-    pub fn exposed(&self) -> Vec<(Id, String)> {
+    pub fn exposed(&self) -> Vec<(ObjectRef, String)> {
         let resizing = self.resizes.values().filter(|resize| resize.is_due());
         let resizing = resizing.map(|resize| (&resize.claim.who.id, &resize.claim.version));
         self.waiting.placeable().chain(resizing).map(|(id, it)| (id.clone(), it.clone())).collect()
@@ -308,9 +308,9 @@ impl Books {
         set: impl FnOnce(&mut Site, Option<K>),
     ) {
         let (id, object) = match change {
-            Change::Present(object) => (Id::of(&object), Some(object)),
-            Change::Gone(id) => (id, None),
-            Change::Listed { .. } => return,
+            Change::Apply(object) => (ObjectRef::of(&object), Some(object)),
+            Change::Delete(id) => (id, None),
+            Change::InitDone { .. } => return,
         };
         let slot = self.fleet.enter(&id.name);
         if object.is_some() || self.fleet.sites[slot].sources[source] == id.uid {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use tranche_api::{GpuMemoryQuota, GpuMemoryQuotaStatus, Rules};
 use tranche_core::Bytes;
-use tranche_runtime::{Change, Id};
+use tranche_runtime::{Change, ObjectRef};
 
 use super::{
     Time,
@@ -48,7 +48,7 @@ impl Tally {
 }
 
 pub struct Quota {
-    pub id: Id,
+    pub id: ObjectRef,
     pub rules: Rules,
     /// Why its spec cannot be read.
     pub problem: Option<String>,
@@ -140,9 +140,9 @@ impl Quotas {
 
     pub fn changed(&mut self, change: Change<GpuMemoryQuota>, fleet: &mut Fleet) {
         let before = match change {
-            Change::Present(object) => self.observe(object, fleet),
-            Change::Gone(id) => self.remove(&id).map(|quota| quota.rules),
-            Change::Listed { .. } => None,
+            Change::Apply(object) => self.observe(object, fleet),
+            Change::Delete(id) => self.remove(&id).map(|quota| quota.rules),
+            Change::InitDone { .. } => None,
         };
         if let Some(before) = before {
             self.revision += 1;
@@ -154,7 +154,7 @@ impl Quotas {
 
     /// Gives the rules that it had before, if they have changed.
     fn observe(&mut self, object: GpuMemoryQuota, fleet: &mut Fleet) -> Option<Rules> {
-        let (id, read) = (Id::of(&object), Rules::read(&object.spec));
+        let (id, read) = (ObjectRef::of(&object), Rules::read(&object.spec));
         let mut quota = Quota {
             problem: read.as_ref().err().map(|problems| problems.0.join("; ")),
             rules: read.unwrap_or_else(|_| Rules::closed()),
@@ -181,7 +181,7 @@ impl Quotas {
         changed
     }
 
-    fn remove(&mut self, id: &Id) -> Option<Quota> {
+    fn remove(&mut self, id: &ObjectRef) -> Option<Quota> {
         let near = self.by_namespace.get_mut(&id.namespace)?;
         let quota = near.remove(near.iter().position(|quota| quota.id == *id)?);
         if near.is_empty() {

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use tranche_core::fit::Need;
+use tranche_core::fit::DeviceRequest;
 
 use super::{Time, claim::Claim};
 
@@ -38,7 +38,7 @@ pub struct Reason {
 
 struct Told {
     reason: Reason,
-    needs: Vec<Need>,
+    needs: Vec<DeviceRequest>,
     at: Time,
     delay: Time,
 }

@@ -11,8 +11,8 @@ use tranche_api::{
     placement::{APPLYING, PlacedPool, Placement},
     pod_condition,
 };
-use tranche_core::{Bytes, Share, fit::Need, slices};
-use tranche_runtime::Id;
+use tranche_core::{Bytes, Share, fit::DeviceRequest, slices};
+use tranche_runtime::ObjectRef;
 
 use super::{Books, Time, booking::Booking, claim::Claim, site::Site};
 
@@ -38,7 +38,7 @@ pub struct News {
 #[derive(Clone, Debug)]
 pub struct Amendment {
     /// The pod.
-    pub pod: Id,
+    pub pod: ObjectRef,
     /// The write must fail on any other `resourceVersion`.
     pub version: String,
     /// When that version was first seen.
@@ -84,7 +84,7 @@ impl Resize {
         self.placement.pools.iter().any(|pool| self.new_need(pool).is_some())
     }
 
-    fn new_need(&self, pool: &PlacedPool) -> Option<&Need> {
+    fn new_need(&self, pool: &PlacedPool) -> Option<&DeviceRequest> {
         self.claim.need_of(pool).filter(|need| need.share.to_string() != pool.share)
     }
 }
@@ -151,7 +151,7 @@ impl Books {
         &self,
         placement: &Placement,
         pool: usize,
-        need: &Need,
+        need: &DeviceRequest,
         claim: &Claim,
         site: &Site,
         booking: &Booking,

@@ -2,7 +2,7 @@
 
 use tranche_core::{
     Bytes, Policy,
-    fit::{self, Mask, Need},
+    fit::{self, DeviceRequest, Mask},
 };
 
 use super::{
@@ -72,7 +72,7 @@ impl<'a> Search<'a> {
             && (self.uuid_digests.is_empty() || self.uuid_digests.contains(&cell.uuid_digest))
     }
 
-    fn demand(&self, need: &Need, kind: usize) -> Demand<'a> {
+    fn demand(&self, need: &DeviceRequest, kind: usize) -> Demand<'a> {
         let capacity = self.fleet.grid.kinds[kind].1;
         let size = need.size_on(capacity).filter(|_| self.kinds[kind]).unwrap_or(Bytes::MAX);
         let is_everywhere = |terms: &Terms| terms.quota.rules.gpus.selects_all();

@@ -3,7 +3,7 @@
 
 use tranche_core::{
     Bytes, Policy, Share,
-    fit::{self, Allowance, Fit, Mask},
+    fit::{self, Fit, Headroom, Mask},
 };
 
 use super::{
@@ -74,7 +74,7 @@ pub struct Search<'a> {
 
 impl Books {
     pub(super) fn search<'a>(&'a self, claim: &'a Claim) -> Search<'a> {
-        let (fleet, wishes) = (&self.fleet, &claim.request.wishes);
+        let (fleet, wishes) = (&self.fleet, &claim.request.selector);
         let terms = self.quotas.covering(&claim.who).map(|quota| Terms {
             quota,
             masks: &fleet.selection(&quota.rules.gpus).masks,
@@ -150,7 +150,7 @@ impl Search<'_> {
                 let evicted = gone.filter(|pod| pod.leaves_by.is_none()).map(part).sum();
                 room = room.min(terms.guarantee - (terms.quota.tally.standing() - evicted));
             }
-            Allowance { cards: terms.masks[slot], room }
+            Headroom { cards: terms.masks[slot], room }
         };
         let allowances: Vec<_> = self.terms.iter().map(allowance).collect();
         fit::best(&cards, &claim.needs, &allowances, self.policy)
@@ -159,7 +159,7 @@ impl Search<'_> {
     /// Whether the pod's wishes allow a card.
     pub fn accepts(&self, site: &Site, card: usize) -> bool {
         self.kinds[usize::from(site.rooms[card].kind)] && {
-            let wishes = &self.claim.request.wishes;
+            let wishes = &self.claim.request.selector;
             wishes.uuids.is_empty() || wishes.accepts_uuid(&site.cards[card].uuid)
         }
     }

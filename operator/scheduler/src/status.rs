@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use tranche_api::{GpuMemoryQuotaStatus, GpuSelector, condition};
 use tranche_core::Bytes;
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 use super::{Books, quotas::Quota};
 
@@ -25,7 +25,7 @@ fn gist(status: &GpuMemoryQuotaStatus) -> GpuMemoryQuotaStatus {
 
 impl Books {
     /// The quotas whose status is out of date, each with the right one.
-    pub fn stale_quotas(&self) -> Vec<(Id, GpuMemoryQuotaStatus)> {
+    pub fn stale_quotas(&self) -> Vec<(ObjectRef, GpuMemoryQuotaStatus)> {
         let waiting = self.waiting_by_quota();
         let promised = self.promised();
         let stale = self.quotas.all().filter_map(|quota| {
@@ -37,7 +37,7 @@ impl Books {
         stale.collect()
     }
 
-    pub(super) fn waiting_by_quota(&self) -> HashMap<&Id, i32> {
+    pub(super) fn waiting_by_quota(&self) -> HashMap<&ObjectRef, i32> {
         let mut waiting = HashMap::new();
         for who in self.waiting.refused() {
             self.quotas.covering(who).for_each(|quota| *waiting.entry(&quota.id).or_default() += 1);

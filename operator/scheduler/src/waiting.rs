@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Instant};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::{names::QUOTA_GATE, pod_condition};
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 use super::{
     Books, Time,
@@ -157,7 +157,7 @@ impl Waiting {
     }
 
     /// The pods that a scheduler may have been asked to place, each with its version.
-    pub fn placeable(&self) -> impl Iterator<Item = (&Id, &String)> {
+    pub fn placeable(&self) -> impl Iterator<Item = (&ObjectRef, &String)> {
         self.unbound
             .values()
             .filter(|pod| pod.gate == Gate::Open)

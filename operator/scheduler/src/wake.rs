@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 use super::{
     Books, Time,
@@ -50,7 +50,7 @@ type Displaced = (String, Option<Hold>);
 impl Books {
     /// Looks at the waiting pods that are due, for about `effort`. Keeps their holds up to date, and
     /// gives up to `most` for which room can now be found or made.
-    pub fn due_to_wake(&mut self, most: usize, effort: Duration, now: Time) -> Vec<Id> {
+    pub fn due_to_wake(&mut self, most: usize, effort: Duration, now: Time) -> Vec<ObjectRef> {
         self.release_placing(
             |stage| matches!(stage, Stage::Reserved { until, .. } if *until <= now),
         );

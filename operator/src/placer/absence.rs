@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use tranche_api::{GpuNode, NodeReadiness, condition, containers, names::SLICES};
-use tranche_runtime::{Change, Id, follow};
+use tranche_runtime::{Change, ObjectRef, watch_objects};
 
 use super::term::{PARALLEL, RETRY};
 
@@ -51,8 +51,8 @@ pub async fn run(client: Client) -> Infallible {
     };
     tokio::select! {
         never = correct => never,
-        never = follow(Api::all(client), Config::default(), |change| known.lock().node_changed(change)) => never,
-        never = follow(gpu_nodes.clone(), Config::default(), |change| known.lock().gpu_node_changed(change)) => never,
+        never = watch_objects(Api::all(client), Config::default(), |change| known.lock().node_changed(change)) => never,
+        never = watch_objects(gpu_nodes.clone(), Config::default(), |change| known.lock().gpu_node_changed(change)) => never,
     }
 }
 
@@ -82,28 +82,28 @@ struct Known {
 impl Known {
     fn node_changed(&mut self, change: Change<Node>) {
         match change {
-            Change::Present(node) => {
+            Change::Apply(node) => {
                 let allocatable = node.status.iter().flat_map(|status| &status.allocatable);
                 let has_slices = allocatable
                     .filter_map(|resources| resources.get(SLICES))
                     .any(|slices| containers::whole_number(slices) > 0);
-                let Id { name, uid, .. } = Id::of(&node);
+                let ObjectRef { name, uid, .. } = ObjectRef::of(&node);
                 self.nodes
                     .insert(name, Signs { uid, readiness: NodeReadiness::of(&node), has_slices });
             }
-            Change::Gone(Id { name, uid, .. }) => {
+            Change::Delete(ObjectRef { name, uid, .. }) => {
                 if self.nodes.get(&name).is_some_and(|signs| signs.uid == uid) {
                     self.nodes.remove(&name);
                 }
             }
-            Change::Listed { .. } => {}
+            Change::InitDone { .. } => {}
         }
     }
 
     fn gpu_node_changed(&mut self, change: Change<GpuNode>) {
         match change {
-            Change::Present(gpu_node) => {
-                let Id { name, uid, .. } = Id::of(&gpu_node);
+            Change::Apply(gpu_node) => {
+                let ObjectRef { name, uid, .. } = ObjectRef::of(&gpu_node);
                 self.reports.remove(&name);
                 if gpu_node.is_ready() {
                     let version = gpu_node.resource_version();
@@ -113,12 +113,12 @@ impl Known {
                         .insert(name, Report { uid, version, conditions, doubted_since: None });
                 }
             }
-            Change::Gone(Id { name, uid, .. }) => {
+            Change::Delete(ObjectRef { name, uid, .. }) => {
                 if self.reports.get(&name).is_some_and(|report| report.uid == uid) {
                     self.reports.remove(&name);
                 }
             }
-            Change::Listed { .. } => {}
+            Change::InitDone { .. } => {}
         }
     }
 
@@ -160,13 +160,13 @@ mod tests {
         let conditions = json!([{"type": "Ready", "status": ready}]);
         let status = json!({"conditions": conditions, "allocatable": {SLICES: slices}});
         let node = json!({"metadata": {"name": "n"}, "status": status});
-        Change::Present(serde_json::from_value(node).unwrap())
+        Change::Apply(serde_json::from_value(node).unwrap())
     }
 
     fn gpu_node(is_ready: bool) -> Change<GpuNode> {
         let conditions = vec![condition(&[], GpuNode::READY, is_ready, "Own", String::new())];
         let status = Some(GpuNodeStatus { conditions, ..GpuNodeStatus::default() });
-        Change::Present(GpuNode { status, ..GpuNode::new("n", GpuNodeSpec {}) })
+        Change::Apply(GpuNode { status, ..GpuNode::new("n", GpuNodeSpec {}) })
     }
 
     fn reason(known: &mut Known, now: Instant) -> Option<String> {

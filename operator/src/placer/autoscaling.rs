@@ -18,7 +18,7 @@ use tranche_api::{
     condition,
     names::{QUOTA_GATE, SHARER},
 };
-use tranche_runtime::{Id, Lenient};
+use tranche_runtime::{EventType, Lenient, ObjectRef};
 
 use super::term::{PARALLEL, RETRY, Term, now};
 use tranche_scheduler::{INSTANCE_TYPE, Stranded};
@@ -33,7 +33,7 @@ impl Term {
         let mut told = HashSet::new();
         loop {
             sleep(RETRY / 2).await;
-            let gated: HashMap<Id, bool> = self
+            let gated: HashMap<ObjectRef, bool> = self
                 .books
                 .lock()
                 .gated(now())
@@ -57,7 +57,7 @@ impl Term {
             let untold = gated.iter().filter(|(pod, passes)| !**passes && !told.contains(*pod));
             for pod in untold.take(PARALLEL).map(|(pod, _)| pod.clone()).collect::<Vec<_>>() {
                 let note = "the pod is held back until its quota has room (see kubectl get gpumemoryquotas)";
-                self.events.tell(&pod, false, "GpuMemoryQuotaFull", note).await;
+                self.events.publish(&pod, EventType::Warning, "GpuMemoryQuotaFull", note).await;
                 told.insert(pod);
             }
         }

@@ -11,7 +11,7 @@ use kube::api::PostParams;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use tranche_api::names::PLACEMENT;
-use tranche_runtime::{Id, Lenient};
+use tranche_runtime::{Lenient, ObjectRef};
 
 use super::term::{RETRY, Term, now};
 use tranche_scheduler::Claim;
@@ -20,7 +20,7 @@ use tranche_scheduler::Claim;
 const LONGEST_BIND: Duration = Duration::from_secs(120);
 
 /// Books cards on `node` and binds the pod there. It must be run to its end.
-pub async fn bind(term: Arc<Term>, id: Id, node: String) -> Result<()> {
+pub async fn bind(term: Arc<Term>, id: ObjectRef, node: String) -> Result<()> {
     let reserved = term.books.lock().reserved_claim(&id.uid);
     if let Some(claim) = reserved {
         // The scheduler's copy of the pod nearly always is the latest, which saves reading it.
@@ -34,7 +34,7 @@ pub async fn bind(term: Arc<Term>, id: Id, node: String) -> Result<()> {
     attempt(&term, &id, &*Claim::of(&pod)?, &node).await
 }
 
-async fn attempt(term: &Arc<Term>, id: &Id, claim: &Claim, node: &str) -> Result<()> {
+async fn attempt(term: &Arc<Term>, id: &ObjectRef, claim: &Claim, node: &str) -> Result<()> {
     let (placement, seen) = {
         let mut books = term.books.lock();
         let placement = books.begin_bind(claim, node, now()).map_err(|why| anyhow!(why))?;
@@ -66,15 +66,15 @@ async fn attempt(term: &Arc<Term>, id: &Id, claim: &Claim, node: &str) -> Result
     Ok(result.map(drop)?)
 }
 
-async fn read(term: &Term, id: &Id) -> kube::Result<Option<Pod>> {
+async fn read(term: &Term, id: &ObjectRef) -> kube::Result<Option<Pod>> {
     let pod = Lenient::api(term.pods(id)).get_opt(&id.name).await?;
-    Ok(pod.and_then(Lenient::into_readable).filter(|pod| Id::of(pod) == *id))
+    Ok(pod.and_then(Lenient::into_readable).filter(|pod| ObjectRef::of(pod) == *id))
 }
 
 /// Finds out what became of a bind that got no clear answer, and voids it if it is still on its way.
 /// If the pod refuses every change, the bind is waited out. Ends with the term, since the next
 /// leader's fence does the same.
-async fn settle(term: Weak<Term>, id: Id) {
+async fn settle(term: Weak<Term>, id: ObjectRef) {
     let began = tokio::time::Instant::now();
     while let Some(term) = term.upgrade() {
         let outcome = match term.void(&id).await {

@@ -16,7 +16,7 @@ use tranche_api::{
     GpuMemoryQuota, condition,
     names::{PLACEMENT, RESIZED},
 };
-use tranche_runtime::Lenient;
+use tranche_runtime::{EventType, Lenient};
 
 use super::term::{PARALLEL, RETRY, TICK, Term, now};
 use tranche_scheduler::{Amendment, Time, WakeFailure};
@@ -96,7 +96,8 @@ impl Term {
         if let Some(news) = news.as_ref().filter(|news| news.needs_event) {
             let reason =
                 if news.is_granted { "GpuMemoryResized" } else { "GpuMemoryResizePending" };
-            self.events.tell(pod, news.is_granted, reason, &news.message).await;
+            let type_ = if news.is_granted { EventType::Normal } else { EventType::Warning };
+            self.events.publish(pod, type_, reason, &news.message).await;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::names::events;
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 use super::{evacuate::Evacuation, term::Term};
 
@@ -29,7 +29,7 @@ impl Evacuation for DriverUpgrades {
     const STAYS: &str = events::DRIVER_UPGRADE_BLOCKED;
     const CAUSE: &str = "its node's GPU driver is being upgraded";
 
-    fn due(&mut self, term: &Term) -> Vec<Id> {
+    fn due(&mut self, term: &Term) -> Vec<ObjectRef> {
         term.books.lock().in_way_of_upgrades()
     }
 

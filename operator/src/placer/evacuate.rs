@@ -10,7 +10,7 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
 use tokio::time::sleep;
-use tranche_runtime::{Id, Lenient};
+use tranche_runtime::{EventType, Lenient, ObjectRef};
 
 use super::{
     failed_cards::FailedCards,
@@ -34,7 +34,7 @@ pub trait Evacuation {
     const CAUSE: &'static str;
 
     /// The pods that should have left by now.
-    fn due(&mut self, term: &Term) -> Vec<Id>;
+    fn due(&mut self, term: &Term) -> Vec<ObjectRef>;
 
     /// Why this one may not be evicted, and what to do about that.
     fn objection(&self, pod: &Pod) -> Option<String>;
@@ -65,12 +65,12 @@ impl Term {
 
     async fn evacuate<E: Evacuation>(&self, mut evacuation: E) {
         self.evictions.add(&[("cause", E::EVICTED)], 0);
-        let mut known = HashMap::<Id, Progress>::new();
+        let mut known = HashMap::<ObjectRef, Progress>::new();
         loop {
             sleep(RETRY).await;
             let due = evacuation.due(self);
             let planned = Instant::now();
-            let with_progress = |pod: Id| {
+            let with_progress = |pod: ObjectRef| {
                 let progress = known.remove(&pod);
                 (pod, progress.unwrap_or(Progress { next_look: planned, told: None }))
             };
@@ -86,7 +86,7 @@ impl Term {
     async fn advance<E: Evacuation>(
         &self,
         evacuation: &E,
-        pod: &Id,
+        pod: &ObjectRef,
         progress: &mut Progress,
         planned: Instant,
     ) {
@@ -99,14 +99,14 @@ impl Term {
                 tracing::info!(pod.namespace, pod.name, cause = E::EVICTED, "evicted");
                 self.evictions.add(&[("cause", E::EVICTED)], 1);
                 let note = format!("evicted because {}", E::CAUSE);
-                self.events.tell(pod, false, E::EVICTED, &note).await;
+                self.events.publish(pod, EventType::Warning, E::EVICTED, &note).await;
             }
             Ok(Outcome::Spared(why) | Outcome::Refused(why)) => {
                 let told = progress.told.as_ref();
                 if told.is_none_or(|(before, when)| *before != why || when.elapsed() > RETELL) {
                     let note = format!("{}, but the pod is not evicted: {why}", E::CAUSE);
                     tracing::warn!(pod.namespace, pod.name, note, "a pod stays where it is");
-                    self.events.tell(pod, false, E::STAYS, &note).await;
+                    self.events.publish(pod, EventType::Warning, E::STAYS, &note).await;
                     progress.told = Some((why, Instant::now()));
                 }
             }
@@ -120,12 +120,12 @@ impl Term {
     async fn try_to_evict(
         &self,
         evacuation: &impl Evacuation,
-        id: &Id,
+        id: &ObjectRef,
         planned: Instant,
     ) -> Result<Outcome> {
         let pod = Lenient::api(self.pods(id)).get_opt(&id.name).await?;
         let is_staying =
-            |pod: &Pod| Id::of(pod) == *id && pod.metadata.deletion_timestamp.is_none();
+            |pod: &Pod| ObjectRef::of(pod) == *id && pod.metadata.deletion_timestamp.is_none();
         let Some(pod) = pod.and_then(Lenient::into_readable).filter(is_staying) else {
             return Ok(Outcome::Gone);
         };

@@ -6,7 +6,7 @@ use anyhow::Result;
 use kube::api::PostParams;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tranche_runtime::Id;
+use tranche_runtime::{EventType, ObjectRef};
 
 use super::term::{Term, now};
 use tranche_scheduler::{Cause, Eviction};
@@ -45,7 +45,11 @@ pub async fn evict(term: Arc<Term>, eviction: Eviction) {
 impl Term {
     /// The eviction API holds to disruption budgets and the pod's own grace period. The term must have
     /// been confirmed.
-    pub(super) async fn request_eviction(&self, pod: &Id, params: &PostParams) -> kube::Result<()> {
+    pub(super) async fn request_eviction(
+        &self,
+        pod: &ObjectRef,
+        params: &PostParams,
+    ) -> kube::Result<()> {
         let eviction = json!({
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -60,7 +64,7 @@ impl Term {
         }
     }
 
-    async fn tell_evicted(&self, victim: &Id, cause: Cause) {
+    async fn tell_evicted(&self, victim: &ObjectRef, cause: Cause) {
         // The other pod is not named: it may be another team's.
         let note = match cause {
             Cause::Reclaimed => {
@@ -70,11 +74,11 @@ impl Term {
             Cause::DriverUpgrade => "evicted because its node's GPU driver is being upgraded",
         };
         self.evictions.add(&[("cause", cause.reason())], 1);
-        self.events.tell(victim, false, cause.reason(), note).await;
+        self.events.publish(victim, EventType::Warning, cause.reason(), note).await;
     }
 }
 
-async fn ask(term: &Term, pod: &Id, planned: Instant, dry_run: bool) -> Result<()> {
+async fn ask(term: &Term, pod: &ObjectRef, planned: Instant, dry_run: bool) -> Result<()> {
     term.confirm(planned).await?;
     Ok(term.request_eviction(pod, &PostParams { dry_run, ..PostParams::default() }).await?)
 }

@@ -7,7 +7,7 @@ use axum::{Json, Router, body::Bytes, extract::State, routing::post};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tranche_runtime::{Id, http::Limits};
+use tranche_runtime::{ObjectRef, http::Limits};
 
 use super::{
     Office,
@@ -154,7 +154,7 @@ async fn preempt(office: Office, args: PreemptArgs) -> Result<Value> {
 }
 
 async fn bind(office: Office, args: BindArgs) -> Result<Value> {
-    let id = Id { namespace: args.pod_namespace, name: args.pod_name, uid: args.pod_uid };
+    let id = ObjectRef { namespace: args.pod_namespace, name: args.pod_name, uid: args.pod_uid };
     // In a task of its own, so that it ends even if the scheduler hangs up.
     tokio::spawn(super::bind::bind(term(office).await?, id, args.node)).await??;
     Ok(json!({}))

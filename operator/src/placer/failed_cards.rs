@@ -11,7 +11,7 @@ use std::{
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::ResourceExt;
 use tranche_api::names::events;
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 use super::{evacuate::Evacuation, term::Term};
 
@@ -35,7 +35,7 @@ impl Evacuation for FailedCards {
     const STAYS: &str = events::CARD_NOT_EVICTED;
     const CAUSE: &str = "its GPU has failed and has not recovered";
 
-    fn due(&mut self, term: &Term) -> Vec<Id> {
+    fn due(&mut self, term: &Term) -> Vec<ObjectRef> {
         let pods = term.books.lock().on_failed_cards();
         let before = std::mem::take(&mut self.since);
         let mut due = Vec::new();

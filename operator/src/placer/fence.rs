@@ -26,7 +26,7 @@ use tranche_api::{
     condition,
     names::{TOUCHED, events},
 };
-use tranche_runtime::{Id, Lenient};
+use tranche_runtime::{EventType, Lenient, ObjectRef};
 
 use super::term::{PARALLEL, RETRY, TICK, Term};
 
@@ -77,7 +77,7 @@ impl Term {
     }
 
     /// Says whether the pod has left `version`. It gives up on one that is refused after `expiry`.
-    async fn fence_pod(&self, pod: &Id, version: &str, expiry: Instant) -> bool {
+    async fn fence_pod(&self, pod: &ObjectRef, version: &str, expiry: Instant) -> bool {
         while self.books.lock().is_exposed(&pod.uid, version) {
             let refusal = match self.void(pod).await {
                 Ok(Some(same)) if same.resource_version().as_deref() == Some(version) => {
@@ -95,7 +95,7 @@ impl Term {
             if let Some(why) = refusal.filter(|_| Instant::now() > expiry) {
                 tracing::warn!(pod.namespace, pod.name, why, "a pod refuses every change");
                 let note = format!("Tranche cannot update the pod, so it may wait for long: {why}");
-                self.events.tell(pod, false, events::NOT_WRITABLE, &note).await;
+                self.events.publish(pod, EventType::Warning, events::NOT_WRITABLE, &note).await;
                 return false;
             }
             sleep(RETRY).await;
@@ -105,7 +105,7 @@ impl Term {
 
     /// As [`Self::touch`], for when only the new `resourceVersion` matters. A pod that has no room for
     /// the annotation, or may not have it, gets a condition of that name.
-    pub async fn void(&self, pod: &Id) -> kube::Result<Option<Pod>> {
+    pub async fn void(&self, pod: &ObjectRef) -> kube::Result<Option<Pod>> {
         if let Ok(touched) = self.touch(pod).await {
             return Ok(touched);
         }
@@ -114,7 +114,7 @@ impl Term {
         let pods = Lenient::api(self.pods(pod));
         match pods.patch_status(&pod.name, &PatchParams::default(), &patch).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
-            result => Ok(result?.into_readable().filter(|touched| Id::of(touched) == *pod)),
+            result => Ok(result?.into_readable().filter(|touched| ObjectRef::of(touched) == *pod)),
         }
     }
 }

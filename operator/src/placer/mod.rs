@@ -24,7 +24,7 @@ use anyhow::Result;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client, runtime::watcher};
 use tokio::sync::watch;
-use tranche_runtime::{Change, follow, http::Port, metrics::Page};
+use tranche_runtime::{Change, http::Server, metrics::Page, watch_objects};
 
 pub use self::driver_upgrades::DriverUpgrades;
 use self::term::{Term, now};
@@ -53,13 +53,13 @@ pub async fn run(
     let ours = format!("{}_", options.identity);
     let (set_holder, mut holder) = watch::channel(None);
     let config = watcher::Config::default().fields(&format!("metadata.name={}", options.name));
-    let lease = follow(Api::<Lease>::default_namespaced(client.clone()), config, |change| {
+    let lease = watch_objects(Api::<Lease>::default_namespaced(client.clone()), config, |change| {
         let now = match change {
-            Change::Present(lease) => {
+            Change::Apply(lease) => {
                 fence::tenure(&lease).filter(|(holder, _)| holder.starts_with(&ours))
             }
-            Change::Gone(_) => None,
-            Change::Listed { .. } => return,
+            Change::Delete(_) => None,
+            Change::InitDone { .. } => return,
         };
         set_holder.send_if_modified(|before| std::mem::replace(before, now.clone()) != now);
     });
@@ -88,7 +88,7 @@ pub async fn run(
         }
     };
     tokio::select! {
-        result = Port::open(options.extender_address, extender::LIMITS)?.serve(routes) => result,
+        result = Server::open(options.extender_address, extender::LIMITS)?.serve(routes) => result,
         result = lead => result,
         never = lease => match never {},
     }

@@ -13,7 +13,7 @@ use kube::{
 };
 use tokio::time::sleep;
 use tranche_api::pod_condition;
-use tranche_runtime::{Id, Lenient};
+use tranche_runtime::{Lenient, ObjectRef};
 
 use super::{failed_cards::TEMPLATE_HASH, term::Term};
 
@@ -57,7 +57,7 @@ impl Term {
         let mut nodes = nodes.into_iter().filter_map(Lenient::into_readable);
         if nodes.any(|node| node.metadata.name != spec.node_name && would_take(&node, spec)) {
             self.confirm(planned).await?;
-            self.request_eviction(&Id::of(follower), &PostParams::default()).await?;
+            self.request_eviction(&ObjectRef::of(follower), &PostParams::default()).await?;
             tracing::info!(name = follower.name_any(), "evicted a replica to move it apart");
         }
         Ok(())

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::sync::{Semaphore, watch};
 use tranche_api::names::{SCHEDULER, TOUCHED};
-use tranche_runtime::{Change, Events, Id, Lenient, follow, metrics::Counts};
+use tranche_runtime::{Change, Events, Lenient, ObjectRef, metrics::Counts, watch_objects};
 
 use super::fence::Tenure;
 use tranche_scheduler::{Books, Cause, Time};
@@ -98,7 +98,7 @@ impl Term {
         );
     }
 
-    pub fn pods(&self, pod: &Id) -> Api<Pod> {
+    pub fn pods(&self, pod: &ObjectRef) -> Api<Pod> {
         Api::namespaced(self.client.clone(), &pod.namespace)
     }
 
@@ -106,12 +106,12 @@ impl Term {
     /// in flight. Gives the pod, unless it has gone.
     ///
     /// It goes through `pods/status`, which others' admission rules for `pods` do not see.
-    pub async fn touch(&self, pod: &Id) -> kube::Result<Option<Pod>> {
+    pub async fn touch(&self, pod: &ObjectRef) -> kube::Result<Option<Pod>> {
         let patch = json!({"metadata": {"annotations": {TOUCHED: Timestamp::now()}}});
         let (pods, params) = (Lenient::api(self.pods(pod)), PatchParams::default());
         match pods.patch_status(&pod.name, &params, &Patch::Merge(patch)).await {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
-            result => Ok(result?.into_readable().filter(|touched| Id::of(touched) == *pod)),
+            result => Ok(result?.into_readable().filter(|touched| ObjectRef::of(touched) == *pod)),
         }
     }
 
@@ -126,13 +126,13 @@ impl Term {
     {
         let mut is_whole = false;
         let changed = |change| {
-            let completes = !is_whole && matches!(change, Change::Listed { .. });
+            let completes = !is_whole && matches!(change, Change::InitDone { .. });
             tell(&mut self.books.lock(), change);
             if completes {
                 is_whole = true;
                 lists.send_modify(|count| *count += 1);
             }
         };
-        follow(Api::all(self.client.clone()), config, changed).await;
+        watch_objects(Api::all(self.client.clone()), config, changed).await;
     }
 }

@@ -11,7 +11,7 @@ use tranche_api::{
     request::Request,
 };
 use tranche_core::{Bytes, model};
-use tranche_runtime::{Change, Id};
+use tranche_runtime::{Change, ObjectRef};
 
 /// All the cards, summed up.
 pub struct Cards {
@@ -42,7 +42,7 @@ impl Cards {
 
     /// What the pod wishes for that no card offers today.
     pub fn warnings(&self, request: &Request) -> Vec<String> {
-        let (wishes, mut warnings) = (&request.wishes, Vec::new());
+        let (wishes, mut warnings) = (&request.selector, Vec::new());
         if request.pools.iter().any(|pool| pool.need.cards > self.most_on_a_node) {
             let most = self.most_on_a_node;
             warnings.push(format!("{GPUS}: no node has more than {most}, so the pod will wait"));
@@ -77,20 +77,20 @@ impl Cards {
 /// The cards of each node. They are summed up only when they have changed and are asked for.
 #[derive(Default)]
 pub struct Inventory {
-    nodes: HashMap<Id, Vec<Card>>,
+    nodes: HashMap<ObjectRef, Vec<Card>>,
     summary: Option<Option<Arc<Cards>>>,
 }
 
 impl Inventory {
     pub fn changed(&mut self, change: Change<GpuNode>) {
         let changed = match change {
-            Change::Present(node) => {
+            Change::Apply(node) => {
                 let steady = |card: &Card| Card { unbooked_use_bytes: 0, ..card.clone() };
                 let cards: Vec<_> = node.cards().iter().map(steady).collect();
-                self.nodes.insert(Id::of(&node), cards.clone()) != Some(cards)
+                self.nodes.insert(ObjectRef::of(&node), cards.clone()) != Some(cards)
             }
-            Change::Gone(id) => self.nodes.remove(&id).is_some(),
-            Change::Listed { .. } => false,
+            Change::Delete(id) => self.nodes.remove(&id).is_some(),
+            Change::InitDone { .. } => false,
         };
         self.summary.take_if(|_| changed);
     }

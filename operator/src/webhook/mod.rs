@@ -45,8 +45,9 @@ use tokio::sync::watch;
 use tranche_api::{GpuMemoryQuota, Rules, names::SCHEDULER, request::Problems};
 use tranche_core::Bytes;
 use tranche_runtime::{
-    Change, Id, follow,
-    http::{Limits, Port},
+    Change, ObjectRef,
+    http::{Limits, Server},
+    watch_objects,
 };
 
 use self::cards::{Cards, Inventory};
@@ -87,9 +88,9 @@ struct Webhook {
     client: Client,
     inventory: Mutex<Inventory>,
     /// By namespace.
-    quotas: Mutex<HashMap<String, HashMap<Id, Rules>>>,
+    quotas: Mutex<HashMap<String, HashMap<ObjectRef, Rules>>>,
     /// The `ResourceQuota`s that count slices.
-    slice_quotas: Mutex<HashSet<Id>>,
+    slice_quotas: Mutex<HashSet<ObjectRef>>,
     settings: Arc<Settings>,
 }
 
@@ -123,18 +124,19 @@ pub async fn run(
         .with_state(webhook.clone());
 
     let (set_listed, mut listed) = watch::channel(false);
-    let cards = follow(Api::all(client.clone()), watcher::Config::default(), |change| {
-        if matches!(change, Change::Listed { .. }) {
+    let cards = watch_objects(Api::all(client.clone()), watcher::Config::default(), |change| {
+        if matches!(change, Change::InitDone { .. }) {
             set_listed.send_replace(true);
         }
         webhook.inventory.lock().changed(change);
     });
-    let quotas = follow(Api::all(client.clone()), watcher::Config::default(), |change| {
+    let quotas = watch_objects(Api::all(client.clone()), watcher::Config::default(), |change| {
         webhook.quota_changed(change);
     });
-    let slice_quotas = follow(Api::all(client.clone()), watcher::Config::default(), |change| {
-        webhook.resource_quota_changed(change);
-    });
+    let slice_quotas =
+        watch_objects(Api::all(client.clone()), watcher::Config::default(), |change| {
+            webhook.resource_quota_changed(change);
+        });
     let serve = async {
         let (mut keeper, mut stop) =
             (certificates::Keeper::new(client, options, metrics), pin!(stop));
@@ -146,7 +148,7 @@ pub async fn run(
             tls = start => tls,
             () = &mut stop => return Ok(()),
         };
-        let port = Port::open(options.webhook_address, LIMITS)?;
+        let port = Server::open(options.webhook_address, LIMITS)?;
         ready.send_replace(true);
         tokio::select! {
             result = port.serve_tls(timed(routes, &metrics.webhook), tls.clone(), stop) => result,
@@ -284,20 +286,20 @@ impl Webhook {
     fn resource_quota_changed(&self, change: Change<ResourceQuota>) {
         let mut counting = self.slice_quotas.lock();
         match change {
-            Change::Present(quota) if resource_quotas::hard_limit(&quota).is_some() => {
-                counting.insert(Id::of(&quota));
+            Change::Apply(quota) if resource_quotas::hard_limit(&quota).is_some() => {
+                counting.insert(ObjectRef::of(&quota));
             }
-            Change::Present(quota) => _ = counting.remove(&Id::of(&quota)),
-            Change::Gone(id) => _ = counting.remove(&id),
-            Change::Listed { .. } => {}
+            Change::Apply(quota) => _ = counting.remove(&ObjectRef::of(&quota)),
+            Change::Delete(id) => _ = counting.remove(&id),
+            Change::InitDone { .. } => {}
         }
     }
 
     fn quota_changed(&self, change: Change<GpuMemoryQuota>) {
         let (id, rules) = match change {
-            Change::Present(quota) => (Id::of(&quota), Rules::read(&quota.spec).ok()),
-            Change::Gone(id) => (id, None),
-            Change::Listed { .. } => return,
+            Change::Apply(quota) => (ObjectRef::of(&quota), Rules::read(&quota.spec).ok()),
+            Change::Delete(id) => (id, None),
+            Change::InitDone { .. } => return,
         };
         let (mut all, namespace) = (self.quotas.lock(), id.namespace.clone());
         let near = all.entry(namespace.clone()).or_default();

@@ -32,7 +32,7 @@ pub fn admit(
     let Checked { spec, request, warnings } = &checked;
     // Not asked of a template, to which its controller adds labels.
     let unlabelled =
-        request.wishes.apart.as_ref().filter(|key| pod["metadata"]["labels"][key].is_null());
+        request.selector.apart.as_ref().filter(|key| pod["metadata"]["labels"][key].is_null());
     let unlabelled = unlabelled
         .map(|key| format!("{APART}: the pod has no label {key:?}; add it, or name another"));
     if let Some(problem) = unlabelled.or_else(|| cluster.over_maximum(pod, request)) {

@@ -1,7 +1,7 @@
 //! Reading what a pod, or a pod template, asks for.
 
 mod keys;
-mod wishes;
+mod selector;
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
@@ -9,11 +9,11 @@ use k8s_openapi::{
     api::core::v1::{Container, PodSpec},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use tranche_core::{Share, excerpt, fit::Need, slices};
+use tranche_core::{Share, excerpt, fit::DeviceRequest, slices};
 
 pub use self::{
     keys::near_misses,
-    wishes::{Choice, MAX_GPUS, Wishes},
+    selector::{Choice, DeviceSelector, MAX_GPUS},
 };
 use crate::{
     containers,
@@ -51,7 +51,7 @@ pub struct Request {
     /// None leaves it to the cluster's default.
     pub allocator: Option<Allocator>,
     /// Which cards it would have.
-    pub wishes: Wishes,
+    pub selector: DeviceSelector,
 }
 
 /// Where a program's frameworks get their memory.
@@ -89,7 +89,7 @@ pub struct Pool {
     /// The containers' names.
     pub containers: Vec<String>,
     /// Its size and lifetime.
-    pub need: Need,
+    pub need: DeviceRequest,
 }
 
 /// Everything that is wrong with a request, each with what to write instead.
@@ -108,12 +108,12 @@ impl Request {
         }
         let problems = keys::check(metadata, spec);
         let mut reader = Reader { annotations, spec, gpus: 1, request: Self::default(), problems };
-        reader.gpus = reader.setting(GPUS, wishes::parse_gpus).unwrap_or(1);
+        reader.gpus = reader.setting(GPUS, selector::parse_gpus).unwrap_or(1);
         reader.read_container_pools();
         reader.read_pod_pool();
         reader.read_slices();
         reader.request.allocator = reader.setting(ALLOCATOR, str::parse);
-        reader.request.wishes = reader.read_wishes();
+        reader.request.selector = reader.read_wishes();
         if reader.request.pools.is_empty() && reader.problems.is_empty() {
             let idle = keys::SETTINGS.iter().filter(|key| annotations.contains_key(**key));
             let advice = |key| format!("{key} needs a share of a GPU; add {GPU_MEMORY}");
@@ -126,7 +126,7 @@ impl Request {
     }
 
     /// What each pool needs.
-    pub fn needs(&self) -> Vec<Need> {
+    pub fn needs(&self) -> Vec<DeviceRequest> {
         self.pools.iter().map(|pool| pool.need.clone()).collect()
     }
 
@@ -262,7 +262,8 @@ impl Reader<'_> {
 
     fn add(&mut self, source: &str, share: Share, containers: Vec<String>) {
         let stages = containers::stages_of(self.spec, &containers);
-        let need = Need { share, cards: self.gpus, containers: containers.len() as u64, stages };
+        let need =
+            DeviceRequest { share, cards: self.gpus, containers: containers.len() as u64, stages };
         self.request.pools.push(Pool { source: source.into(), containers, need });
     }
 }

@@ -19,7 +19,7 @@ use axum::{
     routing::get,
 };
 use axum_server::{
-    Handle, Server,
+    Handle,
     tls_rustls::{RustlsAcceptor, RustlsConfig},
 };
 use hyper_util::rt::TokioTimer;
@@ -71,12 +71,12 @@ pub fn health(is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static) -> Ro
 }
 
 /// A port that is listening.
-pub struct Port {
-    server: Server<SocketAddr, Door>,
+pub struct Server {
+    server: axum_server::Server<SocketAddr, Door>,
     limits: Limits,
 }
 
-impl Port {
+impl Server {
     /// Starts to listen.
     pub fn open(address: SocketAddr, limits: Limits) -> Result<Self> {
         // Some runtimes allow 1,024 descriptors, which one full port would take from all the others.
@@ -186,7 +186,7 @@ mod tests {
     async fn idle_connections_are_bounded_and_shut_nobody_out() {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let limits = Limits { connections: 4, idle: Duration::from_secs(600), ..Limits::STATUS };
-        tokio::spawn(Port::open(address, limits).unwrap().serve(health(|| true)));
+        tokio::spawn(Server::open(address, limits).unwrap().serve(health(|| true)));
         let modest = connect(address, 2).await;
         assert!(is_answered(&modest));
 

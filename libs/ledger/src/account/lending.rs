@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How long a process waits for lenders that give nothing back, in milliseconds.
-pub const LENDING_WAIT: u64 = 2000;
+pub const SHRINK_TIMEOUT: u64 = 2000;
 
 /// The number of a request. Numbers go round, and are compared by their difference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +57,7 @@ impl Account {
 /// A process's place among the lenders of a pool, for as long as the process lives.
 ///
 /// Its descriptor is never closed: that would drop the lock that the guard may hold on the ledger.
-pub struct Lender {
+pub struct Shrinker {
     ledger: NonNull<Ledger>,
     fd: Fd,
     file: FileId,
@@ -66,9 +66,9 @@ pub struct Lender {
 }
 
 // SAFETY: the mapping holds only atomics, and belongs to the process, not to a thread.
-unsafe impl Send for Lender {}
+unsafe impl Send for Shrinker {}
 
-impl Lender {
+impl Shrinker {
     /// Takes a seat in the ledger at `path`.
     pub fn open(path: &CStr) -> Result<Self, Error> {
         let fd = Fd::open(path, true)?.above_standard_streams()?;

@@ -8,7 +8,7 @@ use crate::{
     Import,
     beacon::{Beacon, Beacons},
     layout::slot_offset,
-    reader::{self, Column},
+    reader::{self, GpuUsage},
 };
 
 pub fn file_of(start: &[u8], size: usize) -> (NamedTempFile, CString) {
@@ -47,8 +47,8 @@ fn the_history_outlives_processes_and_the_dead_are_no_part_of_a_peak() {
     second.charge(&path, 1, 3 * PEAK_STEP + 1, u64::MAX, Lookout::BLIND).unwrap();
     second.release(1, 3 * PEAK_STEP);
     let expected =
-        Column { held: 1, peak: 4 * PEAK_STEP, refusals: 1, last_asked: 7, last_held: 9 };
-    assert_eq!(reader::read(&path).unwrap()[..2], [Column::default(), expected]);
+        GpuUsage { held: 1, peak: 4 * PEAK_STEP, refusals: 1, last_asked: 7, last_held: 9 };
+    assert_eq!(reader::read(&path).unwrap()[..2], [GpuUsage::default(), expected]);
 }
 
 #[test]

@@ -23,7 +23,7 @@ use tranche_api::{
     pod_condition,
 };
 use tranche_device_plugin::Kubelet;
-use tranche_runtime::{Events, metrics::Counts};
+use tranche_runtime::{EventType, Events, metrics::Counts};
 
 use super::verdict::Verdict;
 use crate::Options;
@@ -174,7 +174,7 @@ impl<'a> Notifier<'a> {
                     let note = format!(
                         "the node could not evict the pod, and will try again: {error}. GPU memory: {message}"
                     );
-                    self.events.tell(pod, false, EVICTION_FAILED, &note).await;
+                    self.events.publish(pod, EventType::Warning, EVICTION_FAILED, &note).await;
                 }
             }
         }
@@ -232,7 +232,7 @@ impl<'a> Notifier<'a> {
             Action::Evict if finding.has_share() => "evicted for staying over its GPU memory",
             Action::Evict => "evicted for staying on other pods' GPU memory",
         };
-        self.events.tell(pod, false, reason, &format!("{lead}: {message}")).await;
+        self.events.publish(pod, EventType::Warning, reason, &format!("{lead}: {message}")).await;
     }
 }
 

@@ -8,7 +8,7 @@ use axum::{
 use clap::{Args, Command, FromArgMatches};
 use parking_lot::Mutex;
 use serde_json::Value;
-use tranche_runtime::Id;
+use tranche_runtime::ObjectRef;
 
 use super::{super::verdict::Finding, *};
 
@@ -88,7 +88,7 @@ impl Bench {
 }
 
 fn reported(finding: Finding) -> Verdict {
-    let pod = Id { namespace: "team".into(), name: "p".into(), uid: "u".into() };
+    let pod = ObjectRef { namespace: "team".into(), name: "p".into(), uid: "u".into() };
     Verdict { pod, finding, message: "figures".into(), evict: false }
 }
 

@@ -26,7 +26,7 @@ fn lent() -> World {
 fn budget(world: &mut World, allowed: i32) {
     let status = json!({"disruptionsAllowed": allowed, "currentHealthy": 0, "desiredHealthy": 0, "expectedPods": 0});
     let budget = json!({"spec": {"selector": {"matchLabels": {"safe": "yes"}}}, "status": status});
-    world.books.budget_changed(Change::Present(object("t/budget", budget)));
+    world.books.budget_changed(Change::Apply(object("t/budget", budget)));
 }
 
 #[test]

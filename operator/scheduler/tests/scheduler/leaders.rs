@@ -13,7 +13,7 @@ use tranche_api::{
     placement::{Grant, Placement},
 };
 use tranche_core::{Bytes, Share};
-use tranche_runtime::{Change, Id};
+use tranche_runtime::{Change, ObjectRef};
 use tranche_scheduler::{Books, Claim};
 
 use crate::world::*;
@@ -32,7 +32,7 @@ struct Leader {
     /// How much of the log its watch has shown.
     cursor: usize,
     /// What it must see change before it takes office.
-    fence: Vec<(Id, String)>,
+    fence: Vec<(ObjectRef, String)>,
     /// The last version that it can have seen while the API server would still confirm its term.
     deposed_at: Option<usize>,
 }
@@ -123,11 +123,11 @@ impl Run {
             for ((name, cards), lost) in NODES.into_iter().zip(self.lost) {
                 let node = gpu_node(name, cards, &uses);
                 if lost {
-                    books.node_changed(Change::Gone(Id::of(&node)));
-                    books.cards_changed(Change::Gone(Id::of(&node)));
+                    books.node_changed(Change::Delete(ObjectRef::of(&node)));
+                    books.cards_changed(Change::Delete(ObjectRef::of(&node)));
                 } else {
                     add_node(books, name, cards);
-                    books.cards_changed(Change::Present(node));
+                    books.cards_changed(Change::Apply(node));
                 }
             }
             for ((id, label, size), (limit, guaranteed)) in QUOTAS.into_iter().zip(self.bounds) {
@@ -137,7 +137,7 @@ impl Run {
                     "podSelector": label.map(|it| json!({"matchLabels": {"part": it}})),
                     "gpuSelector": size.map(|it| json!({"models": [format!("{it}GB")]})),
                 });
-                books.quota_changed(Change::Present(object(id, json!({"spec": spec}))));
+                books.quota_changed(Change::Apply(object(id, json!({"spec": spec}))));
             }
         }
         let limits = self.limits();
@@ -163,7 +163,7 @@ impl Run {
             last.deposed_at = Some(self.log.len());
         }
         let mut books = Books::default();
-        self.pods.values().for_each(|pod| books.pod_changed(Change::Present(pod.clone())));
+        self.pods.values().for_each(|pod| books.pod_changed(Change::Apply(pod.clone())));
         self.leaders.push(Leader {
             fence: books.exposed(),
             books,
@@ -177,9 +177,9 @@ impl Run {
         let Leader { books, cursor, fence, .. } = &mut self.leaders[leader];
         for (pod, is_gone) in self.log[*cursor..].iter().take(most).cloned() {
             books.pod_changed(if is_gone {
-                Change::Gone(Id::of(&pod))
+                Change::Delete(ObjectRef::of(&pod))
             } else {
-                Change::Present(pod)
+                Change::Apply(pod)
             });
             *cursor += 1;
         }

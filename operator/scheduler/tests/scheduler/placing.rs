@@ -73,9 +73,9 @@ fn a_pod_that_came_and_went_unseen_is_released_by_the_next_list() {
     let (mut books, began) = (World::small().books, Instant::now());
     books.begin_bind(&Claim::of(&pod("t/brief", "80Gi", 0, &json!({}))).unwrap(), "b", 0).unwrap();
     books.bind_ended("t/brief", true);
-    books.pod_changed(Change::Listed { began });
+    books.pod_changed(Change::InitDone { began });
     assert!(!books.is_blank());
-    books.pod_changed(Change::Listed { began: Instant::now() + Duration::from_nanos(1) });
+    books.pod_changed(Change::InitDone { began: Instant::now() + Duration::from_nanos(1) });
     assert!(books.is_blank());
 }
 
@@ -140,9 +140,9 @@ fn booked_when_full(policy: &str, seed: u64) -> f64 {
         if books.reserve(&Claim::of(&pod).unwrap(), &names, false, 0).is_err() {
             break;
         }
-        placed.push((tranche_runtime::Id::of(&pod), size));
+        placed.push((tranche_runtime::ObjectRef::of(&pod), size));
         for _ in 0..if serial % 3 == 0 { 2 } else { 0 } {
-            books.pod_changed(Change::Gone(placed.swap_remove(chance.usize(..placed.len())).0));
+            books.pod_changed(Change::Delete(placed.swap_remove(chance.usize(..placed.len())).0));
         }
     }
     f64::from(placed.iter().map(|(_, size)| size).sum::<u32>()) / (800.0 * 80.0)

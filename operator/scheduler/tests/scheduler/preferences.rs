@@ -72,7 +72,7 @@ fn a_card_is_passed_over_while_a_pod_that_was_deleted_by_force_may_be_on_it() {
     let report = |world: &mut World, uids: &[&str]| {
         let uses: Vec<_> =
             uids.iter().map(|uid| PodUse { uid: uid.to_string(), ..PodUse::default() }).collect();
-        world.books.cards_changed(Change::Present(gpu_node("a", &[24, 40], &uses)));
+        world.books.cards_changed(Change::Apply(gpu_node("a", &[24, 40], &uses)));
     };
     world.fill("t", &["10Gi", "10Gi"], json!({}));
     report(&mut world, &["t/0", "t/1"]);

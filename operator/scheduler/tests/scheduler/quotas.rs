@@ -1,7 +1,7 @@
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use tranche_api::{AwayCard, GpuNode, GpuNodeStatus, names::GPUS};
-use tranche_runtime::{Change, Id};
+use tranche_runtime::{Change, ObjectRef};
 
 use crate::world::*;
 
@@ -49,7 +49,7 @@ fn a_gpu_selector_counts_only_its_cards_and_fractions_follow_the_fleet() {
         add_node(&mut world.books, "a", &[24, 24, 24, 24]);
         assert_eq!(figures(&world), ["24Gi", "10Gi"]);
         // The pod may well be running still.
-        world.books.cards_changed(Change::Gone(Id::of(&gpu_node("a", &[], &[]))));
+        world.books.cards_changed(Change::Delete(ObjectRef::of(&gpu_node("a", &[], &[]))));
         assert_eq!(figures(&world), ["0", "10Gi"]);
     }
 }
@@ -114,7 +114,7 @@ fn a_change_of_one_guarantee_costs_one_write_unless_others_lose_their_backing() 
         for (quota, status) in &stale {
             let spec = &specs[quota.namespace.parse::<usize>().unwrap()];
             let written = object(&quota.uid, json!({"spec": spec, "status": status}));
-            world.books.quota_changed(Change::Present(written));
+            world.books.quota_changed(Change::Apply(written));
         }
         stale.len()
     };
@@ -155,7 +155,7 @@ fn a_node_that_is_away_or_unreadable_is_closed_and_does_not_shrink_a_quota() {
         world.submit("t/drained", "30Gi", json!({})).unwrap();
         for _ in 0..2 {
             let node = GpuNode { status: after.clone(), ..before.clone() };
-            world.books.cards_changed(Change::Present(node));
+            world.books.cards_changed(Change::Apply(node));
         }
         let figures =
             |id| ["limit", "guaranteed", "booked"].map(|it| status(&world, id)[it].clone());
@@ -165,9 +165,9 @@ fn a_node_that_is_away_or_unreadable_is_closed_and_does_not_shrink_a_quota() {
         assert_eq!(world.submit("t/moved", "20Gi", json!({})).unwrap(), "a");
         assert!(!world.why_not("u/p", "80Gi", json!({})).contains("no card is that large"));
 
-        world.books.cards_changed(Change::Present(before.clone()));
+        world.books.cards_changed(Change::Apply(before.clone()));
         assert_eq!(status(&world, "t/q")["limit"], "32Gi");
-        world.books.cards_changed(Change::Gone(Id::of(&before)));
+        world.books.cards_changed(Change::Delete(ObjectRef::of(&before)));
         assert_eq!(status(&world, "t/q")["limit"], "12Gi");
     }
 }

@@ -34,7 +34,7 @@ fn report(world: &mut World, revision: u32, limit: u64, used: u64) -> String {
         ..GrantUse::default()
     };
     let pod = PodUse { uid: "t/0".into(), revision, grants: vec![grant], ..PodUse::default() };
-    world.books.cards_changed(Change::Present(gpu_node("a", &[80], &[pod])));
+    world.books.cards_changed(Change::Apply(gpu_node("a", &[80], &[pod])));
     settle(world)
 }
 
@@ -70,7 +70,7 @@ fn a_raise_stays_booked_until_its_outcome_is_known() {
     world.fill("t", &["10Gi"], json!({}));
     world.patch("t/0", annotations(json!({GPU_MEMORY: "80Gi"})));
     assert_eq!(world.books.amendments(0).len(), 1);
-    world.books.pod_changed(Change::Present(world.pods["t/0"].clone()));
+    world.books.pod_changed(Change::Apply(world.pods["t/0"].clone()));
     world.why_not("u/p", "1Gi", json!({}));
     assert_eq!(world.books.amendments(2).len(), 1);
     ask(&mut world, "10Gi");
@@ -112,7 +112,7 @@ fn a_resize_is_done_only_when_the_node_says_so() {
     let mut node = gpu_node("a", &[80], &[]);
     let stuck = StuckResize { uid: "t/0".into(), revision: 1, message: "the disk is full".into() };
     node.status.as_mut().unwrap().stuck_resizes.push(stuck);
-    world.books.cards_changed(Change::Present(node));
+    world.books.cards_changed(Change::Apply(node));
     assert_eq!(settle(&mut world), format!("{applying}: the disk is full"));
 
     assert_eq!(report(&mut world, 1, 10, 1), format!("Resized: {granted}"));

@@ -10,7 +10,7 @@ use tranche_api::{
     names::{GPU_MEMORY, PLACEMENT, RESIZED, SLICES},
     placement::Placement,
 };
-use tranche_runtime::{Change, Id};
+use tranche_runtime::{Change, ObjectRef};
 use tranche_scheduler::{Amendment, Books, Claim, Refusal, Time};
 
 /// `id` is a name, or `namespace/name`. It is the UID too.
@@ -50,10 +50,10 @@ pub fn gpu_node(name: &str, cards: &[u64], uses: &[PodUse]) -> GpuNode {
 
 /// Each node has the label `name`.
 pub fn add_node(books: &mut Books, name: &str, cards: &[u64]) {
-    books.cards_changed(Change::Present(gpu_node(name, cards, &[])));
+    books.cards_changed(Change::Apply(gpu_node(name, cards, &[])));
     let status = json!({"allocatable": {SLICES: (cards.iter().sum::<u64>() * 4).to_string()}});
     let node = json!({"metadata": {"labels": {"name": name}}, "status": status});
-    books.node_changed(Change::Present(object(name, node)));
+    books.node_changed(Change::Apply(object(name, node)));
 }
 
 pub fn pod(id: &str, share: &str, created: Time, extra: &Value) -> Pod {
@@ -139,7 +139,7 @@ impl World {
     }
 
     pub fn quota(&mut self, id: &str, spec: Value) {
-        self.books.quota_changed(Change::Present(object(id, json!({"spec": spec}))));
+        self.books.quota_changed(Change::Apply(object(id, json!({"spec": spec}))));
     }
 
     pub fn create(&mut self, id: &str, share: &str, extra: Value) {
@@ -152,11 +152,11 @@ impl World {
         patch["metadata"]["resourceVersion"] = self.version.to_string().into();
         let pod = patched(&self.pods[id], &patch);
         self.pods.insert(id.into(), pod.clone());
-        self.books.pod_changed(Change::Present(pod));
+        self.books.pod_changed(Change::Apply(pod));
     }
 
     pub fn delete(&mut self, id: &str) {
-        self.books.pod_changed(Change::Gone(Id::of(&self.pods.remove(id).unwrap())));
+        self.books.pod_changed(Change::Delete(ObjectRef::of(&self.pods.remove(id).unwrap())));
     }
 
     /// One turn of the scheduler. Gives the node.

@@ -11,7 +11,7 @@ const MAX_ENTRIES: usize = 64;
 
 /// A pod's say in where it goes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Wishes {
+pub struct DeviceSelector {
     /// By the product's name.
     pub models: Choice,
     /// In the form that the driver gives.
@@ -31,7 +31,7 @@ pub struct Choice {
     pub avoided: Vec<String>,
 }
 
-impl Wishes {
+impl DeviceSelector {
     /// Whether cards of this model will do.
     pub fn accepts_model(&self, name: &str) -> bool {
         self.models.accepts(|entry| model::matches(entry, name))
@@ -85,10 +85,10 @@ impl Choice {
 }
 
 impl Reader<'_> {
-    pub(super) fn read_wishes(&mut self) -> Wishes {
+    pub(super) fn read_wishes(&mut self) -> DeviceSelector {
         let models = |text: &str| Choice::parse(text.split([',', ';', '|', '\n']), parse_model);
         let uuids = |text: &str| Choice::parse(text.split([',', ';', ' ', '\t', '\n']), parse_uuid);
-        Wishes {
+        DeviceSelector {
             models: self.setting(GPU_MODEL, models).unwrap_or_default(),
             uuids: self.setting(GPU_UUIDS, uuids).unwrap_or_default(),
             policy: self.setting(POLICY, str::parse),

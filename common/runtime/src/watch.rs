@@ -17,13 +17,13 @@ use crate::Lenient;
 /// What names an object, after it has gone too.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "as in its metadata")]
-pub struct Id {
+pub struct ObjectRef {
     pub namespace: String,
     pub name: String,
     pub uid: String,
 }
 
-impl Id {
+impl ObjectRef {
     /// That of an object.
     pub fn of(object: &impl Resource) -> Self {
         Self {
@@ -34,22 +34,22 @@ impl Id {
     }
 }
 
-/// One step in following some objects.
+/// One step in watching some objects.
 pub enum Change<K> {
     /// An object as it now is. It may not have changed.
-    Present(K),
+    Apply(K),
     /// Also sent for an object whose deletion was missed, or whose spec cannot be read. It may follow
-    /// its namesake's `Present`.
-    Gone(Id),
+    /// its namesake's `Apply`.
+    Delete(ObjectRef),
     /// Everything that existed at `began` has been sent.
-    Listed {
+    InitDone {
         /// When the list was asked for.
         began: Instant,
     },
 }
 
-/// Follows the objects for ever, through any failure of the API server. They are read as [`Lenient`].
-pub async fn follow<K>(
+/// Watches the objects for ever, through any failure of the API server. They are read as [`Lenient`].
+pub async fn watch_objects<K>(
     api: Api<K>,
     config: Config,
     mut changed: impl FnMut(Change<K>),
@@ -81,7 +81,7 @@ where
                 unconfirmed.clone_from(&known);
             }
             Event::InitApply(object) | Event::Apply(object) => {
-                let id = Id::of(&object);
+                let id = ObjectRef::of(&object);
                 if let Some(problem) = object.problem()
                     && warned_of.insert(id.uid.clone())
                 {
@@ -89,21 +89,21 @@ where
                 }
                 unconfirmed.remove(&id);
                 known.insert(id.clone());
-                changed(object.into_readable().map_or(Change::Gone(id), Change::Present));
+                changed(object.into_readable().map_or(Change::Delete(id), Change::Apply));
             }
             Event::Delete(object) => {
-                let id = Id::of(&object);
+                let id = ObjectRef::of(&object);
                 known.remove(&id);
                 warned_of.remove(&id.uid);
-                changed(Change::Gone(id));
+                changed(Change::Delete(id));
             }
             Event::InitDone => {
                 for id in unconfirmed.drain() {
                     known.remove(&id);
                     warned_of.remove(&id.uid);
-                    changed(Change::Gone(id));
+                    changed(Change::Delete(id));
                 }
-                changed(Change::Listed { began });
+                changed(Change::InitDone { began });
             }
         }
     }

@@ -15,11 +15,11 @@ use tranche_api::names::{LIMITED, VISIBLE_DEVICES, is_ours};
 
 #[derive(Deserialize)]
 pub struct List {
-    pub items: Option<Vec<Outline>>,
+    pub items: Option<Vec<PartialPod>>,
 }
 
 #[derive(Deserialize)]
-pub struct Outline {
+pub struct PartialPod {
     metadata: Metadata,
     spec: Spec,
     #[serde(default)]
@@ -37,8 +37,8 @@ struct Metadata {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Spec {
-    init_containers: Option<Vec<Member>>,
-    containers: Vec<Member>,
+    init_containers: Option<Vec<PartialContainer>>,
+    containers: Vec<PartialContainer>,
     volumes: Option<Vec<Storage>>,
 }
 
@@ -51,7 +51,7 @@ struct Storage {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Member {
+struct PartialContainer {
     name: String,
     resources: Option<ResourceRequirements>,
     restart_policy: Option<String>,
@@ -70,8 +70,8 @@ struct Status {
     conditions: Option<Vec<PodCondition>>,
 }
 
-impl From<Outline> for Pod {
-    fn from(Outline { metadata, spec, status }: Outline) -> Self {
+impl From<PartialPod> for Pod {
+    fn from(PartialPod { metadata, spec, status }: PartialPod) -> Self {
         let Metadata { namespace, name, uid, mut annotations } = metadata;
         let Status { phase, mut conditions } = status;
         annotations.iter_mut().for_each(|all| all.retain(|key, _| is_ours(key)));
@@ -80,14 +80,15 @@ impl From<Outline> for Pod {
             let kept = variables.into_iter().filter(|variable| variable.name == VISIBLE_DEVICES);
             kept.map(|Variable { name }| EnvVar { name, ..EnvVar::default() }).collect()
         };
-        let whole = |Member { name, resources, restart_policy, volume_mounts, env }| Container {
-            name,
-            resources,
-            restart_policy,
-            volume_mounts,
-            env: env.map(of_cards),
-            ..Container::default()
-        };
+        let whole =
+            |PartialContainer { name, resources, restart_policy, volume_mounts, env }| Container {
+                name,
+                resources,
+                restart_policy,
+                volume_mounts,
+                env: env.map(of_cards),
+                ..Container::default()
+            };
         let all = |members: Vec<_>| members.into_iter().map(whole).collect();
         let volume = |Storage { name, host_path }| Volume { name, host_path, ..Volume::default() };
         Self {
