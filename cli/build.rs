@@ -33,7 +33,8 @@ fn main() {
             format!("-B{root}/usr/lib64"),
             format!("-L{root}/usr/lib64"),
         ];
-        old.iter().for_each(|flag| println!("cargo::rustc-link-arg-bins={flag}"));
+        old.iter()
+            .for_each(|flag| println!("cargo::rustc-link-arg-bins={flag}"));
         // This machine's libgcc_s wants its own C library, and is not the one that will be loaded.
         println!("cargo::rustc-link-arg-bins=-Wl,--allow-shlib-undefined");
         linking.extend(old);
@@ -46,14 +47,26 @@ fn main() {
     guard("exec", "guard_for_run.so");
     let mut files = vec![
         ("libtranche_guard.so".to_owned(), guard("", "guard.so")),
-        ("libtranche.so".into(), build(&target, "allocator", "allocator", "", &linking)),
-        ("include/tranche.h".into(), "../libs/allocator/include/tranche.h".into()),
+        (
+            "libtranche.so".into(),
+            build(&target, "allocator", "allocator", "", &linking),
+        ),
+        (
+            "include/tranche.h".into(),
+            "../libs/allocator/include/tranche.h".into(),
+        ),
     ];
-    files.push(("python/sitecustomize.py".into(), "../libs/python/sitecustomize.py".into()));
+    files.push((
+        "python/sitecustomize.py".into(),
+        "../libs/python/sitecustomize.py".into(),
+    ));
     add_python("python/tranche", &mut files);
 
     let entry = |(name, path): &(String, PathBuf)| {
-        format!("({name:?}, include_bytes!({:?})),\n", path.canonicalize().expect("a file"))
+        format!(
+            "({name:?}, include_bytes!({:?})),\n",
+            path.canonicalize().expect("a file")
+        )
     };
     let list = format!("&[\n{}]", files.iter().map(entry).collect::<String>());
     fs::write(out.join("libraries.rs"), list).expect("a list of files");
@@ -71,15 +84,24 @@ fn build(target: &Path, name: &str, profile: &str, features: &str, linking: &[St
         "--features",
         features,
     ]);
-    cargo.arg("--target-dir").arg(target).args(["--crate-type", "cdylib", "--"]);
+    cargo
+        .arg("--target-dir")
+        .arg(target)
+        .args(["--crate-type", "cdylib", "--"]);
     cargo.args(linking.iter().map(|flag| format!("-Clink-arg={flag}")));
     // Flags, linters and targets that are meant for this crate would spoil that one.
-    for variable in
-        ["CARGO_ENCODED_RUSTFLAGS", "RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER", "CARGO_BUILD_TARGET"]
-    {
+    for variable in [
+        "CARGO_ENCODED_RUSTFLAGS",
+        "RUSTFLAGS",
+        "RUSTC_WORKSPACE_WRAPPER",
+        "CARGO_BUILD_TARGET",
+    ] {
         cargo.env_remove(variable);
     }
-    assert!(cargo.status().expect("cargo").success(), "the {name} did not build");
+    assert!(
+        cargo.status().expect("cargo").success(),
+        "the {name} did not build"
+    );
     target.join(profile).join(format!("libtranche_{name}.so"))
 }
 

@@ -22,7 +22,11 @@ pub const WITHOUT_SHARE: &str =
 /// A smaller size for a pool that has used its card and never been refused, if its peak is under half
 /// of its limit and 1 GiB would be saved. It leaves a quarter to spare.
 pub fn smaller(grants: &[&GrantUse]) -> Option<Bytes> {
-    let peak = grants.iter().map(|grant| grant.peak_bytes).max().filter(|peak| *peak > 0)?;
+    let peak = grants
+        .iter()
+        .map(|grant| grant.peak_bytes)
+        .max()
+        .filter(|peak| *peak > 0)?;
     let limit = Bytes(grants.iter().map(|grant| grant.limit_bytes).min()?);
     let size = rounded(Bytes(peak) + Bytes(peak / 4));
     let is_idle = peak < limit.0 / 2 && grants.iter().all(|grant| grant.refusals == 0);
@@ -42,7 +46,11 @@ pub fn within(room: Bytes, asked: Bytes) -> Option<Bytes> {
 }
 
 fn step_at(size: Bytes) -> Bytes {
-    if size > Bytes::gib(4) { Bytes::gib(1) } else { SLICE.times(2) }
+    if size > Bytes::gib(4) {
+        Bytes::gib(1)
+    } else {
+        SLICE.times(2)
+    }
 }
 
 /// What a running pod must do to use a raise. CUDA's total stays what it was when a process started.
@@ -54,9 +62,14 @@ pub fn restart(pod: &Pod, containers: &[String]) -> Option<String> {
     let own = all.filter(|container| containers.contains(&container.name));
     let mut values = own.flat_map(|container| container.env.iter().flatten());
     let setting = values.find_map(|variable| {
-        let value = variable.value.as_ref().filter(|_| variable.name.starts_with("PYTORCH_"))?;
+        let value = variable
+            .value
+            .as_ref()
+            .filter(|_| variable.name.starts_with("PYTORCH_"))?;
         let settings = ["expandable_segments:True", "backend:cudaMallocAsync"];
-        settings.into_iter().find(|setting| value.replace(' ', "").contains(setting))
+        settings
+            .into_iter()
+            .find(|setting| value.replace(' ', "").contains(setting))
     });
     Some(match setting {
         Some(setting) => format!(
@@ -72,14 +85,24 @@ pub fn held_after_cut(grant: &Grant, seen: Option<&GrantUse>) -> Option<String> 
     if held <= grant.limit.checked_next_multiple_of(GRAIN.0)? {
         return None;
     }
-    let verb = if seen.is_some() { "still holds" } else { "still has a booking of" };
-    Some(format!("was cut to {} and {verb} {}", Bytes(grant.limit), short(held)))
+    let verb = if seen.is_some() {
+        "still holds"
+    } else {
+        "still has a booking of"
+    };
+    Some(format!(
+        "was cut to {} and {verb} {}",
+        Bytes(grant.limit),
+        short(held)
+    ))
 }
 
 /// The annotation that sizes a pool, unless it asks for slices.
 pub fn size_key(pod: &Pod, pool: &PlacedPool) -> Option<String> {
     let own = format!("{CONTAINER_GPU_MEMORY}{}", pool.containers.first()?);
-    [own, GPU_MEMORY.into()].into_iter().find(|key| pod.annotations().contains_key(key))
+    [own, GPU_MEMORY.into()]
+        .into_iter()
+        .find(|key| pod.annotations().contains_key(key))
 }
 
 #[cfg(test)]
@@ -102,7 +125,11 @@ mod tests {
         assert_eq!(advice(20480, 64, 0), Some(1024));
         assert_eq!(advice(20480, 0, 0), None);
         assert_eq!(
-            [advice(20480, 10240, 0), advice(1536, 64, 0), advice(20480, 1100, 1)],
+            [
+                advice(20480, 10240, 0),
+                advice(1536, 64, 0),
+                advice(20480, 1100, 1)
+            ],
             [None; 3]
         );
     }

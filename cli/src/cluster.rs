@@ -67,7 +67,10 @@ pub struct Connection {
 
 /// A bare number is seconds, as for kubectl.
 pub fn parse_time(text: &str) -> Result<Duration, humantime::DurationError> {
-    text.trim().parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
+    text.trim()
+        .parse()
+        .map(Duration::from_secs)
+        .or_else(|_| humantime::parse_duration(text))
 }
 
 /// A cluster, as one user sees it.
@@ -81,18 +84,25 @@ pub struct Cluster {
 impl Connection {
     /// None if no flag is given and this machine knows of no cluster.
     pub async fn open(&self) -> Result<Option<Cluster>> {
-        let Some(mut config) = self.base().await? else { return Ok(None) };
+        let Some(mut config) = self.base().await? else {
+            return Ok(None);
+        };
         if let Some(server) = &self.server {
-            let url =
-                if server.contains("://") { server.clone() } else { format!("https://{server}") };
-            config.cluster_url =
-                url.parse().with_context(|| format!("{server:?} is not an address"))?;
+            let url = if server.contains("://") {
+                server.clone()
+            } else {
+                format!("https://{server}")
+            };
+            config.cluster_url = url
+                .parse()
+                .with_context(|| format!("{server:?} is not an address"))?;
         }
         if let Some(file) = &self.certificate_authority {
             (config.root_cert, config.root_cert_file) = (None, Some(file.clone()));
         }
-        config.accept_invalid_certs =
-            self.insecure_skip_tls_verify.unwrap_or(config.accept_invalid_certs);
+        config.accept_invalid_certs = self
+            .insecure_skip_tls_verify
+            .unwrap_or(config.accept_invalid_certs);
         config.tls_server_name = self.tls_server_name.clone().or(config.tls_server_name);
         let user = &mut config.auth_info;
         if self.token.is_some() || self.client_key.is_some() {
@@ -105,14 +115,31 @@ impl Connection {
             (user.impersonate, user.impersonate_uid) = (self.as_user.clone(), self.as_uid.clone());
             user.impersonate_groups = Some(self.as_group.clone());
         }
-        let namespace = self.namespace.as_deref().map(str::trim).filter(|name| !name.is_empty());
+        let namespace = self
+            .namespace
+            .as_deref()
+            .map(str::trim)
+            .filter(|name| !name.is_empty());
         let namespace = checked_name(namespace.unwrap_or(&config.default_namespace))?;
-        let address = config.cluster_url.to_string().trim_end_matches('/').to_owned();
+        let address = config
+            .cluster_url
+            .to_string()
+            .trim_end_matches('/')
+            .to_owned();
         let patience = self.request_timeout.unwrap_or(Duration::from_secs(30));
-        let patience = if patience.is_zero() { Duration::MAX } else { patience };
+        let patience = if patience.is_zero() {
+            Duration::MAX
+        } else {
+            patience
+        };
         let client =
             Client::try_from(config).with_context(|| format!("cannot connect to {address}"))?;
-        Ok(Some(Cluster { client, namespace, address, patience }))
+        Ok(Some(Cluster {
+            client,
+            namespace,
+            address,
+            patience,
+        }))
     }
 
     async fn base(&self) -> Result<Option<Config>> {
@@ -120,7 +147,9 @@ impl Connection {
         let usual = env::home_dir().map(|home| home.join(".kube/config"));
         let files: Vec<_> = match (&self.kubeconfig, listed) {
             (Some(file), _) => vec![file.clone()],
-            (None, Some(listed)) => env::split_paths(&listed).filter(|it| it.is_file()).collect(),
+            (None, Some(listed)) => env::split_paths(&listed)
+                .filter(|it| it.is_file())
+                .collect(),
             (None, None) => usual.into_iter().filter(|it| it.is_file()).collect(),
         };
         let merge = |all: Kubeconfig, file: &PathBuf| {
@@ -129,7 +158,12 @@ impl Connection {
         };
         let mut all = files.iter().try_fold(Kubeconfig::default(), merge)?;
         all.current_context.take_if(|name| name.is_empty());
-        let Self { context, cluster, user, .. } = self;
+        let Self {
+            context,
+            cluster,
+            user,
+            ..
+        } = self;
         if all.current_context.is_some() || context.is_some() {
             let chosen = KubeConfigOptions {
                 context: context.clone(),
@@ -137,7 +171,9 @@ impl Connection {
                 user: user.clone(),
             };
             let config = Config::from_custom_kubeconfig(all, &chosen).await;
-            return config.map(Some).map_err(|error| anyhow!("cannot use the kubeconfig: {error}"));
+            return config
+                .map(Some)
+                .map_err(|error| anyhow!("cannot use the kubeconfig: {error}"));
         }
         match Config::incluster() {
             Ok(config) => Ok(Some(config)),
@@ -155,7 +191,9 @@ pub const NO_CLUSTER: &str =
 /// A name that is safe in a path or a selector.
 pub fn checked_name(name: &str) -> Result<String> {
     let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
     is_name
         .then(|| name.to_lowercase())
         .with_context(|| format!("{name:?} is not a Kubernetes name"))
@@ -188,14 +226,22 @@ impl Cluster {
         let address = &self.address;
         match tokio::time::timeout(self.patience, request).await {
             Ok(Ok(answer)) => Ok(answer),
-            Ok(Err(kube::Error::Api(status))) => {
-                Err(Denied { code: status.code, message: status.message.trim().into() }.into())
+            Ok(Err(kube::Error::Api(status))) => Err(Denied {
+                code: status.code,
+                message: status.message.trim().into(),
             }
+            .into()),
             Ok(Err(error)) => {
-                bail!("cannot reach {address}: {}", anyhow::Error::from(error).root_cause())
+                bail!(
+                    "cannot reach {address}: {}",
+                    anyhow::Error::from(error).root_cause()
+                )
             }
             Err(_) => {
-                bail!("{address} did not answer in {}", humantime::format_duration(self.patience))
+                bail!(
+                    "{address} did not answer in {}",
+                    humantime::format_duration(self.patience)
+                )
             }
         }
     }
@@ -206,7 +252,10 @@ impl Cluster {
         K: kube::Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
     {
         let listed = self.ask(Lenient::api(api).list(&which)).await?;
-        Ok(listed.into_iter().filter_map(Lenient::into_readable).collect())
+        Ok(listed
+            .into_iter()
+            .filter_map(Lenient::into_readable)
+            .collect())
     }
 
     /// One kind of object in the chosen namespace.
@@ -225,7 +274,9 @@ impl Cluster {
 
 /// Runs a command that talks to a cluster.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let result = runtime.block_on(work);
     // A credential plugin or a name lookup may still be hanging.
     runtime.shutdown_background();

@@ -64,22 +64,36 @@ impl Facts {
 
     /// The quotas that count a pod.
     pub fn quotas_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = Standing<'a>> {
-        let near = self.quotas.iter().filter(|quota| quota.namespace() == pod.namespace());
-        near.map(Standing::of).filter(|quota| quota.rules.covers(pod.labels()))
+        let near = self
+            .quotas
+            .iter()
+            .filter(|quota| quota.namespace() == pod.namespace());
+        near.map(Standing::of)
+            .filter(|quota| quota.rules.covers(pod.labels()))
     }
 }
 
 /// The pods with a share that have not ended.
 pub async fn sharers(cluster: &Cluster, reach: Reach) -> Result<Vec<Pod>> {
-    let api = if reach == Reach::AllNamespaces { cluster.all() } else { cluster.here() };
-    let mut pods = cluster.list(api, ListParams::default().labels(SHARER)).await?;
+    let api = if reach == Reach::AllNamespaces {
+        cluster.all()
+    } else {
+        cluster.here()
+    };
+    let mut pods = cluster
+        .list(api, ListParams::default().labels(SHARER))
+        .await?;
     pods.retain(|pod| !has_ended(pod));
     Ok(pods)
 }
 
 /// None if the user may not see them.
 pub async fn quotas(cluster: &Cluster, reach: Reach) -> Result<Vec<GpuMemoryQuota>> {
-    let api = if reach == Reach::AllNamespaces { cluster.all() } else { cluster.here() };
+    let api = if reach == Reach::AllNamespaces {
+        cluster.all()
+    } else {
+        cluster.here()
+    };
     let all = cluster.list(api, ListParams::default()).await;
     Ok(if_visible(all)?.unwrap_or_default())
 }
@@ -90,7 +104,10 @@ pub fn node_of(pod: &Pod) -> Option<&str> {
 
 /// The kind, name and UID of what made an object.
 pub fn controller_of(object: &impl ResourceExt) -> Option<&OwnerReference> {
-    object.owner_references().iter().find(|owner| owner.controller == Some(true))
+    object
+        .owner_references()
+        .iter()
+        .find(|owner| owner.controller == Some(true))
 }
 
 /// Where a quota stands. A figure is None where its status has none.
@@ -123,7 +140,11 @@ impl<'a> Standing<'a> {
 
     /// The message of one of its conditions, if that is false.
     pub fn complaint(&self, kind: &str) -> Option<&'a str> {
-        let mut conditions = self.quota.status.iter().flat_map(|status| &status.conditions);
+        let mut conditions = self
+            .quota
+            .status
+            .iter()
+            .flat_map(|status| &status.conditions);
         let unmet = conditions.find(|found| found.type_ == kind && found.status == "False");
         unmet.map(|condition| &*condition.message)
     }

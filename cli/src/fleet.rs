@@ -35,18 +35,26 @@ impl Fleet {
     /// Fails if the user may not see `GpuNode`s. Nodes are read if they may be. `only` names one node.
     pub async fn fetch(cluster: &Cluster, only: Option<&str>) -> Result<Self> {
         let field_selector = only.map(|name| format!("metadata.name={name}"));
-        let which = ListParams { field_selector, ..ListParams::default() };
+        let which = ListParams {
+            field_selector,
+            ..ListParams::default()
+        };
         let reports = Lenient::api(cluster.all::<GpuNode>());
         let (reports, nodes) = tokio::join!(
             cluster.ask(reports.list(&which)),
             cluster.list(cluster.all::<Node>(), which.clone()),
         );
-        Ok(Self::new(reports?.items, if_visible(nodes)?.unwrap_or_default()))
+        Ok(Self::new(
+            reports?.items,
+            if_visible(nodes)?.unwrap_or_default(),
+        ))
     }
 
     fn new(reports: Vec<Lenient<GpuNode>>, nodes: Vec<Node>) -> Self {
-        let mut nodes: HashMap<_, _> =
-            nodes.into_iter().map(|node| (node.name_any(), node)).collect();
+        let mut nodes: HashMap<_, _> = nodes
+            .into_iter()
+            .map(|node| (node.name_any(), node))
+            .collect();
         let mut fleet = Self::default();
         for report in reports {
             let name = report.name_any();
@@ -75,8 +83,13 @@ impl Host {
 
     /// What Kubernetes says of a node that is not ready.
     pub fn outage(&self) -> Option<String> {
-        let ready = self.node_condition("Ready").filter(|ready| ready.status != "True")?;
-        let detail = ready.message.as_deref().filter(|message| !message.is_empty());
+        let ready = self
+            .node_condition("Ready")
+            .filter(|ready| ready.status != "True")?;
+        let detail = ready
+            .message
+            .as_deref()
+            .filter(|message| !message.is_empty());
         Some(match detail {
             Some(detail) => format!("the node is NotReady ({})", detail.trim_end_matches('.')),
             None => "the node is NotReady".into(),
@@ -101,7 +114,9 @@ impl Host {
             return Some("its kubelet has no word from the agent".into());
         }
         let ready = self.report.readiness()?;
-        UNATTENDED.contains(&&*ready.reason).then(|| ready.message.clone())
+        UNATTENDED
+            .contains(&&*ready.reason)
+            .then(|| ready.message.clone())
     }
 
     /// Why no pod is placed here, if it is for more than a cordon.
@@ -115,15 +130,22 @@ impl Host {
             Some(_) => {
                 let pressures = ["DiskPressure", "MemoryPressure", "PIDPressure"];
                 let is_under = |kind: &&str| {
-                    self.node_condition(kind).is_some_and(|pressure| pressure.status == "True")
+                    self.node_condition(kind)
+                        .is_some_and(|pressure| pressure.status == "True")
                 };
-                pressures.into_iter().find(is_under).map(|kind| format!("the node has {kind}"))
+                pressures
+                    .into_iter()
+                    .find(is_under)
+                    .map(|kind| format!("the node has {kind}"))
             }
         }
     }
 
     pub fn is_cordoned(&self) -> bool {
-        self.node.as_ref().and_then(|node| node.spec.as_ref()?.unschedulable) == Some(true)
+        self.node
+            .as_ref()
+            .and_then(|node| node.spec.as_ref()?.unschedulable)
+            == Some(true)
     }
 
     /// Whether a pod can be placed here now.
@@ -133,7 +155,9 @@ impl Host {
 
     /// Whether its agent found no driver, as on the many nodes that have no GPU.
     pub fn has_no_driver(&self) -> bool {
-        self.report.readiness().is_some_and(|ready| ready.reason == "NoDriver")
+        self.report
+            .readiness()
+            .is_some_and(|ready| ready.reason == "NoDriver")
     }
 
     pub fn card(&self, uuid: &str) -> Option<&Card> {
@@ -141,14 +165,19 @@ impl Host {
     }
 
     pub fn failed_cards(&self) -> impl Iterator<Item = &WithheldCard> {
-        let withheld = self.report.status.iter().flat_map(|status| &status.withheld);
+        let withheld = self
+            .report
+            .status
+            .iter()
+            .flat_map(|status| &status.withheld);
         withheld.filter(|card| card.has_failed())
     }
 
     /// What was last reported of one pod.
     pub fn grants_of(&self, uid: &str) -> &[GrantUse] {
         let mut pods = self.report.status.iter().flat_map(|status| &status.pods);
-        pods.find(|pod| pod.uid == uid).map_or(&[], |pod| &pod.grants)
+        pods.find(|pod| pod.uid == uid)
+            .map_or(&[], |pod| &pod.grants)
     }
 }
 

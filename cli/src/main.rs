@@ -53,7 +53,10 @@ enum Command {
         folder: PathBuf,
     },
     /// Print a script that completes these commands in a shell
-    #[command(alias = "completion", after_help = "For bash: source <(tranche completions bash)")]
+    #[command(
+        alias = "completion",
+        after_help = "For bash: source <(tranche completions bash)"
+    )]
     Completions {
         /// The shell
         #[arg(ignore_case = true)]
@@ -70,8 +73,10 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match Command::parse_from(arguments::verb_first(env::args_os().collect(), &Command::command()))
-    {
+    match Command::parse_from(arguments::verb_first(
+        env::args_os().collect(),
+        &Command::command(),
+    )) {
         Command::Top(options) => finish(block_on(top::run(options))),
         Command::Why(options) => finish(block_on(why::run(options))),
         Command::Doctor(options) => finish(block_on(doctor::run(options))),
@@ -92,7 +97,10 @@ fn main() -> ExitCode {
 fn complete(shell: clap_complete::Shell) -> Result<ExitCode> {
     let all = Command::command();
     // The generators would offer hidden commands.
-    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let shown = all
+        .get_subcommands()
+        .filter(|command| !command.is_hide_set())
+        .cloned();
     let (mut shown, mut script) = (clap::Command::new("tranche").subcommands(shown), Vec::new());
     clap_complete::generate(shell, &mut shown, "tranche", &mut script);
     show(&String::from_utf8(script)?)?;

@@ -22,10 +22,11 @@ pub fn read<T: DeserializeOwned>(value: Value) -> T {
 
 /// The value at a path such as `spec/priority`, which is made if need be.
 fn at<'a>(value: &'a mut Value, path: &str) -> &'a mut Value {
-    path.split('/').fold(value, |value, key| match key.parse::<usize>() {
-        Ok(index) => &mut value[index],
-        Err(_) => &mut value[key],
-    })
+    path.split('/')
+        .fold(value, |value, key| match key.parse::<usize>() {
+            Ok(index) => &mut value[index],
+            Err(_) => &mut value[key],
+        })
 }
 
 fn push(list: &mut Value, item: Value) {
@@ -60,12 +61,15 @@ impl SamplePod {
     }
 
     pub fn on(self, node: &str, card: usize) -> Self {
-        let share = self.0["metadata"]["annotations"][GPU_MEMORY].as_str().unwrap();
+        let share = self.0["metadata"]["annotations"][GPU_MEMORY]
+            .as_str()
+            .unwrap();
         let size = read_amount(share).unwrap().0;
         let grant = json!({"uuid": format!("{node}-{card}"), "limit": size, "booked": size});
         let pool = json!({"containers": ["app"], "share": share, "cards": [grant]});
         let placement = json!({"version": 1, "pools": [pool]}).to_string();
-        self.annotated(PLACEMENT, &placement).with("spec/nodeName", node.into())
+        self.annotated(PLACEMENT, &placement)
+            .with("spec/nodeName", node.into())
     }
 
     /// Books more than its limit, as after a cut.
@@ -102,7 +106,10 @@ impl SamplePod {
         if name != "app" {
             push(at(&mut self.0, "spec/containers"), json!({"name": name}));
         }
-        push(at(&mut self.0, "status/containerStatuses"), json!({"name": name, "state": state}));
+        push(
+            at(&mut self.0, "status/containerStatuses"),
+            json!({"name": name, "state": state}),
+        );
         self
     }
 
@@ -176,12 +183,19 @@ impl SampleHost {
 
     pub fn build(mut self) -> Host {
         let name = read(self.0["node"]["metadata"]["name"].clone());
-        Host { name, report: read(self.0["report"].take()), node: read(self.0["node"].take()) }
+        Host {
+            name,
+            report: read(self.0["report"].take()),
+            node: read(self.0["node"].take()),
+        }
     }
 }
 
 pub fn fleet(hosts: impl IntoIterator<Item = SampleHost>) -> Fleet {
-    Fleet { hosts: hosts.into_iter().map(SampleHost::build).collect(), ..Fleet::default() }
+    Fleet {
+        hosts: hosts.into_iter().map(SampleHost::build).collect(),
+        ..Fleet::default()
+    }
 }
 
 /// As an administrator sees them.
@@ -190,7 +204,12 @@ pub fn facts(
     pods: impl IntoIterator<Item = Pod>,
 ) -> Facts {
     let (fleet, pods) = (Some(fleet(hosts)), pods.into_iter().collect());
-    Facts { fleet, pods, reach: Reach::AllNamespaces, ..Facts::default() }
+    Facts {
+        fleet,
+        pods,
+        reach: Reach::AllNamespaces,
+        ..Facts::default()
+    }
 }
 
 /// It is called `q`.

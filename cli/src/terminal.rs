@@ -10,12 +10,23 @@ use tranche_core::Bytes;
 /// Text from a cluster or a process, with nothing left in it that a terminal would obey.
 pub fn plain(text: &str) -> String {
     let reorders = |c| matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}');
-    text.chars().map(|c| if c.is_control() || reorders(c) { ' ' } else { c }).collect()
+    text.chars()
+        .map(|c| {
+            if c.is_control() || reorders(c) {
+                ' '
+            } else {
+                c
+            }
+        })
+        .collect()
 }
 
 /// An amount to three figures or so.
 pub fn short(bytes: u64) -> String {
-    let (mib, tenths) = (bytes.div_ceil(1 << 20), (Bytes(bytes).whole_mib() * 10 + 512) / 1024);
+    let (mib, tenths) = (
+        bytes.div_ceil(1 << 20),
+        (Bytes(bytes).whole_mib() * 10 + 512) / 1024,
+    );
     match mib {
         0 => "0".into(),
         1..1024 => format!("{mib}Mi"),

@@ -32,7 +32,10 @@ pub fn identify(
     }
     match <[Admission; 1]>::try_from(found) {
         Ok([admission]) => Ok(admission),
-        Err(found) => bail!("cannot tell which pod is being admitted: {} could be", found.len()),
+        Err(found) => bail!(
+            "cannot tell which pod is being admitted: {} could be",
+            found.len()
+        ),
     }
 }
 
@@ -62,14 +65,23 @@ fn unserved(
         let mut remaining: VecDeque<_> = asking.filter(|(_, slices)| *slices > 0).collect();
         // The list never shows ordinary init containers, but they come before those that it does.
         let uid = pod.uid()?;
-        let served = remaining.iter().rposition(|(name, _)| holds(name) || assigned(&uid, name));
+        let served = remaining
+            .iter()
+            .rposition(|(name, _)| holds(name) || assigned(&uid, name));
         remaining.drain(..served.map_or(0, |last| last + 1));
-        let only_init =
-            remaining.iter().all(|(name, _)| listed.iter().all(|holder| holder.name != *name));
-        let running =
-            pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Running");
+        let only_init = remaining
+            .iter()
+            .all(|(name, _)| listed.iter().all(|holder| holder.name != *name));
+        let running = pod
+            .status
+            .as_ref()
+            .and_then(|status| status.phase.as_deref())
+            == Some("Running");
         let long_done = only_init && (running || !even_started);
-        (!remaining.is_empty() && !long_done).then(|| Admission { pod: pod.clone(), remaining })
+        (!remaining.is_empty() && !long_done).then(|| Admission {
+            pod: pod.clone(),
+            remaining,
+        })
     };
     pods.iter().filter_map(admission).collect()
 }
@@ -95,21 +107,34 @@ mod tests {
             resource_name: SLICES.into(),
             device_ids: vec!["0".into()],
         });
-        let containers =
-            vec![ContainerResources { name: "app".into(), devices: devices.into_iter().collect() }];
-        PodResources { namespace: "n".into(), name: name.into(), containers }
+        let containers = vec![ContainerResources {
+            name: "app".into(),
+            devices: devices.into_iter().collect(),
+        }];
+        PodResources {
+            namespace: "n".into(),
+            name: name.into(),
+            containers,
+        }
     }
 
     fn next(active: &[PodResources], assigned: impl Fn(&str, &str) -> bool) -> Result<String> {
         let admission = identify(&["old", "rejected", "new"].map(pod), active, assigned)?;
-        Ok(format!("{}/{}", admission.pod.name_any(), admission.remaining[0].0))
+        Ok(format!(
+            "{}/{}",
+            admission.pod.name_any(),
+            admission.remaining[0].0
+        ))
     }
 
     #[test]
     fn pods_of_equal_size_are_told_apart() {
         let active = [active("old", true), active("new", false)];
         assert_eq!(next(&active, |uid, _| uid == "old").unwrap(), "new/init");
-        assert_eq!(next(&active, |uid, name| uid == "old" || name == "init").unwrap(), "new/app");
+        assert_eq!(
+            next(&active, |uid, name| uid == "old" || name == "init").unwrap(),
+            "new/app"
+        );
     }
 
     #[test]

@@ -59,7 +59,9 @@ pub fn allocations(folder: &Path) -> Vec<Allocation> {
 }
 
 fn parse(file: &[u8]) -> Vec<Allocation> {
-    let Ok(Checkpoint { data }) = serde_json::from_slice(file) else { return Vec::new() };
+    let Ok(Checkpoint { data }) = serde_json::from_slice(file) else {
+        return Vec::new();
+    };
     let entries = data.pod_device_entries.into_iter().flatten();
     let allocation = |entry: Entry| {
         let ids = entry.device_ids.values().flatten();
@@ -70,7 +72,10 @@ fn parse(file: &[u8]) -> Vec<Allocation> {
             container: entry.container_name,
         })
     };
-    entries.filter(|entry| entry.resource_name == SLICES).filter_map(allocation).collect()
+    entries
+        .filter(|entry| entry.resource_name == SLICES)
+        .filter_map(allocation)
+        .collect()
 }
 
 #[cfg(test)]
@@ -82,7 +87,11 @@ mod tests {
 
     #[test]
     fn our_allocations_are_read_from_among_those_of_other_plugins() {
-        let mount = Mount { container_path: "/a".into(), host_path: "/b".into(), read_only: true };
+        let mount = Mount {
+            container_path: "/a".into(),
+            host_path: "/b".into(),
+            read_only: true,
+        };
         let edit = ContainerAllocateResponse {
             mounts: vec![mount],
             ..ContainerAllocateResponse::default()
@@ -93,7 +102,10 @@ mod tests {
         };
         let file = json!({"Data": {"PodDeviceEntries": [entry("nvidia.com/gpu"), entry(SLICES)]}});
         let [found] = parse(file.to_string().as_bytes()).try_into().unwrap();
-        assert_eq!((found.pod_uid.as_str(), found.container.as_str()), ("uid", "init"));
+        assert_eq!(
+            (found.pod_uid.as_str(), found.container.as_str()),
+            ("uid", "init")
+        );
         assert_eq!((found.slices, found.edit), ([9, 10].into(), edit));
         assert!(parse(br#"{"Data": {"PodDeviceEntries": null}}"#).is_empty());
         assert!(parse(b"another format").is_empty());

@@ -58,8 +58,9 @@ impl Kubelet {
     /// its names, phase, resources and mounts, whether it names its own cards, and our annotations
     /// and condition.
     pub async fn pods(&self) -> Result<Vec<Pod>> {
-        let request =
-            self.client.request::<partial_pod::List>(http::Request::get("/pods").body(Vec::new())?);
+        let request = self
+            .client
+            .request::<partial_pod::List>(http::Request::get("/pods").body(Vec::new())?);
         let pods = async { anyhow::Ok(tokio::time::timeout(TIMEOUT, request).await??.items) };
         let pods = pods.await.context("cannot read the kubelet's /pods")?;
         Ok(pods.into_iter().flatten().map(Pod::from).collect())
@@ -79,13 +80,17 @@ impl Kubelet {
                     .pod_resources,
             )
         };
-        list.await.with_context(|| format!("cannot list pods at {}", self.pod_resources.display()))
+        list.await
+            .with_context(|| format!("cannot list pods at {}", self.pod_resources.display()))
     }
 
     /// The healthy devices that other plugins advertise.
     pub async fn advertised_by_others(&self) -> Result<Vec<ContainerDevices>> {
-        let all =
-            self.lister().await?.get_allocatable_resources(AllocatableResourcesRequest {}).await?;
+        let all = self
+            .lister()
+            .await?
+            .get_allocatable_resources(AllocatableResourcesRequest {})
+            .await?;
         Ok(all
             .into_inner()
             .devices
@@ -99,7 +104,10 @@ impl Kubelet {
         let is_foreign = |resource: &String| resource.contains('/') && resource != SLICES;
         let asks = |pod: &Pod| {
             let all = pod.spec.iter().flat_map(containers::all);
-            !has_ended(pod) && all.flat_map(containers::resources).any(|(name, _)| is_foreign(name))
+            !has_ended(pod)
+                && all
+                    .flat_map(containers::resources)
+                    .any(|(name, _)| is_foreign(name))
         };
         let mut lister = self.lister().await?;
         let mut held = Vec::new();
@@ -128,9 +136,17 @@ impl Kubelet {
 
     /// The devices that one pod's containers hold. It fails for a pod that has not been admitted.
     pub async fn devices_of(&self, namespace: &str, name: &str) -> Result<Vec<ContainerDevices>> {
-        let wanted =
-            GetPodResourcesRequest { pod_name: name.into(), pod_namespace: namespace.into() };
-        let found = self.lister().await?.get(wanted).await?.into_inner().pod_resources;
+        let wanted = GetPodResourcesRequest {
+            pod_name: name.into(),
+            pod_namespace: namespace.into(),
+        };
+        let found = self
+            .lister()
+            .await?
+            .get(wanted)
+            .await?
+            .into_inner()
+            .pod_resources;
         let containers = found.into_iter().flat_map(|pod| pod.containers);
         Ok(containers.flat_map(|container| container.devices).collect())
     }

@@ -12,7 +12,13 @@ mod registration;
 mod service;
 
 /// The kubelet's protocols.
-#[allow(clippy::all, clippy::cast_possible_wrap, missing_docs, dead_code, reason = "generated")]
+#[allow(
+    clippy::all,
+    clippy::cast_possible_wrap,
+    missing_docs,
+    dead_code,
+    reason = "generated"
+)]
 pub mod proto {
     tonic::include_proto!("v1beta1");
     tonic::include_proto!("v1");

@@ -71,35 +71,80 @@ struct Status {
 }
 
 impl From<PartialPod> for Pod {
-    fn from(PartialPod { metadata, spec, status }: PartialPod) -> Self {
-        let Metadata { namespace, name, uid, mut annotations } = metadata;
-        let Status { phase, mut conditions } = status;
-        annotations.iter_mut().for_each(|all| all.retain(|key, _| is_ours(key)));
-        conditions.iter_mut().for_each(|all| all.retain(|it| it.type_ == LIMITED));
+    fn from(
+        PartialPod {
+            metadata,
+            spec,
+            status,
+        }: PartialPod,
+    ) -> Self {
+        let Metadata {
+            namespace,
+            name,
+            uid,
+            mut annotations,
+        } = metadata;
+        let Status {
+            phase,
+            mut conditions,
+        } = status;
+        annotations
+            .iter_mut()
+            .for_each(|all| all.retain(|key, _| is_ours(key)));
+        conditions
+            .iter_mut()
+            .for_each(|all| all.retain(|it| it.type_ == LIMITED));
         let of_cards = |variables: Vec<Variable>| {
-            let kept = variables.into_iter().filter(|variable| variable.name == VISIBLE_DEVICES);
-            kept.map(|Variable { name }| EnvVar { name, ..EnvVar::default() }).collect()
-        };
-        let whole =
-            |PartialContainer { name, resources, restart_policy, volume_mounts, env }| Container {
+            let kept = variables
+                .into_iter()
+                .filter(|variable| variable.name == VISIBLE_DEVICES);
+            kept.map(|Variable { name }| EnvVar {
                 name,
-                resources,
-                restart_policy,
-                volume_mounts,
-                env: env.map(of_cards),
-                ..Container::default()
-            };
+                ..EnvVar::default()
+            })
+            .collect()
+        };
+        let whole = |PartialContainer {
+                         name,
+                         resources,
+                         restart_policy,
+                         volume_mounts,
+                         env,
+                     }| Container {
+            name,
+            resources,
+            restart_policy,
+            volume_mounts,
+            env: env.map(of_cards),
+            ..Container::default()
+        };
         let all = |members: Vec<_>| members.into_iter().map(whole).collect();
-        let volume = |Storage { name, host_path }| Volume { name, host_path, ..Volume::default() };
+        let volume = |Storage { name, host_path }| Volume {
+            name,
+            host_path,
+            ..Volume::default()
+        };
         Self {
-            metadata: ObjectMeta { namespace, name, uid, annotations, ..ObjectMeta::default() },
+            metadata: ObjectMeta {
+                namespace,
+                name,
+                uid,
+                annotations,
+                ..ObjectMeta::default()
+            },
             spec: Some(PodSpec {
                 init_containers: spec.init_containers.map(all),
                 containers: all(spec.containers),
-                volumes: spec.volumes.map(|volumes| volumes.into_iter().map(volume).collect()),
+                volumes: spec
+                    .volumes
+                    .map(|volumes| volumes.into_iter().map(volume).collect()),
                 ..PodSpec::default()
             }),
-            status: Some(PodStatus { phase, conditions, ..PodStatus::default() }),
+            status: Some(PodStatus {
+                phase,
+                conditions,
+                ..PodStatus::default()
+            }),
         }
     }
 }

@@ -78,15 +78,19 @@ async fn session(
     connected: &watch::Sender<bool>,
 ) -> Result<Infallible> {
     // A kubelet that answers has already cleared the folder, so our socket will stay.
-    let channel = connect(&folder.join(KUBELET_SOCKET)).await.context("the kubelet is away")?;
+    let channel = connect(&folder.join(KUBELET_SOCKET))
+        .await
+        .context("the kubelet is away")?;
     let path = folder.join(SOCKET);
     let _ = fs::remove_file(&path);
     let listener = UnixListener::bind(&path)
         .with_context(|| format!("cannot listen at {}", path.display()))?;
 
     let mut watchers = service.watchers.subscribe();
-    let server = Server::builder()
-        .serve_with_incoming(DevicePluginServer::new(service), UnixListenerStream::new(listener));
+    let server = Server::builder().serve_with_incoming(
+        DevicePluginServer::new(service),
+        UnixListenerStream::new(listener),
+    );
     let stay = async {
         let request = RegisterRequest {
             version: "v1beta1".into(),

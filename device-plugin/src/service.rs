@@ -33,8 +33,10 @@ const IDENTIFY_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 const PRE_START_TIMEOUT: Duration = Duration::from_secs(20);
 const PRE_START_RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-pub const OPTIONS: DevicePluginOptions =
-    DevicePluginOptions { pre_start_required: true, get_preferred_allocation_available: true };
+pub const OPTIONS: DevicePluginOptions = DevicePluginOptions {
+    pre_start_required: true,
+    get_preferred_allocation_available: true,
+};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -85,25 +87,39 @@ impl DevicePlugin for Service {
     ) -> Answer<PreferredAllocationResponse> {
         let active = self.find_admission().await.map_err(refusal)?;
         // Other programs' questions can make the kubelet offer slices that are held.
-        let devices =
-            active.iter().flat_map(|pod| &pod.containers).flat_map(|container| &container.devices);
+        let devices = active
+            .iter()
+            .flat_map(|pod| &pod.containers)
+            .flat_map(|container| &container.devices);
         let held: HashSet<_> = devices
             .filter(|devices| devices.resource_name == SLICES)
             .flat_map(|devices| &devices.device_ids)
             .collect();
-        let containers = request.into_inner().container_requests.into_iter().map(|mut request| {
-            let required: HashSet<_> = request.must_include_device_ids.iter().collect();
-            request.available_device_ids.retain(|id| !required.contains(id));
-            request
-                .available_device_ids
-                .sort_by_cached_key(|id| (held.contains(id), id.len(), id.clone()));
-            let ids =
-                request.must_include_device_ids.into_iter().chain(request.available_device_ids);
-            ContainerPreferredAllocationResponse {
-                device_ids: ids.take(request.allocation_size.try_into().unwrap_or(0)).collect(),
-            }
-        });
-        Ok(Response::new(PreferredAllocationResponse { container_responses: containers.collect() }))
+        let containers = request
+            .into_inner()
+            .container_requests
+            .into_iter()
+            .map(|mut request| {
+                let required: HashSet<_> = request.must_include_device_ids.iter().collect();
+                request
+                    .available_device_ids
+                    .retain(|id| !required.contains(id));
+                request
+                    .available_device_ids
+                    .sort_by_cached_key(|id| (held.contains(id), id.len(), id.clone()));
+                let ids = request
+                    .must_include_device_ids
+                    .into_iter()
+                    .chain(request.available_device_ids);
+                ContainerPreferredAllocationResponse {
+                    device_ids: ids
+                        .take(request.allocation_size.try_into().unwrap_or(0))
+                        .collect(),
+                }
+            });
+        Ok(Response::new(PreferredAllocationResponse {
+            container_responses: containers.collect(),
+        }))
     }
 
     async fn allocate(&self, request: Request<AllocateRequest>) -> Answer<AllocateResponse> {
@@ -153,8 +169,9 @@ impl Service {
             };
             match attempt.await {
                 Ok((found, active)) => {
-                    *current =
-                        before.filter(|before| before.pod.uid() == found.pod.uid()).or(Some(found));
+                    *current = before
+                        .filter(|before| before.pod.uid() == found.pod.uid())
+                        .or(Some(found));
                     return Ok(active);
                 }
                 Err(error) if Instant::now() >= deadline => return Err(error),
@@ -170,8 +187,9 @@ impl Service {
     ) -> Result<ContainerAllocateResponse> {
         let Admission { pod, remaining } =
             admission.context("no pod is known to be in admission")?;
-        let (container, expected) =
-            remaining.pop_front().context("the pod has no container left to serve")?;
+        let (container, expected) = remaining
+            .pop_front()
+            .context("the pod has no container left to serve")?;
         let slices = slice_numbers(device_ids)?;
         ensure!(
             slices.len() as u64 == expected,
@@ -185,7 +203,10 @@ impl Service {
 fn device_list(slices: u64) -> ListAndWatchResponse {
     ListAndWatchResponse {
         devices: (0..slices)
-            .map(|id| Device { id: id.to_string(), health: "Healthy".into() })
+            .map(|id| Device {
+                id: id.to_string(),
+                health: "Healthy".into(),
+            })
             .collect(),
     }
 }

@@ -68,23 +68,38 @@ impl Choice {
         let known = |text: &str| {
             let name = CardName::parse(text)?;
             let is_here = cards.iter().any(|card| name.is(card))
-                || absent.iter().any(|card| name.names(card.index, &card.withheld.uuid));
+                || absent
+                    .iter()
+                    .any(|card| name.names(card.index, &card.withheld.uuid));
             is_here
                 .then_some(name)
                 .ok_or_else(|| format!("this node has no card {:?} to share", text.trim()))
         };
         let fault = |key: &'static str| move |why| format!("the node's annotation {key}: {why}");
         if let Some(text) = annotations.get(NODE_CARDS) {
-            let names = text.split([',', ';', ' ', '\n']).filter(|name| !name.trim().is_empty());
+            let names = text
+                .split([',', ';', ' ', '\n'])
+                .filter(|name| !name.trim().is_empty());
             self.cards = match text.trim().to_lowercase().as_str() {
                 "all" => None,
                 "none" => Some(Vec::new()),
-                "" => return Err(fault(NODE_CARDS)("is empty; write all, none or a list".into())),
-                _ => Some(names.map(known).collect::<Result<_, _>>().map_err(fault(NODE_CARDS))?),
+                "" => {
+                    return Err(fault(NODE_CARDS)(
+                        "is empty; write all, none or a list".into(),
+                    ));
+                }
+                _ => Some(
+                    names
+                        .map(known)
+                        .collect::<Result<_, _>>()
+                        .map_err(fault(NODE_CARDS))?,
+                ),
             };
         }
-        let entries =
-            annotations.get(NODE_RESERVE).into_iter().flat_map(|text| text.split([',', ';', '\n']));
+        let entries = annotations
+            .get(NODE_RESERVE)
+            .into_iter()
+            .flat_map(|text| text.split([',', ';', '\n']));
         let share =
             |text| Share::parse_bound(text).map_err(|why| fault(NODE_RESERVE)(why.to_string()));
         let mut for_all = None;
@@ -117,7 +132,12 @@ pub struct Allotment {
 
 impl Allotment {
     pub fn capacity(&self, card: &Card) -> Bytes {
-        let own = self.choice.reserve_by_card.iter().rev().find(|(name, _)| name.is(card));
+        let own = self
+            .choice
+            .reserve_by_card
+            .iter()
+            .rev()
+            .find(|(name, _)| name.is(card));
         let reserve = own.map_or(self.choice.reserve, |(_, share)| *share);
         Bytes::mib((card.usable - reserve.of(card.usable)).whole_mib())
     }
@@ -127,19 +147,27 @@ impl Allotment {
         if let Some(fault) = self.faults.get(&card.index) {
             return Some(health::withheld(card.index, card.uuid.to_string(), fault));
         }
-        let is_chosen =
-            self.choice.cards.as_ref().is_none_or(|names| names.iter().any(|it| it.is(card)));
+        let is_chosen = self
+            .choice
+            .cards
+            .as_ref()
+            .is_none_or(|names| names.iter().any(|it| it.is(card)));
         let (reason, message) = match self.contested.get(&card.index) {
-            _ if !is_chosen => {
-                ("NotChosen", format!("GPU {} is not among the cards to share", card.index))
-            }
+            _ if !is_chosen => (
+                "NotChosen",
+                format!("GPU {} is not among the cards to share", card.index),
+            ),
             Some(resource) => (
                 WithheldCard::CONTESTED,
                 format!("GPU {} is also given out as {resource}", card.index),
             ),
             None => return None,
         };
-        Some(WithheldCard { uuid: card.uuid.to_string(), reason: reason.into(), message })
+        Some(WithheldCard {
+            uuid: card.uuid.to_string(),
+            reason: reason.into(),
+            message,
+        })
     }
 }
 
@@ -170,15 +198,21 @@ pub mod tests {
             reserve: Share::Amount(Bytes::gib(1)),
             reserve_by_card: Vec::new(),
         };
-        let annotations =
-            [(NODE_CARDS.into(), chosen.into()), (NODE_RESERVE.into(), reserve.into())].into();
+        let annotations = [
+            (NODE_CARDS.into(), chosen.into()),
+            (NODE_RESERVE.into(), reserve.into()),
+        ]
+        .into();
         let allotment = Allotment {
             choice: base.with(&annotations, &cards(), &[])?,
             contested: BTreeMap::new(),
             faults: BTreeMap::new(),
         };
-        let gib =
-            |card: &Card| allotment.withheld(card).map_or(allotment.capacity(card).0 >> 30, |_| 0);
+        let gib = |card: &Card| {
+            allotment
+                .withheld(card)
+                .map_or(allotment.capacity(card).0 >> 30, |_| 0)
+        };
         Ok(cards().iter().map(gib).collect())
     }
 
@@ -187,7 +221,10 @@ pub mod tests {
         let last = Uuid(2).to_string().to_lowercase();
         assert_eq!(offered(" All", "").unwrap(), [79; 3]);
         assert_eq!(offered("none", "").unwrap(), [0; 3]);
-        assert_eq!(offered(&format!("0, {last},"), "2 = 25%; 4 gi").unwrap(), [76, 0, 60]);
+        assert_eq!(
+            offered(&format!("0, {last},"), "2 = 25%; 4 gi").unwrap(),
+            [76, 0, 60]
+        );
         for (chosen, reserve, why) in [
             ("0-2", "", "write its index or UUID"),
             ("3", "", "has no card \"3\""),
@@ -195,7 +232,10 @@ pub mod tests {
             ("all", "0,5Gi", "has two sizes"),
             ("all", "1=512", "has no unit"),
         ] {
-            assert!(offered(chosen, reserve).unwrap_err().contains(why), "{chosen} {reserve}");
+            assert!(
+                offered(chosen, reserve).unwrap_err().contains(why),
+                "{chosen} {reserve}"
+            );
         }
     }
 }

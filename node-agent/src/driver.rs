@@ -93,11 +93,21 @@ impl Driver {
                     let device = nvml.device_by_index(index).ok();
                     let is_mig = device.as_ref().is_some_and(is_in_mig_mode);
                     let uuid = device.and_then(|device| device.uuid().ok());
-                    skipped.push(Skipped { index, uuid, is_mig, why: why.to_string() });
+                    skipped.push(Skipped {
+                        index,
+                        uuid,
+                        is_mig,
+                        why: why.to_string(),
+                    });
                 }
             }
         }
-        Ok(Self { nvml, version, cards, skipped })
+        Ok(Self {
+            nvml,
+            version,
+            cards,
+            skipped,
+        })
     }
 
     /// Whether the guard may be trusted with this release only after a self-test.
@@ -125,18 +135,27 @@ impl Driver {
 
     /// What a card has lost to all its users.
     pub fn used(&self, card: &Card) -> Result<Bytes, NvmlError> {
-        Ok(Bytes(self.nvml.device_by_index(card.index)?.memory_info()?.used))
+        Ok(Bytes(
+            self.nvml.device_by_index(card.index)?.memory_info()?.used,
+        ))
     }
 
     /// Why each skipped card was skipped, in one line.
     pub fn excuses(&self) -> String {
-        let each = self.skipped.iter().map(|it| format!("GPU {} is skipped: {}", it.index, it.why));
+        let each = self
+            .skipped
+            .iter()
+            .map(|it| format!("GPU {} is skipped: {}", it.index, it.why));
         each.collect::<Vec<_>>().join("; ")
     }
 }
 
 fn release(version: &str) -> u32 {
-    version.split('.').next().and_then(|release| release.parse().ok()).unwrap_or(0)
+    version
+        .split('.')
+        .next()
+        .and_then(|release| release.parse().ok())
+        .unwrap_or(0)
 }
 
 pub(crate) fn is_in_mig_mode(device: &Device) -> bool {

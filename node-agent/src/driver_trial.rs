@@ -60,13 +60,19 @@ impl DriverTrial {
         if self.is_due(Instant::now()) {
             let Some(card) = card_for_test(pools) else {
                 let message = format!("the self-test needs {ROOM_NEEDED} free on a shared card");
-                return Some(Unready { reason: FAILED, message });
+                return Some(Unready {
+                    reason: FAILED,
+                    message,
+                });
             };
             let pools = pools.clone();
             self.running = Some(spawn_blocking(move || test(&pools, &card)));
         }
         Some(match &self.failure {
-            Some(failure) => Unready { reason: FAILED, message: failure.message.clone() },
+            Some(failure) => Unready {
+                reason: FAILED,
+                message: failure.message.clone(),
+            },
             None => Unready {
                 reason: TESTING,
                 message: "the guard is being tested with this driver".into(),
@@ -76,13 +82,22 @@ impl DriverTrial {
 
     fn is_due(&self, now: Instant) -> bool {
         self.running.is_none()
-            && self.failure.as_ref().is_none_or(|failure| now - failure.at >= failure.pause)
+            && self
+                .failure
+                .as_ref()
+                .is_none_or(|failure| now - failure.at >= failure.pause)
     }
 
     fn note_failure(&mut self, message: String, at: Instant) {
-        let pause =
-            self.failure.as_ref().map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
-        tracing::warn!(error = message, retry_in_seconds = pause.as_secs(), "the self-test failed");
+        let pause = self
+            .failure
+            .as_ref()
+            .map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
+        tracing::warn!(
+            error = message,
+            retry_in_seconds = pause.as_secs(),
+            "the self-test failed"
+        );
         self.failure = Some(Failure { message, at, pause });
     }
 }
@@ -95,9 +110,15 @@ fn card_for_test(pools: &Pools) -> Option<Card> {
         let store = pools.store.lock();
         let live = store.pods.values().filter(|record| record.is_live());
         let booked = Bytes(live.filter_map(|record| record.booked.get(&uuid)).sum());
-        Some(Card { free: card.usable - used.max(booked), ..card.clone() })
+        Some(Card {
+            free: card.usable - used.max(booked),
+            ..card.clone()
+        })
     };
-    let shared = driver.cards.iter().filter(|card| allotment.withheld(card).is_none());
+    let shared = driver
+        .cards
+        .iter()
+        .filter(|card| allotment.withheld(card).is_none());
     shared
         .filter_map(with_room)
         .filter(|card| card.free >= ROOM_NEEDED)

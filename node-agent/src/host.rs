@@ -40,9 +40,13 @@ impl Host {
 
     /// The node's paths of what is in a folder, in order. None if it is not one.
     pub fn list(&self, folder: impl AsRef<Path>) -> Vec<PathBuf> {
-        let entries = fs::read_dir(self.view(&folder)).into_iter().flatten().flatten();
-        let mut paths: Vec<_> =
-            entries.map(|entry| folder.as_ref().join(entry.file_name())).collect();
+        let entries = fs::read_dir(self.view(&folder))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut paths: Vec<_> = entries
+            .map(|entry| folder.as_ref().join(entry.file_name()))
+            .collect();
         paths.sort();
         paths
     }

@@ -14,8 +14,12 @@ use crate::{
 };
 
 /// The GPU Operator's driver container, GKE, other self-contained installs, and system packages.
-const ROOTS: [&str; 4] =
-    ["/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/usr/local/nvidia", "/"];
+const ROOTS: [&str; 4] = [
+    "/run/nvidia/driver",
+    "/home/kubernetes/bin/nvidia",
+    "/usr/local/nvidia",
+    "/",
+];
 const LIBRARY_FOLDERS: [&str; 8] = [
     "/usr/lib/x86_64-linux-gnu",
     "/usr/lib64",
@@ -27,8 +31,12 @@ const LIBRARY_FOLDERS: [&str; 8] = [
     "/usr/local/glibc/usr/lib",
     "/usr/local/lib",
 ];
-const PROGRAM_FOLDERS: [&str; 4] =
-    ["/usr/bin", "/bin", "/usr/libexec/nvidia/tesla/bin", "/usr/local/bin"];
+const PROGRAM_FOLDERS: [&str; 4] = [
+    "/usr/bin",
+    "/bin",
+    "/usr/libexec/nvidia/tesla/bin",
+    "/usr/local/bin",
+];
 /// Nearly every distribution, k3s and RKE2 too; then older k3s, k0s and MicroK8s.
 const KUBELET_FOLDERS: [&str; 4] = [
     "/var/lib/kubelet",
@@ -86,8 +94,9 @@ pub fn find(host: &Host, root: Option<&Path>) -> Result<Installation, Unready> {
     })?;
     // NVML opens /dev, which in a container lacks what the driver made later or elsewhere.
     for device in host.list(&files.devices) {
-        if let Some(name) =
-            device.file_name().filter(|name| name.as_encoded_bytes().starts_with(b"nvidia"))
+        if let Some(name) = device
+            .file_name()
+            .filter(|name| name.as_encoded_bytes().starts_with(b"nvidia"))
         {
             let _ = symlink(host.view(&device), Path::new("/dev").join(name));
         }
@@ -100,9 +109,14 @@ pub fn find(host: &Host, root: Option<&Path>) -> Result<Installation, Unready> {
         },
         message: error.to_string(),
     })?;
-    let card = driver.cards.first().and_then(|card| driver.nvml.device_by_index(card.index).ok());
+    let card = driver
+        .cards
+        .first()
+        .and_then(|card| driver.nvml.device_by_index(card.index).ok());
     if !card.is_some_and(|card| card.is_cc_enabled().unwrap_or(false)) {
-        files.libraries.retain(|(name, _)| !name.starts_with(CONFIDENTIAL));
+        files
+            .libraries
+            .retain(|(name, _)| !name.starts_with(CONFIDENTIAL));
     }
     Ok(Installation { driver, files })
 }
@@ -122,18 +136,27 @@ fn files_under(host: &Host, root: &Path) -> Option<Files> {
     let (root, inside) = (host.resolve(root), Host::new(&host.view(root)));
     let real = |path: PathBuf| inside.view(&path).is_file().then(|| inside.resolve(&path));
     let first = |folders: &[&str], name| {
-        folders.iter().find_map(|folder| real(Path::new(folder).join(name)))
+        folders
+            .iter()
+            .find_map(|folder| real(Path::new(folder).join(name)))
     };
     let nvml = first(&LIBRARY_FOLDERS, NVML)?;
     let libraries = inside.list(nvml.parent()?).into_iter().filter_map(|path| {
         let name = path.file_name()?.to_str()?.to_owned();
-        LIBRARIES.iter().any(|start| name.starts_with(start)).then_some(())?;
+        LIBRARIES
+            .iter()
+            .any(|start| name.starts_with(start))
+            .then_some(())?;
         Some((name, under(&root, &real(path)?)))
     });
     let mut libraries: Vec<_> = libraries.collect();
     for plain in PLAIN_NAMES {
-        let file_of =
-            |name: &str| libraries.iter().find(|(known, _)| known == name).map(|(_, file)| file);
+        let file_of = |name: &str| {
+            libraries
+                .iter()
+                .find(|(known, _)| known == name)
+                .map(|(_, file)| file)
+        };
         if let (None, Some(file)) = (file_of(plain), file_of(&format!("{plain}.1"))) {
             libraries.push((plain.into(), file.clone()));
         }
@@ -141,7 +164,11 @@ fn files_under(host: &Host, root: &Path) -> Option<Files> {
     Some(Files {
         libraries,
         nvidia_smi: first(&PROGRAM_FOLDERS, "nvidia-smi").map(|path| under(&root, &path)),
-        devices: if inside.has("/dev/nvidiactl") { root.join("dev") } else { "/dev".into() },
+        devices: if inside.has("/dev/nvidiactl") {
+            root.join("dev")
+        } else {
+            "/dev".into()
+        },
         nvml: under(&root, &nvml),
     })
 }
@@ -162,7 +189,9 @@ mod tests {
         ] {
             let nvml = format!("{folder}/{NVML}");
             let (_root, host) = node_with(&[(&nvml, "")]);
-            let found = ROOTS.iter().find_map(|root| files_under(&host, root.as_ref()));
+            let found = ROOTS
+                .iter()
+                .find_map(|root| files_under(&host, root.as_ref()));
             assert_eq!(found.unwrap().nvml, Path::new(&nvml));
         }
     }
@@ -172,16 +201,27 @@ mod tests {
         let [stale, .., live, _] =
             KUBELET_FOLDERS.map(|it| format!("{it}/pod-resources/kubelet.sock"));
         let (_root, host) = node_with(&[(&stale, ""), (&format!("{live}.lock"), "")]);
-        assert!(find_kubelet(&host, None).unwrap_err().message.contains("set node.kubeletDir"));
+        assert!(
+            find_kubelet(&host, None)
+                .unwrap_err()
+                .message
+                .contains("set node.kubeletDir")
+        );
         let _kubelet = std::os::unix::net::UnixListener::bind(host.view(live)).unwrap();
-        assert_eq!(find_kubelet(&host, None).unwrap(), Path::new("/var/lib/k0s/kubelet"));
+        assert_eq!(
+            find_kubelet(&host, None).unwrap(),
+            Path::new("/var/lib/k0s/kubelet")
+        );
     }
 
     #[test]
     fn a_driver_behind_alternatives_in_a_container_is_found() {
         let (_root, host) = node_with(&[
             ("/d/usr/lib64/libnvidia-ml.so.1", "->/etc/alternatives/ml"),
-            ("/d/etc/alternatives/ml", "->/opt/current/libnvidia-ml.so.580"),
+            (
+                "/d/etc/alternatives/ml",
+                "->/opt/current/libnvidia-ml.so.580",
+            ),
             ("/d/opt/current/libnvidia-ml.so.580", ""),
             ("/d/opt/current/libcuda.so.1", "->libcuda.so.580"),
             ("/d/opt/current/libcuda.so.580", ""),
@@ -191,10 +231,16 @@ mod tests {
         assert!(files_under(&host, "/".as_ref()).is_none());
         let files = files_under(&host, "/d".as_ref()).unwrap();
         assert_eq!(files.libraries.len(), 4);
-        assert_eq!(files.libraries[3], ("libcuda.so".into(), files.libraries[0].1.clone()));
+        assert_eq!(
+            files.libraries[3],
+            ("libcuda.so".into(), files.libraries[0].1.clone())
+        );
         assert_eq!(
             files.libraries[0],
-            ("libcuda.so.1".into(), "/d/opt/current/libcuda.so.580".into())
+            (
+                "libcuda.so.1".into(),
+                "/d/opt/current/libcuda.so.580".into()
+            )
         );
         assert_eq!(files.devices, Path::new("/d/dev"));
     }

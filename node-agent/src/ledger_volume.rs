@@ -39,7 +39,8 @@ pub fn create(pool: &Path) -> io::Result<()> {
         let mut file = NamedTempFile::new_in(&volume)?;
         file.write_all(layout::SIGNATURE)?;
         file.as_file().set_len(layout::SIZE as u64)?;
-        file.as_file().set_permissions(Permissions::from_mode(0o666))?;
+        file.as_file()
+            .set_permissions(Permissions::from_mode(0o666))?;
         file.persist(path(pool))?;
     }
     Ok(())
@@ -47,13 +48,22 @@ pub fn create(pool: &Path) -> io::Result<()> {
 
 /// Whether a path is named as a ledger's file system is.
 pub fn is_volume(path: &Path) -> bool {
-    let number = path.file_stem().and_then(|stem| stem.to_str()?.parse::<usize>().ok());
-    number.is_some() && path.extension().is_some_and(|extension| extension == EXTENSION)
+    let number = path
+        .file_stem()
+        .and_then(|stem| stem.to_str()?.parse::<usize>().ok());
+    number.is_some()
+        && path
+            .extension()
+            .is_some_and(|extension| extension == EXTENSION)
 }
 
 /// Unmounts the ledgers in a pod's folder.
 pub fn remove_all(pod: &Path) {
-    let paths = fs::read_dir(pod).into_iter().flatten().flatten().map(|entry| entry.path());
+    let paths = fs::read_dir(pod)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
     for volume in paths.filter(|path| is_volume(path)) {
         while unmount(&volume, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
     }

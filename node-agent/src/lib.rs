@@ -128,7 +128,11 @@ pub struct Options {
 impl Options {
     fn choice(&self) -> Choice {
         let cards = Some(self.cards.clone()).filter(|cards| !cards.is_empty());
-        Choice { cards, reserve: self.reserve, reserve_by_card: Vec::new() }
+        Choice {
+            cards,
+            reserve: self.reserve,
+            reserve_by_card: Vec::new(),
+        }
     }
 }
 
@@ -140,15 +144,36 @@ pub async fn run(
 ) -> Result<()> {
     let config = Config::infer().await.context("cannot reach Kubernetes")?;
     let client = Client::try_from(config.clone())?;
-    let (reporter, node) =
-        (Reporter::new(client.clone(), &options.node_name), watch::Sender::new(None));
+    let (reporter, node) = (
+        Reporter::new(client.clone(), &options.node_name),
+        watch::Sender::new(None),
+    );
     let (provider, slices) = Default::default();
-    let agent = Agent { options, libraries, config, client, reporter, node, provider, slices };
-    let Agent { options, client, reporter, node, .. } = &agent;
+    let agent = Agent {
+        options,
+        libraries,
+        config,
+        client,
+        reporter,
+        node,
+        provider,
+        slices,
+    };
+    let Agent {
+        options,
+        client,
+        reporter,
+        node,
+        ..
+    } = &agent;
     let close = async {
         let (mut stop, mut restart) = (pin!(stop), reporter.restart.subscribe());
         let start_afresh = async {
-            let why = restart.wait_for(Option::is_some).await?.clone().context("no reason")?;
+            let why = restart
+                .wait_for(Option::is_some)
+                .await?
+                .clone()
+                .context("no reason")?;
             agent.close(why).await;
             restart::replace_process()
         };
@@ -206,7 +231,9 @@ impl Agent {
         let (set_connected, connected) = watch::channel(false);
         let (register, kubelet) = oneshot::channel();
         let plugin = async {
-            let Ok(kubelet) = kubelet.await else { return std::future::pending().await };
+            let Ok(kubelet) = kubelet.await else {
+                return std::future::pending().await;
+            };
             let (provider, slices) = (self.provider.clone(), self.slices.subscribe());
             let folder = PLUGIN_FOLDER.as_ref();
             tranche_device_plugin::serve(folder, kubelet, provider, slices, &set_connected).await
@@ -223,19 +250,30 @@ impl Agent {
         register: oneshot::Sender<Kubelet>,
         connected: watch::Receiver<bool>,
     ) -> Infallible {
-        let Self { options, client, reporter, .. } = self;
+        let Self {
+            options,
+            client,
+            reporter,
+            ..
+        } = self;
         let (pools, kubelet) = self.wait_until_usable(register).await;
         let events = Events::new(client.clone(), "tranche.dev/node", &options.node_name);
-        let own = format!("spec.nodeName={},spec.schedulerName={SCHEDULER}", options.node_name);
+        let own = format!(
+            "spec.nodeName={},spec.schedulerName={SCHEDULER}",
+            options.node_name
+        );
         // A page is all in memory at once.
         let own = watcher::Config::default().fields(&own).page_size(10);
-        let placements =
-            watch_objects(Api::all(client.clone()), own, |change| pools.pod_changed(change));
+        let placements = watch_objects(Api::all(client.clone()), own, |change| {
+            pools.pod_changed(change)
+        });
         let let_go = async {
             let mut node = self.node.subscribe();
             loop {
-                if let Some(why) =
-                    node.borrow_and_update().as_ref().and_then(|it| it.hands_off.clone())
+                if let Some(why) = node
+                    .borrow_and_update()
+                    .as_ref()
+                    .and_then(|it| it.hands_off.clone())
                 {
                     // The work may be over before the next start can see it.
                     health::memory::forget(&options.state_dir);
@@ -281,7 +319,11 @@ impl Agent {
                 },
             };
             self.provider.why.lock().clone_from(&why.message);
-            self.reporter.found(Finding { offer: None, unready: Some(why), is_final: true });
+            self.reporter.found(Finding {
+                offer: None,
+                unready: Some(why),
+                is_final: true,
+            });
             // A kubelet that comes back fails pods whose plugin is slow to register.
             let pause = if kubelet.is_ok() { RETRY } else { RETRY / 20 };
             if let Ok(kubelet) = kubelet
@@ -298,9 +340,14 @@ impl Agent {
     }
 
     fn find_kubelet(&self, node: &OwnNode) -> Result<Kubelet, Unready> {
-        let Self { options, config, .. } = self;
+        let Self {
+            options, config, ..
+        } = self;
         let host = Host::new(&options.host_root);
-        let folder = host.view(installation::find_kubelet(&host, options.kubelet_dir.as_deref())?);
+        let folder = host.view(installation::find_kubelet(
+            &host,
+            options.kubelet_dir.as_deref(),
+        )?);
         let address = SocketAddr::new(options.node_ip, node.kubelet_port);
         Kubelet::new(config.clone(), address, &folder)
             .map_err(Unready::because("KubeletUnreachable"))
@@ -314,16 +361,28 @@ impl Agent {
         let set_up = move || {
             let host = Host::new(&options.host_root);
             let installation = installation::find(&host, options.driver_root.as_deref())?;
-            Pools::new(&options, host, installation, &runtime, libraries, slices, kubelet_pods)
-                .map(Arc::new)
+            Pools::new(
+                &options,
+                host,
+                installation,
+                &runtime,
+                libraries,
+                slices,
+                kubelet_pods,
+            )
+            .map(Arc::new)
         };
-        spawn_blocking(set_up).await.map_err(Unready::because("NoDriver"))?
+        spawn_blocking(set_up)
+            .await
+            .map_err(Unready::because("NoDriver"))?
     }
 
     /// Stops placements on the node, and sees in the pods that are on their way.
     async fn close(&self, why: Unready) {
         self.reporter.close(why).await;
-        let Some(pools) = self.provider.pools.get() else { return };
+        let Some(pools) = self.provider.pools.get() else {
+            return;
+        };
         let drain = async {
             sleep(DRAIN).await;
             while pools.expects_a_pod() {

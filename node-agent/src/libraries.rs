@@ -15,13 +15,17 @@ pub struct Libraries(pub &'static [(&'static str, &'static [u8])]);
 impl Libraries {
     /// The guard alone.
     pub fn guard(self) -> &'static [u8] {
-        self.0.iter().find(|(name, _)| *name == GUARD_FILE).map_or(&[], |(_, contents)| contents)
+        self.0
+            .iter()
+            .find(|(name, _)| *name == GUARD_FILE)
+            .map_or(&[], |(_, contents)| contents)
     }
 
     /// A name for this build of them.
     pub fn digest(self) -> String {
         let add = |hash: Sha256, (name, contents): &(&str, &[u8])| {
-            hash.chain_update(name).chain_update(Sha256::digest(contents))
+            hash.chain_update(name)
+                .chain_update(Sha256::digest(contents))
         };
         format!("{:.16x}", self.0.iter().fold(Sha256::new(), add).finalize())
     }
@@ -33,9 +37,18 @@ impl Libraries {
         write: impl Fn(&Path, &[u8], u32) -> io::Result<()>,
     ) -> io::Result<()> {
         self.0.iter().try_for_each(|(name, contents)| {
-            let within = Path::new(name).ancestors().skip(1).filter(|it| *it != Path::new(""));
-            within.map(|it| folder.join(it)).try_for_each(|it| pool_files::make_folder(&it))?;
-            write(&folder.join(name), contents, if name.ends_with(".so") { 0o555 } else { 0o444 })
+            let within = Path::new(name)
+                .ancestors()
+                .skip(1)
+                .filter(|it| *it != Path::new(""));
+            within
+                .map(|it| folder.join(it))
+                .try_for_each(|it| pool_files::make_folder(&it))?;
+            write(
+                &folder.join(name),
+                contents,
+                if name.ends_with(".so") { 0o555 } else { 0o444 },
+            )
         })
     }
 }
@@ -47,5 +60,8 @@ pub fn python_variables(libraries: &Path, allocator: Allocator) -> [(&'static st
         Allocator::Native => "native",
         Allocator::Shared => "shared",
     };
-    [(PYTHON_FOLDERS, libraries.join("python").into()), ("TRANCHE_ALLOCATOR", allocator.into())]
+    [
+        (PYTHON_FOLDERS, libraries.join("python").into()),
+        ("TRANCHE_ALLOCATOR", allocator.into()),
+    ]
 }

@@ -51,7 +51,11 @@ impl Metrics {
         for card in &status.cards {
             let labels = [node, ("card", &card.uuid), ("model", &card.model)];
             let mut gauge = |name, help, value: u64| page.gauge(name, help, &labels, value);
-            gauge("card_capacity_bytes", "What pods can book of a card", card.capacity_bytes);
+            gauge(
+                "card_capacity_bytes",
+                "What pods can book of a card",
+                card.capacity_bytes,
+            );
             gauge(
                 "card_unbooked_use_bytes",
                 "What is in use outside any booking",
@@ -96,7 +100,12 @@ impl Audited {
                     &labels,
                     grant.limit_bytes,
                 );
-                page.gauge("pool_used_bytes", "What it holds", &labels, grant.used_bytes);
+                page.gauge(
+                    "pool_used_bytes",
+                    "What it holds",
+                    &labels,
+                    grant.used_bytes,
+                );
                 page.gauge(
                     "pool_peak_bytes",
                     "The most that it has held",
@@ -113,11 +122,20 @@ impl Audited {
         }
         for pod in self.sample.pods.values().filter(|pod| pod.is_live) {
             for (card, figures) in &pod.cards {
-                let labels =
-                    [node, ("namespace", &pod.namespace), ("pod", &pod.name), ("card", card)];
+                let labels = [
+                    node,
+                    ("namespace", &pod.namespace),
+                    ("pod", &pod.name),
+                    ("card", card),
+                ];
                 let help =
                     "What a pod holds by the driver's word beyond what its guard has counted";
-                page.gauge("audit_drift_bytes", help, &labels, (figures.held - figures.counted).0);
+                page.gauge(
+                    "audit_drift_bytes",
+                    help,
+                    &labels,
+                    (figures.held - figures.counted).0,
+                );
             }
         }
         for Verdict { pod, finding, .. } in &self.verdicts {

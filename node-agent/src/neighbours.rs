@@ -40,23 +40,32 @@ impl Neighbours {
     /// Recalls what the last agent saw. On a new node, `is_expected` says if a plugin is to come.
     pub fn recall(state: &Path, cards: &[Card], is_expected: bool) -> Self {
         let (path, now) = (state.join(FILE), Instant::now());
-        let saved =
-            fs::read_to_string(&path).ok().filter(|text| text.lines().next() == Some(FIRST_LINE));
+        let saved = fs::read_to_string(&path)
+            .ok()
+            .filter(|text| text.lines().next() == Some(FIRST_LINE));
         let resource = |card: &Card| match &saved {
-            Some(text) => {
-                text.lines().find_map(|line| line.strip_prefix(&format!("{} ", card.uuid)))
-            }
+            Some(text) => text
+                .lines()
+                .find_map(|line| line.strip_prefix(&format!("{} ", card.uuid))),
             None => is_expected.then_some(WHOLE_CARDS),
         };
         let seen = cards
             .iter()
             .filter_map(|card| Some((card.index, (resource(card)?.into(), now))))
             .collect();
-        Self { is_of_later_version: saved.is_none() && is_record(&path), path, seen, saved }
+        Self {
+            is_of_later_version: saved.is_none() && is_record(&path),
+            path,
+            seen,
+            saved,
+        }
     }
 
     pub fn contested(&self) -> Contested {
-        self.seen.iter().map(|(card, (resource, _))| (*card, resource.clone())).collect()
+        self.seen
+            .iter()
+            .map(|(card, (resource, _))| (*card, resource.clone()))
+            .collect()
     }
 
     /// Asks the kubelet, if anything may have changed. `is_new` if this one has not been asked before.
@@ -75,9 +84,13 @@ impl Neighbours {
         if is_new || self.seen.keys().any(|card| !found.contains_key(card)) {
             found.extend(among(cards, &kubelet.held_from_others().await?));
         }
-        self.seen.retain(|_, (_, then)| is_patient && then.elapsed() < GRACE);
         self.seen
-            .extend(found.into_iter().map(|(card, resource)| (card, (resource, Instant::now()))));
+            .retain(|_, (_, then)| is_patient && then.elapsed() < GRACE);
+        self.seen.extend(
+            found
+                .into_iter()
+                .map(|(card, resource)| (card, (resource, Instant::now()))),
+        );
         self.save(cards);
         Ok(())
     }
@@ -99,7 +112,11 @@ impl Neighbours {
 
 fn among(cards: &[Card], devices: &[ContainerDevices]) -> Contested {
     let resource = |card| {
-        devices.iter().find(|it| it.device_ids.iter().any(|id| may_be(&it.resource_name, id, card)))
+        devices.iter().find(|it| {
+            it.device_ids
+                .iter()
+                .any(|id| may_be(&it.resource_name, id, card))
+        })
     };
     cards
         .iter()
@@ -113,9 +130,12 @@ pub fn may_be(resource: &str, id: &str, card: &Card) -> bool {
     if id.starts_with("GPU-") || id.starts_with("MIG-") {
         return id.starts_with(&card.uuid.to_string());
     }
-    let minor =
-        id.strip_prefix("nvidia").and_then(|rest| rest.split('/').next()?.parse::<u32>().ok());
-    minor.map_or(resource.starts_with(WHOLE_CARDS), |minor| minor == card.minor)
+    let minor = id
+        .strip_prefix("nvidia")
+        .and_then(|rest| rest.split('/').next()?.parse::<u32>().ok());
+    minor.map_or(resource.starts_with(WHOLE_CARDS), |minor| {
+        minor == card.minor
+    })
 }
 
 #[cfg(test)]
@@ -135,15 +155,23 @@ mod tests {
             ("nvidia.com/gpu", "mystery".into(), vec![0, 1, 2]),
             ("nvidia.com/hostdev", "0000:3b:00.0".into(), vec![]),
         ] {
-            let devices =
-                [ContainerDevices { resource_name: resource.into(), device_ids: vec![id] }];
-            assert_eq!(among(&cards(), &devices).into_keys().collect::<Vec<_>>(), expected);
+            let devices = [ContainerDevices {
+                resource_name: resource.into(),
+                device_ids: vec![id],
+            }];
+            assert_eq!(
+                among(&cards(), &devices).into_keys().collect::<Vec<_>>(),
+                expected
+            );
         }
     }
 
     #[test]
     fn only_a_record_of_a_later_version_is_kept() {
-        for (before, after) in [("tranche-contested 2", "tranche-contested 2"), ("", FIRST_LINE)] {
+        for (before, after) in [
+            ("tranche-contested 2", "tranche-contested 2"),
+            ("", FIRST_LINE),
+        ] {
             let (root, host) = node_with(&[("/contested", before)]);
             Neighbours::recall(root.path(), &cards(), false).save(&cards());
             assert_eq!(host.read("/contested").unwrap().trim(), after);

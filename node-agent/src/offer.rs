@@ -38,7 +38,11 @@ pub async fn run(
     let (mut is_checked, mut applied, mut trial) = (false, None, DriverTrial::default());
     loop {
         let is_connected = *connected.borrow_and_update();
-        let OwnNode { runs_plugin, annotations, .. } = node();
+        let OwnNode {
+            runs_plugin,
+            annotations,
+            ..
+        } = node();
         let chosen = options.choice().with(&annotations, cards, &pools.absent);
         let is_patient = runs_plugin != Some(false)
             && options.cards.is_empty()
@@ -49,7 +53,9 @@ pub async fn run(
             } else if !is_checked {
                 kubelet.check().await?;
             }
-            neighbours.look(kubelet, cards, !is_checked, is_patient).await
+            neighbours
+                .look(kubelet, cards, !is_checked, is_patient)
+                .await
         };
         let looked = look.await;
         is_checked = is_connected && looked.is_ok();
@@ -62,7 +68,10 @@ pub async fn run(
         reporter.found_stuck_resizes(pools.stuck_resizes());
         let (offer, disk) = (pools.offer(), pools.store.lock().check());
         let unready = match (chosen, looked, disk) {
-            (Err(message), ..) => Some(Unready { reason: "InvalidSetting", message }),
+            (Err(message), ..) => Some(Unready {
+                reason: "InvalidSetting",
+                message,
+            }),
             _ if !is_connected => Some(Unready {
                 reason: "NotRegistered",
                 message: "the kubelet has not taken the device plugin".into(),
@@ -75,7 +84,11 @@ pub async fn run(
         let is_trusted = pools.trusts_driver.load(Ordering::Relaxed);
         let offer = Some(offer).filter(|offer| is_trusted || offer.cards.is_empty());
         let is_final = is_checked && unready.as_ref().is_none_or(|why| why.reason != TESTING);
-        reporter.found(Finding { offer, unready, is_final });
+        reporter.found(Finding {
+            offer,
+            unready,
+            is_final,
+        });
         tokio::select! {
             () = sleep(if is_checked { PERIOD } else { PERIOD / 4 }) => {}
             Ok(()) = connected.changed() => is_checked = false,
@@ -85,7 +98,9 @@ pub async fn run(
 
 /// What to do about contested cards, if there are any.
 pub fn contest(withheld: &[WithheldCard], node: &str) -> Option<String> {
-    let contested = withheld.iter().filter(|card| card.reason == WithheldCard::CONTESTED);
+    let contested = withheld
+        .iter()
+        .filter(|card| card.reason == WithheldCard::CONTESTED);
     let each: Vec<_> = contested.map(|card| card.message.as_str()).collect();
     (!each.is_empty()).then(|| format!(
         "{}. To share these, stop the other device plugin here; under NVIDIA's GPU Operator, run: kubectl label \
@@ -97,11 +112,20 @@ pub fn contest(withheld: &[WithheldCard], node: &str) -> Option<String> {
 }
 
 fn all_withheld(withheld: &[WithheldCard], node: &str) -> Unready {
-    let failed: Vec<_> =
-        withheld.iter().filter(|it| it.has_failed()).map(|it| &*it.message).collect();
+    let failed: Vec<_> = withheld
+        .iter()
+        .filter(|it| it.has_failed())
+        .map(|it| &*it.message)
+        .collect();
     match contest(withheld, node) {
-        Some(message) => Unready { reason: "CardsContested", message },
-        None if !failed.is_empty() => Unready { reason: "CardsFailed", message: failed.join("; ") },
+        Some(message) => Unready {
+            reason: "CardsContested",
+            message,
+        },
+        None if !failed.is_empty() => Unready {
+            reason: "CardsFailed",
+            message: failed.join("; "),
+        },
         None => Unready {
             reason: "NoCardsChosen",
             message: "no card of this node is to be shared".into(),

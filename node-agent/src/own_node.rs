@@ -28,8 +28,10 @@ pub struct OwnNode {
 impl OwnNode {
     fn of(node: Node) -> Self {
         let readiness = NodeReadiness::of(&node);
-        let (labels, status) =
-            (node.metadata.labels.unwrap_or_default(), node.status.unwrap_or_default());
+        let (labels, status) = (
+            node.metadata.labels.unwrap_or_default(),
+            node.status.unwrap_or_default(),
+        );
         let annotations = node.metadata.annotations.unwrap_or_default();
         let is_off =
             |text: &str| ["false", "no", "off", "0"].contains(&&*text.trim().to_lowercase());
@@ -42,8 +44,9 @@ impl OwnNode {
             message: "the agent lets go of the driver until NVIDIA's GPU Operator has done with it"
                 .into(),
         });
-        let port =
-            status.daemon_endpoints.and_then(|all| all.kubelet_endpoint?.port.try_into().ok());
+        let port = status
+            .daemon_endpoints
+            .and_then(|all| all.kubelet_endpoint?.port.try_into().ok());
         Self {
             annotations,
             readiness,

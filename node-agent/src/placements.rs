@@ -43,14 +43,25 @@ impl Placed {
         let placement = Placement::of(pod)?;
         let booked = placement.booked(pod.spec.as_ref().unwrap_or(&PodSpec::default()));
         let statuses = pod.status.iter().flat_map(|status| {
-            status.init_container_statuses.iter().chain(&status.container_statuses).flatten()
+            status
+                .init_container_statuses
+                .iter()
+                .chain(&status.container_statuses)
+                .flatten()
         });
-        let running = statuses
-            .filter(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()));
+        let running = statuses.filter(|status| {
+            status
+                .state
+                .as_ref()
+                .is_some_and(|state| state.running.is_some())
+        });
         Ok(Self {
             id: ObjectRef::of(pod),
             running: running.map(|status| status.name.clone()).collect(),
-            booked: booked.into_iter().map(|(card, bytes)| (card, bytes.0)).collect(),
+            booked: booked
+                .into_iter()
+                .map(|(card, bytes)| (card, bytes.0))
+                .collect(),
             placement,
         })
     }
@@ -66,7 +77,9 @@ pub fn pods_with_processes() -> HashSet<String> {
         let is_zombie = String::from_utf8_lossy(&status).contains("\nState:\tZ");
         (!is_zombie).then_some(uid)
     };
-    entries.filter_map(|entry| pod_of(entry.file_name().to_str()?.parse().ok()?)).collect()
+    entries
+        .filter_map(|entry| pod_of(entry.file_name().to_str()?.parse().ok()?))
+        .collect()
 }
 
 impl Pools {
@@ -105,12 +118,18 @@ impl Pools {
     /// Gives each pod its latest sizes, and advertises the slices that those call for.
     pub fn reconcile(&self, store: &mut Store) {
         let is_behind = |uid: &str, placed: &Placed| {
-            store.pods.get(uid).is_some_and(|record| record.revision < placed.placement.revision)
+            store
+                .pods
+                .get(uid)
+                .is_some_and(|record| record.revision < placed.placement.revision)
         };
         let placements = self.placements.lock();
-        let behind = placements.iter().filter(|(uid, placed)| is_behind(uid, placed));
-        let mut behind: Vec<_> =
-            behind.map(|(uid, placed)| (uid.clone(), placed.clone())).collect();
+        let behind = placements
+            .iter()
+            .filter(|(uid, placed)| is_behind(uid, placed));
+        let mut behind: Vec<_> = behind
+            .map(|(uid, placed)| (uid.clone(), placed.clone()))
+            .collect();
         drop(placements);
         // What is given back comes first, since a raise may need it.
         behind.sort_by_key(|(uid, placed)| {
@@ -118,8 +137,16 @@ impl Pools {
         });
         for (uid, placed) in behind {
             let revision = placed.placement.revision;
-            let Err(error) = self.resize(store, &uid, placed) else { continue };
-            let Some(PodRecord { namespace, name, stuck, .. }) = store.pods.get_mut(&uid) else {
+            let Err(error) = self.resize(store, &uid, placed) else {
+                continue;
+            };
+            let Some(PodRecord {
+                namespace,
+                name,
+                stuck,
+                ..
+            }) = store.pods.get_mut(&uid)
+            else {
                 continue;
             };
             // The whole of an I/O error can name a new temporary file each time.
@@ -127,13 +154,21 @@ impl Pools {
                 Some(cause) => format!("{error}: {}", cause.kind()),
                 None => format!("{error:#}"),
             };
-            if stuck.as_ref().is_none_or(|before| before.revision != revision) {
+            if stuck
+                .as_ref()
+                .is_none_or(|before| before.revision != revision)
+            {
                 tracing::warn!(namespace, name, error = message, "cannot resize a pod");
             }
-            *stuck = Some(StuckResize { uid, revision, message });
+            *stuck = Some(StuckResize {
+                uid,
+                revision,
+                message,
+            });
         }
         let count = self.slices_for(store);
-        self.slices.send_if_modified(|before| std::mem::replace(before, count) != count);
+        self.slices
+            .send_if_modified(|before| std::mem::replace(before, count) != count);
     }
 
     /// The new sizes that could not be applied, and are to be tried again.
@@ -148,14 +183,21 @@ impl Pools {
     /// Whether some pod has been bound here that the kubelet has yet to ask about.
     pub fn expects_a_pod(&self) -> bool {
         let store = self.store.lock();
-        self.placements.lock().keys().any(|uid| !store.pods.contains_key(uid))
+        self.placements
+            .lock()
+            .keys()
+            .any(|uid| !store.pods.contains_key(uid))
     }
 
     /// Lets a pod's containers start, once its cards have room for it.
     pub fn admit(&self, store: &mut Store, uid: &str) -> Result<()> {
         if let Some(record) = store.pods.get(uid).filter(|record| !record.admitted) {
             self.check_room(store, uid, record.booked.iter())?;
-            store.pods.get_mut(uid).into_iter().for_each(|record| record.admitted = true);
+            store
+                .pods
+                .get_mut(uid)
+                .into_iter()
+                .for_each(|record| record.admitted = true);
         }
         Ok(())
     }
@@ -166,7 +208,10 @@ impl Pools {
         uid: &str,
         wanted: impl Iterator<Item = (&'a String, &'a u64)>,
     ) -> Result<()> {
-        let others = store.pods.iter().filter(|(other, record)| *other != uid && record.admitted);
+        let others = store
+            .pods
+            .iter()
+            .filter(|(other, record)| *other != uid && record.admitted);
         let (live, ended): (Vec<_>, Vec<_>) = others.partition(|(_, record)| record.is_live());
         for (uuid, bytes) in wanted {
             let Ok(card) = self.card(uuid) else { continue };
@@ -187,8 +232,11 @@ impl Pools {
             // until they do they can take all of their share.
             if wanted > free - ended.iter().map(booking).sum() {
                 let running = pods_with_processes();
-                let kept =
-                    ended.iter().filter(|(uid, _)| running.contains(*uid)).map(booking).sum();
+                let kept = ended
+                    .iter()
+                    .filter(|(uid, _)| running.contains(*uid))
+                    .map(booking)
+                    .sum();
                 if wanted > free - kept {
                     bail!(NotYet(format!(
                         "the pod needs {wanted} of {uuid}, and a deleted pod still runs there; \
@@ -204,17 +252,26 @@ impl Pools {
         &self,
         store: &mut Store,
         uid: &str,
-        Placed { placement, booked, running, .. }: Placed,
+        Placed {
+            placement,
+            booked,
+            running,
+            ..
+        }: Placed,
     ) -> Result<()> {
         let mut record = store.pods[uid].clone();
         if record.admitted {
-            let raised =
-                booked.iter().filter(|(card, bytes)| record.booked.get(*card) < Some(bytes));
+            let raised = booked
+                .iter()
+                .filter(|(card, bytes)| record.booked.get(*card) < Some(bytes));
             self.check_room(store, uid, raised)?;
         }
         for assignment in record.containers.values_mut() {
-            let pool =
-                placement.pools.get(assignment.pool).into_iter().flat_map(|pool| &pool.cards);
+            let pool = placement
+                .pools
+                .get(assignment.pool)
+                .into_iter()
+                .flat_map(|pool| &pool.cards);
             for grant in &mut assignment.cards {
                 // A container cannot be given other cards, and their order is that of its ledger.
                 if let Some(new) = pool.clone().find(|new| new.uuid == grant.uuid) {
@@ -222,7 +279,12 @@ impl Pools {
                 }
             }
         }
-        let record = PodRecord { revision: placement.revision, booked, stuck: None, ..record };
+        let record = PodRecord {
+            revision: placement.revision,
+            booked,
+            stuck: None,
+            ..record
+        };
         // One pool may get its raise and the next not, so a raise is booked first.
         if let Some(current) = store.pods.get_mut(uid) {
             current.book_at_least(&record);
@@ -231,10 +293,16 @@ impl Pools {
             let folder = store.pool_folder(uid, pool);
             let file = folder.join(LIMIT_FILE);
             let Some(before) = pool_files::read_limit(&folder) else {
-                let in_use = running
-                    .iter()
-                    .any(|name| record.containers.get(name).is_some_and(|own| own.pool == pool));
-                ensure!(!in_use && !file.exists(), "the pool's limit file is missing or damaged");
+                let in_use = running.iter().any(|name| {
+                    record
+                        .containers
+                        .get(name)
+                        .is_some_and(|own| own.pool == pool)
+                });
+                ensure!(
+                    !in_use && !file.exists(),
+                    "the pool's limit file is missing or damaged"
+                );
                 // A pool that has yet to be made will be made from the record.
                 continue;
             };
@@ -255,12 +323,21 @@ impl Pools {
     fn slices_for(&self, store: &Store) -> u64 {
         let (mut spare, mut past_held) = (0, 0);
         for record in store.pods.values() {
-            let each = record.containers.values().map(|assignment| &assignment.slices);
-            past_held =
-                each.clone().filter_map(|it| Some(it.last()? + 1)).fold(past_held, u64::max);
+            let each = record
+                .containers
+                .values()
+                .map(|assignment| &assignment.slices);
+            past_held = each
+                .clone()
+                .filter_map(|it| Some(it.last()? + 1))
+                .fold(past_held, u64::max);
             if record.revision > 0 {
                 let held = each.flatten().collect::<BTreeSet<_>>().len() as u64;
-                let size = record.booked.keys().map(|card| Bytes(record.limit_on(card))).sum();
+                let size = record
+                    .booked
+                    .keys()
+                    .map(|card| Bytes(record.limit_on(card)))
+                    .sum();
                 spare += held.saturating_sub(slices::count(size));
             }
         }
@@ -272,10 +349,16 @@ impl Pools {
             }
         }
         let allotment = self.allotment.lock();
-        let offered =
-            self.installation.driver.cards.iter().filter(|it| allotment.withheld(it).is_none());
+        let offered = self
+            .installation
+            .driver
+            .cards
+            .iter()
+            .filter(|it| allotment.withheld(it).is_none());
         let size = |card: &Card| {
-            allotment.capacity(card).max(sizes.remove(&*card.uuid.to_string()).unwrap_or_default())
+            allotment
+                .capacity(card)
+                .max(sizes.remove(&*card.uuid.to_string()).unwrap_or_default())
         };
         let capacity = offered.map(size).sum::<Bytes>() + sizes.into_values().sum();
         (slices::count(capacity) + spare).max(past_held)

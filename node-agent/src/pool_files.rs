@@ -32,7 +32,11 @@ pub fn create(folder: &Path, limit: &Limit) -> io::Result<()> {
 
 /// The same for the limit alone.
 pub fn create_limit(folder: &Path, limit: &Limit) -> io::Result<()> {
-    write_once(&folder.join(LIMIT_FILE), limit.to_string().as_bytes(), 0o444)
+    write_once(
+        &folder.join(LIMIT_FILE),
+        limit.to_string().as_bytes(),
+        0o444,
+    )
 }
 
 /// What the pool with this ledger says of itself, unless the ledger is missing or damaged.
@@ -50,7 +54,10 @@ pub fn make_folder(path: &Path) -> io::Result<()> {
     let made = fs::create_dir_all(path)
         .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)));
     made.map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot make {}: {error}", path.display()))
+        io::Error::new(
+            error.kind(),
+            format!("cannot make {}: {error}", path.display()),
+        )
     })
 }
 
@@ -95,7 +102,8 @@ pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     // Not through the wrapper, whose errors differ each time by the file's random name.
     file.as_file_mut().write_all(contents)?;
-    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    file.as_file()
+        .set_permissions(Permissions::from_mode(mode))?;
     file.as_file().sync_all()?;
     file.persist(path)?;
     Ok(())

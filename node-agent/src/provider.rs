@@ -70,8 +70,10 @@ impl Pools {
     ) -> Result<Self, Unready> {
         let Installation { driver, files } = &installation;
         let known = health::memory::recall(&options.state_dir);
-        let (faults, absent) =
-            (health::recalled_faults(driver, &known), health::absent(driver, known));
+        let (faults, absent) = (
+            health::recalled_faults(driver, &known),
+            health::absent(driver, known),
+        );
         // A node whose cards have all failed goes on saying which they were.
         if driver.cards.is_empty() && !absent.iter().any(|card| card.withheld.has_failed()) {
             return Err(Unready {
@@ -84,7 +86,10 @@ impl Pools {
         if injection == Injection::Mounts && !host.has(files.devices.join("nvidia-uvm")) {
             let message =
                 "CUDA needs /dev/nvidia-uvm; run nvidia-modprobe -u -c 0 on the node".into();
-            return Err(Unready { reason: "NoDriver", message });
+            return Err(Unready {
+                reason: "NoDriver",
+                message,
+            });
         }
         let store = Store::open(&options.state_dir, libraries)
             .map_err(Unready::because("StateUnusable"))?;
@@ -119,7 +124,10 @@ impl Pools {
             capacity_bytes: allotment.capacity(card).0,
             ..Default::default()
         };
-        let withheld = driver.cards.iter().filter_map(|card| allotment.withheld(card));
+        let withheld = driver
+            .cards
+            .iter()
+            .filter_map(|card| allotment.withheld(card));
         Offer {
             driver_version: driver.version.clone(),
             injection: self.injection.name(),
@@ -129,13 +137,19 @@ impl Pools {
                 .filter(|it| allotment.withheld(it).is_none())
                 .map(publish)
                 .collect(),
-            withheld: withheld.chain(self.absent.iter().map(|it| it.withheld.clone())).collect(),
+            withheld: withheld
+                .chain(self.absent.iter().map(|it| it.withheld.clone()))
+                .collect(),
         }
     }
 
     pub fn card(&self, uuid: &str) -> Result<&Card> {
-        let found =
-            self.installation.driver.cards.iter().find(|card| card.uuid.to_string() == uuid);
+        let found = self
+            .installation
+            .driver
+            .cards
+            .iter()
+            .find(|card| card.uuid.to_string() == uuid);
         found.with_context(|| format!("the pod's card {uuid} is not on this node"))
     }
 
@@ -161,7 +175,9 @@ impl Pools {
         let mut pools = placement.pools.iter().enumerate();
         let found = pools.find(|(_, pool)| pool.containers.iter().any(|name| name == container));
         let (number, pool) = found.context("the pod's placement has no pool for this container")?;
-        pool.cards.iter().try_for_each(|grant| self.card(&grant.uuid).map(drop))?;
+        pool.cards
+            .iter()
+            .try_for_each(|grant| self.card(&grant.uuid).map(drop))?;
         Ok((number, pool.clone()))
     }
 }
@@ -188,24 +204,45 @@ impl Provider for Pools {
             Err(error) => Err(anyhow!("{error}")),
         };
         let refusal = placed.as_ref().err().map(|error| format!("{error:#}"));
-        let (pool, PlacedPool { containers, cards, .. }) = placed.unwrap_or_default();
+        let (
+            pool,
+            PlacedPool {
+                containers, cards, ..
+            },
+        ) = placed.unwrap_or_default();
 
-        let own_cards: Vec<_> =
-            cards.iter().filter_map(|grant| self.card(&grant.uuid).ok()).collect();
+        let own_cards: Vec<_> = cards
+            .iter()
+            .filter_map(|grant| self.card(&grant.uuid).ok())
+            .collect();
         let injection = self.injection.for_container(pod, container);
-        let mut edit =
-            injection.edit(&self.host, &store.root, &self.installation.files, &own_cards);
-        let (libraries, folder) =
-            (store.library_folder(&store.digest), store.pool_folder(&uid, pool));
+        let mut edit = injection.edit(
+            &self.host,
+            &store.root,
+            &self.installation.files,
+            &own_cards,
+        );
+        let (libraries, folder) = (
+            store.library_folder(&store.digest),
+            store.pool_folder(&uid, pool),
+        );
         edit.mounts.extend([
             mount(&libraries, POD_LIBRARIES, true),
             // As a folder, so that a new limit can be renamed into place.
             mount(&folder, POD_POOL, true),
-            mount(&ledger_volume::path(&folder), format!("{POD_POOL}/{LEDGER_FILE}"), false),
+            mount(
+                &ledger_volume::path(&folder),
+                format!("{POD_POOL}/{LEDGER_FILE}"),
+                false,
+            ),
         ]);
         let (pod_list, pod_folder) = (PodList::of(pod, container), store.pod_folder(&uid));
         let guard_only = libraries.join(PRELOAD_LIST);
-        edit.mounts.extend(injection::preload_mounts(&guard_only, &pod_folder, pod_list.as_ref()));
+        edit.mounts.extend(injection::preload_mounts(
+            &guard_only,
+            &pod_folder,
+            pod_list.as_ref(),
+        ));
         injection::leave_room_for_volumes(&mut edit, pod, container);
 
         // Locks on this file show which shared blocks are alive, and a runtime gives each container
@@ -220,15 +257,22 @@ impl Provider for Pools {
                 false,
             ));
         }
-        if let Some(fraction) =
-            cards.iter().map(|grant| Bytes(grant.limit)).min().and_then(jax_fraction)
+        if let Some(fraction) = cards
+            .iter()
+            .map(|grant| Bytes(grant.limit))
+            .min()
+            .and_then(jax_fraction)
         {
             edit.envs.insert(JAX_DEFAULT.into(), fraction);
         }
-        let allocator = pod.annotations().get(ALLOCATOR).and_then(|text| text.parse().ok());
+        let allocator = pod
+            .annotations()
+            .get(ALLOCATOR)
+            .and_then(|text| text.parse().ok());
         for (name, value) in python_variables(POD_LIBRARIES.as_ref(), allocator.unwrap_or_default())
         {
-            edit.envs.insert(name.into(), value.to_string_lossy().into());
+            edit.envs
+                .insert(name.into(), value.to_string_lossy().into());
         }
 
         tracing::debug!(
@@ -254,7 +298,9 @@ impl Provider for Pools {
         let record = store.pods.entry(uid.clone()).or_default();
         (record.namespace, record.name) = (pod.namespace().unwrap_or_default(), pod.name_any());
         // A pod's containers may be served from different revisions. The oldest is brought up to date.
-        if let Ok(Placed { placement, booked, .. }) = placement
+        if let Ok(Placed {
+            placement, booked, ..
+        }) = placement
             && (record.containers.is_empty() || placement.revision < record.revision)
         {
             (record.revision, record.booked) = (placement.revision, booked);
@@ -278,49 +324,72 @@ impl Provider for Pools {
         let mut store = self.store.lock();
         // Slices pass from pod to pod, so the latest to be given these is the one that holds them.
         let all = store.pods.iter().flat_map(|(uid, pod)| {
-            pod.containers.values().map(move |assignment| (uid, assignment))
+            pod.containers
+                .values()
+                .map(move |assignment| (uid, assignment))
         });
         let holders = all.filter(|(_, assignment)| assignment.slices == *slices);
-        let Some(uid) = holders.max_by_key(|(_, it)| it.at).map(|(uid, _)| uid.clone()) else {
+        let Some(uid) = holders
+            .max_by_key(|(_, it)| it.at)
+            .map(|(uid, _)| uid.clone())
+        else {
             bail!("the node has lost its record of this container's pool; create the pod again");
         };
         self.admit(&mut store, &uid)?;
         store.save(&uid)?;
         store.install_libraries()?;
-        self.injection.prepare(&store.root, &self.installation.files)?;
+        self.injection
+            .prepare(&store.root, &self.installation.files)?;
         // An init container and its successor can hold the same slices, for different pools.
-        let own = store.pods.get(&uid).into_iter().flat_map(|pod| pod.containers.values());
-        own.filter(|assignment| assignment.slices == *slices).try_for_each(|assignment| {
-            if let Some(refusal) = &assignment.refusal {
-                bail!("{refusal}");
-            }
-            let version = &self.installation.driver.version;
-            let same_driver =
-                assignment.mounted_driver.as_ref().is_none_or(|mounted| mounted == version);
-            ensure!(
-                same_driver,
-                "the node's driver has changed to {version}; create the pod again"
-            );
-            let libraries = store.library_folder(&assignment.guard);
-            let has_guard =
-                [GUARD_FILE, PRELOAD_LIST].iter().all(|file| libraries.join(file).is_file());
-            ensure!(has_guard, "the node has lost this container's guard; create the pod again");
+        let own = store
+            .pods
+            .get(&uid)
+            .into_iter()
+            .flat_map(|pod| pod.containers.values());
+        own.filter(|assignment| assignment.slices == *slices)
+            .try_for_each(|assignment| {
+                if let Some(refusal) = &assignment.refusal {
+                    bail!("{refusal}");
+                }
+                let version = &self.installation.driver.version;
+                let same_driver = assignment
+                    .mounted_driver
+                    .as_ref()
+                    .is_none_or(|mounted| mounted == version);
+                ensure!(
+                    same_driver,
+                    "the node's driver has changed to {version}; create the pod again"
+                );
+                let libraries = store.library_folder(&assignment.guard);
+                let has_guard = [GUARD_FILE, PRELOAD_LIST]
+                    .iter()
+                    .all(|file| libraries.join(file).is_file());
+                ensure!(
+                    has_guard,
+                    "the node has lost this container's guard; create the pod again"
+                );
 
-            let limit = self.limit(&assignment.cards, self.managed_exempt)?;
-            let folder = store.pool_folder(&uid, assignment.pool);
-            make_folder(&folder)?;
-            if let Some(list) = &assignment.pod_list {
-                list.write(&self.host, &self.kubelet_pods.join(&uid), &store.pod_folder(&uid))?;
-            }
-            if assignment.own_control_device {
-                let model = self.host.view(self.installation.files.devices.join(CONTROL_DEVICE));
-                pool_files::copy_device(&model, &folder.join(CONTROL_DEVICE))
-                    .context("cannot make the control device")?;
-            }
-            // The ledger comes last, so that a pool with one is whole.
-            pool_files::create_limit(&folder, &limit)
-                .and_then(|()| ledger_volume::create(&folder))
-                .with_context(|| format!("cannot make a pool in {}", folder.display()))
-        })
+                let limit = self.limit(&assignment.cards, self.managed_exempt)?;
+                let folder = store.pool_folder(&uid, assignment.pool);
+                make_folder(&folder)?;
+                if let Some(list) = &assignment.pod_list {
+                    list.write(
+                        &self.host,
+                        &self.kubelet_pods.join(&uid),
+                        &store.pod_folder(&uid),
+                    )?;
+                }
+                if assignment.own_control_device {
+                    let model = self
+                        .host
+                        .view(self.installation.files.devices.join(CONTROL_DEVICE));
+                    pool_files::copy_device(&model, &folder.join(CONTROL_DEVICE))
+                        .context("cannot make the control device")?;
+                }
+                // The ledger comes last, so that a pool with one is whole.
+                pool_files::create_limit(&folder, &limit)
+                    .and_then(|()| ledger_volume::create(&folder))
+                    .with_context(|| format!("cannot make a pool in {}", folder.display()))
+            })
     }
 }

@@ -22,15 +22,27 @@ impl Pools {
     /// Gives a pod its record, if it should have one and has none that can be read.
     pub fn recover(&self, store: &mut Store, pod: &Pod, placed: &Placed) {
         let uid = &placed.id.uid;
-        let has_record = store.pods.get(uid).is_some_and(|record| !record.containers.is_empty());
+        let has_record = store
+            .pods
+            .get(uid)
+            .is_some_and(|record| !record.containers.is_empty());
         if has_record {
             return;
         }
-        let Some(mut record) = from_placement(pod, placed) else { return };
+        let Some(mut record) = from_placement(pod, placed) else {
+            return;
+        };
         // With the links to the driver in place, a mount that is missing is of another driver.
-        if self.injection.prepare(&store.root, &self.installation.files).is_ok() {
+        if self
+            .injection
+            .prepare(&store.root, &self.installation.files)
+            .is_ok()
+        {
             let known = allocations(PLUGIN_FOLDER.as_ref());
-            for allocation in known.into_iter().filter(|allocation| allocation.pod_uid == *uid) {
+            for allocation in known
+                .into_iter()
+                .filter(|allocation| allocation.pod_uid == *uid)
+            {
                 if let Some(assignment) = record.containers.get_mut(&allocation.container) {
                     assignment.mounted_driver = if self.has_driver_files(&allocation.edit, store) {
                         self.mounted_driver(pod, &allocation.container)
@@ -41,7 +53,11 @@ impl Pools {
                 }
             }
         }
-        tracing::warn!(record.namespace, record.name, "rebuilt a pod's record from its placement");
+        tracing::warn!(
+            record.namespace,
+            record.name,
+            "rebuilt a pod's record from its placement"
+        );
         let before = store.pods.remove(uid).unwrap_or_default();
         record.is_of_later_version = before.is_of_later_version;
         store.pods.insert(uid.clone(), record);
@@ -53,8 +69,11 @@ impl Pools {
     fn has_driver_files(&self, edit: &ContainerAllocateResponse, store: &Store) -> bool {
         let checked_at_start = [store.pods_folder(), store.library_folder("")];
         let sources = edit.mounts.iter().map(|mount| Path::new(&mount.host_path));
-        let mut of_driver = sources
-            .filter(|source| checked_at_start.iter().all(|folder| !source.starts_with(folder)));
+        let mut of_driver = sources.filter(|source| {
+            checked_at_start
+                .iter()
+                .all(|folder| !source.starts_with(folder))
+        });
         of_driver.all(|source| self.host.has(source))
     }
 }
@@ -95,7 +114,10 @@ fn from_placement(pod: &Pod, placed: &Placed) -> Option<PodRecord> {
 fn complete(assignment: &mut Assignment, allocation: Allocation, libraries: &Path) {
     let Allocation { slices, edit, .. } = allocation;
     let source_of = |path: &str| {
-        let mount = edit.mounts.iter().find(|mount| mount.container_path == path)?;
+        let mount = edit
+            .mounts
+            .iter()
+            .find(|mount| mount.container_path == path)?;
         Some(Path::new(&mount.host_path))
     };
     assignment.slices = slices;
@@ -132,7 +154,14 @@ mod tests {
         let status = json!({"phase": "Running", "startTime": "2020-01-01T00:00:00Z"});
         let record = record_of_pod_with(status).unwrap();
         assert!(record.is_live());
-        assert_eq!((record.booked["GPU-1"], record.limit_on("GPU-1"), record.revision), (6, 4, 0));
+        assert_eq!(
+            (
+                record.booked["GPU-1"],
+                record.limit_on("GPU-1"),
+                record.revision
+            ),
+            (6, 4, 0)
+        );
     }
 
     #[test]
@@ -140,15 +169,25 @@ mod tests {
         for (source, guard) in [("/state/lib/ab12", "ab12"), ("/former/lib/ab12", "")] {
             let record = record_of_pod_with(json!({"startTime": "2020-01-01T00:00:00Z"}));
             let mut assignment = record.unwrap().containers.remove("app").unwrap();
-            let mounts = vec![crate::injection::mount(source.as_ref(), POD_LIBRARIES, true)];
+            let mounts = vec![crate::injection::mount(
+                source.as_ref(),
+                POD_LIBRARIES,
+                true,
+            )];
             let allocation = Allocation {
                 pod_uid: String::new(),
                 container: "app".into(),
                 slices: [4, 5].into(),
-                edit: ContainerAllocateResponse { mounts, ..ContainerAllocateResponse::default() },
+                edit: ContainerAllocateResponse {
+                    mounts,
+                    ..ContainerAllocateResponse::default()
+                },
             };
             complete(&mut assignment, allocation, "/state/lib/".as_ref());
-            assert_eq!((assignment.guard.as_str(), assignment.slices), (guard, [4, 5].into()));
+            assert_eq!(
+                (assignment.guard.as_str(), assignment.slices),
+                (guard, [4, 5].into())
+            );
         }
     }
 

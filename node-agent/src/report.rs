@@ -41,7 +41,10 @@ pub struct Unready {
 
 impl Unready {
     pub fn because<E: Into<anyhow::Error>>(reason: &'static str) -> impl FnOnce(E) -> Self {
-        move |error| Self { reason, message: format!("{:#}", error.into()) }
+        move |error| Self {
+            reason,
+            message: format!("{:#}", error.into()),
+        }
     }
 }
 
@@ -97,7 +100,8 @@ impl Reporter {
     }
 
     pub fn found(&self, finding: Finding) {
-        self.wanted.send_if_modified(|state| state.finding.replace(finding) != state.finding);
+        self.wanted
+            .send_if_modified(|state| state.finding.replace(finding) != state.finding);
     }
 
     pub fn found_unbooked_use(&self, found: BTreeMap<String, Bytes>) {
@@ -128,9 +132,13 @@ impl Reporter {
     /// Has the operator stop placing pods here, since the kubelet fails them while we are away.
     pub async fn close(&self, why: Unready) {
         self.wanted.send_modify(|state| state.closed = Some(why));
-        let _ =
-            timeout(PATIENCE, self.published.subscribe().wait_for(|state| state.closed.is_some()))
-                .await;
+        let _ = timeout(
+            PATIENCE,
+            self.published
+                .subscribe()
+                .wait_for(|state| state.closed.is_some()),
+        )
+        .await;
     }
 
     pub async fn publish(&self) -> Infallible {
@@ -151,24 +159,42 @@ impl Reporter {
     /// be. A node with no GPU must not hold up a rollout.
     pub async fn serve_status(&self, address: SocketAddr) -> Result<()> {
         let published = self.published.subscribe();
-        let is_ready = move || published.borrow().finding.as_ref().is_some_and(|it| it.is_final);
-        let (node, wanted, figures) =
-            (self.node.clone(), self.wanted.subscribe(), self.metrics.clone());
+        let is_ready = move || {
+            published
+                .borrow()
+                .finding
+                .as_ref()
+                .is_some_and(|it| it.is_final)
+        };
+        let (node, wanted, figures) = (
+            self.node.clone(),
+            self.wanted.subscribe(),
+            self.metrics.clone(),
+        );
         let scrape = metrics::route(move |page| {
             let state = wanted.borrow().clone();
-            let found = state.finding.as_ref().map(|finding| status(&node, finding, &state, &[]));
+            let found = state
+                .finding
+                .as_ref()
+                .map(|finding| status(&node, finding, &state, &[]));
             figures.fill(page, &node, &found.unwrap_or_default());
         });
-        Server::open(address, Limits::STATUS)?.serve(http::health(is_ready).merge(scrape)).await
+        Server::open(address, Limits::STATUS)?
+            .serve(http::health(is_ready).merge(scrape))
+            .await
     }
 
     async fn write(&self, state: &State) -> Result<()> {
-        let Some(finding) = &state.finding else { return Ok(()) };
+        let Some(finding) = &state.finding else {
+            return Ok(());
+        };
         let api = Api::<GpuNode>::all(self.client.clone());
         let mut object = match api.get_opt(&self.node).await? {
             Some(object) => object,
             None => {
-                let node = Api::<Node>::all(self.client.clone()).get(&self.node).await?;
+                let node = Api::<Node>::all(self.client.clone())
+                    .get(&self.node)
+                    .await?;
                 let mut object = GpuNode::new(&self.node, GpuNodeSpec {});
                 object.metadata.owner_references = node.owner_ref(&()).map(|owner| vec![owner]);
                 api.create(&PostParams::default(), &object).await?
@@ -210,16 +236,25 @@ fn status(node: &str, finding: &Finding, state: &State, before: &[Condition]) ->
     };
     let mut cards = offer.map(|offer| offer.cards.clone()).unwrap_or_default();
     for card in &mut cards {
-        card.unbooked_use_bytes = state.unbooked_use.get(&card.uuid).map_or(0, |bytes| bytes.0);
-        (card.booked_bytes, card.used_bytes) =
-            state.uses.cards.get(&card.uuid).copied().unwrap_or_default();
+        card.unbooked_use_bytes = state
+            .unbooked_use
+            .get(&card.uuid)
+            .map_or(0, |bytes| bytes.0);
+        (card.booked_bytes, card.used_bytes) = state
+            .uses
+            .cards
+            .get(&card.uuid)
+            .copied()
+            .unwrap_or_default();
     }
     let runs = cards.chunk_by(|a, b| a.capacity_bytes == b.capacity_bytes);
     let summary = runs
         .map(|run| format!("{}x{}", run.len(), run[0].capacity()))
         .collect::<Vec<_>>()
         .join(",");
-    let withheld = offer.map(|offer| offer.withheld.clone()).unwrap_or_default();
+    let withheld = offer
+        .map(|offer| offer.withheld.clone())
+        .unwrap_or_default();
     let exclusive = offer.map(|_| match crate::offer::contest(&withheld, node) {
         Some(message) => condition(before, "Exclusive", false, "CardsContested", message),
         None => condition(before, "Exclusive", true, "Exclusive", String::new()),

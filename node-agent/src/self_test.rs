@@ -34,19 +34,32 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// Runs the test on the card with most room, and gives what the process came to hold. `folder` is
 /// an empty one for its pool. The driver's libraries are found there first, then as usual.
 pub fn run(driver: &Driver, guard: &[u8], folder: &Path) -> Result<Bytes> {
-    let card = driver.cards.iter().max_by_key(|card| card.free).context("there is no card")?;
-    ensure!(card.free >= ROOM_NEEDED, "the self-test needs {ROOM_NEEDED} free on a card");
+    let card = driver
+        .cards
+        .iter()
+        .max_by_key(|card| card.free)
+        .context("there is no card")?;
+    ensure!(
+        card.free >= ROOM_NEEDED,
+        "the self-test needs {ROOM_NEEDED} free on a card"
+    );
     run_on(driver, card, guard, folder)
 }
 
 /// The same, on one card.
 pub(crate) fn run_on(driver: &Driver, card: &Card, guard: &[u8], folder: &Path) -> Result<Bytes> {
-    pool_files::create(folder, &Limit::default().with(card.uuid, LIMIT.0).context("no limit")?)?;
+    pool_files::create(
+        folder,
+        &Limit::default()
+            .with(card.uuid, LIMIT.0)
+            .context("no limit")?,
+    )?;
     pool_files::write_once(&folder.join(GUARD_FILE), guard, 0o555)?;
 
     let inherited = std::env::var_os("LD_LIBRARY_PATH");
-    let search =
-        [folder.to_owned()].into_iter().chain(inherited.iter().flat_map(std::env::split_paths));
+    let search = [folder.to_owned()]
+        .into_iter()
+        .chain(inherited.iter().flat_map(std::env::split_paths));
     let mut child = Command::new(std::env::current_exe()?)
         .arg(SUBCOMMAND)
         .env("LD_PRELOAD", folder.join(GUARD_FILE))
@@ -60,15 +73,30 @@ pub(crate) fn run_on(driver: &Driver, card: &Card, guard: &[u8], folder: &Path) 
     thread::spawn(move || {
         send.send(output.and_then(|output| BufReader::new(output).lines().next()?.ok()))
     });
-    let said = receive.recv_timeout(PATIENCE).ok().flatten().unwrap_or_else(|| "no answer".into());
-    let held = driver.processes(card).map(|all| all.get(&child.id()).copied());
+    let said = receive
+        .recv_timeout(PATIENCE)
+        .ok()
+        .flatten()
+        .unwrap_or_else(|| "no answer".into());
+    let held = driver
+        .processes(card)
+        .map(|all| all.get(&child.id()).copied());
     let _ = (child.kill(), child.wait());
 
     let [seen, _] = read_answer(&said)?;
     let held = held?.context("NVML does not show the test's process")?;
-    ensure!(held <= LIMIT, "under a limit of {LIMIT} a process took {held}");
-    ensure!(held >= LIMIT - SHORTFALL, "under a limit of {LIMIT} a process got only {held}");
-    ensure!(seen == LIMIT, "under a limit of {LIMIT} a process saw a card of {seen}");
+    ensure!(
+        held <= LIMIT,
+        "under a limit of {LIMIT} a process took {held}"
+    );
+    ensure!(
+        held >= LIMIT - SHORTFALL,
+        "under a limit of {LIMIT} a process got only {held}"
+    );
+    ensure!(
+        seen == LIMIT,
+        "under a limit of {LIMIT} a process saw a card of {seen}"
+    );
     Ok(held)
 }
 

@@ -33,7 +33,9 @@ impl Standby {
 
 impl Provider for Standby {
     fn has_assigned(&self, pod_uid: &str, container: &str) -> bool {
-        self.pools.get().is_some_and(|pools| pools.has_assigned(pod_uid, container))
+        self.pools
+            .get()
+            .is_some_and(|pools| pools.has_assigned(pod_uid, container))
     }
 
     fn assign(
@@ -53,10 +55,14 @@ impl Provider for Standby {
 /// How many slices must be advertised to include all that pods may hold. It writes nothing.
 pub fn slices_in_use(state: &Path) -> u64 {
     let records = store::read_records(state).unwrap_or_default();
-    let recorded = records.into_values().flat_map(|record| record.containers.into_values());
+    let recorded = records
+        .into_values()
+        .flat_map(|record| record.containers.into_values());
     let allocated = allocations(PLUGIN_FOLDER.as_ref()).into_iter();
     let held = recorded
         .map(|assignment| assignment.slices)
         .chain(allocated.map(|allocation| allocation.slices));
-    held.flatten().max().map_or(0, |last| last.saturating_add(1))
+    held.flatten()
+        .max()
+        .map_or(0, |last| last.saturating_add(1))
 }

@@ -46,7 +46,9 @@ pub fn check_owner(root: &Path) -> Result<()> {
 /// The names of the agent's folders under `lib`.
 pub fn library_builds(root: &Path) -> Result<Vec<String>> {
     let has_guard = |folder: &Path| {
-        [GUARD_FILE, PRELOAD_LIST].iter().any(|file| folder.join(file).symlink_metadata().is_ok())
+        [GUARD_FILE, PRELOAD_LIST]
+            .iter()
+            .any(|file| folder.join(file).symlink_metadata().is_ok())
     };
     let folders = entries(&root.join("lib"))?.into_iter();
     let builds = folders.filter(|folder| is_named_as_build(folder) && has_guard(folder));
@@ -56,13 +58,20 @@ pub fn library_builds(root: &Path) -> Result<Vec<String>> {
 /// The UIDs of the pods that have folders of the agent's.
 pub fn pod_uids(root: &Path) -> Result<Vec<String>> {
     let folders = entries(&root.join("pods"))?.into_iter();
-    Ok(folders.filter(|folder| is_pod_folder(folder)).map(|folder| name(&folder).into()).collect())
+    Ok(folders
+        .filter(|folder| is_pod_folder(folder))
+        .map(|folder| name(&folder).into())
+        .collect())
 }
 
 /// Removes a folder and what is in it. It follows no link, and fails at a mount point.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
     // A mount point is busy whether or not it is empty.
-    match if is_folder(path) { fs::remove_dir(path) } else { fs::remove_file(path) } {
+    match if is_folder(path) {
+        fs::remove_dir(path)
+    } else {
+        fs::remove_file(path)
+    } {
         Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {
             fs::read_dir(path)?.try_for_each(|entry| remove_tree(&entry?.path()))?;
             fs::remove_dir(path)
@@ -114,7 +123,9 @@ fn is_pod_folder(path: &Path) -> bool {
     let is_own = |entry: &PathBuf| {
         name(entry).parse::<usize>().is_ok()
             || ledger_volume::is_volume(entry)
-            || entry.extension().is_some_and(|extension| extension == "preload")
+            || entry
+                .extension()
+                .is_some_and(|extension| extension == "preload")
             || is_temporary(entry)
     };
     is_uid
@@ -125,7 +136,9 @@ fn is_pod_folder(path: &Path) -> bool {
 
 /// What a crash may leave of a file that was being written.
 fn is_temporary(path: &Path) -> bool {
-    name(path).strip_prefix(".tmp").is_some_and(|random| random.len() == 6)
+    name(path)
+        .strip_prefix(".tmp")
+        .is_some_and(|random| random.len() == 6)
 }
 
 fn is_hex(text: &str) -> bool {
@@ -195,8 +208,11 @@ pub mod tests {
 
     #[test]
     fn a_tree_is_removed_without_what_its_links_lead_to() {
-        let (root, _) =
-            node_with(&[("/ours/a/b", ""), ("/ours/a/link", "->../../theirs"), ("/theirs/c", "")]);
+        let (root, _) = node_with(&[
+            ("/ours/a/b", ""),
+            ("/ours/a/link", "->../../theirs"),
+            ("/theirs/c", ""),
+        ]);
         remove_tree(&root.path().join("ours")).unwrap();
         assert!(!root.path().join("ours").exists() && root.path().join("theirs/c").exists());
     }

@@ -120,21 +120,36 @@ impl PodRecord {
     /// Whether the libraries of each of its containers are known.
     fn is_whole(&self) -> bool {
         !self.containers.is_empty()
-            && self.containers.values().all(|assignment| !assignment.guard.is_empty())
+            && self
+                .containers
+                .values()
+                .all(|assignment| !assignment.guard.is_empty())
     }
 
     /// The cards of each of its pools that a container has been given, by the pool's number.
     pub fn pools(&self) -> BTreeMap<usize, &[Grant]> {
-        self.containers.values().map(|it| (it.pool, it.cards.as_slice())).collect()
+        self.containers
+            .values()
+            .map(|it| (it.pool, it.cards.as_slice()))
+            .collect()
     }
 
     /// The most that it may take of a card, which a cut puts below what it has booked.
     pub fn limit_on(&self, card: &str) -> u64 {
-        let grants = self.pools().into_values().flatten().filter(|grant| grant.uuid == card);
+        let grants = self
+            .pools()
+            .into_values()
+            .flatten()
+            .filter(|grant| grant.uuid == card);
         let (cut, largest) = grants.fold((0, 0), |(cut, largest), grant| {
-            (cut + grant.booked.saturating_sub(grant.limit), grant.limit.max(largest))
+            (
+                cut + grant.booked.saturating_sub(grant.limit),
+                grant.limit.max(largest),
+            )
         });
-        self.booked.get(card).map_or(0, |booked| booked.saturating_sub(cut).max(largest))
+        self.booked
+            .get(card)
+            .map_or(0, |booked| booked.saturating_sub(cut).max(largest))
     }
 }
 
@@ -147,7 +162,10 @@ struct PodFile {
 
 /// The version that a JSON file of the agent's says that it has.
 pub fn version_of(file: &[u8]) -> Option<u64> {
-    serde_json::from_slice::<serde_json::Value>(file).ok()?.get("version")?.as_u64()
+    serde_json::from_slice::<serde_json::Value>(file)
+        .ok()?
+        .get("version")?
+        .as_u64()
 }
 
 /// By the pod's UID. A pod whose file cannot be read has no assignments.
@@ -155,7 +173,10 @@ pub fn read_records(root: &Path) -> Result<HashMap<String, PodRecord>> {
     let read = |uid: String| {
         let file = fs::read(root.join("pods").join(&uid).join(ASSIGNMENTS)).unwrap_or_default();
         let record = match serde_json::from_slice(&file) {
-            Ok(PodFile { version: VERSION, record }) => record,
+            Ok(PodFile {
+                version: VERSION,
+                record,
+            }) => record,
             _ => PodRecord {
                 is_of_later_version: version_of(&file) > Some(VERSION.into()),
                 ..PodRecord::default()
@@ -163,7 +184,10 @@ pub fn read_records(root: &Path) -> Result<HashMap<String, PodRecord>> {
         };
         (uid, record)
     };
-    Ok(state_folder::pod_uids(root)?.into_iter().map(read).collect())
+    Ok(state_folder::pod_uids(root)?
+        .into_iter()
+        .map(read)
+        .collect())
 }
 
 pub struct Store {
@@ -210,9 +234,14 @@ impl Store {
     pub fn check(&self) -> Result<()> {
         state_folder::check_room(&self.root)?;
         // The list is written last.
-        if !self.library_folder(&self.digest).join(PRELOAD_LIST).is_file() {
+        if !self
+            .library_folder(&self.digest)
+            .join(PRELOAD_LIST)
+            .is_file()
+        {
             self.has_unsaved.set(true);
-            self.install_libraries().context("cannot install the guard")?;
+            self.install_libraries()
+                .context("cannot install the guard")?;
         }
         if self.has_unsaved.take() {
             for uid in self.pods.keys() {
@@ -240,7 +269,11 @@ impl Store {
         make_folder(&folder)?;
         self.libraries.unpack(&folder, pool_files::write_once)?;
         let list = format!("{POD_LIBRARIES}/{GUARD_FILE}\n");
-        Ok(pool_files::write_once(&folder.join(PRELOAD_LIST), list.as_bytes(), 0o444)?)
+        Ok(pool_files::write_once(
+            &folder.join(PRELOAD_LIST),
+            list.as_bytes(),
+            0o444,
+        )?)
     }
 
     /// Writes a pod's assignments, if they differ from what is there. It writes neither over a later
@@ -251,8 +284,14 @@ impl Store {
         else {
             return Ok(());
         };
-        let file = PodFile { version: VERSION, record: record.clone() };
-        let (path, contents) = (self.pod_folder(uid).join(ASSIGNMENTS), serde_json::to_vec(&file)?);
+        let file = PodFile {
+            version: VERSION,
+            record: record.clone(),
+        };
+        let (path, contents) = (
+            self.pod_folder(uid).join(ASSIGNMENTS),
+            serde_json::to_vec(&file)?,
+        );
         if fs::read(&path).ok().as_ref() != Some(&contents) {
             make_folder(&self.pod_folder(uid))
                 .and_then(|()| pool_files::replace(&path, &contents, 0o600))
@@ -348,8 +387,18 @@ mod tests {
     #[test]
     fn what_others_have_put_in_our_folder_is_kept() {
         let kubelets = format!("/pods/{UID}/volumes/data");
-        let theirs = ["/notes", "/lib/a/b", "/lib/fedcba9876543210/c", "/pods/a/b", &kubelets];
-        let files: Vec<_> = theirs.iter().chain([&OLD_GUARD]).map(|path| (*path, "")).collect();
+        let theirs = [
+            "/notes",
+            "/lib/a/b",
+            "/lib/fedcba9876543210/c",
+            "/pods/a/b",
+            &kubelets,
+        ];
+        let files: Vec<_> = theirs
+            .iter()
+            .chain([&OLD_GUARD])
+            .map(|path| (*path, ""))
+            .collect();
         let (root, host) = node_with(&files);
         let store = open(root.path()).unwrap();
         assert!(store.pods.is_empty());
@@ -374,9 +423,16 @@ mod tests {
     fn records_and_libraries_that_are_wiped_under_the_agent_are_written_again() {
         let (root, host) = node_with(&[(&record_file(), VERSION_1)]);
         let store = open(root.path()).unwrap();
-        host.list("/").iter().for_each(|path| fs::remove_dir_all(host.view(path)).unwrap());
+        host.list("/")
+            .iter()
+            .for_each(|path| fs::remove_dir_all(host.view(path)).unwrap());
         store.check().unwrap();
-        assert!(store.library_folder(&store.digest).join(GUARD_FILE).exists());
+        assert!(
+            store
+                .library_folder(&store.digest)
+                .join(GUARD_FILE)
+                .exists()
+        );
         assert_eq!(read_records(root.path()).unwrap()[UID].booked["GPU-1"], 7);
     }
 

@@ -29,18 +29,32 @@ pub async fn run(pools: &Pools, kubelet: &Kubelet) -> Infallible {
 /// and it has no process left.
 async fn sweep(pools: &Pools, kubelet: &Kubelet) -> Result<()> {
     let is_old = |pod: &PodRecord| {
-        pod.containers.values().all(|it| !it.at.elapsed().is_ok_and(|age| age < YOUTH))
+        pod.containers
+            .values()
+            .all(|it| !it.at.elapsed().is_ok_and(|age| age < YOUTH))
     };
     let mut due = Vec::new();
-    for (uid, pod) in pools.store.lock().pods.iter().filter(|(_, pod)| is_old(pod)) {
+    for (uid, pod) in pools
+        .store
+        .lock()
+        .pods
+        .iter()
+        .filter(|(_, pod)| is_old(pod))
+    {
         let has_folder = pools.kubelet_pods.join(uid).exists();
-        if pod.ended.map_or(!has_folder, |then| then.elapsed() >= WAKE || !has_folder) {
+        if pod
+            .ended
+            .map_or(!has_folder, |then| then.elapsed() >= WAKE || !has_folder)
+        {
             due.push((uid.clone(), has_folder));
         }
     }
     if !due.is_empty() {
         let pods = kubelet.pods().await?;
-        let listed = |uid| pods.iter().find(|pod| pod.metadata.uid.as_ref() == Some(uid));
+        let listed = |uid| {
+            pods.iter()
+                .find(|pod| pod.metadata.uid.as_ref() == Some(uid))
+        };
         let running = pods_with_processes();
         let mut store = pools.store.lock();
         for (uid, has_folder) in &due {
@@ -48,7 +62,10 @@ async fn sweep(pools: &Pools, kubelet: &Kubelet) -> Result<()> {
                 && !running.contains(uid)
                 && let Err(error) = store.remove(uid)
             {
-                tracing::warn!(error = format!("{error:#}"), "cannot clear away an ended pod");
+                tracing::warn!(
+                    error = format!("{error:#}"),
+                    "cannot clear away an ended pod"
+                );
             }
         }
         pools.reconcile(&mut store);

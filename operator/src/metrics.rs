@@ -36,7 +36,11 @@ impl Metrics {
             "How long the scheduler waited for an answer",
             &self.placement,
         );
-        page.counts("evictions", "Pods that the operator has evicted", &self.evictions);
+        page.counts(
+            "evictions",
+            "Pods that the operator has evicted",
+            &self.evictions,
+        );
         if let expires @ 1.. = self.certificate_expires.load(Relaxed) {
             let help = "When the webhook's certificate expires";
             page.gauge("certificate_expiry_timestamp_seconds", help, &[], expires);

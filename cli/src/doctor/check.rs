@@ -28,7 +28,12 @@ impl Check {
         found: impl Into<String>,
         fix: impl Into<String>,
     ) -> Self {
-        Self { level, part, found: found.into(), fix: fix.into() }
+        Self {
+            level,
+            part,
+            found: found.into(),
+            fix: fix.into(),
+        }
     }
 
     pub fn ok(part: &'static str, found: impl Into<String>) -> Self {
@@ -51,14 +56,26 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn add(&mut self, Check { level, part, found, fix }: Check) {
+    pub fn add(
+        &mut self,
+        Check {
+            level,
+            part,
+            found,
+            fix,
+        }: Check,
+    ) {
         self.has_failed |= level == Level::Fail;
         let mark = match level {
             Level::Ok => style("ok  ").green(),
             Level::Note => style("note").yellow(),
             Level::Fail => style("FAIL").red().bold(),
         };
-        let fix = if fix.is_empty() { fix } else { format!("{:17}{}\n", "", plain(&fix)) };
+        let fix = if fix.is_empty() {
+            fix
+        } else {
+            format!("{:17}{}\n", "", plain(&fix))
+        };
         // The checks go on for the exit status, whoever reads them.
         let _ = show(&format!("{mark}  {part:<9}  {}\n{fix}", plain(&found)));
     }

@@ -52,28 +52,52 @@ async fn check_all(report: &mut Report, cluster: &mut Cluster, options: &Options
     let version = cluster.ask(cluster.client.apiserver_version()).await?;
     report.add(release::kubernetes(&version, &cluster.address));
     let ours = || ListParams::default().labels(OURS);
-    let agents = cluster.list(cluster.all::<DaemonSet>(), ours()).await?.pop();
-    let operator = cluster.list(cluster.all::<Deployment>(), ours()).await?.pop();
+    let agents = cluster
+        .list(cluster.all::<DaemonSet>(), ours())
+        .await?
+        .pop();
+    let operator = cluster
+        .list(cluster.all::<Deployment>(), ours())
+        .await?
+        .pop();
     let namespace = agents.as_ref().and_then(ResourceExt::namespace);
     let Some(namespace) = namespace.or_else(|| operator.as_ref()?.namespace()) else {
-        report.add(Check::fail("release", "Tranche is not installed", "Install its Helm chart."));
+        report.add(Check::fail(
+            "release",
+            "Tranche is not installed",
+            "Install its Helm chart.",
+        ));
         return Ok(());
     };
     cluster.namespace = namespace;
     report.add_all(objects::check(cluster, operator.as_ref()).await?);
-    let (Some(agents), Some(operator)) = (agents, operator) else { return Ok(()) };
+    let (Some(agents), Some(operator)) = (agents, operator) else {
+        return Ok(());
+    };
 
     let own_pods = cluster.list(cluster.here::<Pod>(), ours()).await?;
     report.add_all(release::operator(&operator, &own_pods));
     let has_operator = release::ready_replicas(&operator) > 0;
     let trial = trial::pod(&agents, options.node.as_deref())?;
-    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-    let admitted = cluster.ask(cluster.here::<Pod>().create(&dry_run, &trial)).await;
+    let dry_run = PostParams {
+        dry_run: true,
+        ..PostParams::default()
+    };
+    let admitted = cluster
+        .ask(cluster.here::<Pod>().create(&dry_run, &trial))
+        .await;
     report.add(release::webhook(admitted, &operator));
 
-    let lease = cluster.ask(cluster.here::<Lease>().get_opt(SCHEDULER)).await?;
-    let leader = lease.as_ref().and_then(|lease| placing::leader(lease, Timestamp::now()));
-    let office = match own_pods.iter().find(|pod| pod.metadata.name.as_deref() == leader) {
+    let lease = cluster
+        .ask(cluster.here::<Lease>().get_opt(SCHEDULER))
+        .await?;
+    let leader = lease
+        .as_ref()
+        .and_then(|lease| placing::leader(lease, Timestamp::now()));
+    let office = match own_pods
+        .iter()
+        .find(|pod| pod.metadata.name.as_deref() == leader)
+    {
         Some(pod) => office_of(cluster, pod).await,
         None => Office::Unknown,
     };
@@ -86,11 +110,20 @@ async fn check_all(report: &mut Report, cluster: &mut Cluster, options: &Options
         Err(error) if code_of(&error) == Some(404) => None,
         fleet => Some(fleet?),
     };
-    report.add_all(fleet.iter().flat_map(|fleet| nodes::check(fleet, Timestamp::now())));
+    report.add_all(
+        fleet
+            .iter()
+            .flat_map(|fleet| nodes::check(fleet, Timestamp::now())),
+    );
     let pods = if_visible(facts::sharers(cluster, Reach::AllNamespaces).await)?.unwrap_or_default();
     let unwritable = ListParams::default().fields(&format!("reason={NOT_WRITABLE}"));
     let unwritable = if_visible(cluster.list(cluster.all(), unwritable).await)?.unwrap_or_default();
-    report.add_all(placing::pods(&pods, &unwritable, &cluster.namespace, Timestamp::now()));
+    report.add_all(placing::pods(
+        &pods,
+        &unwritable,
+        &cluster.namespace,
+        Timestamp::now(),
+    ));
 
     let has_cards = fleet.is_some_and(|fleet| fleet.hosts.iter().any(|host| host.is_open()));
     if !options.no_pod && has_cards && has_operator {
@@ -111,7 +144,10 @@ async fn office_of(cluster: &Cluster, pod: &Pod) -> Office {
             let request = pods.get_subresource("proxy/metrics", &port).ok()?;
             cluster.client.request_text(request).await.ok()
         };
-        let metrics = tokio::time::timeout(METRICS_PATIENCE, ask).await.ok().flatten();
+        let metrics = tokio::time::timeout(METRICS_PATIENCE, ask)
+            .await
+            .ok()
+            .flatten();
         let office = Office::of(pod, metrics.as_deref());
         if office != Office::Vacant || began.elapsed() > TAKING_OFFICE {
             return office;

@@ -22,13 +22,19 @@ pub fn check(report: &mut Report, is_asked_for: bool) {
         Check::fail(
             "driver",
             format!("{} is newer than `tranche run` knows", driver.version),
-            format!("Use release {} or earlier, or a later Tranche.", KNOWN_RELEASES.end()),
+            format!(
+                "Use release {} or earlier, or a later Tranche.",
+                KNOWN_RELEASES.end()
+            ),
         )
     } else {
         Check::ok("driver", &driver.version)
     });
     for card in &driver.cards {
-        let found = format!("GPU {}, {}, has {} to share", card.index, card.model, card.usable);
+        let found = format!(
+            "GPU {}, {}, has {} to share",
+            card.index, card.model, card.usable
+        );
         report.add(Check::ok("card", found));
     }
     for card in &driver.skipped {
@@ -36,9 +42,10 @@ pub fn check(report: &mut Report, is_asked_for: bool) {
         report.add(Check::note("card", found, ""));
     }
     report.add(match self_test::on(&driver) {
-        Ok(held) => {
-            Check::ok("limit", format!("under a limit of {LIMIT} a process was stopped at {held}"))
-        }
+        Ok(held) => Check::ok(
+            "limit",
+            format!("under a limit of {LIMIT} a process was stopped at {held}"),
+        ),
         Err(error) => Check::fail("limit", format!("{error:#}"), ""),
     });
 }

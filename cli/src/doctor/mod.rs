@@ -36,9 +36,17 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<ExitCode> {
     let mut report = Report::default();
-    match if options.local { None } else { options.connection.open().await? } {
+    match if options.local {
+        None
+    } else {
+        options.connection.open().await?
+    } {
         Some(cluster) => cluster::check(&mut report, cluster, &options).await,
         None => machine::check(&mut report, options.local),
     }
-    Ok(if report.has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if report.has_failed {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
 }

@@ -23,8 +23,14 @@ const GPU_LABELS: [&str; 5] = [
     "kubernetes.azure.com/accelerator",
 ];
 /// The reasons for which an administrator has closed a node, or will see it open by itself.
-const INTENDED: [&str; 6] =
-    ["NoCardsChosen", "Maintenance", "DriverChange", "Restarting", "AgentStopped", "SelfTesting"];
+const INTENDED: [&str; 6] = [
+    "NoCardsChosen",
+    "Maintenance",
+    "DriverChange",
+    "Restarting",
+    "AgentStopped",
+    "SelfTesting",
+];
 /// How long a kubelet is given to report the slices of an agent that has become ready.
 const REPORTING_SECONDS: i64 = 30;
 
@@ -34,7 +40,11 @@ pub fn check(fleet: &Fleet, now: Timestamp) -> Vec<Check> {
     for host in &fleet.hosts {
         let is_marked = host.node.as_ref().is_some_and(is_marked);
         let checks = if host.has_no_driver() && has_gpus && !is_marked {
-            vec![Check::note("driver", "none was found, as on a node with no GPU", "")]
+            vec![Check::note(
+                "driver",
+                "none was found, as on a node with no GPU",
+                "",
+            )]
         } else {
             check_host(host, now)
         };
@@ -58,18 +68,30 @@ pub fn check(fleet: &Fleet, now: Timestamp) -> Vec<Check> {
     });
     let is_offered =
         |host: &Host| host.is_open() || (is_settling(host, now) && !host.is_cordoned());
-    let none_offered = (!fleet.hosts.iter().any(is_offered))
-        .then(|| Check::fail("card", "none is on offer, so no pod with a share can start", ""));
+    let none_offered = (!fleet.hosts.iter().any(is_offered)).then(|| {
+        Check::fail(
+            "card",
+            "none is on offer, so no pod with a share can start",
+            "",
+        )
+    });
     named.chain(none_offered).collect()
 }
 
 fn is_marked(node: &Node) -> bool {
-    GPU_LABELS.iter().any(|key| node.labels().get(*key).is_some_and(|value| value != "false"))
+    GPU_LABELS.iter().any(|key| {
+        node.labels()
+            .get(*key)
+            .is_some_and(|value| value != "false")
+    })
 }
 
 /// Whether its agent has only just become ready, and the kubelet has yet to say so.
 fn is_settling(host: &Host, now: Timestamp) -> bool {
-    let since = host.report.readiness().map(|ready| ready.last_transition_time.0.as_second());
+    let since = host
+        .report
+        .readiness()
+        .map(|ready| ready.last_transition_time.0.as_second());
     host.lacks_slices()
         && host.outage().is_none()
         && since.is_some_and(|since| now.as_second() - since < REPORTING_SECONDS)
@@ -81,13 +103,25 @@ fn check_host(host: &Host, now: Timestamp) -> Vec<Check> {
         return vec![Check::fail("node", outage, describe)];
     }
     if is_settling(host, now) {
-        return vec![Check::note("node", "its kubelet has yet to report the agent's slices", "")];
+        return vec![Check::note(
+            "node",
+            "its kubelet has yet to report the agent's slices",
+            "",
+        )];
     }
     let (Some(status), Some(ready)) = (&host.report.status, host.report.readiness()) else {
-        return vec![Check::fail("node", "its agent has not reported", "See that agent's log.")];
+        return vec![Check::fail(
+            "node",
+            "its agent has not reported",
+            "See that agent's log.",
+        )];
     };
     let found = format!("{}: {}", ready.reason, ready.message);
-    let level = if INTENDED.contains(&&*ready.reason) { Level::Note } else { Level::Fail };
+    let level = if INTENDED.contains(&&*ready.reason) {
+        Level::Note
+    } else {
+        Level::Fail
+    };
     if let Some(silence) = host.silence() {
         return vec![if host.lacks_slices() {
             Check::fail("node", silence, "See that agent's log.")
@@ -97,7 +131,9 @@ fn check_host(host: &Host, now: Timestamp) -> Vec<Check> {
     }
     let mut checks = setup(host, status);
     checks.extend(match &*ready.reason {
-        "Ready" => host.closure().map(|pressure| Check::fail("node", pressure, describe)),
+        "Ready" => host
+            .closure()
+            .map(|pressure| Check::fail("node", pressure, describe)),
         "CardsFailed" => None,
         "NoDriver" | "UnsupportedDriver" | "SelfTestFailed" => {
             Some(Check::fail("driver", found, ""))
@@ -125,10 +161,16 @@ fn setup(host: &Host, status: &GpuNodeStatus) -> Vec<Check> {
         return Vec::new();
     };
     let capacity: Bytes = status.cards.iter().map(|card| card.capacity()).sum();
-    let info = host.node.as_ref().and_then(|node| node.status.as_ref()?.node_info.as_ref());
+    let info = host
+        .node
+        .as_ref()
+        .and_then(|node| node.status.as_ref()?.node_info.as_ref());
     let runtime = info.map_or("", |info| &info.container_runtime_version);
     vec![
-        Check::ok("driver", format!("{driver}, with {} to share", short(capacity.0))),
+        Check::ok(
+            "driver",
+            format!("{driver}, with {} to share", short(capacity.0)),
+        ),
         Check::ok("runtime", format!("{runtime}, given cards by {injection}")),
     ]
 }
@@ -156,8 +198,10 @@ fn cards(status: &GpuNodeStatus, reason: &str) -> Vec<Check> {
         } else {
             (Level::Note, "")
         };
-        let spared =
-            holder.exemption.as_ref().map(|why| format!("; it is not evicted, because {why}"));
+        let spared = holder
+            .exemption
+            .as_ref()
+            .map(|why| format!("; it is not evicted, because {why}"));
         let found = format!(
             "the pod {}/{} has no share, and holds {} of {}{whose}{}",
             holder.namespace,

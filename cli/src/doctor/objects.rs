@@ -23,10 +23,22 @@ const CLUSTER_WIDE: [(&str, &str, &[&str]); 7] = [
     ),
     (ADMISSION, "MutatingWebhookConfiguration", &["tranche"]),
     (ADMISSION, "ValidatingWebhookConfiguration", &["tranche"]),
-    (ADMISSION, "ValidatingAdmissionPolicy", &["tranche", "tranche-node"]),
-    (ADMISSION, "ValidatingAdmissionPolicyBinding", &["tranche", "tranche-node"]),
+    (
+        ADMISSION,
+        "ValidatingAdmissionPolicy",
+        &["tranche", "tranche-node"],
+    ),
+    (
+        ADMISSION,
+        "ValidatingAdmissionPolicyBinding",
+        &["tranche", "tranche-node"],
+    ),
     (RBAC, "ClusterRole", &["tranche-operator", "tranche-node"]),
-    (RBAC, "ClusterRoleBinding", &["tranche-operator", "tranche-node", "tranche-kube-scheduler"]),
+    (
+        RBAC,
+        "ClusterRoleBinding",
+        &["tranche-operator", "tranche-node", "tranche-kube-scheduler"],
+    ),
 ];
 const NAMESPACED: [(&str, &str, &[&str]); 7] = [
     ("apps", "Deployment", &["tranche-operator"]),
@@ -63,7 +75,11 @@ pub async fn check(cluster: &Cluster, operator: Option<&Deployment>) -> Result<V
     hidden.dedup();
     if !hidden.is_empty() {
         let found = format!("you may not look for its {}", hidden.join(", "));
-        checks.push(Check::note("release", found, "Run this as an administrator of the cluster."));
+        checks.push(Check::note(
+            "release",
+            found,
+            "Run this as an administrator of the cluster.",
+        ));
     }
     Ok(checks)
 }
@@ -85,6 +101,8 @@ fn missing(kind: &str, name: &str) -> Check {
 /// The Secret that the webhook serves, if another program keeps it.
 fn outside_secret(operator: &Deployment) -> Option<&str> {
     let containers = &operator.spec.as_ref()?.template.spec.as_ref()?.containers;
-    let mut arguments = containers.iter().flat_map(|container| container.args.iter().flatten());
+    let mut arguments = containers
+        .iter()
+        .flat_map(|container| container.args.iter().flatten());
     arguments.find_map(|argument| argument.strip_prefix("--tls-secret="))
 }

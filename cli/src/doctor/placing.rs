@@ -38,8 +38,10 @@ impl Office {
     /// `metrics` is None if they could not be read.
     pub fn of(pod: &Pod, metrics: Option<&str>) -> Self {
         let mut lines = metrics.into_iter().flat_map(str::lines);
-        let mut statuses =
-            pod.status.iter().flat_map(|all| all.container_statuses.iter().flatten());
+        let mut statuses = pod
+            .status
+            .iter()
+            .flat_map(|all| all.container_statuses.iter().flatten());
         match lines.find_map(|line| line.strip_prefix("tranche_leader ")) {
             Some(value) if value.starts_with('1') => Self::Held,
             Some(_) => Self::Vacant,
@@ -53,14 +55,22 @@ impl Office {
 pub fn leader(lease: &Lease, now: Timestamp) -> Option<&str> {
     let spec = lease.spec.as_ref()?;
     let is_fresh = now.as_second() - spec.renew_time.as_ref()?.0.as_second() < STALE_SECONDS;
-    spec.holder_identity.as_ref()?.split('_').next().filter(|name| is_fresh && !name.is_empty())
+    spec.holder_identity
+        .as_ref()?
+        .split('_')
+        .next()
+        .filter(|name| is_fresh && !name.is_empty())
 }
 
 pub fn scheduler(leader: Option<&str>, office: Office, namespace: &str) -> Check {
     let Some(leader) = leader else {
         let fix =
             format!("See: kubectl logs -n {namespace} deployment/tranche-operator -c scheduler");
-        return Check::fail("scheduler", "none leads, so no pod with a share is placed", fix);
+        return Check::fail(
+            "scheduler",
+            "none leads, so no pod with a share is placed",
+            fix,
+        );
     };
     let state = match office {
         Office::Held => {
@@ -98,34 +108,54 @@ pub fn pods(pods: &[Pod], unwritable: &[Event], namespace: &str, now: Timestamp)
         (is_due && wait.obstacle == obstacle).then_some(wait.reason)
     };
     let among = |level, fault: &dyn Fn(&Pod) -> Option<String>, fix: String| {
-        let faulty: Vec<_> = pods.iter().filter_map(|pod| Some((pod, fault(pod)?))).collect();
+        let faulty: Vec<_> = pods
+            .iter()
+            .filter_map(|pod| Some((pod, fault(pod)?)))
+            .collect();
         let name =
             |pod: &Pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
         let names: Vec<_> = faulty.iter().map(|(pod, _)| name(pod)).collect();
         let (_, first) = faulty.first()?;
-        Some(Check::new(level, "pods", format!("{}: {first}", some_of(&names)), fix))
+        Some(Check::new(
+            level,
+            "pods",
+            format!("{}: {first}", some_of(&names)),
+            fix,
+        ))
     };
     let unseen = |pod: &Pod| waits_for(pod, Obstacle::Unseen).filter(|_| is_old(pod));
     let unplaced = |pod: &Pod| waits_for(pod, Obstacle::SchedulerError);
     let frozen = |pod: &Pod| {
-        let told = unwritable.iter().find(|event| event.involved_object.uid == pod.metadata.uid);
+        let told = unwritable
+            .iter()
+            .find(|event| event.involved_object.uid == pod.metadata.uid);
         told.filter(|_| node_of(pod).is_none())?.message.clone()
     };
-    let unreadable =
-        |pod: &Pod| node_of(pod).and(Placement::of(pod).err()).map(|why| why.to_string());
+    let unreadable = |pod: &Pod| {
+        node_of(pod)
+            .and(Placement::of(pod).err())
+            .map(|why| why.to_string())
+    };
     let unstarted = |pod: &Pod| {
         let is_fault = |why: &&str| !EXPECTED_WAITS.iter().any(|wait| why.contains(wait));
         refused_by_agent(pod).filter(is_fault).map(String::from)
     };
     let unlimited = |pod: &Pod| {
         let unmet = pod_condition(pod, LIMITED).filter(|limited| limited.status == "False")?;
-        Some(format!("not held by its limit: {}", unmet.message.as_deref()?))
+        Some(format!(
+            "not held by its limit: {}",
+            unmet.message.as_deref()?
+        ))
     };
     let why = || "`tranche why NAMESPACE/POD` says more.".to_owned();
     let checks = [
         among(Level::Fail, &unseen, logs("scheduler")),
         among(Level::Fail, &unplaced, logs("operator")),
-        among(Level::Fail, &unreadable, "Its node takes no other pod until it is deleted.".into()),
+        among(
+            Level::Fail,
+            &unreadable,
+            "Its node takes no other pod until it is deleted.".into(),
+        ),
         among(Level::Fail, &frozen, why()),
         among(Level::Fail, &unstarted, why()),
         among(Level::Note, &unlimited, why()),

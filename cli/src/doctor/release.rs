@@ -23,24 +23,38 @@ fn minor_of(version: &Info) -> Option<u32> {
 pub fn kubernetes(version: &Info, address: &str) -> Check {
     let found = format!("Kubernetes {} at {address}", version.git_version);
     if minor_of(version).is_some_and(|minor| minor < OLDEST_MINOR) {
-        return Check::fail("cluster", found, format!("Upgrade it to 1.{OLDEST_MINOR} or later."));
+        return Check::fail(
+            "cluster",
+            found,
+            format!("Upgrade it to 1.{OLDEST_MINOR} or later."),
+        );
     }
     Check::ok("cluster", found)
 }
 
 pub fn ready_replicas(operator: &Deployment) -> i32 {
-    operator.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or(0)
+    operator
+        .status
+        .as_ref()
+        .and_then(|status| status.ready_replicas)
+        .unwrap_or(0)
 }
 
 /// `pods` are all of the release's.
 pub fn operator(operator: &Deployment, pods: &[Pod]) -> Vec<Check> {
     let namespace = operator.namespace().unwrap_or_default();
-    let wanted = operator.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
+    let wanted = operator
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.replicas)
+        .unwrap_or(1);
     let ready = ready_replicas(operator);
     let found = format!("{ready} of {wanted} replicas are ready in {namespace}");
-    let fix = of_component(pods, "operator").find_map(trouble_of).unwrap_or_else(|| {
-        format!("See: kubectl describe -n {namespace} deployment tranche-operator")
-    });
+    let fix = of_component(pods, "operator")
+        .find_map(trouble_of)
+        .unwrap_or_else(|| {
+            format!("See: kubectl describe -n {namespace} deployment tranche-operator")
+        });
     let mut checks = vec![match ready {
         0 if wanted == 0 => Check::fail("operator", found, "Set operator.replicas to 1 or more."),
         0 => Check::fail("operator", found, fix),
@@ -66,7 +80,10 @@ pub fn operator(operator: &Deployment, pods: &[Pod]) -> Vec<Check> {
 pub fn webhook(admitted: Result<Pod>, operator: &Deployment) -> Check {
     let message = match admitted {
         Ok(pod)
-            if pod.spec.as_ref().and_then(|spec| spec.scheduler_name.as_deref())
+            if pod
+                .spec
+                .as_ref()
+                .and_then(|spec| spec.scheduler_name.as_deref())
                 == Some(SCHEDULER) =>
         {
             return Check::ok("webhook", "the API server reaches it, and it prepares pods");
@@ -92,8 +109,11 @@ pub fn webhook(admitted: Result<Pod>, operator: &Deployment) -> Check {
 /// Kubernetes allows a scheduler to be one release older than the API server, and never newer.
 pub fn scheduler_release(operator: &Deployment, version: &Info) -> Option<Check> {
     let containers = &operator.spec.as_ref()?.template.spec.as_ref()?.containers;
-    let image =
-        containers.iter().find(|container| container.name == "scheduler")?.image.as_ref()?;
+    let image = containers
+        .iter()
+        .find(|container| container.name == "scheduler")?
+        .image
+        .as_ref()?;
     let (_, release) = image.rsplit_once(":v1.")?;
     let (own, clusters): (u32, _) = (release.split('.').next()?.parse().ok()?, minor_of(version)?);
     (own > clusters || own + 1 < clusters).then(|| {
@@ -110,7 +130,10 @@ pub fn scheduler_release(operator: &Deployment, version: &Info) -> Option<Check>
 pub fn agents(agents: &DaemonSet, pods: &[Pod]) -> Check {
     let namespace = agents.namespace().unwrap_or_default();
     let status = agents.status.clone().unwrap_or_default();
-    let found = format!("{} of {} are ready", status.number_ready, status.desired_number_scheduled);
+    let found = format!(
+        "{} of {} are ready",
+        status.number_ready, status.desired_number_scheduled
+    );
     if status.desired_number_scheduled == 0 {
         let fix = "Make node.nodeSelector and node.tolerations match the GPU nodes.";
         return Check::fail("agents", "no node runs one", fix);
@@ -128,13 +151,17 @@ pub fn agents(agents: &DaemonSet, pods: &[Pod]) -> Check {
     Check::fail(
         "agents",
         found,
-        of_component(pods, "node").find_map(trouble_of).unwrap_or(otherwise),
+        of_component(pods, "node")
+            .find_map(trouble_of)
+            .unwrap_or(otherwise),
     )
 }
 
 fn of_component<'a>(pods: &'a [Pod], component: &'a str) -> impl Iterator<Item = &'a Pod> {
     pods.iter().filter(move |pod| {
-        pod.labels().get("app.kubernetes.io/component").is_some_and(|own| own == component)
+        pod.labels()
+            .get("app.kubernetes.io/component")
+            .is_some_and(|own| own == component)
     })
 }
 
@@ -143,20 +170,35 @@ fn trouble_of(pod: &Pod) -> Option<String> {
     let (name, namespace) = (pod.name_any(), pod.namespace()?);
     let scheduled = pod_condition(pod, "PodScheduled");
     if let Some(unplaced) = scheduled.filter(|condition| condition.status == "False") {
-        return Some(format!("{name} has no node: {}", unplaced.message.as_deref()?));
+        return Some(format!(
+            "{name} has no node: {}",
+            unplaced.message.as_deref()?
+        ));
     }
     let mut containers = pod.status.as_ref()?.container_statuses.iter().flatten();
     let container = containers.find(|container| !container.ready)?;
-    let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref());
-    let value = if container.name == "scheduler" { "scheduler.image" } else { "image" };
-    Some(match waiting.and_then(|waiting| waiting.reason.as_deref()).unwrap_or("not ready") {
-        reason if reason.contains("Image") => format!(
-            "{name} cannot get {}. Check the values {value} and imagePullSecrets.",
-            container.image
-        ),
-        reason => format!(
-            "{name} is {reason}. See: kubectl logs -n {namespace} {name} -c {}",
-            container.name
-        ),
-    })
+    let waiting = container
+        .state
+        .as_ref()
+        .and_then(|state| state.waiting.as_ref());
+    let value = if container.name == "scheduler" {
+        "scheduler.image"
+    } else {
+        "image"
+    };
+    Some(
+        match waiting
+            .and_then(|waiting| waiting.reason.as_deref())
+            .unwrap_or("not ready")
+        {
+            reason if reason.contains("Image") => format!(
+                "{name} cannot get {}. Check the values {value} and imagePullSecrets.",
+                container.image
+            ),
+            reason => format!(
+                "{name} is {reason}. See: kubectl logs -n {namespace} {name} -c {}",
+                container.name
+            ),
+        },
+    )
 }

@@ -27,7 +27,10 @@ const PATIENCE: Duration = Duration::from_secs(90);
 const PLACING: Duration = Duration::from_secs(10);
 
 pub fn pod(agents: &DaemonSet, node: Option<&str>) -> Result<Pod> {
-    let model = agents.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
+    let model = agents
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.template.spec.as_ref());
     let both = model.and_then(|model| Some((model, model.containers.first()?)));
     let (model, container) = both.context("the agents' DaemonSet has no image")?;
     let pod = json!({
@@ -60,7 +63,11 @@ pub async fn run(report: &mut Report, cluster: &Cluster, pod: &Pod) {
     let name = match cluster.ask(pods.create(&PostParams::default(), pod)).await {
         Ok(pod) => pod.name_any(),
         Err(error) => {
-            return report.add(Check::fail("pod", format!("it cannot be created: {error:#}"), ""));
+            return report.add(Check::fail(
+                "pod",
+                format!("it cannot be created: {error:#}"),
+                "",
+            ));
         }
     };
     let outcome = tokio::select! {
@@ -71,7 +78,10 @@ pub async fn run(report: &mut Report, cluster: &Cluster, pod: &Pod) {
         Ok(found) => report.add(Check::ok("pod", found)),
         Err(error) => report.add(Check::fail("pod", format!("{error:#}"), "")),
     }
-    if let Err(error) = cluster.ask(pods.delete(&name, &DeleteParams::default())).await {
+    if let Err(error) = cluster
+        .ask(pods.delete(&name, &DeleteParams::default()))
+        .await
+    {
         let fix = format!("Run: kubectl delete pod -n {} {name}", cluster.namespace);
         report.add(Check::note("pod", format!("{error:#}"), fix));
     }
@@ -83,13 +93,22 @@ async fn watch(cluster: &Cluster, name: &str) -> Result<String> {
         tokio::time::sleep(Duration::from_millis(500)).await;
         let pod = cluster.ask(pods.get(name)).await?;
         let Some(node) = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) else {
-            let patience =
-                if pod_condition(&pod, "PodScheduled").is_some() { PLACING } else { PATIENCE / 3 };
+            let patience = if pod_condition(&pod, "PodScheduled").is_some() {
+                PLACING
+            } else {
+                PATIENCE / 3
+            };
             let Wait { obstacle, reason } = Wait::as_told(&pod);
             let is_ours = matches!(obstacle, Obstacle::Unseen | Obstacle::SchedulerError);
-            let fix =
-                if is_ours { "See the operator's logs" } else { "Make room, or add --no-pod" };
-            ensure!(began.elapsed() < patience, "a pod of {LIMIT} found no place: {reason}. {fix}");
+            let fix = if is_ours {
+                "See the operator's logs"
+            } else {
+                "Make room, or add --no-pod"
+            };
+            ensure!(
+                began.elapsed() < patience,
+                "a pod of {LIMIT} found no place: {reason}. {fix}"
+            );
             continue;
         };
         let status = pod.status.clone().unwrap_or_default();
@@ -125,7 +144,9 @@ async fn watch(cluster: &Cluster, name: &str) -> Result<String> {
                 return Ok(found);
             }
         }
-        let ended = state.terminated.map(|it| it.message.or(it.reason).unwrap_or_default());
+        let ended = state
+            .terminated
+            .map(|it| it.message.or(it.reason).unwrap_or_default());
         if let Some(why) = ended.or(status.message) {
             bail!("it failed on {node}: {why}");
         }
@@ -133,6 +154,9 @@ async fn watch(cluster: &Cluster, name: &str) -> Result<String> {
             .waiting
             .and_then(|it| it.message.or(it.reason))
             .unwrap_or("it or its agent says nothing".into());
-        ensure!(began.elapsed() < PATIENCE, "it did not finish on {node}: {why}");
+        ensure!(
+            began.elapsed() < PATIENCE,
+            "it did not finish on {node}: {why}"
+        );
     }
 }

@@ -38,8 +38,15 @@ pub struct PoolFolder {
 
 impl PoolFolder {
     pub fn create(limit: &Limit) -> Result<Self> {
-        let outer = env::var("LD_PRELOAD").unwrap_or_default().matches(GUARD_FILE).count();
-        ensure!(outer + 1 < MAX_POOLS, "shares can be nested at most {} deep", MAX_POOLS - 1);
+        let outer = env::var("LD_PRELOAD")
+            .unwrap_or_default()
+            .matches(GUARD_FILE)
+            .count();
+        ensure!(
+            outer + 1 < MAX_POOLS,
+            "shares can be nested at most {} deep",
+            MAX_POOLS - 1
+        );
         in_temporary_folder(|parent| Self::create_in(parent, limit))
     }
 
@@ -72,7 +79,10 @@ impl PoolFolder {
         }
         let ledger = self.path().join(LEDGER_FILE);
         if !ledger.exists() {
-            symlink(format!("/proc/{}/fd/{}", process::id(), self.ledger.as_raw_fd()), ledger)?;
+            symlink(
+                format!("/proc/{}/fd/{}", process::id(), self.ledger.as_raw_fd()),
+                ledger,
+            )?;
         }
         pool_files::create_limit(self.path(), &self.limit)?;
         Ok(add_libraries(self.path(), pool_files::write_once)?)
@@ -90,7 +100,12 @@ impl PoolFolder {
         // Whoever can write it can cut it short, which kills every process that has it mapped.
         ledger.set_permissions(Permissions::from_mode(0o600))?;
         add_libraries(folder.path(), pool_files::write_scratch)?;
-        Ok(Self { folder, limit: *limit, claim, ledger })
+        Ok(Self {
+            folder,
+            limit: *limit,
+            claim,
+            ledger,
+        })
     }
 }
 
@@ -103,7 +118,11 @@ fn claim(folder: &Path) -> Result<File> {
 /// The guard comes last, because programs that are about to start wait for it alone.
 fn add_libraries(folder: &Path, write: fn(&Path, &[u8], u32) -> io::Result<()>) -> io::Result<()> {
     crate::LIBRARIES.unpack(folder, |path, contents, mode| {
-        if path.ends_with(GUARD_FILE) { Ok(()) } else { write(path, contents, mode) }
+        if path.ends_with(GUARD_FILE) {
+            Ok(())
+        } else {
+            write(path, contents, mode)
+        }
     })?;
     fs::set_permissions(folder, Permissions::from_mode(ONCE_FILLED))?;
     write(&folder.join(GUARD_FILE), GUARD, 0o555)
@@ -119,8 +138,15 @@ pub fn in_temporary_folder<T>(make: impl Fn(&Path) -> Result<T>) -> Result<T> {
     let attempt = |parent: &Path| {
         let parent = parent.canonicalize()?;
         // The loader splits LD_PRELOAD at these, or expands them, and has no way to quote them.
-        let plain = !parent.as_os_str().as_encoded_bytes().iter().any(|byte| b": $".contains(byte));
-        ensure!(plain && parent.as_os_str().len() < 512, "LD_PRELOAD cannot carry its name");
+        let plain = !parent
+            .as_os_str()
+            .as_encoded_bytes()
+            .iter()
+            .any(|byte| b": $".contains(byte));
+        ensure!(
+            plain && parent.as_os_str().len() < 512,
+            "LD_PRELOAD cannot carry its name"
+        );
         ensure!(pool_files::can_execute(&parent), "it is mounted noexec");
         make(&parent)
     };
@@ -131,7 +157,10 @@ pub fn in_temporary_folder<T>(make: impl Fn(&Path) -> Result<T>) -> Result<T> {
             Err(error) => failures.push(format!("{parent:?}: {error:#}")),
         }
     }
-    bail!("no folder can hold the guard ({}); set TMPDIR to one that can", failures.join("; "))
+    bail!(
+        "no folder can hold the guard ({}); set TMPDIR to one that can",
+        failures.join("; ")
+    )
 }
 
 fn remove_abandoned(parent: &Path) {
@@ -143,8 +172,12 @@ fn remove_abandoned(parent: &Path) {
             && process_in(path).is_none()
     };
     let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    let candidates =
-        entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()));
+    let candidates = entries.filter(|entry| {
+        entry
+            .file_name()
+            .as_encoded_bytes()
+            .starts_with(PREFIX.as_bytes())
+    });
     for path in candidates.map(|entry| entry.path()).filter(is_abandoned) {
         let _ = fs::remove_dir_all(path);
     }

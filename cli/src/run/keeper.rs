@@ -34,7 +34,14 @@ pub fn start(folder: &PoolFolder) -> io::Result<()> {
             keep(unsafe { ptr::read(folder) }, command);
         }
         // SAFETY: it ends the process, with none of the exit handlers that are the parent's.
-        unsafe { libc::_exit(keeper.err().and_then(|error| error.raw_os_error()).unwrap_or(0)) }
+        unsafe {
+            libc::_exit(
+                keeper
+                    .err()
+                    .and_then(|error| error.raw_os_error())
+                    .unwrap_or(0),
+            )
+        }
     };
     // Where SIGCHLD is inherited as ignored, the wait ends with no status.
     let status = waitpid(Some(child), WaitOptions::empty()).ok().flatten();
@@ -85,12 +92,23 @@ fn keep(mut folder: PoolFolder, command: Pid) {
 /// Whoever reads from the command, or waits for a lock that it was handed, must not wait for us.
 fn close_all_but(kept: &[RawFd]) {
     if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-        let _ = (stdio::dup2_stdin(&null), stdio::dup2_stdout(&null), stdio::dup2_stderr(&null));
+        let _ = (
+            stdio::dup2_stdin(&null),
+            stdio::dup2_stdout(&null),
+            stdio::dup2_stderr(&null),
+        );
     }
-    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let open: Vec<RawFd> =
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    for descriptor in open.into_iter().filter(|number| *number > 2 && !kept.contains(number)) {
+    let entries = fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let open: Vec<RawFd> = entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect();
+    for descriptor in open
+        .into_iter()
+        .filter(|number| *number > 2 && !kept.contains(number))
+    {
         // SAFETY: this process never returns to the code that owns any of these.
         unsafe { libc::close(descriptor) };
     }

@@ -77,7 +77,12 @@ pub fn run(options: &Options) -> ExitCode {
     };
     let error = inherited::restore_for(&mut command).exec();
     eprintln!("tranche: cannot run {:?}: {error}", command.get_program());
-    if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into()
+    if error.kind() == ErrorKind::NotFound {
+        NOT_FOUND
+    } else {
+        CANNOT_RUN
+    }
+    .into()
 }
 
 fn prepare(options: &Options) -> anyhow::Result<(Command, PoolFolder)> {
@@ -102,8 +107,15 @@ fn prepare(options: &Options) -> anyhow::Result<(Command, PoolFolder)> {
     }
     preload.push(folder.path().join(GUARD_FILE));
     let mut command = Command::new(&options.command[0]);
-    command.args(&options.command[1..]).env("LD_PRELOAD", preload);
-    let smallest = plan.limit.cards().iter().map(|(_, bytes)| Bytes(*bytes)).min();
+    command
+        .args(&options.command[1..])
+        .env("LD_PRELOAD", preload);
+    let smallest = plan
+        .limit
+        .cards()
+        .iter()
+        .map(|(_, bytes)| Bytes(*bytes))
+        .min();
     match smallest.and_then(jax_fraction) {
         Some(fraction) => command.env(JAX_DEFAULT, fraction),
         None => command.env_remove(JAX_DEFAULT),

@@ -30,9 +30,16 @@ impl Plan {
         );
         let only = gpu.map(|name| find(driver, name)).transpose()?;
         let cards = only.map_or(&driver.cards[..], std::slice::from_ref);
-        let largest = cards.iter().map(|card| card.usable).max().unwrap_or_default();
+        let largest = cards
+            .iter()
+            .map(|card| card.usable)
+            .max()
+            .unwrap_or_default();
         let size = share.of(largest);
-        ensure!(size <= largest, "{size} is more than the card has; write {largest} or less");
+        ensure!(
+            size <= largest,
+            "{size} is more than the card has; write {largest} or less"
+        );
         ensure!(
             size >= SLICE,
             "{share} of {largest} is {size}, below the smallest share; write {SLICE} or more"
@@ -68,12 +75,26 @@ fn is_named(card: &Card, name: &str) -> bool {
 }
 
 fn find<'a>(driver: &'a Driver, name: &str) -> Result<&'a Card> {
-    if let Some(card) = driver.skipped.iter().find(|card| name.trim().parse() == Ok(card.index)) {
+    if let Some(card) = driver
+        .skipped
+        .iter()
+        .find(|card| name.trim().parse() == Ok(card.index))
+    {
         bail!("GPU {} cannot be limited: {}", card.index, card.why);
     }
-    driver.cards.iter().find(|card| is_named(card, name)).with_context(|| {
-        let known: Vec<_> =
-            driver.cards.iter().map(|card| format!("{} ({})", card.index, card.model)).collect();
-        format!("there is no GPU {name:?}; write one of: {}", known.join(", "))
-    })
+    driver
+        .cards
+        .iter()
+        .find(|card| is_named(card, name))
+        .with_context(|| {
+            let known: Vec<_> = driver
+                .cards
+                .iter()
+                .map(|card| format!("{} ({})", card.index, card.model))
+                .collect();
+            format!(
+                "there is no GPU {name:?}; write one of: {}",
+                known.join(", ")
+            )
+        })
 }

@@ -7,7 +7,15 @@ use crate::terminal::{plain, short};
 
 const BAR: u64 = 20;
 /// The columns whose cells stand to the right.
-const NUMBERS: [&str; 7] = ["USED", "PEAK", "LIMIT", "REFUSED", "BOOKED", "GUARANTEED", "WAITING"];
+const NUMBERS: [&str; 7] = [
+    "USED",
+    "PEAK",
+    "LIMIT",
+    "REFUSED",
+    "BOOKED",
+    "GUARANTEED",
+    "WAITING",
+];
 
 /// Each cell after its column's title.
 type Row = Vec<(&'static str, String)>;
@@ -15,11 +23,19 @@ type Row = Vec<(&'static str, String)>;
 pub fn all(view: &View) -> String {
     let place = |node: &Option<String>, uuid: &str| {
         let card = ("CARD", plain(&uuid.chars().take(12).collect::<String>()));
-        node.iter().map(|node| ("NODE", plain(node))).chain([card]).collect::<Row>()
+        node.iter()
+            .map(|node| ("NODE", plain(node)))
+            .chain([card])
+            .collect::<Row>()
     };
     let named = |title, namespace: &str, name: &str| {
-        let namespace = view.names_namespaces.then(|| ("NAMESPACE", plain(namespace)));
-        namespace.into_iter().chain([(title, plain(name))]).collect::<Row>()
+        let namespace = view
+            .names_namespaces
+            .then(|| ("NAMESPACE", plain(namespace)));
+        namespace
+            .into_iter()
+            .chain([(title, plain(name))])
+            .collect::<Row>()
     };
     let cards = view.cards.iter().map(|card| {
         let booked = Some(card.booked_bytes);
@@ -42,7 +58,9 @@ pub fn all(view: &View) -> String {
         };
         let note = match (&pool.problem, pool.suggested_bytes) {
             (Some(problem), _) => alarm(problem),
-            (None, Some(size)) => style(format!("{} would do", short(size))).yellow().to_string(),
+            (None, Some(size)) => style(format!("{} would do", short(size)))
+                .yellow()
+                .to_string(),
             (None, None) => String::new(),
         };
         let title = if view.is_local { "PROCESS" } else { "POD" };
@@ -56,7 +74,11 @@ pub fn all(view: &View) -> String {
         .concat()
     });
     let waiting = view.waiting.iter().map(|pod| {
-        [named("PENDING", &pod.namespace, &pod.name), vec![("WHY", plain(&pod.why))]].concat()
+        [
+            named("PENDING", &pod.namespace, &pod.name),
+            vec![("WHY", plain(&pod.why))],
+        ]
+        .concat()
     });
     let quotas = view.quotas.iter().map(|quota| {
         let rest = vec![
@@ -75,17 +97,35 @@ pub fn all(view: &View) -> String {
     if view.cards.is_empty() && notes.is_empty() {
         notes = "No card is shared. `tranche doctor` says why.\n".into();
     }
-    let parts = [table(cards), table(pools), table(waiting), table(quotas), notes];
-    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
+    let parts = [
+        table(cards),
+        table(pools),
+        table(waiting),
+        table(quotas),
+        notes,
+    ];
+    parts
+        .into_iter()
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 /// The same text, cut to fit a screen of this height and width, in place of what is there.
 pub fn over_the_screen(text: &str, (height, width): (u16, u16)) -> String {
     let (count, room) = (text.lines().count(), usize::from(height).max(3) - 1);
     let more = (count > room).then(|| format!("and {} more lines", count - room + 1));
-    let lines = text.lines().take(room - usize::from(more.is_some())).chain(more.as_deref());
+    let lines = text
+        .lines()
+        .take(room - usize::from(more.is_some()))
+        .chain(more.as_deref());
     let lines: String = lines
-        .map(|line| format!("{}\x1b[K\n", truncate_str(line, usize::from(width).max(2) - 1, "…")))
+        .map(|line| {
+            format!(
+                "{}\x1b[K\n",
+                truncate_str(line, usize::from(width).max(2) - 1, "…")
+            )
+        })
         .collect();
     format!("\x1b[H{lines}\x1b[J")
 }
@@ -129,11 +169,23 @@ fn figures(figures: &Figures, mark: Option<u64>) -> Row {
 
 fn table(rows: impl Iterator<Item = Row>) -> String {
     let mut rows: Vec<_> = rows.collect();
-    let Some(first) = rows.first() else { return String::new() };
-    let bold = |title: &str| {
-        if title.is_empty() { String::new() } else { style(title).bold().to_string() }
+    let Some(first) = rows.first() else {
+        return String::new();
     };
-    rows.insert(0, first.iter().map(|(title, _)| (*title, bold(title))).collect());
+    let bold = |title: &str| {
+        if title.is_empty() {
+            String::new()
+        } else {
+            style(title).bold().to_string()
+        }
+    };
+    rows.insert(
+        0,
+        first
+            .iter()
+            .map(|(title, _)| (*title, bold(title)))
+            .collect(),
+    );
     let width = |column| {
         rows.iter()
             .filter_map(|row: &Row| row.get(column))
@@ -143,7 +195,11 @@ fn table(rows: impl Iterator<Item = Row>) -> String {
     let widths: Vec<_> = (0..).map_while(width).collect();
     let line = |row: &Row| {
         let cells = row.iter().zip(&widths).map(|((title, cell), width)| {
-            let side = if NUMBERS.contains(title) { Alignment::Right } else { Alignment::Left };
+            let side = if NUMBERS.contains(title) {
+                Alignment::Right
+            } else {
+                Alignment::Left
+            };
             pad_str(cell, *width, side, None)
         });
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"

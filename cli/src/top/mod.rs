@@ -53,7 +53,11 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<ExitCode> {
-    let cluster = if options.local { None } else { options.connection.open().await? };
+    let cluster = if options.local {
+        None
+    } else {
+        options.connection.open().await?
+    };
     let look = async || match &cluster {
         Some(cluster) => cluster::look(cluster, &options).await,
         None => machine::look(options.local),

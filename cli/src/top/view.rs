@@ -36,10 +36,18 @@ impl Figures {
         grants: impl Iterator<Item = &'a GrantUse>,
     ) -> Self {
         let add = |(peak, refusals): (u64, u64), it: &GrantUse| {
-            (peak.saturating_add(it.peak_bytes), refusals.saturating_add(it.refusals))
+            (
+                peak.saturating_add(it.peak_bytes),
+                refusals.saturating_add(it.refusals),
+            )
         };
         let (peak, refusals) = grants.fold((0, 0), add);
-        Self { limit_bytes, used_bytes, peak_bytes: Some(peak), refusals: Some(refusals) }
+        Self {
+            limit_bytes,
+            used_bytes,
+            peak_bytes: Some(peak),
+            refusals: Some(refusals),
+        }
     }
 }
 

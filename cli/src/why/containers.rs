@@ -18,14 +18,22 @@ fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
 }
 
 fn holders<'a>(placed: &'a Placed) -> Vec<&'a str> {
-    placed.placement.pools.iter().flat_map(|pool| &pool.containers).map(String::as_str).collect()
+    placed
+        .placement
+        .pools
+        .iter()
+        .flat_map(|pool| &pool.containers)
+        .map(String::as_str)
+        .collect()
 }
 
 /// The pod's ordinary containers that have neither a share nor a whole card.
 pub fn without_card<'a>(placed: &Placed<'a>) -> Vec<&'a str> {
     let holders = holders(placed);
     let all = placed.pod.spec.iter().flat_map(|spec| &spec.containers);
-    let names = all.filter(|one| containers::count(one, WHOLE_CARDS) == 0).map(|one| &*one.name);
+    let names = all
+        .filter(|one| containers::count(one, WHOLE_CARDS) == 0)
+        .map(|one| &*one.name);
     names.filter(|name| !holders.contains(name)).collect()
 }
 
@@ -40,13 +48,27 @@ pub fn how_to_share(others: &[&str]) -> String {
 pub fn unused_share(placed: &Placed) -> Option<Finding> {
     let others = without_card(placed);
     let pools = 0..placed.placement.pools.len();
-    let peak = pools.flat_map(|pool| placed.use_of(pool)).map(|seen| seen.peak_bytes).max();
+    let peak = pools
+        .flat_map(|pool| placed.use_of(pool))
+        .map(|seen| seen.peak_bytes)
+        .max();
     if others.is_empty() || peak > Some(0) {
         return None;
     }
-    let idle = if peak.is_some() { ", which has not used the card" } else { "" };
-    let what = format!("has its share in the container {}{idle}", holders(placed).join(" and "));
-    Some(Finding::new(Topic::Misplaced, what, &[&how_to_share(&others)]))
+    let idle = if peak.is_some() {
+        ", which has not used the card"
+    } else {
+        ""
+    };
+    let what = format!(
+        "has its share in the container {}{idle}",
+        holders(placed).join(" and ")
+    );
+    Some(Finding::new(
+        Topic::Misplaced,
+        what,
+        &[&how_to_share(&others)],
+    ))
 }
 
 pub fn not_started(placed: &Placed) -> Vec<Finding> {
@@ -60,7 +82,11 @@ pub fn not_started(placed: &Placed) -> Vec<Finding> {
             }
             _ => "GPU memory is not in its way.",
         };
-        Some(Finding::new(Topic::Start, format!("cannot start {}: {message}", status.name), &[fix]))
+        Some(Finding::new(
+            Topic::Start,
+            format!("cannot start {}: {message}", status.name),
+            &[fix],
+        ))
     };
     statuses(placed.pod).filter_map(finding).collect()
 }
@@ -68,7 +94,9 @@ pub fn not_started(placed: &Placed) -> Vec<Finding> {
 /// Why the node's agent does not let one of a pod's containers start.
 pub fn refused_by_agent(pod: &Pod) -> Option<&str> {
     let waiting = statuses(pod).filter_map(|status| status.state.as_ref()?.waiting.as_ref());
-    waiting.filter_map(|state| state.message.as_deref()).find(|message| is_from_agent(message))
+    waiting
+        .filter_map(|state| state.message.as_deref())
+        .find(|message| is_from_agent(message))
 }
 
 fn is_from_agent(message: &str) -> bool {
@@ -80,10 +108,19 @@ pub fn failures(placed: &Placed) -> Vec<Finding> {
     let (pod, holders) = (placed.pod, holders(placed));
     let finding = |status: &ContainerStatus| {
         let (name, state) = (&*status.name, status.state.as_ref()?);
-        let before = status.last_state.as_ref().filter(|_| state.running.is_none());
-        let exit = state.terminated.as_ref().or(before.and_then(|last| last.terminated.as_ref()));
+        let before = status
+            .last_state
+            .as_ref()
+            .filter(|_| state.running.is_none());
+        let exit = state
+            .terminated
+            .as_ref()
+            .or(before.and_then(|last| last.terminated.as_ref()));
         let exit = exit.filter(|exit| exit.exit_code != 0)?;
-        let what = format!("has a container, {name}, that exited with {}", exit.exit_code);
+        let what = format!(
+            "has a container, {name}, that exited with {}",
+            exit.exit_code
+        );
         let logs = format!(
             "See: kubectl logs -n {} {} -c {name}",
             pod.namespace().unwrap_or_default(),
@@ -92,9 +129,16 @@ pub fn failures(placed: &Placed) -> Vec<Finding> {
         Some(if exit.reason.as_deref() == Some("OOMKilled") {
             let fix =
                 "That is the host's memory, not the card's. Raise its resources.limits.memory.";
-            Finding::new(Topic::Exit, format!("{what}, killed for its memory limit"), &[fix])
+            Finding::new(
+                Topic::Exit,
+                format!("{what}, killed for its memory limit"),
+                &[fix],
+            )
         } else if without_card(placed).contains(&name) {
-            let what = format!("{what} and has no card: the share is in {}", holders.join(" and "));
+            let what = format!(
+                "{what} and has no card: the share is in {}",
+                holders.join(" and ")
+            );
             Finding::new(Topic::Exit, what, &[&logs, &how_to_share(&[name])])
         } else if holders.contains(&name) {
             let card_was_full = "If it ran out of GPU memory all the same, the card itself was full: a deleted pod that had yet to exit, or something with no share, held memory that this pod had booked. Run it again, and `tranche doctor` if it recurs.";

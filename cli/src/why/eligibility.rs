@@ -11,15 +11,33 @@ const STATE_TAINTS: &str = "node.kubernetes.io/";
 /// The node's state is left out, so that a cordoned node can be named.
 pub fn allows(spec: &PodSpec, node: &Node) -> bool {
     let mut selector = spec.node_selector.iter().flatten();
-    let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
-    let required = affinity
-        .and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
-    let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    let affinity = spec
+        .affinity
+        .as_ref()
+        .and_then(|affinity| affinity.node_affinity.as_ref());
+    let required = affinity.and_then(|affinity| {
+        affinity
+            .required_during_scheduling_ignored_during_execution
+            .as_ref()
+    });
+    let taints = node
+        .spec
+        .iter()
+        .flat_map(|spec| spec.taints.iter().flatten());
     let mut barriers = taints
         .filter(|taint| taint.effect != "PreferNoSchedule" && !taint.key.starts_with(STATE_TAINTS));
     selector.all(|(key, value)| node.labels().get(key) == Some(value))
-        && required.is_none_or(|all| all.node_selector_terms.iter().any(|term| selects(term, node)))
-        && barriers.all(|taint| spec.tolerations.iter().flatten().any(|own| tolerates(own, taint)))
+        && required.is_none_or(|all| {
+            all.node_selector_terms
+                .iter()
+                .any(|term| selects(term, node))
+        })
+        && barriers.all(|taint| {
+            spec.tolerations
+                .iter()
+                .flatten()
+                .any(|own| tolerates(own, taint))
+        })
 }
 
 fn selects(term: &NodeSelectorTerm, node: &Node) -> bool {
@@ -49,7 +67,8 @@ fn holds(rule: &NodeSelectorRequirement, value: Option<&String>) -> bool {
 
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
     let covers = |own: &Option<String>, its: &str| {
-        own.as_deref().is_none_or(|own| own.is_empty() || own == its)
+        own.as_deref()
+            .is_none_or(|own| own.is_empty() || own == its)
     };
     let [own_value, its_value] =
         [&toleration.value, &taint.value].map(|value| value.as_deref().unwrap_or_default());
@@ -80,8 +99,14 @@ mod tests {
             spec[field] = value;
             allows(&read(spec), &node)
         };
-        assert!(allowed("tolerations", json!([{"key": "gpu", "value": "yes"}])));
-        assert!(!allowed("tolerations", json!([{"key": "gpu", "value": "no"}])));
+        assert!(allowed(
+            "tolerations",
+            json!([{"key": "gpu", "value": "yes"}])
+        ));
+        assert!(!allowed(
+            "tolerations",
+            json!([{"key": "gpu", "value": "no"}])
+        ));
         assert!(allowed("nodeSelector", json!({"cards": "8"})));
         assert!(!allowed("nodeSelector", json!({"cards": "4"})));
         for (list, key, operator, value, expected) in [
@@ -94,7 +119,11 @@ mod tests {
             let term = json!({list: [{"key": key, "operator": operator, "values": [value]}]});
             let required = json!({"nodeSelectorTerms": [{}, term]});
             let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}});
-            assert_eq!(allowed("affinity", affinity), expected, "{key} {operator} {value}");
+            assert_eq!(
+                allowed("affinity", affinity),
+                expected,
+                "{key} {operator} {value}"
+            );
         }
     }
 }

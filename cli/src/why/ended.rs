@@ -17,7 +17,11 @@ pub const AROUND_THE_GUARD: &str = "Its program gets round the guard, as one on 
 
 /// The message of the last event with this reason.
 pub fn last_told<'a>(events: &[&'a Event], reason: &str) -> Option<&'a str> {
-    events.iter().rfind(|event| event.reason.as_deref() == Some(reason))?.message.as_deref()
+    events
+        .iter()
+        .rfind(|event| event.reason.as_deref() == Some(reason))?
+        .message
+        .as_deref()
 }
 
 /// The last eviction that Tranche has told of.
@@ -53,7 +57,9 @@ pub fn refusal(events: &[&Event], placed: Option<&Placed>) -> Option<Finding> {
         .trim_start_matches("the pod ")
         .replace(", now ", ", then ")
         .replace("refusals so far", "refusals by then");
-    let needed = message.split_once("at least ").and_then(|(_, rest)| rest.split(' ').next());
+    let needed = message
+        .split_once("at least ")
+        .and_then(|(_, rest)| rest.split(' ').next());
     let needed = needed.and_then(read_amount);
     // The event does not say which pool it was.
     let only_pool = placed.and_then(|placed| match &placed.placement.pools[..] {
@@ -66,7 +72,10 @@ pub fn refusal(events: &[&Event], placed: Option<&Placed>) -> Option<Finding> {
                 "The limit has been raised to {}, and that request would now fit it.",
                 Bytes(grant.limit)
             );
-            [raised].into_iter().chain(advice::restart(placed.pod, &pool.containers)).collect()
+            [raised]
+                .into_iter()
+                .chain(advice::restart(placed.pod, &pool.containers))
+                .collect()
         }
         (Some(needed), Some((placed, pool, grant))) => {
             let mut fixes = placed.raise(pool, &grant.uuid, needed);
@@ -80,27 +89,38 @@ pub fn refusal(events: &[&Event], placed: Option<&Placed>) -> Option<Finding> {
             [raise].into_iter().chain(restart).collect()
         }
     };
-    Some(Finding { topic: Topic::Refusal, what, fixes })
+    Some(Finding {
+        topic: Topic::Refusal,
+        what,
+        fixes,
+    })
 }
 
 /// What the kubelet says of a pod that it would not run.
 pub fn by_status(pod: &Pod) -> Option<Finding> {
-    let status = pod.status.as_ref().filter(|status| status.phase.as_deref() == Some("Failed"))?;
-    let (reason, message) =
-        (status.reason.as_deref()?, status.message.as_deref().unwrap_or_default());
-    Some(if reason == "UnexpectedAdmissionError" || reason.ends_with(SLICES) {
-        Finding::new(
-            Topic::Failure,
-            format!(
-                "was failed by the kubelet, which could not get its share from the node's agent, as after a reboot or a crash: {message}"
-            ),
-            &[
-                "Create it again; it holds no GPU memory. A Deployment or a Job does that by itself.",
-                "If new pods fail too, run `tranche doctor`.",
-            ],
-        )
-    } else {
-        let what = format!("has failed ({reason}): {message}");
-        Finding::new(Topic::Failure, what, &["GPU memory was not the cause."])
-    })
+    let status = pod
+        .status
+        .as_ref()
+        .filter(|status| status.phase.as_deref() == Some("Failed"))?;
+    let (reason, message) = (
+        status.reason.as_deref()?,
+        status.message.as_deref().unwrap_or_default(),
+    );
+    Some(
+        if reason == "UnexpectedAdmissionError" || reason.ends_with(SLICES) {
+            Finding::new(
+                Topic::Failure,
+                format!(
+                    "was failed by the kubelet, which could not get its share from the node's agent, as after a reboot or a crash: {message}"
+                ),
+                &[
+                    "Create it again; it holds no GPU memory. A Deployment or a Job does that by itself.",
+                    "If new pods fail too, run `tranche doctor`.",
+                ],
+            )
+        } else {
+            let what = format!("has failed ({reason}): {message}");
+            Finding::new(Topic::Failure, what, &["GPU memory was not the cause."])
+        },
+    )
 }

@@ -83,7 +83,11 @@ struct Finding {
 
 impl Finding {
     fn new(topic: Topic, what: impl Into<String>, fixes: &[&str]) -> Self {
-        Self { topic, what: what.into(), fixes: fixes.iter().map(|fix| (*fix).into()).collect() }
+        Self {
+            topic,
+            what: what.into(),
+            fixes: fixes.iter().map(|fix| (*fix).into()).collect(),
+        }
     }
 }
 
@@ -94,12 +98,23 @@ struct Paragraph {
 
 fn write(paragraphs: &[Paragraph]) -> String {
     let write_one = |Paragraph { subject, finding }: &Paragraph| {
-        let fixes: String =
-            finding.fixes.iter().map(|fix| format!("  - {}\n", plain(fix))).collect();
+        let fixes: String = finding
+            .fixes
+            .iter()
+            .map(|fix| format!("  - {}\n", plain(fix)))
+            .collect();
         let what = plain(&finding.what);
-        format!("{} {}.\n{fixes}", plain(subject), what.trim_end_matches(['.', ' ']))
+        format!(
+            "{} {}.\n{fixes}",
+            plain(subject),
+            what.trim_end_matches(['.', ' '])
+        )
     };
-    paragraphs.iter().map(write_one).collect::<Vec<_>>().join("\n")
+    paragraphs
+        .iter()
+        .map(write_one)
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 /// Nothing is known by a name.
@@ -110,7 +125,12 @@ struct NotFound(String);
 pub async fn run(options: Options) -> Result<ExitCode> {
     let mut cluster = options.connection.open().await?.context(NO_CLUSTER)?;
     let mut first_error = None;
-    for Subject { kind, namespace, name } in Subject::readings(&options.subject)? {
+    for Subject {
+        kind,
+        namespace,
+        name,
+    } in Subject::readings(&options.subject)?
+    {
         cluster.namespace = namespace.unwrap_or(cluster.namespace);
         let explained = match kind {
             Some(kind) => explain_workload(&cluster, kind, &name).await,
@@ -144,15 +164,20 @@ async fn explain_workload(cluster: &Cluster, kind: Kind, name: &str) -> Result<V
 }
 
 async fn explain_pod(cluster: &Cluster, name: &str) -> Result<Vec<Paragraph>> {
-    let pod = cluster.ask(Lenient::api(cluster.here::<Pod>()).get_opt(name)).await?;
+    let pod = cluster
+        .ask(Lenient::api(cluster.here::<Pod>()).get_opt(name))
+        .await?;
     let pod = pod.and_then(Lenient::into_readable);
     let about = format!("involvedObject.kind=Pod,involvedObject.name={name}");
     let events = events(cluster, ListParams::default().fields(&about)).await?;
     // Earlier pods may have had the name.
-    let uid =
-        pod.as_ref().map_or_else(|| events.last()?.involved_object.uid.clone(), ResourceExt::uid);
-    let (events, earlier): (Vec<_>, Vec<_>) =
-        events.iter().partition(|event| event.involved_object.uid == uid);
+    let uid = pod.as_ref().map_or_else(
+        || events.last()?.involved_object.uid.clone(),
+        ResourceExt::uid,
+    );
+    let (events, earlier): (Vec<_>, Vec<_>) = events
+        .iter()
+        .partition(|event| event.involved_object.uid == uid);
 
     let mut findings = match &pod {
         Some(pod) => {
@@ -168,15 +193,27 @@ async fn explain_pod(cluster: &Cluster, name: &str) -> Result<Vec<Paragraph>> {
         what: format!("replaces a pod that {}", eviction.what),
         ..eviction
     }));
-    Ok(findings.into_iter().map(|finding| Paragraph { subject: name.into(), finding }).collect())
+    Ok(findings
+        .into_iter()
+        .map(|finding| Paragraph {
+            subject: name.into(),
+            finding,
+        })
+        .collect())
 }
 
 /// What bears on these pods.
 async fn surroundings(cluster: &Cluster, pods: &[Pod]) -> Result<Facts> {
     let only_node = if let [pod] = pods { node_of(pod) } else { None };
-    let (fleet, quotas) =
-        tokio::join!(Fleet::fetch(cluster, only_node), facts::quotas(cluster, Reach::OneNamespace));
-    let mut facts = Facts { fleet: if_visible(fleet)?, quotas: quotas?, ..Facts::default() };
+    let (fleet, quotas) = tokio::join!(
+        Fleet::fetch(cluster, only_node),
+        facts::quotas(cluster, Reach::OneNamespace)
+    );
+    let mut facts = Facts {
+        fleet: if_visible(fleet)?,
+        quotas: quotas?,
+        ..Facts::default()
+    };
     if pods.iter().any(|pod| node_of(pod).is_none()) {
         facts.add_rivals(cluster).await?;
     }
@@ -192,20 +229,36 @@ async fn events(cluster: &Cluster, which: ListParams) -> Result<Vec<Event>> {
 
 /// When an event last happened.
 fn time_of(event: &Event) -> Option<Timestamp> {
-    let repeated = event.series.as_ref().and_then(|series| series.last_observed_time.as_ref());
-    let times = [event.last_timestamp.as_ref(), event.metadata.creation_timestamp.as_ref()];
-    times.into_iter().flatten().map(|time| time.0).chain(repeated.map(|time| time.0)).max()
+    let repeated = event
+        .series
+        .as_ref()
+        .and_then(|series| series.last_observed_time.as_ref());
+    let times = [
+        event.last_timestamp.as_ref(),
+        event.metadata.creation_timestamp.as_ref(),
+    ];
+    times
+        .into_iter()
+        .flatten()
+        .map(|time| time.0)
+        .chain(repeated.map(|time| time.0))
+        .max()
 }
 
 async fn not_found(cluster: &Cluster, name: &str) -> String {
     let mut alike = Vec::new();
     for kind in Kind::ALL {
-        let found = cluster.ask(workload::api(cluster, kind).get_metadata(name)).await;
+        let found = cluster
+            .ask(workload::api(cluster, kind).get_metadata(name))
+            .await;
         alike.extend(found.ok().map(|_| kind.label(name)));
     }
     let sharers = ListParams::default().labels(SHARER);
-    let near =
-        cluster.ask(cluster.here::<Pod>().list_metadata(&sharers)).await.into_iter().flatten();
+    let near = cluster
+        .ask(cluster.here::<Pod>().list_metadata(&sharers))
+        .await
+        .into_iter()
+        .flatten();
     alike.extend(
         near.map(|pod| pod.name_any()).filter(|other| {
             other.starts_with(name) || strsim::damerau_levenshtein(other, name) <= 2

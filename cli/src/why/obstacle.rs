@@ -62,8 +62,14 @@ pub struct Wait {
 impl Wait {
     /// What the pod was last told.
     pub fn as_told(pod: &Pod) -> Self {
-        let wait = |obstacle, reason: &str| Self { obstacle, reason: reason.into() };
-        let gates = pod.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten());
+        let wait = |obstacle, reason: &str| Self {
+            obstacle,
+            reason: reason.into(),
+        };
+        let gates = pod
+            .spec
+            .iter()
+            .flat_map(|spec| spec.scheduling_gates.iter().flatten());
         match gates.map(|gate| &*gate.name).collect::<Vec<_>>()[..] {
             [] => {}
             [QUOTA_GATE] => return wait(Obstacle::QuotaGate, GATED),
@@ -78,9 +84,16 @@ impl Wait {
             _ => return wait(Obstacle::Unseen, "the scheduler has not looked at it yet"),
         };
         if cause == Some("SchedulerError") {
-            return wait(Obstacle::SchedulerError, &format!("the scheduler failed: {message}"));
+            return wait(
+                Obstacle::SchedulerError,
+                &format!("the scheduler failed: {message}"),
+            );
         }
-        let message = message.split(". ").next().unwrap_or(message).trim_end_matches('.');
+        let message = message
+            .split(". ")
+            .next()
+            .unwrap_or(message)
+            .trim_end_matches('.');
         match operators_part(message) {
             Some(reason) => wait(classify(reason), reason),
             None => wait(Obstacle::NoNode, message),
@@ -90,7 +103,9 @@ impl Wait {
     /// The same, brought up to date. `sites` is None if the user may not see cards.
     pub fn now(pod: &Pod, facts: &Facts, sites: Option<&[Site]>) -> Self {
         let mut told = Self::as_told(pod);
-        let Some(seeker) = Seeker::of(pod) else { return told };
+        let Some(seeker) = Seeker::of(pod) else {
+            return told;
+        };
         let present = match &told.obstacle {
             Obstacle::Unseen | Obstacle::OtherGate | Obstacle::Departures => return told,
             Obstacle::QuotaGate => {
@@ -106,19 +121,26 @@ impl Wait {
             _ => None,
         };
         // A node may have joined since.
-        let has_large_card = || sites.into_iter().flatten().any(|site| seeker.fits_once_back(site));
+        let has_large_card = || {
+            sites
+                .into_iter()
+                .flatten()
+                .any(|site| seeker.fits_once_back(site))
+        };
         if matches!(told.obstacle, Obstacle::CardsTooSmall { .. }) && has_large_card() {
             told.obstacle = Obstacle::OtherRoom;
         }
         let (_, promise) = told.reason.split_once("; later pods").unzip();
         match (present, promise) {
-            (Some(Self { obstacle, reason }), Some(rest)) => {
-                Self { obstacle, reason: format!("{reason}; later pods{rest}") }
-            }
+            (Some(Self { obstacle, reason }), Some(rest)) => Self {
+                obstacle,
+                reason: format!("{reason}; later pods{rest}"),
+            },
             (Some(present), None) => present,
-            (None, _) => {
-                Self { reason: format!("when the scheduler last tried, {}", told.reason), ..told }
-            }
+            (None, _) => Self {
+                reason: format!("when the scheduler last tried, {}", told.reason),
+                ..told
+            },
         }
     }
 }
@@ -128,10 +150,16 @@ fn operators_part(message: &str) -> Option<&str> {
     let (_, rest) = message.split_once(OURS)?;
     let starts_another = |(at, _): &(usize, _)| {
         let mut words = rest[at + 2..].split(' ');
-        words.next().is_some_and(|count| count.parse::<u32>().is_ok())
+        words
+            .next()
+            .is_some_and(|count| count.parse::<u32>().is_ok())
             && words.next() != Some("held")
     };
-    Some(rest.match_indices(", ").find(starts_another).map_or(rest, |(at, _)| &rest[..at]))
+    Some(
+        rest.match_indices(", ")
+            .find(starts_another)
+            .map_or(rest, |(at, _)| &rest[..at]),
+    )
 }
 
 fn classify(reason: &str) -> Obstacle {
@@ -140,15 +168,32 @@ fn classify(reason: &str) -> Obstacle {
     let says = |text| reason.contains(text);
     if let Some(quota) = word_after(" and quota ").map(String::from) {
         if says("allows a pod at most") {
-            return Obstacle::QuotaTooSmall { quota, most: amount_after("at most ") };
+            return Obstacle::QuotaTooSmall {
+                quota,
+                most: amount_after("at most "),
+            };
         }
         let needed = amount_after("needs ").unwrap_or_default();
-        return Obstacle::QuotaFull { quota, needed, left: amount_after(" has ") };
+        return Obstacle::QuotaFull {
+            quota,
+            needed,
+            left: amount_after(" has "),
+        };
     }
     let phrases = [
         ("is held for it", Obstacle::Departures),
-        ("no card is that large", Obstacle::CardsTooSmall { largest: amount_after(" has ") }),
-        ("the most free on", Obstacle::CardsFull { most_free: amount_after(" is ") }),
+        (
+            "no card is that large",
+            Obstacle::CardsTooSmall {
+                largest: amount_after(" has "),
+            },
+        ),
+        (
+            "the most free on",
+            Obstacle::CardsFull {
+                most_free: amount_after(" is "),
+            },
+        ),
         ("no card is on offer", Obstacle::NoCardOnOffer),
         ("gpu-model", Obstacle::NoSuchModel),
         ("no node has more than", Obstacle::TooFewCards),
@@ -174,9 +219,16 @@ fn by_quota(pod: &Pod, facts: &Facts, named: Option<&str>, needed: Bytes) -> Opt
             "the pod needs {needed} of GPU memory and quota {quota} has {left} left ({booked} of {limit} booked)"
         ),
         obstacle: if needed > limit {
-            Obstacle::QuotaTooSmall { quota, most: Some(limit) }
+            Obstacle::QuotaTooSmall {
+                quota,
+                most: Some(limit),
+            }
         } else {
-            Obstacle::QuotaFull { quota, needed, left: Some(left) }
+            Obstacle::QuotaFull {
+                quota,
+                needed,
+                left: Some(left),
+            }
         },
     })
 }
@@ -189,7 +241,9 @@ fn too_large(seeker: &Seeker, sites: &[Site]) -> Option<Wait> {
     let largest = room.card.capacity();
     // A small fraction can be too little of a card.
     (seeker.size_on(largest) > largest).then(|| Wait {
-        obstacle: Obstacle::CardsTooSmall { largest: Some(largest) },
+        obstacle: Obstacle::CardsTooSmall {
+            largest: Some(largest),
+        },
         reason: format!(
             "{} and no card is that large (the largest that it can use has {largest})",
             asked(seeker)
@@ -208,9 +262,15 @@ fn full(seeker: &Seeker, sites: &[Site]) -> Option<Wait> {
         1 => "one card".into(),
         cards => format!("each of {cards} cards"),
     };
-    let kind = if seeker.request.selector.is_choosy() { " that it accepts" } else { "" };
+    let kind = if seeker.request.selector.is_choosy() {
+        " that it accepts"
+    } else {
+        ""
+    };
     Some(Wait {
-        obstacle: Obstacle::CardsFull { most_free: Some(free) },
+        obstacle: Obstacle::CardsFull {
+            most_free: Some(free),
+        },
         reason: format!(
             "{} and the most free on {place}{kind} is {free} (of {capacity}, on {node})",
             asked(seeker)
@@ -219,12 +279,19 @@ fn full(seeker: &Seeker, sites: &[Site]) -> Option<Wait> {
 }
 
 fn asked(seeker: &Seeker) -> String {
-    let shares: Vec<_> =
-        seeker.request.pools.iter().map(|pool| pool.need.share.to_string()).collect();
+    let shares: Vec<_> = seeker
+        .request
+        .pools
+        .iter()
+        .map(|pool| pool.need.share.to_string())
+        .collect();
     match seeker.cards() {
         1 => format!("the pod needs {} of GPU memory", shares.join(" + ")),
         cards => {
-            format!("the pod needs {} of GPU memory on each of {cards} cards", shares.join(" + "))
+            format!(
+                "the pod needs {} of GPU memory on each of {cards} cards",
+                shares.join(" + ")
+            )
         }
     }
 }

@@ -41,7 +41,11 @@ pub fn explain(
     let placed = match Placement::of(pod) {
         Ok(placement) => Placed::new(pod, placement, facts),
         Err(error) => {
-            return vec![Finding::new(Topic::Failure, format!("has no known card: {error}"), &[])];
+            return vec![Finding::new(
+                Topic::Failure,
+                format!("has no known card: {error}"),
+                &[],
+            )];
         }
     };
     let mut findings = placed.refusals();
@@ -67,10 +71,16 @@ pub fn explain(
 
 /// Nothing, if no event of Tranche's tells of it.
 pub fn explain_gone(events: &[&Event]) -> Vec<Finding> {
-    let mut findings: Vec<_> =
-        ended::refusal(events, None).into_iter().chain(ended::eviction(events)).collect();
+    let mut findings: Vec<_> = ended::refusal(events, None)
+        .into_iter()
+        .chain(ended::eviction(events))
+        .collect();
     if !findings.is_empty() {
-        findings.push(Finding::new(Topic::Gone, "has gone, and is known only by its events", &[]));
+        findings.push(Finding::new(
+            Topic::Gone,
+            "has gone, and is known only by its events",
+            &[],
+        ));
     }
     findings
 }
@@ -90,7 +100,11 @@ fn unseen_node(pod: &Pod, events: &[&Event], facts: &Facts) -> Option<Finding> {
         return Some(Finding::new(Topic::Node, what, &[doctor]));
     }
     let what = format!("was told: {}", ended::last_told(events, CARD_FAILED)?);
-    Some(Finding::new(Topic::FailedCard, what, &["Create it again, and it gets another card."]))
+    Some(Finding::new(
+        Topic::FailedCard,
+        what,
+        &["Create it again, and it gets another card."],
+    ))
 }
 
 fn without_share(pod: &Pod, events: &[&Event], facts: &Facts) -> Finding {

@@ -22,7 +22,10 @@ impl<'a> Rollout<'a> {
     /// The update that a waiting pod is part of, unless that is still moving.
     pub fn stalled_at(pod: &Pod, facts: &'a Facts) -> Option<Self> {
         let own_set = &controller_of(pod)?.uid;
-        let deployment = facts.deployments.iter().find(|deployment| owns(deployment, pod))?;
+        let deployment = facts
+            .deployments
+            .iter()
+            .find(|deployment| owns(deployment, pod))?;
         let placed = facts.pods.iter().filter(|other| node_of(other).is_some());
         let (new, old): (Vec<_>, Vec<_>) = placed
             .filter(|other| owns(deployment, other))
@@ -44,9 +47,15 @@ impl<'a> Rollout<'a> {
     }
 
     pub fn cure(&self) -> [String; 2] {
-        let (name, namespace) =
-            (self.deployment.name_any(), self.deployment.namespace().unwrap_or_default());
-        let strategy = self.deployment.spec.as_ref().and_then(|spec| spec.strategy.as_ref());
+        let (name, namespace) = (
+            self.deployment.name_any(),
+            self.deployment.namespace().unwrap_or_default(),
+        );
+        let strategy = self
+            .deployment
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.strategy.as_ref());
         let surge = strategy.and_then(|all| all.rolling_update.as_ref()?.max_surge.as_ref());
         let surges = match surge {
             Some(IntOrString::Int(count)) => *count > 0,
@@ -73,7 +82,9 @@ impl<'a> Rollout<'a> {
 /// A Deployment names each of its ReplicaSets after itself.
 fn owns(deployment: &Deployment, pod: &Pod) -> bool {
     let set = controller_of(pod).filter(|owner| owner.kind == "ReplicaSet");
-    let stem = set.and_then(|set| set.name.rsplit_once('-')).map(|(stem, _)| stem);
+    let stem = set
+        .and_then(|set| set.name.rsplit_once('-'))
+        .map(|(stem, _)| stem);
     let selects = || {
         let selector = Selector::try_from(deployment.spec.as_ref()?.selector.clone()).ok()?;
         Some(selector.matches(pod.labels()))

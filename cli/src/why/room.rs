@@ -51,24 +51,36 @@ pub fn sites(facts: &Facts) -> Option<Vec<Site<'_>>> {
     let mut tenants = HashMap::<_, Vec<_>>::new();
     for pod in &facts.pods {
         for (uuid, size) in bookings(pod) {
-            tenants.entry((node_of(pod), uuid)).or_default().push((pod, size));
+            tenants
+                .entry((node_of(pod), uuid))
+                .or_default()
+                .push((pod, size));
         }
     }
     let mut sites = Vec::new();
     for host in &facts.fleet.as_ref()?.hosts {
         let mut rooms = Vec::new();
         for card in host.report.cards() {
-            let tenants =
-                tenants.remove(&(Some(&*host.name), card.uuid.clone())).unwrap_or_default();
+            let tenants = tenants
+                .remove(&(Some(&*host.name), card.uuid.clone()))
+                .unwrap_or_default();
             let seen: Bytes = tenants.iter().map(|(_, size)| *size).sum();
             // The node's own figure lags, but counts the pods that the user may not see.
             let booked = match facts.reach {
                 Reach::AllNamespaces => seen,
                 Reach::OneNamespace => seen.max(Bytes(card.booked_bytes)),
             };
-            rooms.push(Room { card, taken: booked + Bytes(card.unbooked_use_bytes), tenants });
+            rooms.push(Room {
+                card,
+                taken: booked + Bytes(card.unbooked_use_bytes),
+                tenants,
+            });
         }
-        sites.push(Site { host, is_open: host.is_open(), rooms });
+        sites.push(Site {
+            host,
+            is_open: host.is_open(),
+            rooms,
+        });
     }
     Some(sites)
 }
@@ -141,17 +153,32 @@ impl<'a> Seeker<'a> {
 
     /// Whether it would fit if the node's cards that have failed or are in maintenance were back, and empty.
     pub fn fits_once_back(&self, site: &Site) -> bool {
-        let away = site.host.report.status.iter().flat_map(|status| &status.away);
+        let away = site
+            .host
+            .report
+            .status
+            .iter()
+            .flat_map(|status| &status.away);
         let away: Vec<_> = away.map(AwayCard::card).collect();
         let cards = site.host.report.cards().iter().chain(&away);
-        let rooms = cards.map(|card| Room { card, taken: Bytes::ZERO, tenants: Vec::new() });
-        self.fits(&Site { rooms: rooms.collect(), ..*site })
+        let rooms = cards.map(|card| Room {
+            card,
+            taken: Bytes::ZERO,
+            tenants: Vec::new(),
+        });
+        self.fits(&Site {
+            rooms: rooms.collect(),
+            ..*site
+        })
     }
 
     fn fits_in(&self, site: &Site, free: impl Fn(&Room) -> Bytes) -> bool {
         let accepted = site.rooms.iter().filter(|room| self.accepts(room));
         let cards: Vec<_> = accepted
-            .map(|room| fit::Card { capacity: room.card.capacity(), free: free(room) })
+            .map(|room| fit::Card {
+                capacity: room.card.capacity(),
+                free: free(room),
+            })
             .collect();
         self.may_use(site)
             && fit::best(&cards, &self.request.needs(), &[], Policy::Spread).is_some()
@@ -165,7 +192,11 @@ impl<'a> Seeker<'a> {
     ) -> Option<(&'s Site<'s>, &'s Room<'s>)> {
         let usable = sites.into_iter().filter(|site| self.may_use(site));
         let each = usable.filter_map(|site| {
-            let mut rooms: Vec<_> = site.rooms.iter().filter(|room| self.accepts(room)).collect();
+            let mut rooms: Vec<_> = site
+                .rooms
+                .iter()
+                .filter(|room| self.accepts(room))
+                .collect();
             rooms.sort_by_key(|room| measure(room));
             Some((site, rooms.into_iter().nth_back(self.cards() - 1)?))
         });
@@ -174,17 +205,22 @@ impl<'a> Seeker<'a> {
 
     /// A node on which it would fit if these pods went to other cards, where they would fit too.
     pub fn moves<'s>(&self, sites: &'s [Site<'s>]) -> Option<(&'s Site<'s>, Vec<&'s Pod>)> {
-        let open = sites.iter().filter(|site| site.is_open && self.may_use(site));
+        let open = sites
+            .iter()
+            .filter(|site| site.is_open && self.may_use(site));
         let mut rooms: Vec<_> = open
             .flat_map(|site| site.rooms.iter().map(move |room| (site, room)))
             .filter(|(_, room)| self.accepts(room))
             .filter(|(_, room)| self.size_on(room.card.capacity()) <= room.card.capacity())
             .collect();
         rooms.sort_by_key(|(_, room)| self.size_on(room.card.capacity()) - room.free());
-        let plans = rooms.into_iter().take(CARDS_TRIED).filter_map(|(site, room)| {
-            let movers = self.clear(site, room, sites)?;
-            Some((site, movers))
-        });
+        let plans = rooms
+            .into_iter()
+            .take(CARDS_TRIED)
+            .filter_map(|(site, room)| {
+                let movers = self.clear(site, room, sites)?;
+                Some((site, movers))
+            });
         plans.min_by_key(|(_, movers)| movers.len())
     }
 
@@ -202,19 +238,26 @@ impl<'a> Seeker<'a> {
             else {
                 continue;
             };
-            let open = sites.iter().filter(|site| site.is_open && mover.may_use(site));
+            let open = sites
+                .iter()
+                .filter(|site| site.is_open && mover.may_use(site));
             let target = open.flat_map(|site| &site.rooms).find(|other| {
                 let arriving = arrivals.get(&*other.card.uuid).copied().unwrap_or_default();
                 other.card.uuid != room.card.uuid
                     && mover.accepts(other)
                     && mover.size_on(other.card.capacity()) + arriving <= other.free()
-                    && !other.tenants.iter().any(|(neighbour, _)| mover.shuns(neighbour))
+                    && !other
+                        .tenants
+                        .iter()
+                        .any(|(neighbour, _)| mover.shuns(neighbour))
             });
             let Some(target) = target else { continue };
             *arrivals.entry(&target.card.uuid).or_default() +=
                 mover.size_on(target.card.capacity());
             movers.push(tenant);
-            if self.fits_without(site, |pod| movers.iter().any(|mover| mover.uid() == pod.uid())) {
+            if self.fits_without(site, |pod| {
+                movers.iter().any(|mover| mover.uid() == pod.uid())
+            }) {
                 return Some(movers);
             }
             if movers.len() == MOST_MOVES {

@@ -28,37 +28,63 @@ pub struct Placed<'a> {
 
 impl<'a> Placed<'a> {
     pub fn new(pod: &'a Pod, placement: Placement, facts: &'a Facts) -> Self {
-        Self { pod, placement, host: facts.host_of(pod), facts }
+        Self {
+            pod,
+            placement,
+            host: facts.host_of(pod),
+            facts,
+        }
     }
 
     /// What its node last reported, however long ago.
     fn last_use(&self) -> &'a [GrantUse] {
-        self.host.map_or(&[], |host| host.grants_of(&self.pod.uid().unwrap_or_default()))
+        self.host.map_or(&[], |host| {
+            host.grants_of(&self.pod.uid().unwrap_or_default())
+        })
     }
 
     /// What one pool uses now, as far as that is known.
     pub fn use_of(&self, pool: usize) -> Vec<&'a GrantUse> {
         let is_current = self.host.is_some_and(|host| host.silence().is_none());
-        self.last_use().iter().filter(|seen| is_current && seen.pool == pool).collect()
+        self.last_use()
+            .iter()
+            .filter(|seen| is_current && seen.pool == pool)
+            .collect()
     }
 
     fn grants(&self) -> impl Iterator<Item = (&Grant, Option<&'a GrantUse>)> {
-        self.placement.pools.iter().enumerate().flat_map(move |(number, pool)| {
-            pool.cards.iter().map(move |grant| {
-                (grant, self.use_of(number).into_iter().find(|seen| seen.uuid == grant.uuid))
+        self.placement
+            .pools
+            .iter()
+            .enumerate()
+            .flat_map(move |(number, pool)| {
+                pool.cards.iter().map(move |grant| {
+                    (
+                        grant,
+                        self.use_of(number)
+                            .into_iter()
+                            .find(|seen| seen.uuid == grant.uuid),
+                    )
+                })
             })
-        })
     }
 
     /// Each pool's last refusal, by its node's figures.
     pub fn refusals(&self) -> Vec<Finding> {
-        self.last_use().iter().filter_map(|seen| self.refusal(seen)).collect()
+        self.last_use()
+            .iter()
+            .filter_map(|seen| self.refusal(seen))
+            .collect()
     }
 
     fn refusal(&self, seen: &GrantUse) -> Option<Finding> {
         let (last, pool) = (seen.last_refusal?, self.placement.pools.get(seen.pool)?);
         let (limit, count) = (Bytes(seen.limit_bytes), seen.refusals);
-        let times = if count == 1 { "once".into() } else { format!("{count} times") };
+        let times = if count == 1 {
+            "once".into()
+        } else {
+            format!("{count} times")
+        };
         let whose = if self.placement.pools.len() > 1 {
             format!(" for {}", pool.containers.join(" and "))
         } else {
@@ -78,7 +104,11 @@ impl<'a> Placed<'a> {
             ));
             fixes.push("If the program carried on, it only had to empty a cache.".into());
         }
-        Some(Finding { topic: Topic::Refusal, what, fixes })
+        Some(Finding {
+            topic: Topic::Refusal,
+            what,
+            fixes,
+        })
     }
 
     /// How to give a pool at least `needed` of a card, or why that cannot be done.
@@ -96,13 +126,19 @@ impl<'a> Placed<'a> {
             "Give it more, which later requests may need too: {}",
             self.resize(pool, size)
         )];
-        let booked = pool.cards.iter().find(|grant| grant.uuid == uuid).map(|grant| grant.booked);
+        let booked = pool
+            .cards
+            .iter()
+            .find(|grant| grant.uuid == uuid)
+            .map(|grant| grant.booked);
         let more = size - Bytes(booked.unwrap_or(0));
         let free = card.map(|card| {
             card.capacity() - Bytes(card.booked_bytes) - Bytes(card.unbooked_use_bytes)
         });
         if let Some(free) = free.filter(|free| *free < more && !has_ended(self.pod)) {
-            fixes.push(format!("Its card has {free} free, so that raise would wait for room."));
+            fixes.push(format!(
+                "Its card has {free} free, so that raise would wait for room."
+            ));
         }
         let quotas = self.facts.quotas_of(self.pod);
         for standing in quotas.filter(|standing| standing.rules.gpus.selects_all()) {
@@ -110,7 +146,9 @@ impl<'a> Placed<'a> {
             if let Some(most) = standing.rules.max.filter(|most| most.of(capacity) < size) {
                 fixes.push(format!("Quota {name} allows a pod at most {most}, so an administrator must raise that first."));
             } else if let Some(left) = standing.left().filter(|left| *left < more) {
-                fixes.push(format!("Quota {name} has {left} left, so that raise would wait."));
+                fixes.push(format!(
+                    "Quota {name} has {left} left, so that raise would wait."
+                ));
             }
         }
         fixes.extend(advice::restart(self.pod, &pool.containers));
@@ -121,7 +159,10 @@ impl<'a> Placed<'a> {
     }
 
     fn resize(&self, pool: &PlacedPool, size: Bytes) -> String {
-        let (name, namespace) = (self.pod.name_any(), self.pod.namespace().unwrap_or_default());
+        let (name, namespace) = (
+            self.pod.name_any(),
+            self.pod.namespace().unwrap_or_default(),
+        );
         match advice::size_key(self.pod, pool).filter(|_| !has_ended(self.pod)) {
             Some(key) => {
                 format!("kubectl annotate --overwrite -n {namespace} pod {name} {key}={size}")
@@ -150,7 +191,10 @@ impl<'a> Placed<'a> {
             self.held_after_cut(),
             self.limit_not_in_force(),
         ];
-        each.into_iter().flatten().chain(containers::not_started(self)).collect()
+        each.into_iter()
+            .flatten()
+            .chain(containers::not_started(self))
+            .collect()
     }
 
     fn unmet(&self, kind: &str) -> Option<(&str, &str)> {
@@ -185,7 +229,9 @@ impl<'a> Placed<'a> {
 
     fn crowded_card(&self) -> Option<Finding> {
         let host = self.host.filter(|host| host.silence().is_none())?;
-        let mut cards = self.grants().filter_map(|(grant, _)| host.card(&grant.uuid));
+        let mut cards = self
+            .grants()
+            .filter_map(|(grant, _)| host.card(&grant.uuid));
         let (card, missing) = cards.find_map(|card| Some((card, shortfall(card)?)))?;
         Some(Finding::new(
             Topic::Crowding,
@@ -200,11 +246,19 @@ impl<'a> Placed<'a> {
 
     fn pending_resize(&self) -> Option<Finding> {
         let (reason, message) = self.unmet(RESIZED)?;
-        let cards = self.grants().filter_map(|(grant, _)| self.host?.card(&grant.uuid));
+        let cards = self
+            .grants()
+            .filter_map(|(grant, _)| self.host?.card(&grant.uuid));
         let capacity = cards.map(|card| card.capacity()).min();
-        let exceeded = Seeker::of(self.pod).zip(capacity).filter(|(seeker, capacity)| {
-            seeker.request.pools.iter().any(|pool| pool.need.share.of(*capacity) > *capacity)
-        });
+        let exceeded = Seeker::of(self.pod)
+            .zip(capacity)
+            .filter(|(seeker, capacity)| {
+                seeker
+                    .request
+                    .pools
+                    .iter()
+                    .any(|pool| pool.need.share.of(*capacity) > *capacity)
+            });
         let fix = if let Some((_, capacity)) = exceeded {
             format!(
                 "Its card has only {capacity}. Ask for less, or create it again for a larger card."
@@ -218,7 +272,11 @@ impl<'a> Placed<'a> {
         } else {
             "It gets that by itself when there is room. `tranche top` shows who has what.".into()
         };
-        Some(Finding::new(Topic::Resize, format!("waits for its new size: {message}"), &[&fix]))
+        Some(Finding::new(
+            Topic::Resize,
+            format!("waits for its new size: {message}"),
+            &[&fix],
+        ))
     }
 
     fn unapplied_resize(&self) -> Option<Finding> {
@@ -226,9 +284,16 @@ impl<'a> Placed<'a> {
             let in_force = seen?.limit_bytes;
             (in_force != grant.limit).then_some((Bytes(grant.limit), Bytes(in_force)))
         })?;
-        let mut stuck = self.host?.report.status.iter().flat_map(|status| &status.stuck_resizes);
+        let mut stuck = self
+            .host?
+            .report
+            .status
+            .iter()
+            .flat_map(|status| &status.stuck_resizes);
         let cause = stuck.find(|stuck| self.pod.metadata.uid.as_ref() == Some(&stuck.uid));
-        let cause = cause.map(|stuck| format!(": {}", stuck.message)).unwrap_or_default();
+        let cause = cause
+            .map(|stuck| format!(": {}", stuck.message))
+            .unwrap_or_default();
         Some(Finding::new(
             Topic::Resize,
             format!(
@@ -239,7 +304,9 @@ impl<'a> Placed<'a> {
     }
 
     fn held_after_cut(&self) -> Option<Finding> {
-        let what = self.grants().find_map(|(grant, seen)| advice::held_after_cut(grant, seen))?;
+        let what = self
+            .grants()
+            .find_map(|(grant, seen)| advice::held_after_cut(grant, seen))?;
         Some(Finding::new(
             Topic::Cut,
             what,
@@ -252,8 +319,16 @@ impl<'a> Placed<'a> {
 
     fn limit_not_in_force(&self) -> Option<Finding> {
         let (reason, message) = self.unmet(LIMITED)?;
-        let fix = if reason == "NoPool" { "Create it again." } else { AROUND_THE_GUARD };
-        Some(Finding::new(Topic::Limit, format!("is not held by its limit: {message}"), &[fix]))
+        let fix = if reason == "NoPool" {
+            "Create it again."
+        } else {
+            AROUND_THE_GUARD
+        };
+        Some(Finding::new(
+            Topic::Limit,
+            format!("is not held by its limit: {message}"),
+            &[fix],
+        ))
     }
 
     pub fn all_is_well(&self) -> Finding {
@@ -276,10 +351,17 @@ impl<'a> Placed<'a> {
                         short(seen.peak_bytes)
                     ),
                 };
-                parts.push(format!("{} of {}{whose}{used}", Bytes(grant.limit), grant.uuid));
+                parts.push(format!(
+                    "{} of {}{whose}{used}",
+                    Bytes(grant.limit),
+                    grant.uuid
+                ));
             }
             fixes.extend(advice::smaller(&own).map(|size| {
-                format!("If that peak is its usual, {size} would do: {}", self.resize(pool, size))
+                format!(
+                    "If that peak is its usual, {size} would do: {}",
+                    self.resize(pool, size)
+                )
             }));
         }
         if !others.is_empty() {
@@ -290,6 +372,10 @@ impl<'a> Placed<'a> {
         } else {
             "lacks no GPU memory. It has"
         };
-        Finding { topic: Topic::Well, what: format!("{state} {}", parts.join("; and ")), fixes }
+        Finding {
+            topic: Topic::Well,
+            what: format!("{state} {}", parts.join("; and ")),
+            fixes,
+        }
     }
 }

@@ -80,10 +80,17 @@ pub struct Subject {
 impl Subject {
     /// Each thing that the words can mean, the likelier first: `jobs/x` may be a pod in the namespace `jobs`.
     pub fn readings(words: &[String]) -> Result<Vec<Self>> {
-        let parts: Vec<_> = words.iter().flat_map(|word| word.trim().split('/')).collect();
+        let parts: Vec<_> = words
+            .iter()
+            .flat_map(|word| word.trim().split('/'))
+            .collect();
         let subject = |namespace: Option<&str>, kind, name| {
             let namespace = namespace.map(checked_name).transpose()?;
-            anyhow::Ok(Self { kind, namespace, name: checked_name(name)? })
+            anyhow::Ok(Self {
+                kind,
+                namespace,
+                name: checked_name(name)?,
+            })
         };
         let is_pod = |word: &str| ["po", "pod", "pods"].contains(&&*word.to_lowercase());
         let mut readings = Vec::new();
@@ -116,7 +123,10 @@ mod tests {
         let read = |line: &str| {
             let words: Vec<_> = line.split(' ').map(String::from).collect();
             let readings = Subject::readings(&words).unwrap_or_default();
-            readings.into_iter().map(|one| (one.kind, one.namespace)).collect::<Vec<_>>()
+            readings
+                .into_iter()
+                .map(|one| (one.kind, one.namespace))
+                .collect::<Vec<_>>()
         };
         for line in ["x", "pod/x", "Pods x"] {
             assert_eq!(read(line), [(None, None)], "{line}");
@@ -131,7 +141,14 @@ mod tests {
             assert_eq!(read(line), [(Some(kind), None)], "{line}");
         }
         assert_eq!(read("team/x"), [(None, Some("team".into()))]);
-        assert_eq!(read("jobs/x"), [(Some(Kind::Job), None), (None, Some("jobs".into()))]);
-        assert!(["svc x", "a/b/c", "job/", "jobs.apps x"].iter().all(|line| read(line).is_empty()));
+        assert_eq!(
+            read("jobs/x"),
+            [(Some(Kind::Job), None), (None, Some("jobs".into()))]
+        );
+        assert!(
+            ["svc x", "a/b/c", "job/", "jobs.apps x"]
+                .iter()
+                .all(|line| read(line).is_empty())
+        );
     }
 }

@@ -24,10 +24,19 @@ const DOCTOR: &str = "If this lasts, run `tranche doctor`.";
 pub fn explain(pod: &Pod, facts: &Facts, sites: Option<&[Site]>) -> Finding {
     let Wait { obstacle, reason } = Wait::now(pod, facts, sites);
     let fixes = match Seeker::of(pod) {
-        Some(seeker) => Adviser { seeker, facts, sites }.fixes(&obstacle),
+        Some(seeker) => Adviser {
+            seeker,
+            facts,
+            sites,
+        }
+        .fixes(&obstacle),
         None => vec!["Create it again.".into()],
     };
-    Finding { topic: Topic::Waiting, what: format!("is waiting: {reason}"), fixes }
+    Finding {
+        topic: Topic::Waiting,
+        what: format!("is waiting: {reason}"),
+        fixes,
+    }
 }
 
 struct Adviser<'a> {
@@ -55,7 +64,11 @@ impl<'a> Adviser<'a> {
                 fixes.push("Whatever set that gate, such as a queue, must remove it.".into());
             }
             Obstacle::Departures => fixes.push("It starts by itself when they have left.".into()),
-            Obstacle::QuotaFull { quota, needed, left } => {
+            Obstacle::QuotaFull {
+                quota,
+                needed,
+                left,
+            } => {
                 match self.rollout_in_quota(*needed - left.unwrap_or_default()) {
                     Some(rollout) => fixes.extend(rollout.cure()),
                     None => fixes.push(when_the_team_ends),
@@ -97,7 +110,9 @@ impl<'a> Adviser<'a> {
             }
             Obstacle::TooFewCards => {
                 fixes.extend(self.nodes_out_of_use());
-                fixes.push(format!("Lower {GPUS}: all of a pod's cards are on one node."));
+                fixes.push(format!(
+                    "Lower {GPUS}: all of a pod's cards are on one node."
+                ));
             }
             Obstacle::NoNode => {
                 fixes.extend(self.nodes_out_of_use());
@@ -115,7 +130,10 @@ impl<'a> Adviser<'a> {
 
     /// Whether other pods' leaving would be enough, as far as the user can see.
     fn could_have_room(&self) -> bool {
-        self.sites.is_none() || self.open_sites().any(|site| self.seeker.fits_when_empty(site))
+        self.sites.is_none()
+            || self
+                .open_sites()
+                .any(|site| self.seeker.fits_when_empty(site))
     }
 
     fn per_card(&self, total: Bytes) -> Bytes {
@@ -124,13 +142,18 @@ impl<'a> Adviser<'a> {
 
     /// What it asks of each card. A fraction is taken of the card that has most free.
     fn size(&self) -> Bytes {
-        let roomiest = self.seeker.best_by(self.open_sites(), |room: &Room| room.free());
-        self.seeker.size_on(roomiest.map_or(Bytes::ZERO, |(_, room)| room.card.capacity()))
+        let roomiest = self
+            .seeker
+            .best_by(self.open_sites(), |room: &Room| room.free());
+        self.seeker
+            .size_on(roomiest.map_or(Bytes::ZERO, |(_, room)| room.card.capacity()))
     }
 
     /// A size that would start at once, where there is `room` for each card by one bound.
     fn smaller_for_now(&self, room: Bytes) -> Option<String> {
-        let roomiest = self.seeker.best_by(self.open_sites(), |room: &Room| room.free());
+        let roomiest = self
+            .seeker
+            .best_by(self.open_sites(), |room: &Room| room.free());
         let on_cards = roomiest.map(|(_, room)| room.free());
         let quotas = self.facts.quotas_of(self.seeker.pod);
         let in_quotas = quotas
@@ -140,7 +163,9 @@ impl<'a> Adviser<'a> {
     }
 
     fn smaller(&self, room: Bytes) -> Option<String> {
-        let [pool] = &self.seeker.request.pools[..] else { return None };
+        let [pool] = &self.seeker.request.pools[..] else {
+            return None;
+        };
         let size = advice::within(room, self.size())?;
         Some(if pool.source == SLICES {
             let count = slices::count(size.times(self.seeker.cards()));
@@ -160,7 +185,8 @@ impl<'a> Adviser<'a> {
         let rollout = Rollout::stalled_at(self.seeker.pod, self.facts)?;
         let is_in_the_way = if self.sites.is_some() {
             let leaves = |pod: &Pod| rollout.includes(pod);
-            self.open_sites().any(|site| self.seeker.fits_without(site, leaves))
+            self.open_sites()
+                .any(|site| self.seeker.fits_without(site, leaves))
         } else if *obstacle == Obstacle::Apart {
             rollout.old.iter().any(|old| self.seeker.shuns(old))
         } else {
@@ -173,7 +199,10 @@ impl<'a> Adviser<'a> {
     fn ways_to_room(&self, obstacle: &Obstacle) -> Vec<String> {
         let mut ways = Vec::new();
         let with_room = self.open_sites().find(|site| self.seeker.fits(site));
-        if let Some(rollout) = self.rollout_on_cards(obstacle).filter(|_| with_room.is_none()) {
+        if let Some(rollout) = self
+            .rollout_on_cards(obstacle)
+            .filter(|_| with_room.is_none())
+        {
             ways.extend(rollout.cure());
         } else if let Some(site) = with_room {
             ways.push(format!(
@@ -191,7 +220,11 @@ impl<'a> Adviser<'a> {
                 "Restarting {} would make room on {}: other cards have room for {}.",
                 names.join(" and "),
                 site.host.name,
-                if names.len() == 1 { "that pod" } else { "those pods" },
+                if names.len() == 1 {
+                    "that pod"
+                } else {
+                    "those pods"
+                },
             ));
         }
         ways
@@ -225,7 +258,10 @@ impl<'a> Adviser<'a> {
                 some_of(&cordoned)
             )
         });
-        uncordon.into_iter().chain(closed.into_iter().take(3)).collect()
+        uncordon
+            .into_iter()
+            .chain(closed.into_iter().take(3))
+            .collect()
     }
 
     /// Why no pod is evicted for it, and what would change that.
@@ -238,8 +274,9 @@ impl<'a> Adviser<'a> {
             return Some("No pod is evicted for it, because its preemptionPolicy is Never.".into());
         }
         let quotas = self.facts.quotas_of(self.seeker.pod);
-        let guarantees: Vec<_> =
-            quotas.filter(|standing| standing.guaranteed > Some(Bytes::ZERO)).collect();
+        let guarantees: Vec<_> = quotas
+            .filter(|standing| standing.guaranteed > Some(Bytes::ZERO))
+            .collect();
         let needed = self.size().times(self.seeker.cards());
         let exceeded = guarantees
             .iter()
@@ -256,7 +293,9 @@ impl<'a> Adviser<'a> {
                 some_of(&budgets)
             ));
         }
-        let unbacked = guarantees.iter().find_map(|standing| standing.complaint("GuaranteeBacked"));
+        let unbacked = guarantees
+            .iter()
+            .find_map(|standing| standing.complaint("GuaranteeBacked"));
         Some(match (exceeded, unbacked) {
             _ if guarantees.is_empty() => {
                 "A higher priority, or a guarantee in its quota, lets it evict other pods.".into()
@@ -273,11 +312,17 @@ impl<'a> Adviser<'a> {
 
     /// The spent budgets on a node where only they keep it from evicting enough.
     fn budgets_in_the_way(&self, is_evictable: impl Fn(&Pod) -> bool) -> Option<Vec<String>> {
-        let is_sheltered =
-            |pod: &Pod| self.facts.budgets.iter().any(|budget| shelters(budget, pod));
+        let is_sheltered = |pod: &Pod| {
+            self.facts
+                .budgets
+                .iter()
+                .any(|budget| shelters(budget, pod))
+        };
         let site = self.open_sites().find(|site| {
             self.seeker.fits_without(site, &is_evictable)
-                && !self.seeker.fits_without(site, |pod| is_evictable(pod) && !is_sheltered(pod))
+                && !self
+                    .seeker
+                    .fits_without(site, |pod| is_evictable(pod) && !is_sheltered(pod))
         })?;
         let tenants = || site.rooms.iter().flat_map(|room| &room.tenants);
         let budgets = self.facts.budgets.iter().filter(|budget| {
@@ -288,7 +333,10 @@ impl<'a> Adviser<'a> {
 
     /// With its namespace, if that is not the pod's.
     fn name_of(&self, object: &impl ResourceExt) -> String {
-        match object.namespace().filter(|own| Some(own) != self.seeker.pod.namespace().as_ref()) {
+        match object
+            .namespace()
+            .filter(|own| Some(own) != self.seeker.pod.namespace().as_ref())
+        {
             Some(namespace) => format!("{namespace}/{}", object.name_any()),
             None => object.name_any(),
         }
@@ -301,6 +349,9 @@ fn shelters(budget: &PodDisruptionBudget, pod: &Pod) -> bool {
         Some(selector.matches(pod.labels()))
     };
     budget.metadata.namespace == pod.metadata.namespace
-        && budget.status.as_ref().is_none_or(|status| status.disruptions_allowed <= 0)
+        && budget
+            .status
+            .as_ref()
+            .is_none_or(|status| status.disruptions_allowed <= 0)
         && selects() == Some(true)
 }

@@ -41,14 +41,24 @@ pub fn api(cluster: &Cluster, kind: Kind) -> Api<DynamicObject> {
 impl Workload {
     pub async fn fetch(cluster: &Cluster, kind: Kind, name: &str) -> Result<Self> {
         let object = cluster.ask(api(cluster, kind).get(name)).await?;
-        let mut workload = Self { kind, object, delegates: Vec::new(), pods: Vec::new() };
+        let mut workload = Self {
+            kind,
+            object,
+            delegates: Vec::new(),
+            pods: Vec::new(),
+        };
         if let Some(delegate) = kind.delegate() {
-            let all = cluster.ask(api(cluster, delegate).list(&ListParams::default())).await;
+            let all = cluster
+                .ask(api(cluster, delegate).list(&ListParams::default()))
+                .await;
             let all = if_visible(all)?.into_iter().flatten();
             workload.delegates = all.filter(|made| workload.has_made(made)).collect();
         }
         let all: Vec<Pod> = cluster.list(cluster.here(), ListParams::default()).await?;
-        workload.pods = all.into_iter().filter(|pod| workload.has_made(pod)).collect();
+        workload.pods = all
+            .into_iter()
+            .filter(|pod| workload.has_made(pod))
+            .collect();
         Ok(workload)
     }
 
@@ -58,21 +68,31 @@ impl Workload {
 
     fn has_made(&self, object: &impl ResourceExt) -> bool {
         let owner = controller_of(object).map(|owner| &owner.uid);
-        owner.is_some() && self.makers().any(|maker| maker.metadata.uid.as_ref() == owner)
+        owner.is_some()
+            && self
+                .makers()
+                .any(|maker| maker.metadata.uid.as_ref() == owner)
     }
 
     /// `events` are those of its namespace, oldest first.
     pub fn explain(&self, events: &[Event], facts: &Facts) -> Vec<Paragraph> {
         let mut by_object = HashMap::<_, Vec<_>>::new();
         for event in events {
-            by_object.entry(&event.involved_object.uid).or_default().push(event);
+            by_object
+                .entry(&event.involved_object.uid)
+                .or_default()
+                .push(event);
         }
         let events_of = |uid| by_object.get(uid).map_or(&[][..], Vec::as_slice);
         let subject = self.kind.label(&self.object.name_any());
-        let about_itself = |finding| Paragraph { subject: subject.clone(), finding };
+        let about_itself = |finding| Paragraph {
+            subject: subject.clone(),
+            finding,
+        };
 
-        let refusal =
-            self.makers().find_map(|maker| self.refusal(maker, events_of(&maker.metadata.uid)));
+        let refusal = self
+            .makers()
+            .find_map(|maker| self.refusal(maker, events_of(&maker.metadata.uid)));
         let mut paragraphs: Vec<_> = refusal.map(about_itself).into_iter().collect();
 
         // Of pods that are in the same state, only the newest is explained.
@@ -102,7 +122,10 @@ impl Workload {
                 1 => format!("{}, like 1 other pod,", pod.name_any()),
                 _ => format!("{}, like {others} other pods,", pod.name_any()),
             };
-            let about = |finding| Paragraph { subject: subject.clone(), finding };
+            let about = |finding| Paragraph {
+                subject: subject.clone(),
+                finding,
+            };
             paragraphs.extend(explain(pod).into_iter().map(about));
         }
 
@@ -112,7 +135,11 @@ impl Workload {
                 "See: kubectl describe -n {} {subject}",
                 self.object.namespace().unwrap_or_default()
             );
-            paragraphs.push(about_itself(Finding::new(Topic::Gone, "has no pods", &[&fix])));
+            paragraphs.push(about_itself(Finding::new(
+                Topic::Gone,
+                "has no pods",
+                &[&fix],
+            )));
         }
         paragraphs
     }
@@ -129,7 +156,9 @@ impl Workload {
             return None;
         }
         let newest = own.filter_map(|pod| pod.creation_timestamp()).max();
-        let last = events.iter().rfind(|event| event.reason.as_deref() == Some("FailedCreate"));
+        let last = events
+            .iter()
+            .rfind(|event| event.reason.as_deref() == Some("FailedCreate"));
         let recent = last.filter(|event| super::time_of(event) >= newest.map(|time| time.0));
         // A ReplicaSet's condition outlasts its events, but keeps its first message.
         let message = recent
@@ -144,7 +173,11 @@ impl Workload {
         };
         let reason = message.trim_start_matches("(combined from similar events): ");
         let reason = reason.trim_start_matches("Error creating: ");
-        Some(Finding::new(Topic::Failure, format!("cannot create pods: {reason}"), &[fix]))
+        Some(Finding::new(
+            Topic::Failure,
+            format!("cannot create pods: {reason}"),
+            &[fix],
+        ))
     }
 
     /// That of one of its pods that has gone, which is known only by its name.
@@ -153,11 +186,17 @@ impl Workload {
             let finding = ended::eviction(&[event])?;
             let name = event.involved_object.name.as_deref()?;
             let (stem, _) = name.rsplit_once('-')?;
-            let is_own = self.makers().any(|maker| maker.metadata.name.as_deref() == Some(stem));
-            let has_gone =
-                self.pods.iter().all(|pod| pod.metadata.uid != event.involved_object.uid);
-            (is_own && has_gone)
-                .then(|| Paragraph { subject: format!("An earlier pod, {name},"), finding })
+            let is_own = self
+                .makers()
+                .any(|maker| maker.metadata.name.as_deref() == Some(stem));
+            let has_gone = self
+                .pods
+                .iter()
+                .all(|pod| pod.metadata.uid != event.involved_object.uid);
+            (is_own && has_gone).then(|| Paragraph {
+                subject: format!("An earlier pod, {name},"),
+                finding,
+            })
         })
     }
 }
@@ -176,21 +215,29 @@ impl State {
 
 fn true_condition<'a>(object: &'a Value, kind: &str) -> Option<&'a Value> {
     let conditions = object["status"]["conditions"].as_array()?;
-    conditions.iter().find(|condition| condition["type"] == kind && condition["status"] == "True")
+    conditions
+        .iter()
+        .find(|condition| condition["type"] == kind && condition["status"] == "True")
 }
 
 /// How many pods a ReplicaSet, StatefulSet, DaemonSet or Job should have now.
 fn wanted_pods(object: &Value) -> u64 {
     let (spec, status) = (&object["spec"], &object["status"]);
-    if let Some(count) = spec["replicas"].as_u64().or(status["desiredNumberScheduled"].as_u64()) {
+    if let Some(count) = spec["replicas"]
+        .as_u64()
+        .or(status["desiredNumberScheduled"].as_u64())
+    {
         return count;
     }
-    let has_finished =
-        ["Complete", "Failed"].iter().any(|kind| true_condition(object, kind).is_some());
+    let has_finished = ["Complete", "Failed"]
+        .iter()
+        .any(|kind| true_condition(object, kind).is_some());
     if has_finished || spec["suspend"] == true {
         return 0;
     }
     let succeeded = status["succeeded"].as_u64().unwrap_or(0);
-    let left = spec["completions"].as_u64().map_or(u64::MAX, |all| all.saturating_sub(succeeded));
+    let left = spec["completions"]
+        .as_u64()
+        .map_or(u64::MAX, |all| all.saturating_sub(succeeded));
     spec["parallelism"].as_u64().unwrap_or(1).min(left)
 }

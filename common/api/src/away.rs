@@ -50,14 +50,24 @@ impl AwayCard {
             capacity_bytes: card.capacity_bytes.try_into().unwrap_or(i64::MAX),
             since: since.clone(),
         });
-        let has_failed =
-            |uuid: &str| after.withheld.iter().any(|card| card.uuid == uuid && card.has_failed());
+        let has_failed = |uuid: &str| {
+            after
+                .withheld
+                .iter()
+                .any(|card| card.uuid == uuid && card.has_failed())
+        };
         let is_away = |card: &Self| {
             (after.driver_version.is_none() || has_failed(&card.uuid))
                 && after.cards.iter().all(|shared| shared.uuid != card.uuid)
                 && now.duration_since(card.since.0) < LONGEST
         };
-        before.away.iter().cloned().chain(were_shared).filter(is_away).collect()
+        before
+            .away
+            .iter()
+            .cloned()
+            .chain(were_shared)
+            .filter(is_away)
+            .collect()
     }
 }
 
@@ -67,7 +77,10 @@ mod tests {
     use crate::WithheldCard;
 
     fn with_driver(shared: &[&str], withheld: &[(&str, &str)]) -> GpuNodeStatus {
-        let card = |uuid: &&str| Card { uuid: uuid.to_string(), ..Card::default() };
+        let card = |uuid: &&str| Card {
+            uuid: uuid.to_string(),
+            ..Card::default()
+        };
         let withhold = |&(uuid, reason): &(&str, &str)| WithheldCard {
             uuid: uuid.into(),
             reason: reason.into(),
@@ -88,9 +101,21 @@ mod tests {
         for (hour, mut next, expected) in [
             (0, closed(), vec!["a", "b", "c"]),
             (1, closed(), vec!["a", "b", "c"]),
-            (2, with_driver(&["a"], &[("b", "Lost"), ("c", "NotChosen")]), vec!["b"]),
-            (23, with_driver(&[], &[("a", "Unhealthy"), ("b", "Lost")]), vec!["b", "a"]),
-            (24, with_driver(&[], &[("a", "Unhealthy"), ("b", "Lost")]), vec!["a"]),
+            (
+                2,
+                with_driver(&["a"], &[("b", "Lost"), ("c", "NotChosen")]),
+                vec!["b"],
+            ),
+            (
+                23,
+                with_driver(&[], &[("a", "Unhealthy"), ("b", "Lost")]),
+                vec!["b", "a"],
+            ),
+            (
+                24,
+                with_driver(&[], &[("a", "Unhealthy"), ("b", "Lost")]),
+                vec!["a"],
+            ),
             (25, with_driver(&["b"], &[]), vec![]),
         ] {
             next.away =

@@ -21,7 +21,9 @@ pub struct Bound(pub Value);
 impl Bound {
     /// What was written.
     pub fn text(&self) -> String {
-        self.0.as_str().map_or_else(|| self.0.to_string(), String::from)
+        self.0
+            .as_str()
+            .map_or_else(|| self.0.to_string(), String::from)
     }
 }
 
@@ -50,9 +52,16 @@ impl JsonSchema for Bound {
 pub fn rule_of_order(lower: &str, upper: &str) -> Value {
     let powers = ["k", "m", "g", "t", "p", "e"].into_iter().zip(1..);
     let units = powers.map(|(unit, power)| {
-        format!("'{unit}': 1e{}, '{unit}i': {}.0", 3 * power, 1u64 << (10 * power))
+        format!(
+            "'{unit}': 1e{}, '{unit}i': {}.0",
+            3 * power,
+            1u64 << (10 * power)
+        )
     });
-    let units = format!("{{'': 1.0, '%': 1.0, {}}}", units.collect::<Vec<_>>().join(", "));
+    let units = format!(
+        "{{'': 1.0, '%': 1.0, {}}}",
+        units.collect::<Vec<_>>().join(", ")
+    );
     let value = |field: &str| {
         format!(
             "double('0' + self.{field}.find('[0-9]*[.]?[0-9]+')) * (self.{field}.matches('[%a-zA-Z]') \

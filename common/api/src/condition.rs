@@ -13,7 +13,9 @@ pub fn condition(
     message: String,
 ) -> Condition {
     let status = if holds { "True" } else { "False" };
-    let same = before.iter().find(|old| old.type_ == kind && old.status == status);
+    let same = before
+        .iter()
+        .find(|old| old.type_ == kind && old.status == status);
     let now = || Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
     Condition {
         type_: kind.into(),
@@ -27,5 +29,10 @@ pub fn condition(
 
 /// A pod's condition of one type.
 pub fn pod_condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
-    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+    pod.status
+        .as_ref()?
+        .conditions
+        .as_ref()?
+        .iter()
+        .find(|condition| condition.type_ == kind)
 }

@@ -6,7 +6,11 @@ use std::collections::BTreeMap;
 const DEPLOY: &str = "nvidia.com/gpu.deploy.";
 const UPGRADE_STATE: &str = "nvidia.com/gpu-driver-upgrade-state";
 /// From when it clears the node of pods until the new driver is ready.
-const UPGRADING: [&str; 3] = ["pod-deletion-required", "drain-required", "pod-restart-required"];
+const UPGRADING: [&str; 3] = [
+    "pod-deletion-required",
+    "drain-required",
+    "pod-restart-required",
+];
 
 /// Why NVIDIA's GPU Operator needs a node's driver to be free.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,10 +24,14 @@ pub enum DriverChange {
 impl DriverChange {
     /// Reads a node's labels.
     pub fn of(labels: &BTreeMap<String, String>) -> Option<Self> {
-        let is_paused =
-            |why| labels.iter().any(|(key, it)| key.starts_with(DEPLOY) && it.contains(why));
-        let is_upgrading =
-            labels.get(UPGRADE_STATE).is_some_and(|it| UPGRADING.contains(&it.as_str()));
+        let is_paused = |why| {
+            labels
+                .iter()
+                .any(|(key, it)| key.starts_with(DEPLOY) && it.contains(why))
+        };
+        let is_upgrading = labels
+            .get(UPGRADE_STATE)
+            .is_some_and(|it| UPGRADING.contains(&it.as_str()));
         if is_upgrading || is_paused("paused-for-driver-upgrade") {
             return Some(Self::Upgrade);
         }

@@ -40,7 +40,11 @@ use tranche_core::{Bytes, slices::SLICE};
         json_path = ".status.injection",
         priority = 1
     ),
-    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+    printcolumn(
+        name = "Age",
+        type_ = "date",
+        json_path = ".metadata.creationTimestamp"
+    )
 )]
 pub struct GpuNodeSpec {}
 
@@ -235,7 +239,9 @@ pub struct RefusedRequest {
 impl RefusedRequest {
     /// The least limit under which it would have been granted, in whole slices.
     pub fn needed(&self) -> Bytes {
-        let slices = (Bytes(self.asked_bytes) + Bytes(self.held_bytes)).0.div_ceil(SLICE.0);
+        let slices = (Bytes(self.asked_bytes) + Bytes(self.held_bytes))
+            .0
+            .div_ceil(SLICE.0);
         Bytes(slices.saturating_mul(SLICE.0))
     }
 }
@@ -279,11 +285,16 @@ impl GpuNode {
 
     /// The condition that says whether pods can be placed on the node.
     pub fn readiness(&self) -> Option<&Condition> {
-        self.status.as_ref()?.conditions.iter().find(|condition| condition.type_ == Self::READY)
+        self.status
+            .as_ref()?
+            .conditions
+            .iter()
+            .find(|condition| condition.type_ == Self::READY)
     }
 
     /// Whether they can.
     pub fn is_ready(&self) -> bool {
-        self.readiness().is_some_and(|condition| condition.status == "True")
+        self.readiness()
+            .is_some_and(|condition| condition.status == "True")
     }
 }

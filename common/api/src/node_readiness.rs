@@ -14,7 +14,11 @@ pub struct NodeReadiness {
 impl NodeReadiness {
     /// That of a node.
     pub fn of(node: &Node) -> Self {
-        let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
+        let mut conditions = node
+            .status
+            .iter()
+            .flat_map(|status| &status.conditions)
+            .flatten();
         let Some(ready) = conditions.find(|condition| condition.type_ == "Ready") else {
             return Self::default();
         };

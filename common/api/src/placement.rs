@@ -46,16 +46,27 @@ pub fn check_room(metadata: &ObjectMeta, request: &Request) -> Result<(), NoRoom
     }
     // A UUID has 40 characters, and a share or a time fewer.
     let longest = || "x".repeat(48);
-    let grant = Grant { uuid: longest(), limit: u64::MAX, booked: u64::MAX };
+    let grant = Grant {
+        uuid: longest(),
+        limit: u64::MAX,
+        booked: u64::MAX,
+    };
     let pools = request.pools.iter().map(|pool| PlacedPool {
         containers: pool.containers.clone(),
         share: longest(),
         cards: vec![grant.clone(); pool.need.cards],
     });
-    let largest = Placement { revision: u32::MAX, ..Placement::new(pools.collect()) };
+    let largest = Placement {
+        revision: u32::MAX,
+        ..Placement::new(pools.collect())
+    };
     let ours = PLACEMENT.len() + largest.to_annotation().len() + TOUCHED.len() + longest().len();
     let most = ANNOTATION_BYTES.saturating_sub(ours);
-    if taken > most { Err(NoRoomForPlacement { taken, most }) } else { Ok(()) }
+    if taken > most {
+        Err(NoRoomForPlacement { taken, most })
+    } else {
+        Ok(())
+    }
 }
 
 /// Where a pod's pools are.
@@ -109,7 +120,11 @@ pub enum PlacementError {
 impl Placement {
     /// A placement of the current version.
     pub fn new(pools: Vec<PlacedPool>) -> Self {
-        Self { version: VERSION, revision: 0, pools }
+        Self {
+            version: VERSION,
+            revision: 0,
+            pools,
+        }
     }
 
     /// Reads a pod's annotation.
@@ -118,7 +133,10 @@ impl Placement {
         struct Versioned {
             version: u32,
         }
-        let text = pod.annotations().get(PLACEMENT).ok_or(PlacementError::Missing)?;
+        let text = pod
+            .annotations()
+            .get(PLACEMENT)
+            .ok_or(PlacementError::Missing)?;
         match serde_json::from_str::<Versioned>(text)?.version {
             VERSION => Ok(serde_json::from_str(text)?),
             other => Err(PlacementError::Newer(other)),
@@ -127,7 +145,10 @@ impl Placement {
 
     /// What a pod with this spec books on each card.
     pub fn booked(&self, spec: &PodSpec) -> BTreeMap<String, Bytes> {
-        let stages = self.pools.iter().map(|pool| containers::stages_of(spec, &pool.containers));
+        let stages = self
+            .pools
+            .iter()
+            .map(|pool| containers::stages_of(spec, &pool.containers));
         self.booked_over(&stages.collect::<Vec<_>>())
     }
 
@@ -140,7 +161,10 @@ impl Placement {
             let on_card = grants.clone().filter(|(grant, _)| grant.uuid == uuid);
             fit::peak(on_card.map(|(grant, stages)| (stages, Bytes(grant.booked))))
         };
-        grants.clone().map(|(grant, _)| (grant.uuid.clone(), peak_on(&grant.uuid))).collect()
+        grants
+            .clone()
+            .map(|(grant, _)| (grant.uuid.clone(), peak_on(&grant.uuid)))
+            .collect()
     }
 
     /// The annotation's value.
@@ -162,8 +186,16 @@ mod tests {
     #[test]
     fn version_1_is_read() {
         let text = r#"{"version":1,"pools":[{"containers":["a"],"share":"4","cards":[{"uuid":"GPU-1","limit":4,"booked":5}]}]}"#;
-        let cards = vec![Grant { uuid: "GPU-1".into(), limit: 4, booked: 5 }];
-        let pool = PlacedPool { containers: vec!["a".into()], share: "4".into(), cards };
+        let cards = vec![Grant {
+            uuid: "GPU-1".into(),
+            limit: 4,
+            booked: 5,
+        }];
+        let pool = PlacedPool {
+            containers: vec!["a".into()],
+            share: "4".into(),
+            cards,
+        };
         let placement = Placement::new(vec![pool]);
         assert_eq!(read(text).unwrap(), placement);
         assert_eq!(read(&placement.to_annotation()).unwrap(), placement);
@@ -171,6 +203,9 @@ mod tests {
 
     #[test]
     fn another_version_is_not_guessed_at() {
-        assert!(matches!(read(r#"{"version":2,"pools":7}"#), Err(PlacementError::Newer(2))));
+        assert!(matches!(
+            read(r#"{"version":2,"pools":7}"#),
+            Err(PlacementError::Newer(2))
+        ));
     }
 }

@@ -23,7 +23,11 @@ use crate::bound::{Bound, rule_of_order, rule_of_something};
     status = "GpuMemoryQuotaStatus",
     doc = "Bounds the GPU memory that the pods of a namespace book together, and guarantees them some. Every quota that matches a pod applies.",
     printcolumn(name = "Limit", type_ = "string", json_path = ".status.limit"),
-    printcolumn(name = "Guaranteed", type_ = "string", json_path = ".status.guaranteed"),
+    printcolumn(
+        name = "Guaranteed",
+        type_ = "string",
+        json_path = ".status.guaranteed"
+    ),
     printcolumn(name = "Booked", type_ = "string", json_path = ".status.booked"),
     printcolumn(name = "Used", type_ = "string", json_path = ".status.used"),
     printcolumn(name = "Borrowed", type_ = "string", json_path = ".status.borrowed"),
@@ -39,7 +43,11 @@ use crate::bound::{Bound, rule_of_order, rule_of_something};
         json_path = ".status.conditions[?(@.type==\"GuaranteeBacked\")].status",
         priority = 1
     ),
-    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+    printcolumn(
+        name = "Age",
+        type_ = "date",
+        json_path = ".metadata.creationTimestamp"
+    )
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [

@@ -26,7 +26,9 @@ impl Rules {
         let mut read =
             |field, bound: &Option<Bound>, parse: fn(&str) -> Result<Share, BadShare>| {
                 let share = parse(&bound.as_ref()?.text());
-                share.map_err(|error| problems.push(format!("spec.{field}: {error}"))).ok()
+                share
+                    .map_err(|error| problems.push(format!("spec.{field}: {error}")))
+                    .ok()
             };
         let per_pod = spec.per_pod.clone().unwrap_or_default();
         let limit = read("limit", &spec.limit, Share::parse_bound);
@@ -37,16 +39,24 @@ impl Rules {
         let pods = pods.map_err(|error| problems.push(format!("spec.podSelector: {error}")));
         let gpus = spec.gpu_selector.clone().unwrap_or_default();
         match pods {
-            Ok(pods) if problems.is_empty() => {
-                Ok(Self { limit, guaranteed, default, max, pods, gpus })
-            }
+            Ok(pods) if problems.is_empty() => Ok(Self {
+                limit,
+                guaranteed,
+                default,
+                max,
+                pods,
+                gpus,
+            }),
             _ => Err(Problems(problems)),
         }
     }
 
     /// What stands for a quota that cannot be read: it allows its namespace nothing.
     pub fn closed() -> Self {
-        Self { limit: Some(Share::Amount(Bytes::ZERO)), ..Self::default() }
+        Self {
+            limit: Some(Share::Amount(Bytes::ZERO)),
+            ..Self::default()
+        }
     }
 
     /// Whether a pod of the quota's namespace with these labels counts.
@@ -65,9 +75,15 @@ impl GpuSelector {
     /// away for a moment leaves no room in a quota.
     pub fn selects(&self, labels: Option<&BTreeMap<String, String>>, name: Option<&str>) -> bool {
         let has_all = |labels: &BTreeMap<_, _>| {
-            self.node_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+            self.node_labels
+                .iter()
+                .all(|(key, value)| labels.get(key) == Some(value))
         };
-        let is_listed = |name| self.models.iter().any(|wanted| model::matches(wanted, name));
+        let is_listed = |name| {
+            self.models
+                .iter()
+                .any(|wanted| model::matches(wanted, name))
+        };
         labels.is_none_or(has_all) && (self.models.is_empty() || name.is_none_or(is_listed))
     }
 }

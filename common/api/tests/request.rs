@@ -24,13 +24,23 @@ fn read(pod: &Pod) -> Result<Vec<String>, String> {
         Request::read(&pod.metadata, pod.spec.as_ref().unwrap()).map_err(|e| e.to_string())?;
     let pools = request.pools.iter();
     Ok(pools
-        .map(|p| format!("{} {} {:?}", p.containers.join(","), p.need.share, p.need.stages))
+        .map(|p| {
+            format!(
+                "{} {} {:?}",
+                p.containers.join(","),
+                p.need.share,
+                p.need.stages
+            )
+        })
         .collect())
 }
 
 #[test]
 fn the_share_goes_to_the_application() {
-    assert_eq!(read(&pod(json!({"tranche.dev/gpu-memory": "4Gi"}))).unwrap(), ["app 4Gi 2..=2"]);
+    assert_eq!(
+        read(&pod(json!({"tranche.dev/gpu-memory": "4Gi"}))).unwrap(),
+        ["app 4Gi 2..=2"]
+    );
     let chosen =
         json!({"tranche.dev/gpu-memory": "0.25", "kubectl.kubernetes.io/default-container": "aux"});
     assert_eq!(read(&pod(chosen)).unwrap(), ["aux 25% 2..=2"]);
@@ -38,7 +48,13 @@ fn the_share_goes_to_the_application() {
 
 #[test]
 fn lists_are_read_however_they_are_spaced() {
-    for list in ["fetch,app", " app , fetch,", "app fetch", "fetch\r\napp\n", "app,app;fetch"] {
+    for list in [
+        "fetch,app",
+        " app , fetch,",
+        "app fetch",
+        "fetch\r\napp\n",
+        "app,app;fetch",
+    ] {
         let annotations = json!({"tranche.dev/gpu-memory": "4Gi", "tranche.dev/containers": list});
         assert_eq!(read(&pod(annotations)).unwrap(), ["app,fetch 4Gi 0..=2"]);
     }
@@ -52,7 +68,12 @@ fn a_container_can_have_a_pool_of_its_own() {
         "gpu-memory.tranche.dev/fetch": "2Gi",
         "gpu-memory.tranche.dev/log": "3Gi",
     });
-    let expected = ["app 1Gi 2..=2", "fetch 2Gi 0..=0", "log 3Gi 1..=2", "aux 4Gi 2..=2"];
+    let expected = [
+        "app 1Gi 2..=2",
+        "fetch 2Gi 0..=0",
+        "log 3Gi 1..=2",
+        "aux 4Gi 2..=2",
+    ];
     assert_eq!(read(&pod(annotations)).unwrap(), expected);
 }
 
@@ -79,19 +100,40 @@ fn mistakes_are_refused_with_what_to_write() {
     let size = "tranche.dev/gpu-memory";
     let list = "tranche.dev/containers";
     for (annotations, expected) in [
-        (json!({"tranche.dev/gpu-memroy": "4Gi"}), "; write tranche.dev/gpu-memory"),
-        (json!({"Tranche.dev/GPU_Memory": "4Gi"}), "; write tranche.dev/gpu-memory"),
-        (json!({"tranche.io/gpu-memory": "4Gi"}), "; write tranche.dev/gpu-memory"),
-        (json!({"gpumemory.tranche.dev/app": "4Gi"}), "; write gpu-memory.tranche.dev/app"),
+        (
+            json!({"tranche.dev/gpu-memroy": "4Gi"}),
+            "; write tranche.dev/gpu-memory",
+        ),
+        (
+            json!({"Tranche.dev/GPU_Memory": "4Gi"}),
+            "; write tranche.dev/gpu-memory",
+        ),
+        (
+            json!({"tranche.io/gpu-memory": "4Gi"}),
+            "; write tranche.dev/gpu-memory",
+        ),
+        (
+            json!({"gpumemory.tranche.dev/app": "4Gi"}),
+            "; write gpu-memory.tranche.dev/app",
+        ),
         (
             json!({"gpu-memory.tranche.dev/ap": "4Gi"}),
             "no container \"ap\"; write one of: fetch, log",
         ),
-        (json!({size: "4Gi", list: "app,nope"}), "no container \"nope\""),
+        (
+            json!({size: "4Gi", list: "app,nope"}),
+            "no container \"nope\"",
+        ),
         (json!({size: "4Gi", list: " "}), "is empty"),
         (json!({list: "app"}), "add tranche.dev/gpu-memory"),
-        (json!({size: "300Mi", list: "app,aux"}), "write 512Mi or more"),
-        (json!({size: "4Gi", list: "app", "gpu-memory.tranche.dev/app": "1Gi"}), "remove one"),
+        (
+            json!({size: "300Mi", list: "app,aux"}),
+            "write 512Mi or more",
+        ),
+        (
+            json!({size: "4Gi", list: "app", "gpu-memory.tranche.dev/app": "1Gi"}),
+            "remove one",
+        ),
     ] {
         let message = read(&pod(annotations)).unwrap_err();
         assert!(message.contains(expected), "{message}");
@@ -101,13 +143,22 @@ fn mistakes_are_refused_with_what_to_write() {
 #[test]
 fn a_suggestion_means_what_was_written() {
     for (key, expected) in [
-        ("tranche.dev/gpu-cores", "remove it, because Tranche shares out memory alone"),
-        ("tranche.dev/gpucores", "remove it, because Tranche shares out memory alone"),
+        (
+            "tranche.dev/gpu-cores",
+            "remove it, because Tranche shares out memory alone",
+        ),
+        (
+            "tranche.dev/gpucores",
+            "remove it, because Tranche shares out memory alone",
+        ),
         ("tranche.dev/gpu-mem", "write tranche.dev/gpu-memory"),
         ("tranche.dev/vram", "write tranche.dev/gpu-memory"),
         ("tranche.dev/gpu-count", "write tranche.dev/gpus"),
         ("tranche.dev/gpu-type", "write tranche.dev/gpu-model"),
-        ("gpu-memory.tranche.com/app", "write gpu-memory.tranche.dev/app"),
+        (
+            "gpu-memory.tranche.com/app",
+            "write gpu-memory.tranche.dev/app",
+        ),
         ("tranche.dev/quota", "write one of"),
         ("tranche.dev/priority", "write one of"),
     ] {
@@ -121,7 +172,10 @@ fn a_slip_in_the_domain_is_noticed() {
     let spec = pod(json!({})).spec.unwrap();
     for (key, expected) in [
         ("tranch.dev/gpu-memory", Some("tranche.dev/gpu-memory")),
-        ("gpu-memory.trnache.dev/app", Some("gpu-memory.tranche.dev/app")),
+        (
+            "gpu-memory.trnache.dev/app",
+            Some("gpu-memory.tranche.dev/app"),
+        ),
         ("tranche.io/policy", Some("tranche.dev/policy")),
         ("tranche.dev/gpu-memory", None),
         ("volcano.sh/gpu-memory", None),
@@ -129,7 +183,11 @@ fn a_slip_in_the_domain_is_noticed() {
         ("tranche.example.com/policy", None),
     ] {
         let found = near_misses([key].into_iter(), &spec);
-        assert_eq!(found.first().map(|(_, meant)| meant.as_str()), expected, "{key}");
+        assert_eq!(
+            found.first().map(|(_, meant)| meant.as_str()),
+            expected,
+            "{key}"
+        );
     }
 }
 
@@ -143,7 +201,10 @@ fn all_mistakes_are_reported_together() {
 #[test]
 fn an_allocator_needs_a_share_and_a_known_name() {
     for (annotations, expected) in [
-        (json!({"tranche.dev/allocator": "shared"}), "add tranche.dev/gpu-memory"),
+        (
+            json!({"tranche.dev/allocator": "shared"}),
+            "add tranche.dev/gpu-memory",
+        ),
         (
             json!({"tranche.dev/gpu-memory": "4Gi", "tranche.dev/allocator": "rmm"}),
             "write shared or",
@@ -172,7 +233,12 @@ fn wishes_are_read_as_people_type_them() {
         ("policy", ["pack", "Pack ", "binpack", "PACK"]),
         (
             "gpu-model",
-            ["A100 80GB,!T4", " A100 80GB ; ! T4,", "A100 80GB\r\n!T4", "[A100 80GB, '!T4']"],
+            [
+                "A100 80GB,!T4",
+                " A100 80GB ; ! T4,",
+                "A100 80GB\r\n!T4",
+                "[A100 80GB, '!T4']",
+            ],
         ),
         ("gpu-uuids", [uuid, &upper, &uuid[4..], &listed]),
     ] {
@@ -181,8 +247,15 @@ fn wishes_are_read_as_people_type_them() {
         assert_ne!(read[0], request("containers", "app").unwrap());
     }
     let selector = request("gpu-model", "A100, !40GB").unwrap().selector;
-    let models = ["NVIDIA A100-SXM4-80GB", "NVIDIA A100-PCIE-40GB", "NVIDIA A10"];
-    assert_eq!(models.map(|model| selector.accepts_model(model)), [true, false, false]);
+    let models = [
+        "NVIDIA A100-SXM4-80GB",
+        "NVIDIA A100-PCIE-40GB",
+        "NVIDIA A10",
+    ];
+    assert_eq!(
+        models.map(|model| selector.accepts_model(model)),
+        [true, false, false]
+    );
 }
 
 #[test]
@@ -208,7 +281,11 @@ fn bad_wishes_say_what_to_write() {
 #[test]
 fn slices_are_divided_among_the_cards() {
     let mut pod = pod(json!({"tranche.dev/gpus": "2"}));
-    assert!(read(&pod).unwrap_err().contains("tranche.dev/gpus needs a share"));
+    assert!(
+        read(&pod)
+            .unwrap_err()
+            .contains("tranche.dev/gpus needs a share")
+    );
     let mut with = |slices| {
         pod.spec.as_mut().unwrap().containers[1].resources =
             serde_json::from_value(json!({"limits": {"tranche.dev/slices": slices}})).unwrap();

@@ -64,12 +64,19 @@ pub struct Fit {
 impl Fit {
     /// The cards that it uses.
     pub fn cards(&self) -> Mask {
-        self.pools.iter().flatten().fold(0, |cards, (card, _)| cards | 1 << card)
+        self.pools
+            .iter()
+            .flatten()
+            .fold(0, |cards, (card, _)| cards | 1 << card)
     }
 
     /// The sum of its pools on one card, as if none took turns.
     pub fn on(&self, card: usize) -> Bytes {
-        let there = self.pools.iter().flatten().filter(|(index, _)| *index == card);
+        let there = self
+            .pools
+            .iter()
+            .flatten()
+            .filter(|(index, _)| *index == card);
         there.map(|(_, size)| *size).sum()
     }
 }
@@ -77,9 +84,17 @@ impl Fit {
 /// The most that some pools hold at once. Those that take turns count as their largest.
 pub fn peak<'a>(pools: impl Iterator<Item = (&'a RangeInclusive<usize>, Bytes)> + Clone) -> Bytes {
     let held_at = |stage| {
-        pools.clone().filter(move |(stages, _)| stages.contains(stage)).map(|(_, size)| size).sum()
+        pools
+            .clone()
+            .filter(move |(stages, _)| stages.contains(stage))
+            .map(|(_, size)| size)
+            .sum()
     };
-    pools.clone().map(|(stages, _)| held_at(stages.start())).max().unwrap_or_default()
+    pools
+        .clone()
+        .map(|(stages, _)| held_at(stages.start()))
+        .max()
+        .unwrap_or_default()
 }
 
 /// Whether a card is among some.
@@ -94,9 +109,20 @@ pub fn best(
     allowances: &[Headroom],
     policy: Policy,
 ) -> Option<Fit> {
-    let (chosen, loads) = (vec![Vec::new(); needs.len()], vec![Bytes::ZERO; cards.len()]);
-    let mut search =
-        Search { cards, needs, allowances, policy, chosen, loads, best: None, steps: SEARCH_STEPS };
+    let (chosen, loads) = (
+        vec![Vec::new(); needs.len()],
+        vec![Bytes::ZERO; cards.len()],
+    );
+    let mut search = Search {
+        cards,
+        needs,
+        allowances,
+        policy,
+        chosen,
+        loads,
+        best: None,
+        steps: SEARCH_STEPS,
+    };
     search.place(0);
     search.best
 }
@@ -116,7 +142,9 @@ struct Search<'a> {
 impl Search<'_> {
     /// Finds cards for this pool and those after it.
     fn place(&mut self, pool: usize) {
-        let Some(need) = self.needs.get(pool) else { return self.note() };
+        let Some(need) = self.needs.get(pool) else {
+            return self.note();
+        };
         let option = |(index, card): (usize, &Card)| {
             let size = need.size_on(card.capacity)?;
             let load = self.load(index, need, size);
@@ -140,7 +168,11 @@ impl Search<'_> {
             }
             self.steps -= 1;
             let before = std::mem::replace(&mut self.loads[card], load);
-            if self.allowances.iter().all(|it| self.booked(it.cards) <= it.room) {
+            if self
+                .allowances
+                .iter()
+                .all(|it| self.booked(it.cards) <= it.room)
+            {
                 self.chosen[pool].push((card, size));
                 self.pick(pool, &options[at + 1..]);
                 self.chosen[pool].pop();
@@ -150,11 +182,23 @@ impl Search<'_> {
     }
 
     fn note(&mut self) {
-        let used = self.cards.iter().zip(&self.loads).filter(|(_, load)| **load > Bytes::ZERO);
+        let used = self
+            .cards
+            .iter()
+            .zip(&self.loads)
+            .filter(|(_, load)| **load > Bytes::ZERO);
         let leftover = used.map(|(card, load)| card.free - *load).sum();
-        if self.best.as_ref().is_none_or(|best| leftover < best.leftover) {
+        if self
+            .best
+            .as_ref()
+            .is_none_or(|best| leftover < best.leftover)
+        {
             let booked = self.loads.iter().copied().sum();
-            self.best = Some(Fit { pools: self.chosen.clone(), booked, leftover });
+            self.best = Some(Fit {
+                pools: self.chosen.clone(),
+                booked,
+                leftover,
+            });
         }
         // Cards are tried best first, and only packing several pools gains by looking further.
         if self.needs.len() == 1 || self.policy == Policy::Spread {
@@ -163,7 +207,11 @@ impl Search<'_> {
     }
 
     fn booked(&self, cards: Mask) -> Bytes {
-        let counted = self.loads.iter().enumerate().filter(|(card, _)| has(cards, *card));
+        let counted = self
+            .loads
+            .iter()
+            .enumerate()
+            .filter(|(card, _)| has(cards, *card));
         counted.map(|(_, load)| *load).sum()
     }
 
@@ -172,9 +220,16 @@ impl Search<'_> {
         if self.loads[card] == Bytes::ZERO {
             return size;
         }
-        let there = self.chosen.iter().zip(self.needs).filter_map(|(cards, need)| {
-            cards.iter().find(|(index, _)| *index == card).map(|(_, size)| (&need.stages, *size))
-        });
+        let there = self
+            .chosen
+            .iter()
+            .zip(self.needs)
+            .filter_map(|(cards, need)| {
+                cards
+                    .iter()
+                    .find(|(index, _)| *index == card)
+                    .map(|(_, size)| (&need.stages, *size))
+            });
         peak(there.chain([(&added.stages, size)]))
     }
 }
@@ -188,24 +243,48 @@ mod tests {
     const ANY: Bytes = Bytes::MAX;
 
     fn tightest(cards: &[Card], needs: &[DeviceRequest], room: Bytes) -> Option<Fit> {
-        best(cards, needs, &[Headroom { cards: Mask::MAX, room }], Policy::Pack)
+        best(
+            cards,
+            needs,
+            &[Headroom {
+                cards: Mask::MAX,
+                room,
+            }],
+            Policy::Pack,
+        )
     }
 
     fn indices(fit: Option<Fit>) -> Vec<usize> {
-        fit.unwrap().pools.concat().iter().map(|(card, _)| *card).collect()
+        fit.unwrap()
+            .pools
+            .concat()
+            .iter()
+            .map(|(card, _)| *card)
+            .collect()
     }
 
     fn card(capacity: u64, free: u64) -> Card {
-        Card { capacity: Bytes::gib(capacity), free: Bytes::gib(free) }
+        Card {
+            capacity: Bytes::gib(capacity),
+            free: Bytes::gib(free),
+        }
     }
 
     fn need(share: &str, stages: RangeInclusive<usize>) -> DeviceRequest {
-        DeviceRequest { share: share.parse().unwrap(), cards: 1, containers: 1, stages }
+        DeviceRequest {
+            share: share.parse().unwrap(),
+            cards: 1,
+            containers: 1,
+            stages,
+        }
     }
 
     #[test]
     fn a_pool_never_spans_cards() {
-        assert_eq!(tightest(&[card(24, 10), card(24, 10)], &[need("16Gi", 0..=0)], ANY), None);
+        assert_eq!(
+            tightest(&[card(24, 10), card(24, 10)], &[need("16Gi", 0..=0)], ANY),
+            None
+        );
     }
 
     #[test]
@@ -219,7 +298,10 @@ mod tests {
     fn a_fraction_is_of_the_whole_card_and_charged_in_bytes() {
         let cards = [card(80, 21), card(24, 24)];
         let quarter = [need("25%", 0..=0)];
-        assert_eq!(tightest(&cards, &quarter, ANY).unwrap().pools, [[(0, Bytes::gib(20))]]);
+        assert_eq!(
+            tightest(&cards, &quarter, ANY).unwrap().pools,
+            [[(0, Bytes::gib(20))]]
+        );
         assert_eq!(
             tightest(&cards, &quarter, Bytes::gib(19)).unwrap().pools,
             [[(1, Bytes::gib(6))]]
@@ -234,7 +316,11 @@ mod tests {
 
     #[test]
     fn pools_that_take_turns_count_as_their_largest() {
-        let needs = [need("10Gi", 0..=0), need("10Gi", 1..=1), need("10Gi", 2..=2)];
+        let needs = [
+            need("10Gi", 0..=0),
+            need("10Gi", 1..=1),
+            need("10Gi", 2..=2),
+        ];
         let fit = tightest(&[card(16, 16), card(16, 16)], &needs, ANY).unwrap();
         assert_eq!((fit.booked, fit.leftover), (Bytes::gib(10), Bytes::gib(6)));
     }
@@ -242,13 +328,21 @@ mod tests {
     #[test]
     fn an_arrangement_that_greed_would_miss_is_found() {
         let needs = [need("4Gi", 0..=0), need("6Gi", 0..=0), need("4Gi", 0..=0)];
-        assert_eq!(indices(tightest(&[card(24, 6), card(24, 8)], &needs, ANY)), [1, 0, 1]);
+        assert_eq!(
+            indices(tightest(&[card(24, 6), card(24, 8)], &needs, ANY)),
+            [1, 0, 1]
+        );
     }
 
     #[test]
     fn several_cards_are_distinct_and_follow_the_policy() {
         let cards = [card(24, 24), card(24, 3), card(24, 5), card(24, 9)];
-        let on = |count| [DeviceRequest { cards: count, ..need("4Gi", 0..=0) }];
+        let on = |count| {
+            [DeviceRequest {
+                cards: count,
+                ..need("4Gi", 0..=0)
+            }]
+        };
         assert_eq!(indices(best(&cards, &on(2), &[], Policy::Pack)), [2, 3]);
         assert_eq!(indices(best(&cards, &on(2), &[], Policy::Spread)), [0, 3]);
         assert_eq!(best(&cards, &on(4), &[], Policy::Pack), None);
@@ -258,9 +352,18 @@ mod tests {
     #[test]
     fn an_allowance_counts_only_its_own_cards() {
         let cards = [card(24, 4), card(24, 5), card(24, 24)];
-        let needs = [DeviceRequest { cards: 2, ..need("4Gi", 0..=0) }];
-        let allowance = Headroom { cards: 0b011, room: Bytes::gib(6) };
-        assert_eq!(indices(best(&cards, &needs, &[allowance], Policy::Pack)), [0, 2]);
+        let needs = [DeviceRequest {
+            cards: 2,
+            ..need("4Gi", 0..=0)
+        }];
+        let allowance = Headroom {
+            cards: 0b011,
+            room: Bytes::gib(6),
+        };
+        assert_eq!(
+            indices(best(&cards, &needs, &[allowance], Policy::Pack)),
+            [0, 2]
+        );
     }
 
     proptest! {

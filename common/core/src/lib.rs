@@ -35,8 +35,10 @@ pub fn context_warning(share: Bytes) -> Option<String> {
 /// The fraction of a share that JAX should take, where its own three quarters would leave more than
 /// a context and the CUDA libraries need.
 pub fn jax_fraction(share: Bytes) -> Option<String> {
-    let percent =
-        (share - Bytes::gib(2)).whole_mib().checked_mul(100)?.checked_div(share.whole_mib())?;
+    let percent = (share - Bytes::gib(2))
+        .whole_mib()
+        .checked_mul(100)?
+        .checked_div(share.whole_mib())?;
     (percent > 75).then(|| format!("0.{}", percent.min(95)))
 }
 

@@ -17,7 +17,9 @@ pub fn matches(wanted: &str, model: &str) -> bool {
 }
 
 fn words(text: &str) -> Vec<String> {
-    let words = text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
+    let words = text
+        .split(|c: char| !c.is_alphanumeric())
+        .filter(|word| !word.is_empty());
     words.map(str::to_lowercase).collect()
 }
 
@@ -33,11 +35,27 @@ mod tests {
                 ["A100", "a100 80gb", "NVIDIA-A100-SXM4-80GB"],
                 ["A10", "A100 40GB", "-"],
             ),
-            ("NVIDIA GeForce RTX 4090", ["4090", "RTX4090", "rtx_4090"], ["409", "RTX 4080", ""]),
-            ("NVIDIA L40S", ["L40S", "l40s", " nvidia l40s "], ["L4", "L40", "S"]),
+            (
+                "NVIDIA GeForce RTX 4090",
+                ["4090", "RTX4090", "rtx_4090"],
+                ["409", "RTX 4080", ""],
+            ),
+            (
+                "NVIDIA L40S",
+                ["L40S", "l40s", " nvidia l40s "],
+                ["L4", "L40", "S"],
+            ),
         ] {
-            assert_eq!(yes.map(|wanted| matches(wanted, model)), [true; 3], "{model}");
-            assert_eq!(no.map(|wanted| matches(wanted, model)), [false; 3], "{model}");
+            assert_eq!(
+                yes.map(|wanted| matches(wanted, model)),
+                [true; 3],
+                "{model}"
+            );
+            assert_eq!(
+                no.map(|wanted| matches(wanted, model)),
+                [false; 3],
+                "{model}"
+            );
         }
     }
 }

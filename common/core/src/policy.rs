@@ -29,13 +29,20 @@ impl FromStr for Policy {
         match text.trim().to_lowercase().as_str() {
             "pack" | "binpack" => Ok(Self::Pack),
             "spread" => Ok(Self::Spread),
-            _ => Err(format!("{:?} is not a policy; write pack or spread", crate::excerpt(text))),
+            _ => Err(format!(
+                "{:?} is not a policy; write pack or spread",
+                crate::excerpt(text)
+            )),
         }
     }
 }
 
 impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Pack { "pack" } else { "spread" })
+        f.write_str(if *self == Self::Pack {
+            "pack"
+        } else {
+            "spread"
+        })
     }
 }

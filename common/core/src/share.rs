@@ -95,7 +95,10 @@ impl fmt::Display for Share {
 
 impl BadShare {
     fn new(text: &str, cause: String) -> Self {
-        Self { text: crate::excerpt(text), cause }
+        Self {
+            text: crate::excerpt(text),
+            cause,
+        }
     }
 }
 
@@ -108,7 +111,7 @@ fn parse(text: &str) -> Result<Share, String> {
     }
     if text.contains(',') {
         return Err(
-            "has a comma, which could mean decimals or thousands; write 1.5Gi or 1536Mi".into()
+            "has a comma, which could mean decimals or thousands; write 1.5Gi or 1536Mi".into(),
         );
     }
     if text.len() > 64 {
@@ -132,7 +135,9 @@ fn parse(text: &str) -> Result<Share, String> {
             Some(parts @ ..=WHOLE) if !decimals.is_empty() => Ok(Share::Fraction(parts)),
             _ => Err(format!("has no unit; {}", advise_unit(number, times(1)))),
         },
-        "m" => Err(format!("means thousandths of a byte to Kubernetes; write {number}Mi")),
+        "m" => Err(format!(
+            "means thousandths of a byte to Kubernetes; write {number}Mi"
+        )),
         unit => {
             let size = unit_size(unit).ok_or_else(|| format!("has an unknown unit; {EXAMPLES}"))?;
             match times(size).map(Bytes) {
@@ -159,7 +164,11 @@ fn advise_unit(number: &str, value: Option<u64>) -> String {
         }
         Some(bytes) if (SLICE..=LARGEST).contains(&bytes) => {
             let amount = bytes.to_string();
-            let unit = if amount.ends_with(char::is_alphabetic) { "" } else { "B" };
+            let unit = if amount.ends_with(char::is_alphabetic) {
+                ""
+            } else {
+                "B"
+            };
             format!("write {amount}{unit} if you mean bytes")
         }
         _ => EXAMPLES.into(),
@@ -169,9 +178,13 @@ fn advise_unit(number: &str, value: Option<u64>) -> String {
 fn unit_size(unit: &str) -> Option<u64> {
     let unit = unit.to_ascii_lowercase();
     let unit = unit.strip_suffix('b').unwrap_or(&unit);
-    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000), |prefix| (prefix, 1024u64));
-    let power =
-        ["k", "m", "g", "t", "p", "e"].into_iter().zip(1..).find(|(known, _)| *known == prefix);
+    let (prefix, base) = unit
+        .strip_suffix('i')
+        .map_or((unit, 1000), |prefix| (prefix, 1024u64));
+    let power = ["k", "m", "g", "t", "p", "e"]
+        .into_iter()
+        .zip(1..)
+        .find(|(known, _)| *known == prefix);
     match power {
         Some((_, power)) => Some(base.pow(power)),
         None => unit.is_empty().then_some(1),
@@ -196,12 +209,27 @@ mod tests {
     fn spellings_of_one_share_agree() {
         let same: [(&[&str], Share); 5] = [
             (
-                &["4Gi", "4GiB", "4 gi", "4096Mi", " 4Gi\n", "4\u{a0}GIB", "+4.0Gi", "4294967296B"],
+                &[
+                    "4Gi",
+                    "4GiB",
+                    "4 gi",
+                    "4096Mi",
+                    " 4Gi\n",
+                    "4\u{a0}GIB",
+                    "+4.0Gi",
+                    "4294967296B",
+                ],
                 Share::Amount(Bytes::gib(4)),
             ),
-            (&["4G", "4GB", "4g", "4000M", "4000 mb"], Share::Amount(Bytes(4_000_000_000))),
+            (
+                &["4G", "4GB", "4g", "4000M", "4000 mb"],
+                Share::Amount(Bytes(4_000_000_000)),
+            ),
             (&["1.5Gi", "1536Mi"], Share::Amount(Bytes::mib(1536))),
-            (&["25%", "25 %", "0.25", ".25", "25.0%"], Share::Fraction(WHOLE / 4)),
+            (
+                &["25%", "25 %", "0.25", ".25", "25.0%"],
+                Share::Fraction(WHOLE / 4),
+            ),
             (&["100%", "1.0"], Share::Fraction(WHOLE)),
         ];
         for (spellings, share) in same {
@@ -239,13 +267,19 @@ mod tests {
             ("", "empty", "4Gi"),
         ] {
             let message = text.parse::<Share>().unwrap_err().to_string();
-            assert!(message.contains(cause) && message.contains(fix), "{message}");
+            assert!(
+                message.contains(cause) && message.contains(fix),
+                "{message}"
+            );
         }
     }
 
     #[test]
     fn a_bound_may_be_zero() {
-        assert_eq!(Share::parse_bound("0").unwrap().of(Bytes::gib(1)), Bytes::ZERO);
+        assert_eq!(
+            Share::parse_bound("0").unwrap().of(Bytes::gib(1)),
+            Bytes::ZERO
+        );
     }
 
     proptest! {

@@ -70,8 +70,20 @@ pub fn cheapest(
     judge: impl FnMut(&[usize]) -> Outcome,
 ) -> Option<(Vec<usize>, Cost)> {
     let mut order: Vec<_> = (0..candidates.len()).collect();
-    order.sort_by_key(|index| (candidates[*index].priority, Reverse(candidates[*index].size)));
-    let mut search = Search { candidates, judge, steps, set: Vec::new(), to_beat, best: None };
+    order.sort_by_key(|index| {
+        (
+            candidates[*index].priority,
+            Reverse(candidates[*index].size),
+        )
+    });
+    let mut search = Search {
+        candidates,
+        judge,
+        steps,
+        set: Vec::new(),
+        to_beat,
+        best: None,
+    };
     search.extend(&order, Cost::NOTHING);
     search.best.zip(search.to_beat)
 }
@@ -141,13 +153,22 @@ mod tests {
 
     #[test]
     fn importance_counts_first_then_number_then_size() {
-        assert_eq!(choose(&[(5, 20), (1, 10), (1, 10)], 20, 99, 99).unwrap(), [1, 2]);
-        assert_eq!(choose(&[(1, 10), (1, 10), (1, 40), (1, 20)], 20, 99, 99).unwrap(), [3]);
+        assert_eq!(
+            choose(&[(5, 20), (1, 10), (1, 10)], 20, 99, 99).unwrap(),
+            [1, 2]
+        );
+        assert_eq!(
+            choose(&[(1, 10), (1, 10), (1, 40), (1, 20)], 20, 99, 99).unwrap(),
+            [3]
+        );
     }
 
     #[test]
     fn a_set_that_greed_would_miss_is_found() {
-        assert_eq!(choose(&[(0, 6), (0, 5), (0, 5)], 10, 10, 99).unwrap(), [1, 2]);
+        assert_eq!(
+            choose(&[(0, 6), (0, 5), (0, 5)], 10, 10, 99).unwrap(),
+            [1, 2]
+        );
     }
 
     #[test]

@@ -15,7 +15,10 @@ pub struct Events {
 impl Events {
     /// Events that are signed by one instance of a controller.
     pub fn new(client: Client, controller: &str, instance: &str) -> Self {
-        let reporter = Reporter { controller: controller.into(), instance: Some(instance.into()) };
+        let reporter = Reporter {
+            controller: controller.into(),
+            instance: Some(instance.into()),
+        };
         Self { client, reporter }
     }
 

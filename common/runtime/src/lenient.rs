@@ -48,7 +48,12 @@ impl<'de, K: Resource + DeserializeOwned> Deserialize<'de> for Lenient<K> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut json = Value::deserialize(deserializer)?;
         let problem = match K::deserialize(&json) {
-            Ok(object) => return Ok(Self { object: DeserializeGuard(Ok(object)), problem: None }),
+            Ok(object) => {
+                return Ok(Self {
+                    object: DeserializeGuard(Ok(object)),
+                    problem: None,
+                });
+            }
             Err(error) => Some(error.to_string()),
         };
         clamp_times(&mut json);
@@ -70,7 +75,9 @@ fn clamp_times(json: &mut Value) {
         Value::Object(fields) => {
             for (key, value) in fields {
                 let is_time = key.starts_with("time")
-                    || ["Time", "Timestamp", "At"].iter().any(|ending| key.ends_with(ending));
+                    || ["Time", "Timestamp", "At"]
+                        .iter()
+                        .any(|ending| key.ends_with(ending));
                 match value {
                     Value::String(text) if is_time && text.parse::<Timestamp>().is_err() => {
                         *text = Timestamp::MAX.to_string();
@@ -150,7 +157,10 @@ mod tests {
         let spec = json!({"containers": [], "nodeName": "a"});
         let pod = read(json!({"metadata": {}, "spec": spec, "status": {"phase": 1}}));
         let pod = pod.into_readable().unwrap();
-        assert_eq!((pod.spec.unwrap().node_name.as_deref(), pod.status), (Some("a"), None));
+        assert_eq!(
+            (pod.spec.unwrap().node_name.as_deref(), pod.status),
+            (Some("a"), None)
+        );
     }
 
     #[test]

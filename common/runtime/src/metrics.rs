@@ -14,15 +14,19 @@ use prometheus_client::{
 };
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-const SECONDS: [f64; 12] =
-    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1., 2.5, 10.];
+const SECONDS: [f64; 12] = [
+    0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1., 2.5, 10.,
+];
 
 /// Each label's name and value.
 pub type Labels<'a> = &'a [(&'static str, &'a str)];
 type Series<M> = Family<Vec<(&'static str, String)>, M>;
 
 fn owned(labels: Labels) -> Vec<(&'static str, String)> {
-    labels.iter().map(|(name, value)| (*name, (*value).into())).collect()
+    labels
+        .iter()
+        .map(|(name, value)| (*name, (*value).into()))
+        .collect()
 }
 
 /// Counts that last as long as the process. Their labels must have few values.
@@ -49,7 +53,9 @@ impl Default for Timings {
 impl Timings {
     /// Adds one.
     pub fn observe(&self, labels: Labels, took: Duration) {
-        self.0.get_or_create(&owned(labels)).observe(took.as_secs_f64());
+        self.0
+            .get_or_create(&owned(labels))
+            .observe(took.as_secs_f64());
     }
 }
 
@@ -70,7 +76,9 @@ impl Page {
         value: impl TryInto<i64>,
     ) {
         let series = family(&mut self.registry, &mut self.gauges, name, help);
-        series.get_or_create(&owned(labels)).set(value.try_into().unwrap_or(i64::MAX));
+        series
+            .get_or_create(&owned(labels))
+            .set(value.try_into().unwrap_or(i64::MAX));
     }
 
     /// Adds a series to a counter that is kept elsewhere.
@@ -107,7 +115,11 @@ fn family<'a, M: Metric + Clone + Default>(
 pub fn route(fill: impl Fn(&mut Page) + Clone + Send + Sync + 'static) -> Router {
     let scrape = async move || {
         let registry = Registry::with_prefix("tranche");
-        let mut page = Page { registry, gauges: HashMap::new(), counters: HashMap::new() };
+        let mut page = Page {
+            registry,
+            gauges: HashMap::new(),
+            counters: HashMap::new(),
+        };
         fill(&mut page);
         let mut text = String::new();
         // Writing to a string cannot fail.

@@ -89,7 +89,11 @@ where
                 }
                 unconfirmed.remove(&id);
                 known.insert(id.clone());
-                changed(object.into_readable().map_or(Change::Delete(id), Change::Apply));
+                changed(
+                    object
+                        .into_readable()
+                        .map_or(Change::Delete(id), Change::Apply),
+                );
             }
             Event::Delete(object) => {
                 let id = ObjectRef::of(&object);

@@ -32,7 +32,9 @@ pub fn status(step: impl FnOnce() -> Result<()>) -> c_int {
 /// The same for a step with a result, which is left at its default if it fails.
 #[inline]
 pub fn answer<T: Default>(out: Option<&mut T>, step: impl FnOnce() -> Result<T>) -> c_int {
-    let Some(out) = out else { return null_pointer().report() };
+    let Some(out) = out else {
+        return null_pointer().report();
+    };
     *out = T::default();
     status(|| step().map(|value| *out = value))
 }
@@ -59,11 +61,15 @@ fn configure(
 }
 
 pub fn set_limit(ordinal: c_int, limit: impl Fn() -> Result<Option<Share>>) -> c_int {
-    configure(ordinal, |settings, _| limit().map(|limit| settings.limit = limit))
+    configure(ordinal, |settings, _| {
+        limit().map(|limit| settings.limit = limit)
+    })
 }
 
 pub fn set_headroom(ordinal: c_int, headroom: impl Fn() -> Result<Share>) -> c_int {
-    configure(ordinal, |settings, _| headroom().map(|it| settings.headroom = Some(it)))
+    configure(ordinal, |settings, _| {
+        headroom().map(|it| settings.headroom = Some(it))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -73,7 +79,13 @@ extern "C" fn tranche_alloc(
     device: c_int,
     stream: usize,
 ) -> c_int {
-    answer(out, || if size == 0 { Ok(0) } else { device::alloc_quickly(device, size, stream) })
+    answer(out, || {
+        if size == 0 {
+            Ok(0)
+        } else {
+            device::alloc_quickly(device, size, stream)
+        }
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -86,7 +98,9 @@ extern "C" fn tranche_alloc_aligned(
 ) -> c_int {
     answer(out, || match size {
         _ if !alignment.is_power_of_two() || alignment > LARGEST_ALIGNMENT => Err(Status::Invalid
-            .because(format_args!("the alignment {alignment} is not a power of two up to 1 GiB"))),
+            .because(format_args!(
+                "the alignment {alignment} is not a power of two up to 1 GiB"
+            ))),
         0 => Ok(0),
         _ => device::alloc(device, size, alignment.max(ALIGNMENT), stream),
     })
@@ -94,12 +108,22 @@ extern "C" fn tranche_alloc_aligned(
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_free(block: u64, stream: usize) -> c_int {
-    status(|| if block == 0 { Ok(()) } else { device::free_quickly(block, stream) })
+    status(|| {
+        if block == 0 {
+            Ok(())
+        } else {
+            device::free_quickly(block, stream)
+        }
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_record_stream(block: u64, stream: usize) -> c_int {
-    status(|| device::with_block(block, |_, backend| backend.upkeep().record_use(block, stream)))
+    status(|| {
+        device::with_block(block, |_, backend| {
+            backend.upkeep().record_use(block, stream)
+        })
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -120,7 +144,9 @@ extern "C" fn tranche_defragment(device: c_int) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_set_limit(device: c_int, bytes: u64) -> c_int {
-    set_limit(device, || Ok((bytes != u64::MAX).then(|| settings::amount(bytes))))
+    set_limit(device, || {
+        Ok((bytes != u64::MAX).then(|| settings::amount(bytes)))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -184,7 +210,11 @@ extern "C" fn tranche_enable_peer_access(device: c_int, peer: c_int) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn tranche_get(out: Option<&mut u64>, device: c_int, figure: u32) -> c_int {
     answer(out, || {
-        let measure = if figure == LIMIT { device::usage_in_pod } else { device::usage };
+        let measure = if figure == LIMIT {
+            device::usage_in_pod
+        } else {
+            device::usage
+        };
         let (usage, started) = (measure(device)?, device::if_started(device));
         let chosen = settings::all()?.devices[device::index(device)?].backend;
         let figures = [
@@ -222,7 +252,9 @@ extern "C" fn tranche_share(out: Option<&mut Handle>, block: u64) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_open(out: Option<&mut u64>, handle: Option<&Handle>, device: c_int) -> c_int {
-    answer(out, || sharing::open(handle.ok_or_else(null_pointer)?, device))
+    answer(out, || {
+        sharing::open(handle.ok_or_else(null_pointer)?, device)
+    })
 }
 
 #[unsafe(no_mangle)]

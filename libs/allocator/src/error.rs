@@ -74,7 +74,8 @@ impl Error {
 
 /// This thread's last message, which lasts until its next error.
 pub fn last_message() -> *const c_char {
-    LAST.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    LAST.try_with(|last| last.borrow().as_ptr())
+        .unwrap_or(c"".as_ptr())
 }
 
 /// Writes a line on standard error. `eprintln!` would panic if that were closed.

@@ -50,8 +50,9 @@ pub fn limit(card: [u8; 16]) -> Option<u64> {
 pub fn start_lending() {
     extern "C" fn at_exit() {
         // The thread may be waiting for work that will never be done.
-        if let Some(mut ending) =
-            barrier::is_running().then(|| ENDING.try_lock_for(2 * PATIENCE)).flatten()
+        if let Some(mut ending) = barrier::is_running()
+            .then(|| ENDING.try_lock_for(2 * PATIENCE))
+            .flatten()
         {
             *ending = true;
         }
@@ -86,9 +87,16 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> bool {
 fn lend(folder: &Path, mut lender: Shrinker) {
     let cards = || read_limit(folder).map(|limit| limit.cards().to_vec());
     let (mut known, mut owes) = (cards().unwrap_or_default(), false);
-    while lender.serve(WATCH, || unless_ending(|| _ = device::lend(PATIENCE))).is_ok() {
+    while lender
+        .serve(WATCH, || unless_ending(|| _ = device::lend(PATIENCE)))
+        .is_ok()
+    {
         let changed = cards().filter(|now| *now != known);
-        owes |= changed.iter().flatten().zip(&known).any(|((_, now), (_, before))| now < before);
+        owes |= changed
+            .iter()
+            .flatten()
+            .zip(&known)
+            .any(|((_, now), (_, before))| now < before);
         if owes {
             unless_ending(|| owes = device::lend(PATIENCE));
         }

@@ -48,11 +48,23 @@ pub fn amount(bytes: u64) -> Share {
 }
 
 fn from_variables() -> Result<All> {
-    let share = |name| variable(name).map(|text| parse_share(name, &text)).transpose();
-    let named = Choice::all(0).into_iter().filter(|choice| *choice != Choice::GivenPool(0));
+    let share = |name| {
+        variable(name)
+            .map(|text| parse_share(name, &text))
+            .transpose()
+    };
+    let named = Choice::all(0)
+        .into_iter()
+        .filter(|choice| *choice != Choice::GivenPool(0));
     let backends: Vec<_> = named.map(|choice| (choice.to_string(), choice)).collect();
-    let switch =
-        [("on", true), ("off", false), ("true", true), ("false", false), ("1", true), ("0", false)];
+    let switch = [
+        ("on", true),
+        ("off", false),
+        ("true", true),
+        ("false", false),
+        ("1", true),
+        ("0", false),
+    ];
     let settings = Settings {
         backend: one_of("TRANCHE_BACKEND", &backends)?.unwrap_or_default(),
         limit: share("TRANCHE_POOL_LIMIT")?,
@@ -60,7 +72,10 @@ fn from_variables() -> Result<All> {
         peers: Vec::new(),
     };
     let stack_reserve = one_of("TRANCHE_STACK_RESERVE", &switch)?.unwrap_or(true);
-    Ok(All { devices: vec![settings; MAX_DEVICES], stack_reserve })
+    Ok(All {
+        devices: vec![settings; MAX_DEVICES],
+        stack_reserve,
+    })
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -68,11 +83,16 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn one_of<T: Copy>(name: &str, choices: &[(impl AsRef<str>, T)]) -> Result<Option<T>> {
-    let Some(text) = variable(name) else { return Ok(None) };
+    let Some(text) = variable(name) else {
+        return Ok(None);
+    };
     let word = text.to_lowercase().replace('_', "-");
     let found = choices.iter().find(|(known, _)| known.as_ref() == word);
     found.map(|(_, value)| Some(*value)).ok_or_else(|| {
         let known: Vec<_> = choices.iter().map(|(known, _)| known.as_ref()).collect();
-        Status::Invalid.because(format_args!("{name}: {text:?} is not one of {}", known.join(", ")))
+        Status::Invalid.because(format_args!(
+            "{name}: {text:?} is not one of {}",
+            known.join(", ")
+        ))
     })
 }

@@ -66,8 +66,11 @@ pub fn capture_of(stream: usize) -> Result<Option<Capture>> {
     if CAPTURES.load(Relaxed) == 0 || !is_capturing(stream)? {
         return Ok(None);
     }
-    let (mut status, mut id, mut graph) =
-        (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0, ptr::null_mut());
+    let (mut status, mut id, mut graph) = (
+        sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE,
+        0,
+        ptr::null_mut(),
+    );
     let (no_nodes, no_count) = (ptr::null_mut(), ptr::null_mut());
     // SAFETY: the caller has brought the stream. The rest are places for results, or may be null.
     unsafe {
@@ -82,7 +85,10 @@ pub fn capture_of(stream: usize) -> Result<Option<Capture>> {
     }
     // A capture that has failed has no graph, and its work will never run.
     let active = status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    Ok(active.then(|| Capture { id, graph: graph.expose_provenance() }))
+    Ok(active.then(|| Capture {
+        id,
+        graph: graph.expose_provenance(),
+    }))
 }
 
 #[inline]
@@ -112,7 +118,11 @@ pub fn id_of(stream: usize) -> Result<u64> {
 /// A number that no other stream has just now.
 pub fn name_of(stream: usize) -> usize {
     thread_local!(static PLACE: u8 = const { 0 });
-    if stream == PER_THREAD { PLACE.with(|place| ptr::from_ref(place).addr()) } else { stream }
+    if stream == PER_THREAD {
+        PLACE.with(|place| ptr::from_ref(place).addr())
+    } else {
+        stream
+    }
 }
 
 pub fn context_of(stream: usize) -> Result<Context> {

@@ -39,7 +39,11 @@ impl Default for Usage {
 impl Usage {
     #[inline]
     pub fn admit(&self, size: u64) -> Result<()> {
-        if self.live + size > self.limit { Err(Error::OutOfMemory) } else { Ok(()) }
+        if self.live + size > self.limit {
+            Err(Error::OutOfMemory)
+        } else {
+            Ok(())
+        }
     }
 
     #[inline]
@@ -68,7 +72,11 @@ impl Usage {
 
     /// How much more may be held, when the card has this much available.
     pub fn room(&self, available: u64) -> u64 {
-        let most = self.limit.checked_next_multiple_of(FINE_PAGE).unwrap_or(u64::MAX);
-        most.saturating_sub(self.held).min(available.saturating_sub(self.headroom))
+        let most = self
+            .limit
+            .checked_next_multiple_of(FINE_PAGE)
+            .unwrap_or(u64::MAX);
+        most.saturating_sub(self.held)
+            .min(available.saturating_sub(self.headroom))
     }
 }

@@ -26,25 +26,38 @@ pub fn patiently<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Option
         Refusal::OverLimit { limit, .. } if refused.bytes <= limit => borrow(charge),
         _ => Err(refused),
     };
-    result.map_err(|refused| with_books(|books| books.report(refused))).ok()
+    result
+        .map_err(|refused| with_books(|books| books.report(refused)))
+        .ok()
 }
 
 /// Frees an object that the driver has just made, and that the program is to be refused.
 pub fn discard(call: Ioctl, parent: u32, key: Key) {
     let newest = with_books(|books| books.newest());
-    Client { fd: call.fd, handle: key.client }.free(parent, key.handle);
+    Client {
+        fd: call.fd,
+        handle: key.client,
+    }
+    .free(parent, key.handle);
     with_books(|books| books.remove(key, newest));
 }
 
 #[cold]
 fn borrow<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Result<T, Refused> {
-    let (start, requests) = (sys::milliseconds(), with_books(|books| books.pools.ask_lenders()));
+    let (start, requests) = (
+        sys::milliseconds(),
+        with_books(|books| books.pools.ask_lenders()),
+    );
     let (mut least_used, mut progress) = (u64::MAX, start);
     loop {
         // In this order, so that the last try sees all that the last lender gave back.
         let awaited = with_books(|books| books.pools.await_lenders(&requests));
         let (result, now) = (with_books(&charge), sys::milliseconds());
-        let Err(Refused { why: Refusal::OverLimit { used, .. }, .. }) = result else {
+        let Err(Refused {
+            why: Refusal::OverLimit { used, .. },
+            ..
+        }) = result
+        else {
             return result;
         };
         if used < least_used {

@@ -43,7 +43,11 @@ impl Ioctl {
     ///
     /// The program must be making this call, and the value must not outlive it.
     pub unsafe fn new(fd: c_int, request: c_ulong, argument: usize) -> Self {
-        Self { fd: Fd(fd.cast_unsigned() as usize), request, argument }
+        Self {
+            fd: Fd(fd.cast_unsigned() as usize),
+            request,
+            argument,
+        }
     }
 
     pub fn decode(self) -> Option<Request> {
@@ -84,7 +88,10 @@ impl Ioctl {
     /// Hands the call to the kernel, and tells whether the driver then reports success at `status`.
     pub fn attempt(self, argument: Region, status: usize) -> (sys::Result<usize>, bool) {
         let result = self.forward();
-        (result, result.is_ok() && argument.read(status) == Some(abi::OK))
+        (
+            result,
+            result.is_ok() && argument.read(status) == Some(abi::OK),
+        )
     }
 
     /// Hands the call to the kernel as it is.
@@ -109,27 +116,61 @@ pub struct Client {
 impl Client {
     /// The physical card that the driver calls device `instance`.
     pub fn card(self, instance: u32) -> Option<Uuid> {
-        let attached = self.ask(command::ATTACHED_IDS, AttachedIds { ids: [u32::MAX; 32] })?;
-        let id = attached.ids.into_iter().take_while(|id| *id != u32::MAX).find(|&id| {
-            let info = self
-                .ask(command::ID_INFO, IdInfo { id, flags: 0, device_instance: 0, rest: [0; 5] });
-            info.is_some_and(|info| info.device_instance == instance)
-        })?;
-        let answer = self
-            .ask(command::UUID_FROM_ID, UuidFromId { id, flags: 0, text: [0; 256], length: 0 })?;
+        let attached = self.ask(
+            command::ATTACHED_IDS,
+            AttachedIds {
+                ids: [u32::MAX; 32],
+            },
+        )?;
+        let id = attached
+            .ids
+            .into_iter()
+            .take_while(|id| *id != u32::MAX)
+            .find(|&id| {
+                let info = self.ask(
+                    command::ID_INFO,
+                    IdInfo {
+                        id,
+                        flags: 0,
+                        device_instance: 0,
+                        rest: [0; 5],
+                    },
+                );
+                info.is_some_and(|info| info.device_instance == instance)
+            })?;
+        let answer = self.ask(
+            command::UUID_FROM_ID,
+            UuidFromId {
+                id,
+                flags: 0,
+                text: [0; 256],
+                length: 0,
+            },
+        )?;
         Uuid::parse(answer.text.split(|byte| *byte == 0).next()?)
     }
 
     /// Frees an object that the program has not yet been told of.
     pub fn free(self, parent: u32, handle: u32) {
-        self.call(escape::FREE, &mut Free { client: self.handle, parent, handle, status: 0 });
+        self.call(
+            escape::FREE,
+            &mut Free {
+                client: self.handle,
+                parent,
+                handle,
+                status: 0,
+            },
+        );
     }
 
     /// The size of an object, if it is video memory.
     pub fn video_bytes(self, handle: u32) -> Option<u64> {
         let mut list =
             [surface::SIZE, surface::ADDRESS_SPACE].map(|index| FbInfo { index, value: 0 });
-        let question = FbInfoList { count: 2, list: sys::out(&mut list) };
+        let question = FbInfoList {
+            count: 2,
+            list: sys::out(&mut list),
+        };
         self.ask_of(handle, command::SURFACE_INFO, question)?;
         let [size, space] = list.map(|info| info.value);
         (space == surface::VIDEO_MEMORY).then(|| u64::from(size) * surface::SIZE_UNIT)

@@ -54,14 +54,25 @@ pub fn pool_folders() -> impl Iterator<Item = &'static [u8]> {
     keep_preload();
     let preload = PRELOAD.load(Ordering::Acquire);
     // SAFETY: the copy ends in NUL, and is never changed or unmapped.
-    folders(if preload.is_null() { c"" } else { unsafe { CStr::from_ptr(preload) } }.to_bytes())
+    folders(
+        if preload.is_null() {
+            c""
+        } else {
+            unsafe { CStr::from_ptr(preload) }
+        }
+        .to_bytes(),
+    )
 }
 
 /// The pools that a value of `LD_PRELOAD` names.
 pub fn folders(preload: &[u8]) -> impl Iterator<Item = &[u8]> {
     preload
         .split(|byte| b": \0".contains(byte))
-        .filter_map(|library| library.strip_suffix(GUARD_FILE.as_bytes())?.strip_suffix(b"/"))
+        .filter_map(|library| {
+            library
+                .strip_suffix(GUARD_FILE.as_bytes())?
+                .strip_suffix(b"/")
+        })
         .filter(|folder| *folder != POD_LIBRARIES.as_bytes())
 }
 
@@ -74,10 +85,13 @@ pub fn put(old: Option<*mut *const c_char>, entry: *const c_char) -> Option<()> 
             place.write(entry);
             return Some(());
         }
-        let count =
-            (0..).take_while(|i| !environ.is_null() && !(*environ.add(*i)).is_null()).count();
-        let list =
-            sys::map(None, (count + 2) * size_of::<usize>()).ok()?.cast::<*const c_char>().as_ptr();
+        let count = (0..)
+            .take_while(|i| !environ.is_null() && !(*environ.add(*i)).is_null())
+            .count();
+        let list = sys::map(None, (count + 2) * size_of::<usize>())
+            .ok()?
+            .cast::<*const c_char>()
+            .as_ptr();
         (0..count).for_each(|index| ptr::write(list.add(index), *environ.add(index)));
         list.add(count).write(entry);
         environ = list;

@@ -36,7 +36,10 @@ fn guard(call: Ioctl, request: Request) -> Option<sys::Result<usize>> {
         Request::Control(number, argument) => control_device(call, number, argument),
         Request::Unknown(number) => {
             with_books(|books| {
-                books.report(Refused { bytes: 0, why: Refusal::UnknownCall { number } })
+                books.report(Refused {
+                    bytes: 0,
+                    why: Refusal::UnknownCall { number },
+                })
             });
             Some(Err(Errno::ENOMEM))
         }
@@ -58,7 +61,12 @@ fn control_device(call: Ioctl, number: u32, argument: Region) -> Option<sys::Res
         escape::HEAP => heap(call, argument),
         escape::FREE => {
             let Free { client, handle, .. } = argument.read(0)?;
-            Some(free(call, Key { client, handle }, argument, offset_of!(Free, status)))
+            Some(free(
+                call,
+                Key { client, handle },
+                argument,
+                offset_of!(Free, status),
+            ))
         }
         escape::CONTROL => {
             let control: Control = argument.read(0)?;
@@ -80,8 +88,12 @@ struct Creation {
 fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     let request: Alloc = argument.read(0)?;
     let status_offset = Alloc::status_offset(argument.len())?;
-    let creation =
-        Creation { call, argument, handle_offset: offset_of!(Alloc, handle), status_offset };
+    let creation = Creation {
+        call,
+        argument,
+        handle_offset: offset_of!(Alloc, handle),
+        status_offset,
+    };
     // SAFETY: the call names these parameters, and each class has at least as many as are read.
     let parameters = |length| unsafe { argument.checked_nearby(request.parameters, length) };
     match request.class {
@@ -91,7 +103,10 @@ fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
         }
         class::CONTEXT_SHARE => {
             managed::watch_cuda();
-            let parent = Key { client: request.client, handle: request.parent };
+            let parent = Key {
+                client: request.client,
+                handle: request.parent,
+            };
             creation.charged_then(
                 || Some(CONTEXT_OVERHEAD),
                 || patiently(|books| books.add_context(parent)).is_some(),
@@ -100,9 +115,15 @@ fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
         class::ADDRESS_SPACE => creation.charged(|| Some(ADDRESS_SPACE_OVERHEAD)),
         class::DEVICE => {
             // With no parameters the driver takes the first device.
-            let instance = parameters(4).and_then(|parameters| parameters.read(0)).unwrap_or(0);
+            let instance = parameters(4)
+                .and_then(|parameters| parameters.read(0))
+                .unwrap_or(0);
             Some(creation.uncharged(|key| {
-                let card = Client { fd: call.fd, handle: key.client }.card(instance);
+                let card = Client {
+                    fd: call.fd,
+                    handle: key.client,
+                }
+                .card(instance);
                 with_books(|books| books.add_device(key, card));
             }))
         }
@@ -112,7 +133,15 @@ fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
         other if class::CLIENTS.contains(&other) => {
             Some(creation.uncharged(|Key { handle, .. }| {
                 // A new client cannot have the handle of one that is still alive.
-                with_books(|books| books.remove(Key { client: handle, handle }, u64::MAX));
+                with_books(|books| {
+                    books.remove(
+                        Key {
+                            client: handle,
+                            handle,
+                        },
+                        u64::MAX,
+                    )
+                });
             }))
         }
         _ => None,
@@ -120,13 +149,23 @@ fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
 }
 
 fn heap(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
-    let Heap { client, handle, function, .. } = argument.read(0)?;
+    let Heap {
+        client,
+        handle,
+        function,
+        ..
+    } = argument.read(0)?;
     let status_offset = offset_of!(Heap, status);
     match function {
         Heap::FREE => Some(free(call, Key { client, handle }, argument, status_offset)),
         Heap::INFO => Some(sizes::heap_info(call, argument)),
-        _ => Creation { call, argument, handle_offset: offset_of!(Heap, handle), status_offset }
-            .charged(|| argument.read::<Heap>(0)?.video_bytes()),
+        _ => Creation {
+            call,
+            argument,
+            handle_offset: offset_of!(Heap, handle),
+            status_offset,
+        }
+        .charged(|| argument.read::<Heap>(0)?.video_bytes()),
     }
 }
 
@@ -147,8 +186,16 @@ impl Creation {
     /// Makes the call, and gives the new object if it succeeded.
     fn forward(&self) -> (sys::Result<usize>, Option<Key>) {
         let (result, made) = self.call.attempt(self.argument, self.status_offset);
-        let handles = self.argument.read(0).zip(self.argument.read(self.handle_offset));
-        (result, handles.filter(|_| made).map(|(client, handle)| Key { client, handle }))
+        let handles = self
+            .argument
+            .read(0)
+            .zip(self.argument.read(self.handle_offset));
+        (
+            result,
+            handles
+                .filter(|_| made)
+                .map(|(client, handle)| Key { client, handle }),
+        )
     }
 
     fn uncharged(self, record: impl FnOnce(Key)) -> sys::Result<usize> {
@@ -169,8 +216,13 @@ impl Creation {
         size: impl Fn() -> Option<u64>,
         may_stay: impl FnOnce() -> bool,
     ) -> Option<sys::Result<usize>> {
-        let parent = Key { client: self.argument.read(0)?, handle: self.argument.read(4)? };
-        let estimate = size()?.checked_next_multiple_of(LARGE_PAGE).unwrap_or(u64::MAX);
+        let parent = Key {
+            client: self.argument.read(0)?,
+            handle: self.argument.read(4)?,
+        };
+        let estimate = size()?
+            .checked_next_multiple_of(LARGE_PAGE)
+            .unwrap_or(u64::MAX);
         let Some(charge) = patiently(|books| books.reserve(self.call.fd, parent, estimate)) else {
             return Some(self.argument.refuse(self.status_offset));
         };

@@ -8,7 +8,10 @@
 //! loads under any C library.
 
 #![cfg_attr(panic = "abort", no_std)]
-#![cfg_attr(not(test), warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::panic))]
+#![cfg_attr(
+    not(test),
+    warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::panic)
+)]
 
 mod abi;
 mod books;
@@ -55,7 +58,11 @@ pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_voi
 unsafe extern "C" fn guarded_ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
     // SAFETY: the caller's own ioctl.
     let call = unsafe { driver::Ioctl::new(fd, request, argument.expose_provenance()) };
-    #[expect(clippy::cast_possible_truncation, clippy::cast_possible_wrap, reason = "as libc does")]
+    #[expect(
+        clippy::cast_possible_truncation,
+        clippy::cast_possible_wrap,
+        reason = "as libc does"
+    )]
     match hook::handle(call) {
         Ok(value) => value as c_int,
         Err(errno) => {

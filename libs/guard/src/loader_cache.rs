@@ -27,7 +27,9 @@ pub fn find<'a>(cache: &'a [u8], name: &[u8]) -> Option<&'a [u8]> {
 }
 
 fn word(bytes: &[u8], offset: usize) -> Option<usize> {
-    u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?).try_into().ok()
+    u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?)
+        .try_into()
+        .ok()
 }
 
 #[cfg(test)]
@@ -42,7 +44,12 @@ mod tests {
             let file = std::env::temp_dir().join(format!("cache-{format}-{}", std::process::id()));
             let mut ldconfig = Command::new("/sbin/ldconfig");
             assert!(
-                ldconfig.args(["-iX", "-c", format, "-C"]).arg(&file).status().unwrap().success()
+                ldconfig
+                    .args(["-iX", "-c", format, "-C"])
+                    .arg(&file)
+                    .status()
+                    .unwrap()
+                    .success()
             );
             let cache = fs::read(&file).unwrap();
             fs::remove_file(file).unwrap();

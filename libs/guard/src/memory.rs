@@ -36,7 +36,10 @@ impl Region {
     /// outlive that call.
     pub unsafe fn checked(start: usize, length: usize) -> Option<Self> {
         // As a rule the argument is on the caller's stack, in the very page that we are using.
-        let ours = Self { start: ptr::from_ref(&start).addr(), length: 1 };
+        let ours = Self {
+            start: ptr::from_ref(&start).addr(),
+            length: 1,
+        };
         // SAFETY: the caller's promise.
         unsafe { ours.checked_nearby(start, length) }
     }
@@ -48,7 +51,10 @@ impl Region {
     /// As for [`Self::checked`].
     pub unsafe fn checked_nearby(self, start: usize, length: usize) -> Option<Self> {
         let (region, known) = (Self { start, length }, self.pages()?);
-        region.pages()?.all(|page| known.contains(&page) || is_mapped(page)).then_some(region)
+        region
+            .pages()?
+            .all(|page| known.contains(&page) || is_mapped(page))
+            .then_some(region)
     }
 
     /// A region that the driver has just filled in without complaint.
@@ -66,7 +72,8 @@ impl Region {
 
     pub fn read<T: Plain>(self, offset: usize) -> Option<T> {
         // SAFETY: the bytes are mapped, and any bits are a `T`.
-        self.at(offset).map(|place: *mut T| unsafe { place.read_unaligned() })
+        self.at(offset)
+            .map(|place: *mut T| unsafe { place.read_unaligned() })
     }
 
     /// Answers as the driver does when the card is full.
@@ -107,7 +114,14 @@ pub fn is_writable(page: usize) -> bool {
     /// Add 0, and wake waiters on that word only if it is both 0xABC and waited on.
     const ADD_ZERO: usize = 1 << 28 | 0xABC;
     let mut unused = 0u32;
-    let arguments = [sys::out(&mut unused), FUTEX_WAKE_OP_PRIVATE, 0, 0, page * PAGE, ADD_ZERO];
+    let arguments = [
+        sys::out(&mut unused),
+        FUTEX_WAKE_OP_PRIVATE,
+        0,
+        0,
+        page * PAGE,
+        ADD_ZERO,
+    ];
     // SAFETY: no value changes, and whoever waits on a futex must expect to be woken for nothing.
     unsafe { syscall(Call::Futex, arguments) }.is_ok()
 }
@@ -136,7 +150,10 @@ mod tests {
         let region = |start, length| unsafe { Region::checked(start, length) };
         let page = region(start, PAGE).unwrap();
         page.write(PAGE - 4, 7u32);
-        assert_eq!((page.read::<u32>(PAGE - 4), page.read::<u32>(PAGE - 3)), (Some(7), None));
+        assert_eq!(
+            (page.read::<u32>(PAGE - 4), page.read::<u32>(PAGE - 3)),
+            (Some(7), None)
+        );
         for bad in [0, 8, PAGE, (1 << 47) - 4, usize::MAX - 3] {
             assert!(region(bad, 8).is_none(), "{bad:#x}");
         }

@@ -57,7 +57,9 @@ fn extend_search_path(nodes: FileId) -> Option<()> {
         return None;
     }
     let (place, theirs) = find(SEARCH_PATH).unzip();
-    let theirs = theirs.and_then(|value| value.strip_suffix(b"\0")).unwrap_or_default();
+    let theirs = theirs
+        .and_then(|value| value.strip_suffix(b"\0"))
+        .unwrap_or_default();
     let first_with_driver = theirs
         .split(|byte| matches!(byte, b':' | b';'))
         .find(|folder| !folder.is_empty() && driver_in(folder).is_some());
@@ -68,17 +70,25 @@ fn extend_search_path(nodes: FileId) -> Option<()> {
     };
     // An empty folder in the list would stand for the current one.
     let between: &[u8] = if before.is_empty() { b"" } else { b":" };
-    set(place, &[SEARCH_PATH.as_bytes(), b"=", before, between, after, b"\0"])
+    set(
+        place,
+        &[SEARCH_PATH.as_bytes(), b"=", before, between, after, b"\0"],
+    )
 }
 
 /// The folder from which the image's cache would have the driver loaded.
 fn cached_folder() -> Option<Path> {
     let file = Fd::open(c"/etc/ld.so.cache", false).ok()?;
-    let memory = file.stat().ok().and_then(|(_, size)| Memory::new(usize::try_from(size).ok()?));
+    let memory = file
+        .stat()
+        .ok()
+        .and_then(|(_, size)| Memory::new(usize::try_from(size).ok()?));
     let folder = memory.and_then(|mut memory| {
         let cache = file.read_at(0, memory.bytes()).ok()?;
         let path = loader_cache::find(cache, DRIVER.as_bytes())?;
-        Some(join(&[path.strip_suffix(DRIVER.as_bytes())?.strip_suffix(b"/")?]))
+        Some(join(&[path
+            .strip_suffix(DRIVER.as_bytes())?
+            .strip_suffix(b"/")?]))
     });
     file.close();
     folder
@@ -87,7 +97,9 @@ fn cached_folder() -> Option<Path> {
 /// Whether a folder has NVIDIA's libraries for running a newer CUDA on an older driver, and this
 /// node's driver is such a one. The toolkit prefers them then too.
 fn is_newer_compat(folder: &[u8]) -> bool {
-    folder.split(|byte| *byte == b'/').any(|part| part == b"compat")
+    folder
+        .split(|byte| *byte == b'/')
+        .any(|part| part == b"compat")
         && matches!(
             (branch_in(folder), branch_in(POD_DRIVER.as_bytes())),
             (Some(images), Some(nodes)) if images > nodes
@@ -98,10 +110,18 @@ fn is_newer_compat(folder: &[u8]) -> bool {
 fn branch_in(folder: &[u8]) -> Option<u32> {
     let mut buffer = [0; 256];
     let target = read_link(driver_path(folder).as_c_str()?, &mut buffer)?;
-    let release = target.rsplit(|byte| *byte == b'/').next()?.strip_prefix(b"libcuda.so.")?;
-    release.iter().take_while(|byte| byte.is_ascii_digit()).try_fold(0u32, |number, digit| {
-        number.checked_mul(10)?.checked_add(u32::from(digit.wrapping_sub(b'0')))
-    })
+    let release = target
+        .rsplit(|byte| *byte == b'/')
+        .next()?
+        .strip_prefix(b"libcuda.so.")?;
+    release
+        .iter()
+        .take_while(|byte| byte.is_ascii_digit())
+        .try_fold(0u32, |number, digit| {
+            number
+                .checked_mul(10)?
+                .checked_add(u32::from(digit.wrapping_sub(b'0')))
+        })
 }
 
 fn driver_in(folder: &[u8]) -> Option<FileId> {
@@ -126,10 +146,16 @@ fn identity(path: &CStr) -> Option<FileId> {
 }
 
 fn read_link<'a>(link: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
-    let arguments = [link.as_ptr().expose_provenance(), sys::out(buffer), buffer.len()];
+    let arguments = [
+        link.as_ptr().expose_provenance(),
+        sys::out(buffer),
+        buffer.len(),
+    ];
     // SAFETY: the path ends in NUL, and the kernel writes at most `buffer.len()` bytes.
     let length = unsafe { sys::syscall(Call::Readlink, arguments) }.ok()?;
-    buffer.get(..length).filter(|target| target.len() < buffer.len())
+    buffer
+        .get(..length)
+        .filter(|target| target.len() < buffer.len())
 }
 
 fn read<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
@@ -143,7 +169,11 @@ fn read<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
 fn set(place: Option<*mut *const core::ffi::c_char>, parts: &[&[u8]]) -> Option<()> {
     let mut memory = Memory::new(parts.iter().map(|part| part.len()).sum())?;
     let bytes = parts.iter().flat_map(|part| part.iter());
-    memory.bytes().iter_mut().zip(bytes).for_each(|(place, byte)| *place = *byte);
+    memory
+        .bytes()
+        .iter_mut()
+        .zip(bytes)
+        .for_each(|(place, byte)| *place = *byte);
     put(place, memory.start.as_ptr().cast())?;
     core::mem::forget(memory);
     Some(())
@@ -156,7 +186,11 @@ fn start_again() -> Option<Infallible> {
     let mut buffer = [0; 1024];
     let words = read(c"/proc/self/auxv", &mut buffer)?.as_chunks().0;
     let given = |key: usize| {
-        let entry = words.as_chunks().0.iter().find(|[name, _]| *name == key.to_ne_bytes());
+        let entry = words
+            .as_chunks()
+            .0
+            .iter()
+            .find(|[name, _]| *name == key.to_ne_bytes());
         entry.map(|[_, value]| usize::from_ne_bytes(*value))
     };
     // The loader takes the variable from a setuid program, which would start again for ever.
@@ -168,7 +202,11 @@ fn start_again() -> Option<Infallible> {
     let running = join(&[read_link(c"/proc/self/exe", &mut [0; 4096])?]);
     let running = running.as_c_str()?;
     // They differ for a script, whose arguments are already those of its interpreter.
-    let program = if identity(called) == identity(running) { called } else { running };
+    let program = if identity(called) == identity(running) {
+        called
+    } else {
+        running
+    };
 
     let mut text = Memory::new(LONGEST_COMMAND)?;
     let command = read(c"/proc/self/cmdline", text.bytes())?.strip_suffix(b"\0")?;
@@ -180,7 +218,14 @@ fn start_again() -> Option<Infallible> {
     // SAFETY: the path is a C string, and both lists are of C strings and end in null.
     let _ = unsafe {
         let (program, variables) = (program.as_ptr(), environ.expose_provenance());
-        sys::syscall(Call::Execve, [program.expose_provenance(), sys::out(list.bytes()), variables])
+        sys::syscall(
+            Call::Execve,
+            [
+                program.expose_provenance(),
+                sys::out(list.bytes()),
+                variables,
+            ],
+        )
     };
     None
 }
@@ -193,7 +238,10 @@ struct Memory {
 
 impl Memory {
     fn new(length: usize) -> Option<Self> {
-        Some(Self { start: sys::map(None, length).ok()?, length })
+        Some(Self {
+            start: sys::map(None, length).ok()?,
+            length,
+        })
     }
 
     fn bytes(&mut self) -> &mut [u8] {

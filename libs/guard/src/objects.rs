@@ -69,12 +69,19 @@ pub struct Objects {
 
 impl Objects {
     pub const fn new() -> Self {
-        Self { places: NonNull::dangling(), capacity: 0, count: 0 }
+        Self {
+            places: NonNull::dangling(),
+            capacity: 0,
+            count: 0,
+        }
     }
 
     pub fn get(&mut self, key: Key) -> Option<Object> {
         let index = self.probe(key);
-        self.places().get(index).copied().filter(|object| !object.is_vacant())
+        self.places()
+            .get(index)
+            .copied()
+            .filter(|object| !object.is_vacant())
     }
 
     /// Adds an object or replaces its namesake. Fails if the table cannot grow.
@@ -139,7 +146,11 @@ impl Objects {
     fn probe(&mut self, key: Key) -> usize {
         let name = u64::from(key.client) << 32 | u64::from(key.handle);
         let mut index = self.next((name.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize);
-        while self.places().get(index).is_some_and(|place| !place.is_vacant() && place.key != key) {
+        while self
+            .places()
+            .get(index)
+            .is_some_and(|place| !place.is_vacant() && place.key != key)
+        {
             index = self.next(index);
         }
         index
@@ -154,7 +165,10 @@ impl Objects {
     }
 
     fn take(&mut self, index: usize) -> Option<Object> {
-        let place = self.places().get_mut(index).filter(|place| !place.is_vacant())?;
+        let place = self
+            .places()
+            .get_mut(index)
+            .filter(|place| !place.is_vacant())?;
         let object = *place;
         place.key.client = 0;
         self.count -= 1;
@@ -163,9 +177,21 @@ impl Objects {
 
     fn grow(&mut self) -> Option<()> {
         let capacity = self.capacity.checked_mul(2)?.max(FIRST_CAPACITY);
-        let places = sys::map(None, capacity.checked_mul(size_of::<Object>())?).ok()?.cast();
-        let mut old = core::mem::replace(self, Self { places, capacity, count: 0 });
-        old.places().iter().filter(|place| !place.is_vacant()).for_each(|object| self.put(*object));
+        let places = sys::map(None, capacity.checked_mul(size_of::<Object>())?)
+            .ok()?
+            .cast();
+        let mut old = core::mem::replace(
+            self,
+            Self {
+                places,
+                capacity,
+                count: 0,
+            },
+        );
+        old.places()
+            .iter()
+            .filter(|place| !place.is_vacant())
+            .for_each(|object| self.put(*object));
         Some(())
     }
 }

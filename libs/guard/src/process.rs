@@ -54,7 +54,11 @@ fn acquire() -> *mut Books {
         let seen = SHARED.lock.load(Relaxed);
         let held_here = seen & !CONTENDED == me;
         let wanted = if held_here { seen | CONTENDED } else { mine };
-        if SHARED.lock.compare_exchange(seen, wanted, Acquire, Relaxed).is_ok() {
+        if SHARED
+            .lock
+            .compare_exchange(seen, wanted, Acquire, Relaxed)
+            .is_ok()
+        {
             if !held_here {
                 break seen;
             }
@@ -107,7 +111,11 @@ fn futex(operation: usize, value: u32) {
     let _ = unsafe {
         sys::syscall(
             Call::Futex,
-            [SHARED.lock.as_ptr().expose_provenance(), operation, value as usize],
+            [
+                SHARED.lock.as_ptr().expose_provenance(),
+                operation,
+                value as usize,
+            ],
         )
     };
 }

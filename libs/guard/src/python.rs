@@ -24,7 +24,11 @@ pub fn prepare() {
 
 fn is_named_python() -> bool {
     // SAFETY: the C library sets this to null or a C string, before it runs any constructor.
-    let name = unsafe { program_invocation_short_name.as_ref().map(|name| CStr::from_ptr(name)) };
+    let name = unsafe {
+        program_invocation_short_name
+            .as_ref()
+            .map(|name| CStr::from_ptr(name))
+    };
     name.is_some_and(|name| name.to_bytes().starts_with(b"python"))
 }
 
@@ -43,16 +47,25 @@ fn embeds_python() -> bool {
 }
 
 fn extend_path() -> Option<()> {
-    let ours = find(PYTHON_FOLDERS)?.1.strip_suffix(b"\0").filter(|ours| !ours.is_empty())?;
+    let ours = find(PYTHON_FOLDERS)?
+        .1
+        .strip_suffix(b"\0")
+        .filter(|ours| !ours.is_empty())?;
     let (place, theirs) = find("PYTHONPATH").unzip();
     let theirs = theirs.unwrap_or(b"\0");
     if let Some([b':' | 0, ..]) = theirs.strip_prefix(ours) {
         return None;
     }
     // An empty folder in the list would stand for the current one.
-    let parts: [&[u8]; 4] =
-        [b"PYTHONPATH=", ours, if theirs == b"\0" { b"" } else { b":" }, theirs];
-    let entry = sys::map(None, parts.iter().map(|part| part.len()).sum()).ok()?.as_ptr();
+    let parts: [&[u8]; 4] = [
+        b"PYTHONPATH=",
+        ours,
+        if theirs == b"\0" { b"" } else { b":" },
+        theirs,
+    ];
+    let entry = sys::map(None, parts.iter().map(|part| part.len()).sum())
+        .ok()?
+        .as_ptr();
     parts.iter().fold(entry, |end, part| {
         // SAFETY: the new mapping is as long as all the parts, and nothing else refers to it.
         unsafe {

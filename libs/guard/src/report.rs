@@ -26,13 +26,30 @@ pub struct Refused {
 /// Why memory was refused.
 #[derive(Clone, Copy)]
 pub enum Refusal {
-    OverLimit { folder: &'static [u8], column: usize, used: u64, limit: u64 },
-    ForeignCard { card: Uuid },
+    OverLimit {
+        folder: &'static [u8],
+        column: usize,
+        used: u64,
+        limit: u64,
+    },
+    ForeignCard {
+        card: Uuid,
+    },
     UnknownCard,
-    UnknownCall { number: u32 },
-    PastFirstTotal { card: Uuid, first_total: u64 },
-    BadLimit { folder: &'static [u8] },
-    BadLedger { folder: &'static [u8], error: Error },
+    UnknownCall {
+        number: u32,
+    },
+    PastFirstTotal {
+        card: Uuid,
+        first_total: u64,
+    },
+    BadLimit {
+        folder: &'static [u8],
+    },
+    BadLedger {
+        folder: &'static [u8],
+        error: Error,
+    },
     NoPool,
     NoHostMemory,
     NestedTooDeep,
@@ -43,7 +60,12 @@ impl fmt::Display for Refusal {
         let name = |folder| str::from_utf8(folder).unwrap_or("…");
         match *self {
             Self::OverLimit { used, limit, .. } => {
-                write!(f, "{} MiB of the {} MiB limit are in use", used.div_ceil(MIB), limit / MIB)
+                write!(
+                    f,
+                    "{} MiB of the {} MiB limit are in use",
+                    used.div_ceil(MIB),
+                    limit / MIB
+                )
             }
             Self::ForeignCard { card } => write!(f, "this process has no share of {card}"),
             Self::UnknownCard => f.write_str("the driver did not say which card it is for"),
@@ -59,14 +81,25 @@ impl fmt::Display for Refusal {
             Self::BadLimit { folder } => {
                 write!(f, "{}/{LIMIT_FILE} is missing or damaged", name(folder))
             }
-            Self::BadLedger { error: Error::Crowded, .. } => {
+            Self::BadLedger {
+                error: Error::Crowded,
+                ..
+            } => {
                 write!(
                     f,
                     "a share can have at most {SLOTS} processes on the GPU and {SHARED_BLOCKS} blocks shared among them"
                 )
             }
-            Self::BadLedger { folder, error: Error::System(errno) } => {
-                write!(f, "{}/{LEDGER_FILE} cannot be used (errno {})", name(folder), errno.0)
+            Self::BadLedger {
+                folder,
+                error: Error::System(errno),
+            } => {
+                write!(
+                    f,
+                    "{}/{LEDGER_FILE} cannot be used (errno {})",
+                    name(folder),
+                    errno.0
+                )
             }
             Self::BadLedger { folder, .. } => {
                 write!(f, "{}/{LEDGER_FILE} is damaged", name(folder))
@@ -87,7 +120,10 @@ pub struct Reporter {
 
 impl Reporter {
     pub const fn new() -> Self {
-        Self { last_line: None, last_first_try: None }
+        Self {
+            last_line: None,
+            last_first_try: None,
+        }
     }
 
     /// In a process with the allocator, a call that is over the limit gets a second try, with the
@@ -96,16 +132,24 @@ impl Reporter {
         let now = sys::milliseconds();
         if has_allocator
             && matches!(why, Refusal::OverLimit { .. })
-            && self.last_first_try.take().is_none_or(|then| now.wrapping_sub(then) >= RETRY)
+            && self
+                .last_first_try
+                .take()
+                .is_none_or(|then| now.wrapping_sub(then) >= RETRY)
         {
             self.last_first_try = Some(now);
             return;
         }
-        if self.last_line.is_none_or(|then| now.wrapping_sub(then) >= QUIET) {
+        if self
+            .last_line
+            .is_none_or(|then| now.wrapping_sub(then) >= QUIET)
+        {
             self.last_line = Some(now);
             let line = match bytes.div_ceil(MIB) {
                 0 => Text::<512>::of(format_args!("tranche: refused GPU memory: {why}\n")),
-                mib => Text::of(format_args!("tranche: refused {mib} MiB of GPU memory: {why}\n")),
+                mib => Text::of(format_args!(
+                    "tranche: refused {mib} MiB of GPU memory: {why}\n"
+                )),
             };
             let _ = Fd(2).write(line.as_bytes());
         }

@@ -31,9 +31,13 @@ fn correct(control: Control) -> Option<()> {
     let parameters = region(control.parameters, control.size as usize);
     let count = parameters.read::<u32>(0)?.min(FbInfo::MAX_COUNT) as usize;
     let (list, start) = match control.command {
-        command::FB_INFO => {
-            (region(parameters.read::<FbInfoList>(0)?.list, count * size_of::<FbInfo>()), 0)
-        }
+        command::FB_INFO => (
+            region(
+                parameters.read::<FbInfoList>(0)?.list,
+                count * size_of::<FbInfo>(),
+            ),
+            0,
+        ),
         _ => (parameters, size_of::<u32>()),
     };
     let mut view = None;
@@ -55,11 +59,19 @@ fn correct(control: Control) -> Option<()> {
 /// Makes the older call for the same figures, and corrects the answer.
 pub fn heap_info(call: Ioctl, argument: Region) -> sys::Result<usize> {
     let result = call.forward();
-    if let Some(answer) =
-        argument.read::<Heap>(0).filter(|answer| result.is_ok() && answer.status == abi::OK)
+    if let Some(answer) = argument
+        .read::<Heap>(0)
+        .filter(|answer| result.is_ok() && answer.status == abi::OK)
     {
         let View { total, free } = view_of(answer.client, answer.parent);
-        argument.write(0, Heap { total: total.min(answer.total), free, ..answer });
+        argument.write(
+            0,
+            Heap {
+                total: total.min(answer.total),
+                free,
+                ..answer
+            },
+        );
     }
     result
 }

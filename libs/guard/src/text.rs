@@ -11,7 +11,11 @@ pub struct Text<const N: usize> {
 
 impl<const N: usize> Text<N> {
     pub fn new() -> Self {
-        Self { bytes: [0; N], length: 0, cut: false }
+        Self {
+            bytes: [0; N],
+            length: 0,
+            cut: false,
+        }
     }
 
     pub fn of(text: fmt::Arguments<'_>) -> Self {
@@ -24,7 +28,9 @@ impl<const N: usize> Text<N> {
         let room = self.bytes.get_mut(self.length..N - 1).unwrap_or_default();
         self.cut |= more.len() > room.len();
         self.length += more.len().min(room.len());
-        room.iter_mut().zip(more).for_each(|(place, byte)| *place = *byte);
+        room.iter_mut()
+            .zip(more)
+            .for_each(|(place, byte)| *place = *byte);
     }
 
     pub fn as_bytes(&self) -> &[u8] {
@@ -33,7 +39,10 @@ impl<const N: usize> Text<N> {
 
     /// The text as a path, unless it was cut short.
     pub fn as_c_str(&self) -> Option<&CStr> {
-        let with_nul = self.bytes.get(..self.length.checked_add(1)?).filter(|_| !self.cut)?;
+        let with_nul = self
+            .bytes
+            .get(..self.length.checked_add(1)?)
+            .filter(|_| !self.cut)?;
         if self.as_bytes().iter().min() == Some(&0) {
             return None;
         }

@@ -29,7 +29,10 @@ pub struct Beacons {
 
 impl Beacons {
     /// Those of a block that only its maker can hold.
-    pub const NONE: Self = Self { exported: Beacon::NONE, by_handle: Beacon::NONE };
+    pub const NONE: Self = Self {
+        exported: Beacon::NONE,
+        by_handle: Beacon::NONE,
+    };
 }
 
 impl Beacon {
@@ -59,12 +62,22 @@ impl Beacon {
     /// Keeps the beacon lit for as long as `holder` is open anywhere, or until [`Self::put_out`].
     /// Says whether it could.
     pub fn light(self, holder: Fd, ticket: u64) -> bool {
-        holder.lock(Locking::TryAsDescription, Lock::Read, self.0 + ticket % WIDTH).is_ok()
+        holder
+            .lock(
+                Locking::TryAsDescription,
+                Lock::Read,
+                self.0 + ticket % WIDTH,
+            )
+            .is_ok()
     }
 
     /// Undoes [`Self::light`].
     pub fn put_out(self, holder: Fd, ticket: u64) {
-        let _ = holder.lock(Locking::TryAsDescription, Lock::Unlock, self.0 + ticket % WIDTH);
+        let _ = holder.lock(
+            Locking::TryAsDescription,
+            Lock::Unlock,
+            self.0 + ticket % WIDTH,
+        );
     }
 
     /// Puts out whatever a descriptor has lit for a place that has been filled anew.
@@ -95,16 +108,29 @@ pub struct Lookout {
 
 impl Lookout {
     /// One that sees nothing, and so takes every beacon to be lit.
-    pub const BLIND: Self = Self { fd: Fd(usize::MAX), device: None };
+    pub const BLIND: Self = Self {
+        fd: Fd(usize::MAX),
+        device: None,
+    };
 
     /// One that looks through this descriptor, whatever its file.
     pub fn through(fd: Fd) -> Self {
-        Self { fd, device: fd.stat().ok().map(|(file, _)| file) }
+        Self {
+            fd,
+            device: fd.stat().ok().map(|(file, _)| file),
+        }
     }
 
     pub(crate) fn may_be_lit(self, beacon: Beacon) -> bool {
-        let sees = || self.fd.stat().is_ok_and(|(file, _)| Some(file) == self.device);
-        let lit = || self.fd.lock_range(Locking::TestAsProcess, Lock::Write, beacon.0, WIDTH);
+        let sees = || {
+            self.fd
+                .stat()
+                .is_ok_and(|(file, _)| Some(file) == self.device)
+        };
+        let lit = || {
+            self.fd
+                .lock_range(Locking::TestAsProcess, Lock::Write, beacon.0, WIDTH)
+        };
         beacon != Beacon::NONE && (!sees() || lit() != Ok(false))
     }
 }

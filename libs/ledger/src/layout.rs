@@ -118,8 +118,13 @@ impl Ledger {
 
     /// The seats that may be taken, each with that byte.
     pub fn seats(&self) -> impl Iterator<Item = (u64, &AtomicU16)> {
-        let seats = self.answers.iter().take(self.seats_seen.load(SeqCst) as usize);
-        seats.enumerate().map(|(seat, answer)| (Self::seat_offset(seat), answer))
+        let seats = self
+            .answers
+            .iter()
+            .take(self.seats_seen.load(SeqCst) as usize);
+        seats
+            .enumerate()
+            .map(|(seat, answer)| (Self::seat_offset(seat), answer))
     }
 
     /// The records that may be in use.
@@ -130,6 +135,9 @@ impl Ledger {
 
     /// The records that are in use, each with its number.
     pub fn shared_blocks(&self) -> impl Iterator<Item = (usize, &Shared)> {
-        self.records().iter().enumerate().filter(|(_, record)| record.bytes.load(SeqCst) != 0)
+        self.records()
+            .iter()
+            .enumerate()
+            .filter(|(_, record)| record.bytes.load(SeqCst) != 0)
     }
 }

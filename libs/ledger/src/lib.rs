@@ -5,7 +5,10 @@
 //! it links nothing, allocates nothing and cannot panic.
 
 #![cfg_attr(not(test), no_std)]
-#![cfg_attr(not(test), warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::panic))]
+#![cfg_attr(
+    not(test),
+    warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::panic)
+)]
 
 mod account;
 pub mod beacon;

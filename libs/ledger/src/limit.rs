@@ -27,20 +27,31 @@ pub struct Uuid(pub u128);
 impl Uuid {
     /// Reads the form that NVML and the driver give: `GPU-` and 32 hex digits, with dashes.
     pub fn parse(text: &[u8]) -> Option<Self> {
-        let digits = text.strip_prefix(b"GPU-")?.iter().filter(|byte| **byte != b'-');
+        let digits = text
+            .strip_prefix(b"GPU-")?
+            .iter()
+            .filter(|byte| **byte != b'-');
         if digits.clone().count() != 32 {
             return None;
         }
         digits
             .map(|byte| char::from(*byte).to_digit(16))
-            .try_fold(Self(0), |Self(value), digit| Some(Self(value << 4 | u128::from(digit?))))
+            .try_fold(Self(0), |Self(value), digit| {
+                Some(Self(value << 4 | u128::from(digit?)))
+            })
     }
 }
 
 impl fmt::Display for Uuid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let part = |shift: u32, digits: u32| self.0 >> shift & ((1 << (4 * digits)) - 1);
-        let parts = [part(96, 8), part(80, 4), part(64, 4), part(48, 4), part(0, 12)];
+        let parts = [
+            part(96, 8),
+            part(80, 4),
+            part(64, 4),
+            part(48, 4),
+            part(0, 12),
+        ];
         let [a, b, c, d, e] = parts;
         write!(f, "GPU-{a:08x}-{b:04x}-{c:04x}-{d:04x}-{e:012x}")
     }
@@ -69,21 +80,31 @@ impl Limit {
 
     /// Reads a file, unless it is damaged, cut short or of another version.
     pub fn parse(file: &[u8]) -> Option<Self> {
-        let body = file.strip_prefix(FIRST_LINE.as_bytes())?.strip_prefix(b"\n")?;
-        let body = body.strip_suffix(b"\n")?.strip_suffix(LAST_LINE.as_bytes())?;
+        let body = file
+            .strip_prefix(FIRST_LINE.as_bytes())?
+            .strip_prefix(b"\n")?;
+        let body = body
+            .strip_suffix(b"\n")?
+            .strip_suffix(LAST_LINE.as_bytes())?;
         let rest = body.strip_prefix(EXEMPT_LINE.as_bytes());
-        let empty = Self { managed_exempt: rest.is_some(), ..Self::default() };
-        rest.unwrap_or(body).split_inclusive(|byte| *byte == b'\n').try_fold(
-            empty,
-            |limit, line| {
+        let empty = Self {
+            managed_exempt: rest.is_some(),
+            ..Self::default()
+        };
+        rest.unwrap_or(body)
+            .split_inclusive(|byte| *byte == b'\n')
+            .try_fold(empty, |limit, line| {
                 let (card, size) = line.strip_suffix(b"\n")?.split_at_checked(40)?;
-                let digits = size.strip_prefix(b" ").filter(|digits| !digits.is_empty())?;
+                let digits = size
+                    .strip_prefix(b" ")
+                    .filter(|digits| !digits.is_empty())?;
                 let bytes = digits.iter().try_fold(0u64, |value, digit| {
-                    value.checked_mul(10)?.checked_add(char::from(*digit).to_digit(10)?.into())
+                    value
+                        .checked_mul(10)?
+                        .checked_add(char::from(*digit).to_digit(10)?.into())
                 })?;
                 limit.with(Uuid::parse(card)?, bytes)
-            },
-        )
+            })
     }
 
     /// The cards and their limits, in the order of the ledger's columns.
@@ -121,7 +142,10 @@ mod tests {
     #[test]
     fn version_1_reads_and_writes_unchanged() {
         let limit = Limit::parse(VERSION_1.as_bytes()).unwrap();
-        assert_eq!(limit.cards(), [(Uuid(0x5173a37b_f1a8_d2a4_c3c7_dce85192ca2a), 4 << 30)]);
+        assert_eq!(
+            limit.cards(),
+            [(Uuid(0x5173a37b_f1a8_d2a4_c3c7_dce85192ca2a), 4 << 30)]
+        );
         assert_eq!(limit.to_string(), VERSION_1);
     }
 
@@ -138,7 +162,11 @@ mod tests {
             ("4294967296", "99999999999999999999"),
             ("a37b", "a37g"),
         ] {
-            assert_eq!(Limit::parse(VERSION_1.replace(good, bad).as_bytes()), None, "{bad}");
+            assert_eq!(
+                Limit::parse(VERSION_1.replace(good, bad).as_bytes()),
+                None,
+                "{bad}"
+            );
         }
     }
 

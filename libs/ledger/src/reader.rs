@@ -40,15 +40,29 @@ pub fn read(path: &CStr) -> Option<[GpuUsage; MAX_CARDS]> {
 
 fn read_open(fd: Fd) -> Option<[GpuUsage; MAX_CARDS]> {
     let mut header = [0; offset_of!(Ledger, slots)];
-    let header = fd.read_at(0, &mut header).ok().filter(|it| it.starts_with(SIGNATURE))?;
+    let header = fd
+        .read_at(0, &mut header)
+        .ok()
+        .filter(|it| it.starts_with(SIGNATURE))?;
     let mut columns = [GpuUsage::default(); MAX_CARDS];
     for (at, column) in columns.iter_mut().enumerate() {
         let [held] = words(header, offset_of!(Ledger, shared_total) + 8 * at)?;
-        let [peak, refusals, last_asked, last_held] =
-            words(header, offset_of!(Ledger, history) + size_of::<History>() * at)?;
-        *column = GpuUsage { held, peak, refusals, last_asked, last_held };
+        let [peak, refusals, last_asked, last_held] = words(
+            header,
+            offset_of!(Ledger, history) + size_of::<History>() * at,
+        )?;
+        *column = GpuUsage {
+            held,
+            peak,
+            refusals,
+            last_asked,
+            last_held,
+        };
     }
-    let ([seen], began) = (words(header, offset_of!(Ledger, slots_seen))?, sys::milliseconds());
+    let ([seen], began) = (
+        words(header, offset_of!(Ledger, slots_seen))?,
+        sys::milliseconds(),
+    );
     for offset in (0..SLOTS).zip(0..seen).map(|(slot, _)| slot_offset(slot)) {
         let slot: [_; MAX_CARDS] = words(fd.read_at(offset, &mut [0; size_of::<Slot>()]).ok()?, 0)?;
         if slot != [0; MAX_CARDS]
@@ -64,5 +78,12 @@ fn read_open(fd: Fd) -> Option<[GpuUsage; MAX_CARDS]> {
 }
 
 fn words<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u64; N]> {
-    Some(bytes.get(offset..)?.as_chunks().0.first_chunk()?.map(u64::from_le_bytes))
+    Some(
+        bytes
+            .get(offset..)?
+            .as_chunks()
+            .0
+            .first_chunk()?
+            .map(u64::from_le_bytes),
+    )
 }

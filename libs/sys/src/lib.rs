@@ -142,8 +142,13 @@ impl Fd {
         const O_NONBLOCK_CLOEXEC: usize = 0o4000 | 0o2_000_000;
         let flags = O_NONBLOCK_CLOEXEC | if writable { O_RDWR } else { 0 };
         // SAFETY: the path ends in NUL and is only read.
-        unsafe { syscall(Call::Openat, [AT_FDCWD, path.as_ptr().expose_provenance(), flags]) }
-            .map(Self)
+        unsafe {
+            syscall(
+                Call::Openat,
+                [AT_FDCWD, path.as_ptr().expose_provenance(), flags],
+            )
+        }
+        .map(Self)
     }
 
     /// Moves a descriptor off the numbers of standard streams that the program has closed, where
@@ -180,7 +185,12 @@ impl Fd {
     /// Writes as much of `bytes` as one call will.
     pub fn write(self, bytes: &[u8]) -> Result<usize> {
         // SAFETY: the kernel reads at most `bytes.len()` bytes.
-        unsafe { syscall(Call::Write, [self.0, bytes.as_ptr().expose_provenance(), bytes.len()]) }
+        unsafe {
+            syscall(
+                Call::Write,
+                [self.0, bytes.as_ptr().expose_provenance(), bytes.len()],
+            )
+        }
     }
 
     /// The file's identity and size.
@@ -199,7 +209,13 @@ impl Fd {
 
     /// The same for several bytes.
     pub fn lock_range(self, how: Locking, kind: Lock, start: u64, length: u64) -> Result<bool> {
-        let mut lock = Flock { kind: kind as i16, whence: 0, start, length, pid: 0 };
+        let mut lock = Flock {
+            kind: kind as i16,
+            whence: 0,
+            start,
+            length,
+            pid: 0,
+        };
         loop {
             // SAFETY: each of these commands takes a `struct flock`.
             match unsafe { syscall(Call::Fcntl, [self.0, how as usize, out(&mut lock)]) } {
@@ -279,7 +295,9 @@ pub fn milliseconds() -> u64 {
     // SAFETY: `struct timespec` is two words.
     let _ = unsafe { syscall(Call::ClockGettime, [CLOCK_MONOTONIC, out(&mut time)]) };
     let [seconds, nanoseconds] = time;
-    seconds.wrapping_mul(1000).wrapping_add(nanoseconds / 1_000_000)
+    seconds
+        .wrapping_mul(1000)
+        .wrapping_add(nanoseconds / 1_000_000)
 }
 
 /// Sleeps for so many milliseconds, or until a signal comes.
@@ -293,7 +311,12 @@ pub fn wait_while(word: &AtomicU32, value: u32, milliseconds: u64) {
     const FUTEX_WAIT: usize = 0;
     let (word, mut time) = (word.as_ptr().expose_provenance(), timespec(milliseconds));
     // SAFETY: the kernel only reads the word and the `struct timespec`.
-    let _ = unsafe { syscall(Call::Futex, [word, FUTEX_WAIT, value as usize, out(&mut time)]) };
+    let _ = unsafe {
+        syscall(
+            Call::Futex,
+            [word, FUTEX_WAIT, value as usize, out(&mut time)],
+        )
+    };
 }
 
 /// Wakes every process that is in [`wait_while`] on this word.
@@ -301,7 +324,12 @@ pub fn wake_all(word: &AtomicU32) {
     const FUTEX_WAKE: usize = 1;
     const ALL: usize = 0x7FFF_FFFF;
     // SAFETY: the kernel uses only the word's address.
-    let _ = unsafe { syscall(Call::Futex, [word.as_ptr().expose_provenance(), FUTEX_WAKE, ALL]) };
+    let _ = unsafe {
+        syscall(
+            Call::Futex,
+            [word.as_ptr().expose_provenance(), FUTEX_WAKE, ALL],
+        )
+    };
 }
 
 fn timespec(milliseconds: u64) -> [u64; 2] {

@@ -114,7 +114,10 @@ impl Image {
     /// Makes every later lookup of one of this library's functions find `address` instead.
     pub fn redirect_export(&self, name: &CStr, address: usize) -> Option<()> {
         self.each_export(name, |_, place, _| {
-            self.overwrite(place + offset_of!(Symbol, value), address.wrapping_sub(self.base));
+            self.overwrite(
+                place + offset_of!(Symbol, value),
+                address.wrapping_sub(self.base),
+            );
         })
     }
 
@@ -134,10 +137,9 @@ impl Image {
     fn each_export(&self, name: &CStr, mut visit: impl FnMut(u32, usize, Symbol)) -> Option<()> {
         let table = self.address(DT_GNU_HASH)?;
         let [buckets, first_hashed, filter_words, _]: [u32; 4] = self.entry(table, 0);
-        let hash = name
-            .to_bytes()
-            .iter()
-            .fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));
+        let hash = name.to_bytes().iter().fold(5381u32, |hash, byte| {
+            hash.wrapping_mul(33).wrapping_add((*byte).into())
+        });
         let bucket_list = table + 16 + 8 * filter_words as usize;
         let mut index: u32 = self.entry(bucket_list, hash.checked_rem(buckets)? as usize);
         loop {
@@ -161,7 +163,9 @@ impl Image {
         // The bulk of a library's relocations come first, and name no symbol.
         let unnamed = self.value(DT_RELACOUNT).unwrap_or(0);
         for (table, size, first) in [(DT_JMPREL, DT_PLTRELSZ, 0), (DT_RELA, DT_RELASZ, unnamed)] {
-            let Some((table, size)) = self.address(table).zip(self.value(size)) else { continue };
+            let Some((table, size)) = self.address(table).zip(self.value(size)) else {
+                continue;
+            };
             for index in first..size / size_of::<Relocation>() {
                 let relocation: Relocation = self.entry(table, index);
                 if IMPORT_KINDS.contains(&relocation.kind)
@@ -184,10 +188,15 @@ impl Image {
         replace: impl Fn(usize) -> Option<usize>,
     ) {
         let has_variables = |segment: &&Segment| segment.kind == PT_LOAD && segment.flags & 2 != 0;
-        for Range { start, end } in
-            self.segments().iter().filter(has_variables).map(|it| self.bounds(it))
+        for Range { start, end } in self
+            .segments()
+            .iter()
+            .filter(has_variables)
+            .map(|it| self.bounds(it))
         {
-            let pages = (start & !(PAGE - 1)..end).step_by(PAGE).map(|page| page.max(start));
+            let pages = (start & !(PAGE - 1)..end)
+                .step_by(PAGE)
+                .map(|page| page.max(start));
             for first in pages.filter(|first| self.is_sealed(*first) || is_writable(*first)) {
                 let last = ((first | (PAGE - 1)) + 1).min(end & !7);
                 for place in (first.next_multiple_of(8)..last).step_by(8) {
@@ -204,9 +213,13 @@ impl Image {
 
     /// The addresses that it is loaded at.
     pub fn extent(&self) -> Range<usize> {
-        let loaded = self.segments().iter().filter(|segment| segment.kind == PT_LOAD);
+        let loaded = self
+            .segments()
+            .iter()
+            .filter(|segment| segment.kind == PT_LOAD);
         let all = loaded.map(|segment| self.bounds(segment));
-        all.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+        all.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+            .unwrap_or_default()
     }
 
     fn bounds(&self, segment: &Segment) -> Range<usize> {
@@ -221,11 +234,18 @@ impl Image {
     fn entry<T: Copy>(&self, table: usize, index: usize) -> T {
         // SAFETY: callers name entries of the library's own tables, which hold plain numbers, within
         // the bounds that the loader itself has relied on.
-        unsafe { ptr::with_exposed_provenance::<T>(table).add(index).read_unaligned() }
+        unsafe {
+            ptr::with_exposed_provenance::<T>(table)
+                .add(index)
+                .read_unaligned()
+        }
     }
 
     fn value(&self, tag: usize) -> Option<usize> {
-        let dynamic = self.segments().iter().find(|segment| segment.kind == PT_DYNAMIC)?;
+        let dynamic = self
+            .segments()
+            .iter()
+            .find(|segment| segment.kind == PT_DYNAMIC)?;
         let entries = (0..dynamic.size / 16)
             .map(|index| self.entry::<[usize; 2]>(self.base + dynamic.start, index));
         entries
@@ -235,7 +255,13 @@ impl Image {
 
     /// glibc adds the base to these in place. Other loaders do not.
     fn address(&self, tag: usize) -> Option<usize> {
-        self.value(tag).map(|value| if value < self.base { value + self.base } else { value })
+        self.value(tag).map(|value| {
+            if value < self.base {
+                value + self.base
+            } else {
+                value
+            }
+        })
     }
 
     /// A symbol's address in its table, its entry and its name.
@@ -249,8 +275,13 @@ impl Image {
 
     /// Whether the loader has made a place read-only. It does that to whole pages of one segment.
     fn is_sealed(&self, place: usize) -> bool {
-        let relro = self.segments().iter().filter(|segment| segment.kind == PT_GNU_RELRO);
-        relro.map(|it| self.bounds(it)).any(|it| it.contains(&place) && place | (PAGE - 1) < it.end)
+        let relro = self
+            .segments()
+            .iter()
+            .filter(|segment| segment.kind == PT_GNU_RELRO);
+        relro
+            .map(|it| self.bounds(it))
+            .any(|it| it.contains(&place) && place | (PAGE - 1) < it.end)
     }
 
     /// Writes a word, and leaves its page as protected as it was. Where policy forbids, it does nothing.

@@ -12,25 +12,38 @@ pub struct Membership {
 }
 
 pub fn of_process(pid: u32) -> Option<Membership> {
-    parse(&String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/cgroup")).ok()?))
+    parse(&String::from_utf8_lossy(
+        &std::fs::read(format!("/proc/{pid}/cgroup")).ok()?,
+    ))
 }
 
 fn parse(file: &str) -> Option<Membership> {
     // Under cgroup v1 the kubelet may leave some hierarchies alone, but never this one.
-    let hierarchies = file.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let hierarchies = file
+        .lines()
+        .filter_map(|line| line.split_once(':')?.1.split_once(':'));
     let mut hierarchies =
         hierarchies.filter(|(controllers, _)| ["", "memory"].contains(controllers));
     hierarchies.find_map(|(controllers, path)| {
         let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
         // The outermost counts: a pod that can make cgroups could give one a neighbour's name.
-        let (depth, pod_uid) =
-            parts.iter().enumerate().find_map(|(i, part)| Some((i, pod_uid(part)?)))?;
+        let (depth, pod_uid) = parts
+            .iter()
+            .enumerate()
+            .find_map(|(i, part)| Some((i, pod_uid(part)?)))?;
         let folder = |length| {
-            Some(Path::new("/sys/fs/cgroup").join(controllers).join(parts.get(..length)?.join("/")))
+            Some(
+                Path::new("/sys/fs/cgroup")
+                    .join(controllers)
+                    .join(parts.get(..length)?.join("/")),
+            )
         };
         Some(Membership {
             pod_uid,
-            folders: [depth + 1, depth + 2].into_iter().filter_map(folder).collect(),
+            folders: [depth + 1, depth + 2]
+                .into_iter()
+                .filter_map(folder)
+                .collect(),
         })
     })
 }
@@ -83,7 +96,9 @@ mod tests {
     fn the_folders_are_the_pods_and_the_containers() {
         let pod = PathBuf::from(format!("/sys/fs/cgroup/kubepods/pod{UID}"));
         assert_eq!(
-            parse(&format!("0::/kubepods/pod{UID}/abc/inner")).unwrap().folders,
+            parse(&format!("0::/kubepods/pod{UID}/abc/inner"))
+                .unwrap()
+                .folders,
             [pod.clone(), pod.join("abc")]
         );
     }

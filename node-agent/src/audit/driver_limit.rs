@@ -36,13 +36,22 @@ impl DriverLimit {
         let library = unsafe { Library::new(nvml) }.ok()?;
         // SAFETY: this is the function's signature in `nvml.h`, and the library is kept with it.
         let set = *unsafe { library.get::<Set>(b"nvmlDeviceSetMemoryLimits_v1\0") }.ok()?;
-        Some(Self { set, _library: library })
+        Some(Self {
+            set,
+            _library: library,
+        })
     }
 
     /// Whether the driver took the limit. No soft limit is set: one would outlive its cgroup.
     pub fn set(&self, device: &Device<'_>, cgroup: &Path, limit: Bytes) -> bool {
-        let Ok(cgroup) = CString::new(cgroup.as_os_str().as_bytes()) else { return false };
-        let mut limits = Limits { cgroup: cgroup.as_ptr(), soft: 0, hard: limit.0 };
+        let Ok(cgroup) = CString::new(cgroup.as_os_str().as_bytes()) else {
+            return false;
+        };
+        let mut limits = Limits {
+            cgroup: cgroup.as_ptr(),
+            soft: 0,
+            hard: limit.0,
+        };
         // SAFETY: the handle is from this NVML, and the path outlives the call.
         unsafe { (self.set)(device.handle().cast(), &mut limits) == 0 }
     }

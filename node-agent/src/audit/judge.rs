@@ -30,7 +30,10 @@ const LINGER: Duration = Duration::from_secs(5);
 /// How far NVML's figure may pass the guard's in an honest pod. Each context takes some memory that
 /// no request shows, and how much depends on the card.
 fn tolerance(figures: &Figures) -> Bytes {
-    GRAIN.times(figures.processes).min(Bytes(figures.booked.0 / 10)).max(GRAIN)
+    GRAIN
+        .times(figures.processes)
+        .min(Bytes(figures.booked.0 / 10))
+        .max(GRAIN)
 }
 
 /// Whether a fault is still being timed. One that has been reported for good is not.
@@ -95,18 +98,27 @@ impl Judge {
                 }
                 (.., Files::NotMade) => return None,
                 _ => {
-                    let limits =
-                        pod.cards.iter().map(|(card, it)| format!("{} of {card}", it.limit));
+                    let limits = pod
+                        .cards
+                        .iter()
+                        .map(|(card, it)| format!("{} of {card}", it.limit));
                     let limits = limits.collect::<Vec<_>>().join(" and ");
-                    let finding =
-                        if pod.driver_limited { Finding::GuardAndDriver } else { Finding::Guard };
+                    let finding = if pod.driver_limited {
+                        Finding::GuardAndDriver
+                    } else {
+                        Finding::Guard
+                    };
                     (finding, format!("it is limited to {limits}"))
                 }
             };
             let evict = past_tolerance.is_some_and(|(_, time)| time >= EVICT_AFTER);
             let (namespace, name) = (pod.namespace.clone(), pod.name.clone());
             Some(Verdict {
-                pod: ObjectRef { namespace, name, uid: uid.clone() },
+                pod: ObjectRef {
+                    namespace,
+                    name,
+                    uid: uid.clone(),
+                },
                 finding,
                 message,
                 evict,
@@ -180,7 +192,11 @@ mod tests {
             )
         });
         let used = [("card".into(), Bytes::mib(used))].into();
-        Sample { pods: pods.collect(), used, ..Sample::default() }
+        Sample {
+            pods: pods.collect(),
+            used,
+            ..Sample::default()
+        }
     }
 
     /// The verdicts on each pod after samples that are half a second apart.
@@ -191,15 +207,23 @@ mod tests {
         });
         let mut last = each.last().unwrap();
         last.sort_by_key(|verdict| verdict.pod.uid.clone());
-        last.iter().map(|verdict| (verdict.finding.reason(), verdict.evict)).collect()
+        last.iter()
+            .map(|verdict| (verdict.finding.reason(), verdict.evict))
+            .collect()
     }
 
     #[test]
     fn a_pod_that_stays_over_is_reported_and_then_evicted_alone() {
         let pods = vec![(4161, 4000), (4096, 4096)];
         assert_eq!(after(vec![pods.clone(); 1]), [("Guard", false); 2]);
-        assert_eq!(after(vec![pods.clone(); 2]), [("OverLimit", false), ("Guard", false)]);
-        assert_eq!(after(vec![pods; 21]), [("OverLimit", true), ("Guard", false)]);
+        assert_eq!(
+            after(vec![pods.clone(); 2]),
+            [("OverLimit", false), ("Guard", false)]
+        );
+        assert_eq!(
+            after(vec![pods; 21]),
+            [("OverLimit", true), ("Guard", false)]
+        );
     }
 
     #[test]
@@ -214,7 +238,11 @@ mod tests {
     #[test]
     fn the_tolerance_grows_with_the_processes_up_to_a_tenth_of_the_booking() {
         for (booked, processes, expected) in [(0, 9, 64), (4000, 3, 192), (4000, 99, 400)] {
-            let figures = Figures { booked: Bytes::mib(booked), processes, ..Figures::default() };
+            let figures = Figures {
+                booked: Bytes::mib(booked),
+                processes,
+                ..Figures::default()
+            };
             assert_eq!(tolerance(&figures), Bytes::mib(expected));
         }
     }
@@ -236,7 +264,10 @@ mod tests {
     fn what_a_deleted_pod_still_holds_is_unbooked() {
         let mut sample = sample(2048, &[(2048, 2048)]);
         sample.pods.get_mut("0").unwrap().is_live = false;
-        assert_eq!(Judge::default().unbooked_use(&sample, Instant::now())["card"], Bytes::gib(2));
+        assert_eq!(
+            Judge::default().unbooked_use(&sample, Instant::now())["card"],
+            Bytes::gib(2)
+        );
     }
 
     #[test]

@@ -71,7 +71,12 @@ pub async fn run(
                 let was_refused = |pod: &&PodUse| pod.grants.iter().any(|grant| grant.refusals > 0);
                 set_refused.send_replace(pods.iter().filter(was_refused).cloned().collect());
                 set_verdicts.send_replace([verdicts.clone(), their_verdicts].concat());
-                *reporter.metrics.audited.lock() = Some(Audited { at, sample, pods, verdicts });
+                *reporter.metrics.audited.lock() = Some(Audited {
+                    at,
+                    sample,
+                    pods,
+                    verdicts,
+                });
             }
             if let Some(uses) = usage.news(Instant::now()) {
                 reporter.found_use(uses);

@@ -59,7 +59,9 @@ mod tests {
         let is_taken = |tick: &u64| {
             let now = start + Duration::from_millis(400 * tick);
             let is_due = pace.is_due(|| vec![sign(*tick)], doubt, now);
-            is_due.then(|| pace.took(Duration::from_millis(work_ms), now)).is_some()
+            is_due
+                .then(|| pace.took(Duration::from_millis(work_ms), now))
+                .is_some()
         };
         (0..100).filter(is_taken).count()
     }

@@ -69,7 +69,11 @@ impl PodSample {
         };
         if let Some(placed) = placed {
             for (number, pool) in placed.placement.pools.iter().enumerate() {
-                if pool.containers.iter().any(|name| placed.running.contains(name)) {
+                if pool
+                    .containers
+                    .iter()
+                    .any(|name| placed.running.contains(name))
+                {
                     sample.running_pools.insert(number);
                 }
             }
@@ -80,12 +84,24 @@ impl PodSample {
     fn recorded(record: &PodRecord) -> Self {
         let cards = record.booked.iter().map(|(card, bytes)| {
             let (booked, limit) = (Bytes(*bytes), Bytes(record.limit_on(card)));
-            (card.clone(), Figures { booked, limit, ..Figures::default() })
+            (
+                card.clone(),
+                Figures {
+                    booked,
+                    limit,
+                    ..Figures::default()
+                },
+            )
         });
         let grants = record.pools().into_iter().flat_map(|(pool, grants)| {
-            grants.iter().map(move |grant| (pool, grant.clone(), GpuUsage::default()))
+            grants
+                .iter()
+                .map(move |grant| (pool, grant.clone(), GpuUsage::default()))
         });
-        let refusal = record.containers.values().find_map(|assignment| assignment.refusal.clone());
+        let refusal = record
+            .containers
+            .values()
+            .find_map(|assignment| assignment.refusal.clone());
         Self {
             namespace: record.namespace.clone(),
             name: record.name.clone(),
@@ -102,11 +118,24 @@ impl PodSample {
     /// cut's memory away on that word.
     fn placed(placed: &Placed) -> Self {
         let cards = placed.booked.iter().map(|(card, bytes)| {
-            (card.clone(), Figures { booked: Bytes(*bytes), ..Figures::default() })
+            (
+                card.clone(),
+                Figures {
+                    booked: Bytes(*bytes),
+                    ..Figures::default()
+                },
+            )
         });
-        let grants = placed.placement.pools.iter().enumerate().flat_map(|(number, pool)| {
-            pool.cards.iter().map(move |grant| (number, grant.clone(), GpuUsage::default()))
-        });
+        let grants = placed
+            .placement
+            .pools
+            .iter()
+            .enumerate()
+            .flat_map(|(number, pool)| {
+                pool.cards
+                    .iter()
+                    .map(move |grant| (number, grant.clone(), GpuUsage::default()))
+            });
         Self {
             namespace: placed.id.namespace.clone(),
             name: placed.id.name.clone(),
@@ -126,7 +155,9 @@ impl PodSample {
     }
 
     pub fn has_booked(&self, card: &str) -> bool {
-        self.cards.get(card).is_some_and(|figures| figures.booked > Bytes::ZERO)
+        self.cards
+            .get(card)
+            .is_some_and(|figures| figures.booked > Bytes::ZERO)
     }
 
     /// `folder` is the pod's.
@@ -135,7 +166,12 @@ impl PodSample {
             let number = grants[0].0;
             let pool = folder.join(number.to_string());
             let ledger = ledger_volume::path(&pool);
-            let read = || (pool_files::read_limit(&pool), pool_files::read_ledger(&ledger));
+            let read = || {
+                (
+                    pool_files::read_limit(&pool),
+                    pool_files::read_ledger(&ledger),
+                )
+            };
             let trouble = match read() {
                 (Some(limit), Some(columns)) => {
                     for ((_, grant, place), column) in grants.iter_mut().zip(columns) {
@@ -186,8 +222,16 @@ mod tests {
 
     /// A pod that has been cut from 4 GiB to 2 GiB.
     fn placed(state: &str) -> Placed {
-        let cards = vec![Grant { uuid: CARD.to_string(), limit: 2 << 30, booked: 4 << 30 }];
-        let pool = PlacedPool { containers: vec!["app".into()], cards, ..PlacedPool::default() };
+        let cards = vec![Grant {
+            uuid: CARD.to_string(),
+            limit: 2 << 30,
+            booked: 4 << 30,
+        }];
+        let pool = PlacedPool {
+            containers: vec!["app".into()],
+            cards,
+            ..PlacedPool::default()
+        };
         let mut placement = Placement::new(vec![pool]);
         placement.revision = 3;
         let pod = json!({
@@ -204,7 +248,10 @@ mod tests {
         for record in [None, Some(&PodRecord::default())] {
             let mut pod = PodSample::of(record, Some(&placed("running"))).unwrap();
             pod.read_pools(folder.path());
-            assert_eq!((&*pod.name, pod.cards[&CARD.to_string()].booked), ("p", Bytes::gib(4)));
+            assert_eq!(
+                (&*pod.name, pod.cards[&CARD.to_string()].booked),
+                ("p", Bytes::gib(4))
+            );
             assert!(pod.is_live && !pod.is_only_bound());
             assert!(matches!(&pod.files, Files::Unusable(why) if why.contains("has lost")));
         }

@@ -52,10 +52,15 @@ impl Profile {
         let is_given = |card: &&Card| {
             let mut others = devices.iter().filter(|held| held.resource_name != SLICES);
             others.any(|held| {
-                held.device_ids.iter().any(|id| neighbours::may_be(&held.resource_name, id, card))
+                held.device_ids
+                    .iter()
+                    .any(|id| neighbours::may_be(&held.resource_name, id, card))
             })
         };
-        let has_claims = spec.resource_claims.as_ref().is_some_and(|claims| !claims.is_empty());
+        let has_claims = spec
+            .resource_claims
+            .as_ref()
+            .is_some_and(|claims| !claims.is_empty());
         // The kubelet lists nothing for an ordinary init container, or for a resource that a claim
         // stands in for.
         let last_stage = spec.init_containers.as_ref().map_or(0, Vec::len);
@@ -70,9 +75,16 @@ impl Profile {
         });
         let exemption = if pod.annotations().contains_key(MIRROR_OF) {
             Some("it is a static pod")
-        } else if pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet") {
+        } else if pod
+            .owner_references()
+            .iter()
+            .any(|owner| owner.kind == "DaemonSet")
+        {
             Some("it belongs to a DaemonSet")
-        } else if spec.priority_class_name.as_ref().is_some_and(|name| name.starts_with("system-"))
+        } else if spec
+            .priority_class_name
+            .as_ref()
+            .is_some_and(|name| name.starts_with("system-"))
         {
             Some("it has a system priority class")
         } else if has_claims {
@@ -85,7 +97,11 @@ impl Profile {
         Self {
             id: ObjectRef::of(pod),
             has_placement: pod.annotations().contains_key(PLACEMENT),
-            given: cards.iter().filter(is_given).map(|card| card.uuid.to_string()).collect(),
+            given: cards
+                .iter()
+                .filter(is_given)
+                .map(|card| card.uuid.to_string())
+                .collect(),
             may_have_more: has_claims || has_unlisted,
             exemption,
         }
@@ -113,7 +129,10 @@ pub async fn look_up(
         }
         // The API server cannot be asked for a UID, so the kubelet gives the names.
         let outlines = kubelet.pods().await.unwrap_or_else(|error| {
-            tracing::warn!(error = format!("{error:#}"), "cannot tell which pods hold GPU memory");
+            tracing::warn!(
+                error = format!("{error:#}"),
+                "cannot tell which pods hold GPU memory"
+            );
             Vec::new()
         });
         for id in outlines.iter().map(ObjectRef::of) {
@@ -123,7 +142,9 @@ pub async fn look_up(
             match fetch(&client, kubelet, &id).await {
                 Ok(Some((pod, devices))) => {
                     missing.remove(&id.uid);
-                    profiles.lock().insert(id.uid, Profile::of(&pod, &devices, cards));
+                    profiles
+                        .lock()
+                        .insert(id.uid, Profile::of(&pod, &devices, cards));
                 }
                 Ok(None) => {}
                 Err(error) => {
@@ -148,15 +169,26 @@ async fn fetch(
     // The agent may list pods, and not get one.
     let by_name = ListParams::default().fields(&format!("metadata.name={}", id.name));
     let pods = Api::<Pod>::namespaced(client.clone(), &id.namespace);
-    let listed = timeout(PATIENCE, pods.list(&by_name)).await.context("no answer")??;
-    let is_it =
-        |pod: &Pod| pod.annotations().get(MIRROR_OF).or(pod.metadata.uid.as_ref()) == Some(&id.uid);
-    let Some(pod) = listed.into_iter().find(is_it) else { return Ok(None) };
+    let listed = timeout(PATIENCE, pods.list(&by_name))
+        .await
+        .context("no answer")??;
+    let is_it = |pod: &Pod| {
+        pod.annotations()
+            .get(MIRROR_OF)
+            .or(pod.metadata.uid.as_ref())
+            == Some(&id.uid)
+    };
+    let Some(pod) = listed.into_iter().find(is_it) else {
+        return Ok(None);
+    };
     let asks_others = pod.spec.iter().flat_map(containers::all).any(|container| {
         containers::resources(container).any(|(name, _)| name.contains('/') && name != SLICES)
     });
-    let devices =
-        if asks_others { kubelet.devices_of(&id.namespace, &id.name).await? } else { Vec::new() };
+    let devices = if asks_others {
+        kubelet.devices_of(&id.namespace, &id.name).await?
+    } else {
+        Vec::new()
+    };
     Ok(Some((pod, devices)))
 }
 
@@ -184,7 +216,10 @@ pub mod tests {
                 resource_name: "nvidia.com/gpu".into(),
                 device_ids: vec![second.clone()],
             },
-            ContainerDevices { resource_name: SLICES.into(), device_ids: vec!["0".into()] },
+            ContainerDevices {
+                resource_name: SLICES.into(),
+                device_ids: vec!["0".into()],
+            },
         ];
         let app = asking("nvidia.com/gpu", "1");
         let found = profile(json!({}), json!({"containers": app}), &devices);
@@ -201,17 +236,52 @@ pub mod tests {
         let none = json!({});
         for (metadata, spec, expected) in [
             (&none, json!({}), None),
-            (&owned_by("ReplicaSet"), json!({"priorityClassName": "high"}), None),
-            (&none, json!({"containers": asking("nvidia.com/gpu", "0")}), None),
-            (&none, json!({"containers": asking("example.com/dongle", "1")}), None),
+            (
+                &owned_by("ReplicaSet"),
+                json!({"priorityClassName": "high"}),
+                None,
+            ),
+            (
+                &none,
+                json!({"containers": asking("nvidia.com/gpu", "0")}),
+                None,
+            ),
+            (
+                &none,
+                json!({"containers": asking("example.com/dongle", "1")}),
+                None,
+            ),
             (&owned_by("DaemonSet"), json!({}), Some("DaemonSet")),
-            (&json!({"annotations": {MIRROR_OF: "abc"}}), json!({}), Some("static")),
-            (&none, json!({"priorityClassName": "system-node-critical"}), Some("system")),
-            (&none, json!({"resourceClaims": [{"name": "gpu"}]}), Some("claim")),
-            (&none, json!({"initContainers": asking("nvidia.com/gpu", "1")}), Some("plugin")),
-            (&none, json!({"containers": asking("nvidia.com/gpu", "1")}), Some("plugin")),
+            (
+                &json!({"annotations": {MIRROR_OF: "abc"}}),
+                json!({}),
+                Some("static"),
+            ),
+            (
+                &none,
+                json!({"priorityClassName": "system-node-critical"}),
+                Some("system"),
+            ),
+            (
+                &none,
+                json!({"resourceClaims": [{"name": "gpu"}]}),
+                Some("claim"),
+            ),
+            (
+                &none,
+                json!({"initContainers": asking("nvidia.com/gpu", "1")}),
+                Some("plugin"),
+            ),
+            (
+                &none,
+                json!({"containers": asking("nvidia.com/gpu", "1")}),
+                Some("plugin"),
+            ),
         ] {
-            match (profile(metadata.clone(), spec.clone(), &[]).exemption, expected) {
+            match (
+                profile(metadata.clone(), spec.clone(), &[]).exemption,
+                expected,
+            ) {
                 (Some(why), Some(word)) => assert!(why.contains(word), "{why}"),
                 (found, _) => assert_eq!(found, expected, "{metadata} {spec}"),
             }

@@ -26,8 +26,17 @@ pub async fn tell(
     while refused.changed().await.is_ok() {
         told.retain(|_, then| then.elapsed() < QUIET);
         let pods = refused.borrow_and_update().clone();
-        for PodUse { namespace, name, uid, grants, .. } in pods {
-            let count = grants.iter().fold(0, |sum: u64, grant| sum.saturating_add(grant.refusals));
+        for PodUse {
+            namespace,
+            name,
+            uid,
+            grants,
+            ..
+        } in pods
+        {
+            let count = grants
+                .iter()
+                .fold(0, |sum: u64, grant| sum.saturating_add(grant.refusals));
             let worst = grants.iter().max_by_key(|grant| grant.refusals);
             if let Some((limit, last)) =
                 worst.and_then(|it| Some((Bytes(it.limit_bytes), it.last_refusal?)))
@@ -40,7 +49,11 @@ pub async fn tell(
                 );
                 events
                     .publish(
-                        &ObjectRef { namespace, name, uid },
+                        &ObjectRef {
+                            namespace,
+                            name,
+                            uid,
+                        },
                         EventType::Warning,
                         REFUSED,
                         &note,

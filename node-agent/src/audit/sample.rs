@@ -45,7 +45,9 @@ pub struct SharedCard {
 impl Sample {
     pub fn booked(&self, card: &str) -> Bytes {
         let live = self.pods.values().filter(|pod| pod.is_live);
-        live.filter_map(|pod| pod.cards.get(card)).map(|figures| figures.booked).sum()
+        live.filter_map(|pod| pod.cards.get(card))
+            .map(|figures| figures.booked)
+            .sum()
     }
 
     /// Adds what a process of the pod `uid` holds. Gives the pod's booking, if it counts against one.
@@ -132,30 +134,41 @@ impl Sampler {
     }
 
     pub fn take_if_due(&mut self, doubt: Doubt) -> Option<Sample> {
-        self.pace.is_due(|| signs(&self.pools, &self.profiles), doubt, Instant::now()).then(|| {
-            // An id can pass to another pod's process, so no fault is confirmed from memory.
-            self.members = [std::mem::take(&mut self.members[1]), HashMap::new()];
-            if doubt != Doubt::None {
-                self.members[0].clear();
-            }
-            let work =
-                || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-            let (before, sample) = (work(), self.take());
-            self.pace.took(work().saturating_sub(before), Instant::now());
-            sample
-        })
+        self.pace
+            .is_due(|| signs(&self.pools, &self.profiles), doubt, Instant::now())
+            .then(|| {
+                // An id can pass to another pod's process, so no fault is confirmed from memory.
+                self.members = [std::mem::take(&mut self.members[1]), HashMap::new()];
+                if doubt != Doubt::None {
+                    self.members[0].clear();
+                }
+                let work = || {
+                    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
+                };
+                let (before, sample) = (work(), self.take());
+                self.pace
+                    .took(work().saturating_sub(before), Instant::now());
+                sample
+            })
     }
 
     fn take(&mut self) -> Sample {
         let pools = self.pools.clone();
-        let mut sample = Sample { pods: pods_with_shares(&pools), ..Sample::default() };
+        let mut sample = Sample {
+            pods: pods_with_shares(&pools),
+            ..Sample::default()
+        };
         for card in &pools.installation.driver.cards {
             let uuid = card.uuid.to_string();
             if pools.allotment.lock().withheld(card).is_none() || sample.booked(&uuid) > Bytes::ZERO
             {
-                sample
-                    .shared
-                    .insert(uuid, SharedCard { usable: card.usable, ..Default::default() });
+                sample.shared.insert(
+                    uuid,
+                    SharedCard {
+                        usable: card.usable,
+                        ..Default::default()
+                    },
+                );
             }
         }
 
@@ -177,8 +190,10 @@ impl Sampler {
         });
         self.tried.retain(|uid, _| sample.pods.contains_key(uid));
         for (uid, pod) in &mut sample.pods {
-            pod.driver_limited =
-                self.tried.get(uid).is_some_and(|tried| tried.values().all(|(_, took)| *took));
+            pod.driver_limited = self
+                .tried
+                .get(uid)
+                .is_some_and(|tried| tried.values().all(|(_, took)| *took));
         }
         sample
     }
@@ -187,7 +202,9 @@ impl Sampler {
         let (driver, uuid) = (&self.pools.installation.driver, card.uuid.to_string());
         let (used, processes) = (driver.used(card)?, driver.processes(card)?);
         for (pid, bytes) in processes {
-            let member = self.members[0].remove(&pid).or_else(|| cgroup::of_process(pid));
+            let member = self.members[0]
+                .remove(&pid)
+                .or_else(|| cgroup::of_process(pid));
             let Some(member) =
                 member.filter(|member| self.own_pod.as_ref() != Some(&member.pod_uid))
             else {
@@ -225,7 +242,10 @@ fn pods_with_shares(pools: &Pools) -> HashMap<String, PodSample> {
     let placements = pools.placements.lock();
     let uids: BTreeSet<_> = store.pods.keys().chain(placements.keys()).collect();
     let sample = |uid: &String| {
-        Some((uid.clone(), PodSample::of(store.pods.get(uid), placements.get(uid))?))
+        Some((
+            uid.clone(),
+            PodSample::of(store.pods.get(uid), placements.get(uid))?,
+        ))
     };
     let mut pods: HashMap<_, _> = uids.into_iter().filter_map(sample).collect();
     let folders = store.pods_folder();
@@ -238,13 +258,21 @@ fn pods_with_shares(pools: &Pools) -> HashMap<String, PodSample> {
 
 fn signs(pools: &Pools, profiles: &Profiles) -> Vec<u64> {
     let driver = &pools.installation.driver;
-    let mut signs: Vec<_> =
-        driver.cards.iter().map(|card| driver.used(card).map_or(u64::MAX, |it| it.0)).collect();
+    let mut signs: Vec<_> = driver
+        .cards
+        .iter()
+        .map(|card| driver.used(card).map_or(u64::MAX, |it| it.0))
+        .collect();
     let store = pools.store.lock();
-    let progress =
-        store.pods.values().map(|pod| u64::from(pod.revision) + u64::from(pod.is_live()));
+    let progress = store
+        .pods
+        .values()
+        .map(|pod| u64::from(pod.revision) + u64::from(pod.is_live()));
     signs.extend([store.pods.len() as u64, progress.sum()]);
-    signs.extend([pools.placements.lock().len() as u64, profiles.lock().len() as u64]);
+    signs.extend([
+        pools.placements.lock().len() as u64,
+        profiles.lock().len() as u64,
+    ]);
     signs
 }
 
@@ -259,14 +287,27 @@ mod tests {
 
     /// Three shared cards. The pod `sharer` has booked 4 GiB of `own`.
     fn sample() -> Sample {
-        let figures = Figures { booked: Bytes::gib(4), ..Figures::default() };
-        let pod = PodSample { cards: [("own".into(), figures)].into(), ..PodSample::default() };
+        let figures = Figures {
+            booked: Bytes::gib(4),
+            ..Figures::default()
+        };
+        let pod = PodSample {
+            cards: [("own".into(), figures)].into(),
+            ..PodSample::default()
+        };
         let shared = ["own", "whole", "other"].map(|card| (card.into(), SharedCard::default()));
-        Sample { pods: [("sharer".into(), pod)].into(), shared: shared.into(), ..Sample::default() }
+        Sample {
+            pods: [("sharer".into(), pod)].into(),
+            shared: shared.into(),
+            ..Sample::default()
+        }
     }
 
     fn given(card: &str) -> Profile {
-        Profile { given: [card.into()].into(), ..profile(json!({}), json!({}), &[]) }
+        Profile {
+            given: [card.into()].into(),
+            ..profile(json!({}), json!({}), &[])
+        }
     }
 
     /// For each card: the booking that 9 GiB on it would count against.
@@ -278,9 +319,18 @@ mod tests {
 
     #[test]
     fn a_card_that_was_given_whole_does_not_count_against_a_share() {
-        assert_eq!(counted_against(Some(&given("whole"))), [Some(4), None, Some(0)]);
-        assert_eq!(counted_against(Some(&given("own"))), [None, Some(0), Some(0)]);
-        let claimant = Profile { may_have_more: true, ..given("whole") };
+        assert_eq!(
+            counted_against(Some(&given("whole"))),
+            [Some(4), None, Some(0)]
+        );
+        assert_eq!(
+            counted_against(Some(&given("own"))),
+            [None, Some(0), Some(0)]
+        );
+        let claimant = Profile {
+            may_have_more: true,
+            ..given("whole")
+        };
         assert_eq!(counted_against(Some(&claimant)), [Some(4), None, None]);
         assert_eq!(counted_against(None), [Some(4), None, None]);
     }
@@ -302,13 +352,21 @@ mod tests {
 
     #[test]
     fn a_pod_has_no_share_only_if_nothing_gave_it_the_card() {
-        let (mut sample, placed) = (sample(), Profile { has_placement: true, ..given("none") });
+        let (mut sample, placed) = (
+            sample(),
+            Profile {
+                has_placement: true,
+                ..given("none")
+            },
+        );
         for (uid, profile) in [("a", given("own")), ("b", placed), ("c", given("whole"))] {
             sample.add("own", Bytes::gib(1), uid, Some(&profile));
             sample.add("own", Bytes::gib(2), uid, Some(&profile));
         }
         let found = sample.shared["own"].without_share.iter();
-        let found: Vec<_> = found.map(|(uid, (_, held))| (uid.as_str(), *held)).collect();
+        let found: Vec<_> = found
+            .map(|(uid, (_, held))| (uid.as_str(), *held))
+            .collect();
         assert_eq!(found, [("c", Bytes::gib(3))]);
     }
 }

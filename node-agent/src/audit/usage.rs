@@ -44,8 +44,10 @@ impl Usage {
             |wait: Duration| self.due_after = Some(self.due_after.unwrap_or(PERIOD).min(wait));
         let before = std::mem::replace(&mut self.without_share, without_share);
         if before != self.without_share {
-            let apart_from_size =
-                |pod: &PodWithoutShare| PodWithoutShare { used_bytes: 0, ..pod.clone() };
+            let apart_from_size = |pod: &PodWithoutShare| PodWithoutShare {
+                used_bytes: 0,
+                ..pod.clone()
+            };
             let only_sizes = before
                 .iter()
                 .map(apart_from_size)
@@ -72,7 +74,10 @@ impl Usage {
                         .collect::<Vec<_>>()
                 };
                 let is_resized = before.map_or(0, |old| old.revision) != found.revision;
-                let is_cut = pod.grants.iter().any(|(_, grant, _)| grant.booked > grant.limit);
+                let is_cut = pod
+                    .grants
+                    .iter()
+                    .any(|(_, grant, _)| grant.booked > grant.limit);
                 changed(if is_resized || is_cut {
                     Duration::ZERO
                 } else if before.map(gist) != Some(gist(&found)) {
@@ -84,14 +89,24 @@ impl Usage {
             }
         }
         let figures = |(card, used): (&String, &Bytes)| {
-            (card.clone(), (sample.booked(card).0, (used.0 + GRAIN.0 / 2) / GRAIN.0 * GRAIN.0))
+            (
+                card.clone(),
+                (
+                    sample.booked(card).0,
+                    (used.0 + GRAIN.0 / 2) / GRAIN.0 * GRAIN.0,
+                ),
+            )
         };
         if std::mem::replace(&mut self.cards, sample.used.iter().map(figures).collect())
             != self.cards
         {
             changed(PERIOD);
         }
-        self.revisions = sample.pods.iter().map(|(uid, pod)| (uid.clone(), pod.revision)).collect();
+        self.revisions = sample
+            .pods
+            .iter()
+            .map(|(uid, pod)| (uid.clone(), pod.revision))
+            .collect();
     }
 
     pub fn pods(&self) -> Vec<PodUse> {
@@ -100,7 +115,8 @@ impl Usage {
 
     /// All the figures, if it is time to publish them.
     pub fn news(&mut self, now: Instant) -> Option<Uses> {
-        self.due_after.take_if(|wait| self.reported_at.is_none_or(|then| now - then >= *wait))?;
+        self.due_after
+            .take_if(|wait| self.reported_at.is_none_or(|then| now - then >= *wait))?;
         self.reported_at = Some(now);
         Some(Uses {
             pods: self.pods(),
@@ -111,40 +127,71 @@ impl Usage {
 }
 
 fn pod_use(uid: &str, pod: &PodSample, sample: &Sample, before: Option<&PodUse>) -> PodUse {
-    let grants = pod.grants.iter().enumerate().map(|(at, (pool, grant, column))| {
-        // NVML knows only the pod. What no ledger explains goes to the pools that are being cut, or
-        // else to the first on the card.
-        let mut beside =
-            pod.grants.iter().enumerate().filter(|(_, other)| other.1.uuid == grant.uuid);
-        let is_first = beside.clone().next().is_some_and(|(first, _)| first == at);
-        let any_cut = beside.any(|(_, other)| other.1.booked > other.1.limit);
-        let bears = if any_cut { grant.booked > grant.limit } else { is_first };
-        let figures = pod.cards.get(&grant.uuid).filter(|_| bears);
-        let used = Bytes(column.held) + figures.map_or(Bytes::ZERO, |it| it.held - it.counted);
-        let most = sample.used.get(&grant.uuid).map_or(0, |card| card.0).max(grant.booked);
-        let rounded = used.0.min(most).next_multiple_of(GRAIN.0);
-        let used_bytes = if used.0 <= grant.limit { rounded.min(grant.limit) } else { rounded };
-        let mut earlier = before.iter().flat_map(|pod| &pod.grants);
-        let earlier = earlier.find(|it| it.pool == *pool && it.uuid == grant.uuid);
-        let (asked_bytes, held_bytes) = (column.last_asked.min(MOST), column.last_held.min(MOST));
-        GrantUse {
-            pool: *pool,
-            uuid: grant.uuid.clone(),
-            limit_bytes: grant.limit,
-            used_bytes,
-            peak_bytes: column
-                .peak
-                .min(MOST)
-                .max(used_bytes)
-                .max(earlier.map_or(0, |it| it.peak_bytes)),
-            // The guard takes a count back if the allocator then makes room.
-            refusals: column.refusals.min(MOST).max(earlier.map_or(0, |it| it.refusals)),
-            last_refusal: (column.refusals > 0)
-                .then_some(RefusedRequest { asked_bytes, held_bytes }),
-        }
-    });
+    let grants = pod
+        .grants
+        .iter()
+        .enumerate()
+        .map(|(at, (pool, grant, column))| {
+            // NVML knows only the pod. What no ledger explains goes to the pools that are being cut, or
+            // else to the first on the card.
+            let mut beside = pod
+                .grants
+                .iter()
+                .enumerate()
+                .filter(|(_, other)| other.1.uuid == grant.uuid);
+            let is_first = beside.clone().next().is_some_and(|(first, _)| first == at);
+            let any_cut = beside.any(|(_, other)| other.1.booked > other.1.limit);
+            let bears = if any_cut {
+                grant.booked > grant.limit
+            } else {
+                is_first
+            };
+            let figures = pod.cards.get(&grant.uuid).filter(|_| bears);
+            let used = Bytes(column.held) + figures.map_or(Bytes::ZERO, |it| it.held - it.counted);
+            let most = sample
+                .used
+                .get(&grant.uuid)
+                .map_or(0, |card| card.0)
+                .max(grant.booked);
+            let rounded = used.0.min(most).next_multiple_of(GRAIN.0);
+            let used_bytes = if used.0 <= grant.limit {
+                rounded.min(grant.limit)
+            } else {
+                rounded
+            };
+            let mut earlier = before.iter().flat_map(|pod| &pod.grants);
+            let earlier = earlier.find(|it| it.pool == *pool && it.uuid == grant.uuid);
+            let (asked_bytes, held_bytes) =
+                (column.last_asked.min(MOST), column.last_held.min(MOST));
+            GrantUse {
+                pool: *pool,
+                uuid: grant.uuid.clone(),
+                limit_bytes: grant.limit,
+                used_bytes,
+                peak_bytes: column
+                    .peak
+                    .min(MOST)
+                    .max(used_bytes)
+                    .max(earlier.map_or(0, |it| it.peak_bytes)),
+                // The guard takes a count back if the allocator then makes room.
+                refusals: column
+                    .refusals
+                    .min(MOST)
+                    .max(earlier.map_or(0, |it| it.refusals)),
+                last_refusal: (column.refusals > 0).then_some(RefusedRequest {
+                    asked_bytes,
+                    held_bytes,
+                }),
+            }
+        });
     let (namespace, name) = (pod.namespace.clone(), pod.name.clone());
-    PodUse { namespace, name, uid: uid.into(), revision: pod.revision, grants: grants.collect() }
+    PodUse {
+        namespace,
+        name,
+        uid: uid.into(),
+        revision: pod.revision,
+        grants: grants.collect(),
+    }
 }
 
 #[cfg(test)]
@@ -157,12 +204,31 @@ mod tests {
     /// A pod that has booked 8 GiB. Sizes are in MiB.
     fn sample(revision: u32, limit: u64, held: u64, counted: u64) -> Sample {
         let [limit, held, counted] = [limit, held, counted].map(Bytes::mib);
-        let grant = Grant { uuid: "card".into(), limit: limit.0, booked: 8 << 30 };
-        let cards = [("card".into(), Figures { held, counted, ..Figures::default() })].into();
+        let grant = Grant {
+            uuid: "card".into(),
+            limit: limit.0,
+            booked: 8 << 30,
+        };
+        let cards = [(
+            "card".into(),
+            Figures {
+                held,
+                counted,
+                ..Figures::default()
+            },
+        )]
+        .into();
         let pod = PodSample {
             revision,
             cards,
-            grants: vec![(0, grant, GpuUsage { held: counted.0, ..GpuUsage::default() })],
+            grants: vec![(
+                0,
+                grant,
+                GpuUsage {
+                    held: counted.0,
+                    ..GpuUsage::default()
+                },
+            )],
             ..PodSample::default()
         };
         Sample {
@@ -194,7 +260,13 @@ mod tests {
         assert_eq!(tell(sample(0, 8192, 1000, 1000)), None);
         assert_eq!(tell(sample(0, 8192, 6000, 6000)), None);
         assert_eq!(tell(sample(1, 2048, 1000, 1000)), None);
-        assert_eq!(tell(Sample { used: BTreeMap::new(), ..sample(1, 2048, 0, 0) }), None);
+        assert_eq!(
+            tell(Sample {
+                used: BTreeMap::new(),
+                ..sample(1, 2048, 0, 0)
+            }),
+            None
+        );
         assert_eq!(tell(sample(1, 2048, 6000, 0)), Some((1, 6016)));
         assert_eq!(tell(sample(1, 2048, 600, 4096)), Some((1, 4096)));
         assert_eq!(tell(sample(1, 2048, 600, u64::MAX >> 20)), Some((1, 8192)));

@@ -50,19 +50,25 @@ impl WithoutShare {
                 let earlier = before.get(&key);
                 let since = Since {
                     holding: earlier.map_or(now, |since| since.holding),
-                    on_booked_memory: holding
-                        .on_booked_memory
-                        .then(|| earlier.and_then(|since| since.on_booked_memory).unwrap_or(now)),
+                    on_booked_memory: holding.on_booked_memory.then(|| {
+                        earlier
+                            .and_then(|since| since.on_booked_memory)
+                            .unwrap_or(now)
+                    }),
                 };
                 if now - since.holding >= NAME_AFTER {
                     listed.push(holding.entry(uuid));
-                    let is_due =
-                        since.on_booked_memory.is_some_and(|then| now - then >= EVICT_AFTER);
+                    let is_due = since
+                        .on_booked_memory
+                        .is_some_and(|then| now - then >= EVICT_AFTER);
                     let new = holding.verdict(uuid, is_due);
                     let gravity = |verdict: &Verdict| {
                         (verdict.evict, verdict.finding == Finding::OnBookedMemory)
                     };
-                    if verdicts.get(holding.uid).is_none_or(|old| gravity(old) < gravity(&new)) {
+                    if verdicts
+                        .get(holding.uid)
+                        .is_none_or(|old| gravity(old) < gravity(&new))
+                    {
                         verdicts.insert(holding.uid, new);
                     }
                 }
@@ -91,15 +97,23 @@ impl WithoutShare {
 /// Unbooked memory goes first to what cannot be evicted and then to the smallest pods, so that the
 /// fewest have to go. A pod that is over its own booking is judged for that, and takes none here.
 fn holdings(card: &SharedCard, booked: Bytes) -> Vec<Holding<'_>> {
-    let mut pods: Vec<_> =
-        card.without_share.iter().filter(|(_, (_, held))| *held >= GRAIN).collect();
+    let mut pods: Vec<_> = card
+        .without_share
+        .iter()
+        .filter(|(_, (_, held))| *held >= GRAIN)
+        .collect();
     pods.sort_by_key(|(_, (profile, held))| (profile.exemption.is_none(), *held));
     let mut unbooked = card.usable - booked - card.outside;
     let mut holdings = Vec::new();
     for (uid, (profile, bytes)) in pods {
         let on_booked_memory = booked > Bytes::ZERO && *bytes > unbooked + GRAIN;
         unbooked -= *bytes;
-        holdings.push(Holding { uid, profile, bytes: *bytes, on_booked_memory });
+        holdings.push(Holding {
+            uid,
+            profile,
+            bytes: *bytes,
+            on_booked_memory,
+        });
     }
     holdings
 }
@@ -121,7 +135,10 @@ impl Holding<'_> {
     fn verdict(&self, card: &str, is_due: bool) -> Verdict {
         let (finding, harm) = match (self.on_booked_memory, self.profile.exemption) {
             (false, _) => (Finding::WithoutShare, String::new()),
-            (true, None) => (Finding::OnBookedMemory, ", some of which others have booked".into()),
+            (true, None) => (
+                Finding::OnBookedMemory,
+                ", some of which others have booked".into(),
+            ),
             (true, Some(why)) => (
                 Finding::OnBookedMemory,
                 format!(", some of which others have booked; it is not evicted, as {why}"),
@@ -133,7 +150,12 @@ impl Holding<'_> {
             self.bytes.whole_mib()
         );
         let evict = is_due && self.profile.exemption.is_none();
-        Verdict { pod: self.profile.id.clone(), finding, message, evict }
+        Verdict {
+            pod: self.profile.id.clone(),
+            finding,
+            message,
+            evict,
+        }
     }
 }
 
@@ -151,16 +173,30 @@ mod tests {
 
     /// A card of 80 GiB. Sizes are in GiB, and a pod called `daemon` is exempt.
     fn sample(booked: u64, outside: u64, pods: &[(&str, u64)]) -> Sample {
-        let figures = Figures { booked: Bytes::gib(booked), ..Figures::default() };
+        let figures = Figures {
+            booked: Bytes::gib(booked),
+            ..Figures::default()
+        };
         let cards = [("card".into(), figures)].into();
-        let sharer = PodSample { is_live: true, cards, ..PodSample::default() };
+        let sharer = PodSample {
+            is_live: true,
+            cards,
+            ..PodSample::default()
+        };
         let pods = pods.iter().map(|(name, gib)| {
             let plain = profile(json!({"name": name, "uid": name}), json!({}), &[]);
             let exemption = (*name == "daemon").then_some("it is exempt");
-            ((*name).into(), (Profile { exemption, ..plain }, Bytes::gib(*gib)))
+            (
+                (*name).into(),
+                (Profile { exemption, ..plain }, Bytes::gib(*gib)),
+            )
         });
         let (usable, outside) = (Bytes::gib(80), Bytes::gib(outside));
-        let card = SharedCard { usable, outside, without_share: pods.collect() };
+        let card = SharedCard {
+            usable,
+            outside,
+            without_share: pods.collect(),
+        };
         Sample {
             pods: [("sharer".into(), sharer)].into(),
             shared: [("card".into(), card)].into(),
@@ -178,7 +214,13 @@ mod tests {
         let (listed, verdicts) = last;
         let named: Vec<_> = listed.into_iter().map(|pod| pod.name).collect();
         let evicted = verdicts.into_iter().filter(|verdict| verdict.evict);
-        (named.join(" "), evicted.map(|verdict| verdict.pod.name).collect::<Vec<_>>().join(" "))
+        (
+            named.join(" "),
+            evicted
+                .map(|verdict| verdict.pod.name)
+                .collect::<Vec<_>>()
+                .join(" "),
+        )
     }
 
     #[test]
@@ -188,7 +230,10 @@ mod tests {
         assert_eq!(after([&on; 10]), ("a".into(), String::new()));
         assert_eq!(after([&on; 11]), ("a".into(), "a".into()));
         assert_eq!(after([&beside; 99]), ("a".into(), String::new()));
-        assert_eq!(after([[&on; 9].as_slice(), &[&beside], &[&on; 9]].concat()).1, "");
+        assert_eq!(
+            after([[&on; 9].as_slice(), &[&beside], &[&on; 9]].concat()).1,
+            ""
+        );
     }
 
     #[test]

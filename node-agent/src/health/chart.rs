@@ -48,11 +48,14 @@ impl Chart {
             Reading::NeedsReset(needs) => {
                 let is_served =
                     |(_, then): &mut (_, Instant)| self.needed_reset || now - *then >= PROBATION;
-                self.xid.take_if(|xid| needs == Some(false) && is_served(xid));
+                self.xid
+                    .take_if(|xid| needs == Some(false) && is_served(xid));
                 self.needed_reset = needs == Some(true);
                 match self.xid {
                     Some((xid, _)) => Some(format!("had the fatal error XID {xid}")),
-                    None => self.needed_reset.then(|| "needs a reset, the driver says".into()),
+                    None => self
+                        .needed_reset
+                        .then(|| "needs a reset, the driver says".into()),
                 }
                 .map(|what| (WithheldCard::UNHEALTHY, what))
             }
@@ -69,7 +72,10 @@ mod tests {
         let (mut chart, start) = (Chart::default(), Instant::now());
         chart.note_xid(xid, start);
         for (needs, at) in readings.iter().zip(0..) {
-            chart.note(Reading::NeedsReset(*needs), start + Duration::from_secs(200 * at));
+            chart.note(
+                Reading::NeedsReset(*needs),
+                start + Duration::from_secs(200 * at),
+            );
         }
         chart.fault.is_some()
     }
@@ -77,7 +83,9 @@ mod tests {
     #[test]
     fn a_programs_errors_withdraw_nothing() {
         assert!(
-            [8, 13, 31, 32, 43, 45, 68, 69, 94, 109].iter().all(|xid| !withheld(*xid, &[None]))
+            [8, 13, 31, 32, 43, 45, 68, 69, 94, 109]
+                .iter()
+                .all(|xid| !withheld(*xid, &[None]))
         );
     }
 
@@ -97,8 +105,16 @@ mod tests {
             chart.fault.is_some()
         };
         let silent = || Reading::Silent(String::new());
-        let readings =
-            [silent(), Reading::NeedsReset(None), silent(), silent(), Reading::NeedsReset(None)];
-        assert_eq!(readings.map(&mut is_lost), [false, false, false, true, false]);
+        let readings = [
+            silent(),
+            Reading::NeedsReset(None),
+            silent(),
+            silent(),
+            Reading::NeedsReset(None),
+        ];
+        assert_eq!(
+            readings.map(&mut is_lost),
+            [false, false, false, true, false]
+        );
     }
 }

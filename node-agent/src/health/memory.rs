@@ -27,7 +27,10 @@ struct File {
 }
 
 fn boot() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+    fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_default()
+        .trim()
+        .into()
 }
 
 fn read(state: &Path) -> Option<File> {
@@ -36,7 +39,10 @@ fn read(state: &Path) -> Option<File> {
 }
 
 pub fn recall(state: &Path) -> Cards {
-    read(state).filter(|file| file.boot == boot()).map(|file| file.cards).unwrap_or_default()
+    read(state)
+        .filter(|file| file.boot == boot())
+        .map(|file| file.cards)
+        .unwrap_or_default()
 }
 
 /// Whether a path is this record, of any version.
@@ -50,7 +56,11 @@ pub fn keep(state: &Path, cards: Cards) -> anyhow::Result<()> {
     if version_of(&fs::read(state.join(FILE)).unwrap_or_default()) > Some(VERSION.into()) {
         return Ok(());
     }
-    let contents = serde_json::to_vec(&File { version: VERSION, boot: boot(), cards })?;
+    let contents = serde_json::to_vec(&File {
+        version: VERSION,
+        boot: boot(),
+        cards,
+    })?;
     Ok(pool_files::replace(&state.join(FILE), &contents, 0o600)?)
 }
 
@@ -75,7 +85,13 @@ mod tests {
             );
             recall(node_with(&[("/cards.json", &file)]).0.path())
         };
-        assert_eq!(recalled(&boot())["GPU-1"], Remembered { index: 2, xid: Some(79) });
+        assert_eq!(
+            recalled(&boot())["GPU-1"],
+            Remembered {
+                index: 2,
+                xid: Some(79)
+            }
+        );
         assert!(recalled("another").is_empty());
     }
 

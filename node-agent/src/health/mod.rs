@@ -51,27 +51,47 @@ pub struct Absent {
 }
 
 pub fn withheld(index: u32, uuid: String, (reason, what): &Fault) -> WithheldCard {
-    WithheldCard { uuid, reason: (*reason).into(), message: format!("GPU {index} {what}") }
+    WithheldCard {
+        uuid,
+        reason: (*reason).into(),
+        message: format!("GPU {index} {what}"),
+    }
 }
 
 pub fn absent(driver: &Driver, mut known: memory::Cards) -> Vec<Absent> {
-    known.retain(|uuid, _| driver.cards.iter().all(|card| card.uuid.to_string() != *uuid));
+    known.retain(|uuid, _| {
+        driver
+            .cards
+            .iter()
+            .all(|card| card.uuid.to_string() != *uuid)
+    });
     let mut all = Vec::new();
     for card in &driver.skipped {
-        let recalled =
-            || known.iter().find(|(_, it)| it.index == card.index).map(|(uuid, _)| uuid.clone());
+        let recalled = || {
+            known
+                .iter()
+                .find(|(_, it)| it.index == card.index)
+                .map(|(uuid, _)| uuid.clone())
+        };
         let uuid = card.uuid.clone().or_else(recalled).unwrap_or_default();
         known.remove(&uuid);
         let fault = match card.is_mig {
             true => (WithheldCard::MIG, "is in MIG mode".into()),
-            false => (WithheldCard::LOST, format!("does not answer ({})", card.why)),
+            false => (
+                WithheldCard::LOST,
+                format!("does not answer ({})", card.why),
+            ),
         };
-        all.push(Absent { index: card.index, withheld: withheld(card.index, uuid, &fault) });
+        all.push(Absent {
+            index: card.index,
+            withheld: withheld(card.index, uuid, &fault),
+        });
     }
     let gone = (WithheldCard::LOST, "has gone".into());
-    let gone = known
-        .into_iter()
-        .map(|(uuid, it)| Absent { index: it.index, withheld: withheld(it.index, uuid, &gone) });
+    let gone = known.into_iter().map(|(uuid, it)| Absent {
+        index: it.index,
+        withheld: withheld(it.index, uuid, &gone),
+    });
     all.into_iter().chain(gone).collect()
 }
 
@@ -83,7 +103,9 @@ pub fn recalled_faults(driver: &Driver, known: &memory::Cards) -> BTreeMap<u32, 
 
 fn first_chart(driver: &Driver, card: &Card, known: &memory::Cards) -> Chart {
     let (mut chart, now) = (Chart::default(), Instant::now());
-    chart.xid = known.get(&card.uuid.to_string()).and_then(|it| Some((it.xid?, now)));
+    chart.xid = known
+        .get(&card.uuid.to_string())
+        .and_then(|it| Some((it.xid?, now)));
     chart.note(read(driver, card), now);
     chart
 }
@@ -111,9 +133,10 @@ pub async fn run(
     thread::spawn(move || watcher.run());
     while let Some(news) = news.recv().await {
         match news {
-            News::Outdated(why) => {
-                reporter.start_afresh(Unready { reason: "Restarting", message: why.into() })
-            }
+            News::Outdated(why) => reporter.start_afresh(Unready {
+                reason: "Restarting",
+                message: why.into(),
+            }),
             News::Failed(card) => {
                 let on_card: Vec<_> = {
                     let store = pools.store.lock();
@@ -130,7 +153,9 @@ pub async fn run(
                 };
                 let note = format!("its card has been withdrawn: {}", card.message);
                 for pod in on_card {
-                    events.publish(&pod, EventType::Warning, CARD_FAILED, &note).await;
+                    events
+                        .publish(&pod, EventType::Warning, CARD_FAILED, &note)
+                        .await;
                 }
             }
         }
@@ -148,13 +173,24 @@ struct Watcher {
 
 impl Watcher {
     fn run(self) {
-        let Pools { host, installation, absent, .. } = &*self.pools;
+        let Pools {
+            host,
+            installation,
+            absent,
+            ..
+        } = &*self.pools;
         let (driver, nvml) = (&installation.driver, host.view(&installation.files.nvml));
         let mut known = memory::recall(&self.state);
         let mut cards: Vec<_> = driver
             .cards
             .iter()
-            .map(|card| (card, subscribe(driver, card), first_chart(driver, card, &known)))
+            .map(|card| {
+                (
+                    card,
+                    subscribe(driver, card),
+                    first_chart(driver, card, &known),
+                )
+            })
             .collect();
         let (mut newcomers, count) = (Newcomers::default(), driver.nvml.device_count().ok());
         let why = loop {
@@ -162,7 +198,13 @@ impl Watcher {
             for (card, events, chart) in &mut cards {
                 self.examine(card, events.as_ref(), chart);
                 let xid = chart.xid.map(|(xid, _)| xid);
-                known.insert(card.uuid.to_string(), Remembered { index: card.index, xid });
+                known.insert(
+                    card.uuid.to_string(),
+                    Remembered {
+                        index: card.index,
+                        xid,
+                    },
+                );
             }
             if known != before
                 && let Err(error) = memory::keep(&self.state, known.clone())
@@ -172,13 +214,22 @@ impl Watcher {
             if !nvml.exists() || driver.nvml.device_count().ok() > count {
                 break "the driver has changed";
             }
-            let is_lost =
-                |chart: &Chart| chart.fault.as_ref().is_some_and(|it| it.0 == WithheldCard::LOST);
+            let is_lost = |chart: &Chart| {
+                chart
+                    .fault
+                    .as_ref()
+                    .is_some_and(|it| it.0 == WithheldCard::LOST)
+            };
             let is_awaited = !absent.is_empty() || cards.iter().any(|(.., chart)| is_lost(chart));
             let is_new = |uuid: &str| {
-                cards.iter().all(|(card, _, chart)| card.uuid.to_string() != uuid || is_lost(chart))
+                cards
+                    .iter()
+                    .all(|(card, _, chart)| card.uuid.to_string() != uuid || is_lost(chart))
             };
-            if newcomers.poll(&nvml, is_awaited).is_some_and(|found| found.lines().any(is_new)) {
+            if newcomers
+                .poll(&nvml, is_awaited)
+                .is_some_and(|found| found.lines().any(is_new))
+            {
                 break "a card has come back";
             }
             thread::sleep(PERIOD);
@@ -191,8 +242,14 @@ impl Watcher {
         let events = std::iter::from_fn(|| events?.wait(0).ok()).take(MOST_EVENTS);
         for event in events {
             if let Some(XidError::Value(xid)) = event.event_data {
-                self.xids
-                    .add(&[("node", &self.node), ("card", &uuid), ("xid", &xid.to_string())], 1);
+                self.xids.add(
+                    &[
+                        ("node", &self.node),
+                        ("card", &uuid),
+                        ("xid", &xid.to_string()),
+                    ],
+                    1,
+                );
                 chart.note_xid(xid, Instant::now());
             }
         }
@@ -203,10 +260,16 @@ impl Watcher {
                 tracing::info!(card = uuid, "a card has recovered")
             }
             Some(fault)
-                if faults.insert(card.index, fault.clone()).is_none_or(|old| old.0 != fault.0) =>
+                if faults
+                    .insert(card.index, fault.clone())
+                    .is_none_or(|old| old.0 != fault.0) =>
             {
                 let card = withheld(card.index, uuid, fault);
-                tracing::warn!(card = card.uuid, why = card.message, "a card has been withdrawn");
+                tracing::warn!(
+                    card = card.uuid,
+                    why = card.message,
+                    "a card has been withdrawn"
+                );
                 if card.has_failed() {
                     let _ = self.tell.send(News::Failed(card));
                 }
@@ -219,8 +282,10 @@ impl Watcher {
 /// Each card has a set of its own, since a card that cannot be added spoils the set.
 fn subscribe<'a>(driver: &'a Driver, card: &Card) -> Option<EventSet<'a>> {
     let subscribe = || {
-        let (device, set) =
-            (driver.nvml.device_by_index(card.index)?, driver.nvml.create_event_set()?);
+        let (device, set) = (
+            driver.nvml.device_by_index(card.index)?,
+            driver.nvml.create_event_set()?,
+        );
         anyhow::Ok(device.register_events(EventTypes::CRITICAL_XID_ERROR, set)?)
     };
     subscribe()

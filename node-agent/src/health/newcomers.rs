@@ -28,11 +28,21 @@ impl Newcomers {
             return String::from_utf8(self.looking.take()?.wait_with_output().ok()?.stdout).ok();
         }
         self.last = self.last.filter(|_| is_awaited);
-        if is_awaited && self.last.is_none_or(|(then, pause)| then.elapsed() >= pause) {
-            let pause = self.last.map_or(FIRST_PAUSE, |(_, pause)| LONGEST_PAUSE.min(2 * pause));
+        if is_awaited
+            && self
+                .last
+                .is_none_or(|(then, pause)| then.elapsed() >= pause)
+        {
+            let pause = self
+                .last
+                .map_or(FIRST_PAUSE, |(_, pause)| LONGEST_PAUSE.min(2 * pause));
             self.last = Some((Instant::now(), pause));
             let mut command = Command::new(env::current_exe().ok()?);
-            command.arg(SUBCOMMAND).arg(nvml).stdout(Stdio::piped()).stderr(Stdio::null());
+            command
+                .arg(SUBCOMMAND)
+                .arg(nvml)
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null());
             self.looking = command.spawn().ok();
         }
         None

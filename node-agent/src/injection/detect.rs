@@ -41,19 +41,27 @@ pub fn choose(choice: Choice, host: &Host, runtime: &str, cards: &[Card]) -> Res
             let drop_ins = RUNTIME_DROP_INS.iter().flat_map(|folder| host.list(folder));
             let settings = Settings::read(
                 host,
-                RUNTIME_SETTINGS.map(PathBuf::from).into_iter().chain(drop_ins),
+                RUNTIME_SETTINGS
+                    .map(PathBuf::from)
+                    .into_iter()
+                    .chain(drop_ins),
             );
             let toolkit = Settings::read(host, TOOLKIT_SETTINGS.map(PathBuf::from));
             let cdi_is_on = may_have_cdi(runtime)
                 && settings
                     .last("enable_cdi")
                     .map_or(!runtime.starts_with("containerd://1."), |on| on == "true");
-            let default_runtime =
-                settings.last("default_runtime_name").or(settings.last("default_runtime"));
+            let default_runtime = settings
+                .last("default_runtime_name")
+                .or(settings.last("default_runtime"));
             let toolkit_listens = default_runtime.is_some_and(|name| name.starts_with("nvidia"))
                 && toolkit.last("accept-nvidia-visible-devices-envvar-when-unprivileged")
                     != Some("false");
-            let plain = if toolkit_listens { Injection::Toolkit } else { Injection::Mounts };
+            let plain = if toolkit_listens {
+                Injection::Toolkit
+            } else {
+                Injection::Mounts
+            };
             Ok(cdi(host, cards).filter(|_| cdi_is_on).unwrap_or(plain))
         }
     }
@@ -61,9 +69,10 @@ pub fn choose(choice: Choice, host: &Host, runtime: &str, cards: &[Card]) -> Res
 
 fn may_have_cdi(runtime: &str) -> bool {
     match runtime.split_once("://") {
-        Some(("containerd", version)) => {
-            version.split('.').map_while(|part| part.parse::<u32>().ok()).ge([1, 7])
-        }
+        Some(("containerd", version)) => version
+            .split('.')
+            .map_while(|part| part.parse::<u32>().ok())
+            .ge([1, 7]),
         other => other.is_some_and(|(name, _)| name == "cri-o"),
     }
 }
@@ -81,14 +90,20 @@ fn cdi(host: &Host, cards: &[Card]) -> Option<Injection> {
     let files = CDI_FOLDERS.iter().flat_map(|folder| host.list(folder));
     let specifications =
         files.filter_map(|file| serde_yaml::from_str::<Specification>(&host.read(file)?).ok());
-    let known: Vec<_> =
-        specifications.filter(|spec| spec.kind == CDI_KIND).flat_map(|spec| spec.devices).collect();
+    let known: Vec<_> = specifications
+        .filter(|spec| spec.kind == CDI_KIND)
+        .flat_map(|spec| spec.devices)
+        .collect();
     let name_of = |card: &Card| {
         let mut names = [card.uuid.to_string(), card.index.to_string()].into_iter();
         let name = names.find(|name| known.iter().any(|device| device.name == *name))?;
         Some((card.index, format!("{CDI_KIND}={name}")))
     };
-    cards.iter().map(name_of).collect::<Option<HashMap<_, _>>>().map(Injection::Cdi)
+    cards
+        .iter()
+        .map(name_of)
+        .collect::<Option<HashMap<_, _>>>()
+        .map(Injection::Cdi)
 }
 
 /// The values of some TOML files, by key alone: the tables that hold them differ by version.
@@ -96,15 +111,26 @@ struct Settings(Vec<toml::Table>);
 
 impl Settings {
     fn read(host: &Host, files: impl IntoIterator<Item = PathBuf>) -> Self {
-        Self(files.into_iter().filter_map(|file| host.read(file)?.parse().ok()).collect())
+        Self(
+            files
+                .into_iter()
+                .filter_map(|file| host.read(file)?.parse().ok())
+                .collect(),
+        )
     }
 
     fn last(&self, key: &str) -> Option<&str> {
         fn find<'a>(table: &'a toml::Table, key: &str) -> Option<&'a toml::Value> {
-            table.get(key).or_else(|| table.values().find_map(|value| find(value.as_table()?, key)))
+            table.get(key).or_else(|| {
+                table
+                    .values()
+                    .find_map(|value| find(value.as_table()?, key))
+            })
         }
         let value = self.0.iter().rev().find_map(|table| find(table, key))?;
-        value.as_str().or(value.as_bool().map(|on| if on { "true" } else { "false" }))
+        value
+            .as_str()
+            .or(value.as_bool().map(|on| if on { "true" } else { "false" }))
     }
 }
 
@@ -141,9 +167,14 @@ mod tests {
 
     #[test]
     fn the_default_follows_what_the_runtime_can_do() {
-        let cdi_on = ("/etc/containerd/config.toml", "[plugins.cri]\nenable_cdi = true");
-        let deaf =
-            (TOOLKIT_SETTINGS[0], "accept-nvidia-visible-devices-envvar-when-unprivileged = false");
+        let cdi_on = (
+            "/etc/containerd/config.toml",
+            "[plugins.cri]\nenable_cdi = true",
+        );
+        let deaf = (
+            TOOLKIT_SETTINGS[0],
+            "accept-nvidia-visible-devices-envvar-when-unprivileged = false",
+        );
         let cases: [(&str, &[_], &str); 8] = [
             ("containerd://2.1.4", &[], "mounts"),
             ("containerd://2.1.4", &[SPEC, NVIDIA_BY_DEFAULT], "cdi"),

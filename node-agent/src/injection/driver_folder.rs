@@ -20,7 +20,14 @@ use crate::pool_files::make_folder;
 pub fn path(root: &Path, libraries: &[(String, PathBuf)]) -> PathBuf {
     let mut hash = Sha256::new();
     for (name, target) in links(libraries) {
-        hash.update([name.as_os_str().as_bytes(), target.as_os_str().as_bytes(), b""].join(&0));
+        hash.update(
+            [
+                name.as_os_str().as_bytes(),
+                target.as_os_str().as_bytes(),
+                b"",
+            ]
+            .join(&0),
+        );
     }
     root.join(FOLDER).join(format!("{:.8x}.d", hash.finalize()))
 }
@@ -42,7 +49,9 @@ pub fn make(root: &Path, libraries: &[(String, PathBuf)]) -> io::Result<()> {
 /// As in NVIDIA's own folders, each name leads to the file's full one, which shows its release.
 fn links(libraries: &[(String, PathBuf)]) -> BTreeMap<PathBuf, PathBuf> {
     let full_name = |file: &Path| PathBuf::from(file.file_name().unwrap_or_default());
-    let aliases = libraries.iter().map(|(name, file)| (name.into(), full_name(file)));
+    let aliases = libraries
+        .iter()
+        .map(|(name, file)| (name.into(), full_name(file)));
     let mounted = names_in_use(libraries)
         .map(|(name, file)| (full_name(file), Path::new(LIBRARY_FOLDERS[0]).join(name)));
     aliases.chain(mounted).collect()
@@ -54,7 +63,9 @@ mod tests {
 
     fn driver(release: &str) -> Vec<(String, PathBuf)> {
         let file = PathBuf::from(format!("/d/libcuda.so.{release}"));
-        ["libcuda.so", "libcuda.so.1"].map(|name| (name.into(), file.clone())).into()
+        ["libcuda.so", "libcuda.so.1"]
+            .map(|name| (name.into(), file.clone()))
+            .into()
     }
 
     #[test]
@@ -65,7 +76,10 @@ mod tests {
         let target = |name| folder.join(name).read_link().unwrap();
         assert_eq!(target("libcuda.so"), Path::new("libcuda.so.580.1"));
         assert_eq!(target("libcuda.so.1"), Path::new("libcuda.so.580.1"));
-        assert_eq!(target("libcuda.so.580.1"), Path::new("/usr/lib/libcuda.so.1"));
+        assert_eq!(
+            target("libcuda.so.580.1"),
+            Path::new("/usr/lib/libcuda.so.1")
+        );
         assert_ne!(folder, path(root.path(), &driver("590.1")));
     }
 }

@@ -17,7 +17,10 @@ pub const FOLDER: &str = "so";
 
 /// The link to `file`, under the agent's folder `root`.
 pub fn path(root: &Path, file: &Path) -> PathBuf {
-    root.join(FOLDER).join(format!("{:.8x}", Sha256::digest(file.as_os_str().as_bytes())))
+    root.join(FOLDER).join(format!(
+        "{:.8x}",
+        Sha256::digest(file.as_os_str().as_bytes())
+    ))
 }
 
 pub fn make(root: &Path, file: &Path) -> io::Result<()> {
@@ -27,7 +30,10 @@ pub fn make(root: &Path, file: &Path) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             make_folder(&root.join(FOLDER)).and_then(|()| symlink(file, link))
         }
-        _ => Err(io::Error::other(format!("{} is in the way; delete it", link.display()))),
+        _ => Err(io::Error::other(format!(
+            "{} is in the way; delete it",
+            link.display()
+        ))),
     }
 }
 
@@ -41,7 +47,14 @@ mod tests {
         let link = root.path().join("so/ba7816bf");
         (0..2).for_each(|_| make(root.path(), file).unwrap());
         assert_eq!(link.read_link().unwrap(), file);
-        std::fs::remove_file(&link).and_then(|()| symlink("other", &link)).unwrap();
-        assert!(make(root.path(), file).unwrap_err().to_string().contains("in the way"));
+        std::fs::remove_file(&link)
+            .and_then(|()| symlink("other", &link))
+            .unwrap();
+        assert!(
+            make(root.path(), file)
+                .unwrap_err()
+                .to_string()
+                .contains("in the way")
+        );
     }
 }

@@ -33,7 +33,12 @@ const LIBRARY_FOLDERS: [&str; 2] = ["/usr/lib", "/usr/lib64"];
 const NVIDIA_SMI: [&str; 2] = ["/usr/bin/nvidia-smi", "/usr/local/nvidia/bin/nvidia-smi"];
 /// Without this, Triton looks for the driver in the loader's cache, which mounts cannot change.
 const TRITON_FOLDER: &str = "TRITON_LIBCUDA_PATH";
-const SHARED_DEVICES: [&str; 4] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"];
+const SHARED_DEVICES: [&str; 4] = [
+    "nvidiactl",
+    "nvidia-uvm",
+    "nvidia-uvm-tools",
+    "nvidia-modeset",
+];
 
 /// What the administrator asked for.
 #[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
@@ -76,8 +81,9 @@ impl Injection {
 
     /// The toolkit gives nothing to a container whose own variable overrides the one that names its cards.
     pub fn for_container(&self, pod: &Pod, container: &str) -> &Self {
-        let mut variables =
-            named(pod, container).into_iter().flat_map(|found| found.env.iter().flatten());
+        let mut variables = named(pod, container)
+            .into_iter()
+            .flat_map(|found| found.env.iter().flatten());
         match self {
             Self::Toolkit if variables.any(|variable| variable.name == VISIBLE_DEVICES) => {
                 &Self::Mounts
@@ -89,7 +95,10 @@ impl Injection {
     /// Makes what an edit refers to under `root`, the agent's folder.
     pub fn prepare(&self, root: &Path, files: &Files) -> io::Result<()> {
         // Whatever the node does now, a container may have been given mounts.
-        files.libraries.iter().try_for_each(|(_, file)| links::make(root, file))?;
+        files
+            .libraries
+            .iter()
+            .try_for_each(|(_, file)| links::make(root, file))?;
         driver_folder::make(root, &files.libraries)
     }
 
@@ -115,20 +124,27 @@ impl Injection {
                     );
                 }
                 let folder = driver_folder::path(root, &files.libraries);
-                edit.mounts.extend([POD_DRIVER, NVIDIA_FOLDER].map(|at| mount(&folder, at, true)));
+                edit.mounts
+                    .extend([POD_DRIVER, NVIDIA_FOLDER].map(|at| mount(&folder, at, true)));
                 edit.envs.insert(TRITON_FOLDER.into(), POD_DRIVER.into());
                 if let Some(file) = &files.nvidia_smi {
-                    edit.mounts.extend(NVIDIA_SMI.map(|at| mount(file, at, true)));
+                    edit.mounts
+                        .extend(NVIDIA_SMI.map(|at| mount(file, at, true)));
                 }
             }
             Self::Toolkit => {
                 // The runtime forgets devices that only the toolkit added when it updates a cgroup.
                 edit.devices = devices(host, files, cards);
-                visible =
-                    cards.iter().map(|card| card.uuid.to_string()).collect::<Vec<_>>().join(",");
+                visible = cards
+                    .iter()
+                    .map(|card| card.uuid.to_string())
+                    .collect::<Vec<_>>()
+                    .join(",");
             }
             Self::Cdi(names) => {
-                let names = cards.iter().filter_map(|card| names.get(&card.index).cloned());
+                let names = cards
+                    .iter()
+                    .filter_map(|card| names.get(&card.index).cloned());
                 edit.cdi_devices = names.map(|name| CdiDevice { name }).collect();
             }
         }
@@ -161,7 +177,9 @@ fn named<'a>(pod: &'a Pod, container: &str) -> Option<&'a Container> {
 }
 
 fn volume_mounts<'a>(pod: &'a Pod, container: &str) -> impl Iterator<Item = &'a VolumeMount> {
-    named(pod, container).into_iter().flat_map(|found| found.volume_mounts.iter().flatten())
+    named(pod, container)
+        .into_iter()
+        .flat_map(|found| found.volume_mounts.iter().flatten())
 }
 
 /// Each library under its shortest versioned name, which is the one that the loader asks for. See [`links`]
@@ -169,8 +187,12 @@ fn volume_mounts<'a>(pod: &'a Pod, container: &str) -> impl Iterator<Item = &'a 
 fn names_in_use(all: &[(String, PathBuf)]) -> impl Iterator<Item = &(String, PathBuf)> {
     all.iter().filter(|(name, file)| {
         let stem = |name: &str| name.split_once(".so").map(|it| it.0.to_owned());
-        let aliases = all.iter().filter(|it| it.1 == *file && stem(&it.0) == stem(name));
-        let best = aliases.map(|it| &it.0).min_by_key(|it| (it.ends_with(".so"), it.len()));
+        let aliases = all
+            .iter()
+            .filter(|it| it.1 == *file && stem(&it.0) == stem(name));
+        let best = aliases
+            .map(|it| &it.0)
+            .min_by_key(|it| (it.ends_with(".so"), it.len()));
         best == Some(name) || PLAIN_NAMES.contains(&name.as_str())
     })
 }
@@ -183,7 +205,10 @@ fn devices(host: &Host, files: &Files, cards: &[&Card]) -> Vec<DeviceSpec> {
         container_path: format!("/dev/{name}"),
         permissions: "rw".into(),
     };
-    names.map(device).filter(|device| host.has(&device.host_path)).collect()
+    names
+        .map(device)
+        .filter(|device| host.has(&device.host_path))
+        .collect()
 }
 
 #[cfg(test)]
@@ -201,9 +226,18 @@ mod tests {
     fn a_container_that_the_toolkit_would_pass_over_gets_mounts() {
         let pod =
             pod_with(json!({"name": "app", "env": [{"name": VISIBLE_DEVICES, "value": "void"}]}));
-        assert_eq!(*Injection::Toolkit.for_container(&pod, "app"), Injection::Mounts);
-        assert_eq!(*Injection::Toolkit.for_container(&pod, "plain"), Injection::Toolkit);
-        assert_eq!(Injection::Cdi([].into()).for_container(&pod, "app").name(), "cdi");
+        assert_eq!(
+            *Injection::Toolkit.for_container(&pod, "app"),
+            Injection::Mounts
+        );
+        assert_eq!(
+            *Injection::Toolkit.for_container(&pod, "plain"),
+            Injection::Toolkit
+        );
+        assert_eq!(
+            Injection::Cdi([].into()).for_container(&pod, "app").name(),
+            "cdi"
+        );
     }
 
     #[test]
@@ -219,11 +253,16 @@ mod tests {
                 json!({"name": "app", "volumeMounts": [{"name": "v", "mountPath": path}]}),
             );
             let mounts = all.map(|at| mount(Path::new("/a"), at, true)).into();
-            let mut edit =
-                ContainerAllocateResponse { mounts, ..ContainerAllocateResponse::default() };
+            let mut edit = ContainerAllocateResponse {
+                mounts,
+                ..ContainerAllocateResponse::default()
+            };
             leave_room_for_volumes(&mut edit, &pod, "app");
             assert_eq!(
-                edit.mounts.iter().map(|mount| &mount.container_path).collect::<Vec<_>>(),
+                edit.mounts
+                    .iter()
+                    .map(|mount| &mount.container_path)
+                    .collect::<Vec<_>>(),
                 kept
             );
         }
@@ -243,6 +282,13 @@ mod tests {
         ];
         let all = names.map(|(name, file, _)| (name.to_owned(), PathBuf::from(file)));
         let kept: Vec<_> = names_in_use(&all).map(|it| it.0.as_str()).collect();
-        assert_eq!(kept, names.iter().filter(|it| it.2).map(|it| it.0).collect::<Vec<_>>());
+        assert_eq!(
+            kept,
+            names
+                .iter()
+                .filter(|it| it.2)
+                .map(|it| it.0)
+                .collect::<Vec<_>>()
+        );
     }
 }

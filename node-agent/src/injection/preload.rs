@@ -40,13 +40,19 @@ pub struct PodList {
 /// `guard_only` is the node's list, and `pod_folder` the agent's folder for the pod.
 pub fn preload_mounts(guard_only: &Path, pod_folder: &Path, own: Option<&PodList>) -> [Mount; 2] {
     let list = own.map_or_else(|| guard_only.into(), |own| own.file(pod_folder));
-    [mount(&list, PRELOAD_FILE, true), mount(guard_only, NIX_PRELOAD_FILE, true)]
+    [
+        mount(&list, PRELOAD_FILE, true),
+        mount(guard_only, NIX_PRELOAD_FILE, true),
+    ]
 }
 
 impl PodList {
     pub fn of(pod: &Pod, container: &str) -> Option<Self> {
         let moved = volume_mounts(pod, container).find(|at| at.mount_path == POD_PRELOAD_FILE)?;
-        let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+        let mut volumes = pod
+            .spec
+            .iter()
+            .flat_map(|spec| spec.volumes.iter().flatten());
         let volume = volumes.find(|volume| volume.name == moved.name);
         Some(Self {
             container: container.into(),
@@ -68,9 +74,16 @@ impl PodList {
     pub fn write(&self, host: &Host, kubelet_folder: &Path, pod_folder: &Path) -> Result<()> {
         self.write_guard_only(pod_folder)?;
         let own = self.read(host, kubelet_folder).with_context(|| {
-            format!("cannot use the pod's own {PRELOAD_FILE}, from volume {}", self.volume)
+            format!(
+                "cannot use the pod's own {PRELOAD_FILE}, from volume {}",
+                self.volume
+            )
         })?;
-        Ok(pool_files::replace(&self.file(pod_folder), &with_guard(&own), 0o444)?)
+        Ok(pool_files::replace(
+            &self.file(pod_folder),
+            &with_guard(&own),
+            0o444,
+        )?)
     }
 
     fn file(&self, pod_folder: &Path) -> PathBuf {
@@ -90,11 +103,21 @@ impl PodList {
         ensure!(kind == FileType::RegularFile, "it is not a regular file");
         // A lease on the file would otherwise hold the open back.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file =
-            openat(CWD, format!("/proc/self/fd/{}", found.as_raw_fd()), flags, Mode::empty())?;
+        let file = openat(
+            CWD,
+            format!("/proc/self/fd/{}", found.as_raw_fd()),
+            flags,
+            Mode::empty(),
+        )?;
         let mut list = Vec::new();
-        File::from(file).take(LONGEST_LIST + 1).read_to_end(&mut list)?;
-        ensure!(list.len() as u64 <= LONGEST_LIST, "it is over {} KiB", LONGEST_LIST >> 10);
+        File::from(file)
+            .take(LONGEST_LIST + 1)
+            .read_to_end(&mut list)?;
+        ensure!(
+            list.len() as u64 <= LONGEST_LIST,
+            "it is over {} KiB",
+            LONGEST_LIST >> 10
+        );
         Ok(list)
     }
 
@@ -134,8 +157,12 @@ fn with_guard(own: &[u8]) -> Vec<u8> {
     let uncommented = lines.filter_map(|line| line.split(|byte| *byte == b'#').next());
     let names = uncommented.flat_map(|line| line.split(|byte| b": \t\0".contains(byte)));
     let guard = format!("{POD_LIBRARIES}/{GUARD_FILE}");
-    let all = names.filter(|name| !name.is_empty()).chain([guard.as_bytes()]);
-    all.flat_map(|name| [name, b"\n"]).collect::<Vec<_>>().concat()
+    let all = names
+        .filter(|name| !name.is_empty())
+        .chain([guard.as_bytes()]);
+    all.flat_map(|name| [name, b"\n"])
+        .collect::<Vec<_>>()
+        .concat()
 }
 
 #[cfg(test)]
@@ -164,12 +191,21 @@ mod tests {
     }
 
     fn from_volume(files: &[(&str, &str)]) -> Result<String> {
-        let paths: Vec<_> = files.iter().map(|(name, _)| format!("{VOLUME}/{name}")).collect();
-        let mut all: Vec<_> =
-            paths.iter().zip(files).map(|(path, file)| (&**path, file.1)).collect();
+        let paths: Vec<_> = files
+            .iter()
+            .map(|(name, _)| format!("{VOLUME}/{name}"))
+            .collect();
+        let mut all: Vec<_> = paths
+            .iter()
+            .zip(files)
+            .map(|(path, file)| (&**path, file.1))
+            .collect();
         all.push(("/secret", "password"));
         let (_root, host) = node_with(&all);
-        written(&list_of(json!({"name": "etc", "emptyDir": {}}), Some("list")), &host)
+        written(
+            &list_of(json!({"name": "etc", "emptyDir": {}}), Some("list")),
+            &host,
+        )
     }
 
     #[test]
@@ -181,13 +217,23 @@ mod tests {
     #[test]
     fn a_config_map_a_csi_volume_and_a_file_of_the_node_are_read() {
         let traced = format!("/a.so\n{GUARD}");
-        let links = [("list", "->..data/list"), ("..data", "->..1"), ("..1/list", "/a.so")];
+        let links = [
+            ("list", "->..data/list"),
+            ("..data", "->..1"),
+            ("..1/list", "/a.so"),
+        ];
         assert_eq!(from_volume(&links).unwrap(), traced);
 
         let csi = "/kubelet/volumes/kubernetes.io~csi/etc/mount/list";
         let (_root, host) = node_with(&[(csi, "/a.so"), ("/opt/list", "->/l"), ("/l", "/a.so")]);
-        assert_eq!(written(&list_of(json!({"name": "etc"}), Some("list")), &host).unwrap(), traced);
-        let of_node = list_of(json!({"name": "etc", "hostPath": {"path": "/opt/list"}}), None);
+        assert_eq!(
+            written(&list_of(json!({"name": "etc"}), Some("list")), &host).unwrap(),
+            traced
+        );
+        let of_node = list_of(
+            json!({"name": "etc", "hostPath": {"path": "/opt/list"}}),
+            None,
+        );
         assert_eq!(written(&of_node, &host).unwrap(), traced);
     }
 
@@ -213,7 +259,14 @@ mod tests {
         assert!(refusal(from_volume(&[("list", "->list")])).contains("not a regular file"));
 
         let (_root, host) = node_with(&[(&format!("{VOLUME}/other"), "")]);
-        mknodat(CWD, host.view(VOLUME).join("list"), FileType::Fifo, Mode::RWXU, 0).unwrap();
+        mknodat(
+            CWD,
+            host.view(VOLUME).join("list"),
+            FileType::Fifo,
+            Mode::RWXU,
+            0,
+        )
+        .unwrap();
         let list = list_of(json!({"name": "etc"}), Some("list"));
         assert!(refusal(written(&list, &host)).contains("volume etc: it is not a regular file"));
         assert_eq!(host.read("/state/app.preload").unwrap(), GUARD);

@@ -36,8 +36,16 @@ impl Cluster {
     ) -> (Duration, bool) {
         self.serial += 1;
         let team = team.map_or_else(|| self.chance.usize(..TEAMS).to_string(), String::from);
-        let size = format!("{}Gi", self.chance.choice([2, 4, 8, 10, 16, 20, 24, 40]).unwrap());
-        let pod = pod(&format!("{team}/{}", self.serial), share.unwrap_or(&size), 0, extra);
+        let size = format!(
+            "{}Gi",
+            self.chance.choice([2, 4, 8, 10, 16, 20, 24, 40]).unwrap()
+        );
+        let pod = pod(
+            &format!("{team}/{}", self.serial),
+            share.unwrap_or(&size),
+            0,
+            extra,
+        );
         let id = ObjectRef::of(&pod);
         self.books.pod_changed(Change::Apply(pod.clone()));
 
@@ -50,14 +58,19 @@ impl Cluster {
 
         match &placed {
             Ok((placement, nodes)) if keep => {
-                self.books
-                    .pod_changed(Change::Apply(patched(&pod, &binding(&nodes[0], placement, 0))));
+                self.books.pod_changed(Change::Apply(patched(
+                    &pod,
+                    &binding(&nodes[0], placement, 0),
+                )));
                 self.placed.push(id);
             }
             _ => self.books.pod_changed(Change::Delete(id)),
         }
         if let Err(refusal) = &placed {
-            refusal.eviction.iter().for_each(|it| self.books.eviction_failed(it, 0, usize::MAX, 0));
+            refusal
+                .eviction
+                .iter()
+                .for_each(|it| self.books.eviction_failed(it, 0, usize::MAX, 0));
         }
         (took, placed.is_ok())
     }
@@ -74,7 +87,9 @@ impl Cluster {
         for _ in 0..DECISIONS {
             let (took, is_placed) = self.decide(team, share, &extra, true);
             if is_placed {
-                let gone = self.placed.swap_remove(self.chance.usize(..self.placed.len()));
+                let gone = self
+                    .placed
+                    .swap_remove(self.chance.usize(..self.placed.len()));
                 self.books.pod_changed(Change::Delete(gone));
             }
             times.push((took, is_placed));
@@ -102,20 +117,31 @@ fn main() {
     quota("full/all", json!({"limit": 0}));
     quota("borrower/all", json!({"limit": "2%"}));
     for team in 0..TEAMS {
-        quota(&format!("{team}/all"), json!({"limit": "2%", "guaranteed": "0.2%"}));
+        quota(
+            &format!("{team}/all"),
+            json!({"limit": "2%", "guaranteed": "0.2%"}),
+        );
         quota(
             &format!("{team}/large"),
             json!({"limit": "2%", "gpuSelector": {"models": ["80GB"]}}),
         );
     }
     let chance = fastrand::Rng::with_seed(5);
-    let mut cluster = Cluster { books, nodes: Vec::new(), placed: Vec::new(), chance, serial: 0 };
+    let mut cluster = Cluster {
+        books,
+        nodes: Vec::new(),
+        placed: Vec::new(),
+        chance,
+        serial: 0,
+    };
     // A few nodes at a time, since the filling is not what is measured.
     // The names lie side by side, as they do in the scheduler's question.
     cluster.chance.shuffle(&mut nodes);
     let all: Vec<_> = nodes.join(",").leak().split(',').collect();
     while cluster.placed.len() < PODS {
-        cluster.nodes = (0..3).map(|_| *cluster.chance.choice(&all).unwrap()).collect();
+        cluster.nodes = (0..3)
+            .map(|_| *cluster.chance.choice(&all).unwrap())
+            .collect();
         cluster.decide(None, None, &json!({}), true);
     }
     cluster.nodes = all;
@@ -128,14 +154,37 @@ fn main() {
         cluster.measure("one card", None, None, json!({})),
         cluster.measure("a fraction", None, Some("20%"), json!({})),
         cluster.measure("spread", None, None, annotations(json!({POLICY: "spread"}))),
-        cluster.measure("one model", None, Some("4Gi"), annotations(json!({GPU_MODEL: "24GB"}))),
-        cluster.measure("four cards", None, Some("4Gi"), annotations(json!({GPUS: "4"}))),
+        cluster.measure(
+            "one model",
+            None,
+            Some("4Gi"),
+            annotations(json!({GPU_MODEL: "24GB"})),
+        ),
+        cluster.measure(
+            "four cards",
+            None,
+            Some("4Gi"),
+            annotations(json!({GPUS: "4"})),
+        ),
         cluster.measure("two pools", None, None, two_pools),
         cluster.measure("apart", None, None, apart),
-        cluster.measure("refused: no room", Some("borrower"), Some("80Gi"), whole_node.clone()),
+        cluster.measure(
+            "refused: no room",
+            Some("borrower"),
+            Some("80Gi"),
+            whole_node.clone(),
+        ),
         cluster.measure("refused: quota", Some("full"), None, json!({})),
     ];
     json_patch::merge(&mut whole_node, &priority(1));
-    cluster.measure("choosing victims, 8 cards", Some("urgent"), Some("80Gi"), whole_node);
-    assert!(worst.iter().all(|time| *time < TARGET), "a decision takes more than {TARGET:?}");
+    cluster.measure(
+        "choosing victims, 8 cards",
+        Some("urgent"),
+        Some("80Gi"),
+        whole_node,
+    );
+    assert!(
+        worst.iter().all(|time| *time < TARGET),
+        "a decision takes more than {TARGET:?}"
+    );
 }

@@ -28,7 +28,10 @@ impl Books {
     ///
     /// Pods that are past the gate count as placed, and the rest go through in order of priority and age.
     pub fn gated(&self, now: Time) -> Vec<(&ObjectRef, bool)> {
-        let at_gate = self.waiting.claims().filter(|(_, gate)| *gate == Gate::Ours);
+        let at_gate = self
+            .waiting
+            .claims()
+            .filter(|(_, gate)| *gate == Gate::Ours);
         let namespaces: HashSet<_> = at_gate.map(|(claim, _)| &claim.who.id.namespace).collect();
         let mut queue: Vec<_> = self
             .waiting
@@ -40,14 +43,26 @@ impl Books {
             })
             .collect();
         queue.sort_by_key(|(claim, gate)| {
-            (Reverse(claim.who.priority), *gate == Gate::Ours, claim.created, &claim.who.id.name)
+            (
+                Reverse(claim.who.priority),
+                *gate == Gate::Ours,
+                claim.created,
+                &claim.who.id.name,
+            )
         });
 
         let slots: Vec<_> = (0..self.fleet.sites.len()).collect();
-        let (mut promised, mut stalled, mut verdicts) =
-            (HashMap::<&ObjectRef, Bytes>::new(), HashSet::new(), Vec::new());
+        let (mut promised, mut stalled, mut verdicts) = (
+            HashMap::<&ObjectRef, Bytes>::new(),
+            HashSet::new(),
+            Vec::new(),
+        );
         for (claim, gate) in queue {
-            let quotas: Vec<_> = self.quotas.covering(&claim.who).map(|quota| &quota.id).collect();
+            let quotas: Vec<_> = self
+                .quotas
+                .covering(&claim.who)
+                .map(|quota| &quota.id)
+                .collect();
             let size = claim.least_in(&self.fleet);
             if gate == Gate::Ours {
                 if stalled.contains(&quotas) {
@@ -63,14 +78,19 @@ impl Books {
                 verdicts.push((&claim.who.id, passes));
                 if !passes {
                     // One that its quotas could never take holds up nobody.
-                    search.terms.iter_mut().for_each(|terms| terms.taken = Bytes::ZERO);
+                    search
+                        .terms
+                        .iter_mut()
+                        .for_each(|terms| terms.taken = Bytes::ZERO);
                     if !has_quota(&search, &slots, size) {
                         continue;
                     }
                     stalled.insert(quotas.clone());
                 }
             }
-            quotas.into_iter().for_each(|quota| *promised.entry(quota).or_default() += size);
+            quotas
+                .into_iter()
+                .for_each(|quota| *promised.entry(quota).or_default() += size);
         }
         verdicts
     }
@@ -87,7 +107,10 @@ impl Books {
                 break;
             }
             if claim.slices > roomiest
-                || self.holds.get(claim.uid()).is_some_and(|rank| rank.has_evicted())
+                || self
+                    .holds
+                    .get(claim.uid())
+                    .is_some_and(|rank| rank.has_evicted())
             {
                 continue;
             }
@@ -120,25 +143,39 @@ impl Books {
 
 /// Whether the pod's quotas would let it run, if there were room on the cards.
 fn has_quota(search: &Search, slots: &[Slot], size: Bytes) -> bool {
-    let mut search = Search { on_empty_nodes: true, heed_slices: false, ..search.clone() };
+    let mut search = Search {
+        on_empty_nodes: true,
+        heed_slices: false,
+        ..search.clone()
+    };
     if search.all(slots).next().is_some() {
         return true;
     }
     // With no card that could take it, it needs a new node, which would also raise a fraction.
     let terms = std::mem::take(&mut search.terms);
     search.all(slots).next().is_none()
-        && terms.iter().filter(|it| it.quota.rules.gpus.selects_all()).all(|it| {
-            let grows = matches!(it.quota.rules.limit, Some(Share::Fraction(1..)));
-            it.taken + size <= it.limit || (grows && it.taken == Bytes::ZERO)
-        })
+        && terms
+            .iter()
+            .filter(|it| it.quota.rules.gpus.selects_all())
+            .all(|it| {
+                let grows = matches!(it.quota.rules.limit, Some(Share::Fraction(1..)));
+                it.taken + size <= it.limit || (grows && it.taken == Bytes::ZERO)
+            })
 }
 
 /// One node of each type is tried.
 fn useless_types(on_empty_nodes: &Search) -> BTreeSet<String> {
-    let open = on_empty_nodes.fleet.sites.iter().enumerate().filter(|(_, site)| site.is_open());
+    let open = on_empty_nodes
+        .fleet
+        .sites
+        .iter()
+        .enumerate()
+        .filter(|(_, site)| site.is_open());
     let types: HashMap<_, _> = open
         .filter_map(|(slot, site)| Some((site.labels.as_ref()?.get(INSTANCE_TYPE)?, slot)))
         .collect();
-    let useless = types.into_iter().filter(|(_, slot)| on_empty_nodes.fit(*slot).is_none());
+    let useless = types
+        .into_iter()
+        .filter(|(_, slot)| on_empty_nodes.fit(*slot).is_none());
     useless.map(|(kind, _)| kind.clone()).collect()
 }

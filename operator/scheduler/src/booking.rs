@@ -31,7 +31,10 @@ impl Load {
     }
 
     pub fn on(&self, uuid: &str) -> Bytes {
-        self.cards.iter().find(|(card, _)| card == uuid).map_or(Bytes::ZERO, |(_, bytes)| *bytes)
+        self.cards
+            .iter()
+            .find(|(card, _)| card == uuid)
+            .map_or(Bytes::ZERO, |(_, bytes)| *bytes)
     }
 }
 
@@ -88,7 +91,10 @@ impl Booking {
         spec: &PodSpec,
         placement: &Result<Placement, PlacementError>,
     ) -> Self {
-        let mut load = Load { slices: containers::pod_slices(spec), ..Load::default() };
+        let mut load = Load {
+            slices: containers::pod_slices(spec),
+            ..Load::default()
+        };
         match placement {
             Ok(placement) => load.cards.extend(placement.booked(spec)),
             // The node gives such a pod no card.
@@ -98,7 +104,11 @@ impl Booking {
         let scheduled =
             pod_condition(pod, "PodScheduled").and_then(|it| it.last_transition_time.as_ref());
         let since = scheduled.or(pod.metadata.creation_timestamp.as_ref());
-        let leaves_by = pod.metadata.deletion_timestamp.as_ref().map(|time| time.0.as_second());
+        let leaves_by = pod
+            .metadata
+            .deletion_timestamp
+            .as_ref()
+            .map(|time| time.0.as_second());
         let charge = match leaves_by.zip(pod.metadata.deletion_grace_period_seconds) {
             Some((deadline, grace)) => Charge::Until(deadline.saturating_add(grace)),
             None => Charge::Lasting,
@@ -106,7 +116,12 @@ impl Booking {
         Self {
             leaves_by,
             charge,
-            ..Self::new(Who::of(pod), load, Kind::Bound, since.map_or(0, |it| it.0.as_second()))
+            ..Self::new(
+                Who::of(pod),
+                load,
+                Kind::Bound,
+                since.map_or(0, |it| it.0.as_second()),
+            )
         }
     }
 
@@ -120,6 +135,7 @@ impl Booking {
 
     /// Whether its room can be counted on. A pod that is stuck may never go.
     pub fn is_leaving(&self, now: Time) -> bool {
-        self.leaves_by.is_some_and(|deadline| now <= deadline + OVERDUE)
+        self.leaves_by
+            .is_some_and(|deadline| now <= deadline + OVERDUE)
     }
 }

@@ -25,12 +25,20 @@ pub struct Budgets {
 
 impl Budgets {
     pub fn covering<'a>(&'a self, who: &'a Who) -> impl Iterator<Item = &'a Budget> {
-        let near = self.by_namespace.get(&who.id.namespace).into_iter().flatten();
+        let near = self
+            .by_namespace
+            .get(&who.id.namespace)
+            .into_iter()
+            .flatten();
         near.filter(|budget| budget.pods.matches(&who.labels))
     }
 
     fn covering_mut<'a>(&'a mut self, who: &'a Who) -> impl Iterator<Item = &'a mut Budget> {
-        let near = self.by_namespace.get_mut(&who.id.namespace).into_iter().flatten();
+        let near = self
+            .by_namespace
+            .get_mut(&who.id.namespace)
+            .into_iter()
+            .flatten();
         near.filter(|budget| budget.pods.matches(&who.labels))
     }
 
@@ -55,9 +63,13 @@ impl Budgets {
             Change::InitDone { .. } => return,
         };
         let near = self.by_namespace.entry(id.namespace.clone()).or_default();
-        let before = near.iter().position(|it| it.uid == id.uid).map(|at| near.swap_remove(at));
+        let before = near
+            .iter()
+            .position(|it| it.uid == id.uid)
+            .map(|at| near.swap_remove(at));
         self.revision += u64::from(before.is_some_and(|before| {
-            now.as_ref().is_none_or(|now| now.allowed > before.allowed || now.pods != before.pods)
+            now.as_ref()
+                .is_none_or(|now| now.allowed > before.allowed || now.pods != before.pods)
         }));
         near.extend(now);
         if near.is_empty() {
@@ -69,10 +81,18 @@ impl Budgets {
 impl Budget {
     /// One with no selector covers no pod.
     fn read(object: PodDisruptionBudget) -> Option<Self> {
-        let current =
-            object.status.filter(|it| it.observed_generation >= object.metadata.generation);
-        let allowed = current.and_then(|it| it.disruptions_allowed.try_into().ok()).unwrap_or(0);
+        let current = object
+            .status
+            .filter(|it| it.observed_generation >= object.metadata.generation);
+        let allowed = current
+            .and_then(|it| it.disruptions_allowed.try_into().ok())
+            .unwrap_or(0);
         let pods = object.spec?.selector?.try_into().ok()?;
-        Some(Self { uid: object.metadata.uid?, pods, allowed, reported: allowed })
+        Some(Self {
+            uid: object.metadata.uid?,
+            pods,
+            allowed,
+            reported: allowed,
+        })
     }
 }

@@ -37,7 +37,11 @@ impl Who {
         Arc::new(Self {
             id: ObjectRef::of(pod),
             labels: pod.labels().clone(),
-            priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0),
+            priority: pod
+                .spec
+                .as_ref()
+                .and_then(|spec| spec.priority)
+                .unwrap_or(0),
             apart: pod.annotations().get(APART).map(|key| key.trim().into()),
             replica_of: replica_set.map(|owner| owner.uid.clone()),
         })
@@ -45,7 +49,11 @@ impl Who {
 
     /// Whether either of two pods asks not to share a card with the other.
     pub fn shuns(&self, other: &Self) -> bool {
-        let alike = |key| self.labels.get(key).is_some_and(|it| other.labels.get(key) == Some(it));
+        let alike = |key| {
+            self.labels
+                .get(key)
+                .is_some_and(|it| other.labels.get(key) == Some(it))
+        };
         self.apart.iter().chain(&other.apart).any(alike) && self.id.namespace == other.id.namespace
     }
 }
@@ -77,7 +85,9 @@ impl Claim {
             request,
             slices: containers::pod_slices(spec),
             may_evict: spec.preemption_policy.as_deref() != Some("Never"),
-            created: pod.creation_timestamp().map_or(0, |time| time.0.as_second()),
+            created: pod
+                .creation_timestamp()
+                .map_or(0, |time| time.0.as_second()),
         }))
     }
 
@@ -97,7 +107,10 @@ impl Claim {
 
     /// The least that it would book on cards of this capacity.
     pub(super) fn least(&self, capacity: Bytes) -> Bytes {
-        let pools = self.needs.iter().map(|need| (&need.stages, need.share.of(capacity)));
+        let pools = self
+            .needs
+            .iter()
+            .map(|need| (&need.stages, need.share.of(capacity)));
         tranche_core::fit::peak(pools).times(self.cards())
     }
 
@@ -109,10 +122,17 @@ impl Claim {
 
     /// The shares, for a message.
     pub(super) fn describe(&self) -> String {
-        let shares: Vec<_> = self.needs.iter().map(|need| need.share.to_string()).collect();
+        let shares: Vec<_> = self
+            .needs
+            .iter()
+            .map(|need| need.share.to_string())
+            .collect();
         match self.cards() {
             1 => format!("{} of GPU memory", shares.join(" + ")),
-            cards => format!("{} of GPU memory on each of {cards} cards", shares.join(" + ")),
+            cards => format!(
+                "{} of GPU memory on each of {cards} cards",
+                shares.join(" + ")
+            ),
         }
     }
 
@@ -122,26 +142,42 @@ impl Claim {
             limit: size,
             booked: size,
         };
-        let pools = self.request.pools.iter().zip(&fit.pools).map(|(pool, cards)| PlacedPool {
-            containers: pool.containers.clone(),
-            share: pool.need.share.to_string(),
-            cards: cards.iter().map(grant).collect(),
-        });
+        let pools = self
+            .request
+            .pools
+            .iter()
+            .zip(&fit.pools)
+            .map(|(pool, cards)| PlacedPool {
+                containers: pool.containers.clone(),
+                share: pool.need.share.to_string(),
+                cards: cards.iter().map(grant).collect(),
+            });
         Placement::new(pools.collect())
     }
 
     pub(super) fn load(&self, placement: &Placement) -> Load {
-        let stages = placement
-            .pools
-            .iter()
-            .map(|pool| self.need_of(pool).map_or(0..=usize::MAX, |need| need.stages.clone()));
-        let cards = placement.booked_over(&stages.collect::<Vec<_>>()).into_iter().collect();
-        Load { cards, slices: self.slices, unknown: false }
+        let stages = placement.pools.iter().map(|pool| {
+            self.need_of(pool)
+                .map_or(0..=usize::MAX, |need| need.stages.clone())
+        });
+        let cards = placement
+            .booked_over(&stages.collect::<Vec<_>>())
+            .into_iter()
+            .collect();
+        Load {
+            cards,
+            slices: self.slices,
+            unknown: false,
+        }
     }
 
     /// What it now asks for a pool that it was given.
     pub(super) fn need_of(&self, placed: &PlacedPool) -> Option<&DeviceRequest> {
-        let pool = self.request.pools.iter().find(|pool| pool.containers == placed.containers);
+        let pool = self
+            .request
+            .pools
+            .iter()
+            .find(|pool| pool.containers == placed.containers);
         pool.map(|pool| &pool.need)
     }
 }

@@ -134,10 +134,18 @@ impl Books {
         now: Time,
     ) -> Option<Plan> {
         let plan_within = |reach| {
-            let mut progress = Progress { reach, best: None, nodes: NODES, steps: FLEET_STEPS };
+            let mut progress = Progress {
+                reach,
+                best: None,
+                nodes: NODES,
+                steps: FLEET_STEPS,
+            };
             for slot in slots {
                 self.plan_on(search, *slot, going, now, &mut progress);
-                let is_free = progress.best.as_ref().is_some_and(|plan| plan.victims.is_empty());
+                let is_free = progress
+                    .best
+                    .as_ref()
+                    .is_some_and(|plan| plan.victims.is_empty());
                 if is_free || progress.nodes == 0 || progress.steps == 0 {
                     break;
                 }
@@ -194,21 +202,40 @@ impl Books {
             return;
         }
         // Lowering a limit evicts nobody.
-        let over = search.terms.iter().filter(|terms| terms.quota.tally.booked > terms.limit);
+        let over = search
+            .terms
+            .iter()
+            .filter(|terms| terms.quota.tally.booked > terms.limit);
         let cards = over.fold(Mask::MAX, |cards, terms| cards & !terms.masks[slot]);
         let goes = |pod: &&Booking| pod.is_leaving(now) || going.contains(&pod.who.id.uid);
         let leaving: Vec<_> = site.bookings.iter().filter(goes).collect();
         if !leaving.is_empty() || !going.is_empty() {
-            let without = Without { pods: &leaving, in_quotas: true };
-            if let Some(fit) = (Search { cards, ..search.clone() }).fit_without(slot, without) {
-                progress.best = Some(Plan { slot, fit, victims: Vec::new(), cost: Cost::NOTHING });
+            let without = Without {
+                pods: &leaving,
+                in_quotas: true,
+            };
+            if let Some(fit) = (Search {
+                cards,
+                ..search.clone()
+            })
+            .fit_without(slot, without)
+            {
+                progress.best = Some(Plan {
+                    slot,
+                    fit,
+                    victims: Vec::new(),
+                    cost: Cost::NOTHING,
+                });
                 return;
             }
         }
         let (reach, mut has_room) = (progress.reach, false);
         for guaranteed in [true, false] {
-            let applies =
-                if guaranteed { search.may_be_guaranteed() } else { reach == Reach::Borrowed };
+            let applies = if guaranteed {
+                search.may_be_guaranteed()
+            } else {
+                reach == Reach::Borrowed
+            };
             if !applies {
                 continue;
             }
@@ -219,10 +246,20 @@ impl Books {
             if all.is_empty() {
                 continue;
             }
-            let search = Search { cards, guaranteed, ..search.clone() };
+            let search = Search {
+                cards,
+                guaranteed,
+                ..search.clone()
+            };
             let mut try_on = |set: Mask| {
                 let there = all.iter().filter(|it| site.cards_of(it.booking) & set != 0);
-                choose(&search, slot, &leaving, &there.collect::<Vec<_>>(), progress)
+                choose(
+                    &search,
+                    slot,
+                    &leaving,
+                    &there.collect::<Vec<_>>(),
+                    progress,
+                )
             };
             let sets = search.card_sets(slot);
             // Room in a quota can be made on another card than the pod's.
@@ -252,9 +289,17 @@ impl Books {
         {
             return None;
         }
-        let ours =
-            || search.terms.iter().filter(|it| it.guarantee > Bytes::ZERO && it.masks[slot] != 0);
-        let least = site.rooms.iter().map(|room| search.claim.least(room.capacity)).min()?;
+        let ours = || {
+            search
+                .terms
+                .iter()
+                .filter(|it| it.guarantee > Bytes::ZERO && it.masks[slot] != 0)
+        };
+        let least = site
+            .rooms
+            .iter()
+            .map(|room| search.claim.least(room.capacity))
+            .min()?;
         let (mut guarantees, mut shared) = (Vec::new(), 0);
         for quota in self.quotas.covering(who) {
             let (guarantee, part) = (quota.guarantee(&self.fleet), quota.part(site, booking));
@@ -273,7 +318,11 @@ impl Books {
             }
         }
         let is_teammate = guarantees.is_empty() && shared == ours().count();
-        let cause = if guaranteed && !is_teammate { Cause::Reclaimed } else { Cause::Preempted };
+        let cause = if guaranteed && !is_teammate {
+            Cause::Reclaimed
+        } else {
+            Cause::Preempted
+        };
         let mut budgets = self.budgets.covering(who);
         let budget = budgets.next();
         // The API server evicts no pod that has two budgets.
@@ -299,7 +348,13 @@ fn choose(
     let fit = |set: &[usize]| {
         let victims = set.iter().map(|at| prospects[*at].booking);
         let pods: Vec<_> = leaving.iter().copied().chain(victims).collect();
-        search.fit_without(slot, Without { pods: &pods, in_quotas: true })
+        search.fit_without(
+            slot,
+            Without {
+                pods: &pods,
+                in_quotas: true,
+            },
+        )
     };
     if prospects.is_empty() || fit(&(0..prospects.len()).collect::<Vec<_>>()).is_none() {
         return false;
@@ -320,9 +375,15 @@ fn choose(
     if let Some((set, cost)) = victims::cheapest(&candidates, to_beat, &mut steps, judge)
         && let Some(fit) = fit(&set)
     {
-        let victims =
-            set.iter().map(|at| (prospects[*at].booking.who.id.clone(), prospects[*at].cause));
-        progress.best = Some(Plan { slot, fit, victims: victims.collect(), cost });
+        let victims = set
+            .iter()
+            .map(|at| (prospects[*at].booking.who.id.clone(), prospects[*at].cause));
+        progress.best = Some(Plan {
+            slot,
+            fit,
+            victims: victims.collect(),
+            cost,
+        });
     }
     progress.steps = progress.steps.saturating_sub(CARD_STEPS - steps);
     true
@@ -335,8 +396,15 @@ fn is_allowed<'a>(set: impl Iterator<Item = &'a Prospect<'a>> + Clone, reach: Re
     guarantees().all(|(quota, borrowed, _)| {
         let parts = guarantees().filter(|other| std::ptr::eq(other.0, *quota));
         let parts = parts.map(|(_, _, part)| *part);
-        reach.allows(*borrowed, parts.clone().sum(), parts.max().unwrap_or_default())
+        reach.allows(
+            *borrowed,
+            parts.clone().sum(),
+            parts.max().unwrap_or_default(),
+        )
     }) && budgets().all(|budget| {
-        budgets().filter(|other| std::ptr::eq(*other, budget)).count() <= budget.allowed
+        budgets()
+            .filter(|other| std::ptr::eq(*other, budget))
+            .count()
+            <= budget.allowed
     })
 }

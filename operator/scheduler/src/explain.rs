@@ -37,7 +37,10 @@ impl Books {
             let text = format!(
                 "the pod needs {asked}, which is held for it on {node} while other pods leave"
             );
-            return Reason { lack: Lack::Time, text };
+            return Reason {
+                lack: Lack::Time,
+                text,
+            };
         }
         let search = self.search(claim);
         let mut reason = search.over_quota(slots).unwrap_or_else(|| {
@@ -70,7 +73,11 @@ impl Search<'_> {
             alone.terms.push((*terms).clone());
             alone.fit(slot).is_none()
         };
-        let terms = self.terms.iter().filter(bars).min_by_key(|terms| terms.room(Bytes::ZERO));
+        let terms = self
+            .terms
+            .iter()
+            .filter(bars)
+            .min_by_key(|terms| terms.room(Bytes::ZERO));
         let (terms, needed) = (terms.unwrap_or(first), fit.booked);
         let (lack, why) = match terms.quota.rules.max {
             Some(most) if needed <= terms.limit - terms.taken => (
@@ -79,12 +86,20 @@ impl Search<'_> {
             ),
             _ => (Lack::Quota, terms.describe_left()),
         };
-        Some(Reason { lack, text: format!("the pod needs {needed} of GPU memory and {why}") })
+        Some(Reason {
+            lack,
+            text: format!("the pod needs {needed} of GPU memory and {why}"),
+        })
     }
 
     /// Where the pod would book least.
     fn smallest(&self, slots: &[Slot]) -> Option<(Slot, Fit)> {
-        if self.claim.needs.iter().all(|need| matches!(need.share, Share::Amount(_))) {
+        if self
+            .claim
+            .needs
+            .iter()
+            .all(|need| matches!(need.share, Share::Amount(_)))
+        {
             return self.all(slots).next();
         }
         let kinds = &self.fleet.grid.kinds;
@@ -103,8 +118,10 @@ impl Search<'_> {
     /// The node with most room on the fullest of the cards that the pod would take, and that card.
     /// Failing that, the most cards that will do on any one node.
     fn roomiest(&self, slots: &[Slot]) -> Result<(Slot, usize), usize> {
-        let (wanted, avoids) =
-            (self.claim.cards(), !self.claim.request.selector.uuids.avoided.is_empty());
+        let (wanted, avoids) = (
+            self.claim.cards(),
+            !self.claim.request.selector.uuids.avoided.is_empty(),
+        );
         let (mut best, mut most_cards) = (None, 0);
         for &slot in slots {
             let row = self.fleet.grid.row(slot, 0);
@@ -117,7 +134,10 @@ impl Search<'_> {
                     && (!avoids || self.accepts(&self.fleet.sites[slot], cell.card.into()))
             });
             most_cards = most_cards.max(accepted.clone().count());
-            if let Some(cell) = accepted.nth_back(wanted - 1).filter(|cell| is_roomier(cell)) {
+            if let Some(cell) = accepted
+                .nth_back(wanted - 1)
+                .filter(|cell| is_roomier(cell))
+            {
                 best = Some((cell.free_mib, (slot, cell.card.into())));
             }
         }
@@ -128,9 +148,19 @@ impl Search<'_> {
     /// and so do nodes that the scheduler has passed over: both may be usable later.
     fn largest_if_too_small(&self) -> Option<Bytes> {
         let wishes = &self.claim.request.selector;
-        let size = self.claim.needs.iter().map(|need| need.share.of(Bytes::ZERO)).max()?;
+        let size = self
+            .claim
+            .needs
+            .iter()
+            .map(|need| need.share.of(Bytes::ZERO))
+            .max()?;
         let mut largest = Bytes::ZERO;
-        for card in self.fleet.sites.iter().flat_map(|site| site.cards.iter().chain(&site.away)) {
+        for card in self
+            .fleet
+            .sites
+            .iter()
+            .flat_map(|site| site.cards.iter().chain(&site.away))
+        {
             if card.capacity() > largest
                 && wishes.accepts_model(&card.model)
                 && wishes.accepts_uuid(&card.uuid)
@@ -147,31 +177,58 @@ impl Search<'_> {
     fn no_room(mut self, slots: &[Slot]) -> Reason {
         let (claim, fleet) = (self.claim, self.fleet);
         let (asked, wanted) = (claim.describe(), claim.cards());
-        let of_its_kind = if claim.request.selector.is_choosy() { " that it accepts" } else { "" };
-        let reason =
-            |lack, why: &str| Reason { lack, text: format!("the pod needs {asked} and {why}") };
+        let of_its_kind = if claim.request.selector.is_choosy() {
+            " that it accepts"
+        } else {
+            ""
+        };
+        let reason = |lack, why: &str| Reason {
+            lack,
+            text: format!("the pod needs {asked} and {why}"),
+        };
         let (slot, card) = match self.roomiest(slots) {
             Ok(place) => place,
-            Err(0) if slots.iter().any(|slot| !fleet.grid.row(*slot, 0).is_empty()) => {
+            Err(0)
+                if slots
+                    .iter()
+                    .any(|slot| !fleet.grid.row(*slot, 0).is_empty()) =>
+            {
                 return reason(
                     Lack::Cards,
                     "no card on offer has its gpu-model and gpu-uuids (see kubectl get gpunodes -o yaml)",
                 );
             }
-            Err(0) => return reason(Lack::Cards, "no card is on offer (see kubectl get gpunodes)"),
+            Err(0) => {
+                return reason(
+                    Lack::Cards,
+                    "no card is on offer (see kubectl get gpunodes)",
+                );
+            }
             Err(most) => {
-                return reason(Lack::Cards, &format!("no node has more than {most}{of_its_kind}"));
+                return reason(
+                    Lack::Cards,
+                    &format!("no node has more than {most}{of_its_kind}"),
+                );
             }
         };
         let (node, room) = (&fleet.sites[slot].name, fleet.sites[slot].rooms[card]);
         let (free, capacity) = (room.free(), room.capacity);
-        if claim.needs.iter().all(|need| need.share.of(Bytes::ZERO) <= free) {
+        if claim
+            .needs
+            .iter()
+            .all(|need| need.share.of(Bytes::ZERO) <= free)
+        {
             self.heed_slices = false;
             if let Some(site) = self.all(slots).next().map(|(slot, _)| &fleet.sites[slot]) {
                 let (node, free) = (&site.name, site.free_slices());
-                let text =
-                    format!("the pod needs {} slices and {node} has {free} free", claim.slices);
-                return Reason { lack: Lack::Room, text };
+                let text = format!(
+                    "the pod needs {} slices and {node} has {free} free",
+                    claim.slices
+                );
+                return Reason {
+                    lack: Lack::Room,
+                    text,
+                };
             }
             if let [need] = claim.needs.as_slice()
                 && need.size_on(capacity).is_some_and(|size| size <= free)
@@ -180,7 +237,11 @@ impl Search<'_> {
                 return reason(Lack::Room, why);
             }
         }
-        let place = if wanted == 1 { "one card".into() } else { format!("each of {wanted} cards") };
+        let place = if wanted == 1 {
+            "one card".into()
+        } else {
+            format!("each of {wanted} cards")
+        };
         let most_free =
             format!("the most free on {place}{of_its_kind} is {free} (of {capacity}, on {node})");
         match self.largest_if_too_small() {

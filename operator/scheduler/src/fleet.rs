@@ -39,13 +39,21 @@ impl Selection {
     }
 
     pub fn is_within(&self, other: &Self) -> bool {
-        self.masks.iter().zip(&other.masks).all(|(ours, theirs)| ours & !theirs == 0)
+        self.masks
+            .iter()
+            .zip(&other.masks)
+            .all(|(ours, theirs)| ours & !theirs == 0)
     }
 
     fn capacity_at(&self, slot: Slot, site: &Site) -> Bytes {
-        let picked =
-            site.rooms.iter().enumerate().filter(|(at, _)| fit::has(self.masks[slot], *at));
-        picked.map(|(_, room)| room.capacity.min(LARGEST_CARD)).sum()
+        let picked = site
+            .rooms
+            .iter()
+            .enumerate()
+            .filter(|(at, _)| fit::has(self.masks[slot], *at));
+        picked
+            .map(|(_, room)| room.capacity.min(LARGEST_CARD))
+            .sum()
     }
 
     fn away_at(selector: &GpuSelector, site: &Site) -> Bytes {
@@ -89,7 +97,9 @@ impl Fleet {
     /// the wrong node, which the scheduler would refuse.
     pub fn slots_of(&self, nodes: &[impl AsRef<str>]) -> Vec<Slot> {
         let mut is_named = vec![false; self.sites.len()];
-        for slot in nodes.iter().filter_map(|node| self.slots_by_digest.get(&digest(node.as_ref())))
+        for slot in nodes
+            .iter()
+            .filter_map(|node| self.slots_by_digest.get(&digest(node.as_ref())))
         {
             is_named[*slot] = true;
         }
@@ -112,7 +122,9 @@ impl Fleet {
         self.slot(node).unwrap_or_else(|| {
             let slot = self.vacant.pop().unwrap_or_else(|| {
                 self.sites.push(Site::default());
-                self.selections.values_mut().for_each(|selection| selection.masks.push(0));
+                self.selections
+                    .values_mut()
+                    .for_each(|selection| selection.masks.push(0));
                 self.sites.len() - 1
             });
             self.sites[slot].name = node.into();
@@ -138,7 +150,13 @@ impl Fleet {
             selection.away -= Selection::away_at(selector, site);
         }
         let offer = |site: &Site| {
-            (site.rooms.clone(), site.away.clone(), site.labels.clone(), site.ready, site.slices)
+            (
+                site.rooms.clone(),
+                site.away.clone(),
+                site.labels.clone(),
+                site.ready,
+                site.slices,
+            )
         };
         let (before, sources) = (offer(site), site.sources.clone());
         change(site);

@@ -49,7 +49,11 @@ pub fn short(digest: u64) -> u8 {
 impl Grid {
     /// The cards of a node, fullest first, unless it is closed or has fewer slices free.
     pub fn row(&self, slot: Slot, slices: u64) -> &[Cell] {
-        match self.heads.get(slot).filter(|head| u64::from(head.free_slices) >= slices) {
+        match self
+            .heads
+            .get(slot)
+            .filter(|head| u64::from(head.free_slices) >= slices)
+        {
             Some(head) => &self.cells[slot * self.width..][..head.cards.into()],
             None => &[],
         }
@@ -62,9 +66,13 @@ impl Grid {
 
     /// The number of a kind of card. There is none for a card past the 65,536th kind.
     pub fn kind(&mut self, model: &str, capacity: Bytes) -> Option<u16> {
-        let known = self.kinds.iter().position(|kind| kind.1 == capacity && kind.0 == model);
+        let known = self
+            .kinds
+            .iter()
+            .position(|kind| kind.1 == capacity && kind.0 == model);
         let number = u16::try_from(known.unwrap_or(self.kinds.len())).ok()?;
-        self.kinds.extend(known.is_none().then(|| (model.into(), capacity)));
+        self.kinds
+            .extend(known.is_none().then(|| (model.into(), capacity)));
         Some(number)
     }
 
@@ -79,17 +87,29 @@ impl Grid {
         }
         if slot >= self.heads.len() {
             self.heads.resize(slot + 1, Head::default());
-            self.cells.resize(self.heads.len() * self.width, Cell::default());
+            self.cells
+                .resize(self.heads.len() * self.width, Cell::default());
         }
         self.heads[slot] = Head {
-            cards: site.rooms.len().try_into().ok().filter(|_| site.is_open()).unwrap_or(0),
+            cards: site
+                .rooms
+                .len()
+                .try_into()
+                .ok()
+                .filter(|_| site.is_open())
+                .unwrap_or(0),
             free_slices: site.free_slices().try_into().unwrap_or(u32::MAX),
             free_mib: mib(site.rooms.iter().map(Room::free).sum()),
         };
         let row = &mut self.cells[slot * self.width..][..site.rooms.len()];
         for ((cell, room), card) in row.iter_mut().zip(&site.rooms).zip(0..) {
             let (free_mib, uuid_digest) = (mib(room.free()), short(room.uuid_digest));
-            *cell = Cell { free_mib, kind: room.kind, card, uuid_digest };
+            *cell = Cell {
+                free_mib,
+                kind: room.kind,
+                card,
+                uuid_digest,
+            };
         }
         row.sort_by_key(|cell| cell.free_mib);
     }

@@ -49,7 +49,11 @@ impl Rank {
     /// That of a pod for which others are leaving.
     pub fn after_evicting(search: &Search) -> Self {
         let (guaranteed, priority) = (search.may_be_guaranteed(), search.claim.who.priority);
-        Self { guaranteed, priority, turn: Turn::Evicted }
+        Self {
+            guaranteed,
+            priority,
+            turn: Turn::Evicted,
+        }
     }
 }
 
@@ -95,7 +99,9 @@ impl Books {
         // Taken before any hold is lifted, since that is how the pod will be weighed against others.
         let rank = self.rank_in_line(&self.search(claim));
         // The node on which it already waits comes first, so that it is not moved without need.
-        let first = had.map(|hold| hold.slot).filter(|slot| slots.contains(slot));
+        let first = had
+            .map(|hold| hold.slot)
+            .filter(|slot| slots.contains(slot));
         let ordered: Vec<_> = first
             .into_iter()
             .chain(slots.iter().copied().filter(|it| Some(*it) != first))
@@ -109,7 +115,11 @@ impl Books {
                 Some(plan) if plan.victims.is_empty() => {
                     let evicted =
                         had.is_some_and(Hold::is_for_eviction) || search.may_be_guaranteed();
-                    let rank = if evicted { Rank::after_evicting(&search) } else { rank };
+                    let rank = if evicted {
+                        Rank::after_evicting(&search)
+                    } else {
+                        rank
+                    };
                     Verdict::Hold(books.hold(claim, plan.slot, &plan.fit, Kind::Held, rank, now))
                 }
                 Some(plan) => Verdict::Evict(plan),
@@ -127,13 +137,22 @@ impl Books {
     /// hold, so the pod need not wait until their victims have left too.
     fn fit_in_hold(&mut self, claim: &Claim, hold: &Hold) -> Option<Fit> {
         let cards = self.fleet.sites[hold.slot].cards_of(&hold.booking);
-        let fit = |books: &Self, _| Search { cards, ..books.search(claim) }.fit(hold.slot);
+        let fit = |books: &Self, _| {
+            Search {
+                cards,
+                ..books.search(claim)
+            }
+            .fit(hold.slot)
+        };
         self.without_holds(|theirs| theirs <= hold.rank, fit)
     }
 
     pub(super) fn rank_in_line(&self, search: &Search) -> Rank {
         let turn = Turn::InLine(Reverse(self.waiting.place_in_line(search.claim)));
-        Rank { turn, ..Rank::after_evicting(search) }
+        Rank {
+            turn,
+            ..Rank::after_evicting(search)
+        }
     }
 
     /// The pod's rank, given the hold that it had.
@@ -161,7 +180,11 @@ impl Books {
         which: impl Fn(Rank) -> bool,
         look: impl FnOnce(&Self, bool) -> T,
     ) -> T {
-        let uids = self.holds.iter().filter(|(_, rank)| which(**rank)).map(|(uid, _)| uid.clone());
+        let uids = self
+            .holds
+            .iter()
+            .filter(|(_, rank)| which(**rank))
+            .map(|(uid, _)| uid.clone());
         let uids: Vec<_> = uids.collect();
         let lifted: Vec<_> = uids.iter().filter_map(|uid| self.lift_hold(uid)).collect();
         let seen = look(self, !lifted.is_empty());
@@ -179,25 +202,43 @@ impl Books {
         now: Time,
     ) -> Hold {
         // With slices, a hold that overlaps the pods of one card would keep others off the next.
-        let load = Load { slices: 0, ..claim.load(&claim.placement(&self.fleet.sites[slot], fit)) };
+        let load = Load {
+            slices: 0,
+            ..claim.load(&claim.placement(&self.fleet.sites[slot], fit))
+        };
         let booking = Booking::new(Arc::clone(&claim.who), load, kind, now);
-        Hold { slot, booking, rank }
+        Hold {
+            slot,
+            booking,
+            rank,
+        }
     }
 
     pub(super) fn lift_hold(&mut self, uid: &str) -> Option<Hold> {
         let rank = self.holds.remove(uid)?;
-        self.take(uid).map(|(slot, booking)| Hold { slot, booking, rank })
+        self.take(uid).map(|(slot, booking)| Hold {
+            slot,
+            booking,
+            rank,
+        })
     }
 
     pub(super) fn lay_hold(&mut self, hold: Hold) {
-        self.holds.insert(hold.booking.who.id.uid.clone(), hold.rank);
+        self.holds
+            .insert(hold.booking.who.id.uid.clone(), hold.rank);
         self.put(hold.slot, hold.booking);
     }
 
     /// Lays a pod's new hold, if it has one, in place of one that has been lifted.
     pub(super) fn replace_hold(&mut self, had: Option<Hold>, new: Option<Hold>) {
-        let room =
-            |hold: &Hold| (hold.slot, hold.rank, hold.booking.kind, hold.booking.load.clone());
+        let room = |hold: &Hold| {
+            (
+                hold.slot,
+                hold.rank,
+                hold.booking.kind,
+                hold.booking.load.clone(),
+            )
+        };
         let freed = had.filter(|had| new.as_ref().map(room) != Some(room(had)));
         new.into_iter().for_each(|hold| self.lay_hold(hold));
         if let Some(freed) = freed {
@@ -238,12 +279,25 @@ impl Books {
             let site = &self.fleet.sites[slot];
             let overtook = |pod: &&Booking| pod.since > after && !pod.is_held();
             let pods: Vec<_> = site.bookings.iter().filter(overtook).collect();
-            let sets = if pods.is_empty() { Vec::new() } else { sets(search) };
+            let sets = if pods.is_empty() {
+                Vec::new()
+            } else {
+                sets(search)
+            };
             let fits = sets.into_iter().filter_map(|cards| {
                 search.cards = cards;
-                let fit = search.fit_without(slot, Without { pods: &pods, in_quotas: false })?;
-                let missing =
-                    fit.pools.iter().flatten().map(|(card, size)| *size - site.rooms[*card].free());
+                let fit = search.fit_without(
+                    slot,
+                    Without {
+                        pods: &pods,
+                        in_quotas: false,
+                    },
+                )?;
+                let missing = fit
+                    .pools
+                    .iter()
+                    .flatten()
+                    .map(|(card, size)| *size - site.rooms[*card].free());
                 Some((missing.sum::<Bytes>(), slot, fit))
             });
             fits.min_by_key(|(missing, ..)| *missing)

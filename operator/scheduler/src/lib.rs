@@ -93,7 +93,10 @@ pub struct Books {
 impl Books {
     /// Empty books. The policy is for pods that name none.
     pub fn new(policy: Policy) -> Self {
-        Self { policy, ..Self::default() }
+        Self {
+            policy,
+            ..Self::default()
+        }
     }
 
     /// Takes in a change to a pod that names our scheduler.
@@ -127,11 +130,14 @@ impl Books {
             }
             (site.cards, site.uses) = (status.cards, status.pods);
             site.stuck_resizes = status.stuck_resizes;
-            site.lingering.retain(|pod| site.uses.iter().any(|used| used.uid == pod.who.id.uid));
+            site.lingering
+                .retain(|pod| site.uses.iter().any(|used| used.uid == pod.who.id.uid));
             let failed = status.withheld.iter().filter(|card| card.has_failed());
             site.failed = failed.map(|card| card.uuid.clone()).collect();
-            let contested =
-                status.withheld.into_iter().filter(|it| it.reason == WithheldCard::CONTESTED);
+            let contested = status
+                .withheld
+                .into_iter()
+                .filter(|it| it.reason == WithheldCard::CONTESTED);
             site.contested = contested.map(|card| card.uuid).collect();
         });
     }
@@ -139,11 +145,14 @@ impl Books {
     /// Takes in a change to a node.
     pub fn node_changed(&mut self, change: Change<Node>) {
         self.site_changed(change, 1, |site, node| {
-            let slices =
-                node.as_ref().and_then(|it| it.status.as_ref()?.allocatable.as_ref()?.get(SLICES));
+            let slices = node
+                .as_ref()
+                .and_then(|it| it.status.as_ref()?.allocatable.as_ref()?.get(SLICES));
             site.slices = slices.map_or(0, containers::whole_number);
-            let taints =
-                node.iter().flat_map(|it| &it.spec).flat_map(|spec| spec.taints.iter().flatten());
+            let taints = node
+                .iter()
+                .flat_map(|it| &it.spec)
+                .flat_map(|spec| spec.taints.iter().flatten());
             site.taints = taints.map(|taint| taint.key.clone()).collect();
             let is_cordoned =
                 node.as_ref().and_then(|it| it.spec.as_ref()?.unschedulable) == Some(true);
@@ -171,7 +180,9 @@ impl Books {
         for site in self.fleet.sites.iter().filter(|site| site.labels.is_some()) {
             let has = |key| site.taints.iter().any(|taint| taint == key);
             let has_shares = |uuid: &String| {
-                site.bookings.iter().any(|it| !it.is_held() && it.load.on(uuid).0 > 0)
+                site.bookings
+                    .iter()
+                    .any(|it| !it.is_held() && it.load.on(uuid).0 > 0)
             };
             let is_contested = site.contested.iter().any(has_shares);
             // An agent that is not ready may not have looked yet.
@@ -218,18 +229,28 @@ impl Books {
     pub fn exposed(&self) -> Vec<(ObjectRef, String)> {
         let resizing = self.resizes.values().filter(|resize| resize.is_due());
         let resizing = resizing.map(|resize| (&resize.claim.who.id, &resize.claim.version));
-        self.waiting.placeable().chain(resizing).map(|(id, it)| (id.clone(), it.clone())).collect()
+        self.waiting
+            .placeable()
+            .chain(resizing)
+            .map(|(id, it)| (id.clone(), it.clone()))
+            .collect()
     }
 
     /// Whether one of those is still as it was.
     pub fn is_exposed(&self, uid: &str, version: &str) -> bool {
         self.seen_at(uid, version).is_some()
-            || self.resizes.get(uid).is_some_and(|resize| resize.claim.version == version)
+            || self
+                .resizes
+                .get(uid)
+                .is_some_and(|resize| resize.claim.version == version)
     }
 
     /// When the watch showed an unbound pod in this version, unless it has shown another since.
     pub fn seen_at(&self, uid: &str, version: &str) -> Option<Instant> {
-        self.waiting.version(uid).filter(|(known, _)| *known == version).map(|(_, seen)| seen)
+        self.waiting
+            .version(uid)
+            .filter(|(known, _)| *known == version)
+            .map(|(_, seen)| seen)
     }
 
     /// Whether nothing is booked, held or noted for any pod.
@@ -261,7 +282,9 @@ impl Books {
     }
 
     fn observe(&mut self, pod: &Pod) {
-        let (uid, Some(spec)) = (pod.uid().unwrap_or_default(), &pod.spec) else { return };
+        let (uid, Some(spec)) = (pod.uid().unwrap_or_default(), &pod.spec) else {
+            return;
+        };
         if has_ended(pod) {
             return self.forget(&uid);
         }
@@ -273,15 +296,21 @@ impl Books {
         };
         // A new list repeats this version, and a raise of it may be on its way.
         let version = pod.resource_version();
-        if self.resizes.get(&uid).is_some_and(|it| version.as_ref() == Some(&it.claim.version)) {
+        if self
+            .resizes
+            .get(&uid)
+            .is_some_and(|it| version.as_ref() == Some(&it.claim.version))
+        {
             return;
         }
         self.waiting.forget(&uid);
         self.placing.remove(&uid);
         self.holds.remove(&uid);
         let placement = Placement::of(pod);
-        let (slot, mut booking) =
-            (self.fleet.enter(node), Booking::of_bound(pod, spec, &placement));
+        let (slot, mut booking) = (
+            self.fleet.enter(node),
+            Booking::of_bound(pod, spec, &placement),
+        );
         let before = self.take(&uid);
         if let Some((old_slot, old)) = &before {
             booking.leaves_by = booking.leaves_by.or(old.leaves_by);
@@ -290,11 +319,18 @@ impl Books {
                 booking.charge = Charge::Ended;
             }
             let same = (*old_slot, &old.load, &old.who, old.leaves_by.is_some())
-                == (slot, &booking.load, &booking.who, booking.leaves_by.is_some());
+                == (
+                    slot,
+                    &booking.load,
+                    &booking.who,
+                    booking.leaves_by.is_some(),
+                );
             self.releases += u64::from(!same);
         }
         self.put(slot, booking);
-        before.into_iter().for_each(|(old_slot, _)| self.fleet.tidy(old_slot));
+        before
+            .into_iter()
+            .for_each(|(old_slot, _)| self.fleet.tidy(old_slot));
         let earlier = self.resizes.remove(&uid);
         if let Some(resize) = placement.ok().and_then(|it| Resize::of(pod, it, earlier)) {
             self.resizes.insert(uid, resize);
@@ -317,7 +353,11 @@ impl Books {
             // Which quotas a booking counts against depends on its node and its cards.
             self.charge_all(slot, Sign::Minus);
             self.fleet.update(slot, |site| {
-                site.sources[source] = if object.is_some() { id.uid } else { String::new() };
+                site.sources[source] = if object.is_some() {
+                    id.uid
+                } else {
+                    String::new()
+                };
                 set(site, object);
             });
             self.charge_all(slot, Sign::Plus);
@@ -327,12 +367,17 @@ impl Books {
 
     fn charge_all(&mut self, slot: Slot, sign: Sign) {
         let site = &self.fleet.sites[slot];
-        site.bookings.iter().for_each(|booking| self.quotas.charge(site, booking, sign));
+        site.bookings
+            .iter()
+            .for_each(|booking| self.quotas.charge(site, booking, sign));
     }
 
     /// Gives quotas back what is booked for pods that are stuck in their deletion.
     fn end_charges(&mut self, now: Time) {
-        while self.charge_ends.first().is_some_and(|(until, _)| *until < now)
+        while self
+            .charge_ends
+            .first()
+            .is_some_and(|(until, _)| *until < now)
             && let Some((_, uid)) = self.charge_ends.pop_first()
         {
             self.edit(&uid, |booking| booking.charge = Charge::Ended);
@@ -376,7 +421,8 @@ impl Books {
     }
 
     fn put(&mut self, slot: Slot, booking: Booking) {
-        self.quotas.charge(&self.fleet.sites[slot], &booking, Sign::Plus);
+        self.quotas
+            .charge(&self.fleet.sites[slot], &booking, Sign::Plus);
         if booking.kind == Kind::Bound {
             *self.priorities.entry(booking.who.priority).or_default() += 1;
         }
@@ -391,14 +437,17 @@ impl Books {
     fn take(&mut self, uid: &str) -> Option<(Slot, Booking)> {
         let slot = self.slots.remove(uid)?;
         let booking = self.fleet.remove(slot, uid)?;
-        self.quotas.charge(&self.fleet.sites[slot], &booking, Sign::Minus);
+        self.quotas
+            .charge(&self.fleet.sites[slot], &booking, Sign::Minus);
         if let Charge::Until(until) = booking.charge {
             self.charge_ends.remove(&(until, uid.into()));
         }
         self.replicas.remove(slot, &booking);
         let priority = booking.who.priority;
-        if let Some(count) =
-            self.priorities.get_mut(&priority).filter(|_| booking.kind == Kind::Bound)
+        if let Some(count) = self
+            .priorities
+            .get_mut(&priority)
+            .filter(|_| booking.kind == Kind::Bound)
         {
             *count -= 1;
             if *count == 0 {

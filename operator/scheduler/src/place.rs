@@ -43,7 +43,10 @@ pub struct Refusal {
 
 impl From<String> for Refusal {
     fn from(why: String) -> Self {
-        Self { why, eviction: None }
+        Self {
+            why,
+            eviction: None,
+        }
     }
 }
 
@@ -70,9 +73,17 @@ impl Books {
                 let mut chosen = vec![best];
                 if all {
                     let search = self.search(claim);
-                    chosen.extend(search.all(&slots).map(|it| it.0).filter(|slot| *slot != best));
+                    chosen.extend(
+                        search
+                            .all(&slots)
+                            .map(|it| it.0)
+                            .filter(|slot| *slot != best),
+                    );
                 }
-                let stage = Stage::Reserved { until: now + RESERVATION, claim: claim.clone() };
+                let stage = Stage::Reserved {
+                    until: now + RESERVATION,
+                    claim: claim.clone(),
+                };
                 self.book(claim, best, &fit, stage, now);
                 self.replace_hold(had, None);
                 return Ok(chosen
@@ -84,7 +95,10 @@ impl Books {
                 let rank = Rank::after_evicting(&self.search(claim));
                 let hold = self.hold(claim, plan.slot, &plan.fit, Kind::Held, rank, now);
                 self.condemn(&plan.victims, now);
-                eviction = Some(Eviction { claimant: claim.who.id.clone(), victims: plan.victims });
+                eviction = Some(Eviction {
+                    claimant: claim.who.id.clone(),
+                    victims: plan.victims,
+                });
                 Some(hold)
             }
             // The pod may have been deleted already. If not, it is woken once the watch shows it.
@@ -123,7 +137,9 @@ impl Books {
         let had = self.lift_hold(claim.uid());
         self.replace_hold(had, None);
         let found = slot.and_then(|slot| {
-            let cards = reserved.filter(|(there, _)| *there == slot).map(|(_, cards)| cards);
+            let cards = reserved
+                .filter(|(there, _)| *there == slot)
+                .map(|(_, cards)| cards);
             self.fit_for_bind(claim, slot, cards, now)
         });
         match slot.zip(found) {
@@ -144,7 +160,13 @@ impl Books {
         now: Time,
     ) -> Option<Fit> {
         if let Some(cards) = reserved {
-            let fit = |books: &Self, _| Search { cards, ..books.search(claim) }.fit(slot);
+            let fit = |books: &Self, _| {
+                Search {
+                    cards,
+                    ..books.search(claim)
+                }
+                .fit(slot)
+            };
             // A reservation has been weighed against the holds already.
             if let Some(fit) = fit(self, false).or_else(|| self.without_holds(|_| true, fit)) {
                 return Some(fit);
@@ -157,7 +179,11 @@ impl Books {
 
     /// Records the API server's answer to a bind.
     pub fn bind_ended(&mut self, uid: &str, bound: bool) {
-        match self.placing.get_mut(uid).filter(|stage| matches!(stage, Stage::Binding)) {
+        match self
+            .placing
+            .get_mut(uid)
+            .filter(|stage| matches!(stage, Stage::Binding))
+        {
             Some(stage) if bound => *stage = Stage::Accepted { at: Instant::now() },
             Some(_) => self.release(uid),
             None => {}
@@ -193,7 +219,15 @@ impl Books {
 
     fn book(&mut self, claim: &Claim, slot: Slot, fit: &Fit, stage: Stage, now: Time) -> Placement {
         let placement = claim.placement(&self.fleet.sites[slot], fit);
-        self.put(slot, Booking::new(claim.who.clone(), claim.load(&placement), Kind::Placing, now));
+        self.put(
+            slot,
+            Booking::new(
+                claim.who.clone(),
+                claim.load(&placement),
+                Kind::Placing,
+                now,
+            ),
+        );
         self.placing.insert(claim.uid().into(), stage);
         self.waiting.stop(claim.uid());
         placement

@@ -43,7 +43,10 @@ impl Tally {
     }
 
     pub fn placed_after(&self, time: Time) -> Bytes {
-        self.by_time.range(time + 1..).map(|(_, bytes)| *bytes).sum()
+        self.by_time
+            .range(time + 1..)
+            .map(|(_, bytes)| *bytes)
+            .sum()
     }
 }
 
@@ -66,7 +69,9 @@ impl Quota {
     /// Never more than the limit.
     pub fn guarantee(&self, fleet: &Fleet) -> Bytes {
         self.rules.guaranteed.map_or(Bytes::ZERO, |share| {
-            share.of(fleet.selection(&self.rules.gpus).whole()).min(self.limit(fleet))
+            share
+                .of(fleet.selection(&self.rules.gpus).whole())
+                .min(self.limit(fleet))
         })
     }
 
@@ -80,7 +85,10 @@ impl Quota {
             return Bytes::ZERO;
         }
         let cards = booking.load.cards.iter();
-        cards.filter(|(uuid, _)| site.is_selected(&self.rules.gpus, uuid)).map(|card| card.1).sum()
+        cards
+            .filter(|(uuid, _)| site.is_selected(&self.rules.gpus, uuid))
+            .map(|card| card.1)
+            .sum()
     }
 
     fn charge(&mut self, site: &Site, booking: &Booking, sign: Sign) {
@@ -105,10 +113,15 @@ impl Quota {
         if *at_once == Bytes::ZERO {
             tally.by_time.remove(&booking.since);
         }
-        let grants = site.use_of(&booking.who.id.uid).into_iter().flat_map(|pod| &pod.grants);
+        let grants = site
+            .use_of(&booking.who.id.uid)
+            .into_iter()
+            .flat_map(|pod| &pod.grants);
         for grant in grants.filter(|grant| site.is_selected(&self.rules.gpus, &grant.uuid)) {
             // A pod can write any figure in its ledger.
-            let card = site.card(&grant.uuid).map_or(Bytes::ZERO, |card| site.rooms[card].capacity);
+            let card = site
+                .card(&grant.uuid)
+                .map_or(Bytes::ZERO, |card| site.rooms[card].capacity);
             apply(&mut tally.used, Bytes(grant.used_bytes).min(card));
         }
     }
@@ -128,12 +141,21 @@ impl Quotas {
     }
 
     pub fn covering<'a>(&'a self, who: &'a Who) -> impl Iterator<Item = &'a Quota> {
-        let near = self.by_namespace.get(&who.id.namespace).into_iter().flatten();
+        let near = self
+            .by_namespace
+            .get(&who.id.namespace)
+            .into_iter()
+            .flatten();
         near.filter(|quota| quota.rules.covers(&who.labels))
     }
 
     pub fn charge(&mut self, site: &Site, booking: &Booking, sign: Sign) {
-        for quota in self.by_namespace.get_mut(&booking.who.id.namespace).into_iter().flatten() {
+        for quota in self
+            .by_namespace
+            .get_mut(&booking.who.id.namespace)
+            .into_iter()
+            .flatten()
+        {
             quota.charge(site, booking, sign);
         }
     }
@@ -163,7 +185,10 @@ impl Quotas {
             tally: Tally::default(),
             id,
         };
-        let (rules, tally) = self.remove(&quota.id).map(|old| (old.rules, old.tally)).unzip();
+        let (rules, tally) = self
+            .remove(&quota.id)
+            .map(|old| (old.rules, old.tally))
+            .unzip();
         let same_scope = |old: &Rules| old.pods == quota.rules.pods && old.gpus == quota.rules.gpus;
         match tally.filter(|_| rules.as_ref().is_some_and(same_scope)) {
             Some(tally) => quota.tally = tally,
@@ -171,13 +196,21 @@ impl Quotas {
                 self.revision += 1;
                 fleet.follow(&quota.rules.gpus);
                 for site in &fleet.sites {
-                    site.bookings.iter().for_each(|it| quota.charge(site, it, Sign::Plus));
+                    site.bookings
+                        .iter()
+                        .for_each(|it| quota.charge(site, it, Sign::Plus));
                 }
             }
         }
         let changed = rules.filter(|old| *old != quota.rules);
-        let near = self.by_namespace.entry(quota.id.namespace.clone()).or_default();
-        near.insert(near.partition_point(|other| other.id.name < quota.id.name), quota);
+        let near = self
+            .by_namespace
+            .entry(quota.id.namespace.clone())
+            .or_default();
+        near.insert(
+            near.partition_point(|other| other.id.name < quota.id.name),
+            quota,
+        );
         changed
     }
 

@@ -67,7 +67,10 @@ impl Reasons {
             } else if is_different && now - told.at >= delay {
                 delay = delay.saturating_mul(2);
             } else {
-                let rested_at = self.rested_at.entry(claim.who.id.namespace.clone()).or_insert(now);
+                let rested_at = self
+                    .rested_at
+                    .entry(claim.who.id.namespace.clone())
+                    .or_insert(now);
                 if *rested_at - now >= BURST * PERIOD {
                     return told.reason.text.clone();
                 }
@@ -75,7 +78,12 @@ impl Reasons {
             }
         }
         let text = reason.text.clone();
-        let told = Told { reason, needs: claim.needs.clone(), at: now, delay };
+        let told = Told {
+            reason,
+            needs: claim.needs.clone(),
+            at: now,
+            delay,
+        };
         self.told.insert(claim.uid().into(), told);
         text
     }

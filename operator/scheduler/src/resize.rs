@@ -63,7 +63,9 @@ pub(super) struct Resize {
 impl Resize {
     /// None for a pod that needs nothing. `before` is what was noted of an earlier version.
     pub fn of(pod: &Pod, placement: Placement, before: Option<Self>) -> Option<Self> {
-        let claim = Claim::of(pod).ok().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
+        let claim = Claim::of(pod)
+            .ok()
+            .filter(|_| pod.metadata.deletion_timestamp.is_none())?;
         let waits = pod_condition(pod, RESIZED).filter(|it| it.status == "False");
         let same_wish = before.filter(|before| before.claim.needs == claim.needs);
         let resize = Self {
@@ -81,11 +83,16 @@ impl Resize {
 
     /// Whether the pod asks for another size than it has.
     pub fn is_due(&self) -> bool {
-        self.placement.pools.iter().any(|pool| self.new_need(pool).is_some())
+        self.placement
+            .pools
+            .iter()
+            .any(|pool| self.new_need(pool).is_some())
     }
 
     fn new_need(&self, pool: &PlacedPool) -> Option<&DeviceRequest> {
-        self.claim.need_of(pool).filter(|need| need.share.to_string() != pool.share)
+        self.claim
+            .need_of(pool)
+            .filter(|need| need.share.to_string() != pool.share)
     }
 }
 
@@ -93,10 +100,17 @@ impl Books {
     /// The writes that resizes now call for. What they would raise is booked from now on, until the
     /// watch shows the pod in any later version.
     pub fn amendments(&mut self, now: Time) -> Vec<Amendment> {
-        let due = self.resizes.values().filter(|resize| resize.retry_at <= now);
-        let mut due: Vec<_> = due.map(|resize| (resize.seen, resize.claim.clone())).collect();
+        let due = self
+            .resizes
+            .values()
+            .filter(|resize| resize.retry_at <= now);
+        let mut due: Vec<_> = due
+            .map(|resize| (resize.seen, resize.claim.clone()))
+            .collect();
         due.sort_by_key(|(seen, claim)| (std::cmp::Reverse(claim.who.priority), *seen));
-        due.iter().filter_map(|(_, claim)| self.amend(claim, now)).collect()
+        due.iter()
+            .filter_map(|(_, claim)| self.amend(claim, now))
+            .collect()
     }
 
     fn amend(&mut self, claim: &Claim, now: Time) -> Option<Amendment> {
@@ -107,7 +121,9 @@ impl Books {
         give_back(&mut placement, site, claim.uid());
         let mut hindrance = None;
         for (at, pool) in resize.placement.pools.iter().enumerate() {
-            let Some(need) = resize.new_need(pool) else { continue };
+            let Some(need) = resize.new_need(pool) else {
+                continue;
+            };
             match self.resized(&placement, at, need, claim, site, booking) {
                 Ok(resized) => placement = resized,
                 Err(news) => hindrance = hindrance.or(Some(news)),
@@ -131,7 +147,13 @@ impl Books {
             return None;
         }
         let (pod, version) = (claim.who.id.clone(), claim.version.clone());
-        let amendment = Amendment { pod, version, seen: resize.seen, placement, news };
+        let amendment = Amendment {
+            pod,
+            version,
+            seen: resize.seen,
+            placement,
+            news,
+        };
         if let Some(wanted) = amendment.placement.as_ref().map(|it| claim.load(it)) {
             self.edit(claim.uid(), |booking| {
                 booking
@@ -175,7 +197,10 @@ impl Books {
             let size = need.size_on(capacity).ok_or_else(|| {
                 wait(
                     "TooSmall",
-                    format!("that is below {} on its card", slices::size(need.containers)),
+                    format!(
+                        "that is below {} on its card",
+                        slices::size(need.containers)
+                    ),
                 )
             })?;
             rises |= size.0 > grant.limit;
@@ -186,23 +211,40 @@ impl Books {
         }
         let load = claim.load(&resized);
         let cards = load.cards.iter().filter_map(|(uuid, bytes)| {
-            Some((uuid, site.rooms[site.card(uuid)?], *bytes, *bytes - booking.load.on(uuid)))
+            Some((
+                uuid,
+                site.rooms[site.card(uuid)?],
+                *bytes,
+                *bytes - booking.load.on(uuid),
+            ))
         });
         for terms in self.search(claim).terms {
             let (name, rules) = (&terms.quota.id.name, &terms.quota.rules);
-            let counted = cards.clone().filter(|(uuid, ..)| site.is_selected(&rules.gpus, uuid));
-            let (all, more): (Bytes, Bytes) =
-                (counted.clone().map(|it| it.2).sum(), counted.clone().map(|it| it.3).sum());
-            let too_large =
-                counted.clone().any(|(_, room, bytes, _)| bytes > terms.most_of(room.capacity));
-            if let Some(most) =
-                rules.max.filter(|most| too_large || Share::Amount(all).surely_exceeds(*most))
+            let counted = cards
+                .clone()
+                .filter(|(uuid, ..)| site.is_selected(&rules.gpus, uuid));
+            let (all, more): (Bytes, Bytes) = (
+                counted.clone().map(|it| it.2).sum(),
+                counted.clone().map(|it| it.3).sum(),
+            );
+            let too_large = counted
+                .clone()
+                .any(|(_, room, bytes, _)| bytes > terms.most_of(room.capacity));
+            if let Some(most) = rules
+                .max
+                .filter(|most| too_large || Share::Amount(all).surely_exceeds(*most))
             {
-                return Err(wait("OverQuota", format!("quota {name} allows a pod at most {most}")));
+                return Err(wait(
+                    "OverQuota",
+                    format!("quota {name} allows a pod at most {most}"),
+                ));
             }
             if more > terms.limit - terms.taken {
                 let left = terms.describe_left();
-                return Err(wait("OverQuota", format!("it needs {more} more and {left}")));
+                return Err(wait(
+                    "OverQuota",
+                    format!("it needs {more} more and {left}"),
+                ));
             }
         }
         match cards.clone().find(|(_, room, _, more)| *more > room.free()) {
@@ -211,13 +253,20 @@ impl Books {
                 format!("it needs {more} more and its card has {} free", room.free()),
             )),
             None if site.is_open() => Ok(resized),
-            None => Err(wait("NoRoom", "its node is not ready (see kubectl get gpunodes)".into())),
+            None => Err(wait(
+                "NoRoom",
+                "its node is not ready (see kubectl get gpunodes)".into(),
+            )),
         }
     }
 }
 
 fn limits(placement: &Placement) -> impl Iterator<Item = u64> {
-    placement.pools.iter().flat_map(|pool| &pool.cards).map(|grant| grant.limit)
+    placement
+        .pools
+        .iter()
+        .flat_map(|pool| &pool.cards)
+        .map(|grant| grant.limit)
 }
 
 /// How far a size that has been granted has got. `written` is the placement that the pod has now.
@@ -226,25 +275,42 @@ fn progress(claim: &Claim, written: &Placement, has_new_limits: bool, site: &Sit
     // A pod starts with the placement that it was bound with, or a later one.
     let applied = site.use_of(claim.uid()).map_or(0, |report| report.revision);
     if !has_new_limits && applied >= written.revision {
-        return News { is_granted: true, reason: "Resized", message: granted, needs_event: true };
+        return News {
+            is_granted: true,
+            reason: "Resized",
+            message: granted,
+            needs_event: true,
+        };
     }
     let stuck = site.stuck_resizes.iter().find(|stuck| {
         !has_new_limits && stuck.uid == claim.uid() && stuck.revision == written.revision
     });
     let mut message = format!("{granted}, which its node has yet to apply");
     if let Some(stuck) = stuck {
-        message =
-            format!("{message}: {}", &stuck.message[..stuck.message.floor_char_boundary(512)]);
+        message = format!(
+            "{message}: {}",
+            &stuck.message[..stuck.message.floor_char_boundary(512)]
+        );
     }
-    News { is_granted: false, reason: APPLYING, message, needs_event: stuck.is_some() }
+    News {
+        is_granted: false,
+        reason: APPLYING,
+        message,
+        needs_event: stuck.is_some(),
+    }
 }
 
 /// Lowers what is booked beyond each limit to what the node saw in use with that limit in force.
 fn give_back(placement: &mut Placement, site: &Site, uid: &str) {
-    let report = site.use_of(uid).filter(|report| report.revision == placement.revision);
+    let report = site
+        .use_of(uid)
+        .filter(|report| report.revision == placement.revision);
     for seen in report.iter().flat_map(|report| &report.grants) {
-        let grants =
-            placement.pools.get_mut(seen.pool).into_iter().flat_map(|pool| &mut pool.cards);
+        let grants = placement
+            .pools
+            .get_mut(seen.pool)
+            .into_iter()
+            .flat_map(|pool| &mut pool.cards);
         for grant in
             grants.filter(|grant| grant.uuid == seen.uuid && grant.limit == seen.limit_bytes)
         {

@@ -27,9 +27,13 @@ struct Demand<'a> {
 impl<'a> Search<'a> {
     pub fn scores<'s>(&'s self, slots: &'s [Slot]) -> impl Iterator<Item = (Slot, Score)> + 's {
         let (claim, grid) = (self.claim, &self.fleet.grid);
-        let largest = claim.needs.iter().max_by_key(|need| need.share.of(Bytes::gib(80)));
-        let demands =
-            largest.iter().flat_map(|need| (0..grid.kinds.len()).map(|it| self.demand(need, it)));
+        let largest = claim
+            .needs
+            .iter()
+            .max_by_key(|need| need.share.of(Bytes::gib(80)));
+        let demands = largest
+            .iter()
+            .flat_map(|need| (0..grid.kinds.len()).map(|it| self.demand(need, it)));
         let demands: Vec<_> = demands.collect();
         let possible = demands.iter().filter(|it| it.size_mib <= it.capacity_mib);
         let smallest = possible.map(|it| it.size_mib).min();
@@ -46,13 +50,24 @@ impl<'a> Search<'a> {
             let (mut missing, mut left) = (wanted, 0);
             let cards = self.cards_at(slot);
             for at in 0..row.len() {
-                let cell = row[if self.policy == Policy::Pack { at } else { row.len() - 1 - at }];
+                let cell = row[if self.policy == Policy::Pack {
+                    at
+                } else {
+                    row.len() - 1 - at
+                }];
                 let demand = &demands[usize::from(cell.kind)];
-                let free = if self.on_empty_nodes { demand.capacity_mib } else { cell.free_mib };
+                let free = if self.on_empty_nodes {
+                    demand.capacity_mib
+                } else {
+                    cell.free_mib
+                };
                 if demand.size_mib <= free
                     && self.may_accept(cell)
                     && fit::has(cards, cell.card.into())
-                    && !demand.barred.iter().any(|masks| fit::has(masks[slot], cell.card.into()))
+                    && !demand
+                        .barred
+                        .iter()
+                        .any(|masks| fit::has(masks[slot], cell.card.into()))
                 {
                     (missing, left) = (missing - 1, left + u64::from(free - demand.size_mib));
                     if missing == 0 {
@@ -74,19 +89,33 @@ impl<'a> Search<'a> {
 
     fn demand(&self, need: &DeviceRequest, kind: usize) -> Demand<'a> {
         let capacity = self.fleet.grid.kinds[kind].1;
-        let size = need.size_on(capacity).filter(|_| self.kinds[kind]).unwrap_or(Bytes::MAX);
+        let size = need
+            .size_on(capacity)
+            .filter(|_| self.kinds[kind])
+            .unwrap_or(Bytes::MAX);
         let is_everywhere = |terms: &Terms| terms.quota.rules.gpus.selects_all();
         let bars = |terms: &&Terms| {
             // Where every card counts, all that the pod books does.
-            let in_all =
-                if is_everywhere(terms) { self.claim.least(Bytes::ZERO).max(size) } else { size };
+            let in_all = if is_everywhere(terms) {
+                self.claim.least(Bytes::ZERO).max(size)
+            } else {
+                size
+            };
             in_all > terms.room(Bytes::ZERO) || size > terms.most_of(capacity)
         };
         let barring = self.terms.iter().filter(bars);
         let capacity_mib = mib(capacity);
         if size > capacity || barring.clone().any(is_everywhere) {
-            return Demand { size_mib: u32::MAX, capacity_mib, barred: Vec::new() };
+            return Demand {
+                size_mib: u32::MAX,
+                capacity_mib,
+                barred: Vec::new(),
+            };
         }
-        Demand { size_mib: mib(size), capacity_mib, barred: barring.map(|it| it.masks).collect() }
+        Demand {
+            size_mib: mib(size),
+            capacity_mib,
+            barred: barring.map(|it| it.masks).collect(),
+        }
     }
 }

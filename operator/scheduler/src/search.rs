@@ -39,7 +39,10 @@ impl Terms<'_> {
 
     /// The most that it may book of one card.
     pub fn most_of(&self, capacity: Bytes) -> Bytes {
-        self.quota.rules.max.map_or(Bytes::MAX, |most| most.of(capacity))
+        self.quota
+            .rules
+            .max
+            .map_or(Bytes::MAX, |most| most.of(capacity))
     }
 }
 
@@ -92,8 +95,18 @@ impl Books {
             guaranteed: false,
             on_empty_nodes: false,
             heed_slices: true,
-            kinds: fleet.grid.kinds.iter().map(|(model, _)| wishes.accepts_model(model)).collect(),
-            uuid_digests: wishes.uuids.wanted.iter().map(|uuid| short(digest(uuid))).collect(),
+            kinds: fleet
+                .grid
+                .kinds
+                .iter()
+                .map(|(model, _)| wishes.accepts_model(model))
+                .collect(),
+            uuid_digests: wishes
+                .uuids
+                .wanted
+                .iter()
+                .map(|uuid| short(digest(uuid)))
+                .collect(),
         }
     }
 }
@@ -114,7 +127,8 @@ impl Search<'_> {
 
     /// Each of these nodes on which the pod fits.
     pub fn all<'s>(&'s self, slots: &'s [Slot]) -> impl Iterator<Item = (Slot, Fit)> + 's {
-        self.scores(slots).filter_map(|(slot, _)| Some((slot, self.fit(slot)?)))
+        self.scores(slots)
+            .filter_map(|(slot, _)| Some((slot, self.fit(slot)?)))
     }
 
     pub fn fit(&self, slot: Slot) -> Option<Fit> {
@@ -134,23 +148,34 @@ impl Search<'_> {
         }
         let usable = self.usable(slot, without);
         let card = |(at, room): (usize, &Room)| {
-            let selecting = self.terms.iter().filter(|terms| fit::has(terms.masks[slot], at));
+            let selecting = self
+                .terms
+                .iter()
+                .filter(|terms| fit::has(terms.masks[slot], at));
             let most = selecting.map(|terms| terms.most_of(room.capacity)).min();
             let free = (room.capacity - taken[at]).min(most.unwrap_or(Bytes::MAX));
             let is_usable = fit::has(usable, at) && self.accepts(site, at);
-            fit::Card { capacity: room.capacity, free: if is_usable { free } else { Bytes::ZERO } }
+            fit::Card {
+                capacity: room.capacity,
+                free: if is_usable { free } else { Bytes::ZERO },
+            }
         };
         let cards: Vec<_> = site.rooms.iter().enumerate().map(card).collect();
         let allowance = |terms: &Terms| {
-            let gone =
-                without.pods.iter().filter(|pod| without.in_quotas && terms.quota.covers(&pod.who));
+            let gone = without
+                .pods
+                .iter()
+                .filter(|pod| without.in_quotas && terms.quota.covers(&pod.who));
             let part = |pod: &&Booking| terms.quota.part(site, pod);
             let mut room = terms.room(gone.clone().map(part).sum());
             if self.guaranteed && terms.guarantee > Bytes::ZERO {
                 let evicted = gone.filter(|pod| pod.leaves_by.is_none()).map(part).sum();
                 room = room.min(terms.guarantee - (terms.quota.tally.standing() - evicted));
             }
-            Headroom { cards: terms.masks[slot], room }
+            Headroom {
+                cards: terms.masks[slot],
+                room,
+            }
         };
         let allowances: Vec<_> = self.terms.iter().map(allowance).collect();
         fit::best(&cards, &claim.needs, &allowances, self.policy)
@@ -179,7 +204,9 @@ impl Search<'_> {
     /// Whether one of the pod's guarantees has room for it.
     pub fn may_be_guaranteed(&self) -> bool {
         let least = self.claim.least_in(self.fleet);
-        self.terms.iter().any(|terms| terms.quota.tally.standing() + least <= terms.guarantee)
+        self.terms
+            .iter()
+            .any(|terms| terms.quota.tally.standing() + least <= terms.guarantee)
     }
 
     /// The cards of a node that may be used.
@@ -189,17 +216,27 @@ impl Search<'_> {
     }
 
     fn taken(&self, room: &Room) -> Bytes {
-        if self.on_empty_nodes { Bytes::ZERO } else { room.taken }
+        if self.on_empty_nodes {
+            Bytes::ZERO
+        } else {
+            room.taken
+        }
     }
 
     fn usable(&self, slot: Slot, without: Without) -> Mask {
         let (site, mut usable) = (&self.fleet.sites[slot], self.cards_at(slot));
         if self.guaranteed {
-            let guaranteeing = self.terms.iter().filter(|terms| terms.guarantee > Bytes::ZERO);
+            let guaranteeing = self
+                .terms
+                .iter()
+                .filter(|terms| terms.guarantee > Bytes::ZERO);
             usable &= guaranteeing.fold(0, |cards, terms| cards | terms.masks[slot]);
         }
         let stays = |pod: &&Booking| !without.pods.iter().any(|gone| std::ptr::eq(*gone, *pod));
-        let shunned = site.bookings.iter().filter(|pod| self.claim.who.shuns(&pod.who));
+        let shunned = site
+            .bookings
+            .iter()
+            .filter(|pod| self.claim.who.shuns(&pod.who));
         let shunned = shunned.filter(|_| !self.on_empty_nodes).filter(stays);
         shunned.fold(usable, |usable, pod| usable & !site.cards_of(pod))
     }

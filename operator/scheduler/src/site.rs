@@ -89,7 +89,8 @@ impl Site {
     }
 
     pub fn cards_of(&self, booking: &Booking) -> Mask {
-        self.loads(booking).fold(0, |mask, (card, _)| mask | 1 << card)
+        self.loads(booking)
+            .fold(0, |mask, (card, _)| mask | 1 << card)
     }
 
     pub fn is_selected(&self, selector: &GpuSelector, uuid: &str) -> bool {
@@ -102,7 +103,9 @@ impl Site {
     }
 
     pub fn booking(&self, uid: &str) -> Option<&Booking> {
-        self.bookings.iter().find(|booking| booking.who.id.uid == uid)
+        self.bookings
+            .iter()
+            .find(|booking| booking.who.id.uid == uid)
     }
 
     pub fn use_of(&self, uid: &str) -> Option<&PodUse> {
@@ -116,7 +119,10 @@ impl Site {
     }
 
     pub fn remove(&mut self, uid: &str) -> Option<Booking> {
-        let at = self.bookings.iter().position(|booking| booking.who.id.uid == uid)?;
+        let at = self
+            .bookings
+            .iter()
+            .position(|booking| booking.who.id.uid == uid)?;
         let booking = self.bookings.swap_remove(at);
         self.count(&booking, |sum, less| sum.saturating_sub(less));
         self.unknown_loads -= u32::from(booking.load.unknown);
@@ -128,12 +134,24 @@ impl Site {
         let room = |card: &Card| {
             let (capacity, kind) = (card.capacity(), kind_of(card)?);
             let taken = Bytes(card.unbooked_use_bytes).min(capacity);
-            Some(Room { capacity, taken, kind, uuid_digest: digest(&card.uuid) })
+            Some(Room {
+                capacity,
+                taken,
+                kind,
+                uuid_digest: digest(&card.uuid),
+            })
         };
-        self.rooms = self.cards.iter().take(Mask::BITS as usize).map_while(room).collect();
+        self.rooms = self
+            .cards
+            .iter()
+            .take(Mask::BITS as usize)
+            .map_while(room)
+            .collect();
         self.cards.truncate(self.rooms.len());
         (self.booked_slices, self.unknown_loads) = (0, 0);
-        std::mem::take(&mut self.bookings).into_iter().for_each(|booking| self.add(booking));
+        std::mem::take(&mut self.bookings)
+            .into_iter()
+            .for_each(|booking| self.add(booking));
     }
 
     fn count(&mut self, booking: &Booking, apply: impl Fn(u64, u64) -> u64) {

@@ -17,7 +17,11 @@ const BACKED: &str = "GuaranteeBacked";
 /// quota would cost a write for every other.
 fn gist(status: &GpuMemoryQuotaStatus) -> GpuMemoryQuotaStatus {
     let mut gist = status.clone();
-    for condition in gist.conditions.iter_mut().filter(|condition| condition.type_ == BACKED) {
+    for condition in gist
+        .conditions
+        .iter_mut()
+        .filter(|condition| condition.type_ == BACKED)
+    {
         condition.message.clear();
     }
     gist
@@ -29,9 +33,15 @@ impl Books {
         let waiting = self.waiting_by_quota();
         let promised = self.promised();
         let stale = self.quotas.all().filter_map(|quota| {
-            let status =
-                self.status(quota, waiting.get(&quota.id).copied().unwrap_or(0), &promised);
-            let is_current = quota.status.as_ref().is_some_and(|old| gist(old) == gist(&status));
+            let status = self.status(
+                quota,
+                waiting.get(&quota.id).copied().unwrap_or(0),
+                &promised,
+            );
+            let is_current = quota
+                .status
+                .as_ref()
+                .is_some_and(|old| gist(old) == gist(&status));
             (!is_current).then(|| (quota.id.clone(), status))
         });
         stale.collect()
@@ -40,7 +50,9 @@ impl Books {
     pub(super) fn waiting_by_quota(&self) -> HashMap<&ObjectRef, i32> {
         let mut waiting = HashMap::new();
         for who in self.waiting.refused() {
-            self.quotas.covering(who).for_each(|quota| *waiting.entry(&quota.id).or_default() += 1);
+            self.quotas
+                .covering(who)
+                .for_each(|quota| *waiting.entry(&quota.id).or_default() += 1);
         }
         waiting
     }
@@ -48,7 +60,11 @@ impl Books {
     /// Guarantees that divide another of the same namespace are part of it, and are not added to it.
     fn promised(&self) -> Promised<'_> {
         let mut parts = HashMap::<_, HashMap<_, (Bytes, Bytes)>>::new();
-        for quota in self.quotas.all().filter(|quota| quota.rules.guaranteed.is_some()) {
+        for quota in self
+            .quotas
+            .all()
+            .filter(|quota| quota.rules.guaranteed.is_some())
+        {
             let teams = parts.entry(&quota.rules.gpus).or_default();
             let (whole, divided) = teams.entry(&quota.id.namespace).or_default();
             match quota.guarantee(&self.fleet) {
@@ -76,9 +92,15 @@ impl Books {
                     }
                 }
             }
-            teams.into_values().map(|(on_all, on_some)| on_all.max(on_some)).sum()
+            teams
+                .into_values()
+                .map(|(on_all, on_some)| on_all.max(on_some))
+                .sum()
         };
-        parts.keys().map(|selector| (*selector, on(selector))).collect()
+        parts
+            .keys()
+            .map(|selector| (*selector, on(selector)))
+            .collect()
     }
 
     fn status(
@@ -90,18 +112,36 @@ impl Books {
         let (limit, guarantee) = (quota.limit(&self.fleet), quota.guarantee(&self.fleet));
         let booked = quota.tally.booked;
         let (within, reason, message) = match &quota.problem {
-            Some(problem) => (false, "InvalidSpec", format!("new pods wait, because of {problem}")),
-            None if booked > limit => {
-                (false, "OverLimit", "new pods wait until enough of the running ones end".into())
-            }
+            Some(problem) => (
+                false,
+                "InvalidSpec",
+                format!("new pods wait, because of {problem}"),
+            ),
+            None if booked > limit => (
+                false,
+                "OverLimit",
+                "new pods wait until enough of the running ones end".into(),
+            ),
             None if limit == Bytes::MAX => (true, "WithinLimit", "there is no limit".into()),
-            None => (true, "WithinLimit", format!("{} can still be booked", limit - booked)),
+            None => (
+                true,
+                "WithinLimit",
+                format!("{} can still be booked", limit - booked),
+            ),
         };
-        let before = quota.status.as_ref().map_or(&[][..], |status| &status.conditions);
+        let before = quota
+            .status
+            .as_ref()
+            .map_or(&[][..], |status| &status.conditions);
         let mut conditions = vec![condition(before, "WithinLimit", within, reason, message)];
         if quota.rules.guaranteed.is_some() {
-            let own = (self.fleet.selection(&quota.rules.gpus), promised[&quota.rules.gpus]);
-            let all = promised.iter().map(|(selector, sum)| (self.fleet.selection(selector), *sum));
+            let own = (
+                self.fleet.selection(&quota.rules.gpus),
+                promised[&quota.rules.gpus],
+            );
+            let all = promised
+                .iter()
+                .map(|(selector, sum)| (self.fleet.selection(selector), *sum));
             let short = all.filter(|(cards, sum)| *sum > cards.capacity && own.0.is_within(cards));
             let worst = short.min_by_key(|(cards, sum)| (cards.capacity, *sum));
             let (cards, sum) = worst.unwrap_or(own);
@@ -109,10 +149,16 @@ impl Books {
                 "guarantees sum to {sum} on cards that have {}, as of this status",
                 cards.capacity
             );
-            let reason = if worst.is_some() { "Oversubscribed" } else { "Backed" };
+            let reason = if worst.is_some() {
+                "Oversubscribed"
+            } else {
+                "Backed"
+            };
             conditions.push(condition(before, BACKED, worst.is_none(), reason, message));
         }
-        conditions.iter_mut().for_each(|it| it.observed_generation = Some(quota.generation));
+        conditions
+            .iter_mut()
+            .for_each(|it| it.observed_generation = Some(quota.generation));
         GpuMemoryQuotaStatus {
             limit: quota.rules.limit.map(|_| limit.to_string()),
             guaranteed: guarantee.to_string(),

@@ -51,12 +51,16 @@ pub(super) struct Waiter {
 
 impl Waiter {
     pub fn may_use(&self, slot: Slot, fleet: &Fleet) -> bool {
-        self.offered.get(slot / 64).is_some_and(|bits| bits >> (slot % 64) & 1 == 1)
+        self.offered
+            .get(slot / 64)
+            .is_some_and(|bits| bits >> (slot % 64) & 1 == 1)
             || fleet.sites[slot].appeared > self.offered_at
     }
 
     pub fn eligible(&self, fleet: &Fleet) -> Vec<Slot> {
-        (0..fleet.sites.len()).filter(|slot| self.may_use(*slot, fleet)).collect()
+        (0..fleet.sites.len())
+            .filter(|slot| self.may_use(*slot, fleet))
+            .collect()
     }
 }
 
@@ -99,13 +103,27 @@ impl Waiting {
         let reason = pod_condition(pod, "PodScheduled").and_then(|it| it.reason.as_deref());
         let is_refused = gate == Gate::Ours || reason.is_some_and(|it| it != "SchedulingGated");
         let claim = Claim::of(pod).ok();
-        let who = claim.as_ref().map_or_else(|| Who::of(pod), |claim| claim.who.clone());
+        let who = claim
+            .as_ref()
+            .map_or_else(|| Who::of(pod), |claim| claim.who.clone());
         let (uid, seen) = (who.id.uid.clone(), Instant::now());
-        self.unbound.insert(uid, Unbound { who, version, seen, claim, gate, is_refused });
+        self.unbound.insert(
+            uid,
+            Unbound {
+                who,
+                version,
+                seen,
+                claim,
+                gate,
+                is_refused,
+            },
+        );
     }
 
     pub(super) fn claims(&self) -> impl Iterator<Item = (&Claim, Gate)> {
-        self.unbound.values().filter_map(|pod| Some((pod.claim.as_deref()?, pod.gate)))
+        self.unbound
+            .values()
+            .filter_map(|pod| Some((pod.claim.as_deref()?, pod.gate)))
     }
 
     pub fn forget(&mut self, uid: &str) {
@@ -122,7 +140,11 @@ impl Waiting {
 
     /// Notes that the scheduler has asked about a pod.
     pub fn asked_about(&mut self, uid: &str) {
-        if self.waiters.get(uid).is_some_and(|waiter| waiter.woken.is_some()) {
+        if self
+            .waiters
+            .get(uid)
+            .is_some_and(|waiter| waiter.woken.is_some())
+        {
             self.spare_calls = 0;
         }
         self.end_call(uid);
@@ -144,7 +166,12 @@ impl Waiting {
 
     /// Lower is sooner. Pods' times are whole seconds, so the tickets break ties.
     pub(super) fn place_in_line(&self, claim: &Claim) -> (Time, u64) {
-        (claim.created, self.tickets.get(claim.uid()).map_or(u64::MAX, |ticket| ticket.number))
+        (
+            claim.created,
+            self.tickets
+                .get(claim.uid())
+                .map_or(u64::MAX, |ticket| ticket.number),
+        )
     }
 
     pub fn is_unbound(&self, uid: &str) -> bool {
@@ -153,7 +180,10 @@ impl Waiting {
 
     /// The pods that the scheduler has given up on for now, for any reason.
     pub(super) fn refused(&self) -> impl Iterator<Item = &Who> {
-        self.unbound.values().filter(|pod| pod.is_refused).map(|pod| &*pod.who)
+        self.unbound
+            .values()
+            .filter(|pod| pod.is_refused)
+            .map(|pod| &*pod.who)
     }
 
     /// The pods that a scheduler may have been asked to place, each with its version.
@@ -182,11 +212,22 @@ impl Books {
     pub(super) fn refused_in_order(
         &self,
     ) -> impl Iterator<Item = (&Claim, impl Fn() -> Vec<Slot>)> {
-        let mut waiters: Vec<_> =
-            self.waiting.waiters.values().filter(|it| it.woken.is_none()).collect();
+        let mut waiters: Vec<_> = self
+            .waiting
+            .waiters
+            .values()
+            .filter(|it| it.woken.is_none())
+            .collect();
+        waiters.sort_by_key(|it| {
+            (
+                Reverse(it.claim.who.priority),
+                it.claim.created,
+                it.claim.uid(),
+            )
+        });
         waiters
-            .sort_by_key(|it| (Reverse(it.claim.who.priority), it.claim.created, it.claim.uid()));
-        waiters.into_iter().map(|waiter| (&*waiter.claim, || waiter.eligible(&self.fleet)))
+            .into_iter()
+            .map(|waiter| (&*waiter.claim, || waiter.eligible(&self.fleet)))
     }
 
     pub(super) fn note_waiter(
@@ -197,10 +238,18 @@ impl Books {
         now: Time,
     ) {
         self.waiting.last_ticket += 1;
-        let ticket = Ticket { number: self.waiting.last_ticket, since: now };
-        self.waiting.tickets.entry(claim.uid().into()).or_insert(ticket);
+        let ticket = Ticket {
+            number: self.waiting.last_ticket,
+            since: now,
+        };
+        self.waiting
+            .tickets
+            .entry(claim.uid().into())
+            .or_insert(ticket);
         let mut offered = vec![0; self.fleet.sites.len().div_ceil(64)];
-        slots.iter().for_each(|slot| offered[slot / 64] |= 1 << (slot % 64));
+        slots
+            .iter()
+            .for_each(|slot| offered[slot / 64] |= 1 << (slot % 64));
         let waiter = Waiter {
             claim: claim.clone(),
             offered,

@@ -104,7 +104,11 @@ impl Books {
     /// Each call that goes unanswered is followed by three, so that many pods which lack something else
     /// do not hold up the queue for long.
     fn end_unanswered_calls(&mut self, now: Time) {
-        let unanswered = self.waiting.calls.extract_if(|_, call| call.until <= now).count();
+        let unanswered = self
+            .waiting
+            .calls
+            .extract_if(|_, call| call.until <= now)
+            .count();
         if unanswered > 0 {
             self.waiting.spare_calls += 2 * unanswered;
             self.waiting.revision += 1;
@@ -119,9 +123,14 @@ impl Books {
                 && !self.waiting.calls.contains_key(waiter.claim.uid())
         };
         let due = self.waiting.waiters.values().filter(is_due);
-        let mut due: Vec<_> = due.map(|waiter| (waiter.claim.clone(), waiter.reviewed)).collect();
+        let mut due: Vec<_> = due
+            .map(|waiter| (waiter.claim.clone(), waiter.reviewed))
+            .collect();
         due.sort_by_cached_key(|(claim, _)| {
-            (claim.who.priority, Reverse(self.waiting.place_in_line(claim)))
+            (
+                claim.who.priority,
+                Reverse(self.waiting.place_in_line(claim)),
+            )
         });
         due
     }
@@ -136,7 +145,9 @@ impl Books {
 
     /// Whether to wake the pod.
     fn review(&mut self, claim: &Claim, revision: u64, now: Time) -> bool {
-        let Some(mut waiter) = self.waiting.waiters.remove(claim.uid()) else { return false };
+        let Some(mut waiter) = self.waiting.waiters.remove(claim.uid()) else {
+            return false;
+        };
         let had = self.lift_hold(claim.uid());
         let is_known = self.waiting.is_unbound(claim.uid());
         let silent_since = waiter.woken.or((!is_known).then_some(waiter.asked));
@@ -162,7 +173,13 @@ impl Books {
                 let rank = self.rank(claim, had.as_ref());
                 Some(self.hold(claim, *slot, fit, Kind::Held, rank, now))
             };
-            self.waiting.calls.insert(claim.uid().into(), Call { room, until: now + ANSWER });
+            self.waiting.calls.insert(
+                claim.uid().into(),
+                Call {
+                    room,
+                    until: now + ANSWER,
+                },
+            );
         }
         self.replace_hold(had, hold);
         waiter.woken = place.is_some().then(|| waiter.woken.unwrap_or(now));

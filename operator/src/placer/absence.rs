@@ -28,7 +28,10 @@ use super::term::{PARALLEL, RETRY};
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub async fn run(client: Client) -> Infallible {
-    let (known, gpu_nodes) = (Mutex::new(Known::default()), Api::<GpuNode>::all(client.clone()));
+    let (known, gpu_nodes) = (
+        Mutex::new(Known::default()),
+        Api::<GpuNode>::all(client.clone()),
+    );
     let correct = async {
         loop {
             sleep(RETRY).await;
@@ -88,8 +91,14 @@ impl Known {
                     .filter_map(|resources| resources.get(SLICES))
                     .any(|slices| containers::whole_number(slices) > 0);
                 let ObjectRef { name, uid, .. } = ObjectRef::of(&node);
-                self.nodes
-                    .insert(name, Signs { uid, readiness: NodeReadiness::of(&node), has_slices });
+                self.nodes.insert(
+                    name,
+                    Signs {
+                        uid,
+                        readiness: NodeReadiness::of(&node),
+                        has_slices,
+                    },
+                );
             }
             Change::Delete(ObjectRef { name, uid, .. }) => {
                 if self.nodes.get(&name).is_some_and(|signs| signs.uid == uid) {
@@ -109,12 +118,23 @@ impl Known {
                     let version = gpu_node.resource_version();
                     let conditions = gpu_node.status.unwrap_or_default().conditions;
                     // Whoever wrote this was there a moment ago.
-                    self.reports
-                        .insert(name, Report { uid, version, conditions, doubted_since: None });
+                    self.reports.insert(
+                        name,
+                        Report {
+                            uid,
+                            version,
+                            conditions,
+                            doubted_since: None,
+                        },
+                    );
                 }
             }
             Change::Delete(ObjectRef { name, uid, .. }) => {
-                if self.reports.get(&name).is_some_and(|report| report.uid == uid) {
+                if self
+                    .reports
+                    .get(&name)
+                    .is_some_and(|report| report.uid == uid)
+                {
                     self.reports.remove(&name);
                 }
             }
@@ -138,7 +158,9 @@ impl Known {
                 None => return None,
             };
             let mut conditions = report.conditions.clone();
-            let ready = conditions.iter_mut().find(|each| each.type_ == GpuNode::READY)?;
+            let ready = conditions
+                .iter_mut()
+                .find(|each| each.type_ == GpuNode::READY)?;
             *ready = condition(&[], GpuNode::READY, false, reason, message);
             let patch = json!({
                 "metadata": {"resourceVersion": report.version},
@@ -164,14 +186,28 @@ mod tests {
     }
 
     fn gpu_node(is_ready: bool) -> Change<GpuNode> {
-        let conditions = vec![condition(&[], GpuNode::READY, is_ready, "Own", String::new())];
-        let status = Some(GpuNodeStatus { conditions, ..GpuNodeStatus::default() });
-        Change::Apply(GpuNode { status, ..GpuNode::new("n", GpuNodeSpec {}) })
+        let conditions = vec![condition(
+            &[],
+            GpuNode::READY,
+            is_ready,
+            "Own",
+            String::new(),
+        )];
+        let status = Some(GpuNodeStatus {
+            conditions,
+            ..GpuNodeStatus::default()
+        });
+        Change::Apply(GpuNode {
+            status,
+            ..GpuNode::new("n", GpuNodeSpec {})
+        })
     }
 
     fn reason(known: &mut Known, now: Instant) -> Option<String> {
         let (_, patch) = known.corrections(now).pop()?;
-        patch["status"]["conditions"][0]["reason"].as_str().map(String::from)
+        patch["status"]["conditions"][0]["reason"]
+            .as_str()
+            .map(String::from)
     }
 
     #[test]
@@ -186,7 +222,11 @@ mod tests {
             known.gpu_node_changed(gpu_node(says_ready));
             assert_eq!(reason(&mut known, Instant::now()), None);
             known.node_changed(node(node_ready, "96"));
-            assert_eq!(reason(&mut known, Instant::now()).as_deref(), expected, "{node_ready}");
+            assert_eq!(
+                reason(&mut known, Instant::now()).as_deref(),
+                expected,
+                "{node_ready}"
+            );
         }
     }
 

@@ -41,23 +41,36 @@ impl Term {
                 .map(|(pod, passes)| (pod.clone(), passes))
                 .collect();
             told.retain(|pod| gated.contains_key(pod));
-            let passing = gated.iter().filter(|(_, passes)| **passes).map(|(pod, _)| pod);
+            let passing = gated
+                .iter()
+                .filter(|(_, passes)| **passes)
+                .map(|(pod, _)| pod);
             let open = stream::iter(passing).for_each_concurrent(PARALLEL, async |pod| {
                 let gates = json!([{"name": QUOTA_GATE, "$patch": "delete"}]);
                 let patch = Patch::Strategic(
                     json!({"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": gates}}),
                 );
-                if let Err(error) =
-                    self.pods(pod).patch(&pod.name, &PatchParams::default(), &patch).await
+                if let Err(error) = self
+                    .pods(pod)
+                    .patch(&pod.name, &PatchParams::default(), &patch)
+                    .await
                 {
                     tracing::warn!(pod.namespace, pod.name, %error, "cannot open a pod's gate");
                 }
             });
             open.await;
-            let untold = gated.iter().filter(|(pod, passes)| !**passes && !told.contains(*pod));
-            for pod in untold.take(PARALLEL).map(|(pod, _)| pod.clone()).collect::<Vec<_>>() {
+            let untold = gated
+                .iter()
+                .filter(|(pod, passes)| !**passes && !told.contains(*pod));
+            for pod in untold
+                .take(PARALLEL)
+                .map(|(pod, _)| pod.clone())
+                .collect::<Vec<_>>()
+            {
                 let note = "the pod is held back until its quota has room (see kubectl get gpumemoryquotas)";
-                self.events.publish(&pod, EventType::Warning, "GpuMemoryQuotaFull", note).await;
+                self.events
+                    .publish(&pod, EventType::Warning, "GpuMemoryQuotaFull", note)
+                    .await;
                 told.insert(pod);
             }
         }
@@ -67,7 +80,9 @@ impl Term {
         // An earlier leader may have left some.
         let mut may_be_any = true;
         loop {
-            let wanted = self.serves_autoscaler.then(|| self.books.lock().stranded(MOST_STAND_INS));
+            let wanted = self
+                .serves_autoscaler
+                .then(|| self.books.lock().stranded(MOST_STAND_INS));
             let wanted = wanted.unwrap_or_default();
             if may_be_any || !wanted.is_empty() {
                 let result = self.match_stand_ins(&wanted).await;
@@ -85,26 +100,40 @@ impl Term {
         // What it is for is in its name, so one that is out of date is replaced.
         let name = |it: &Stranded| format!("stand-in-{}-{}", it.pod.uid, it.useless_types.len());
         let mut missing: HashMap<_, _> = wanted.iter().map(|it| (name(it), it)).collect();
-        for pod in
-            pods.list(&ListParams::default().labels(&format!("{COMPONENT}={STAND_IN}"))).await?
+        for pod in pods
+            .list(&ListParams::default().labels(&format!("{COMPONENT}={STAND_IN}")))
+            .await?
         {
-            let is_marked = pod.status.as_ref().is_some_and(|status| status.conditions.is_some());
+            let is_marked = pod
+                .status
+                .as_ref()
+                .is_some_and(|status| status.conditions.is_some());
             if !is_marked || missing.remove(&pod.name_any()).is_none() {
-                pods.delete(&pod.name_any(), &DeleteParams::default()).await?;
+                pods.delete(&pod.name_any(), &DeleteParams::default())
+                    .await?;
             }
         }
         for (name, stranded) in missing {
             if let Err(error) = self.create_stand_in(&name, stranded).await {
                 let (pod, error) = (&stranded.pod, format!("{error:#}"));
-                tracing::warn!(pod.namespace, pod.name, error, "cannot make a pod's stand-in");
+                tracing::warn!(
+                    pod.namespace,
+                    pod.name,
+                    error,
+                    "cannot make a pod's stand-in"
+                );
             }
         }
         Ok(())
     }
 
     async fn create_stand_in(&self, name: &str, stranded: &Stranded) -> Result<()> {
-        let pod = Lenient::api(self.pods(&stranded.pod)).get_opt(&stranded.pod.name).await?;
-        let Some(pod) = pod.and_then(Lenient::into_readable) else { return Ok(()) };
+        let pod = Lenient::api(self.pods(&stranded.pod))
+            .get_opt(&stranded.pod.name)
+            .await?;
+        let Some(pod) = pod.and_then(Lenient::into_readable) else {
+            return Ok(());
+        };
         // The chart owns the Secret, so stand-ins go with the release.
         let secrets = Api::<Secret>::default_namespaced(self.client.clone());
         let owner = secrets.get_metadata(&self.lease).await?;
@@ -116,10 +145,12 @@ impl Term {
         });
         let stand_in = json!({"metadata": metadata, "spec": stand_in(&pod, stranded)});
         let pods = Api::<Pod>::default_namespaced(self.client.clone());
-        pods.create(&PostParams::default(), &serde_json::from_value(stand_in)?).await?;
+        pods.create(&PostParams::default(), &serde_json::from_value(stand_in)?)
+            .await?;
         let why = "it stands in for a pod that fits no card".into();
         let status = json!({"status": {"conditions": [condition(&[], "PodScheduled", false, "Unschedulable", why)]}});
-        pods.patch_status(name, &PatchParams::default(), &Patch::Strategic(status)).await?;
+        pods.patch_status(name, &PatchParams::default(), &Patch::Strategic(status))
+            .await?;
         Ok(())
     }
 }
@@ -134,18 +165,23 @@ fn stand_in(pod: &Pod, stranded: &Stranded) -> Value {
             .map(|all| json!({"requests": all.requests, "limits": all.limits}));
         json!({"name": it.name, "image": "never-run", "resources": resources, "restartPolicy": it.restart_policy.as_ref().filter(|it| *it == "Always")})
     };
-    let required = spec
-        .affinity
-        .and_then(|it| it.node_affinity?.required_during_scheduling_ignored_during_execution);
-    let mut terms = required.map(|it| it.node_selector_terms).unwrap_or_default();
+    let required = spec.affinity.and_then(|it| {
+        it.node_affinity?
+            .required_during_scheduling_ignored_during_execution
+    });
+    let mut terms = required
+        .map(|it| it.node_selector_terms)
+        .unwrap_or_default();
     if !stranded.useless_types.is_empty() {
         terms.resize(terms.len().max(1), Default::default());
         for term in &mut terms {
-            term.match_expressions.get_or_insert_default().push(NodeSelectorRequirement {
-                key: INSTANCE_TYPE.into(),
-                operator: "NotIn".into(),
-                values: Some(stranded.useless_types.iter().cloned().collect()),
-            });
+            term.match_expressions
+                .get_or_insert_default()
+                .push(NodeSelectorRequirement {
+                    key: INSTANCE_TYPE.into(),
+                    operator: "NotIn".into(),
+                    values: Some(stranded.useless_types.iter().cloned().collect()),
+                });
         }
     }
     let on_its_nodes =

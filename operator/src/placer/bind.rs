@@ -30,18 +30,29 @@ pub async fn bind(term: Arc<Term>, id: ObjectRef, node: String) -> Result<()> {
             result => return result,
         }
     }
-    let pod = read(&term, &id).await?.context("the pod has gone or been replaced")?;
+    let pod = read(&term, &id)
+        .await?
+        .context("the pod has gone or been replaced")?;
     attempt(&term, &id, &*Claim::of(&pod)?, &node).await
 }
 
 async fn attempt(term: &Arc<Term>, id: &ObjectRef, claim: &Claim, node: &str) -> Result<()> {
     let (placement, seen) = {
         let mut books = term.books.lock();
-        let placement = books.begin_bind(claim, node, now()).map_err(|why| anyhow!(why))?;
-        (placement, books.seen_at(&id.uid, claim.version()).unwrap_or_else(Instant::now))
+        let placement = books
+            .begin_bind(claim, node, now())
+            .map_err(|why| anyhow!(why))?;
+        (
+            placement,
+            books
+                .seen_at(&id.uid, claim.version())
+                .unwrap_or_else(Instant::now),
+        )
     };
     let _turn = term.binds.acquire().await;
-    term.confirm(seen).await.inspect_err(|_| term.books.lock().bind_ended(&id.uid, false))?;
+    term.confirm(seen)
+        .await
+        .inspect_err(|_| term.books.lock().bind_ended(&id.uid, false))?;
     let binding = json!({
         "apiVersion": "v1",
         "kind": "Binding",
@@ -54,8 +65,9 @@ async fn attempt(term: &Arc<Term>, id: &ObjectRef, claim: &Claim, node: &str) ->
         "target": {"kind": "Node", "name": node},
     });
     let (pods, params) = (term.pods(id), PostParams::default());
-    let result =
-        pods.create_subresource::<_, IgnoredAny>("binding", &id.name, &params, &binding).await;
+    let result = pods
+        .create_subresource::<_, IgnoredAny>("binding", &id.name, &params, &binding)
+        .await;
     match &result {
         Ok(_) => term.books.lock().bind_ended(&id.uid, true),
         Err(kube::Error::Api(status)) if (400..500).contains(&status.code) => {
@@ -68,7 +80,9 @@ async fn attempt(term: &Arc<Term>, id: &ObjectRef, claim: &Claim, node: &str) ->
 
 async fn read(term: &Term, id: &ObjectRef) -> kube::Result<Option<Pod>> {
     let pod = Lenient::api(term.pods(id)).get_opt(&id.name).await?;
-    Ok(pod.and_then(Lenient::into_readable).filter(|pod| ObjectRef::of(pod) == *id))
+    Ok(pod
+        .and_then(Lenient::into_readable)
+        .filter(|pod| ObjectRef::of(pod) == *id))
 }
 
 /// Finds out what became of a bind that got no clear answer, and voids it if it is still on its way.
@@ -83,8 +97,9 @@ async fn settle(term: Weak<Term>, id: ObjectRef) {
         };
         match outcome {
             Ok(pod) => {
-                let bound =
-                    pod.and_then(|pod| pod.spec?.node_name).is_some_and(|node| !node.is_empty());
+                let bound = pod
+                    .and_then(|pod| pod.spec?.node_name)
+                    .is_some_and(|node| !node.is_empty());
                 return term.books.lock().bind_ended(&id.uid, bound);
             }
             Err(error) => {

@@ -76,27 +76,48 @@ impl Term {
 
     /// Through `pods/status`, which takes an annotation and a condition in one write.
     async fn amend(&self, amendment: &Amendment) -> Result<()> {
-        let Amendment { pod, version, seen, placement, news } = amendment;
+        let Amendment {
+            pod,
+            version,
+            seen,
+            placement,
+            news,
+        } = amendment;
         self.confirm(*seen).await?;
         let mut patch = json!({"metadata": {"resourceVersion": version}});
         if let Some(placement) = placement {
             patch["metadata"]["annotations"][PLACEMENT] = placement.to_annotation().into();
         }
         if let Some(news) = news {
-            let condition =
-                condition(&[], RESIZED, news.is_granted, news.reason, news.message.clone());
+            let condition = condition(
+                &[],
+                RESIZED,
+                news.is_granted,
+                news.reason,
+                news.message.clone(),
+            );
             patch["status"]["conditions"] = json!([condition]);
         }
         let (pods, params) = (Lenient::api(self.pods(pod)), PatchParams::default());
-        match pods.patch_status(&pod.name, &params, &Patch::Strategic(patch)).await {
+        match pods
+            .patch_status(&pod.name, &params, &Patch::Strategic(patch))
+            .await
+        {
             // The watch will bring what has become of the pod.
             Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => return Ok(()),
             result => drop(result?),
         }
         if let Some(news) = news.as_ref().filter(|news| news.needs_event) {
-            let reason =
-                if news.is_granted { "GpuMemoryResized" } else { "GpuMemoryResizePending" };
-            let type_ = if news.is_granted { EventType::Normal } else { EventType::Warning };
+            let reason = if news.is_granted {
+                "GpuMemoryResized"
+            } else {
+                "GpuMemoryResizePending"
+            };
+            let type_ = if news.is_granted {
+                EventType::Normal
+            } else {
+                EventType::Warning
+            };
             self.events.publish(pod, type_, reason, &news.message).await;
         }
         Ok(())
@@ -117,7 +138,9 @@ impl Term {
 
     async fn taint(&self, name: &str, key: &str, is_wanted: bool) -> kube::Result<()> {
         let nodes = Lenient::api(Api::<Node>::all(self.client.clone()));
-        let Some(node) = nodes.get(name).await?.into_readable() else { return Ok(()) };
+        let Some(node) = nodes.get(name).await?.into_readable() else {
+            return Ok(());
+        };
         let mut taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
         taints.retain(|taint| taint.key != key);
         taints.extend(is_wanted.then(|| Taint {
@@ -126,7 +149,10 @@ impl Term {
             ..Taint::default()
         }));
         let patch = json!({"metadata": {"resourceVersion": node.metadata.resource_version}, "spec": {"taints": taints}});
-        nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
+        nodes
+            .patch(name, &PatchParams::default(), &Patch::Merge(patch))
+            .await
+            .map(drop)
     }
 
     async fn report_quotas(&self) {

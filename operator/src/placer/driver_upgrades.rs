@@ -34,15 +34,24 @@ impl Evacuation for DriverUpgrades {
     }
 
     fn objection(&self, pod: &Pod) -> Option<String> {
-        let is_bare = !pod.owner_references().iter().any(|owner| owner.controller == Some(true));
-        let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+        let is_bare = !pod
+            .owner_references()
+            .iter()
+            .any(|owner| owner.controller == Some(true));
+        let mut volumes = pod
+            .spec
+            .iter()
+            .flat_map(|spec| spec.volumes.iter().flatten());
         let has_empty_dir = volumes.any(|volume| volume.empty_dir.is_some());
         let (why, value) = if !self.evict_for_driver_upgrade {
             ("such evictions are turned off", "evictForDriverUpgrade")
         } else if is_bare && !self.driver_upgrade_force {
             ("it has no controller to replace it", "driverUpgrade.force")
         } else if has_empty_dir && !self.driver_upgrade_delete_empty_dir {
-            ("its emptyDir data would be lost", "driverUpgrade.deleteEmptyDir")
+            (
+                "its emptyDir data would be lost",
+                "driverUpgrade.deleteEmptyDir",
+            )
         } else {
             return None;
         };

@@ -72,10 +72,18 @@ impl Term {
             let planned = Instant::now();
             let with_progress = |pod: ObjectRef| {
                 let progress = known.remove(&pod);
-                (pod, progress.unwrap_or(Progress { next_look: planned, told: None }))
+                (
+                    pod,
+                    progress.unwrap_or(Progress {
+                        next_look: planned,
+                        told: None,
+                    }),
+                )
             };
             known = due.into_iter().map(with_progress).collect();
-            let ready = known.iter_mut().filter(|(_, progress)| progress.next_look <= planned);
+            let ready = known
+                .iter_mut()
+                .filter(|(_, progress)| progress.next_look <= planned);
             let advance = stream::iter(ready).for_each_concurrent(PARALLEL, |(pod, progress)| {
                 self.advance(&evacuation, pod, progress, planned)
             });
@@ -99,14 +107,18 @@ impl Term {
                 tracing::info!(pod.namespace, pod.name, cause = E::EVICTED, "evicted");
                 self.evictions.add(&[("cause", E::EVICTED)], 1);
                 let note = format!("evicted because {}", E::CAUSE);
-                self.events.publish(pod, EventType::Warning, E::EVICTED, &note).await;
+                self.events
+                    .publish(pod, EventType::Warning, E::EVICTED, &note)
+                    .await;
             }
             Ok(Outcome::Spared(why) | Outcome::Refused(why)) => {
                 let told = progress.told.as_ref();
                 if told.is_none_or(|(before, when)| *before != why || when.elapsed() > RETELL) {
                     let note = format!("{}, but the pod is not evicted: {why}", E::CAUSE);
                     tracing::warn!(pod.namespace, pod.name, note, "a pod stays where it is");
-                    self.events.publish(pod, EventType::Warning, E::STAYS, &note).await;
+                    self.events
+                        .publish(pod, EventType::Warning, E::STAYS, &note)
+                        .await;
                     progress.told = Some((why, Instant::now()));
                 }
             }

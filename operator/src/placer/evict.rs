@@ -24,7 +24,10 @@ pub async fn evict(term: Arc<Term>, eviction: Eviction) {
                     "cannot evict a pod"
                 );
                 let first = if dry_run { 0 } else { at };
-                return term.books.lock().eviction_failed(&eviction, first, at, now());
+                return term
+                    .books
+                    .lock()
+                    .eviction_failed(&eviction, first, at, now());
             }
             if dry_run {
                 continue;
@@ -57,7 +60,10 @@ impl Term {
             "deleteOptions": {"preconditions": {"uid": pod.uid}},
         });
         let pods = self.pods(pod);
-        match pods.create_subresource("eviction", &pod.name, params, &eviction).await {
+        match pods
+            .create_subresource("eviction", &pod.name, params, &eviction)
+            .await
+        {
             Ok(IgnoredAny) => Ok(()),
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
             Err(error) => Err(error),
@@ -74,11 +80,21 @@ impl Term {
             Cause::DriverUpgrade => "evicted because its node's GPU driver is being upgraded",
         };
         self.evictions.add(&[("cause", cause.reason())], 1);
-        self.events.publish(victim, EventType::Warning, cause.reason(), note).await;
+        self.events
+            .publish(victim, EventType::Warning, cause.reason(), note)
+            .await;
     }
 }
 
 async fn ask(term: &Term, pod: &ObjectRef, planned: Instant, dry_run: bool) -> Result<()> {
     term.confirm(planned).await?;
-    Ok(term.request_eviction(pod, &PostParams { dry_run, ..PostParams::default() }).await?)
+    Ok(term
+        .request_eviction(
+            pod,
+            &PostParams {
+                dry_run,
+                ..PostParams::default()
+            },
+        )
+        .await?)
 }

@@ -85,7 +85,10 @@ pub fn routes(office: Office) -> Router {
             "/preempt",
             post(async |State(office), Json(args)| answer(preempt(office, args).await)),
         )
-        .route("/bind", post(async |State(office), Json(args)| answer(bind(office, args).await)))
+        .route(
+            "/bind",
+            post(async |State(office), Json(args)| answer(bind(office, args).await)),
+        )
         .with_state(office)
 }
 
@@ -95,7 +98,9 @@ fn answer(result: Result<Value>) -> Json<Value> {
 
 async fn term(mut office: Office) -> Result<Arc<Term>> {
     let term = tokio::time::timeout(PATIENCE, office.wait_for(Option::is_some)).await;
-    term.ok().and_then(|term| term.ok()?.clone()).context("the operator is still reading its books")
+    term.ok()
+        .and_then(|term| term.ok()?.clone())
+        .context("the operator is still reading its books")
 }
 
 async fn filter(office: Office, body: &[u8]) -> Result<Value> {
@@ -128,7 +133,9 @@ fn has_preferences(spec: &PodSpec) -> bool {
         let terms = affinity[kind]["preferredDuringSchedulingIgnoredDuringExecution"].as_array();
         terms.is_some_and(|terms| !terms.is_empty())
     };
-    ["nodeAffinity", "podAffinity", "podAntiAffinity"].into_iter().any(prefers)
+    ["nodeAffinity", "podAffinity", "podAntiAffinity"]
+        .into_iter()
+        .any(prefers)
         || spec
             .topology_spread_constraints
             .iter()
@@ -142,19 +149,36 @@ async fn preempt(office: Office, args: PreemptArgs) -> Result<Value> {
     let (term, claim) = (term(office).await?, Claim::of(&args.pod)?);
     let mut offered = args.node_name_to_meta_victims;
     let uids = |(node, victims): (&String, &mut Victims)| {
-        (node.clone(), victims.pods.take().into_iter().flatten().map(|pod| pod.uid).collect())
+        (
+            node.clone(),
+            victims
+                .pods
+                .take()
+                .into_iter()
+                .flatten()
+                .map(|pod| pod.uid)
+                .collect(),
+        )
     };
     let mut plans = offered.iter_mut().map(uids).collect();
-    term.books.lock().complete_victims(&claim, &mut plans, now());
+    term.books
+        .lock()
+        .complete_victims(&claim, &mut plans, now());
     let kept = plans.into_iter().filter_map(|(node, uids)| {
         let pods = Some(uids.into_iter().map(|uid| Victim { uid }).collect());
-        offered.remove_entry(&node).map(|(node, victims)| (node, Victims { pods, ..victims }))
+        offered
+            .remove_entry(&node)
+            .map(|(node, victims)| (node, Victims { pods, ..victims }))
     });
     Ok(json!({"NodeNameToMetaVictims": kept.collect::<HashMap<_, _>>()}))
 }
 
 async fn bind(office: Office, args: BindArgs) -> Result<Value> {
-    let id = ObjectRef { namespace: args.pod_namespace, name: args.pod_name, uid: args.pod_uid };
+    let id = ObjectRef {
+        namespace: args.pod_namespace,
+        name: args.pod_name,
+        uid: args.pod_uid,
+    };
     // In a task of its own, so that it ends even if the scheduler hangs up.
     tokio::spawn(super::bind::bind(term(office).await?, id, args.node)).await??;
     Ok(json!({}))

@@ -26,7 +26,10 @@ pub struct FailedCards {
 
 impl FailedCards {
     pub fn new(grace: Duration) -> Self {
-        Self { grace, since: HashMap::new() }
+        Self {
+            grace,
+            since: HashMap::new(),
+        }
     }
 }
 

@@ -40,7 +40,10 @@ pub type Tenure = (String, i32);
 
 pub fn tenure(lease: &Lease) -> Option<Tenure> {
     let spec = lease.spec.as_ref()?;
-    Some((spec.holder_identity.clone()?, spec.lease_transitions.unwrap_or(0)))
+    Some((
+        spec.holder_identity.clone()?,
+        spec.lease_transitions.unwrap_or(0),
+    ))
 }
 
 impl Term {
@@ -50,9 +53,13 @@ impl Term {
         let mut confirmed = self.confirmed.lock().await;
         while confirmed.is_none_or(|then| then <= seen || then.elapsed() > CONFIRMATION) {
             let asked = Instant::now();
-            let lease =
-                Api::<Lease>::default_namespaced(self.client.clone()).get(&self.lease).await?;
-            ensure!(tenure(&lease).as_ref() == Some(&self.tenure), "this replica no longer leads");
+            let lease = Api::<Lease>::default_namespaced(self.client.clone())
+                .get(&self.lease)
+                .await?;
+            ensure!(
+                tenure(&lease).as_ref() == Some(&self.tenure),
+                "this replica no longer leads"
+            );
             *confirmed = Some(asked);
         }
         Ok(())
@@ -64,7 +71,9 @@ impl Term {
         let exposed = self.books.lock().exposed();
         let changed: Vec<_> = stream::iter(&exposed)
             .map(async |(pod, version)| {
-                self.fence_pod(pod, version, expiry).await.then_some((pod, version))
+                self.fence_pod(pod, version, expiry)
+                    .await
+                    .then_some((pod, version))
             })
             .buffer_unordered(PARALLEL)
             .collect()
@@ -95,7 +104,9 @@ impl Term {
             if let Some(why) = refusal.filter(|_| Instant::now() > expiry) {
                 tracing::warn!(pod.namespace, pod.name, why, "a pod refuses every change");
                 let note = format!("Tranche cannot update the pod, so it may wait for long: {why}");
-                self.events.publish(pod, EventType::Warning, events::NOT_WRITABLE, &note).await;
+                self.events
+                    .publish(pod, EventType::Warning, events::NOT_WRITABLE, &note)
+                    .await;
                 return false;
             }
             sleep(RETRY).await;
@@ -112,9 +123,14 @@ impl Term {
         let condition = condition(&[], TOUCHED, true, "Touched", Timestamp::now().to_string());
         let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
         let pods = Lenient::api(self.pods(pod));
-        match pods.patch_status(&pod.name, &PatchParams::default(), &patch).await {
+        match pods
+            .patch_status(&pod.name, &PatchParams::default(), &patch)
+            .await
+        {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
-            result => Ok(result?.into_readable().filter(|touched| ObjectRef::of(touched) == *pod)),
+            result => Ok(result?
+                .into_readable()
+                .filter(|touched| ObjectRef::of(touched) == *pod)),
         }
     }
 }

@@ -39,8 +39,14 @@ type Office = watch::Receiver<Option<Arc<Term>>>;
 /// Adds the leader's metrics.
 pub fn fill(office: &Office, page: &mut Page) {
     let term = office.borrow().clone();
-    page.gauge("leader", "Whether this replica places pods", &[], term.is_some());
-    term.into_iter().for_each(|term| term.books.lock().figures(page, now()));
+    page.gauge(
+        "leader",
+        "Whether this replica places pods",
+        &[],
+        term.is_some(),
+    );
+    term.into_iter()
+        .for_each(|term| term.books.lock().figures(page, now()));
 }
 
 pub async fn run(
@@ -53,16 +59,20 @@ pub async fn run(
     let ours = format!("{}_", options.identity);
     let (set_holder, mut holder) = watch::channel(None);
     let config = watcher::Config::default().fields(&format!("metadata.name={}", options.name));
-    let lease = watch_objects(Api::<Lease>::default_namespaced(client.clone()), config, |change| {
-        let now = match change {
-            Change::Apply(lease) => {
-                fence::tenure(&lease).filter(|(holder, _)| holder.starts_with(&ours))
-            }
-            Change::Delete(_) => None,
-            Change::InitDone { .. } => return,
-        };
-        set_holder.send_if_modified(|before| std::mem::replace(before, now.clone()) != now);
-    });
+    let lease = watch_objects(
+        Api::<Lease>::default_namespaced(client.clone()),
+        config,
+        |change| {
+            let now = match change {
+                Change::Apply(lease) => {
+                    fence::tenure(&lease).filter(|(holder, _)| holder.starts_with(&ours))
+                }
+                Change::Delete(_) => None,
+                Change::InitDone { .. } => return,
+            };
+            set_holder.send_if_modified(|before| std::mem::replace(before, now.clone()) != now);
+        },
+    );
 
     let routes = timed(extender::routes(set_office.subscribe()), &metrics.placement);
     let lead = async {

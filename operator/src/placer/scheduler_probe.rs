@@ -28,7 +28,8 @@ pub fn route(address: SocketAddr) -> Result<Router> {
             let request = Request::get("/livez").body(Vec::new())?;
             anyhow::Ok(scheduler.request_text(request).await?)
         };
-        ask.await.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))
+        ask.await
+            .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))
     };
     Ok(Router::new().route("/livez/scheduler", get(probe)))
 }

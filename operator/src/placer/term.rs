@@ -109,9 +109,14 @@ impl Term {
     pub async fn touch(&self, pod: &ObjectRef) -> kube::Result<Option<Pod>> {
         let patch = json!({"metadata": {"annotations": {TOUCHED: Timestamp::now()}}});
         let (pods, params) = (Lenient::api(self.pods(pod)), PatchParams::default());
-        match pods.patch_status(&pod.name, &params, &Patch::Merge(patch)).await {
+        match pods
+            .patch_status(&pod.name, &params, &Patch::Merge(patch))
+            .await
+        {
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(None),
-            result => Ok(result?.into_readable().filter(|touched| ObjectRef::of(touched) == *pod)),
+            result => Ok(result?
+                .into_readable()
+                .filter(|touched| ObjectRef::of(touched) == *pod)),
         }
     }
 

@@ -29,7 +29,10 @@ impl Cards {
         let all = || nodes.clone().flatten();
         let mut models = BTreeMap::<_, Vec<_>>::new();
         for card in all() {
-            models.entry(card.model.clone()).or_default().push(card.capacity());
+            models
+                .entry(card.model.clone())
+                .or_default()
+                .push(card.capacity());
         }
         Some(Self {
             smallest: all().map(Card::capacity).min()?,
@@ -43,9 +46,15 @@ impl Cards {
     /// What the pod wishes for that no card offers today.
     pub fn warnings(&self, request: &Request) -> Vec<String> {
         let (wishes, mut warnings) = (&request.selector, Vec::new());
-        if request.pools.iter().any(|pool| pool.need.cards > self.most_on_a_node) {
+        if request
+            .pools
+            .iter()
+            .any(|pool| pool.need.cards > self.most_on_a_node)
+        {
             let most = self.most_on_a_node;
-            warnings.push(format!("{GPUS}: no node has more than {most}, so the pod will wait"));
+            warnings.push(format!(
+                "{GPUS}: no node has more than {most}, so the pod will wait"
+            ));
         }
         if !self.models.keys().any(|model| wishes.accepts_model(model)) {
             let known = self.some_models();
@@ -53,13 +62,19 @@ impl Cards {
                 "{GPU_MODEL}: no card matches, so the pod will wait; there are {known:?}"
             ));
         }
-        let unknown = wishes.uuids.wanted.iter().find(|uuid| !self.uuids.contains(*uuid));
+        let unknown = wishes
+            .uuids
+            .wanted
+            .iter()
+            .find(|uuid| !self.uuids.contains(*uuid));
         warnings.extend(unknown.map(|uuid| format!("{GPU_UUIDS}: no node has {uuid}")));
         warnings
     }
 
     pub fn has_model(&self, wanted: &str) -> bool {
-        self.models.keys().any(|model| model::matches(wanted, model))
+        self.models
+            .keys()
+            .any(|model| model::matches(wanted, model))
     }
 
     /// As many as a message should list.
@@ -69,8 +84,14 @@ impl Cards {
 
     /// The capacities of the cards that a selector may take. Nodes' labels are not known here.
     pub fn selected_by(&self, selector: &GpuSelector) -> Vec<Bytes> {
-        let selected = self.models.iter().filter(|(model, _)| selector.selects(None, Some(model)));
-        selected.flat_map(|(_, capacities)| capacities).copied().collect()
+        let selected = self
+            .models
+            .iter()
+            .filter(|(model, _)| selector.selects(None, Some(model)));
+        selected
+            .flat_map(|(_, capacities)| capacities)
+            .copied()
+            .collect()
     }
 }
 
@@ -85,7 +106,10 @@ impl Inventory {
     pub fn changed(&mut self, change: Change<GpuNode>) {
         let changed = match change {
             Change::Apply(node) => {
-                let steady = |card: &Card| Card { unbooked_use_bytes: 0, ..card.clone() };
+                let steady = |card: &Card| Card {
+                    unbooked_use_bytes: 0,
+                    ..card.clone()
+                };
                 let cards: Vec<_> = node.cards().iter().map(steady).collect();
                 self.nodes.insert(ObjectRef::of(&node), cards.clone()) != Some(cards)
             }
@@ -96,6 +120,8 @@ impl Inventory {
     }
 
     pub fn cards(&mut self) -> Option<Arc<Cards>> {
-        self.summary.get_or_insert_with(|| Cards::of(self.nodes.values()).map(Arc::new)).clone()
+        self.summary
+            .get_or_insert_with(|| Cards::of(self.nodes.values()).map(Arc::new))
+            .clone()
     }
 }

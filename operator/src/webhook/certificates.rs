@@ -42,7 +42,9 @@ const CLOCK_SKEW: i64 = 3600;
 pub fn parse_lifetime(text: &str) -> Result<Duration, String> {
     let lifetime = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     let sensible = (SHORTEST_LIFETIME..=LONGEST_LIFETIME).contains(&lifetime);
-    sensible.then_some(lifetime).ok_or_else(|| "write a time from 20s to 3650days".into())
+    sensible
+        .then_some(lifetime)
+        .ok_or_else(|| "write a time from 20s to 3650days".into())
 }
 
 /// A self-signed certificate. Times are Unix seconds.
@@ -57,13 +59,20 @@ struct Issued {
 impl Issued {
     fn new(host: &str, now: i64, lifetime: i64) -> Result<Self> {
         let mut params = CertificateParams::new([host.to_owned()])?;
-        params.distinguished_name.push(DnType::CommonName, format!("tranche-webhook-{now}"));
+        params
+            .distinguished_name
+            .push(DnType::CommonName, format!("tranche-webhook-{now}"));
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.not_before = OffsetDateTime::from_unix_timestamp(now - CLOCK_SKEW)?;
         params.not_after = OffsetDateTime::from_unix_timestamp(now + lifetime)?;
         let key = KeyPair::generate()?;
         let certificate = params.self_signed(&key)?.pem();
-        Ok(Self { issued: now, expires: now + lifetime, certificate, key: key.serialize_pem() })
+        Ok(Self {
+            issued: now,
+            expires: now + lifetime,
+            certificate,
+            key: key.serialize_pem(),
+        })
     }
 
     fn lifetime(&self) -> i64 {
@@ -75,7 +84,9 @@ impl Issued {
 /// quarter of the shortest lifetime in play, so it is over before any predecessor expires.
 fn to_serve(all: &[Issued], now: i64, lifetime: i64) -> Option<&Issued> {
     let shortest = all.iter().map(Issued::lifetime).fold(lifetime, i64::min);
-    all.iter().rfind(|issued| now - issued.issued >= shortest / 4).or(all.first())
+    all.iter()
+        .rfind(|issued| now - issued.issued >= shortest / 4)
+        .or(all.first())
 }
 
 pub struct Keeper {
@@ -116,9 +127,15 @@ impl Keeper {
     pub async fn renew(mut self, tls: RustlsConfig) -> Infallible {
         loop {
             // What is being served may have been issued under another setting.
-            let served = self.serving.as_ref().filter(|_| self.outside_secret.is_none());
+            let served = self
+                .serving
+                .as_ref()
+                .filter(|_| self.outside_secret.is_none());
             let served = served.map_or(u64::MAX, |issued| issued.lifetime().unsigned_abs());
-            let shorter = self.lifetime.min(Duration::from_secs(served)).max(SHORTEST_LIFETIME);
+            let shorter = self
+                .lifetime
+                .min(Duration::from_secs(served))
+                .max(SHORTEST_LIFETIME);
             tokio::time::sleep(LONGEST_PAUSE.min(shorter / 20)).await;
             if let Some(newer) = self.next().await {
                 tls.reload_from_config(newer.get_inner());
@@ -157,33 +174,54 @@ impl Keeper {
         // Stand-ins belong to it, so it is kept even if it holds nothing.
         let own_secret = self.own_secret().await?;
         if let Some(name) = &self.outside_secret {
-            let secret = Api::<Secret>::default_namespaced(self.client.clone()).get(name).await?;
+            let secret = Api::<Secret>::default_namespaced(self.client.clone())
+                .get(name)
+                .await?;
             let text = |key| String::from_utf8(secret.data.as_ref()?.get(key)?.0.clone()).ok();
             let (certificate, key) = text("tls.crt")
                 .zip(text("tls.key"))
                 .with_context(|| format!("the Secret {name} has no tls.crt and tls.key"))?;
             // Its issuer watches over its life.
-            return Ok(Issued { issued: 0, expires: 0, certificate, key });
+            return Ok(Issued {
+                issued: 0,
+                expires: 0,
+                certificate,
+                key,
+            });
         }
         let now = OffsetDateTime::now_utc().unix_timestamp();
         let lifetime = i64::try_from(self.lifetime.as_secs())?;
         let all = self.stored(own_secret, now, lifetime).await?;
         self.remembered.clone_from(&all);
-        let bundle = ByteString(all.iter().flat_map(|issued| issued.certificate.bytes()).collect());
-        self.publish::<MutatingWebhookConfiguration>(&bundle).await?;
-        self.publish::<ValidatingWebhookConfiguration>(&bundle).await?;
-        to_serve(&all, now, lifetime).cloned().context("no certificate")
+        let bundle = ByteString(
+            all.iter()
+                .flat_map(|issued| issued.certificate.bytes())
+                .collect(),
+        );
+        self.publish::<MutatingWebhookConfiguration>(&bundle)
+            .await?;
+        self.publish::<ValidatingWebhookConfiguration>(&bundle)
+            .await?;
+        to_serve(&all, now, lifetime)
+            .cloned()
+            .context("no certificate")
     }
 
     async fn own_secret(&self) -> Result<Secret> {
         let secrets = Api::<Secret>::default_namespaced(self.client.clone());
-        if let Some(secret) = secrets.get_opt(&self.name).await.context("reading the Secret")? {
+        if let Some(secret) = secrets
+            .get_opt(&self.name)
+            .await
+            .context("reading the Secret")?
+        {
             return Ok(secret);
         }
         // Helm knows its own by these marks. After an uninstall there is nothing to copy them from.
         let configurations = Api::<MutatingWebhookConfiguration>::all(self.client.clone());
         let mut sibling = configurations.get(&self.name).await?;
-        sibling.annotations_mut().retain(|key, _| key.starts_with("meta.helm.sh/"));
+        sibling
+            .annotations_mut()
+            .retain(|key, _| key.starts_with("meta.helm.sh/"));
         let mut secret = Secret::default();
         secret.metadata.name = Some(self.name.clone());
         secret.labels_mut().clone_from(sibling.labels());
@@ -194,7 +232,9 @@ impl Keeper {
         }
         tracing::warn!("putting back the webhook's Secret, which has been deleted");
         let params = PatchParams::apply("tranche-operator");
-        let secret = secrets.patch(&self.name, &params, &Patch::Apply(secret)).await;
+        let secret = secrets
+            .patch(&self.name, &params, &Patch::Apply(secret))
+            .await;
         secret.context("making the Secret again")
     }
 
@@ -202,8 +242,9 @@ impl Keeper {
     async fn stored(&self, mut secret: Secret, now: i64, lifetime: i64) -> Result<Vec<Issued>> {
         let secrets = Api::<Secret>::default_namespaced(self.client.clone());
         let data = secret.data.get_or_insert_default();
-        let stored =
-            data.get(KEY).and_then(|bytes| serde_json::from_slice::<Vec<Issued>>(&bytes.0).ok());
+        let stored = data
+            .get(KEY)
+            .and_then(|bytes| serde_json::from_slice::<Vec<Issued>>(&bytes.0).ok());
         let mut all = stored.unwrap_or_default();
         all.retain(|issued| issued.expires > now);
         if all
@@ -236,7 +277,12 @@ impl Keeper {
         if !stale.is_empty() {
             let version = &current["metadata"]["resourceVersion"];
             let patch = json!({"metadata": {"resourceVersion": version}, "webhooks": stale});
-            api.patch(&self.name, &PatchParams::default(), &Patch::Strategic(patch)).await?;
+            api.patch(
+                &self.name,
+                &PatchParams::default(),
+                &Patch::Strategic(patch),
+            )
+            .await?;
         }
         Ok(())
     }

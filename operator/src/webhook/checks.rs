@@ -78,7 +78,11 @@ pub fn check(pod: &Value, cluster: &Cluster) -> Result<Checked, Problems> {
         return Err(Problems(problems));
     }
     warnings.extend(cards.into_iter().flat_map(|cards| cards.warnings(&request)));
-    Ok(Checked { spec, request, warnings })
+    Ok(Checked {
+        spec,
+        request,
+        warnings,
+    })
 }
 
 /// Refuses annotations that leave no room for the placement.
@@ -98,17 +102,28 @@ pub fn check_sizes(request: &Request, cards: Option<&Cards>) -> Result<Vec<Strin
             Err(problem) => problems.push(format!("{}: {problem}", pool.source)),
         }
     }
-    if problems.is_empty() { Ok(warnings) } else { Err(Problems(problems)) }
+    if problems.is_empty() {
+        Ok(warnings)
+    } else {
+        Err(Problems(problems))
+    }
 }
 
 /// What keeps a container from holding a share.
 fn faults(container: &Container, spec: &PodSpec) -> Vec<String> {
     let mut faults = Vec::new();
-    if container.security_context.as_ref().and_then(|context| context.privileged) == Some(true) {
+    if container
+        .security_context
+        .as_ref()
+        .and_then(|context| context.privileged)
+        == Some(true)
+    {
         faults.push("is privileged, so it would see every card; remove privileged: true".into());
     }
     if containers::count(container, WHOLE_CARDS) > 0 {
-        faults.push(format!("asks for {WHOLE_CARDS} as well as a share; remove {WHOLE_CARDS}"));
+        faults.push(format!(
+            "asks for {WHOLE_CARDS} as well as a share; remove {WHOLE_CARDS}"
+        ));
     }
     faults.extend(mounts::faults(container, spec));
     faults

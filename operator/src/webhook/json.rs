@@ -20,12 +20,18 @@ pub fn items(list: &Value) -> &[Value] {
 
 /// The annotations of an object or a template.
 pub fn annotations(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
-    object["metadata"]["annotations"].as_object().into_iter().flatten()
+    object["metadata"]["annotations"]
+        .as_object()
+        .into_iter()
+        .flatten()
 }
 
 /// Takes an annotation off an object or a template.
 pub fn remove_annotation(object: &mut Value, key: &str) -> Option<Value> {
-    object.pointer_mut("/metadata/annotations")?.as_object_mut()?.remove(key)
+    object
+        .pointer_mut("/metadata/annotations")?
+        .as_object_mut()?
+        .remove(key)
 }
 
 /// Gives an object the field that `source` has, or none if that has none.

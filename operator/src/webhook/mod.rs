@@ -80,7 +80,9 @@ struct Cluster {
 impl Cluster {
     /// The card of which a fraction is taken when its slices are counted.
     fn smallest_card(&self) -> Bytes {
-        self.cards.as_ref().map_or(Bytes::ZERO, |cards| cards.smallest)
+        self.cards
+            .as_ref()
+            .map_or(Bytes::ZERO, |cards| cards.smallest)
     }
 }
 
@@ -118,28 +120,44 @@ pub async fn run(
         .route("/jobs", endpoint(templates::write_slices))
         .route("/reapplied-pods", endpoint(reapply::admit_pod))
         .route("/reapplied-jobs", endpoint(reapply::admit_job))
-        .route("/ephemeral-containers", endpoint(visibility::admit_ephemeral))
+        .route(
+            "/ephemeral-containers",
+            endpoint(visibility::admit_ephemeral),
+        )
         .route("/resizes", endpoint(resizes::admit))
         .route("/quotas", endpoint(quotas::admit))
         .with_state(webhook.clone());
 
     let (set_listed, mut listed) = watch::channel(false);
-    let cards = watch_objects(Api::all(client.clone()), watcher::Config::default(), |change| {
-        if matches!(change, Change::InitDone { .. }) {
-            set_listed.send_replace(true);
-        }
-        webhook.inventory.lock().changed(change);
-    });
-    let quotas = watch_objects(Api::all(client.clone()), watcher::Config::default(), |change| {
-        webhook.quota_changed(change);
-    });
-    let slice_quotas =
-        watch_objects(Api::all(client.clone()), watcher::Config::default(), |change| {
+    let cards = watch_objects(
+        Api::all(client.clone()),
+        watcher::Config::default(),
+        |change| {
+            if matches!(change, Change::InitDone { .. }) {
+                set_listed.send_replace(true);
+            }
+            webhook.inventory.lock().changed(change);
+        },
+    );
+    let quotas = watch_objects(
+        Api::all(client.clone()),
+        watcher::Config::default(),
+        |change| {
+            webhook.quota_changed(change);
+        },
+    );
+    let slice_quotas = watch_objects(
+        Api::all(client.clone()),
+        watcher::Config::default(),
+        |change| {
             webhook.resource_quota_changed(change);
-        });
+        },
+    );
     let serve = async {
-        let (mut keeper, mut stop) =
-            (certificates::Keeper::new(client, options, metrics), pin!(stop));
+        let (mut keeper, mut stop) = (
+            certificates::Keeper::new(client, options, metrics),
+            pin!(stop),
+        );
         let start = async {
             let _ = listed.wait_for(|listed| *listed).await;
             keeper.first().await
@@ -184,8 +202,10 @@ impl Webhook {
     ) -> AdmissionResponse {
         let mut response = AdmissionResponse::from(request);
         // Objects stay JSON: a typed round trip would drop the fields of newer Kubernetes.
-        let (before, old) =
-            (json!(request.object), request.old_object.as_ref().map(|old| json!(old)));
+        let (before, old) = (
+            json!(request.object),
+            request.old_object.as_ref().map(|old| json!(old)),
+        );
         let namespace = request.namespace.clone().unwrap_or_default();
         let mut cluster = self.cluster(&namespace);
         let mut after = before.clone();
@@ -199,8 +219,9 @@ impl Webhook {
         }
         if verdict.is_ok()
             && request.kind.kind == "Pod"
-            && let Some(problem) =
-                self.over_resource_quota(&cluster, &namespace, &after, old.as_ref()).await
+            && let Some(problem) = self
+                .over_resource_quota(&cluster, &namespace, &after, old.as_ref())
+                .await
         {
             verdict = Err(Problems(vec![problem]));
         }
@@ -211,17 +232,27 @@ impl Webhook {
                 if after == before {
                     return response;
                 }
-                let patched = response.clone().with_patch(json_patch::diff(&before, &after));
+                let patched = response
+                    .clone()
+                    .with_patch(json_patch::diff(&before, &after));
                 patched.unwrap_or_else(|error| response.deny(error))
             }
         }
     }
 
     fn cluster(&self, namespace: &str) -> Cluster {
-        let quotas = self.quotas.lock().get(namespace).cloned().unwrap_or_default();
+        let quotas = self
+            .quotas
+            .lock()
+            .get(namespace)
+            .cloned()
+            .unwrap_or_default();
         Cluster {
             cards: self.inventory.lock().cards(),
-            quotas: quotas.into_iter().map(|(id, rules)| (id.name, rules)).collect(),
+            quotas: quotas
+                .into_iter()
+                .map(|(id, rules)| (id.name, rules))
+                .collect(),
             settings: self.settings.clone(),
         }
     }
@@ -231,7 +262,10 @@ impl Webhook {
             Api::<GpuMemoryQuota>::namespaced(self.client.clone(), namespace),
             ListParams::default(),
         );
-        let quotas = tokio::time::timeout(PATIENCE, api.list(&all)).await.ok()?.ok()?;
+        let quotas = tokio::time::timeout(PATIENCE, api.list(&all))
+            .await
+            .ok()?
+            .ok()?;
         let named =
             |quota: GpuMemoryQuota| Some((quota.metadata.name?, Rules::read(&quota.spec).ok()?));
         Some(quotas.into_iter().filter_map(named).collect())
@@ -246,7 +280,13 @@ impl Webhook {
         old: Option<&Value>,
     ) -> Option<String> {
         // A raise is rare, and is checked even against a quota that has not been seen yet.
-        if old.is_none() && !self.slice_quotas.lock().iter().any(|id| id.namespace == namespace) {
+        if old.is_none()
+            && !self
+                .slice_quotas
+                .lock()
+                .iter()
+                .any(|id| id.namespace == namespace)
+        {
             return None;
         }
         let smallest_card = cluster.smallest_card();
@@ -279,7 +319,9 @@ impl Webhook {
             return Ok((quotas, Vec::new()));
         }
         let ours = ListParams::default().fields(&format!("spec.schedulerName={SCHEDULER}"));
-        let pods = Api::namespaced(self.client.clone(), namespace).list(&ours).await?;
+        let pods = Api::namespaced(self.client.clone(), namespace)
+            .list(&ours)
+            .await?;
         Ok((quotas, pods.items))
     }
 

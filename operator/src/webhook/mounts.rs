@@ -20,8 +20,15 @@ pub fn faults(container: &Container, spec: &PodSpec) -> Vec<String> {
         ));
     }
     let others = others.iter().map(|mount| &mount.mount_path);
-    let devices = container.volume_devices.iter().flatten().map(|device| &device.device_path);
-    for path in others.chain(devices).chain(&container.termination_message_path) {
+    let devices = container
+        .volume_devices
+        .iter()
+        .flatten()
+        .map(|device| &device.device_path);
+    for path in others
+        .chain(devices)
+        .chain(&container.termination_message_path)
+    {
         let ours = [POD_ROOT, PRELOAD_FILE, NIX_PRELOAD_FILE];
         if ours.iter().any(|ours| normal(path).starts_with(ours)) {
             faults.push(format!(
@@ -34,9 +41,13 @@ pub fn faults(container: &Container, spec: &PodSpec) -> Vec<String> {
 
 /// Moves the container's own preload file, as tracing injectors mount one, to where the node reads it.
 pub fn move_preload_file(container: &mut Value) {
-    let Some(Value::Array(mounts)) = container.get_mut("volumeMounts") else { return };
+    let Some(Value::Array(mounts)) = container.get_mut("volumeMounts") else {
+        return;
+    };
     let is_preload = |mount: &Value| mount["mountPath"].as_str().is_some_and(is_preload_file);
-    let Some(place) = mounts.iter().position(is_preload) else { return };
+    let Some(place) = mounts.iter().position(is_preload) else {
+        return;
+    };
     let mut moved = mounts.remove(place);
     moved["mountPath"] = POD_PRELOAD_FILE.into();
     // An injector that is called twice, or a second `kubectl apply`, adds its mount again.
@@ -52,7 +63,9 @@ fn is_preload_file(path: &str) -> bool {
 /// Whether the node can tell from the pod's spec where the mounted file is.
 fn node_can_read(mount: &VolumeMount, spec: &PodSpec) -> bool {
     let mut volumes = spec.volumes.iter().flatten();
-    let Some(volume) = volumes.find(|volume| volume.name == mount.name) else { return false };
+    let Some(volume) = volumes.find(|volume| volume.name == mount.name) else {
+        return false;
+    };
     let is_in_pod_folder = volume.empty_dir.is_some()
         || volume.config_map.is_some()
         || volume.secret.is_some()

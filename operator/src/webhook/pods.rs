@@ -29,10 +29,17 @@ pub fn admit(
     let of_peers = settings.peers.translate(pod)?;
     fill_defaults(cluster, pod)?;
     let checked = check(pod, cluster)?;
-    let Checked { spec, request, warnings } = &checked;
+    let Checked {
+        spec,
+        request,
+        warnings,
+    } = &checked;
     // Not asked of a template, to which its controller adds labels.
-    let unlabelled =
-        request.selector.apart.as_ref().filter(|key| pod["metadata"]["labels"][key].is_null());
+    let unlabelled = request
+        .selector
+        .apart
+        .as_ref()
+        .filter(|key| pod["metadata"]["labels"][key].is_null());
     let unlabelled = unlabelled
         .map(|key| format!("{APART}: the pod has no label {key:?}; add it, or name another"));
     if let Some(problem) = unlabelled.or_else(|| cluster.over_maximum(pod, request)) {
@@ -59,7 +66,11 @@ pub fn admit(
     if request.allocator.is_none() && settings.allocator != Allocator::default() {
         pod["metadata"]["annotations"][ALLOCATOR] = settings.allocator.to_string().into();
     }
-    let is_gated = spec.scheduling_gates.iter().flatten().any(|gate| gate.name == QUOTA_GATE);
+    let is_gated = spec
+        .scheduling_gates
+        .iter()
+        .flatten()
+        .any(|gate| gate.name == QUOTA_GATE);
     if settings.autoscaler && !is_gated && cluster.has_limit(pod) {
         list(&mut pod["spec"]["schedulingGates"]).push(json!({"name": QUOTA_GATE}));
     }
@@ -67,7 +78,12 @@ pub fn admit(
     edited["schedulerName"] = SCHEDULER.into();
     turn_node_name_into_affinity(edited);
     for toleration in &settings.tolerations {
-        if !spec.tolerations.iter().flatten().any(|own| own == toleration) {
+        if !spec
+            .tolerations
+            .iter()
+            .flatten()
+            .any(|own| own == toleration)
+        {
             list(&mut edited["tolerations"]).push(json!(toleration));
         }
     }
@@ -82,7 +98,9 @@ pub fn write_slices(cluster: &Cluster, pod: &mut Value, Checked { spec, request,
     if let Some(pool) = request.pools.iter().find(|pool| pool.source == GPU_MEMORY)
         && let Some(Value::Object(annotations)) = pod.pointer_mut("/metadata/annotations")
     {
-        annotations.entry(CONTAINERS).or_insert_with(|| pool.containers.join(",").into());
+        annotations
+            .entry(CONTAINERS)
+            .or_insert_with(|| pool.containers.join(",").into());
     }
     for (at, container) in containers::all(spec).enumerate() {
         if let Some(slices) = slices_of(request, &container.name, cluster.smallest_card()) {
@@ -117,8 +135,10 @@ fn give_slices(container: &mut Value, slices: u64) {
 
 /// A pod that names its node would skip the scheduler, and so have no card.
 pub fn turn_node_name_into_affinity(spec: &mut Value) {
-    let Some(node) =
-        spec.as_object_mut().and_then(|spec| spec.remove("nodeName")).filter(|node| node != "")
+    let Some(node) = spec
+        .as_object_mut()
+        .and_then(|spec| spec.remove("nodeName"))
+        .filter(|node| node != "")
     else {
         return;
     };
@@ -147,14 +167,21 @@ mod tests {
     };
 
     fn admitted(annotations: Value, spec: Value) -> Result<Value, String> {
-        let card = |gib: u64| tranche_api::Card { capacity_bytes: gib << 30, ..Default::default() };
+        let card = |gib: u64| tranche_api::Card {
+            capacity_bytes: gib << 30,
+            ..Default::default()
+        };
         let tolerations =
             serde_json::from_value(json!([{"key": "gpu", "operator": "Exists"}])).unwrap();
         let cluster = Cluster {
             cards: Cards::of([vec![card(24), card(80)]].iter()).map(Into::into),
             quotas: Vec::new(),
-            settings: Settings { allocator: Allocator::Shared, tolerations, ..Settings::default() }
-                .into(),
+            settings: Settings {
+                allocator: Allocator::Shared,
+                tolerations,
+                ..Settings::default()
+            }
+            .into(),
         };
         let mut pod = json!({"metadata": {"annotations": annotations}, "spec": spec});
         admit(&cluster, &mut pod, None).map_err(|problems| problems.to_string())?;
@@ -171,9 +198,11 @@ mod tests {
             "initContainers": [{"name": "init"}],
             "containers": [{"name": "app"}, {"name": "log"}],
         });
-        let pod =
-            admitted(json!({GPU_MEMORY: "25%", CONTAINERS: "app,init", PLACEMENT: "{}"}), spec)
-                .unwrap();
+        let pod = admitted(
+            json!({GPU_MEMORY: "25%", CONTAINERS: "app,init", PLACEMENT: "{}"}),
+            spec,
+        )
+        .unwrap();
         let slices = json!({"limits": {SLICES: "12"}, "requests": {SLICES: "12"}});
         let expected = json!({
             "futureField": 1,
@@ -196,7 +225,11 @@ mod tests {
             json!({"containers": [{"name": "app", "resources": {"limits": {SLICES: "4"}}}]});
         for (annotations, spec, expected) in [
             (json!({GPU_MEMORY: "4Gi"}), &plain, json!("shared")),
-            (json!({GPU_MEMORY: "4Gi", ALLOCATOR: "Native "}), &plain, json!("Native ")),
+            (
+                json!({GPU_MEMORY: "4Gi", ALLOCATOR: "Native "}),
+                &plain,
+                json!("Native "),
+            ),
             (json!(null), &slices, json!("shared")),
             (json!({}), &plain, json!(null)),
         ] {
@@ -216,7 +249,10 @@ mod tests {
         let pod = admitted(json!({GPU_MEMORY: "4Gi"}), spec).unwrap();
         assert_eq!(pod["spec"].get("nodeName"), None);
         for term in 0..2 {
-            assert_eq!(pod.pointer(TERMS).unwrap()[term]["matchFields"][0]["values"], json!(["n"]));
+            assert_eq!(
+                pod.pointer(TERMS).unwrap()[term]["matchFields"][0]["values"],
+                json!(["n"])
+            );
         }
     }
 
@@ -232,13 +268,21 @@ mod tests {
             ("app", json!({"env": set("0,1")}), json!([])),
             ("app", json!({"env": from_field}), json!([])),
             ("app", json!({"envFrom": imports("")}), set("void")),
-            ("app", json!({"envFrom": imports("NVIDIA_"), "env": set("all")}), set("void")),
+            (
+                "app",
+                json!({"envFrom": imports("NVIDIA_"), "env": set("all")}),
+                set("void"),
+            ),
             ("app", json!({"envFrom": imports("APP_")}), json!(null)),
             ("other", json!({"env": set("all")}), set("void")),
             ("other", json!({"env": from_field}), set("void")),
             ("other", json!({"env": set("none")}), set("none")),
             ("other", json!({"envFrom": imports("")}), set("void")),
-            ("other", json!({"env": set("all"), "resources": whole}), json!([])),
+            (
+                "other",
+                json!({"env": set("all"), "resources": whole}),
+                json!([]),
+            ),
         ] {
             container["name"] = name.into();
             let holder = if name == "app" { "spare" } else { "app" };
@@ -265,24 +309,40 @@ mod tests {
             assert_eq!(with(json!({"emptyDir": {}}), mounts), Ok(json!([moved])));
         }
         let claim = json!({"persistentVolumeClaim": {"claimName": "c"}});
-        assert!(with(claim, json!([own])).unwrap_err().contains("use a subPath of an emptyDir"));
+        assert!(
+            with(claim, json!([own]))
+                .unwrap_err()
+                .contains("use a subPath of an emptyDir")
+        );
     }
 
     #[test]
     fn what_could_not_run_limited_is_refused() {
         let mount = |path| json!({"volumeMounts": [{"name": "v", "mountPath": path}]});
         for (mut container, expected) in [
-            (json!({"securityContext": {"privileged": true}}), "privileged"),
-            (json!({"resources": {"limits": {"nvidia.com/gpu": "1"}}}), "remove nvidia.com/gpu"),
-            (json!({"terminationMessagePath": "/etc/ld.so.preload"}), "hide its limit"),
+            (
+                json!({"securityContext": {"privileged": true}}),
+                "privileged",
+            ),
+            (
+                json!({"resources": {"limits": {"nvidia.com/gpu": "1"}}}),
+                "remove nvidia.com/gpu",
+            ),
+            (
+                json!({"terminationMessagePath": "/etc/ld.so.preload"}),
+                "hide its limit",
+            ),
             (mount("/.tranche"), "hide its limit"),
             (mount("/tmp/..//.tranche/pool/limit"), "hide its limit"),
             (mount("/etc/ld-nix.so.preload"), "hide its limit"),
             (mount("etc/./ld.so.preload"), "cannot add the guard"),
         ] {
             container["name"] = "app".into();
-            let message = admitted(json!({GPU_MEMORY: "4Gi"}), json!({"containers": [container]}))
-                .unwrap_err();
+            let message = admitted(
+                json!({GPU_MEMORY: "4Gi"}),
+                json!({"containers": [container]}),
+            )
+            .unwrap_err();
             assert!(message.contains(expected), "{message}");
         }
     }

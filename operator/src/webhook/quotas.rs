@@ -20,15 +20,24 @@ pub fn admit(
     quota: &mut Value,
     old: Option<&Value>,
 ) -> Result<Vec<String>, Problems> {
-    let Some(spec) = quota.get_mut("spec").filter(|spec| old.map(|old| &old["spec"]) != Some(spec))
+    let Some(spec) = quota
+        .get_mut("spec")
+        .filter(|spec| old.map(|old| &old["spec"]) != Some(spec))
     else {
         return Ok(Vec::new());
     };
     // YAML reads an unquoted 0.25, 4090 or true as something that the schema has no way to allow.
     for bound in BOUNDS {
-        spec.pointer_mut(bound).filter(|value| value.is_f64()).into_iter().for_each(quote);
+        spec.pointer_mut(bound)
+            .filter(|value| value.is_f64())
+            .into_iter()
+            .for_each(quote);
     }
-    for texts in ["/gpuSelector/nodeLabels", "/gpuSelector/models", "/podSelector/matchLabels"] {
+    for texts in [
+        "/gpuSelector/nodeLabels",
+        "/gpuSelector/models",
+        "/podSelector/matchLabels",
+    ] {
         match spec.pointer_mut(texts) {
             Some(Value::Object(map)) => map.values_mut().for_each(quote),
             Some(Value::Array(list)) => list.iter_mut().for_each(quote),
@@ -36,13 +45,19 @@ pub fn admit(
         }
     }
     // The schema refuses a spec of the wrong shape, and says which field it is.
-    let Ok(read) = GpuMemoryQuotaSpec::deserialize(&*spec) else { return Ok(Vec::new()) };
+    let Ok(read) = GpuMemoryQuotaSpec::deserialize(&*spec) else {
+        return Ok(Vec::new());
+    };
     let mut warnings = warnings(&Rules::read(&read)?, cluster.cards.as_deref());
     // As a chart leaves one whose value is missing.
-    for bound in BOUNDS.iter().filter(|bound| spec.pointer(bound).is_some_and(Value::is_null)) {
+    for bound in BOUNDS
+        .iter()
+        .filter(|bound| spec.pointer(bound).is_some_and(Value::is_null))
+    {
         let field = bound.replace('/', ".");
-        warnings
-            .push(format!("spec{field} is empty, and has no effect; write a size or remove it"));
+        warnings.push(format!(
+            "spec{field} is empty, and has no effect; write a size or remove it"
+        ));
     }
     Ok(warnings)
 }
@@ -51,14 +66,22 @@ pub fn admit(
 fn warnings(rules: &Rules, cards: Option<&Cards>) -> Vec<String> {
     let mut warnings = Vec::new();
     if let Some(cards) = cards {
-        for model in rules.gpus.models.iter().filter(|model| !cards.has_model(model)).take(8) {
+        for model in rules
+            .gpus
+            .models
+            .iter()
+            .filter(|model| !cards.has_model(model))
+            .take(8)
+        {
             let known = cards.some_models();
             warnings.push(format!(
                 "spec.gpuSelector.models: no card matches {model:?}; there are {known:?}"
             ));
         }
     }
-    let selected = cards.map(|cards| cards.selected_by(&rules.gpus)).unwrap_or_default();
+    let selected = cards
+        .map(|cards| cards.selected_by(&rules.gpus))
+        .unwrap_or_default();
     let all: Bytes = selected.iter().copied().sum();
     let limit = rules.limit.map(|limit| match limit {
         Share::Fraction(_) if !selected.is_empty() => Share::Amount(limit.of(all)),
@@ -67,9 +90,13 @@ fn warnings(rules: &Rules, cards: Option<&Cards>) -> Vec<String> {
     if let (Some(guaranteed @ Share::Amount(_)), Some(limit)) = (rules.guaranteed, limit)
         && guaranteed.surely_exceeds(limit)
     {
-        warnings.push(format!("spec.guaranteed: {guaranteed} is more than the limit ({limit})"));
+        warnings.push(format!(
+            "spec.guaranteed: {guaranteed} is more than the limit ({limit})"
+        ));
     }
-    let Some(default) = rules.default else { return warnings };
+    let Some(default) = rules.default else {
+        return warnings;
+    };
     // What holds of each card that a pod could land on.
     let exceeds = |bound: Share| {
         let on_card = |card: &Bytes| default.of(*card) > bound.of(*card);
@@ -81,7 +108,11 @@ fn warnings(rules: &Rules, cards: Option<&Cards>) -> Vec<String> {
     };
     let largest = selected.iter().max().copied().map(Share::Amount);
     let limit = limit.filter(|limit| matches!(limit, Share::Amount(_)));
-    let bounds = [("the limit", limit), ("perPod.max", rules.max), ("the largest card", largest)];
+    let bounds = [
+        ("the limit", limit),
+        ("perPod.max", rules.max),
+        ("the largest card", largest),
+    ];
     for (name, bound) in bounds {
         if let Some(bound) = bound.filter(|bound| exceeds(*bound)) {
             warnings.push(format!(
@@ -103,7 +134,9 @@ impl Cluster {
     /// The quotas that cover a pod or a template, each with its name.
     fn covering(&self, pod: &Value) -> impl Iterator<Item = &(String, Rules)> {
         let labels = BTreeMap::deserialize(&pod["metadata"]["labels"]).unwrap_or_default();
-        self.quotas.iter().filter(move |(_, rules)| rules.covers(&labels))
+        self.quotas
+            .iter()
+            .filter(move |(_, rules)| rules.covers(&labels))
     }
 
     pub fn has_limit(&self, pod: &Value) -> bool {
@@ -122,7 +155,10 @@ impl Cluster {
         let Some((rank, name, share)) = offers.first() else {
             return Err("no GpuMemoryQuota that covers this pod has a perPod.default; write a size such as 4Gi".into());
         };
-        match offers.iter().find(|other| other.0 == *rank && other.2 != *share) {
+        match offers
+            .iter()
+            .find(|other| other.0 == *rank && other.2 != *share)
+        {
             Some((_, rival, theirs)) => Err(format!(
                 "the default is {share} by quota {name} and {theirs} by quota {rival}; write a size"
             )),
@@ -134,8 +170,10 @@ impl Cluster {
     pub fn over_maximum(&self, pod: &Value, request: &Request) -> Option<String> {
         let smallest = self.smallest_card();
         let each = request.pools.iter().map(|pool| &pool.need);
-        let least =
-            fit::peak(each.clone().map(|it| (&it.stages, it.share.of(smallest).times(it.cards))));
+        let least = fit::peak(
+            each.clone()
+                .map(|it| (&it.stages, it.share.of(smallest).times(it.cards))),
+        );
         self.covering(pod).filter(|(_, rules)| rules.gpus.selects_all()).find_map(|(name, rules)| {
             let most = rules.max?;
             let asked = each.clone().map(|need| need.share).chain([Share::Amount(least)]).find(|it| it.surely_exceeds(most))?;
@@ -146,7 +184,9 @@ impl Cluster {
 
 /// The annotations of a pod or a template that leave a size to the quota.
 pub fn defaulted(pod: &mut Value) -> impl Iterator<Item = (&String, &mut Value)> {
-    let annotations = pod.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut);
+    let annotations = pod
+        .pointer_mut("/metadata/annotations")
+        .and_then(Value::as_object_mut);
     let is_default = |text: &str| text.trim().eq_ignore_ascii_case(DEFAULT_SIZE);
     let all = annotations.into_iter().flatten();
     all.filter(move |(key, value)| names::is_size(key) && value.as_str().is_some_and(is_default))
@@ -154,8 +194,12 @@ pub fn defaulted(pod: &mut Value) -> impl Iterator<Item = (&String, &mut Value)>
 
 /// Whether a pod, or a Job's template, has any of those.
 pub fn takes_default(object: &Value) -> bool {
-    let metadata = object.pointer("/spec/template/metadata").unwrap_or(&object["metadata"]);
-    defaulted(&mut serde_json::json!({"metadata": metadata})).next().is_some()
+    let metadata = object
+        .pointer("/spec/template/metadata")
+        .unwrap_or(&object["metadata"]);
+    defaulted(&mut serde_json::json!({"metadata": metadata}))
+        .next()
+        .is_some()
 }
 
 /// Writes the quota's default out, so that the pod keeps its size when the quota changes.

@@ -22,7 +22,9 @@ pub fn admit_pod(
     pod: &mut Value,
     old: Option<&Value>,
 ) -> Result<Vec<String>, Problems> {
-    let Some((old, request)) = with_share(old) else { return Ok(Vec::new()) };
+    let Some((old, request)) = with_share(old) else {
+        return Ok(Vec::new());
+    };
     let mut warnings = keep_translation(&cluster.settings, pod, old, &request);
     for_each_container(pod, old, |container, old| {
         keep_variables(container, old);
@@ -56,7 +58,11 @@ pub fn admit_job(
 
 fn with_share(pod: Option<&Value>) -> Option<(&Value, Request)> {
     let (_, request) = read(pod?).ok()?;
-    if request.pools.is_empty() { None } else { Some((pod?, request)) }
+    if request.pools.is_empty() {
+        None
+    } else {
+        Some((pod?, request))
+    }
 }
 
 /// Keeps the resources and the scheduler. A new size in a peer's terms becomes one in ours.
@@ -92,13 +98,21 @@ fn keep_translation(
         }
     });
 
-    let (scheduler, stored) = (&wished["spec"]["schedulerName"], &old["spec"]["schedulerName"]);
-    let is_replaced =
-        stored == SCHEDULER && scheduler.as_str().is_some_and(|name| settings.may_replace(name));
+    let (scheduler, stored) = (
+        &wished["spec"]["schedulerName"],
+        &old["spec"]["schedulerName"],
+    );
+    let is_replaced = stored == SCHEDULER
+        && scheduler
+            .as_str()
+            .is_some_and(|name| settings.may_replace(name));
     if is_replaced || scheduler == stored {
         copy_field(&mut pod["spec"], &old["spec"], "schedulerName");
     }
-    warnings.into_iter().filter(|warning| !warned_before.contains(warning)).collect()
+    warnings
+        .into_iter()
+        .filter(|warning| !warned_before.contains(warning))
+        .collect()
 }
 
 /// The pod with only those sizes that its peer's keys give, and the warnings about these keys.
@@ -118,7 +132,9 @@ fn translated(settings: &Settings, pod: &Value) -> (Value, Vec<String>) {
 /// Calls `work` with each container that is in both pods, and its old self.
 fn for_each_container(pod: &mut Value, old: &Value, mut work: impl FnMut(&mut Value, &Value)) {
     for list in ["initContainers", "containers"] {
-        let Some(Value::Array(containers)) = pod["spec"].get_mut(list) else { continue };
+        let Some(Value::Array(containers)) = pod["spec"].get_mut(list) else {
+            continue;
+        };
         for container in containers {
             let stored = items(&old["spec"][list]);
             if let Some(old) = stored.iter().find(|old| old["name"] == container["name"]) {
@@ -141,7 +157,9 @@ fn resources_less(container: &Value, ignored: Option<&str>) -> Value {
 
 fn keep_variables(container: &mut Value, old: &Value) {
     fn others(container: &Value) -> impl Iterator<Item = &Value> {
-        items(&container["env"]).iter().filter(|variable| !visibility::is_setting(variable))
+        items(&container["env"])
+            .iter()
+            .filter(|variable| !visibility::is_setting(variable))
     }
     if others(container).eq(others(old)) {
         copy_field(container, old, "env");
@@ -160,13 +178,20 @@ fn keep_mounts(container: &mut Value, old: &Value) {
 /// A manifest that was copied from a running pod has that pod's placement. Other writes of a placement
 /// go on to be refused.
 fn keep_placement(pod: &mut Value, old: &Value) {
-    let is_applied = items(&pod["metadata"]["managedFields"]).iter().any(|entry| {
-        let annotations = &entry["fieldsV1"]["f:metadata"]["f:annotations"];
-        annotations.get(format!("f:{PLACEMENT}")).is_some()
-            && (entry["operation"] == "Apply" || entry["manager"] == "kubectl-client-side-apply")
-    });
+    let is_applied = items(&pod["metadata"]["managedFields"])
+        .iter()
+        .any(|entry| {
+            let annotations = &entry["fieldsV1"]["f:metadata"]["f:annotations"];
+            annotations.get(format!("f:{PLACEMENT}")).is_some()
+                && (entry["operation"] == "Apply"
+                    || entry["manager"] == "kubectl-client-side-apply")
+        });
     if is_applied {
-        copy_field(&mut pod["metadata"]["annotations"], &old["metadata"]["annotations"], PLACEMENT);
+        copy_field(
+            &mut pod["metadata"]["annotations"],
+            &old["metadata"]["annotations"],
+            PLACEMENT,
+        );
     }
 }
 
@@ -194,17 +219,28 @@ fn keep_gate_open(spec: &mut Value, old: &Value) {
 /// those of today's settings, so all are kept.
 fn keep_tolerations(settings: &Settings, spec: &mut Value, old: &Value) -> Vec<String> {
     let is_same = |one: &Value, other: &Value| {
-        ["key", "operator", "value", "effect"].iter().all(|field| one[field] == other[field])
+        ["key", "operator", "value", "effect"]
+            .iter()
+            .all(|field| one[field] == other[field])
     };
     let mut wished = items(&spec["tolerations"]).to_vec();
     let (mut kept, mut warnings) = (Vec::new(), Vec::new());
     for stored in items(&old["tolerations"]) {
-        if let Some(place) = wished.iter().position(|toleration| is_same(toleration, stored)) {
+        if let Some(place) = wished
+            .iter()
+            .position(|toleration| is_same(toleration, stored))
+        {
             kept.push(wished.remove(place));
             continue;
         }
-        if !settings.tolerations.iter().any(|ours| is_same(&json!(ours), stored)) {
-            warnings.push(format!("the toleration {stored} stays, because a pod can lose none"));
+        if !settings
+            .tolerations
+            .iter()
+            .any(|ours| is_same(&json!(ours), stored))
+        {
+            warnings.push(format!(
+                "the toleration {stored} stays, because a pod can lose none"
+            ));
         }
         kept.push(stored.clone());
     }

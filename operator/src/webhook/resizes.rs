@@ -21,11 +21,20 @@ pub fn admit(
     old: Option<&Value>,
 ) -> Result<Vec<String>, Problems> {
     let refuse = |problem: &str| Err(Problems(vec![problem.into()]));
-    let before = old.map(read).transpose()?.map(|(_, request)| request).unwrap_or_default();
+    let before = old
+        .map(read)
+        .transpose()?
+        .map(|(_, request)| request)
+        .unwrap_or_default();
     direct_to_only_pool(pod, &before)?;
     fill_defaults(cluster, pod)?;
     let (spec, request) = read(pod)?;
-    let earlier = |pool: &Pool| before.pools.iter().find(|old| old.containers == pool.containers);
+    let earlier = |pool: &Pool| {
+        before
+            .pools
+            .iter()
+            .find(|old| old.containers == pool.containers)
+    };
     let is_kept = |pool: &Pool| {
         earlier(pool).is_some_and(|old| names::is_size(&pool.source) || old.source == SLICES)
     };
@@ -37,9 +46,14 @@ pub fn admit(
     let is_cut = |pool: &Pool| {
         earlier(pool).is_some_and(|old| old.need.share.surely_exceeds(pool.need.share))
     };
-    let changed =
-        request.pools.iter().filter(|pool| earlier(pool).is_some_and(|old| old.need != pool.need));
-    let changed = Request { pools: changed.cloned().collect(), ..Request::default() };
+    let changed = request
+        .pools
+        .iter()
+        .filter(|pool| earlier(pool).is_some_and(|old| old.need != pool.need));
+    let changed = Request {
+        pools: changed.cloned().collect(),
+        ..Request::default()
+    };
 
     // The kubelet would want more slices for it than its size has booked.
     let holds_too_many = |pool: &Pool| {
@@ -69,7 +83,11 @@ pub fn admit(
 /// Where each pool is a container's own, as those from a peer's resources are, the key for the pod's
 /// pool stands for the only one that there is.
 fn direct_to_only_pool(pod: &mut Value, before: &Request) -> Result<(), Problems> {
-    let keys: Vec<_> = before.pools.iter().map(|pool| pool.source.as_str()).collect();
+    let keys: Vec<_> = before
+        .pools
+        .iter()
+        .map(|pool| pool.source.as_str())
+        .collect();
     if !keys.is_empty()
         && keys.iter().all(|key| key.starts_with(CONTAINER_GPU_MEMORY))
         && let Some(size) = remove_annotation(pod, GPU_MEMORY)

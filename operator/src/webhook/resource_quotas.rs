@@ -32,7 +32,10 @@ pub fn raised_by(pod: &Pod, smallest_card: Bytes) -> u64 {
     let request = Request::read(&pod.metadata, spec).unwrap_or_default();
     let sizes: Vec<_> = containers::staged(spec)
         .filter_map(|(container, stages)| {
-            Some((stages, slices::size(slices_of(&request, &container.name, smallest_card)?)))
+            Some((
+                stages,
+                slices::size(slices_of(&request, &container.name, smallest_card)?),
+            ))
         })
         .collect();
     let size = fit::peak(sizes.iter().map(|(stages, size)| (stages, *size)));
@@ -54,14 +57,24 @@ pub fn refusal(
     };
     let stored: Vec<_> = stored.iter().filter(is_counted).collect();
     // The status knows of pods that are about to be stored, and may be late for those that are.
-    let used = quota.status.as_ref().and_then(|status| slices_in(status.used.as_ref()?));
-    let used = used.unwrap_or(0).max(stored.iter().map(|other| held(other)).sum());
+    let used = quota
+        .status
+        .as_ref()
+        .and_then(|status| slices_in(status.used.as_ref()?));
+    let used = used
+        .unwrap_or(0)
+        .max(stored.iter().map(|other| held(other)).sum());
     let others = stored.iter().filter(|other| !is_this(other));
     let raised: u64 = others.map(|other| raised_by(other, smallest_card)).sum();
     let own_raise = raised_by(pod, smallest_card);
 
     let is_stored = stored.iter().any(|other| is_this(other));
-    let taken = raised + if is_stored { used.saturating_sub(held(pod)) } else { used };
+    let taken = raised
+        + if is_stored {
+            used.saturating_sub(held(pod))
+        } else {
+            used
+        };
     let (asked, left) = (held(pod) + own_raise, hard.saturating_sub(taken));
     if asked <= left || raised + own_raise == 0 {
         return None;
@@ -88,14 +101,25 @@ fn slices_in(amounts: &BTreeMap<String, Quantity>) -> Option<u64> {
 
 /// Whether a pod is in all of a quota's scopes.
 fn covers(quota: &ResourceQuota, pod: &Pod) -> bool {
-    let (Some(quota), Some(pod)) = (&quota.spec, &pod.spec) else { return false };
-    let named = quota.scopes.iter().flatten().map(|scope| ScopedResourceSelectorRequirement {
-        scope_name: scope.clone(),
-        operator: "Exists".into(),
-        values: None,
-    });
-    let selected = quota.scope_selector.clone().and_then(|selector| selector.match_expressions);
-    named.chain(selected.unwrap_or_default()).all(|scope| is_in_scope(&scope, pod))
+    let (Some(quota), Some(pod)) = (&quota.spec, &pod.spec) else {
+        return false;
+    };
+    let named = quota
+        .scopes
+        .iter()
+        .flatten()
+        .map(|scope| ScopedResourceSelectorRequirement {
+            scope_name: scope.clone(),
+            operator: "Exists".into(),
+            values: None,
+        });
+    let selected = quota
+        .scope_selector
+        .clone()
+        .and_then(|selector| selector.match_expressions);
+    named
+        .chain(selected.unwrap_or_default())
+        .all(|scope| is_in_scope(&scope, pod))
 }
 
 fn is_in_scope(scope: &ScopedResourceSelectorRequirement, pod: &PodSpec) -> bool {
@@ -107,7 +131,11 @@ fn is_in_scope(scope: &ScopedResourceSelectorRequirement, pod: &PodSpec) -> bool
         "CrossNamespacePodAffinity" => has_affinity_across_namespaces(pod),
         "PriorityClass" => {
             let class = pod.priority_class_name.as_ref();
-            let is_listed = scope.values.iter().flatten().any(|listed| Some(listed) == class);
+            let is_listed = scope
+                .values
+                .iter()
+                .flatten()
+                .any(|listed| Some(listed) == class);
             match scope.operator.as_str() {
                 "In" => is_listed,
                 "NotIn" => !is_listed,
@@ -120,7 +148,10 @@ fn is_in_scope(scope: &ScopedResourceSelectorRequirement, pod: &PodSpec) -> bool
 }
 
 fn is_best_effort(pod: &PodSpec) -> bool {
-    let of_pod = pod.resources.iter().flat_map(|all| [&all.limits, &all.requests]);
+    let of_pod = pod
+        .resources
+        .iter()
+        .flat_map(|all| [&all.limits, &all.requests]);
     let of_containers = containers::all(pod).flat_map(containers::resources);
     let mut amounts = of_pod.flatten().flatten().chain(of_containers);
     !amounts.any(|(name, amount)| ["cpu", "memory"].contains(&name.as_str()) && amount.0 != "0")
@@ -166,9 +197,16 @@ mod tests {
             ("2Gi", "new", "1Gi", false),
             ("3Gi", "new", "1Gi", true),
         ] {
-            let stored = [pod("other", other, json!({})), pod("stored", "1Gi", json!({}))];
+            let stored = [
+                pod("other", other, json!({})),
+                pod("stored", "1Gi", json!({})),
+            ];
             let said = refusal(&pod(name, size, json!({})), &stored, &quota, Bytes::gib(24));
-            assert_eq!(said.is_some(), is_refused, "{other} {name} {size}: {said:?}");
+            assert_eq!(
+                said.is_some(),
+                is_refused,
+                "{other} {name} {size}: {said:?}"
+            );
         }
     }
 
@@ -180,7 +218,10 @@ mod tests {
             json!({"scopeSelector": {"matchExpressions": [scope]}})
         };
         let named = |scope| json!({"scopes": [scope]});
-        let (in_a, in_b) = (json!({"priorityClassName": "a"}), json!({"priorityClassName": "b"}));
+        let (in_a, in_b) = (
+            json!({"priorityClassName": "a"}),
+            json!({"priorityClassName": "b"}),
+        );
         let (plain, deadline) = (json!({}), json!({"activeDeadlineSeconds": 9}));
         let cpu = json!({"resources": {"requests": {"cpu": "100m"}}});
         let term =

@@ -26,7 +26,8 @@ pub struct Settings {
 impl Settings {
     pub fn may_replace(&self, scheduler: &str) -> bool {
         let matches = |name: &String| {
-            name.strip_prefix('*').map_or(name == scheduler, |end| scheduler.ends_with(end))
+            name.strip_prefix('*')
+                .map_or(name == scheduler, |end| scheduler.ends_with(end))
         };
         ["", "default-scheduler", SCHEDULER].contains(&scheduler)
             || self.schedulers.iter().any(matches)

@@ -19,11 +19,19 @@ pub fn admit(
     workload: &mut Value,
     old: Option<&Value>,
 ) -> Result<Vec<String>, Problems> {
-    let job = if workload["kind"] == "CronJob" { "/spec/jobTemplate" } else { "" };
+    let job = if workload["kind"] == "CronJob" {
+        "/spec/jobTemplate"
+    } else {
+        ""
+    };
     let path = format!("{job}/spec/template");
-    let Some(template) = workload.pointer(&path) else { return Ok(Vec::new()) };
+    let Some(template) = workload.pointer(&path) else {
+        return Ok(Vec::new());
+    };
     let misplaced = misplaced_annotations(workload, job);
-    let misplaced_before = old.map(|old| misplaced_annotations(old, job)).unwrap_or_default();
+    let misplaced_before = old
+        .map(|old| misplaced_annotations(old, job))
+        .unwrap_or_default();
     let mut added = misplaced.clone();
     added.retain(|annotation| !misplaced_before.contains(annotation));
     // What was stored before must stay free to scale, finish and be deleted.
@@ -53,14 +61,20 @@ fn check_template(cluster: &Cluster, template: &Value) -> Result<(Request, Vec<S
     let of_peers = cluster.settings.peers.translate(&mut template)?;
     let default = cluster.default_share(&template);
     for (key, value) in defaulted(&mut template) {
-        *value = default.as_ref().map_or("100%".into(), |share| share.to_string()).into();
+        *value = default
+            .as_ref()
+            .map_or("100%".into(), |share| share.to_string())
+            .into();
         of_quotas.extend(default.as_ref().err().map(|why| format!("{key}: {why}")));
     }
     let checked = check(&template, cluster)?;
     if of_quotas.is_empty() {
         of_quotas.extend(cluster.over_maximum(&template, &checked.request));
     }
-    Ok((checked.request, [of_peers, checked.warnings, of_quotas].concat()))
+    Ok((
+        checked.request,
+        [of_peers, checked.warnings, of_quotas].concat(),
+    ))
 }
 
 /// Our annotations on the workload itself, and on the template for Jobs at `job`.
@@ -88,7 +102,10 @@ fn how_to_set(cluster: &Cluster, workload: &Value, path: &str, key: &str, value:
     let mut template = workload.pointer(path).cloned().unwrap_or_default();
     template["metadata"]["annotations"][key] = value.clone();
     if let Err(problems) = check_template(cluster, &template) {
-        return format!("in their template it would be refused: {}", problems.0.join("; "));
+        return format!(
+            "in their template it would be refused: {}",
+            problems.0.join("; ")
+        );
     }
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let kind = text(&workload["kind"]).to_lowercase();
@@ -98,7 +115,10 @@ fn how_to_set(cluster: &Cluster, workload: &Value, path: &str, key: &str, value:
         let patch = json!({"metadata": {"annotations": {key: value}}});
         let fields = path[1..].rsplit('/');
         let patch = fields.fold(patch, |inner, field| json!({field: inner}));
-        return format!("run: {kubectl} patch {kind} {name} -p {}", quoted(&patch.to_string()));
+        return format!(
+            "run: {kubectl} patch {kind} {name} -p {}",
+            quoted(&patch.to_string())
+        );
     }
     if !names::is_size(key) {
         return "create the Job again with it in spec.template.metadata.annotations".into();
@@ -121,7 +141,9 @@ pub fn write_slices(
     job: &mut Value,
     _: Option<&Value>,
 ) -> Result<Vec<String>, Problems> {
-    let Some(template) = job.pointer_mut("/spec/template") else { return Ok(Vec::new()) };
+    let Some(template) = job.pointer_mut("/spec/template") else {
+        return Ok(Vec::new());
+    };
     let warnings = cluster.settings.peers.translate(template)?;
     fill_defaults(cluster, template)?;
     let checked = check(template, cluster)?;

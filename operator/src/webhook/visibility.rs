@@ -56,7 +56,10 @@ pub fn warning(container: &Container, access: Access) -> Option<String> {
         Access::Share => format!("it gets the card of its share, which {GPU_UUIDS} can choose"),
         Access::WholeCards => format!("it gets the cards that {WHOLE_CARDS} gives it"),
     };
-    Some(format!("{VISIBLE_DEVICES} is ignored in container {:?}: {why}", container.name))
+    Some(format!(
+        "{VISIBLE_DEVICES} is ignored in container {:?}: {why}",
+        container.name
+    ))
 }
 
 /// Gives no card to the containers that `kubectl debug` adds. Those that exist cannot be changed.
@@ -67,9 +70,14 @@ pub fn admit_ephemeral(
 ) -> Result<Vec<String>, Problems> {
     let existing = old.and_then(|old| old["spec"]["ephemeralContainers"].as_array());
     let is_new = |container: &&mut Value| {
-        !existing.into_iter().flatten().any(|old| old["name"] == container["name"])
+        !existing
+            .into_iter()
+            .flatten()
+            .any(|old| old["name"] == container["name"])
     };
-    let all = pod.pointer_mut("/spec/ephemeralContainers").and_then(Value::as_array_mut);
+    let all = pod
+        .pointer_mut("/spec/ephemeralContainers")
+        .and_then(Value::as_array_mut);
     let mut warnings = Vec::new();
     for container in all.into_iter().flatten().filter(is_new) {
         let read: Container = serde_json::from_value(container.clone())
@@ -89,7 +97,11 @@ pub fn is_setting(variable: &Value) -> bool {
 }
 
 fn settings(container: &Container) -> impl Iterator<Item = &EnvVar> {
-    container.env.iter().flatten().filter(|variable| variable.name == VISIBLE_DEVICES)
+    container
+        .env
+        .iter()
+        .flatten()
+        .filter(|variable| variable.name == VISIBLE_DEVICES)
 }
 
 fn picks_cards(setting: &EnvVar) -> bool {

@@ -29,8 +29,12 @@ pub fn check(metadata: &ObjectMeta, spec: &PodSpec) -> Vec<String> {
             || SETTINGS.contains(&key)
             || [CONTAINERS, PLACEMENT, TOUCHED].contains(&key)
     };
-    let [annotations, labels] = [&metadata.annotations, &metadata.labels]
-        .map(|all| all.iter().flatten().map(|(key, _)| key).filter(|key| names::is_ours(key)));
+    let [annotations, labels] = [&metadata.annotations, &metadata.labels].map(|all| {
+        all.iter()
+            .flatten()
+            .map(|(key, _)| key)
+            .filter(|key| names::is_ours(key))
+    });
     let unknown = annotations
         .filter(|key| !known(key))
         .map(|key| format!("unknown annotation {key:?}; {}", suggest(key, spec)));
@@ -59,7 +63,9 @@ pub fn near_misses<'a>(
 ) -> Vec<(&'a str, String)> {
     let known = known_keys(spec);
     let foreign = keys.filter(|key| !names::is_ours(key)).take(256);
-    foreign.filter_map(|key| Some((key, nearest(key, &known, 3)?.clone()))).collect()
+    foreign
+        .filter_map(|key| Some((key, nearest(key, &known, 3)?.clone())))
+        .collect()
 }
 
 fn suggest(key: &str, spec: &PodSpec) -> String {
@@ -93,14 +99,22 @@ fn suggest(key: &str, spec: &PodSpec) -> String {
 fn known_keys(spec: &PodSpec) -> Vec<String> {
     let containers = containers::all(spec).take(MAX_HOLDERS);
     let own = containers.map(|container| format!("{CONTAINER_GPU_MEMORY}{}", container.name));
-    [GPU_MEMORY, CONTAINERS].into_iter().chain(SETTINGS).map(String::from).chain(own).collect()
+    [GPU_MEMORY, CONTAINERS]
+        .into_iter()
+        .chain(SETTINGS)
+        .map(String::from)
+        .chain(own)
+        .collect()
 }
 
 /// The known key that the fewest edits make of `key`, if there are at most `most_edits`.
 fn nearest<'a>(key: &str, known: &'a [String], most_edits: usize) -> Option<&'a String> {
     let key = key.to_lowercase();
-    let similar = known.iter().filter(|known| known.len().abs_diff(key.len()) <= most_edits);
-    let (edits, nearest) =
-        similar.map(|known| (strsim::damerau_levenshtein(&key, known), known)).min()?;
+    let similar = known
+        .iter()
+        .filter(|known| known.len().abs_diff(key.len()) <= most_edits);
+    let (edits, nearest) = similar
+        .map(|known| (strsim::damerau_levenshtein(&key, known), known))
+        .min()?;
     (edits <= most_edits).then_some(nearest)
 }

@@ -69,15 +69,25 @@ impl FromStr for Allocator {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let named = |choice: &Self| choice.to_string().eq_ignore_ascii_case(text.trim());
-        [Self::Native, Self::Shared].into_iter().find(named).ok_or_else(|| {
-            format!("{:?} is not an allocator; write shared or native", excerpt(text))
-        })
+        [Self::Native, Self::Shared]
+            .into_iter()
+            .find(named)
+            .ok_or_else(|| {
+                format!(
+                    "{:?} is not an allocator; write shared or native",
+                    excerpt(text)
+                )
+            })
     }
 }
 
 impl fmt::Display for Allocator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Shared { "shared" } else { "native" })
+        f.write_str(if *self == Self::Shared {
+            "shared"
+        } else {
+            "native"
+        })
     }
 }
 
@@ -107,7 +117,13 @@ impl Request {
             return Err(too_many());
         }
         let problems = keys::check(metadata, spec);
-        let mut reader = Reader { annotations, spec, gpus: 1, request: Self::default(), problems };
+        let mut reader = Reader {
+            annotations,
+            spec,
+            gpus: 1,
+            request: Self::default(),
+            problems,
+        };
         reader.gpus = reader.setting(GPUS, selector::parse_gpus).unwrap_or(1);
         reader.read_container_pools();
         reader.read_pod_pool();
@@ -115,14 +131,20 @@ impl Request {
         reader.request.allocator = reader.setting(ALLOCATOR, str::parse);
         reader.request.selector = reader.read_wishes();
         if reader.request.pools.is_empty() && reader.problems.is_empty() {
-            let idle = keys::SETTINGS.iter().filter(|key| annotations.contains_key(**key));
+            let idle = keys::SETTINGS
+                .iter()
+                .filter(|key| annotations.contains_key(**key));
             let advice = |key| format!("{key} needs a share of a GPU; add {GPU_MEMORY}");
             reader.problems.extend(idle.map(advice));
         }
         if reader.request.holders().count() > MAX_HOLDERS {
             return Err(too_many());
         }
-        if reader.problems.is_empty() { Ok(reader.request) } else { Err(Problems(reader.problems)) }
+        if reader.problems.is_empty() {
+            Ok(reader.request)
+        } else {
+            Err(Problems(reader.problems))
+        }
     }
 
     /// What each pool needs.
@@ -158,7 +180,9 @@ impl Reader<'_> {
     /// An annotation's value, if it is there and can be read.
     fn setting<T>(&mut self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
         let parsed = parse(self.annotations.get(key)?);
-        parsed.map_err(|error| self.problems.push(format!("{key}: {error}"))).ok()
+        parsed
+            .map_err(|error| self.problems.push(format!("{key}: {error}")))
+            .ok()
     }
 
     fn read_container_pools(&mut self) {
@@ -175,7 +199,9 @@ impl Reader<'_> {
         let list = self.annotations.get(CONTAINERS);
         let Some(value) = self.annotations.get(GPU_MEMORY) else {
             if list.is_some() {
-                self.problems.push(format!("{CONTAINERS} has no pool to share; add {GPU_MEMORY}"));
+                self.problems.push(format!(
+                    "{CONTAINERS} has no pool to share; add {GPU_MEMORY}"
+                ));
             }
             return;
         };
@@ -188,11 +214,16 @@ impl Reader<'_> {
 
     fn listed_containers(&mut self, list: &str) -> Vec<String> {
         let separates = |c: char| c == ',' || c == ';' || c.is_whitespace();
-        let mut listed: Vec<_> = list.split(separates).filter(|name| !name.is_empty()).collect();
+        let mut listed: Vec<_> = list
+            .split(separates)
+            .filter(|name| !name.is_empty())
+            .collect();
         listed.sort_unstable();
         listed.dedup();
         if listed.is_empty() {
-            self.problems.push(format!("{CONTAINERS} is empty; name a container, or leave it out"));
+            self.problems.push(format!(
+                "{CONTAINERS} is empty; name a container, or leave it out"
+            ));
         }
         listed.truncate(MAX_HOLDERS + 1);
         listed.retain(|name| self.exists(CONTAINERS, name));
@@ -206,10 +237,20 @@ impl Reader<'_> {
 
     fn default_container(&mut self) -> Option<String> {
         let preferred = self.annotations.get(DEFAULT_CONTAINER);
-        let rank =
-            |c: &&Container| (Some(&c.name) != preferred, SIDECARS.contains(&c.name.as_str()));
-        let unserved = self.spec.containers.iter().filter(|c| !self.request.includes(&c.name));
-        let chosen = unserved.min_by_key(rank).map(|container| container.name.clone());
+        let rank = |c: &&Container| {
+            (
+                Some(&c.name) != preferred,
+                SIDECARS.contains(&c.name.as_str()),
+            )
+        };
+        let unserved = self
+            .spec
+            .containers
+            .iter()
+            .filter(|c| !self.request.includes(&c.name));
+        let chosen = unserved
+            .min_by_key(rank)
+            .map(|container| container.name.clone());
         if chosen.is_none() {
             self.problems.push(format!(
                 "no container is left for {GPU_MEMORY}; remove it, or name its containers in {CONTAINERS}"
@@ -233,7 +274,11 @@ impl Reader<'_> {
                     count.next_multiple_of(gpus)
                 ));
             }
-            self.add(SLICES, Share::Amount(slices::size(count / gpus)), vec![name.clone()]);
+            self.add(
+                SLICES,
+                Share::Amount(slices::size(count / gpus)),
+                vec![name.clone()],
+            );
         }
     }
 
@@ -242,8 +287,9 @@ impl Reader<'_> {
         let exists = names().any(|known| known == name);
         if !exists {
             let known = names().take(MAX_HOLDERS).collect::<Vec<_>>().join(", ");
-            self.problems
-                .push(format!("{key}: the pod has no container {name:?}; write one of: {known}"));
+            self.problems.push(format!(
+                "{key}: the pod has no container {name:?}; write one of: {known}"
+            ));
         }
         exists
     }
@@ -262,8 +308,16 @@ impl Reader<'_> {
 
     fn add(&mut self, source: &str, share: Share, containers: Vec<String>) {
         let stages = containers::stages_of(self.spec, &containers);
-        let need =
-            DeviceRequest { share, cards: self.gpus, containers: containers.len() as u64, stages };
-        self.request.pools.push(Pool { source: source.into(), containers, need });
+        let need = DeviceRequest {
+            share,
+            cards: self.gpus,
+            containers: containers.len() as u64,
+            stages,
+        };
+        self.request.pools.push(Pool {
+            source: source.into(),
+            containers,
+            need,
+        });
     }
 }

@@ -66,7 +66,11 @@ impl Choice {
         let mut choice = Self::default();
         let bare =
             |entry: &'a str| entry.trim_matches(|c: char| c.is_whitespace() || "[]\"'".contains(c));
-        for (count, entry) in entries.map(bare).filter(|entry| !entry.is_empty()).enumerate() {
+        for (count, entry) in entries
+            .map(bare)
+            .filter(|entry| !entry.is_empty())
+            .enumerate()
+        {
             if count == MAX_ENTRIES {
                 return Err(format!(
                     "has more than {MAX_ENTRIES} entries; select nodes by label instead"
@@ -98,9 +102,16 @@ impl Reader<'_> {
 }
 
 pub(super) fn parse_gpus(text: &str) -> Result<usize, String> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MAX_GPUS).contains(count));
+    let count = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|count| (1..=MAX_GPUS).contains(count));
     count.ok_or_else(|| {
-        format!("{:?} is not a number of cards; write one from 1 to {MAX_GPUS}", excerpt(text))
+        format!(
+            "{:?} is not a number of cards; write one from 1 to {MAX_GPUS}",
+            excerpt(text)
+        )
     })
 }
 
@@ -108,7 +119,10 @@ fn parse_model(text: &str) -> Result<String, String> {
     if text.len() <= 64 && text.contains(char::is_alphanumeric) {
         return Ok(text.into());
     }
-    Err(format!("{:?} is not a model; write one such as H100 or A100 80GB", excerpt(text)))
+    Err(format!(
+        "{:?} is not a model; write one such as H100 or A100 80GB",
+        excerpt(text)
+    ))
 }
 
 fn parse_uuid(text: &str) -> Result<String, String> {
@@ -130,5 +144,8 @@ fn parse_label_key(text: &str) -> Result<String, String> {
     if (1..=317).contains(&key.len()) && key.chars().all(allowed) {
         return Ok(key.into());
     }
-    Err(format!("{:?} is not a label's key; write the key alone, such as app", excerpt(text)))
+    Err(format!(
+        "{:?} is not a label's key; write the key alone, such as app",
+        excerpt(text)
+    ))
 }

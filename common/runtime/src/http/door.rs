@@ -40,7 +40,10 @@ pub struct Pass {
 
 impl Door {
     pub fn new(per_address: usize) -> Self {
-        Self { per_address, open: Arc::default() }
+        Self {
+            per_address,
+            open: Arc::default(),
+        }
     }
 
     fn admit(&self, stream: &TcpStream) -> io::Result<Pass> {
@@ -54,8 +57,15 @@ impl Door {
         }
         open.accepted += 1;
         let number = open.accepted;
-        open.by_address.entry(address).or_default().insert(number, handle);
-        Ok(Pass { open: self.open.clone(), address, number })
+        open.by_address
+            .entry(address)
+            .or_default()
+            .insert(number, handle);
+        Ok(Pass {
+            open: self.open.clone(),
+            address,
+            number,
+        })
     }
 }
 
@@ -63,7 +73,11 @@ impl Open {
     /// Among the addresses that have the most, the newcomer's own pays first, and then the oldest.
     fn close_one(&mut self, newcomer: IpAddr) {
         let oldest_of_each = self.by_address.iter().filter_map(|(address, connections)| {
-            Some((connections.len(), *address, *connections.first_key_value()?.0))
+            Some((
+                connections.len(),
+                *address,
+                *connections.first_key_value()?.0,
+            ))
         });
         let chosen = oldest_of_each.max_by_key(|(count, address, number)| {
             (*count, *address == newcomer, std::cmp::Reverse(*number))

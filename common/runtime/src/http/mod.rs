@@ -65,9 +65,16 @@ impl Limits {
 
 /// `/livez`, and `/readyz` by the given test.
 pub fn health(is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static) -> Router {
-    let readiness =
-        async move || if is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    Router::new().route("/livez", get(async || ())).route("/readyz", get(readiness))
+    let readiness = async move || {
+        if is_ready() {
+            StatusCode::OK
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+    };
+    Router::new()
+        .route("/livez", get(async || ()))
+        .route("/readyz", get(readiness))
 }
 
 /// A port that is listening.
@@ -81,21 +88,32 @@ impl Server {
     pub fn open(address: SocketAddr, limits: Limits) -> Result<Self> {
         // Some runtimes allow 1,024 descriptors, which one full port would take from all the others.
         let files = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })
-            .context("cannot raise the limit on open files")?;
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: files.maximum,
+                ..files
+            },
+        )
+        .context("cannot raise the limit on open files")?;
         let listener =
             TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         listener.set_nonblocking(true)?;
         let server = axum_server::from_tcp(listener)?.acceptor(Door::new(limits.connections));
         let mut server = server.http1_only().first_request_timeout(limits.idle);
         let mut http = server.http_builder().http1();
-        http.timer(TokioTimer::new()).header_read_timeout(limits.idle).max_buf_size(MAX_HEADERS);
+        http.timer(TokioTimer::new())
+            .header_read_timeout(limits.idle)
+            .max_buf_size(MAX_HEADERS);
         Ok(Self { server, limits })
     }
 
     /// Serves until it is dropped.
     pub async fn serve(self, routes: Router) -> Result<()> {
-        Ok(self.server.serve(bounded(routes, self.limits).into_make_service()).await?)
+        Ok(self
+            .server
+            .serve(bounded(routes, self.limits).into_make_service())
+            .await?)
     }
 
     /// Serves until `stop`, and then closes without cutting a request short.
@@ -113,12 +131,17 @@ impl Server {
             async move {
                 let mut response = next.run(request).await;
                 if *closing.borrow() {
-                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                    response
+                        .headers_mut()
+                        .insert(CONNECTION, HeaderValue::from_static("close"));
                 }
                 response
             }
         });
-        let (handle, routes) = (Handle::new(), bounded(routes, self.limits).layer(give_notice));
+        let (handle, routes) = (
+            Handle::new(),
+            bounded(routes, self.limits).layer(give_notice),
+        );
         let close = async {
             stop.await;
             set_closing.send_replace(true);
@@ -126,7 +149,11 @@ impl Server {
             handle.graceful_shutdown(Some(self.limits.answer));
             std::future::pending().await
         };
-        let secure = |door| RustlsAcceptor::new(tls).handshake_timeout(HANDSHAKE).acceptor(door);
+        let secure = |door| {
+            RustlsAcceptor::new(tls)
+                .handshake_timeout(HANDSHAKE)
+                .acceptor(door)
+        };
         let server = self.server.map(secure).handle(handle.clone());
         tokio::select! {
             result = server.serve(routes.into_make_service()) => Ok(result?),
@@ -138,12 +165,17 @@ impl Server {
 fn bounded(routes: Router, limits: Limits) -> Router {
     let large = Arc::new(Semaphore::new(LARGE_BODIES));
     let layer = from_fn(move |request, next| answer(request, next, limits, large.clone()));
-    routes.layer(DefaultBodyLimit::max(limits.body)).layer(layer)
+    routes
+        .layer(DefaultBodyLimit::max(limits.body))
+        .layer(layer)
 }
 
 async fn answer(request: Request, next: Next, limits: Limits, large: Arc<Semaphore>) -> Response {
     // The server's buffer bounds them too, but only roughly.
-    let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+    let headers = request
+        .headers()
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len());
     if headers.sum::<usize>() > MAX_HEADERS {
         return StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE.into_response();
     }
@@ -153,7 +185,11 @@ async fn answer(request: Request, next: Next, limits: Limits, large: Arc<Semapho
     }
     let answer = async {
         let is_small = size.upper().is_some_and(|size| size <= LARGE_BODY);
-        let _turn = if is_small { None } else { large.acquire().await.ok() };
+        let _turn = if is_small {
+            None
+        } else {
+            large.acquire().await.ok()
+        };
         next.run(request).await
     };
     let answered = timeout(limits.answer, answer).await;
@@ -184,9 +220,20 @@ mod tests {
 
     #[tokio::test(flavor = "multi_thread")]
     async fn idle_connections_are_bounded_and_shut_nobody_out() {
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let limits = Limits { connections: 4, idle: Duration::from_secs(600), ..Limits::STATUS };
-        tokio::spawn(Server::open(address, limits).unwrap().serve(health(|| true)));
+        let address = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap();
+        let limits = Limits {
+            connections: 4,
+            idle: Duration::from_secs(600),
+            ..Limits::STATUS
+        };
+        tokio::spawn(
+            Server::open(address, limits)
+                .unwrap()
+                .serve(health(|| true)),
+        );
         let modest = connect(address, 2).await;
         assert!(is_answered(&modest));
 
@@ -197,6 +244,11 @@ mod tests {
             idle.push(connection);
         }
         assert!(is_answered(&modest));
-        assert_eq!(idle.iter().filter(|connection| is_answered(connection)).count(), 15);
+        assert_eq!(
+            idle.iter()
+                .filter(|connection| is_answered(connection))
+                .count(),
+            15
+        );
     }
 }

@@ -66,7 +66,11 @@ pub static TABLE: LazyLock<Table> = LazyLock::new(|| {
             model: fields[3].into(),
         }
     };
-    Table { path, version, cards: lines.map(card).collect() }
+    Table {
+        path,
+        version,
+        cards: lines.map(card).collect(),
+    }
 });
 
 fn own_path() -> PathBuf {
@@ -82,7 +86,9 @@ fn own_path() -> PathBuf {
 /// What is wrong with a card just now.
 pub fn faults(card: u32) -> Vec<String> {
     let text = fs::read_to_string(TABLE.path.with_file_name("faults")).unwrap_or_default();
-    text.lines().filter_map(|line| Some(line.strip_prefix(&format!("{card} "))?.into())).collect()
+    text.lines()
+        .filter_map(|line| Some(line.strip_prefix(&format!("{card} "))?.into()))
+        .collect()
 }
 
 /// The path of a device file.
@@ -92,7 +98,10 @@ pub fn device(name: &str) -> PathBuf {
 
 /// The cards that this process may open.
 pub fn visible() -> Vec<u32> {
-    (0..).take(TABLE.cards.len()).filter(|card| device(&format!("nvidia{card}")).exists()).collect()
+    (0..)
+        .take(TABLE.cards.len())
+        .filter(|card| device(&format!("nvidia{card}")).exists())
+        .collect()
 }
 
 /// This process's holdings. Closing any descriptor of the file would end them, so it stays open.
@@ -104,19 +113,28 @@ pub struct Holdings {
 
 impl Holdings {
     pub fn new() -> Self {
-        let file =
-            Box::leak(Box::new(File::open(&TABLE.path).expect("the table of simulated cards")));
-        Self { file, own: vec![(0, 0); TABLE.cards.len()] }
+        let file = Box::leak(Box::new(
+            File::open(&TABLE.path).expect("the table of simulated cards"),
+        ));
+        Self {
+            file,
+            own: vec![(0, 0); TABLE.cards.len()],
+        }
     }
 
     /// The process id and bytes of everyone who holds memory on a card.
     pub fn holders(&self, card: u32) -> Vec<(i32, u64)> {
         let locks = self.locks(card, libc::F_OFD_GETLK);
-        locks.iter().map(|lock| (lock.l_pid, lock.l_len.cast_unsigned())).collect()
+        locks
+            .iter()
+            .map(|lock| (lock.l_pid, lock.l_len.cast_unsigned()))
+            .collect()
     }
 
     pub fn free(&self, card: u32) -> u64 {
-        let Card { total, reserved, .. } = TABLE.cards[card as usize];
+        let Card {
+            total, reserved, ..
+        } = TABLE.cards[card as usize];
         (total - reserved).saturating_sub(self.holders(card).iter().map(|holder| holder.1).sum())
     }
 
@@ -166,7 +184,13 @@ impl Holdings {
         let (mut ranges, mut found) = (vec![(first, first + LANES * LANE)], Vec::new());
         while let Some((start, end)) = ranges.pop() {
             if start < end {
-                let lock = fcntl(self.file.as_raw_fd(), command, libc::F_WRLCK, start, end - start);
+                let lock = fcntl(
+                    self.file.as_raw_fd(),
+                    command,
+                    libc::F_WRLCK,
+                    start,
+                    end - start,
+                );
                 if i32::from(lock.l_type) != libc::F_UNLCK {
                     ranges.extend([(start, lock.l_start), (lock.l_start + LANE, end)]);
                     found.push(lock);
@@ -179,8 +203,13 @@ impl Holdings {
 
 /// Sets or tests a lock.
 pub fn fcntl(fd: RawFd, command: i32, kind: i32, l_start: i64, l_len: i64) -> libc::flock {
-    let mut lock =
-        libc::flock { l_type: kind.try_into().unwrap(), l_whence: 0, l_start, l_len, l_pid: 0 };
+    let mut lock = libc::flock {
+        l_type: kind.try_into().unwrap(),
+        l_whence: 0,
+        l_start,
+        l_len,
+        l_pid: 0,
+    };
     // SAFETY: these commands take a `struct flock`.
     assert_eq!(unsafe { libc::fcntl(fd, command, &mut lock) }, 0);
     lock

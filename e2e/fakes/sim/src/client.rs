@@ -37,33 +37,50 @@ fn halves<T>(value: &mut T) -> [u32; 2] {
 impl Client {
     pub fn connect() -> Option<Self> {
         let fd = File::open(cards::device("nvidiactl")).ok()?.into_raw_fd();
-        let mut client = Self { fd, handle: 0, devices: Vec::new() };
+        let mut client = Self {
+            fd,
+            handle: 0,
+            devices: Vec::new(),
+        };
         client.handle = client.alloc(0, 0x41, &mut ())?;
         for card in cards::visible() {
             let handle = client.alloc(client.handle, 0x80, &mut [card, 0, 0, 0])?;
             let subdevice = client.alloc(handle, 0x2080, &mut 0u32)?;
-            client.devices.push(Device { card, handle, subdevice });
+            client.devices.push(Device {
+                card,
+                handle,
+                subdevice,
+            });
         }
         Some(client)
     }
 
     pub fn alloc<T>(&self, parent: u32, class: u32, parameters: &mut T) -> Option<u32> {
         let [low, high] = halves(parameters);
-        let answer = self.ioctl(0x2B, [self.handle, parent, 0, class, low, high, 0, 0, 0, 0, 0, 0]);
+        let answer = self.ioctl(
+            0x2B,
+            [self.handle, parent, 0, class, low, high, 0, 0, 0, 0, 0, 0],
+        );
         (answer[10] == 0).then_some(answer[2])
     }
 
     pub fn alloc_video_memory(&self, device: Device, bytes: u64) -> Option<u32> {
         let mut parameters = [0; 16];
         parameters[8] = bytes;
-        let class =
-            if cards::TABLE.version.starts_with("999") { cards::FUTURE_MEMORY_CLASS } else { 0x40 };
+        let class = if cards::TABLE.version.starts_with("999") {
+            cards::FUTURE_MEMORY_CLASS
+        } else {
+            0x40
+        };
         self.alloc(device.handle, class, &mut parameters)
     }
 
     pub fn start_uvm(&self) {
         // SAFETY: the argument has the size that this request takes.
-        assert_eq!(unsafe { libc::ioctl(self.fd, 0x3000_0001, &mut [0u64; 2]) }, 0);
+        assert_eq!(
+            unsafe { libc::ioctl(self.fd, 0x3000_0001, &mut [0u64; 2]) },
+            0
+        );
     }
 
     pub fn validate_range(&self, start: u64, length: u64) -> bool {
@@ -86,8 +103,19 @@ impl Client {
         let mut list = [0u32; 257];
         list[..7].copy_from_slice(&[3, 0x8, 0, 0x9, 0, 0x16, 0]);
         let [low, high] = halves(&mut list);
-        let answer =
-            self.ioctl(0x2A, [self.handle, device.subdevice, 0x2080_1303, 0, low, high, 1028, 0]);
+        let answer = self.ioctl(
+            0x2A,
+            [
+                self.handle,
+                device.subdevice,
+                0x2080_1303,
+                0,
+                low,
+                high,
+                1028,
+                0,
+            ],
+        );
         assert_eq!(answer[7], 0);
         let [total, heap, free] = [2, 4, 6].map(|i| u64::from(list[i]) << 10);
         Sizes { total, heap, free }

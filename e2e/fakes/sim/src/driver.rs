@@ -38,7 +38,12 @@ struct Object {
 
 impl Object {
     fn empty(parent: u32, card: u32) -> Self {
-        Self { parent, card, bytes: 0, block: None }
+        Self {
+            parent,
+            card,
+            bytes: 0,
+            block: None,
+        }
     }
 
     fn is_memory(&self) -> bool {
@@ -97,7 +102,10 @@ pub fn move_managed(start: u64, bytes: u64, card: Option<u32>) {
 /// Answers one call, or gives an error number.
 pub fn ioctl(number: usize, size: usize, call: Raw) -> Result<(), i32> {
     let answer = |offset, step: fn(&mut Driver, Raw) -> Status| {
-        call.set(offset, with_driver(|driver| step(driver, call)).err().unwrap_or(0));
+        call.set(
+            offset,
+            with_driver(|driver| step(driver, call)).err().unwrap_or(0),
+        );
         Ok(())
     };
     if replay::answer(number, size, call) {
@@ -110,22 +118,29 @@ pub fn ioctl(number: usize, size: usize, call: Raw) -> Result<(), i32> {
             Ok(())
         }
         (0x34, 28) => answer(24, Driver::duplicate),
-        (0x35, 24) => answer(20, |driver, call| driver.share(call.get(0), call.get(4)).map(drop)),
+        (0x35, 24) => answer(20, |driver, call| {
+            driver.share(call.get(0), call.get(4)).map(drop)
+        }),
         (0x29, 16) => answer(12, |driver, call| driver.free(call.get(0), call.get(8))),
         (0x2A, 32) => answer(28, Driver::control),
         (0x2B, 32) => answer(28, Driver::alloc),
         (0x2B, 48) => answer(40, Driver::alloc),
         (0x4A, 184) => answer(20, Driver::heap),
-        (211, 16) => {
-            ioctl(call.get::<u32>(0) as usize, call.get::<u32>(4) as usize, call.follow(8))
-        }
+        (211, 16) => ioctl(
+            call.get::<u32>(0) as usize,
+            call.get::<u32>(4) as usize,
+            call.follow(8),
+        ),
         _ => Err(libc::EINVAL),
     }
 }
 
 impl Driver {
     fn card_of(&self, client: u32, handle: u32) -> Status<u32> {
-        self.objects.get(&(client, handle)).map(|object| object.card).ok_or(NOT_FOUND)
+        self.objects
+            .get(&(client, handle))
+            .map(|object| object.card)
+            .ok_or(NOT_FOUND)
     }
 
     /// Makes a child of the call's parent, and gives its size once rounded.
@@ -138,7 +153,13 @@ impl Driver {
             return Err(NO_MEMORY);
         }
         let handle = self.name(call, handle_offset);
-        self.objects.insert((client, handle), Object { bytes, ..Object::empty(parent, card) });
+        self.objects.insert(
+            (client, handle),
+            Object {
+                bytes,
+                ..Object::empty(parent, card)
+            },
+        );
         Ok(bytes)
     }
 
@@ -157,16 +178,22 @@ impl Driver {
             0x41 => {
                 // Other processes' clients have other handles.
                 let own = |count| 1 << 31 | self.process << 9 | count;
-                let unused = (0..512).map(own).find(|it| !self.objects.contains_key(&(*it, *it)));
+                let unused = (0..512)
+                    .map(own)
+                    .find(|it| !self.objects.contains_key(&(*it, *it)));
                 let client = unused.ok_or(NO_MEMORY)?;
                 call.set(8, client);
                 self.objects.insert((client, client), Object::empty(0, 0));
             }
             0x80 => {
                 let (client, card) = (call.get(0), parameters.get(0));
-                cards::visible().contains(&card).then_some(()).ok_or(NOT_FOUND)?;
+                cards::visible()
+                    .contains(&card)
+                    .then_some(())
+                    .ok_or(NOT_FOUND)?;
                 let handle = self.name(call, 8);
-                self.objects.insert((client, handle), Object::empty(client, card));
+                self.objects
+                    .insert((client, handle), Object::empty(client, card));
             }
             0x40 if parameters.is_null() => return Err(NOT_SUPPORTED),
             0x40 | cards::FUTURE_MEMORY_CLASS => {
@@ -184,7 +211,10 @@ impl Driver {
             2 => (56, 88),
             14 => (56, 80),
             6 => {
-                call.set(88, u64::from(call.get::<u32>(56)) * u64::from(call.get::<u32>(60)));
+                call.set(
+                    88,
+                    u64::from(call.get::<u32>(56)) * u64::from(call.get::<u32>(60)),
+                );
                 (64, 88)
             }
             3 => return self.free(call.get(0), call.get(44)),
@@ -211,9 +241,13 @@ impl Driver {
         }
         if !object.is_memory() {
             let own = self.objects.range((client, 0)..=(client, u32::MAX));
-            let children: Vec<_> =
-                own.filter(|(_, child)| child.parent == handle).map(|(key, _)| key.1).collect();
-            children.into_iter().try_for_each(|child| self.free(client, child))?;
+            let children: Vec<_> = own
+                .filter(|(_, child)| child.parent == handle)
+                .map(|(key, _)| key.1)
+                .collect();
+            children
+                .into_iter()
+                .try_for_each(|child| self.free(client, child))?;
         }
         Ok(())
     }
@@ -233,13 +267,19 @@ impl Driver {
     fn duplicate(&mut self, call: Raw) -> Status {
         let (client, parent) = (call.get(0), call.get(4));
         let (card, source) = (self.card_of(client, parent)?, (call.get(12), call.get(16)));
-        let block = self.share(source.0, source.1).ok().or_else(|| Block::find(card, source));
+        let block = self
+            .share(source.0, source.1)
+            .ok()
+            .or_else(|| Block::find(card, source));
         let handle = self.name(call, 8);
         self.open(client, parent, handle, block)
     }
 
     fn open(&mut self, client: u32, parent: u32, handle: u32, block: Option<Block>) -> Status {
-        let object = Object { block, ..Object::empty(parent, self.card_of(client, parent)?) };
+        let object = Object {
+            block,
+            ..Object::empty(parent, self.card_of(client, parent)?)
+        };
         self.handles.add(block.ok_or(NOT_FOUND)?);
         self.objects.insert((client, handle), object);
         Ok(())
@@ -247,7 +287,10 @@ impl Driver {
 
     /// Gives a memory object's size, in units of 4 KiB, and where it lies.
     fn describe(&self, call: Raw, list: Raw) -> Status {
-        let object = self.objects.get(&(call.get(0), call.get(4))).ok_or(NOT_FOUND)?;
+        let object = self
+            .objects
+            .get(&(call.get(0), call.get(4)))
+            .ok_or(NOT_FOUND)?;
         let bytes = object.block.map_or(object.bytes, |block| block.bytes);
         for entry in (0..call.follow(16).get::<u32>(0) as usize).map(|i| 8 * i) {
             let value = match list.get::<u32>(entry) {
@@ -261,7 +304,9 @@ impl Driver {
     }
 
     fn free_on(&self, card: u32) -> u64 {
-        self.holdings.free(card).saturating_sub(unowned::bytes_on(card))
+        self.holdings
+            .free(card)
+            .saturating_sub(unowned::bytes_on(card))
     }
 
     fn control(&mut self, call: Raw) -> Status {
@@ -277,7 +322,8 @@ impl Driver {
             (0x205, 32) => parameters.set(8, card_by_id()),
             (0x275, 268) => parameters.set_text(8, &TABLE.cards[card_by_id() as usize].uuid),
             (0x3D05, 24) => {
-                self.share(call.get(0), parameters.get(12))?.put_in_place(parameters.get(16), 0);
+                self.share(call.get(0), parameters.get(12))?
+                    .put_in_place(parameters.get(16), 0);
             }
             (0x3D0B, 2128) => {
                 let block = self.share(call.get(0), parameters.get(76))?;

@@ -8,7 +8,12 @@
 //! Layouts are written here as plain offsets, apart from the guard's, so that the two cannot share
 //! a mistake.
 
-#![allow(non_snake_case, missing_docs, clippy::missing_safety_doc, reason = "NVIDIA's own API")]
+#![allow(
+    non_snake_case,
+    missing_docs,
+    clippy::missing_safety_doc,
+    reason = "NVIDIA's own API"
+)]
 
 mod cards;
 mod client;

@@ -42,7 +42,9 @@ pub struct Process {
 }
 
 fn with_device(handle: usize, step: impl FnOnce(&Client, Device, &Card) -> c_int) -> c_int {
-    let Some(client) = CLIENT.get() else { return UNINITIALIZED };
+    let Some(client) = CLIENT.get() else {
+        return UNINITIALIZED;
+    };
     let device = client.devices.get(handle.wrapping_sub(1));
     match device {
         Some(device) if has(*device, "lost") => GPU_IS_LOST,
@@ -72,7 +74,9 @@ fn give_text(buffer: usize, size: u32, text: &str) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlInit_v2() -> c_int {
     if CLIENT.get().is_none() {
-        let Some(client) = Client::connect() else { return DRIVER_NOT_LOADED };
+        let Some(client) = Client::connect() else {
+            return DRIVER_NOT_LOADED;
+        };
         let _ = CLIENT.set(client);
     }
     0
@@ -90,14 +94,16 @@ pub extern "C" fn nvmlSystemGetDriverVersion(buffer: usize, size: u32) -> c_int 
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetCount_v2(count: &mut u32) -> c_int {
-    CLIENT
-        .get()
-        .map_or(UNINITIALIZED, |client| give(count, client.devices.len().try_into().unwrap()))
+    CLIENT.get().map_or(UNINITIALIZED, |client| {
+        give(count, client.devices.len().try_into().unwrap())
+    })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: &mut usize) -> c_int {
-    with_device(index as usize + 1, |_, _, _| give(handle, index as usize + 1))
+    with_device(index as usize + 1, |_, _, _| {
+        give(handle, index as usize + 1)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -122,9 +128,11 @@ pub extern "C" fn nvmlDeviceGetMigMode(
     current: &mut u32,
     pending: &mut u32,
 ) -> c_int {
-    with_device(handle, |_, device, card| match card.model.contains("MIG") || has(device, "mig") {
-        true => give(current, 1) | give(pending, 1),
-        false => NOT_SUPPORTED,
+    with_device(handle, |_, device, card| {
+        match card.model.contains("MIG") || has(device, "mig") {
+            true => give(current, 1) | give(pending, 1),
+            false => NOT_SUPPORTED,
+        }
     })
 }
 
@@ -134,7 +142,16 @@ pub extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: usize, memory: &mut Memory)
         let sizes = client.sizes(device);
         let (reserved, used) = (sizes.total - sizes.heap, sizes.heap - sizes.free);
         let version = memory.version;
-        give(memory, Memory { version, total: sizes.total, reserved, free: sizes.free, used })
+        give(
+            memory,
+            Memory {
+                version,
+                total: sizes.total,
+                reserved,
+                free: sizes.free,
+                used,
+            },
+        )
     })
 }
 
@@ -151,7 +168,13 @@ pub unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
         }
         for (i, (pid, bytes)) in holders.into_iter().enumerate() {
             // SAFETY: the caller's list has room for the count that it passed.
-            unsafe { list.add(i).write(Process { pid, bytes, instances: [u32::MAX; 2] }) };
+            unsafe {
+                list.add(i).write(Process {
+                    pid,
+                    bytes,
+                    instances: [u32::MAX; 2],
+                })
+            };
         }
         0
     })
@@ -235,7 +258,9 @@ pub extern "C" fn nvmlEventSetWait_v2(set: &mut EventSet, event: &mut [u64; 4], 
     let xids = set.xids();
     let next = xids.get(set.seen);
     set.seen = xids.len().min(set.seen + 1);
-    next.map_or(TIMEOUT, |xid| give(event, [set.handle as u64, XID, *xid, u64::MAX]))
+    next.map_or(TIMEOUT, |xid| {
+        give(event, [set.handle as u64, XID, *xid, u64::MAX])
+    })
 }
 
 /// `nvmlSetMemoryLimits_v1_t`
@@ -260,7 +285,10 @@ pub unsafe extern "C" fn nvmlDeviceSetMemoryLimits_v1(handle: usize, limits: &Li
         } else if !Path::new(&*cgroup).join("cgroup.procs").exists() {
             OPERATING_SYSTEM
         } else {
-            eprintln!("simulated limit: {} {cgroup} {} {}", card.uuid, limits.soft, limits.hard);
+            eprintln!(
+                "simulated limit: {} {cgroup} {} {}",
+                card.uuid, limits.soft, limits.hard
+            );
             0
         }
     })

@@ -35,6 +35,9 @@ impl Raw {
 
     /// Writes a C string.
     pub fn set_text(self, offset: usize, text: &str) {
-        text.bytes().chain([0]).enumerate().for_each(|(i, byte)| self.set(offset + i, byte));
+        text.bytes()
+            .chain([0])
+            .enumerate()
+            .for_each(|(i, byte)| self.set(offset + i, byte));
     }
 }

@@ -32,10 +32,25 @@ pub unsafe extern "C" fn simulatedAnswer(
 
 /// Gives the answer that has been set for this call, if one has.
 pub fn answer(number: usize, size: usize, call: Raw) -> bool {
-    let found =
-        NEXT.lock().unwrap().take_if(|next| (next.number, next.argument.len()) == (number, size));
-    let Some(Answer { argument, parameters, .. }) = found else { return false };
-    argument.into_iter().enumerate().for_each(|(i, byte)| call.set(i, byte));
-    parameters.into_iter().enumerate().for_each(|(i, byte)| call.follow(16).set(i, byte));
+    let found = NEXT
+        .lock()
+        .unwrap()
+        .take_if(|next| (next.number, next.argument.len()) == (number, size));
+    let Some(Answer {
+        argument,
+        parameters,
+        ..
+    }) = found
+    else {
+        return false;
+    };
+    argument
+        .into_iter()
+        .enumerate()
+        .for_each(|(i, byte)| call.set(i, byte));
+    parameters
+        .into_iter()
+        .enumerate()
+        .for_each(|(i, byte)| call.follow(16).set(i, byte));
     true
 }

@@ -30,15 +30,23 @@ fn install() {
         step(BPF_LD | BPF_W | BPF_ABS, 0, 0), // the system call
         step(BPF_JMP | BPF_JEQ | BPF_K, 16, 6),
         step(BPF_LD | BPF_W | BPF_ABS, 24, 0), // its second argument
-        libc::sock_filter { jt: 3, ..step(BPF_JMP | BPF_JEQ | BPF_K, 0x3000_0001, 0) }, // to start UVM
-        libc::sock_filter { jt: 2, ..step(BPF_JMP | BPF_JEQ | BPF_K, 72, 0) }, // for managed memory
+        libc::sock_filter {
+            jt: 3,
+            ..step(BPF_JMP | BPF_JEQ | BPF_K, 0x3000_0001, 0)
+        }, // to start UVM
+        libc::sock_filter {
+            jt: 2,
+            ..step(BPF_JMP | BPF_JEQ | BPF_K, 72, 0)
+        }, // for managed memory
         step(BPF_ALU | BPF_AND | BPF_K, 0xC000_FF00, 0),
         step(BPF_JMP | BPF_JEQ | BPF_K, 0xC000_4600, 1),
         step(BPF_RET | BPF_K, libc::SECCOMP_RET_TRAP, 0),
         step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
     ];
-    let program =
-        libc::sock_fprog { len: steps.len().try_into().unwrap(), filter: steps.as_mut_ptr() };
+    let program = libc::sock_fprog {
+        len: steps.len().try_into().unwrap(),
+        filter: steps.as_mut_ptr(),
+    };
     // SAFETY: zeroes are a valid `sigaction`, the handler has the signature that `SA_SIGINFO` calls
     // for, and the program outlives the call that copies it.
     let status = unsafe {
@@ -54,7 +62,12 @@ fn install() {
             &program,
         )
     };
-    assert_eq!(status, 0, "the simulated GPU needs seccomp: {}", io::Error::last_os_error());
+    assert_eq!(
+        status,
+        0,
+        "the simulated GPU needs seccomp: {}",
+        io::Error::last_os_error()
+    );
 }
 
 /// Runs in place of the system call, so it may do whatever an ordinary function may.

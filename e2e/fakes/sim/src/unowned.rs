@@ -40,20 +40,28 @@ impl Block {
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
         let name = (hasher.finish() >> 32).cast_signed();
-        Self { offset: i64::from(card) * CARD + name * NAME, bytes }
+        Self {
+            offset: i64::from(card) * CARD + name * NAME,
+            bytes,
+        }
     }
 
     /// The block of that name, if some process has a handle to it.
     pub fn find(card: u32, name: impl Hash) -> Option<Self> {
         let Self { offset, .. } = Self::new(card, name, 0);
         let lock = first_lock(&control()?, start_of(HANDLES) + offset, NAME)?;
-        Some(Self { offset, bytes: lock.l_len.cast_unsigned() * UNIT })
+        Some(Self {
+            offset,
+            bytes: lock.l_len.cast_unsigned() * UNIT,
+        })
     }
 
     /// The block in one of a descriptor's places.
     pub fn in_place(fd: RawFd, place: u16) -> Option<Self> {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).ok()?;
-        info.lines().filter_map(parse).find_map(|(at, block)| (at == place).then_some(block))
+        info.lines()
+            .filter_map(parse)
+            .find_map(|(at, block)| (at == place).then_some(block))
     }
 
     pub fn put_in_place(self, fd: RawFd, place: u16) {
@@ -63,7 +71,13 @@ impl Block {
 
     fn lock(self, fd: RawFd, place: u16, kind: i32) {
         let length = (self.bytes / UNIT).cast_signed();
-        fcntl(fd, libc::F_OFD_SETLK, kind, start_of(place) + self.offset, length);
+        fcntl(
+            fd,
+            libc::F_OFD_SETLK,
+            kind,
+            start_of(place) + self.offset,
+            length,
+        );
     }
 }
 
@@ -102,9 +116,16 @@ pub fn bytes_on(card: u32) -> u64 {
     };
     let inode = format!(":{} ", file.metadata().unwrap().ino());
     let locks = fs::read_to_string("/proc/locks").unwrap();
-    let blocks = locks.lines().filter(|line| line.contains(&inode)).filter_map(parse);
+    let blocks = locks
+        .lines()
+        .filter(|line| line.contains(&inode))
+        .filter_map(parse);
     let on_card = blocks.filter(|(_, block)| block.offset / CARD == i64::from(card));
-    on_card.map(|(_, block)| (block.offset, block.bytes)).collect::<HashMap<_, _>>().values().sum()
+    on_card
+        .map(|(_, block)| (block.offset, block.bytes))
+        .collect::<HashMap<_, _>>()
+        .values()
+        .sum()
 }
 
 fn control() -> Option<File> {
@@ -112,7 +133,13 @@ fn control() -> Option<File> {
 }
 
 fn first_lock(file: &File, start: i64, length: i64) -> Option<libc::flock> {
-    let lock = fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, libc::F_WRLCK, start, length);
+    let lock = fcntl(
+        file.as_raw_fd(),
+        libc::F_OFD_GETLK,
+        libc::F_WRLCK,
+        start,
+        length,
+    );
     (i32::from(lock.l_type) != libc::F_UNLCK).then_some(lock)
 }
 
@@ -120,7 +147,10 @@ fn first_lock(file: &File, start: i64, length: i64) -> Option<libc::flock> {
 fn parse(line: &str) -> Option<(u16, Block)> {
     let mut numbers = line.rsplit(' ').map(|word| word.parse::<i64>().ok());
     let (last, first) = (numbers.next()??, numbers.next()??);
-    let block = Block { offset: first % PLACE, bytes: (last + 1 - first).cast_unsigned() * UNIT };
+    let block = Block {
+        offset: first % PLACE,
+        bytes: (last + 1 - first).cast_unsigned() * UNIT,
+    };
     (FIRST..2 * FIRST)
         .contains(&first)
         .then(|| (((first - FIRST) / PLACE).try_into().unwrap(), block))

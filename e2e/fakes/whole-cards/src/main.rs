@@ -28,7 +28,9 @@ impl DevicePlugin for Plugin {
     }
 
     async fn list_and_watch(&self, _: Request<Empty>) -> Answer<Self::ListAndWatchStream> {
-        let once = stream::iter([Ok(ListAndWatchResponse { devices: self.0.clone() })]);
+        let once = stream::iter([Ok(ListAndWatchResponse {
+            devices: self.0.clone(),
+        })]);
         Ok(Response::new(once.chain(stream::pending()).boxed()))
     }
 
@@ -41,11 +43,20 @@ impl DevicePlugin for Plugin {
 
     async fn allocate(&self, request: Request<AllocateRequest>) -> Answer<AllocateResponse> {
         let edit = |container: &ContainerAllocateRequest| ContainerAllocateResponse {
-            envs: [("NVIDIA_VISIBLE_DEVICES".into(), container.devices_ids.join(","))].into(),
+            envs: [(
+                "NVIDIA_VISIBLE_DEVICES".into(),
+                container.devices_ids.join(","),
+            )]
+            .into(),
             ..ContainerAllocateResponse::default()
         };
         Ok(Response::new(AllocateResponse {
-            container_responses: request.get_ref().container_requests.iter().map(edit).collect(),
+            container_responses: request
+                .get_ref()
+                .container_requests
+                .iter()
+                .map(edit)
+                .collect(),
         }))
     }
 
@@ -59,7 +70,10 @@ impl DevicePlugin for Plugin {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    let items = std::env::args().skip(1).map(|id| Device { id, health: "Healthy".into() });
+    let items = std::env::args().skip(1).map(|id| Device {
+        id,
+        health: "Healthy".into(),
+    });
     let path = format!("{FOLDER}/{SOCKET}");
     let _ = std::fs::remove_file(&path);
     let calls = UnixListenerStream::new(tokio::net::UnixListener::bind(path)?);

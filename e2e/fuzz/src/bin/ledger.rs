@@ -32,16 +32,27 @@ libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<Write<'_>>)| {
         assert_eq!(Limit::parse(limit.to_string().as_bytes()), Some(limit));
     }
 
-    let (file, path) = (FILE.as_file(), CString::new(FILE.path().as_os_str().as_bytes()).unwrap());
-    file.set_len(0).and_then(|()| file.set_len(SIZE as u64)).unwrap();
+    let (file, path) = (
+        FILE.as_file(),
+        CString::new(FILE.path().as_os_str().as_bytes()).unwrap(),
+    );
+    file.set_len(0)
+        .and_then(|()| file.set_len(SIZE as u64))
+        .unwrap();
     file.write_all_at(SIGNATURE, 0).unwrap();
     let mut account = Account::open(&path).unwrap();
     for (part, word, bytes) in writes {
-        file.write_all_at(bytes, PARTS[usize::from(part) % PARTS.len()] + 8 * u64::from(word))
-            .unwrap();
+        file.write_all_at(
+            bytes,
+            PARTS[usize::from(part) % PARTS.len()] + 8 * u64::from(word),
+        )
+        .unwrap();
     }
     if account.charge(&path, 0, 10, 100, Lookout::BLIND).is_ok() {
-        let beacons = Beacons { by_handle: Beacon::by_handle(1, 2), ..Beacons::NONE };
+        let beacons = Beacons {
+            by_handle: Beacon::by_handle(1, 2),
+            ..Beacons::NONE
+        };
         let _ = account.share(&path, 0, 10, beacons, Lookout::BLIND);
         account.let_go(&path, beacons, Lookout::BLIND).unwrap();
     }
@@ -51,7 +62,11 @@ libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<Write<'_>>)| {
     assert!(seen_from_outside.is_none() || reader::read(&path).unwrap()[0].held == used);
 
     drop(account);
-    file.set_len(cut.map_or(SIZE as u64, |cut| u64::from(cut) % SIZE as u64)).unwrap();
-    assert_eq!(Account::open(&path).is_ok(), cut.is_none() && seen_from_outside.is_some());
+    file.set_len(cut.map_or(SIZE as u64, |cut| u64::from(cut) % SIZE as u64))
+        .unwrap();
+    assert_eq!(
+        Account::open(&path).is_ok(),
+        cut.is_none() && seen_from_outside.is_some()
+    );
     let _ = reader::read(&path);
 });

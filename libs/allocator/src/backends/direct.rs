@@ -76,7 +76,15 @@ impl Direct {
         })
     }
 
-    pub fn alloc(&mut self, Want { size, alignment, stream, .. }: Want) -> Result<u64> {
+    pub fn alloc(
+        &mut self,
+        Want {
+            size,
+            alignment,
+            stream,
+            ..
+        }: Want,
+    ) -> Result<u64> {
         self.usage.admit(size)?;
         let capture = streams::capture_of(stream)?;
         let context = self.context_for(stream);
@@ -87,7 +95,9 @@ impl Direct {
         if self.usage.headroom > 0 && cuda::available()? + idle < padded + self.usage.headroom {
             return Err(Error::OutOfMemory);
         }
-        let graph = capture.filter(|_| self.pool.is_none()).map(|it| Fence::behind_graph(it.graph));
+        let graph = capture
+            .filter(|_| self.pool.is_none())
+            .map(|it| Fence::behind_graph(it.graph));
         let graphs = graph.transpose()?.into_iter().collect();
         // SAFETY: the caller has brought the stream, and the pool lasts as long as the process.
         let base = unsafe {
@@ -101,18 +111,31 @@ impl Direct {
                     ))?;
                     call!(cuStreamSynchronize(handle(PER_THREAD))).map(|()| base)?
                 }
-                (Some(pool), _) => {
-                    get!(cuMemAllocFromPoolAsync(word(padded), handle(pool), handle(stream)))?
-                }
+                (Some(pool), _) => get!(cuMemAllocFromPoolAsync(
+                    word(padded),
+                    handle(pool),
+                    handle(stream)
+                ))?,
             }
         };
         let lasts =
             (stream <= LEGACY && context == self.context) || WATCHED.lock().contains_key(&stream);
-        let (home, in_graph) = (lasts.then_some(stream), capture.is_some() && self.pool.is_some());
+        let (home, in_graph) = (
+            lasts.then_some(stream),
+            capture.is_some() && self.pool.is_some(),
+        );
         let address = base.next_multiple_of(alignment);
         self.blocks.insert(
             address,
-            Block { base, size, home, for_any: stream == ANY, travelled: false, in_graph, graphs },
+            Block {
+                base,
+                size,
+                home,
+                for_any: stream == ANY,
+                travelled: false,
+                in_graph,
+                graphs,
+            },
         );
         self.usage.took(size);
         self.measure();
@@ -120,12 +143,19 @@ impl Direct {
     }
 
     pub fn free(&mut self, address: u64, stream: Option<usize>) -> Result<u64> {
-        let home = self.blocks.get(&address).ok_or(Error::NotABlock(address))?.home;
+        let home = self
+            .blocks
+            .get(&address)
+            .ok_or(Error::NotABlock(address))?
+            .home;
         let context = stream.map_or(self.context, |stream| self.context_for(stream));
         let stream = stream.or(home).unwrap_or(ANY);
         let capture = streams::capture_of(stream)?;
         let _entered = context.enter_primary(self.device)?;
-        let mut block = self.blocks.remove(&address).ok_or(Error::NotABlock(address))?;
+        let mut block = self
+            .blocks
+            .remove(&address)
+            .ok_or(Error::NotABlock(address))?;
         let size = block.size;
         self.usage.gave_back(size);
         let ordered = self.pool.is_some() && stream != ANY && !block.travelled;
@@ -133,7 +163,11 @@ impl Direct {
             // SAFETY: the block is CUDA's and live, and the stream is the caller's or is watched.
             unsafe { call!(cuMemFreeAsync(block.base, handle(stream))) }?;
         } else {
-            block.graphs.extend(capture.map(|it| Fence::behind_graph(it.graph)).transpose()?);
+            block.graphs.extend(
+                capture
+                    .map(|it| Fence::behind_graph(it.graph))
+                    .transpose()?,
+            );
             self.deferred.push(block);
             self.free_deferred()?;
         }
@@ -153,8 +187,9 @@ impl Direct {
     fn context_for(&self, stream: usize) -> Context {
         let on_this_card =
             |context: &Context| *context == self.context || context.device() == Ok(self.device);
-        let current =
-            (stream <= PER_THREAD && self.pool.is_some()).then(Context::current).flatten();
+        let current = (stream <= PER_THREAD && self.pool.is_some())
+            .then(Context::current)
+            .flatten();
         current.filter(on_this_card).unwrap_or(self.context)
     }
 
@@ -167,17 +202,24 @@ impl Direct {
         let due: Vec<_>;
         (due, self.deferred) = mem::take(&mut self.deferred).into_iter().partition(is_due);
         // SAFETY: the blocks are CUDA's, and no work uses them any more.
-        due.iter().try_for_each(|block| unsafe { call!(cuMemFree_v2(block.base)) })
+        due.iter()
+            .try_for_each(|block| unsafe { call!(cuMemFree_v2(block.base)) })
     }
 
     /// What another's pool holds idle is not counted as ours.
     fn measure(&mut self) {
-        let (mut held, reserved) =
-            (0, sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
+        let (mut held, reserved) = (
+            0,
+            sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+        );
         if let Some(pool) = self.pool.filter(|_| self.owned) {
             // SAFETY: this attribute is 64 bits.
             let _ = unsafe {
-                call!(cuMemPoolGetAttribute(handle(pool), reserved, (&raw mut held).cast()))
+                call!(cuMemPoolGetAttribute(
+                    handle(pool),
+                    reserved,
+                    (&raw mut held).cast()
+                ))
             };
         }
         let deferred: u64 = self.deferred.iter().map(|block| block.size).sum();
@@ -191,15 +233,26 @@ impl Upkeep for Direct {
     }
 
     fn record_use(&mut self, address: u64, stream: usize) -> Result<()> {
-        let block = self.blocks.get_mut(&address).ok_or(Error::NotABlock(address))?;
+        let block = self
+            .blocks
+            .get_mut(&address)
+            .ok_or(Error::NotABlock(address))?;
         block.travelled = true;
         let capture = streams::capture_of(stream)?;
-        block.graphs.extend(capture.map(|it| Fence::behind_graph(it.graph)).transpose()?);
+        block.graphs.extend(
+            capture
+                .map(|it| Fence::behind_graph(it.graph))
+                .transpose()?,
+        );
         Ok(())
     }
 
     fn is_for_one_stream(&self, address: u64) -> Result<bool> {
-        Ok(!self.blocks.get(&address).ok_or(Error::NotABlock(address))?.for_any)
+        Ok(!self
+            .blocks
+            .get(&address)
+            .ok_or(Error::NotABlock(address))?
+            .for_any)
     }
 
     fn shrink(&mut self, _: Patience) -> Result<bool> {
@@ -236,14 +289,18 @@ impl Upkeep for Direct {
     }
 
     fn forget_stream(&mut self, stream: usize, _: bool) {
-        self.blocks.values_mut().for_each(|block| _ = block.home.take_if(|home| *home == stream));
+        self.blocks
+            .values_mut()
+            .for_each(|block| _ = block.home.take_if(|home| *home == stream));
     }
 
     fn forget_context(&mut self, context: Context) {
         self.blocks.values_mut().for_each(|block| block.home = None);
         // Plain allocations go with their context, and CUDA will give their addresses out again.
         if context == self.context && self.pool.is_none() {
-            self.blocks.drain().for_each(|(_, block)| self.usage.gave_back(block.size));
+            self.blocks
+                .drain()
+                .for_each(|(_, block)| self.usage.gave_back(block.size));
             self.deferred.clear();
             self.measure();
         }

@@ -32,12 +32,26 @@ impl Choice {
     /// In the order of their numbers in the C ABI.
     pub fn all(pool: usize) -> [Self; 6] {
         use Choice::*;
-        [Virtual, DefaultPool, CurrentPool, NewPool, GivenPool(pool), Plain]
+        [
+            Virtual,
+            DefaultPool,
+            CurrentPool,
+            NewPool,
+            GivenPool(pool),
+            Plain,
+        ]
     }
 
     pub fn number(self) -> u64 {
-        let pool = if let Self::GivenPool(pool) = self { pool } else { 0 };
-        Self::all(pool).iter().take_while(|choice| **choice != self).count() as u64
+        let pool = if let Self::GivenPool(pool) = self {
+            pool
+        } else {
+            0
+        };
+        Self::all(pool)
+            .iter()
+            .take_while(|choice| **choice != self)
+            .count() as u64
     }
 
     /// A pool of the user's is never chosen in their stead.

@@ -34,7 +34,9 @@ impl Fence {
     /// Behind the work of a stream that exists and is not being captured.
     pub fn behind_stream(context: Context, stream: usize) -> Result<Self> {
         // SAFETY: the event is new, and the caller answers for the stream.
-        Event::record(context, |event| unsafe { call!(cuEventRecord(event, handle(stream))) })
+        Event::record(context, |event| unsafe {
+            call!(cuEventRecord(event, handle(stream)))
+        })
     }
 
     /// Behind the work of every stream of a context, in which nothing is being captured. An old
@@ -43,7 +45,9 @@ impl Fence {
         match *RECORD_CONTEXT {
             Some(record) => Event::record(context, |event| {
                 // SAFETY: the event is new, and of that context.
-                check("cuCtxRecordEvent", unsafe { record(handle(context.0), event) })
+                check("cuCtxRecordEvent", unsafe {
+                    record(handle(context.0), event)
+                })
             })
             .map(Some),
             None if may_block => context.synchronize().map(|()| Some(Self::Passed)),
@@ -89,8 +93,11 @@ impl Event {
     fn record(context: Context, record: impl FnOnce(sys::CUevent) -> Result<()>) -> Result<Fence> {
         let _entered = context.enter()?;
         // SAFETY: it takes only a place for its result.
-        let raw =
-            unsafe { get!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
+        let raw = unsafe {
+            get!(cuEventCreate(
+                sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
+            ))
+        }?;
         let event = Self(raw.expose_provenance());
         record(raw).map(|()| Fence::Event(event))
     }

@@ -108,7 +108,12 @@ pub fn error_name(code: u32) -> String {
 /// `F` must be its type.
 pub unsafe fn optional<F: Copy>(name: &str) -> Option<F> {
     // SAFETY: the caller's promise. The library stays loaded.
-    unsafe { sys::culib().get::<F>(name.as_bytes()).ok().map(|function| *function) }
+    unsafe {
+        sys::culib()
+            .get::<F>(name.as_bytes())
+            .ok()
+            .map(|function| *function)
+    }
 }
 
 /// Whether a device has a feature.
@@ -124,19 +129,28 @@ pub fn available() -> Result<u64> {
 }
 
 /// A size or an address, as the driver's functions take it.
-#[expect(clippy::cast_possible_truncation, reason = "this builds for 64 bits only")]
+#[expect(
+    clippy::cast_possible_truncation,
+    reason = "this builds for 64 bits only"
+)]
 pub const fn word(value: u64) -> usize {
     value as usize
 }
 
 pub fn location(device: c_int) -> sys::CUmemLocation {
-    sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device }
+    sys::CUmemLocation {
+        type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+        id: device,
+    }
 }
 
 /// Leave for a device to read and write.
 pub fn access(device: c_int) -> sys::CUmemAccessDesc {
     let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    sys::CUmemAccessDesc { location: location(device), flags }
+    sys::CUmemAccessDesc {
+        location: location(device),
+        flags,
+    }
 }
 
 /// A new stream-ordered pool of CUDA's, which keeps what is freed to it until it is trimmed.
@@ -151,7 +165,11 @@ pub fn new_pool(device: c_int) -> Result<usize> {
             .write(sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
         (&raw mut (*fields).location).write(location(device));
         let pool = get!(cuMemPoolCreate(fields))?;
-        call!(cuMemPoolSetAttribute(pool, threshold, (&raw mut never).cast()))?;
+        call!(cuMemPoolSetAttribute(
+            pool,
+            threshold,
+            (&raw mut never).cast()
+        ))?;
         Ok(pool.expose_provenance())
     }
 }

@@ -78,7 +78,8 @@ impl Kind {
     /// Whether the driver will give this much just now.
     pub fn try_out(&self, size: u64) -> Result<()> {
         // SAFETY: the handle is new.
-        self.create(size).and_then(|page| unsafe { call!(cuMemRelease(page)) })
+        self.create(size)
+            .and_then(|page| unsafe { call!(cuMemRelease(page)) })
     }
 }
 
@@ -93,7 +94,12 @@ impl Pages {
     pub fn reserve(size: u64, device: c_int) -> Result<Self> {
         // SAFETY: it takes only a place for its result.
         let start = unsafe { get!(cuMemAddressReserve(word(size), word(COARSE_PAGE), 0, 0)) }?;
-        Ok(Self { start, size, access: vec![device], mapped: FxHashMap::default() })
+        Ok(Self {
+            start,
+            size,
+            access: vec![device],
+            mapped: FxHashMap::default(),
+        })
     }
 
     /// Fills an empty part of the range with pages from `next`, or else leaves it empty.
@@ -104,16 +110,18 @@ impl Pages {
         page: u64,
         mut next: impl FnMut() -> Result<u64>,
     ) -> Result<()> {
-        let mapped = (start..start + size).step_by(word(page)).try_for_each(|address| {
-            let handle = next()?;
-            // SAFETY: the addresses are ours and empty, and the handle is new.
-            unsafe {
-                call!(cuMemMap(address, word(page), 0, handle, 0))
-                    .inspect_err(|_| _ = call!(cuMemRelease(handle)))?;
-            }
-            self.mapped.insert(address, (handle, page));
-            Ok(())
-        });
+        let mapped = (start..start + size)
+            .step_by(word(page))
+            .try_for_each(|address| {
+                let handle = next()?;
+                // SAFETY: the addresses are ours and empty, and the handle is new.
+                unsafe {
+                    call!(cuMemMap(address, word(page), 0, handle, 0))
+                        .inspect_err(|_| _ = call!(cuMemRelease(handle)))?;
+                }
+                self.mapped.insert(address, (handle, page));
+                Ok(())
+            });
         let opened = mapped.and_then(|()| open_to(&self.access, start, size));
         opened.inspect_err(|_| _ = self.unmap(start, size, page))
     }
@@ -121,15 +129,19 @@ impl Pages {
     /// Gives back whichever of these pages are mapped. The driver does not wait for work that uses
     /// them.
     pub fn unmap(&mut self, start: u64, size: u64, page: u64) -> Result<()> {
-        (start..start + size).step_by(word(page)).try_for_each(|address| {
-            let Some(&(handle, _)) = self.mapped.get(&address) else { return Ok(()) };
-            // SAFETY: the page is ours, and the caller answers for its being unused.
-            unsafe {
-                call!(cuMemUnmap(address, word(page)))?;
-                self.mapped.remove(&address);
-                call!(cuMemRelease(handle))
-            }
-        })
+        (start..start + size)
+            .step_by(word(page))
+            .try_for_each(|address| {
+                let Some(&(handle, _)) = self.mapped.get(&address) else {
+                    return Ok(());
+                };
+                // SAFETY: the page is ours, and the caller answers for its being unused.
+                unsafe {
+                    call!(cuMemUnmap(address, word(page)))?;
+                    self.mapped.remove(&address);
+                    call!(cuMemRelease(handle))
+                }
+            })
     }
 
     /// Lets another device use every page, now and later.
@@ -144,11 +156,19 @@ impl Pages {
     }
 
     pub fn export(&self, address: u64) -> Result<OwnedFd> {
-        let (page, _) = self.mapped.get(&address).ok_or(crate::error::Error::NotABlock(address))?;
+        let (page, _) = self
+            .mapped
+            .get(&address)
+            .ok_or(crate::error::Error::NotABlock(address))?;
         let (mut fd, kind) = (-1, DESCRIPTOR);
         // SAFETY: for this kind the driver writes a new descriptor, which is then ours.
         unsafe {
-            call!(cuMemExportToShareableHandle((&raw mut fd).cast(), *page, kind, 0))?;
+            call!(cuMemExportToShareableHandle(
+                (&raw mut fd).cast(),
+                *page,
+                kind,
+                0
+            ))?;
             Ok(OwnedFd::from_raw_fd(fd))
         }
     }

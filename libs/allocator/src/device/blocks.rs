@@ -18,10 +18,17 @@ pub fn alloc_quickly(ordinal: c_int, size: u64, stream: usize) -> Result<u64> {
     if let Some(device) = if_started(ordinal)
         && let Some((shortcut, size)) = device.shortcut.as_ref().zip(shelf_size(size))
     {
-        let want = Want { size, alignment: ALIGNMENT, stream, insist: false, shelved: true };
+        let want = Want {
+            size,
+            alignment: ALIGNMENT,
+            stream,
+            insist: false,
+            shelved: true,
+        };
         // If the rounded size does not fit, the exact one may.
-        if let Some(address) =
-            shortcut.take(size, stream).or_else(|| device.lock().alloc(want).ok())
+        if let Some(address) = shortcut
+            .take(size, stream)
+            .or_else(|| device.lock().alloc(want).ok())
         {
             return Ok(address);
         }
@@ -62,7 +69,9 @@ pub fn alloc(ordinal: c_int, size: u64, alignment: u64, stream: usize) -> Result
 /// Frees a block on a stream, or else on the one that took it. Gives its device and size.
 #[inline(never)]
 pub fn free(address: u64, stream: Option<usize>) -> Result<(c_int, u64)> {
-    with_block(address, |device, backend| Ok((device.ordinal, backend.free(address, stream)?)))
+    with_block(address, |device, backend| {
+        Ok((device.ordinal, backend.free(address, stream)?))
+    })
 }
 
 /// Runs a step on the backend that has a block. For any other it must fail with `NotABlock`.
@@ -90,16 +99,33 @@ impl Device {
         if self.choice != Choice::Virtual {
             self.shrink()?;
         }
-        let second = self.lock().alloc(Want { insist: true, ..want });
-        second
-            .map_err(|it| if it == Error::OutOfMemory { self.out_of_memory(want.size) } else { it })
+        let second = self.lock().alloc(Want {
+            insist: true,
+            ..want
+        });
+        second.map_err(|it| {
+            if it == Error::OutOfMemory {
+                self.out_of_memory(want.size)
+            } else {
+                it
+            }
+        })
     }
 
     #[cold]
     fn out_of_memory(&self, size: u64) -> Error {
-        let Usage { live, held, limit, headroom, .. } =
-            usage_in_pod(self.ordinal).unwrap_or_default();
-        let available = self.context.enter().and_then(|_entered| cuda::available()).unwrap_or(0);
+        let Usage {
+            live,
+            held,
+            limit,
+            headroom,
+            ..
+        } = usage_in_pod(self.ordinal).unwrap_or_default();
+        let available = self
+            .context
+            .enter()
+            .and_then(|_entered| cuda::available())
+            .unwrap_or(0);
         let [size, live, held, limit, headroom, available] =
             [size, live, held, limit, headroom, available].map(|bytes| bytes.div_ceil(1 << 20));
         Status::OutOfMemory.because(format_args!(

@@ -67,9 +67,14 @@ pub fn if_started(ordinal: c_int) -> Option<&'static Device> {
 /// Starts CUDA, and checks that it has this device.
 pub fn index(ordinal: c_int) -> Result<usize> {
     let count = cuda::start()?.min(MAX_DEVICES);
-    usize::try_from(ordinal).ok().filter(|index| *index < count).ok_or_else(|| {
-        Status::Invalid.because(format_args!("there is no GPU {ordinal}; CUDA shows {count}"))
-    })
+    usize::try_from(ordinal)
+        .ok()
+        .filter(|index| *index < count)
+        .ok_or_else(|| {
+            Status::Invalid.because(format_args!(
+                "there is no GPU {ordinal}; CUDA shows {count}"
+            ))
+        })
 }
 
 /// Changes the settings of some devices, and applies them to those that have started.
@@ -132,8 +137,12 @@ pub fn usage_in_pod(ordinal: c_int) -> Result<Usage> {
 /// The pod's limit on a device, or else its size.
 fn whole(ordinal: c_int) -> Result<u64> {
     // SAFETY: these take only places for their results.
-    let (card, total) =
-        unsafe { (get!(cuDeviceGetUuid(ordinal))?, get!(cuDeviceTotalMem_v2(ordinal))?) };
+    let (card, total) = unsafe {
+        (
+            get!(cuDeviceGetUuid(ordinal))?,
+            get!(cuDeviceTotalMem_v2(ordinal))?,
+        )
+    };
     Ok(pod::limit(card.bytes.map(i8::cast_unsigned)).unwrap_or(total as u64))
 }
 
@@ -141,7 +150,10 @@ fn whole(ordinal: c_int) -> Result<u64> {
 fn bounds(ordinal: c_int, settings: &Settings) -> Result<(u64, u64)> {
     let whole = Bytes(whole(ordinal)?);
     let [limit, headroom] = [settings.limit, settings.headroom].map(|it| Some(it?.of(whole).0));
-    Ok((limit.unwrap_or(u64::MAX), headroom.unwrap_or(0).min(LARGEST)))
+    Ok((
+        limit.unwrap_or(u64::MAX),
+        headroom.unwrap_or(0).min(LARGEST),
+    ))
 }
 
 #[cold]
@@ -160,7 +172,14 @@ fn start(ordinal: c_int) -> Result<&'static Device> {
         Backend::Paged(paged) => (paged.addresses(), Some(paged.shortcut())),
         Backend::Direct(_) => (0..u64::MAX, None),
     };
-    let device = Device { ordinal, choice, context, addresses, shortcut, backend: backend.into() };
+    let device = Device {
+        ordinal,
+        choice,
+        context,
+        addresses,
+        shortcut,
+        backend: backend.into(),
+    };
     device.apply(&settings)?;
     let device = DEVICES[index].get_or_init(|| device.into());
     STARTED.fetch_or(1 << index, Release);
@@ -171,7 +190,9 @@ fn start(ordinal: c_int) -> Result<&'static Device> {
 impl Device {
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, Backend> {
-        self.backend.try_lock().unwrap_or_else(|| self.lock_contended())
+        self.backend
+            .try_lock()
+            .unwrap_or_else(|| self.lock_contended())
     }
 
     /// The lock is held for so short a time that waking a thread would cost far more. Staying away
@@ -182,7 +203,9 @@ impl Device {
             (0..64 << doublings.min(5)).for_each(|_| hint::spin_loop());
             self.backend.try_lock()
         };
-        (0..12).find_map(attempt).unwrap_or_else(|| self.backend.lock())
+        (0..12)
+            .find_map(attempt)
+            .unwrap_or_else(|| self.backend.lock())
     }
 
     pub fn upkeep<T>(&self, step: impl FnOnce(&mut dyn Upkeep) -> T) -> T {
@@ -196,11 +219,18 @@ impl Device {
     fn apply(&self, settings: &Settings) -> Result<()> {
         let (limit, headroom) = bounds(self.ordinal, settings)?;
         self.upkeep(|backend| {
-            settings.peers.iter().try_for_each(|peer| backend.admit_peer(*peer))?;
+            settings
+                .peers
+                .iter()
+                .try_for_each(|peer| backend.admit_peer(*peer))?;
             let usage = backend.usage();
             let tighter = (limit < usage.limit && limit < usage.held) || headroom > usage.headroom;
             (usage.limit, usage.headroom) = (limit, headroom);
-            if tighter { backend.shrink(Patience::Endless).map(drop) } else { Ok(()) }
+            if tighter {
+                backend.shrink(Patience::Endless).map(drop)
+            } else {
+                Ok(())
+            }
         })
     }
 }

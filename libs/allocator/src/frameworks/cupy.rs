@@ -42,7 +42,11 @@ thread_local! {
 unsafe extern "C" fn tranche_cupy_malloc(current: CurrentStream, size: u64, device: c_int) -> u64 {
     // SAFETY: CuPy holds the interpreter's lock, and calls for the current device.
     let (stream, mut address) = (unsafe { current(device) }, 0);
-    FAILED.set(answer(Some(&mut address), || device::alloc(device, size, ALIGNMENT, stream)) != 0);
+    FAILED.set(
+        answer(Some(&mut address), || {
+            device::alloc(device, size, ALIGNMENT, stream)
+        }) != 0,
+    );
     address
 }
 
@@ -54,7 +58,14 @@ extern "C" fn tranche_cupy_free(_: CurrentStream, address: u64, _device: c_int) 
 /// A `METH_O` function. It calls the first of `pair` with the size, and the second if that fails.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tranche_cupy_allocator(pair: Object, size: Object) -> Object {
-    let Some(Python { item, call, release }) = *PYTHON else { return ptr::null_mut() };
+    let Some(Python {
+        item,
+        call,
+        release,
+    }) = *PYTHON
+    else {
+        return ptr::null_mut();
+    };
     let end: Object = ptr::null_mut();
     FAILED.set(false);
     // SAFETY: the interpreter's lock is held, and the package made the pair of two callables.

@@ -91,7 +91,12 @@ unsafe extern "C" fn delete<T>(managed: *mut T) {
 }
 
 unsafe extern "C" fn delete_unless_taken(capsule: Object) {
-    let Some(Capsules { is_named, contents, .. }) = *CAPSULES else { return };
+    let Some(Capsules {
+        is_named, contents, ..
+    }) = *CAPSULES
+    else {
+        return;
+    };
     // SAFETY: Python calls this with a capsule, whose name says what it holds.
     unsafe {
         if is_named(capsule, UNVERSIONED.as_ptr()) != 0 {
@@ -106,8 +111,17 @@ unsafe extern "C" fn delete_unless_taken(capsule: Object) {
 extern "C" fn tranche_buffer_new(out: Option<&mut usize>, size: u64, device: c_int) -> c_int {
     answer(out, || {
         device::index(device)?;
-        let address = if size == 0 { 0 } else { device::alloc(device, size, ALIGNMENT, ANY)? };
-        let buffer = Buffer { address, device, shape: size.cast_signed(), stride: 1 };
+        let address = if size == 0 {
+            0
+        } else {
+            device::alloc(device, size, ALIGNMENT, ANY)?
+        };
+        let buffer = Buffer {
+            address,
+            device,
+            shape: size.cast_signed(),
+            stride: 1,
+        };
         Ok(Arc::into_raw(buffer.into()).expose_provenance())
     })
 }
@@ -120,7 +134,9 @@ unsafe extern "C" fn tranche_buffer_drop(buffer: *const Buffer) {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tranche_buffer_capsule(buffer: *const Buffer, versioned: bool) -> Object {
-    let Some(Capsules { new, .. }) = *CAPSULES else { return std::ptr::null_mut() };
+    let Some(Capsules { new, .. }) = *CAPSULES else {
+        return std::ptr::null_mut();
+    };
     // SAFETY: the package still has its own reference.
     let owner = unsafe {
         Arc::increment_strong_count(buffer);
@@ -136,11 +152,22 @@ unsafe extern "C" fn tranche_buffer_capsule(buffer: *const Buffer, versioned: bo
         offset: 0,
     };
     let (managed, name) = if versioned {
-        let managed = Versioned { version: [1, 0], owner, deleter: delete, flags: 0, tensor };
+        let managed = Versioned {
+            version: [1, 0],
+            owner,
+            deleter: delete,
+            flags: 0,
+            tensor,
+        };
         (Box::into_raw(Box::new(managed)).cast(), VERSIONED)
     } else {
         (
-            Box::into_raw(Box::new(Unversioned { tensor, owner, deleter: delete })).cast(),
+            Box::into_raw(Box::new(Unversioned {
+                tensor,
+                owner,
+                deleter: delete,
+            }))
+            .cast(),
             UNVERSIONED,
         )
     };

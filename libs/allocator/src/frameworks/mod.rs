@@ -59,13 +59,21 @@ extern "C" fn tranche_python_check() -> c_int {
 /// With `start` 0, there are none until some library has started CUDA.
 #[unsafe(no_mangle)]
 extern "C" fn tranche_python_device_count(out: Option<&mut usize>, start: c_int) -> c_int {
-    answer(out, || if start != 0 || cuda::is_started() { cuda::start() } else { Ok(0) })
+    answer(out, || {
+        if start != 0 || cuda::is_started() {
+            cuda::start()
+        } else {
+            Ok(0)
+        }
+    })
 }
 
 /// That of the current context, or else the first.
 #[unsafe(no_mangle)]
 extern "C" fn tranche_python_current_device(out: Option<&mut c_int>) -> c_int {
-    answer(out, || cuda::start().and_then(|_| Context::current().map_or(Ok(0), Context::device)))
+    answer(out, || {
+        cuda::start().and_then(|_| Context::current().map_or(Ok(0), Context::device))
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -47,7 +47,10 @@ pub fn reset_primary(call: &Call) -> u32 {
 pub fn release_primary(call: &Call) -> u32 {
     let unheld = device::if_started(call.int(0)).is_none() && !cuda::is_inside();
     let watched = |context: &Context| WATCHED.lock().values().any(|other| other == context);
-    if let Some(context) = unheld.then(|| active_primary(call.int(0))).flatten().filter(watched)
+    if let Some(context) = unheld
+        .then(|| active_primary(call.int(0)))
+        .flatten()
+        .filter(watched)
         && device::started().next().is_some()
     {
         super::streams::unless_capturing(|| forget(context));
@@ -71,8 +74,10 @@ pub fn enable_peer(call: &Call) -> u32 {
 /// Both kinds of call have just put a new context in their first argument.
 fn started(call: &Call) {
     // SAFETY: as above.
-    let (context, wanted) =
-        (unsafe { call.place(0) }, settings::all().map(|all| all.stack_reserve));
+    let (context, wanted) = (
+        unsafe { call.place(0) },
+        settings::all().map(|all| all.stack_reserve),
+    );
     if let (Some(&mut context), Ok(false)) = (context, wanted) {
         // SAFETY: it takes only numbers.
         let drop_stack =
@@ -84,10 +89,14 @@ fn started(call: &Call) {
 }
 
 fn active_primary(device: i32) -> Option<Context> {
-    let context = Context::is_primary_active(device).then(|| Context::primary(device))?.ok()?;
+    let context = Context::is_primary_active(device)
+        .then(|| Context::primary(device))?
+        .ok()?;
     let _entered = context.enter().ok()?;
     // SAFETY: it gives back the reference that was just taken.
-    unsafe { call!(cuDevicePrimaryCtxRelease_v2(device)) }.ok().map(|()| context)
+    unsafe { call!(cuDevicePrimaryCtxRelease_v2(device)) }
+        .ok()
+        .map(|()| context)
 }
 
 fn forget(context: Context) {

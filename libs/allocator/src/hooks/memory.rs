@@ -55,7 +55,13 @@ pub fn default_pool_hook() -> Hook {
     extern "C" fn with_caller(pool: usize, device: usize, caller: usize) -> u32 {
         let mut arguments = [0; WORDS];
         arguments[..3].copy_from_slice(&[pool, device, caller]);
-        dispatch(&Call { function: DEFAULT_POOL.load(Relaxed), arguments }, default_pool)
+        dispatch(
+            &Call {
+                function: DEFAULT_POOL.load(Relaxed),
+                arguments,
+            },
+            default_pool,
+        )
     }
     Hook {
         name: c"cuDeviceGetDefaultMemPool",
@@ -72,8 +78,14 @@ fn default_pool(call: &Call) -> u32 {
         (found && !info.dli_fname.is_null())
             .then(|| CStr::from_ptr(info.dli_fname).to_string_lossy())
     };
-    let file = path.as_deref().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
-    let served = XLA_LIBRARIES.iter().zip(&SERVED).find(|(name, _)| file.contains(*name));
+    let file = path
+        .as_deref()
+        .and_then(|path| path.rsplit('/').next())
+        .unwrap_or_default();
+    let served = XLA_LIBRARIES
+        .iter()
+        .zip(&SERVED)
+        .find(|(name, _)| file.contains(*name));
     // SAFETY: the first argument is the place for the pool.
     match (served, unsafe { call.place::<usize>(0) }) {
         (Some((_, [wanted, asked])), Some(place)) if wanted.load(Relaxed) => {
@@ -106,7 +118,9 @@ pub fn free_at_once(call: &Call) -> u32 {
 
 pub fn open_pool_to(call: &Call) -> u32 {
     let (code, [pool, list, count, ..]) = (call.forward(), call.arguments);
-    let Some(device) = device_of(pool).filter(|_| code == 0 && count > 0) else { return code };
+    let Some(device) = device_of(pool).filter(|_| code == 0 && count > 0) else {
+        return code;
+    };
     // SAFETY: the driver has just read the same list, and found it valid.
     let list = unsafe { slice::from_raw_parts(cuda::handle::<sys::CUmemAccessDesc>(list), count) };
     let mut granted = list.iter().filter(|entry| entry.flags as u32 != 0);
@@ -127,12 +141,19 @@ pub fn share(call: &Call) -> u32 {
 pub fn open(call: &Call) -> u32 {
     // The handle is passed by value, on the stack.
     let mut handle: Handle = [0; 64];
-    let words = call.arguments[6..].iter().flat_map(|word| word.to_ne_bytes());
-    handle.iter_mut().zip(words).for_each(|(place, byte)| *place = byte);
+    let words = call.arguments[6..]
+        .iter()
+        .flat_map(|word| word.to_ne_bytes());
+    handle
+        .iter_mut()
+        .zip(words)
+        .for_each(|(place, byte)| *place = byte);
     // SAFETY: the first argument is the place for the address.
     match (unsafe { call.place::<u64>(0) }, Context::current()) {
         (Some(place), Some(context)) if sharing::is_ours(&handle) => {
-            let opened = context.device().and_then(|device| sharing::open(&handle, device));
+            let opened = context
+                .device()
+                .and_then(|device| sharing::open(&handle, device));
             code_of(opened.map(|address| *place = address))
         }
         _ => call.forward(),
@@ -147,8 +168,13 @@ pub fn close(call: &Call) -> u32 {
 }
 
 fn device_of(pool: usize) -> Option<c_int> {
-    let found = STAND_INS.iter().zip(0..).find(|(it, _)| it.load(Relaxed) == pool);
-    found.filter(|_| pool != 0 && !cuda::is_inside()).map(|(_, device)| device)
+    let found = STAND_INS
+        .iter()
+        .zip(0..)
+        .find(|(it, _)| it.load(Relaxed) == pool);
+    found
+        .filter(|_| pool != 0 && !cuda::is_inside())
+        .map(|(_, device)| device)
 }
 
 /// During a capture the driver makes a node of the graph, as the caller expects of a pool.

@@ -117,11 +117,15 @@ pub fn install() -> bool {
     if HOOKS.get().is_some() {
         return true;
     }
-    let Some((driver, was_loaded)) = cuda::library::open() else { return false };
+    let Some((driver, was_loaded)) = cuda::library::open() else {
+        return false;
+    };
     // SAFETY: the handle is open, and names are C strings.
     let find = |name: &CStr| unsafe { libc::dlsym(driver, name.as_ptr()) }.expose_provenance();
     let mut hooks = all();
-    hooks.iter().for_each(|hook| hook.real.store(find(hook.name), Relaxed));
+    hooks
+        .iter()
+        .for_each(|hook| hook.real.store(find(hook.name), Relaxed));
     hooks.retain(|hook| hook.real.load(Relaxed) != 0);
     hooks.sort_by_key(|hook| hook.real.load(Relaxed));
     if HOOKS.set(hooks).is_ok() {
@@ -136,8 +140,14 @@ pub fn install() -> bool {
 fn redirect(was_loaded: bool) {
     let hooks = HOOKS.get().map_or(&[][..], Vec::as_slice);
     let reals = || hooks.iter().map(|hook| hook.real.load(Relaxed));
-    let (Some(lowest), Some(highest)) = (reals().min(), reals().max()) else { return };
-    let writable = if was_loaded { writable_ranges() } else { Vec::new() };
+    let (Some(lowest), Some(highest)) = (reals().min(), reals().max()) else {
+        return;
+    };
+    let writable = if was_loaded {
+        writable_ranges()
+    } else {
+        Vec::new()
+    };
     let is_writable = |place| {
         writable
             .get(writable.partition_point(|it| it.end <= place))
@@ -146,7 +156,9 @@ fn redirect(was_loaded: bool) {
     tranche_sys::loader::each_image(|image| {
         let extent = image.extent();
         if reals().any(|real| extent.contains(&real)) {
-            hooks.iter().for_each(|hook| _ = image.redirect_export(hook.name, hook.entry));
+            hooks
+                .iter()
+                .for_each(|hook| _ = image.redirect_export(hook.name, hook.entry));
         } else if was_loaded && !extent.contains(&ptr::from_ref(&HOOKS).addr()) {
             image.redirect_kept(&(lowest..highest + 1), is_writable, entry_for);
         }
@@ -160,7 +172,10 @@ fn writable_ranges() -> Vec<Range<usize>> {
         let (start, end) = line.split_once(" rw")?.0.split_once('-')?;
         Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
     };
-    String::from_utf8_lossy(&maps.unwrap_or_default()).lines().filter_map(range).collect()
+    String::from_utf8_lossy(&maps.unwrap_or_default())
+        .lines()
+        .filter_map(range)
+        .collect()
 }
 
 fn entry_for(real: usize) -> Option<usize> {
@@ -193,7 +208,11 @@ impl Call {
     }
 
     /// An argument that is an `int`, whose register's upper half means nothing.
-    #[expect(clippy::cast_possible_truncation, clippy::cast_possible_wrap, reason = "as above")]
+    #[expect(
+        clippy::cast_possible_truncation,
+        clippy::cast_possible_wrap,
+        reason = "as above"
+    )]
     fn int(&self, index: usize) -> i32 {
         self.arguments[index] as i32
     }
@@ -260,10 +279,15 @@ fn retry(call: &Call) -> u32 {
 /// When the guard refuses managed memory, the driver does not know why, and the guard's own hook
 /// may come before this one.
 fn retry_managed(call: &Call) -> u32 {
-    call.retry_after(&[OUT_OF_MEMORY, CUresult::CUDA_ERROR_UNKNOWN as u32], device::shrink_all)
+    call.retry_after(
+        &[OUT_OF_MEMORY, CUresult::CUDA_ERROR_UNKNOWN as u32],
+        device::shrink_all,
+    )
 }
 
 /// PyTorch's cache may be the caller, and in no state to be emptied.
 fn retry_page(call: &Call) -> u32 {
-    call.retry_after(&[OUT_OF_MEMORY], || device::started().try_for_each(device::Device::shrink))
+    call.retry_after(&[OUT_OF_MEMORY], || {
+        device::started().try_for_each(device::Device::shrink)
+    })
 }

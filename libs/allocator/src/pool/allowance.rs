@@ -29,15 +29,27 @@ pub struct Permit {
 
 impl Allowance {
     pub fn new(now: Duration) -> Self {
-        Self { spent_until: now, leapt: 0, impatient_until: now }
+        Self {
+            spent_until: now,
+            leapt: 0,
+            impatient_until: now,
+        }
     }
 
     pub fn permit(&mut self, now: Duration, peak: u64, is_leap: bool) -> Option<Permit> {
         self.spent_until = self.spent_until.max(now.saturating_sub(MOST * SHARE));
         let left = now.saturating_sub(self.spent_until) / SHARE;
         let is_leap = is_leap && self.leapt < peak;
-        let patience = if is_leap && now >= self.impatient_until { MOST } else { left };
-        (is_leap || !left.is_zero()).then_some(Permit { patience, given: now, is_leap })
+        let patience = if is_leap && now >= self.impatient_until {
+            MOST
+        } else {
+            left
+        };
+        (is_leap || !left.is_zero()).then_some(Permit {
+            patience,
+            given: now,
+            is_leap,
+        })
     }
 
     pub fn charge(&mut self, permit: Permit, bytes: u64, now: Duration, timed_out: bool) {

@@ -10,7 +10,10 @@ const CLASSES: usize = WORDS * 64;
 pub const fn class_among<const STEPS: u32>(size: u64) -> usize {
     let units = size / ALIGNMENT;
     let shift = (units | 1 << STEPS).ilog2() - STEPS;
-    #[expect(clippy::cast_possible_truncation, reason = "the shift leaves a few bits")]
+    #[expect(
+        clippy::cast_possible_truncation,
+        reason = "the shift leaves a few bits"
+    )]
     let top = (units >> shift) as u32;
     ((shift << STEPS) + top) as usize
 }
@@ -29,7 +32,11 @@ pub struct Bins {
 }
 
 impl Bins {
-    pub const EMPTY: Self = Self { words: 0, filled: [0; WORDS], heads: [Id::NONE; CLASSES] };
+    pub const EMPTY: Self = Self {
+        words: 0,
+        filled: [0; WORDS],
+        heads: [Id::NONE; CLASSES],
+    };
 
     pub fn is_empty(&self) -> bool {
         self.words == 0

@@ -116,10 +116,19 @@ impl Heap {
             owner: Owner::TAKEN,
             region: Region::Fine,
         };
-        let mut heap = Self { spans: vec![none], spare: Vec::new(), bins: Vec::new() };
+        let mut heap = Self {
+            spans: vec![none],
+            spare: Vec::new(),
+            bins: Vec::new(),
+        };
         heap.add_owners(Owner::LANES);
         for (region, start) in Region::BOTH.into_iter().zip([start, start + size / 2]) {
-            let id = heap.make(Span { start, size: size / 2, region, ..none });
+            let id = heap.make(Span {
+                start,
+                size: size / 2,
+                region,
+                ..none
+            });
             heap.file(id, Owner::HOLE);
         }
         heap
@@ -144,8 +153,9 @@ impl Heap {
     /// An owner's spans from the class of `size` up, smallest first.
     pub fn list(&self, owner: Owner, region: Region, size: u64) -> impl Iterator<Item = Id> {
         let bins = self.bins(owner, region);
-        let classes =
-            iter::successors(bins.first_from(class_of(size)), |class| bins.first_from(class + 1));
+        let classes = iter::successors(bins.first_from(class_of(size)), |class| {
+            bins.first_from(class + 1)
+        });
         classes.flat_map(move |class| {
             iter::successors(Some(bins.head(class)), |id| Some(self[*id].next))
                 .take_while(|id| *id != Id::NONE)
@@ -153,7 +163,9 @@ impl Heap {
     }
 
     pub fn has_any(&self, owner: Owner) -> bool {
-        Region::BOTH.iter().any(|region| !self.bins(owner, *region).is_empty())
+        Region::BOTH
+            .iter()
+            .any(|region| !self.bins(owner, *region).is_empty())
     }
 
     /// Takes the first `size` bytes of a free span, and leaves the rest with its owner.
@@ -169,7 +181,11 @@ impl Heap {
 
     /// Takes any part of a free span.
     pub fn take_part(&mut self, mut id: Id, start: u64, size: u64) -> Id {
-        let Span { owner, start: first, .. } = self[id];
+        let Span {
+            owner,
+            start: first,
+            ..
+        } = self[id];
         if start > first {
             self.unfile(id);
             let rest = self.split(id, start - first);
@@ -185,7 +201,12 @@ impl Heap {
     /// also swallows clean neighbours, unless that would keep much from the other streams.
     #[inline]
     pub fn give(&mut self, mut id: Id, owner: Owner, greedy: bool) -> Id {
-        let Span { before, after, size, .. } = self[id];
+        let Span {
+            before,
+            after,
+            size,
+            ..
+        } = self[id];
         let joins = |span: &Span| {
             span.owner == owner
                 || (span.owner == Owner::CLEAN && greedy && span.size <= size.max(COARSE_PAGE))
@@ -255,7 +276,10 @@ impl Heap {
     #[inline]
     fn file(&mut self, id: Id, owner: Owner) {
         let Span { size, region, .. } = self[id];
-        let (bins, class) = (&mut self.bins[owner.0 as usize][region as usize], class_of(size));
+        let (bins, class) = (
+            &mut self.bins[owner.0 as usize][region as usize],
+            class_of(size),
+        );
         let next = bins.head(class);
         bins.set_head(class, id);
         self[next].previous = id;
@@ -265,7 +289,14 @@ impl Heap {
 
     #[inline]
     fn unfile(&mut self, id: Id) {
-        let Span { size, previous, next, owner, region, .. } = self[id];
+        let Span {
+            size,
+            previous,
+            next,
+            owner,
+            region,
+            ..
+        } = self[id];
         self[id].owner = Owner::TAKEN;
         self[next].previous = previous;
         self[previous].next = next;

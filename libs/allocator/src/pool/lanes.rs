@@ -27,7 +27,10 @@ pub struct Lane {
 
 impl Lane {
     /// For blocks that may be used on any stream.
-    pub const ANYWHERE: Self = Self { slot: 0, generation: 0 };
+    pub const ANYWHERE: Self = Self {
+        slot: 0,
+        generation: 0,
+    };
 }
 
 /// How long to wait for streams to finish with what they have freed.
@@ -103,7 +106,9 @@ impl<S: Supplier> Pool<S> {
                 let anywhere = self.slot_mut(Lane::ANYWHERE);
                 anywhere.open_travellers.append(&mut travellers);
                 let heir = anywhere.open;
-                halves.into_iter().for_each(|half| self.heap.transfer(half, heir));
+                halves
+                    .into_iter()
+                    .for_each(|half| self.heap.transfer(half, heir));
             }
         }
         self.look_at(index, false);
@@ -115,7 +120,10 @@ impl<S: Supplier> Pool<S> {
 
     /// The stream of a lane that is open.
     pub fn stream(&self, lane: Lane) -> Option<&S::Stream> {
-        self.slot(lane).stream.as_ref().filter(|_| self.is_open(lane))
+        self.slot(lane)
+            .stream
+            .as_ref()
+            .filter(|_| self.is_open(lane))
     }
 
     /// Puts a fence behind everything that has been freed so far.
@@ -196,7 +204,10 @@ impl<S: Supplier> Pool<S> {
             self.heap.give(block.span, owner, !replays);
         } else {
             stops.push(lane);
-            self.send_on(Traveller { span: block.span, stops });
+            self.send_on(Traveller {
+                span: block.span,
+                stops,
+            });
         }
     }
 
@@ -213,7 +224,11 @@ impl<S: Supplier> Pool<S> {
         let vacant = self.slots.iter().position(Slot::is_vacant).or_else(|| {
             // Otherwise a program that never needs to grow would gather closed lanes.
             let is_closed = |slot: &Slot<S>| slot.stream.is_none();
-            let _entered = self.slots.iter().any(is_closed).then(|| self.supplier.enter())?;
+            let _entered = self
+                .slots
+                .iter()
+                .any(is_closed)
+                .then(|| self.supplier.enter())?;
             (0..self.slots.len()).find(|index| {
                 is_closed(&self.slots[*index]) && {
                     self.look_at(*index, false);
@@ -235,7 +250,10 @@ impl<S: Supplier> Pool<S> {
                 sealed_travellers: Vec::new(),
             });
         }
-        Lane { slot, generation: self.slots[index].generation }
+        Lane {
+            slot,
+            generation: self.slots[index].generation,
+        }
     }
 
     fn place_fence(&mut self, index: usize, may_block: bool) {
@@ -247,7 +265,9 @@ impl<S: Supplier> Pool<S> {
         // Where a fence means waiting, that is better than letting much of the pool lie idle.
         let much = self.usage.held / 8;
         let may_block = may_block
-            || Region::BOTH.iter().any(|region| self.heap.find(slot.open, *region, much).is_some());
+            || Region::BOTH
+                .iter()
+                .any(|region| self.heap.find(slot.open, *region, much).is_some());
         if let Some(fence) = self.supplier.fence(stream, may_block) {
             self.seal(index, fence);
         }
@@ -263,7 +283,11 @@ impl<S: Supplier> Pool<S> {
     /// Cleans the sealed half if its fence has passed. Says whether it had travellers.
     fn look_at(&mut self, index: usize, wait: bool) -> bool {
         let slot = &mut self.slots[index];
-        if slot.fence.take_if(|fence| self.supplier.has_passed(fence, wait)).is_none() {
+        if slot
+            .fence
+            .take_if(|fence| self.supplier.has_passed(fence, wait))
+            .is_none()
+        {
             return false;
         }
         if mem::take(&mut slot.is_final) {
@@ -272,7 +296,9 @@ impl<S: Supplier> Pool<S> {
         self.heap.transfer(slot.sealed(), Owner::CLEAN);
         let travellers = mem::take(&mut slot.sealed_travellers);
         let moved = !travellers.is_empty();
-        travellers.into_iter().for_each(|traveller| self.send_on(traveller));
+        travellers
+            .into_iter()
+            .for_each(|traveller| self.send_on(traveller));
         moved
     }
 
@@ -281,7 +307,11 @@ impl<S: Supplier> Pool<S> {
             self.heap.give(traveller.span, Owner::CLEAN, false);
             return;
         };
-        let slot = self.slot_mut(if self.is_open(stop) { stop } else { Lane::ANYWHERE });
+        let slot = self.slot_mut(if self.is_open(stop) {
+            stop
+        } else {
+            Lane::ANYWHERE
+        });
         match slot.is_final {
             true => slot.sealed_travellers.push(traveller),
             false => slot.open_travellers.push(traveller),

@@ -135,7 +135,15 @@ impl<S: Supplier> Pool<S> {
         if travelled {
             self.visits.insert(address, vec![lane]);
         }
-        self.blocks.insert(address, Block { span, home: lane, travelled, shelf: None });
+        self.blocks.insert(
+            address,
+            Block {
+                span,
+                home: lane,
+                travelled,
+                shelf: None,
+            },
+        );
         self.usage.took(size);
         Ok(address)
     }
@@ -144,7 +152,10 @@ impl<S: Supplier> Pool<S> {
     /// size.
     #[inline]
     pub fn free(&mut self, address: u64, lane: Option<Lane>) -> Result<u64> {
-        let block = self.blocks.remove(&address).ok_or(Error::NotABlock(address))?;
+        let block = self
+            .blocks
+            .remove(&address)
+            .ok_or(Error::NotABlock(address))?;
         if let Some(Err(error)) = block.shelf.map(|shelf| self.unshelve(address, shelf)) {
             self.blocks.insert(address, block);
             return Err(error);
@@ -175,8 +186,18 @@ impl<S: Supplier> Pool<S> {
     /// Keeps a block, once it is freed, from being reused before this lane's work is done too.
     pub fn record_use(&mut self, address: u64, lane: Lane) -> Result<()> {
         let block = *self.blocks.get(&address).ok_or(Error::NotABlock(address))?;
-        block.shelf.map(|shelf| self.unshelve(address, shelf)).transpose()?;
-        self.blocks.insert(address, Block { travelled: true, shelf: None, ..block });
+        block
+            .shelf
+            .map(|shelf| self.unshelve(address, shelf))
+            .transpose()?;
+        self.blocks.insert(
+            address,
+            Block {
+                travelled: true,
+                shelf: None,
+                ..block
+            },
+        );
         let visits = self.visits.entry(address).or_default();
         if !visits.contains(&lane) {
             visits.push(lane);
@@ -186,7 +207,9 @@ impl<S: Supplier> Pool<S> {
 
     /// The size of the live block that starts here, that of its pages, and the lane that took it.
     pub fn describe(&self, address: u64) -> Option<(u64, u64, Lane)> {
-        let Block { span, home, shelf, .. } = *self.blocks.get(&address)?;
+        let Block {
+            span, home, shelf, ..
+        } = *self.blocks.get(&address)?;
         let is_live = !shelf.is_some_and(|shelf| self.lies_idle(address, shelf));
         is_live.then(|| (self.heap[span].size, self.heap[span].region.page(), home))
     }
@@ -194,7 +217,11 @@ impl<S: Supplier> Pool<S> {
     #[inline]
     fn find(&self, lane: Lane, size: u64) -> Option<Id> {
         let owners = self.usable_by(lane);
-        let within = |region| owners.iter().find_map(|owner| self.heap.find(*owner, region, size));
+        let within = |region| {
+            owners
+                .iter()
+                .find_map(|owner| self.heap.find(*owner, region, size))
+        };
         if size >= LARGE
             && let Some(span) = within(Region::Coarse)
         {

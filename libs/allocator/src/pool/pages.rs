@@ -52,8 +52,14 @@ impl<S: Supplier> Pool<S> {
         let idle = self.release(u64::MAX)?;
         let size = idle.min(self.room()?) / FINE_PAGE * FINE_PAGE;
         let hole = self.heap.find(Owner::HOLE, Region::Fine, size.max(1));
-        let Some(hole) = hole.filter(|_| size > 0) else { return Ok(()) };
-        match self.grow(Plan { hole, size, head: None }) {
+        let Some(hole) = hole.filter(|_| size > 0) else {
+            return Ok(());
+        };
+        match self.grow(Plan {
+            hole,
+            size,
+            head: None,
+        }) {
             // Another process has taken the memory meanwhile, as it could have asked to.
             Err(Error::OutOfMemory) => Ok(()),
             grown => grown.map(drop),
@@ -68,7 +74,10 @@ impl<S: Supplier> Pool<S> {
             self.clear_shelves();
         }
         // The lane's own fence is needed only where it cannot reuse what it has freed.
-        while self.sweep(Some(lane).filter(|lane| *lane != Lane::ANYWHERE), false).0 {}
+        while self
+            .sweep(Some(lane).filter(|lane| *lane != Lane::ANYWHERE), false)
+            .0
+        {}
         if let Some(span) = self.find(lane, size) {
             return Ok(span);
         }
@@ -103,9 +112,11 @@ impl<S: Supplier> Pool<S> {
             return self.replace(lane, region, size, u64::MAX);
         };
         let timed_out = self.settle(Patience::AtMost(permit.patience));
-        let span =
-            self.find(lane, size).map_or_else(|| self.replace(lane, region, size, comfortable), Ok);
-        self.allowance.charge(permit, growth, self.supplier.now(), timed_out);
+        let span = self
+            .find(lane, size)
+            .map_or_else(|| self.replace(lane, region, size, comfortable), Ok);
+        self.allowance
+            .charge(permit, growth, self.supplier.now(), timed_out);
         span
     }
 
@@ -127,7 +138,8 @@ impl<S: Supplier> Pool<S> {
         if !insist || plan.size > self.usage.room(u64::MAX) {
             return Err(Error::OutOfMemory);
         }
-        self.supplier.demand((plan.size + self.usage.headroom).next_multiple_of(FINE_PAGE))?;
+        self.supplier
+            .demand((plan.size + self.usage.headroom).next_multiple_of(FINE_PAGE))?;
         let coarse = self.plan(lane, Region::Coarse, size)?;
         let suits = size >= HUGE && coarse.size <= self.room()?.min(plan.size + COARSE_PAGE);
         self.grow(if suits { coarse } else { plan })
@@ -153,7 +165,9 @@ impl<S: Supplier> Pool<S> {
 
     /// Looks at the clean spans that [`Self::find`] passes over to save time.
     fn find_by_search(&self, size: u64) -> Option<Id> {
-        let regions = Region::BOTH.into_iter().take(if size >= LARGE { 2 } else { 1 });
+        let regions = Region::BOTH
+            .into_iter()
+            .take(if size >= LARGE { 2 } else { 1 });
         let mut spans = regions.flat_map(|region| self.heap.list(Owner::CLEAN, region, size));
         spans.find(|span| self.heap[*span].size >= size)
     }
@@ -167,13 +181,18 @@ impl<S: Supplier> Pool<S> {
         const CANDIDATES: usize = 64;
         let plan = |hole: Id| {
             let before = self.heap[hole].before;
-            let head = self.usable_by(lane).contains(&self.heap[before].owner).then_some(before);
+            let head = self
+                .usable_by(lane)
+                .contains(&self.heap[before].owner)
+                .then_some(before);
             let lacking = size.saturating_sub(head.map_or(0, |head| self.heap[head].size));
             let size = lacking.max(1).next_multiple_of(region.page());
             (size <= self.heap[hole].size).then_some(Plan { hole, size, head })
         };
         let holes = |least| self.heap.list(Owner::HOLE, region, least).take(CANDIDATES);
-        let sure = self.heap.find(Owner::HOLE, region, size.next_multiple_of(region.page()));
+        let sure = self
+            .heap
+            .find(Owner::HOLE, region, size.next_multiple_of(region.page()));
         let plans = holes(0).chain(holes(size)).chain(sure).filter_map(plan);
         plans.min_by_key(|plan| plan.size).ok_or(Error::OutOfMemory)
     }
@@ -195,7 +214,9 @@ impl<S: Supplier> Pool<S> {
         let mut released = 0;
         for id in spans {
             let (page, (start, whole)) = (self.heap[id].region.page(), self.heap[id].whole_pages());
-            let size = whole.min(wanted.saturating_sub(released)).next_multiple_of(page);
+            let size = whole
+                .min(wanted.saturating_sub(released))
+                .next_multiple_of(page);
             if size > 0 {
                 let start = start + whole - size;
                 self.supplier.unmap(start, size, page)?;

@@ -88,7 +88,9 @@ impl Shelves {
     }
 
     pub fn idle_bytes(&self) -> u64 {
-        self.in_use().map(|index| self.shelves[index].lock().idle_bytes).sum()
+        self.in_use()
+            .map(|index| self.shelves[index].lock().idle_bytes)
+            .sum()
     }
 
     #[inline]
@@ -100,7 +102,9 @@ impl Shelves {
 
     #[inline]
     fn place_of(&self, address: u64) -> Option<Place> {
-        let distance = address.checked_sub(self.start).filter(|it| it.is_multiple_of(ALIGNMENT))?;
+        let distance = address
+            .checked_sub(self.start)
+            .filter(|it| it.is_multiple_of(ALIGNMENT))?;
         (distance / ALIGNMENT).try_into().ok()
     }
 
@@ -131,7 +135,12 @@ impl Locked<'_> {
     /// Fails unless it is a live block of this shelf, and there is room for it.
     #[inline]
     pub fn put(mut self, address: u64) -> Option<()> {
-        let Shelf { entries, stacks, idle_bytes, .. } = &mut *self.0;
+        let Shelf {
+            entries,
+            stacks,
+            idle_bytes,
+            ..
+        } = &mut *self.0;
         let (place, depth) = (self.1.place_of(address)?, DEPTH + entries.len() / 64);
         let entry = entries.get_mut(&place).filter(|entry| !entry.lies_idle)?;
         let stack = stacks.get_mut(class_among::<STEPS>(entry.size()))?;
@@ -147,16 +156,28 @@ impl<S: Supplier> Pool<S> {
     /// Makes a block that has just been taken, at a [`shelf_size`], one of its lane's shelf, if
     /// there is one to be had.
     pub fn shelve(&mut self, address: u64, key: u64) -> Option<()> {
-        let (block, place) = (self.blocks.get_mut(&address)?, self.shelves.place_of(address)?);
+        let (block, place) = (
+            self.blocks.get_mut(&address)?,
+            self.shelves.place_of(address)?,
+        );
         let units = (self.heap[block.span].size / ALIGNMENT).try_into().ok()?;
-        let index = self.shelves.index_of(key).or_else(|| self.shelves.index_of(VACANT))?;
+        let index = self
+            .shelves
+            .index_of(key)
+            .or_else(|| self.shelves.index_of(VACANT))?;
         let mut shelf = self.shelves.shelves[index].lock();
         if shelf.lane.replace(block.home).is_none() {
             shelf.stacks.resize(CLASSES, Vec::new());
             self.shelves.keys[index].store(key, Relaxed);
             self.shelves.seen.fetch_max(index + 1, Relaxed);
         }
-        shelf.entries.insert(place, Entry { units, lies_idle: false });
+        shelf.entries.insert(
+            place,
+            Entry {
+                units,
+                lies_idle: false,
+            },
+        );
         block.shelf = u8::try_from(index).ok();
         Some(())
     }
@@ -164,19 +185,28 @@ impl<S: Supplier> Pool<S> {
     /// Takes a block off its shelf's books, unless it lies idle there.
     pub(super) fn unshelve(&self, address: u64, index: u8) -> Result<()> {
         let entries = &mut self.shelves.shelves[usize::from(index)].lock().entries;
-        let place = self.shelves.place_of(address).filter(|place| !is_idle(entries, *place));
-        place.map(|place| _ = entries.remove(&place)).ok_or(Error::NotABlock(address))
+        let place = self
+            .shelves
+            .place_of(address)
+            .filter(|place| !is_idle(entries, *place));
+        place
+            .map(|place| _ = entries.remove(&place))
+            .ok_or(Error::NotABlock(address))
     }
 
     pub(super) fn lies_idle(&self, address: u64, index: u8) -> bool {
         let shelf = self.shelves.shelves[usize::from(index)].lock();
-        self.shelves.place_of(address).is_some_and(|place| is_idle(&shelf.entries, place))
+        self.shelves
+            .place_of(address)
+            .is_some_and(|place| is_idle(&shelf.entries, place))
     }
 
     /// Frees, each to its lane, all the blocks that lie idle.
     pub fn clear_shelves(&mut self) {
         let shelves = self.shelves.clone();
-        shelves.in_use().for_each(|index| self.clear(&mut shelves.shelves[index].lock()));
+        shelves
+            .in_use()
+            .for_each(|index| self.clear(&mut shelves.shelves[index].lock()));
     }
 
     /// Leaves a lane with no shelf.

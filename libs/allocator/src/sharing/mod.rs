@@ -74,10 +74,15 @@ pub fn open(handle: &Handle, device: c_int) -> Result<u64> {
     let (address, pages) = match Ticket::from_handle(handle)? {
         Some(ticket) => fetch(&ticket, device).map(|(address, pages)| (address, Some(pages)))?,
         None => {
-            let handle = sys::CUipcMemHandle { reserved: handle.map(u8::cast_signed) };
+            let handle = sys::CUipcMemHandle {
+                reserved: handle.map(u8::cast_signed),
+            };
             let lazily = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
             // SAFETY: the driver checks the handle.
-            (unsafe { get!(cuIpcOpenMemHandle_v2(handle, lazily)) }?, None)
+            (
+                unsafe { get!(cuIpcOpenMemHandle_v2(handle, lazily)) }?,
+                None,
+            )
         }
     };
     OPENED.lock().insert(address, Opened { context, pages });
@@ -86,15 +91,25 @@ pub fn open(handle: &Handle, device: c_int) -> Result<u64> {
 
 /// Unmaps what [`open`] gave, once this process's work is done.
 pub fn close(address: u64) -> Result<()> {
-    let context = OPENED.lock().get(&address).ok_or(Error::NotABlock(address))?.context;
+    let context = OPENED
+        .lock()
+        .get(&address)
+        .ok_or(Error::NotABlock(address))?
+        .context;
     hooks::unless_capturing(|| context.synchronize()).unwrap_or_else(|| {
         Err(Status::Unsupported
             .because("a shared block cannot be closed while a graph is being captured"))
     })?;
     let _entered = context.enter()?;
-    let opened = OPENED.lock().remove(&address).ok_or(Error::NotABlock(address))?;
+    let opened = OPENED
+        .lock()
+        .remove(&address)
+        .ok_or(Error::NotABlock(address))?;
     // SAFETY: CUDA opened it.
-    opened.pages.map_or_else(|| unsafe { call!(cuIpcCloseMemHandle(address)) }, |_| Ok(()))
+    opened.pages.map_or_else(
+        || unsafe { call!(cuIpcCloseMemHandle(address)) },
+        |_| Ok(()),
+    )
 }
 
 fn fetch(ticket: &Ticket, device: c_int) -> Result<(u64, Pages)> {
@@ -103,8 +118,10 @@ fn fetch(ticket: &Ticket, device: c_int) -> Result<(u64, Pages)> {
             "the shared block cannot be reached: it was freed, or its process has ended or is outside this network namespace",
         )
     };
-    let mut socket =
-        ticket.socket().and_then(|name| UnixStream::connect_addr(&name)).map_err(|_| gone())?;
+    let mut socket = ticket
+        .socket()
+        .and_then(|name| UnixStream::connect_addr(&name))
+        .map_err(|_| gone())?;
     socket
         .set_read_timeout(Some(PATIENCE))
         .and_then(|()| socket.write_all(&ticket.to_handle()))
@@ -122,8 +139,14 @@ fn fetch(ticket: &Ticket, device: c_int) -> Result<(u64, Pages)> {
 fn receive(socket: &UnixStream) -> Option<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let receive =
-        || recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC);
+    let receive = || {
+        recvmsg(
+            socket,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+    };
     rustix::io::retry_on_intr(receive).ok()?;
     control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),

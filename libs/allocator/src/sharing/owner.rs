@@ -37,14 +37,27 @@ pub fn ticket(address: u64, size: u64, page: u64) -> Result<Ticket> {
     let before = before.map_err(|error| {
         Status::Unsupported.because(format_args!("cannot open a socket to share on: {error}"))
     })?;
-    Ok(*last.insert(Ticket { serial: before.serial + 1, address, size, page, ..before }))
+    Ok(*last.insert(Ticket {
+        serial: before.serial + 1,
+        address,
+        size,
+        page,
+        ..before
+    }))
 }
 
 fn start() -> io::Result<Ticket> {
     let mut random = [[0; 8]; 3];
     getrandom(random.as_flattened_mut(), GetRandomFlags::empty())?;
     let [owner, secret @ ..] = random.map(u64::from_ne_bytes);
-    let ticket = Ticket { owner, secret, serial: 0, address: 0, size: 0, page: 0 };
+    let ticket = Ticket {
+        owner,
+        secret,
+        serial: 0,
+        address: 0,
+        size: 0,
+        page: 0,
+    };
     let listener = UnixListener::bind_addr(&ticket.socket()?)?;
     let serve_all = move || {
         for caller in listener.incoming() {
@@ -62,10 +75,15 @@ fn start() -> io::Result<Ticket> {
 
 /// Any failure just closes the connection, which the caller reports.
 fn serve(mut caller: &UnixStream, secret: [u64; 2]) -> Option<()> {
-    caller.set_read_timeout(Some(PATIENCE)).and(caller.set_write_timeout(Some(PATIENCE))).ok()?;
+    caller
+        .set_read_timeout(Some(PATIENCE))
+        .and(caller.set_write_timeout(Some(PATIENCE)))
+        .ok()?;
     let mut handle = [0; 64];
     caller.read_exact(&mut handle).ok()?;
-    let ticket = Ticket::from_handle(&handle).ok()?.filter(|ticket| ticket.secret == secret)?;
+    let ticket = Ticket::from_handle(&handle)
+        .ok()?
+        .filter(|ticket| ticket.secret == secret)?;
     // The block may be freed between two pages, so each looks it up afresh.
     let export = |page: Option<u64>| {
         let exported = device::with_block(ticket.address, |device, backend| match backend {
@@ -91,5 +109,12 @@ fn send(caller: &UnixStream, descriptors: &[BorrowedFd]) -> Option<()> {
     if !descriptors.is_empty() {
         control.push(SendAncillaryMessage::ScmRights(descriptors));
     }
-    sendmsg(caller, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL).ok().map(drop)
+    sendmsg(
+        caller,
+        &[IoSlice::new(&[0])],
+        &mut control,
+        SendFlags::NOSIGNAL,
+    )
+    .ok()
+    .map(drop)
 }

@@ -34,7 +34,14 @@ pub fn is_ours(handle: &Handle) -> bool {
 
 impl Ticket {
     pub fn to_handle(self) -> Handle {
-        let Self { owner, secret: [first, second], serial, address, size, page } = self;
+        let Self {
+            owner,
+            secret: [first, second],
+            serial,
+            address,
+            size,
+            page,
+        } = self;
         let words = [0, owner, first, second, serial, address, size, page].map(u64::to_le_bytes);
         let mut handle = [0; 64];
         handle.copy_from_slice(words.as_flattened());
@@ -54,7 +61,14 @@ impl Ticket {
         }
         let [_, owner, first, second, serial, address, size, page] =
             std::array::from_fn(|index| u64::from_le_bytes(handle.as_chunks().0[index]));
-        Ok(Some(Self { owner, secret: [first, second], serial, address, size, page }))
+        Ok(Some(Self {
+            owner,
+            secret: [first, second],
+            serial,
+            address,
+            size,
+            page,
+        }))
     }
 
     /// An abstract name, which needs no folder that the containers of a pod share.
@@ -74,11 +88,21 @@ mod tests {
 
     #[test]
     fn version_1_is_as_released() {
-        let ticket = Ticket { owner: 1, secret: [2, 3], serial: 4, address: 5, size: 6, page: 7 };
+        let ticket = Ticket {
+            owner: 1,
+            secret: [2, 3],
+            serial: 4,
+            address: 5,
+            size: 6,
+            page: 7,
+        };
         let mut handle = [0; 64];
         handle[..8].copy_from_slice(b"tranche\x01");
         (1..8).for_each(|word| handle[8 * usize::from(word)] = word);
-        assert_eq!((ticket.to_handle(), Ticket::from_handle(&handle)), (handle, Ok(Some(ticket))));
+        assert_eq!(
+            (ticket.to_handle(), Ticket::from_handle(&handle)),
+            (handle, Ok(Some(ticket)))
+        );
         handle[7] = 2;
         assert!(Ticket::from_handle(&handle).is_err());
     }

@@ -28,26 +28,41 @@ pub struct Managed {
 
 impl Managed {
     pub const fn new() -> Self {
-        Self { cards: [None; MAX_CARDS], bytes: 0, context_ranges_due: 0 }
+        Self {
+            cards: [None; MAX_CARDS],
+            bytes: 0,
+            context_ranges_due: 0,
+        }
     }
 
     pub fn start_in_child(&mut self) {
         self.bytes = 0;
-        self.cards.iter_mut().flatten().for_each(|(_, charged)| *charged = 0);
+        self.cards
+            .iter_mut()
+            .flatten()
+            .for_each(|(_, charged)| *charged = 0);
     }
 }
 
 fn key(address: usize) -> Option<Key> {
     // Ranges are aligned to far more than 64 KiB, and addresses have 47 bits.
     let handle = (address >> 16).try_into().ok()?;
-    address.is_multiple_of(1 << 16).then_some(Key { client: CLIENT, handle })
+    address.is_multiple_of(1 << 16).then_some(Key {
+        client: CLIENT,
+        handle,
+    })
 }
 
 impl Books {
     /// Notes a context that has been made under `parent`, unless the ranges do not fit its card.
     pub fn add_context(&mut self, parent: Key) -> Result<(), Refused> {
         if let Some(Object { card, .. }) = self.objects.get(parent)
-            && !self.managed.cards.iter().flatten().any(|(known, _)| *known == card)
+            && !self
+                .managed
+                .cards
+                .iter()
+                .flatten()
+                .any(|(known, _)| *known == card)
         {
             let charged = self.charge_for_ranges(card, 0)?;
             if let Some(place) = self.managed.cards.iter_mut().find(|place| place.is_none()) {
@@ -74,14 +89,20 @@ impl Books {
         let total = self.managed.bytes.checked_add(bytes);
         self.managed.bytes = total
             .filter(|_| key(start).is_some_and(|key| self.add(key, CLIENT, Uuid::default(), role)))
-            .ok_or(Refused { bytes, why: Refusal::NoHostMemory })?;
-        self.charge_every_card().inspect_err(|_| self.remove_range(start))
+            .ok_or(Refused {
+                bytes,
+                why: Refusal::NoHostMemory,
+            })?;
+        self.charge_every_card()
+            .inspect_err(|_| self.remove_range(start))
     }
 
     /// Forgets the range that starts here, if one does.
     pub fn remove_range(&mut self, start: usize) {
-        if let Some(Object { role: Role::Managed { bytes }, .. }) =
-            key(start).and_then(|key| self.objects.remove(key))
+        if let Some(Object {
+            role: Role::Managed { bytes },
+            ..
+        }) = key(start).and_then(|key| self.objects.remove(key))
         {
             self.managed.bytes = self.managed.bytes.saturating_sub(bytes);
             let _ = self.charge_every_card();

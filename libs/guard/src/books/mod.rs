@@ -53,7 +53,8 @@ impl Books {
     pub fn start_in_child(&mut self) {
         self.pools.start_in_child();
         self.managed.start_in_child();
-        self.objects.remove_all(|_, object| !object.role.is_parent(), drop);
+        self.objects
+            .remove_all(|_, object| !object.role.is_parent(), drop);
     }
 
     /// The serial number of the newest object.
@@ -64,7 +65,10 @@ impl Books {
     /// Records a device. One whose card is unknown gets no memory.
     pub fn add_device(&mut self, key: Key, card: Option<Uuid>) {
         self.pools.note_control_device();
-        let role = Role::Device { first_total: 0, has_context: false };
+        let role = Role::Device {
+            first_total: 0,
+            has_context: false,
+        };
         match card {
             Some(card) => _ = self.add(key, key.client, card, role),
             None => self.remove(key, u64::MAX),
@@ -73,18 +77,26 @@ impl Books {
 
     /// Records an object under which memory can be made.
     pub fn add_parent(&mut self, key: Key, parent: u32) {
-        if let Some(Object { card, .. }) = self.objects.get(Key { handle: parent, ..key }) {
+        if let Some(Object { card, .. }) = self.objects.get(Key {
+            handle: parent,
+            ..key
+        }) {
             self.add(key, parent, card, Role::Parent);
         }
     }
 
     /// Charges for a child of `parent`, which is being asked for through `fd`.
     pub fn reserve(&mut self, fd: Fd, parent: Key, bytes: u64) -> Result<Charge, Refused> {
-        let Object { card, .. } =
-            self.objects.get(parent).ok_or(Refused { bytes, why: Refusal::UnknownCard })?;
+        let Object { card, .. } = self.objects.get(parent).ok_or(Refused {
+            bytes,
+            why: Refusal::UnknownCard,
+        })?;
         self.pools.tether(fd);
-        self.pools.charge(card, bytes).map_err(|why| Refused { bytes, why })?;
-        self.extend_unmapped_run(parent, bytes).inspect_err(|_| self.pools.release(card, bytes))?;
+        self.pools
+            .charge(card, bytes)
+            .map_err(|why| Refused { bytes, why })?;
+        self.extend_unmapped_run(parent, bytes)
+            .inspect_err(|_| self.pools.release(card, bytes))?;
         self.granted(bytes);
         Ok(Charge { card, bytes })
     }
@@ -117,7 +129,10 @@ impl Books {
             key,
             parent,
             charge.card,
-            Role::Own { bytes: granted, beacons: Beacons::NONE },
+            Role::Own {
+                bytes: granted,
+                beacons: Beacons::NONE,
+            },
         );
         if !added {
             self.cancel(charge);
@@ -130,7 +145,10 @@ impl Books {
         let Self { objects, pools, .. } = self;
         let mut release = |object: Object| match object.role {
             Role::Parent | Role::Device { .. } | Role::Managed { .. } => {}
-            Role::Own { bytes, beacons: Beacons::NONE } => pools.release(object.card, bytes),
+            Role::Own {
+                bytes,
+                beacons: Beacons::NONE,
+            } => pools.release(object.card, bytes),
             Role::Own { beacons, .. } => pools.let_go(beacons),
             Role::Imported { import, copy } => {
                 import.origin.put_out(import.holder, import.ticket);
@@ -157,7 +175,9 @@ impl Books {
     }
 
     fn charge(&mut self, card: Uuid, bytes: u64) -> Result<Charge, Refused> {
-        self.pools.charge(card, bytes).map_err(|why| Refused { bytes, why })?;
+        self.pools
+            .charge(card, bytes)
+            .map_err(|why| Refused { bytes, why })?;
         self.granted(bytes);
         Ok(Charge { card, bytes })
     }
@@ -166,11 +186,22 @@ impl Books {
         // The driver has reused the handle, so whatever had it is gone.
         self.remove(key, u64::MAX);
         self.serial += 1;
-        self.objects.insert(Object { key, parent, card, role, serial: self.serial })
+        self.objects.insert(Object {
+            key,
+            parent,
+            card,
+            role,
+            serial: self.serial,
+        })
     }
 }
 
 fn is_orphan(objects: &mut Objects, object: &Object) -> bool {
     object.parent != object.key.client
-        && objects.get(Key { handle: object.parent, ..object.key }).is_none()
+        && objects
+            .get(Key {
+                handle: object.parent,
+                ..object.key
+            })
+            .is_none()
 }

@@ -16,7 +16,10 @@ impl Books {
         self.reporter.refused(refused, has_allocator);
         // The allocator makes room before its second try, which takes longer.
         let window = if has_allocator { RETRY } else { AT_ONCE };
-        if self.last_refusal.is_none_or(|(_, then)| now.wrapping_sub(then) >= window) {
+        if self
+            .last_refusal
+            .is_none_or(|(_, then)| now.wrapping_sub(then) >= window)
+        {
             self.pools.count_refusal(refused, true);
             self.last_refusal = Some((refused, now));
         }

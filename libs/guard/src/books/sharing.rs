@@ -52,26 +52,50 @@ impl Books {
 
     /// Readies a block for being opened by its handle. Fails if it must not be shared.
     pub fn offer_by_handle(&mut self, key: Key) -> bool {
-        self.offer(key, |beacons, _| beacons.by_handle = Beacon::by_handle(key.client, key.handle))
+        self.offer(key, |beacons, _| {
+            beacons.by_handle = Beacon::by_handle(key.client, key.handle)
+        })
     }
 
     /// The beacon by which the maker of a block knows it, given a handle to it.
     pub fn origin_of(&mut self, key: Key) -> Beacon {
         match self.objects.get(key) {
-            Some(Object { role: Role::Imported { import, .. }, .. }) => import.origin,
+            Some(Object {
+                role: Role::Imported { import, .. },
+                ..
+            }) => import.origin,
             _ => Beacon::by_handle(key.client, key.handle),
         }
     }
 
     /// Keeps a block charged to its maker's pool, and charges it to each other pool of this process.
     pub fn import(&mut self, arrival: Arrival) -> Result<(), Refused> {
-        let Arrival { key, parent, holder, bytes, origin, source } = arrival;
+        let Arrival {
+            key,
+            parent,
+            holder,
+            bytes,
+            origin,
+            source,
+        } = arrival;
         let refused = |why| Refused { bytes, why };
-        let Some(Object { card, .. }) = self.objects.get(Key { handle: parent, ..key }) else {
-            return if bytes == 0 { Ok(()) } else { Err(refused(Refusal::UnknownCard)) };
+        let Some(Object { card, .. }) = self.objects.get(Key {
+            handle: parent,
+            ..key
+        }) else {
+            return if bytes == 0 {
+                Ok(())
+            } else {
+                Err(refused(Refusal::UnknownCard))
+            };
         };
         let origin = origin.unwrap_or(Beacon::by_handle(key.client, key.handle));
-        let import = Import { origin, bytes, holder, ticket: self.serial + 1 };
+        let import = Import {
+            origin,
+            bytes,
+            holder,
+            ticket: self.serial + 1,
+        };
         let copy = source.and_then(copy_out_of_the_way).unwrap_or(NO_COPY);
         if !self.add(key, parent, card, Role::Imported { import, copy }) {
             copy.close();
@@ -87,8 +111,16 @@ impl Books {
 
     /// Does nothing for an object that this process was not charged for.
     fn offer(&mut self, key: Key, add_beacon: impl FnOnce(&mut Beacons, u64)) -> bool {
-        let Some(object @ Object { role: Role::Own { bytes, beacons: before }, .. }) =
-            self.objects.get(key)
+        let Some(
+            object @ Object {
+                role:
+                    Role::Own {
+                        bytes,
+                        beacons: before,
+                    },
+                ..
+            },
+        ) = self.objects.get(key)
         else {
             return true;
         };
@@ -102,7 +134,10 @@ impl Books {
         } else if beacons != before {
             self.pools.add_beacon(before, beacons);
         }
-        self.objects.replace(Object { role: Role::Own { bytes, beacons }, ..object });
+        self.objects.replace(Object {
+            role: Role::Own { bytes, beacons },
+            ..object
+        });
         true
     }
 }

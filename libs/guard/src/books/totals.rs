@@ -27,7 +27,10 @@ impl UnmappedRuns {
 
     fn take(&mut self) -> u64 {
         let me = sys::thread_id();
-        let own = self.0.iter_mut().find_map(|run| run.take_if(|(thread, _)| *thread == me));
+        let own = self
+            .0
+            .iter_mut()
+            .find_map(|run| run.take_if(|(thread, _)| *thread == me));
         own.map_or(0, |(_, bytes)| bytes)
     }
 
@@ -43,18 +46,30 @@ impl UnmappedRuns {
 impl Books {
     /// The pool's figures for the card that an object is on.
     pub fn view(&mut self, key: Key) -> View {
-        let Some(device) = self.device_of(key) else { return View::NOTHING };
+        let Some(device) = self.device_of(key) else {
+            return View::NOTHING;
+        };
         let view = self.pools.view(device.card);
         match device.role {
-            Role::Device { first_total: 0, has_context } => {
-                let role = Role::Device { first_total: view.total, has_context };
+            Role::Device {
+                first_total: 0,
+                has_context,
+            } => {
+                let role = Role::Device {
+                    first_total: view.total,
+                    has_context,
+                };
                 self.objects.replace(Object { role, ..device });
                 view
             }
             // NVML makes no context, and asks for both figures each time.
-            Role::Device { first_total, has_context: true } => {
-                View { free: view.free.min(first_total), ..view }
-            }
+            Role::Device {
+                first_total,
+                has_context: true,
+            } => View {
+                free: view.free.min(first_total),
+                ..view
+            },
             _ => view,
         }
     }
@@ -67,11 +82,17 @@ impl Books {
     pub(super) fn extend_unmapped_run(&mut self, parent: Key, bytes: u64) -> Result<(), Refused> {
         let run = self.unmapped.take().saturating_add(bytes);
         if bytes == SEGMENT_PIECE
-            && let Some(Object { card, role: Role::Device { first_total, .. }, .. }) =
-                self.device_of(parent)
+            && let Some(Object {
+                card,
+                role: Role::Device { first_total, .. },
+                ..
+            }) = self.device_of(parent)
         {
             if (1..run).contains(&first_total) && self.pools.view(card).total > first_total {
-                return Err(Refused { bytes, why: Refusal::PastFirstTotal { card, first_total } });
+                return Err(Refused {
+                    bytes,
+                    why: Refusal::PastFirstTotal { card, first_total },
+                });
             }
             self.unmapped.put(run);
         }
@@ -79,10 +100,17 @@ impl Books {
     }
 
     pub(super) fn note_context(&mut self, parent: Key) {
-        if let Some(device @ Object { role: Role::Device { first_total, .. }, .. }) =
-            self.device_of(parent)
+        if let Some(
+            device @ Object {
+                role: Role::Device { first_total, .. },
+                ..
+            },
+        ) = self.device_of(parent)
         {
-            let role = Role::Device { first_total, has_context: true };
+            let role = Role::Device {
+                first_total,
+                has_context: true,
+            };
             self.objects.replace(Object { role, ..device });
         }
     }
@@ -91,7 +119,10 @@ impl Books {
         let mut object = self.objects.get(key)?;
         for _ in 0..DEPTH {
             if !matches!(object.role, Role::Device { .. }) {
-                object = self.objects.get(Key { handle: object.parent, ..key })?;
+                object = self.objects.get(Key {
+                    handle: object.parent,
+                    ..key
+                })?;
             }
         }
         Some(object)

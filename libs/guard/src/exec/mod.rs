@@ -114,7 +114,9 @@ unsafe extern "C" fn execvp(file: Text, arguments: List) -> c_int {
 unsafe extern "C" fn execle_from_list(path: Text, arguments: List) -> c_int {
     // SAFETY: the caller of `execle` has passed both the null and the environment.
     unsafe {
-        let count = (0..).take_while(|index| !arguments.add(*index).read().is_null()).count();
+        let count = (0..)
+            .take_while(|index| !arguments.add(*index).read().is_null())
+            .count();
         execve(path, arguments, arguments.add(count + 1).read().cast())
     }
 }
@@ -156,7 +158,9 @@ unsafe extern "C" fn system(command: Text) -> c_int {
     // SAFETY: that is the function's signature, and the caller's argument is fit for it.
     let result = unsafe {
         let next = next::<unsafe extern "C" fn(Text) -> c_int>(c"system");
-        preload::add_to_own_environment().and(next).map(|next| next(command))
+        preload::add_to_own_environment()
+            .and(next)
+            .map(|next| next(command))
     };
     result.unwrap_or_else(|| refuse(-1))
 }
@@ -166,7 +170,9 @@ unsafe extern "C" fn popen(command: Text, mode: Text) -> Opaque {
     // SAFETY: that is the function's signature, and the caller's arguments are fit for it.
     let result = unsafe {
         let next = next::<unsafe extern "C" fn(Text, Text) -> Opaque>(c"popen");
-        preload::add_to_own_environment().and(next).map(|next| next(command, mode))
+        preload::add_to_own_environment()
+            .and(next)
+            .map(|next| next(command, mode))
     };
     result.unwrap_or_else(|| refuse(core::ptr::null_mut()))
 }

@@ -45,7 +45,9 @@ pub unsafe fn with_guards(theirs: List, start: &mut dyn FnMut(List) -> c_int) ->
 pub unsafe fn add_to_own_environment() -> Option<()> {
     folders::await_guards()?;
     // SAFETY: the caller's promise.
-    let Some(preload) = Preload::lacking_in(unsafe { entries(environ) }) else { return Some(()) };
+    let Some(preload) = Preload::lacking_in(unsafe { entries(environ) }) else {
+        return Some(());
+    };
     let entry = sys::map(None, preload.size()).ok()?.as_ptr();
     // SAFETY: the new mapping has that size, and is never unmapped, as `putenv` requires.
     unsafe {
@@ -78,7 +80,11 @@ fn with_entry<'a>(
     let words = pointers + preload.size().div_ceil(size_of::<usize>());
     let mut stack = [ptr::null::<c_char>(); ON_THE_STACK];
     let mapped_size = words * size_of::<usize>();
-    let mapped = if words > ON_THE_STACK { Some(sys::map(None, mapped_size).ok()?) } else { None };
+    let mapped = if words > ON_THE_STACK {
+        Some(sys::map(None, mapped_size).ok()?)
+    } else {
+        None
+    };
     let list = mapped.map_or(stack.as_mut_ptr(), |mapped| mapped.as_ptr().cast());
     // SAFETY: the list has room for `words` words, all of them zero, and the two parts are apart.
     let (places, text) = unsafe {
@@ -86,8 +92,9 @@ fn with_entry<'a>(
         (slice::from_raw_parts_mut(list, pointers - 1), text)
     };
     preload.write(text);
-    for (place, entry) in
-        places.iter_mut().zip(others.map(CStr::as_ptr).chain([text.as_ptr().cast()]))
+    for (place, entry) in places
+        .iter_mut()
+        .zip(others.map(CStr::as_ptr).chain([text.as_ptr().cast()]))
     {
         *place = entry;
     }
@@ -106,7 +113,9 @@ struct Preload<'a>(&'a [u8]);
 impl<'a> Preload<'a> {
     fn lacking_in(entries: impl Iterator<Item = &'a CStr>) -> Option<Self> {
         // Of several, the loader takes the last.
-        let value = entries.filter_map(|entry| entry.to_bytes().strip_prefix(VARIABLE)).last();
+        let value = entries
+            .filter_map(|entry| entry.to_bytes().strip_prefix(VARIABLE))
+            .last();
         let preload = Self(value.unwrap_or_default());
         preload.missing().next().map(|_| preload)
     }
@@ -117,7 +126,9 @@ impl<'a> Preload<'a> {
 
     /// The new entry. The guards come last, because they would skip any `ioctl` after their own.
     fn bytes(self) -> impl Iterator<Item = &'a u8> {
-        let guards = self.missing().flat_map(|folder| [b":", folder, b"/", GUARD_FILE.as_bytes()]);
+        let guards = self
+            .missing()
+            .flat_map(|folder| [b":", folder, b"/", GUARD_FILE.as_bytes()]);
         let guards = guards.skip(if self.0.is_empty() { 1 } else { 0 });
         [VARIABLE, self.0]
             .into_iter()

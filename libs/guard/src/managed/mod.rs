@@ -58,12 +58,18 @@ pub fn validate(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
         status::note_refusal();
         return Some(Err(Errno::ENOMEM));
     }
-    Some(call.forward().inspect_err(|_| with_books(|books| books.remove_range(start))))
+    Some(
+        call.forward()
+            .inspect_err(|_| with_books(|books| books.remove_range(start))),
+    )
 }
 
 /// Call this before a context is made. Calling it again does no harm.
 pub fn watch_cuda() {
-    let (map, unmap) = (watched_mmap as *const () as usize, watched_munmap as *const () as usize);
+    let (map, unmap) = (
+        watched_mmap as *const () as usize,
+        watched_munmap as *const () as usize,
+    );
     tranche_sys::loader::each_image(|image| {
         if is_named(image, b"libcuda.so") || is_named(image, b"libnvidia-") {
             image.redirect_imports(&[(c"mmap", map), (c"mmap64", map), (c"munmap", unmap)]);
@@ -73,7 +79,11 @@ pub fn watch_cuda() {
 }
 
 fn is_named(image: &Image, start: &[u8]) -> bool {
-    image.name().rsplit(|byte| *byte == b'/').next().is_some_and(|file| file.starts_with(start))
+    image
+        .name()
+        .rsplit(|byte| *byte == b'/')
+        .next()
+        .is_some_and(|file| file.starts_with(start))
 }
 
 unsafe extern "C" fn watched_mmap(

@@ -19,7 +19,10 @@ pub struct PageMap {
 
 impl PageMap {
     pub fn open() -> Option<Self> {
-        Some(Self { fd: Fd::open(c"/proc/self/pagemap", false).ok()?, last: Cell::new(None) })
+        Some(Self {
+            fd: Fd::open(c"/proc/self/pagemap", false).ok()?,
+            last: Cell::new(None),
+        })
     }
 
     pub fn may_be_written(&self, page: usize) -> bool {
@@ -34,10 +37,18 @@ impl PageMap {
 
     fn read(&self, batch: usize) -> u128 {
         let mut buffer = [0; BATCH * 8];
-        let Ok(entries) = self.fd.read_at(batch * BATCH * 8, &mut buffer) else { return u128::MAX };
-        let entries = entries.as_chunks().0.iter().map(|entry| u64::from_le_bytes(*entry));
+        let Ok(entries) = self.fd.read_at(batch * BATCH * 8, &mut buffer) else {
+            return u128::MAX;
+        };
+        let entries = entries
+            .as_chunks()
+            .0
+            .iter()
+            .map(|entry| u64::from_le_bytes(*entry));
         let is_written = |entry| entry & (PRESENT | SWAPPED) != 0 && entry & OF_A_FILE == 0;
-        entries.rev().fold(0, |bits, entry| bits << 1 | u128::from(is_written(entry)))
+        entries
+            .rev()
+            .fold(0, |bits, entry| bits << 1 | u128::from(is_written(entry)))
     }
 }
 
@@ -62,7 +73,9 @@ mod tests {
         unsafe {
             let advice = [start.addr().get(), 300 * PAGE, MADV_NOHUGEPAGE];
             let _ = sys::syscall(sys::Call::Madvise, advice);
-            [3, 150, 299].into_iter().for_each(|page| start.add(page * PAGE).write(1));
+            [3, 150, 299]
+                .into_iter()
+                .for_each(|page| start.add(page * PAGE).write(1));
         }
         let (map, first) = (PageMap::open().unwrap(), start.addr().get() / PAGE);
         let written = (0..300).filter(|page| map.may_be_written(first + page));

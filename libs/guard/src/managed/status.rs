@@ -56,15 +56,24 @@ pub fn watch() {
 }
 
 fn redirect_earlier_lookups() {
-    let known = || BEFORE.iter().map(|before| before.load(SeqCst)).filter(|address| *address != 0);
-    let Some((lowest, highest)) = known().min().zip(known().max()) else { return };
+    let known = || {
+        BEFORE
+            .iter()
+            .map(|before| before.load(SeqCst))
+            .filter(|address| *address != 0)
+    };
+    let Some((lowest, highest)) = known().min().zip(known().max()) else {
+        return;
+    };
     let (within, pages) = (lowest..highest + 1, PageMap::open());
     let needs_rewriting = |place: usize| {
         let page = place / PAGE;
         let words = ptr::with_exposed_provenance::<usize>(page * PAGE);
         // SAFETY: it is used only once the page is known to be readable. Any bits are a number.
         let word = |index| unsafe { words.add(index).read_volatile() };
-        pages.as_ref().is_none_or(|pages| pages.may_be_written(page))
+        pages
+            .as_ref()
+            .is_none_or(|pages| pages.may_be_written(page))
             && memory::is_mapped(page)
             && (0..PAGE / 8)
                 .map(word)
@@ -73,8 +82,9 @@ fn redirect_earlier_lookups() {
     };
     tranche_sys::loader::each_image(|image| {
         // A library that has one of these functions must go on calling the one behind it.
-        let has_one =
-            known().chain([ptr::from_ref(&BEFORE).addr()]).any(|at| image.extent().contains(&at));
+        let has_one = known()
+            .chain([ptr::from_ref(&BEFORE).addr()])
+            .any(|at| image.extent().contains(&at));
         let is_affordable = pages.is_some() || is_named(image, b"libcudart");
         if is_affordable && !has_one && !is_named(image, b"libcuda.so") {
             image.redirect_kept(&within, needs_rewriting, hook_for);

@@ -42,12 +42,19 @@ pub struct Pools {
 
 impl Pools {
     pub const fn new() -> Self {
-        Self { list: [const { None }; MAX_POOLS], control_device: None, tethered: [None; 2] }
+        Self {
+            list: [const { None }; MAX_POOLS],
+            control_device: None,
+            tethered: [None; 2],
+        }
     }
 
     /// Leaves the accounts to the parent process.
     pub fn start_in_child(&mut self) {
-        self.list.iter_mut().map(Option::take).for_each(core::mem::forget);
+        self.list
+            .iter_mut()
+            .map(Option::take)
+            .for_each(core::mem::forget);
         self.expect_new_descriptor();
     }
 
@@ -79,7 +86,9 @@ impl Pools {
             .all()
             .try_for_each(|pool| pool.charge(card, bytes, lookout).map(|()| charged += 1));
         if result.is_err() {
-            self.all().take(charged).for_each(|pool| pool.release(card, bytes));
+            self.all()
+                .take(charged)
+                .for_each(|pool| pool.release(card, bytes));
         }
         result
     }
@@ -91,7 +100,12 @@ impl Pools {
     /// Counts a refusal in the ledger of the pool whose limit was in the way, or takes that back.
     pub fn count_refusal(&mut self, Refused { bytes, why }: Refused, stands: bool) {
         let counted = match why {
-            Refusal::OverLimit { folder, column, used, .. } => Some((folder, column, used)),
+            Refusal::OverLimit {
+                folder,
+                column,
+                used,
+                ..
+            } => Some((folder, column, used)),
             Refusal::PastFirstTotal { card, .. } => {
                 let lookout = self.lookout();
                 self.all().next().and_then(|pool| {
@@ -102,8 +116,10 @@ impl Pools {
             _ => None,
         };
         if let Some((folder, column, used)) = counted
-            && let Some(Pool { account: Some(account), .. }) =
-                self.all().find(|it| it.folder == folder)
+            && let Some(Pool {
+                account: Some(account),
+                ..
+            }) = self.all().find(|it| it.folder == folder)
         {
             if stands {
                 account.note_refusal(column, bytes, used)
@@ -116,11 +132,14 @@ impl Pools {
     /// Makes a charge one that can outlive this process.
     pub fn share(&mut self, card: Uuid, bytes: u64, beacons: Beacons) -> Result<(), Refusal> {
         let (lookout, mut shared) = (self.lookout(), 0);
-        let result = self
-            .all()
-            .try_for_each(|pool| pool.share(card, bytes, beacons, lookout).map(|()| shared += 1));
+        let result = self.all().try_for_each(|pool| {
+            pool.share(card, bytes, beacons, lookout)
+                .map(|()| shared += 1)
+        });
         if result.is_err() {
-            self.all().take(shared).for_each(|pool| pool.take_back(card, bytes, beacons, lookout));
+            self.all()
+                .take(shared)
+                .for_each(|pool| pool.take_back(card, bytes, beacons, lookout));
         }
         result
     }
@@ -141,7 +160,8 @@ impl Pools {
         self.discover()?;
         self.tether(import.holder);
         let lookout = self.lookout();
-        self.all().try_for_each(|pool| pool.import(card, import, lookout))
+        self.all()
+            .try_for_each(|pool| pool.import(card, import, lookout))
     }
 
     pub fn end_import(&mut self, import: Import) {
@@ -152,27 +172,44 @@ impl Pools {
     pub fn view(&mut self, card: Uuid) -> View {
         let _ = self.discover();
         let lookout = self.lookout();
-        let views = self.all().map(|pool| pool.view(card, lookout).unwrap_or(View::NOTHING));
-        let lower =
-            |a: View, b: View| View { total: a.total.min(b.total), free: a.free.min(b.free) };
+        let views = self
+            .all()
+            .map(|pool| pool.view(card, lookout).unwrap_or(View::NOTHING));
+        let lower = |a: View, b: View| View {
+            total: a.total.min(b.total),
+            free: a.free.min(b.free),
+        };
         views.reduce(lower).unwrap_or(View::NOTHING)
     }
 
     /// Asks the lenders of each pool for their idle memory.
     pub fn ask_lenders(&self) -> [Option<Request>; MAX_POOLS] {
-        self.list.each_ref().map(|pool| Some(pool.as_ref()?.account.as_ref()?.ask_lenders()))
+        self.list
+            .each_ref()
+            .map(|pool| Some(pool.as_ref()?.account.as_ref()?.ask_lenders()))
     }
 
     /// Whether some lender has yet to answer.
     pub fn await_lenders(&self, requests: &[Option<Request>; MAX_POOLS]) -> bool {
-        self.list.iter().flatten().zip(requests).any(|(pool, request)| {
-            pool.account.as_ref().zip(*request).is_some_and(|(it, asked)| it.awaits_lender(asked))
-        })
+        self.list
+            .iter()
+            .flatten()
+            .zip(requests)
+            .any(|(pool, request)| {
+                pool.account
+                    .as_ref()
+                    .zip(*request)
+                    .is_some_and(|(it, asked)| it.awaits_lender(asked))
+            })
     }
 
     /// Whether this process has the allocator.
     pub fn is_lender(&self) -> bool {
-        self.list.iter().flatten().filter_map(|pool| pool.account.as_ref()).any(Account::lends)
+        self.list
+            .iter()
+            .flatten()
+            .filter_map(|pool| pool.account.as_ref())
+            .any(Account::lends)
     }
 
     pub fn exempt_managed_memory(&mut self) -> bool {
@@ -184,7 +221,10 @@ impl Pools {
     }
 
     fn lookout(&self) -> Lookout {
-        Lookout { fd: Fd(CONTROL_FD.load(Relaxed)), device: self.control_device }
+        Lookout {
+            fd: Fd(CONTROL_FD.load(Relaxed)),
+            device: self.control_device,
+        }
     }
 
     fn discover(&mut self) -> Result<(), Refusal> {
@@ -193,8 +233,10 @@ impl Pools {
         }
         let root = Text::<16>::of(format_args!("{POD_ROOT}"));
         let in_pod = root.as_c_str().is_none_or(|root| !sys::is_absent(root));
-        for folder in
-            in_pod.then_some(POD_POOL.as_bytes()).into_iter().chain(environment::pool_folders())
+        for folder in in_pod
+            .then_some(POD_POOL.as_bytes())
+            .into_iter()
+            .chain(environment::pool_folders())
         {
             // A pool that is named twice is charged once.
             let mut places = self.list.iter_mut();

@@ -28,7 +28,12 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(folder: &'static [u8]) -> Self {
-        Self { folder, limit: None, read_at: None, account: None }
+        Self {
+            folder,
+            limit: None,
+            read_at: None,
+            account: None,
+        }
     }
 
     pub fn tether(&mut self, driver: Fd) -> Result<(), Error> {
@@ -67,7 +72,10 @@ impl Pool {
         let column = self.column(card).ok_or(Refusal::ForeignCard { card })?;
         let result =
             self.with_account(|account, path| account.share(path, column, bytes, beacons, lookout));
-        result.map_err(|error| Refusal::BadLedger { folder: self.folder, error })
+        result.map_err(|error| Refusal::BadLedger {
+            folder: self.folder,
+            error,
+        })
     }
 
     /// Undoes [`Self::share`].
@@ -94,11 +102,15 @@ impl Pool {
     pub fn view(&mut self, card: Uuid, lookout: Lookout) -> Option<View> {
         let (column, total) = self.find(card).ok()?;
         let used = self.with_account(|account, path| account.used(path, column, lookout));
-        Some(View { total, free: used.map_or(0, |used| total.saturating_sub(used)) })
+        Some(View {
+            total,
+            free: used.map_or(0, |used| total.saturating_sub(used)),
+        })
     }
 
     pub fn exempts_managed_memory(&mut self) -> bool {
-        self.current_limit().is_some_and(|limit| limit.managed_exempt)
+        self.current_limit()
+            .is_some_and(|limit| limit.managed_exempt)
     }
 
     /// Gives `charge` the card's column and limit.
@@ -110,10 +122,16 @@ impl Pool {
         let (column, limit) = self.find(card)?;
         let result = self.with_account(|account, path| charge(account, path, column, limit));
         result.map_err(|error| match error {
-            Error::OverLimit { used } => {
-                Refusal::OverLimit { folder: self.folder, column, used, limit }
-            }
-            error => Refusal::BadLedger { folder: self.folder, error },
+            Error::OverLimit { used } => Refusal::OverLimit {
+                folder: self.folder,
+                column,
+                used,
+                limit,
+            },
+            error => Refusal::BadLedger {
+                folder: self.folder,
+                error,
+            },
         })
     }
 
@@ -145,7 +163,10 @@ impl Pool {
 
     fn current_limit(&mut self) -> Option<&Limit> {
         let now = sys::milliseconds();
-        if self.read_at.is_none_or(|then| now.wrapping_sub(then) >= LIMIT_LIFETIME) {
+        if self
+            .read_at
+            .is_none_or(|then| now.wrapping_sub(then) >= LIMIT_LIFETIME)
+        {
             match self.read_limit() {
                 Ok(Some(limit)) => (self.limit, self.read_at) = (Some(limit), Some(now)),
                 // Running short of descriptors says nothing about the file.
@@ -159,7 +180,10 @@ impl Pool {
     }
 
     fn read_limit(&self) -> sys::Result<Option<Limit>> {
-        let fd = Fd::open(self.path(LIMIT_FILE).as_c_str().ok_or(Errno::ENOENT)?, false)?;
+        let fd = Fd::open(
+            self.path(LIMIT_FILE).as_c_str().ok_or(Errno::ENOENT)?,
+            false,
+        )?;
         let limit = fd.read_at(0, &mut [0; limit::MAX_SIZE]).map(Limit::parse);
         fd.close();
         limit
@@ -167,7 +191,9 @@ impl Pool {
 
     fn path(&self, file: &str) -> Path {
         let mut path = Path::new();
-        [self.folder, b"/", file.as_bytes()].into_iter().for_each(|part| path.push(part));
+        [self.folder, b"/", file.as_bytes()]
+            .into_iter()
+            .for_each(|part| path.push(part));
         path
     }
 }

@@ -37,7 +37,9 @@ pub fn control(call: Ioctl, argument: Region, control: Control) -> Option<sys::R
         _ => return None,
     };
     if control.size as usize != known_size {
-        let why = Refusal::UnknownCall { number: control.command };
+        let why = Refusal::UnknownCall {
+            number: control.command,
+        };
         with_books(|books| books.report(Refused { bytes: 0, why }));
         return Some(argument.refuse(CONTROL_STATUS));
     }
@@ -47,16 +49,45 @@ pub fn control(call: Ioctl, argument: Region, control: Control) -> Option<sys::R
             export(call, argument, client, fd, 0, &[handle])
         }
         command::EXPORT_MANY => {
-            let ExportMany { fd, handles, count, first, .. } = parameters(control)?;
-            export(call, argument, client, fd, first, handles.get(..count.into())?)
+            let ExportMany {
+                fd,
+                handles,
+                count,
+                first,
+                ..
+            } = parameters(control)?;
+            export(
+                call,
+                argument,
+                client,
+                fd,
+                first,
+                handles.get(..count.into())?,
+            )
         }
         command::IMPORT_ONE => import(call, argument, || {
-            let ImportOne { fd, parent, handle, .. } = parameters(control)?;
+            let ImportOne {
+                fd, parent, handle, ..
+            } = parameters(control)?;
             Some(take_in(call, client, parent, fd, 0, &[handle]))
         }),
         command::IMPORT_MANY => import(call, argument, || {
-            let ImportMany { fd, parent, handles, count, first, .. } = parameters(control)?;
-            Some(take_in(call, client, parent, fd, first, handles.get(..count.into())?))
+            let ImportMany {
+                fd,
+                parent,
+                handles,
+                count,
+                first,
+                ..
+            } = parameters(control)?;
+            Some(take_in(
+                call,
+                client,
+                parent,
+                fd,
+                first,
+                handles.get(..count.into())?,
+            ))
         }),
         _ => return None,
     })
@@ -75,7 +106,12 @@ fn export(
     first: u16,
     handles: &[u32],
 ) -> sys::Result<usize> {
-    let blocks = || handles.iter().map(|&handle| Key { client, handle }).zip(first..=u16::MAX);
+    let blocks = || {
+        handles
+            .iter()
+            .map(|&handle| Key { client, handle })
+            .zip(first..=u16::MAX)
+    };
     if !with_books(|books| blocks().all(|(key, place)| books.offer_export(key, place))) {
         return argument.refuse(CONTROL_STATUS);
     }
@@ -95,7 +131,11 @@ fn import(
     fits: impl FnOnce() -> Option<bool>,
 ) -> sys::Result<usize> {
     let (result, imported) = call.attempt(argument, CONTROL_STATUS);
-    if imported && fits() == Some(false) { argument.refuse(CONTROL_STATUS) } else { result }
+    if imported && fits() == Some(false) {
+        argument.refuse(CONTROL_STATUS)
+    } else {
+        result
+    }
 }
 
 /// Charges for the blocks that have come from a descriptor's places: for all of them, or for none.
@@ -105,10 +145,21 @@ fn take_in(call: Ioctl, client: u32, parent: u32, fd: u32, first: u16, handles: 
     let is_other_file = Lookout::through(holder).device != Lookout::through(source).device;
     let keys = handles.iter().map(|&handle| Key { client, handle });
     let fits = keys.clone().zip(first..=u16::MAX).all(|(key, place)| {
-        let Some(bytes) = Client { fd: holder, handle: client }.video_bytes(key.handle) else {
+        let Some(bytes) = Client {
+            fd: holder,
+            handle: client,
+        }
+        .video_bytes(key.handle) else {
             return true;
         };
-        let unmarked = Arrival { key, parent, holder, bytes, origin: None, source: None };
+        let unmarked = Arrival {
+            key,
+            parent,
+            holder,
+            bytes,
+            origin: None,
+            source: None,
+        };
         let arrival = match Origin::of(source, place) {
             Origin::Unmarked => unmarked,
             Origin::Marked(beacon) => Arrival {
@@ -116,12 +167,17 @@ fn take_in(call: Ioctl, client: u32, parent: u32, fd: u32, first: u16, handles: 
                 source: is_other_file.then_some(source),
                 ..unmarked
             },
-            Origin::Hidden => Arrival { bytes: 0, source: Some(source), ..unmarked },
+            Origin::Hidden => Arrival {
+                bytes: 0,
+                source: Some(source),
+                ..unmarked
+            },
         };
         patiently(|books| books.import(arrival)).is_some()
     });
     if !fits {
-        keys.filter(|key| key.handle != 0).for_each(|key| discard(call, parent, key));
+        keys.filter(|key| key.handle != 0)
+            .for_each(|key| discard(call, parent, key));
     }
     fits
 }
@@ -130,24 +186,49 @@ fn take_in(call: Ioctl, client: u32, parent: u32, fd: u32, first: u16, handles: 
 pub fn share(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     let Share { client, handle, .. } = argument.read(0)?;
     let allowed = with_books(|books| books.offer_by_handle(Key { client, handle }));
-    Some(if allowed { call.forward() } else { argument.refuse(offset_of!(Share, status)) })
+    Some(if allowed {
+        call.forward()
+    } else {
+        argument.refuse(offset_of!(Share, status))
+    })
 }
 
 /// Opens an object by its handle. Within one process that needs no [`share`].
 pub fn duplicate(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     const STATUS: usize = offset_of!(Duplicate, status);
     let request: Duplicate = argument.read(0)?;
-    let source = Key { client: request.source_client, handle: request.source };
+    let source = Key {
+        client: request.source_client,
+        handle: request.source,
+    };
     if !with_books(|books| books.offer_by_handle(source)) {
         return Some(argument.refuse(STATUS));
     }
     let (result, opened) = call.attempt(argument, STATUS);
-    if let Some(Duplicate { client, parent, handle, .. }) = argument.read(0).filter(|_| opened)
-        && let Some(bytes) = (Client { fd: call.fd, handle: client }).video_bytes(handle)
+    if let Some(Duplicate {
+        client,
+        parent,
+        handle,
+        ..
+    }) = argument.read(0).filter(|_| opened)
+        && let Some(bytes) = (Client {
+            fd: call.fd,
+            handle: client,
+        })
+        .video_bytes(handle)
     {
-        let (key, origin) = (Key { client, handle }, with_books(|books| books.origin_of(source)));
-        let arrival =
-            Arrival { key, parent, holder: call.fd, bytes, origin: Some(origin), source: None };
+        let (key, origin) = (
+            Key { client, handle },
+            with_books(|books| books.origin_of(source)),
+        );
+        let arrival = Arrival {
+            key,
+            parent,
+            holder: call.fd,
+            bytes,
+            origin: Some(origin),
+            source: None,
+        };
         if patiently(|books| books.import(arrival)).is_none() {
             discard(call, parent, key);
             return Some(argument.refuse(STATUS));

@@ -21,7 +21,11 @@ pub enum Origin {
 impl Origin {
     pub fn of(source: Fd, place: u16) -> Self {
         let path = Text::<48>::of(format_args!("/proc/self/fdinfo/{}", source.0));
-        match path.as_c_str().ok_or(Errno::ENOENT).and_then(|path| Fd::open(path, false)) {
+        match path
+            .as_c_str()
+            .ok_or(Errno::ENOENT)
+            .and_then(|path| Fd::open(path, false))
+        {
             Ok(info) => {
                 let origin = Self::read(info, place);
                 info.close();
@@ -54,9 +58,14 @@ impl Origin {
 
 /// A lock's line ends with its first and last bytes.
 fn locked_byte(line: &[u8]) -> Option<u64> {
-    let digits = line.strip_prefix(b"lock:")?.rsplit(|byte| *byte == b' ').nth(1)?;
+    let digits = line
+        .strip_prefix(b"lock:")?
+        .rsplit(|byte| *byte == b' ')
+        .nth(1)?;
     digits.iter().try_fold(0u64, |value, digit| {
-        value.checked_mul(10)?.checked_add(char::from(*digit).to_digit(10)?.into())
+        value
+            .checked_mul(10)?
+            .checked_add(char::from(*digit).to_digit(10)?.into())
     })
 }
 

@@ -73,7 +73,13 @@ impl Shrinker {
     pub fn open(path: &CStr) -> Result<Self, Error> {
         let fd = Fd::open(path, true)?.above_standard_streams()?;
         let (file, ledger) = map_ledger(fd)?;
-        let mut lender = Self { ledger, fd, file, seat: 0, answered: 0 };
+        let mut lender = Self {
+            ledger,
+            fd,
+            file,
+            seat: 0,
+            answered: 0,
+        };
         lender.answered = lender.ledger().requests.load(Relaxed);
         lender.keep_seat()?;
         Ok(lender)
@@ -97,13 +103,19 @@ impl Shrinker {
         }
         let ledger = self.ledger();
         for seat in [self.seat].into_iter().chain(0..ledger.answers.len()) {
-            match self.fd.lock(Locking::TryAsProcess, Lock::Write, Ledger::seat_offset(seat)) {
+            match self.fd.lock(
+                Locking::TryAsProcess,
+                Lock::Write,
+                Ledger::seat_offset(seat),
+            ) {
                 Err(Errno::EAGAIN) => continue,
                 result => result?,
             };
             let answer = ledger.answers.get(seat).ok_or(Error::Damaged)?;
             answer.store(Request::of(self.answered).0, Release);
-            ledger.seats_seen.fetch_max(u32::try_from(seat + 1).unwrap_or(0), Relaxed);
+            ledger
+                .seats_seen
+                .fetch_max(u32::try_from(seat + 1).unwrap_or(0), Relaxed);
             self.seat = seat;
             return Ok(());
         }

@@ -142,7 +142,9 @@ impl Account {
     /// Undoes the count of that, for a request that has been granted after all.
     pub fn forget_refusal(&self, column: usize) {
         if let Some(history) = self.ledger().history.get(column) {
-            let _ = history.refusals.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+            let _ = history
+                .refusals
+                .fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
         }
     }
 
@@ -156,7 +158,10 @@ impl Account {
     /// What the pool's living processes hold on a card. In a pool with many processes or shared
     /// blocks, it can for a moment include some that have just gone. A charge never does.
     pub fn used(&mut self, path: &CStr, column: usize, lookout: Lookout) -> Result<u64, Error> {
-        if self.resting_since.is_some_and(|then| sys::milliseconds().wrapping_sub(then) < REST) {
+        if self
+            .resting_since
+            .is_some_and(|then| sys::milliseconds().wrapping_sub(then) < REST)
+        {
             return Ok(self.sum(column));
         }
         self.keep_open(path)?;
@@ -177,7 +182,10 @@ impl Account {
 
     /// Makes a charge that fits even beside the figures of the dead.
     fn charge_if_plainly_fits(&self, column: usize, bytes: u64, limit: u64) -> bool {
-        if self.add_in_turn(column, bytes, limit, || Ok(self.sum(column))).is_err() {
+        if self
+            .add_in_turn(column, bytes, limit, || Ok(self.sum(column)))
+            .is_err()
+        {
             return false;
         }
         // An older guard that has not seen this charge has either finished its own, or has its lock.
@@ -204,7 +212,10 @@ impl Account {
             let used = count()?;
             if fits(used, bytes, limit) {
                 figure.fetch_add(bytes, SeqCst);
-                if turn.compare_exchange(seen, seen.wrapping_add(1), SeqCst, SeqCst).is_ok() {
+                if turn
+                    .compare_exchange(seen, seen.wrapping_add(1), SeqCst, SeqCst)
+                    .is_ok()
+                {
                     return Ok(());
                 }
                 figure.fetch_sub(bytes, SeqCst);
@@ -216,8 +227,14 @@ impl Account {
 
     /// At least what the pool holds. Slots come first, since a charge moves from a slot to a record.
     fn sum(&self, column: usize) -> u64 {
-        let figures = self.ledger().seen().iter().filter_map(|slot| slot.get(column));
-        let in_slots = figures.map(|figure| figure.load(SeqCst)).fold(0, u64::saturating_add);
+        let figures = self
+            .ledger()
+            .seen()
+            .iter()
+            .filter_map(|slot| slot.get(column));
+        let in_slots = figures
+            .map(|figure| figure.load(SeqCst))
+            .fold(0, u64::saturating_add);
         in_slots.saturating_add(self.sum_of_blocks(column))
     }
 
@@ -261,7 +278,9 @@ impl Account {
         self.excludes_older.set(true);
         let result = step();
         self.excludes_older.set(false);
-        let _ = self.fd.lock(Locking::TryAsProcess, Lock::Unlock, MUTEX_BYTE);
+        let _ = self
+            .fd
+            .lock(Locking::TryAsProcess, Lock::Unlock, MUTEX_BYTE);
         result
     }
 

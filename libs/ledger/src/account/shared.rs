@@ -60,7 +60,9 @@ impl Account {
     /// Lets go of a shared block. It stays charged for as long as others hold it.
     pub fn let_go(&mut self, path: &CStr, beacons: Beacons, lookout: Lookout) -> Result<(), Error> {
         self.keep_open(path)?;
-        let Some((index, record)) = self.own_record(beacons) else { return Ok(()) };
+        let Some((index, record)) = self.own_record(beacons) else {
+            return Ok(());
+        };
         record.maker.store(NO_MAKER, SeqCst);
         if record.may_be_held(lookout) {
             return Ok(());
@@ -80,7 +82,11 @@ impl Account {
         lookout: Lookout,
     ) -> Result<(), Error> {
         self.keep_open(path)?;
-        if self.ledger().shared_blocks().any(|(_, record)| record.has(import.origin)) {
+        if self
+            .ledger()
+            .shared_blocks()
+            .any(|(_, record)| record.has(import.origin))
+        {
             return Ok(());
         }
         let beacons = self.beacons_of(import);
@@ -117,12 +123,18 @@ impl Account {
     pub(super) fn orphan_blocks_of(&self, slot: usize) {
         let maker = slot.try_into().unwrap_or(NO_MAKER);
         for (_, record) in self.ledger().shared_blocks() {
-            let _ = record.maker.compare_exchange(maker, NO_MAKER, SeqCst, SeqCst);
+            let _ = record
+                .maker
+                .compare_exchange(maker, NO_MAKER, SeqCst, SeqCst);
         }
     }
 
     pub(super) fn sum_of_blocks(&self, column: usize) -> u64 {
-        let blocks = self.ledger().records().iter().map(|record| record.bytes_on(column));
+        let blocks = self
+            .ledger()
+            .records()
+            .iter()
+            .map(|record| record.bytes_on(column));
         blocks.fold(0, u64::saturating_add)
     }
 
@@ -180,7 +192,9 @@ impl Account {
                 self.release(column, bytes);
             };
             if is_vacant()
-                && self.try_changing(record_offset(index), || Ok(is_vacant().then(fill)))?.is_some()
+                && self
+                    .try_changing(record_offset(index), || Ok(is_vacant().then(fill)))?
+                    .is_some()
             {
                 return Ok(true);
             }
@@ -203,8 +217,13 @@ impl Account {
     fn keeps(&self, beacons: Beacons) -> Result<bool, Error> {
         let matches =
             |record: &Shared| record.bytes.load(SeqCst) != 0 && record.beacons() == beacons;
-        let found = self.ledger().shared_blocks().find(|(_, record)| matches(record));
-        let Some((index, record)) = found else { return Ok(false) };
+        let found = self
+            .ledger()
+            .shared_blocks()
+            .find(|(_, record)| matches(record));
+        let Some((index, record)) = found else {
+            return Ok(false);
+        };
         let kept = self.try_changing(record_offset(index), || Ok(matches(record).then_some(())));
         Ok(kept?.is_some())
     }
@@ -227,7 +246,10 @@ impl Account {
             if !self.excludes_older.get() {
                 return self.excluding_older_guards(|| self.restate_totals());
             }
-            stated.iter().zip(totals).for_each(|(total, sum)| total.store(sum, SeqCst));
+            stated
+                .iter()
+                .zip(totals)
+                .for_each(|(total, sum)| total.store(sum, SeqCst));
         }
         Ok(())
     }
@@ -235,7 +257,10 @@ impl Account {
     /// The beacons of the record that this pool keeps for another's block.
     fn beacons_of(&self, import: Import) -> Beacons {
         let name = import.origin.0 ^ import.bytes.rotate_left(24);
-        Beacons { by_handle: Beacon::private(self.file, name), ..Beacons::NONE }
+        Beacons {
+            by_handle: Beacon::private(self.file, name),
+            ..Beacons::NONE
+        }
     }
 
     fn maker(&self) -> u32 {
@@ -252,16 +277,28 @@ impl Account {
 impl Shared {
     fn bytes_on(&self, column: usize) -> u64 {
         let bytes = self.bytes.load(SeqCst);
-        if self.column.load(SeqCst) as usize == column { bytes } else { 0 }
+        if self.column.load(SeqCst) as usize == column {
+            bytes
+        } else {
+            0
+        }
     }
 
     fn beacons(&self) -> Beacons {
-        let [exported, by_handle] = self.beacons.each_ref().map(|word| Beacon(word.load(SeqCst)));
-        Beacons { exported, by_handle }
+        let [exported, by_handle] = self
+            .beacons
+            .each_ref()
+            .map(|word| Beacon(word.load(SeqCst)));
+        Beacons {
+            exported,
+            by_handle,
+        }
     }
 
     fn has(&self, beacon: Beacon) -> bool {
-        self.beacons.iter().any(|word| word.load(SeqCst) == beacon.0)
+        self.beacons
+            .iter()
+            .any(|word| word.load(SeqCst) == beacon.0)
     }
 
     fn set_beacons(&self, beacons: Beacons) {
@@ -271,7 +308,10 @@ impl Shared {
     }
 
     fn may_be_held(&self, lookout: Lookout) -> bool {
-        let Beacons { exported, by_handle } = self.beacons();
+        let Beacons {
+            exported,
+            by_handle,
+        } = self.beacons();
         lookout.may_be_lit(exported) || lookout.may_be_lit(by_handle)
     }
 }

@@ -36,7 +36,10 @@ fn declarations(slot: usize) -> u64 {
 }
 
 fn declaration(slot: usize, files: [Option<FileId>; 2]) -> u64 {
-    let keys = files.into_iter().flatten().map(|file| scatter(file.key(), DECLARATIONS));
+    let keys = files
+        .into_iter()
+        .flatten()
+        .map(|file| scatter(file.key(), DECLARATIONS));
     declarations(slot) + keys.sum::<u64>() % DECLARATIONS
 }
 
@@ -53,12 +56,23 @@ impl Tethers {
     pub fn new(path: &CStr, ledger: FileId, slot: usize) -> Option<Self> {
         let fd = Fd::open(path, true).ok()?;
         let locked = fd.stat().is_ok_and(|(file, _)| file == ledger)
-            && fd.lock(Locking::TryAsDescription, Lock::Write, byte_of(slot, LIFE)).is_ok();
-        let life = if locked { sys::map(Some(fd), 1).ok() } else { None };
+            && fd
+                .lock(Locking::TryAsDescription, Lock::Write, byte_of(slot, LIFE))
+                .is_ok();
+        let life = if locked {
+            sys::map(Some(fd), 1).ok()
+        } else {
+            None
+        };
         fd.close();
-        let tethers = Self { life: life?, files: Some([None; 2]) };
+        let tethers = Self {
+            life: life?,
+            files: Some([None; 2]),
+        };
         // SAFETY: the mapping is never read, and a child forgets the account that it inherits.
-        unsafe { sys::withhold_from_children(tethers.life, 1) }.ok().map(|()| tethers)
+        unsafe { sys::withhold_from_children(tethers.life, 1) }
+            .ok()
+            .map(|()| tethers)
     }
 }
 
@@ -73,7 +87,13 @@ impl Account {
     /// Notes a descriptor of the driver's, before the process takes memory through it.
     pub fn tether(&mut self, path: &CStr, driver: Fd) -> Result<(), Error> {
         self.keep_open(path)?;
-        let Some(Tethers { files: noted @ Some(_), .. }) = &mut self.tethers else { return Ok(()) };
+        let Some(Tethers {
+            files: noted @ Some(_),
+            ..
+        }) = &mut self.tethers
+        else {
+            return Ok(());
+        };
         let is_lit = Beacon::private(self.file, self.slot as u64).light(driver, 0);
         let file = Lookout::through(driver).device.filter(|_| is_lit);
         let files = match *noted {
@@ -86,7 +106,8 @@ impl Account {
         self.fd.lock_range(how, Lock::Unlock, start, DECLARATIONS)?;
         *noted = files;
         if let Some(files) = files {
-            self.fd.lock(how, Lock::Write, declaration(self.slot, files))?;
+            self.fd
+                .lock(how, Lock::Write, declaration(self.slot, files))?;
         }
         Ok(())
     }
@@ -102,7 +123,8 @@ impl Account {
                 }
                 // First, so that the last owner's figures never look alive.
                 self.clear_slot(slot);
-                self.fd.lock(Locking::TryAsDescription, Lock::Write, byte_of(slot, OWNED))?;
+                self.fd
+                    .lock(Locking::TryAsDescription, Lock::Write, byte_of(slot, OWNED))?;
                 self.ledger().slots_seen.fetch_max(slot as u64 + 1, SeqCst);
                 Ok(Some(slot))
             };
@@ -163,7 +185,9 @@ impl Account {
         if self.is_locked(declaration(slot, [lookout.device, None]), 1)? {
             return Ok(false);
         }
-        let Ok(fd) = Fd::open(UVM_DEVICE, false) else { return Ok(true) };
+        let Ok(fd) = Fd::open(UVM_DEVICE, false) else {
+            return Ok(true);
+        };
         let uvm = Lookout::through(fd);
         let is_lit = uvm.may_be_lit(beacon);
         fd.close();
@@ -177,6 +201,7 @@ impl Account {
     }
 
     fn is_locked(&self, start: u64, length: u64) -> sys::Result<bool> {
-        self.fd.lock_range(Locking::Test, Lock::Write, start, length)
+        self.fd
+            .lock_range(Locking::Test, Lock::Write, start, length)
     }
 }

@@ -33,22 +33,40 @@ fn a_charge_outlives_its_descriptor() {
     let mut first = Account::open(&path).unwrap();
     first.charge(&path, 0, 60, 100, Lookout::BLIND).unwrap();
     std::mem::replace(&mut first.fd, Fd(1)).close();
-    assert_eq!(Account::open(&path).unwrap().used(&path, 0, Lookout::BLIND), Ok(60));
-    assert_eq!(first.charge(&path, 0, 41, 100, Lookout::BLIND), Err(Error::OverLimit { used: 60 }));
+    assert_eq!(
+        Account::open(&path).unwrap().used(&path, 0, Lookout::BLIND),
+        Ok(60)
+    );
+    assert_eq!(
+        first.charge(&path, 0, 41, 100, Lookout::BLIND),
+        Err(Error::OverLimit { used: 60 })
+    );
 }
 
 #[test]
 fn the_history_outlives_processes_and_the_dead_are_no_part_of_a_peak() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let [mut first, mut second] = [(); 2].map(|()| Account::open(&path).unwrap());
-    first.charge(&path, 1, 3 * PEAK_STEP, u64::MAX, Lookout::BLIND).unwrap();
+    first
+        .charge(&path, 1, 3 * PEAK_STEP, u64::MAX, Lookout::BLIND)
+        .unwrap();
     first.note_refusal(1, 7, 9);
     drop(first);
-    second.charge(&path, 1, 3 * PEAK_STEP + 1, u64::MAX, Lookout::BLIND).unwrap();
+    second
+        .charge(&path, 1, 3 * PEAK_STEP + 1, u64::MAX, Lookout::BLIND)
+        .unwrap();
     second.release(1, 3 * PEAK_STEP);
-    let expected =
-        GpuUsage { held: 1, peak: 4 * PEAK_STEP, refusals: 1, last_asked: 7, last_held: 9 };
-    assert_eq!(reader::read(&path).unwrap()[..2], [GpuUsage::default(), expected]);
+    let expected = GpuUsage {
+        held: 1,
+        peak: 4 * PEAK_STEP,
+        refusals: 1,
+        last_asked: 7,
+        last_held: 9,
+    };
+    assert_eq!(
+        reader::read(&path).unwrap()[..2],
+        [GpuUsage::default(), expected]
+    );
 }
 
 #[test]
@@ -106,7 +124,12 @@ fn a_process_that_stops_while_it_clears_a_dead_slot_holds_up_nobody() {
 fn a_guard_of_release_0_1_is_waited_for_and_counted() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let [older, mut newer] = [(); 2].map(|()| Account::open(&path).unwrap());
-    let lock = |kind| older.fd.lock(Locking::TryAsDescription, kind, MUTEX_BYTE).unwrap();
+    let lock = |kind| {
+        older
+            .fd
+            .lock(Locking::TryAsDescription, kind, MUTEX_BYTE)
+            .unwrap()
+    };
     // It has taken its lock, and has found that 60 fit.
     lock(Lock::Write);
     thread::scope(|threads| {
@@ -142,7 +165,9 @@ fn a_slot_that_only_a_child_keeps_locked_counts_while_the_driver_is_open() {
 fn in_a_crowd_a_query_rests_but_a_charge_is_exact() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let mut crowd: Vec<_> = (0..100).map(|_| Account::open(&path).unwrap()).collect();
-    crowd.iter_mut().for_each(|account| account.charge(&path, 0, 1, 100, Lookout::BLIND).unwrap());
+    crowd
+        .iter_mut()
+        .for_each(|account| account.charge(&path, 0, 1, 100, Lookout::BLIND).unwrap());
     let mut last = crowd.pop().unwrap();
     assert_eq!(last.used(&path, 0, Lookout::BLIND), Ok(100));
     assert!(last.resting_since.is_some());
@@ -158,7 +183,11 @@ fn a_query_tests_only_so_many_slots_and_the_next_carries_on() {
     const CROWD: u64 = MOST_SLOTS as u64 + 2;
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let mut crowd: Vec<_> = (0..CROWD).map(|_| Account::open(&path).unwrap()).collect();
-    assert!(crowd.iter().all(|account| account.charge_if_plainly_fits(0, 1, CROWD)));
+    assert!(
+        crowd
+            .iter()
+            .all(|account| account.charge_if_plainly_fits(0, 1, CROWD))
+    );
     crowd.pop();
     assert_eq!(
         [0, 1].map(|who| crowd[who].used(&path, 0, Lookout::BLIND)),
@@ -170,10 +199,18 @@ fn a_query_tests_only_so_many_slots_and_the_next_carries_on() {
 fn a_query_tests_few_beacons_and_the_next_carries_on() {
     const BLOCKS: u64 = 3 * MOST_BEACONS as u64;
     let ((_file, path), (_device, device)) = (file_of(SIGNATURE, SIZE), file_of(b"", 0));
-    let (mut maker, holder) = (Account::open(&path).unwrap(), Fd::open(&device, true).unwrap());
-    let (lookout, beacon) = (Lookout::through(holder), |block| Beacon::exported(0, block + 1));
+    let (mut maker, holder) = (
+        Account::open(&path).unwrap(),
+        Fd::open(&device, true).unwrap(),
+    );
+    let (lookout, beacon) = (Lookout::through(holder), |block| {
+        Beacon::exported(0, block + 1)
+    });
     for block in 0..BLOCKS {
-        let beacons = Beacons { exported: beacon(block), ..Beacons::NONE };
+        let beacons = Beacons {
+            exported: beacon(block),
+            ..Beacons::NONE
+        };
         maker.charge(&path, 0, 1, BLOCKS, lookout).unwrap();
         maker.share(&path, 0, 1, beacons, lookout).unwrap();
         beacons.exported.light(holder, 0);
@@ -181,7 +218,12 @@ fn a_query_tests_few_beacons_and_the_next_carries_on() {
     }
     beacon(BLOCKS - 1).put_out(holder, 0);
     maker.ledger().next_block.store(0, SeqCst);
-    let queries = [(); 3].map(|()| Account::open(&path).unwrap().used(&path, 0, lookout).unwrap());
+    let queries = [(); 3].map(|()| {
+        Account::open(&path)
+            .unwrap()
+            .used(&path, 0, lookout)
+            .unwrap()
+    });
     assert_eq!(queries, [BLOCKS, BLOCKS, BLOCKS - 1]);
     beacon(BLOCKS - 2).put_out(holder, 0);
     assert_eq!(maker.charge(&path, 0, 2, BLOCKS, lookout), Ok(()));
@@ -192,15 +234,35 @@ fn another_pools_block_is_charged_once_until_its_last_importer_goes() {
     let ((_file, path), (_device, device)) = (file_of(SIGNATURE, SIZE), file_of(b"", 0));
     let [first, second] = [(); 2].map(|()| Fd::open(&device, true).unwrap());
     let lookout = Lookout::through(first);
-    let import = |holder| Import { origin: Beacon::exported(0, 1), bytes: 60, holder, ticket: 0 };
+    let import = |holder| Import {
+        origin: Beacon::exported(0, 1),
+        bytes: 60,
+        holder,
+        ticket: 0,
+    };
     let [mut one, mut two] = [(); 2].map(|()| Account::open(&path).unwrap());
-    assert_eq!(one.import(&path, 0, import(first), 59, lookout), Err(Error::OverLimit { used: 0 }));
+    assert_eq!(
+        one.import(&path, 0, import(first), 59, lookout),
+        Err(Error::OverLimit { used: 0 })
+    );
     assert_eq!(one.import(&path, 0, import(first), 100, lookout), Ok(()));
     assert_eq!(two.import(&path, 0, import(second), 100, lookout), Ok(()));
     one.end_import(&path, import(first), lookout).unwrap();
-    assert_eq!((one.used(&path, 0, lookout), reader::read(&path).unwrap()[0].held), (Ok(60), 60));
+    assert_eq!(
+        (
+            one.used(&path, 0, lookout),
+            reader::read(&path).unwrap()[0].held
+        ),
+        (Ok(60), 60)
+    );
     two.end_import(&path, import(second), lookout).unwrap();
-    assert_eq!((reader::read(&path).unwrap()[0].held, one.used(&path, 0, lookout)), (0, Ok(0)));
+    assert_eq!(
+        (
+            reader::read(&path).unwrap()[0].held,
+            one.used(&path, 0, lookout)
+        ),
+        (0, Ok(0))
+    );
 }
 
 proptest! {

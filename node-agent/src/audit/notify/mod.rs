@@ -63,7 +63,12 @@ struct History {
 
 impl History {
     fn new(told: Option<(String, String)>) -> Self {
-        Self { last_verdict: Instant::now(), told, is_gone: false, failures: None }
+        Self {
+            last_verdict: Instant::now(),
+            told,
+            is_gone: false,
+            failures: None,
+        }
     }
 
     fn is_due(&self, verdict: &Verdict, action: Action, now: Instant) -> bool {
@@ -81,9 +86,18 @@ impl History {
 
     /// Notes a failure, and says whether it is the first in a row.
     fn fail(&mut self, action: Action, now: Instant) -> bool {
-        let earlier = self.failures.take().filter(|failures| failures.action == action);
-        let pause = earlier.as_ref().map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
-        self.failures = Some(Failures { action, pause, next_try: now + pause });
+        let earlier = self
+            .failures
+            .take()
+            .filter(|failures| failures.action == action);
+        let pause = earlier
+            .as_ref()
+            .map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
+        self.failures = Some(Failures {
+            action,
+            pause,
+            next_try: now + pause,
+        });
         earlier.is_none()
     }
 }
@@ -105,7 +119,13 @@ impl<'a> Notifier<'a> {
         evictions: &'a Counts,
     ) -> Self {
         evictions.add(&[("node", &options.node_name)], 0);
-        Self { client, events, options, evictions, pods: HashMap::new() }
+        Self {
+            client,
+            events,
+            options,
+            evictions,
+            pods: HashMap::new(),
+        }
     }
 
     pub async fn run(
@@ -117,7 +137,8 @@ impl<'a> Notifier<'a> {
         for pod in kubelet.pods().await.unwrap_or_default() {
             let said = pod_condition(&pod, LIMITED);
             let said = said.and_then(|it| it.reason.clone().zip(it.message.clone()));
-            self.pods.extend(pod.uid().map(|uid| (uid, History::new(said))));
+            self.pods
+                .extend(pod.uid().map(|uid| (uid, History::new(said))));
         }
         while verdicts.changed().await.is_ok() {
             let current = verdicts.borrow_and_update().clone();
@@ -135,12 +156,16 @@ impl<'a> Notifier<'a> {
             self.tell(verdict, &mut history, now).await;
             self.pods.insert(uid.clone(), history);
         }
-        self.pods.retain(|_, history| now - history.last_verdict < MEMORY);
+        self.pods
+            .retain(|_, history| now - history.last_verdict < MEMORY);
     }
 
     async fn tell(&self, verdict: &Verdict, history: &mut History, now: Instant) {
-        let action =
-            if verdict.evict && self.options.evict { Action::Evict } else { Action::Report };
+        let action = if verdict.evict && self.options.evict {
+            Action::Evict
+        } else {
+            Action::Report
+        };
         if !history.is_due(verdict, action, now) {
             return;
         }
@@ -150,14 +175,22 @@ impl<'a> Notifier<'a> {
                 Action::Evict => self.evict(verdict).await,
             }
         };
-        let Verdict { pod, finding, message, .. } = verdict;
-        let answer = timeout(PATIENCE, write).await.context("the API server did not answer");
+        let Verdict {
+            pod,
+            finding,
+            message,
+            ..
+        } = verdict;
+        let answer = timeout(PATIENCE, write)
+            .await
+            .context("the API server did not answer");
         match answer.and_then(|written| Ok(written?)) {
             Ok(()) => {
                 history.told = Some((finding.reason().into(), message.clone()));
                 history.is_gone = action == Action::Evict;
                 history.failures = None;
-                self.evictions.add(&[("node", &self.options.node_name)], history.is_gone.into());
+                self.evictions
+                    .add(&[("node", &self.options.node_name)], history.is_gone.into());
                 if !finding.is_in_force() {
                     self.warn(verdict, action).await;
                 }
@@ -174,7 +207,9 @@ impl<'a> Notifier<'a> {
                     let note = format!(
                         "the node could not evict the pod, and will try again: {error}. GPU memory: {message}"
                     );
-                    self.events.publish(pod, EventType::Warning, EVICTION_FAILED, &note).await;
+                    self.events
+                        .publish(pod, EventType::Warning, EVICTION_FAILED, &note)
+                        .await;
                 }
             }
         }
@@ -185,7 +220,12 @@ impl<'a> Notifier<'a> {
     }
 
     async fn write_conditions(&self, verdict: &Verdict, action: Action) -> kube::Result<()> {
-        let Verdict { pod, finding, message, .. } = verdict;
+        let Verdict {
+            pod,
+            finding,
+            message,
+            ..
+        } = verdict;
         let mut conditions = Vec::new();
         if finding.has_share() {
             let (holds, reason) = (finding.is_in_force(), finding.reason());
@@ -193,7 +233,13 @@ impl<'a> Notifier<'a> {
         }
         if action == Action::Evict {
             let reason = event_reason(verdict, action);
-            conditions.push(condition(&[], "DisruptionTarget", true, reason, message.clone()));
+            conditions.push(condition(
+                &[],
+                "DisruptionTarget",
+                true,
+                reason,
+                message.clone(),
+            ));
         }
         if conditions.is_empty() {
             return Ok(());
@@ -201,14 +247,22 @@ impl<'a> Notifier<'a> {
         // A UID cannot be changed, so naming it keeps this off a successor of the same name.
         let patch = json!({"metadata": {"uid": pod.uid}, "status": {"conditions": conditions}});
         let (params, patch) = (PatchParams::default(), Patch::Strategic(patch));
-        self.pods_beside(verdict).patch_status(&pod.name, &params, &patch).await.map(drop)
+        self.pods_beside(verdict)
+            .patch_status(&pod.name, &params, &patch)
+            .await
+            .map(drop)
     }
 
     /// Not through the eviction API, where a pod could shelter behind its own budget.
     async fn evict(&self, verdict: &Verdict) -> kube::Result<()> {
         let (pods, pod) = (self.pods_beside(verdict), &verdict.pod);
-        let this_pod = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
-        let params = DeleteParams::default().grace_period(GRACE_SECONDS).preconditions(this_pod);
+        let this_pod = Preconditions {
+            uid: Some(pod.uid.clone()),
+            resource_version: None,
+        };
+        let params = DeleteParams::default()
+            .grace_period(GRACE_SECONDS)
+            .preconditions(this_pod);
         // A pod that will stay must not be marked as disrupted, which Jobs act on.
         pods.delete(&pod.name, &params.clone().dry_run()).await?;
         if let Err(error) = self.write_conditions(verdict, Action::Evict).await {
@@ -218,7 +272,12 @@ impl<'a> Notifier<'a> {
     }
 
     async fn warn(&self, verdict: &Verdict, action: Action) {
-        let Verdict { pod, finding, message, .. } = verdict;
+        let Verdict {
+            pod,
+            finding,
+            message,
+            ..
+        } = verdict;
         let reason = event_reason(verdict, action);
         tracing::warn!(
             pod.namespace,
@@ -232,7 +291,14 @@ impl<'a> Notifier<'a> {
             Action::Evict if finding.has_share() => "evicted for staying over its GPU memory",
             Action::Evict => "evicted for staying on other pods' GPU memory",
         };
-        self.events.publish(pod, EventType::Warning, reason, &format!("{lead}: {message}")).await;
+        self.events
+            .publish(
+                pod,
+                EventType::Warning,
+                reason,
+                &format!("{lead}: {message}"),
+            )
+            .await;
     }
 }
 
@@ -248,7 +314,9 @@ fn event_reason(verdict: &Verdict, action: Action) -> &'static str {
 /// Whether the pod has been deleted, or its name has passed to another. An admission policy or a
 /// webhook may refuse with any other status.
 fn means_gone(error: &anyhow::Error, action: Action) -> bool {
-    let Some(kube::Error::Api(status)) = error.downcast_ref() else { return false };
+    let Some(kube::Error::Api(status)) = error.downcast_ref() else {
+        return false;
+    };
     match (status.code, action) {
         (404, _) => true,
         (409, Action::Evict) => status.message.contains("UID"),

@@ -32,16 +32,19 @@ async fn answer(
         Method::POST => format!("event {}", body["reason"].as_str().unwrap()),
         _ => {
             let conditions = body["status"]["conditions"].as_array().unwrap().iter();
-            let reasons: Vec<_> = conditions.map(|each| each["reason"].as_str().unwrap()).collect();
+            let reasons: Vec<_> = conditions
+                .map(|each| each["reason"].as_str().unwrap())
+                .collect();
             format!("conditions {}", reasons.join(" "))
         }
     };
     let mut server = server.lock();
     server.writes.push(write);
     let (code, body) = match &server.refusal {
-        Some((refused, code)) if *refused == method => {
-            (*code, json!({"kind": "Status", "status": "Failure", "code": code, "message": "no"}))
-        }
+        Some((refused, code)) if *refused == method => (
+            *code,
+            json!({"kind": "Status", "status": "Failure", "code": code, "message": "no"}),
+        ),
         _ => (200, json!({"metadata": {}})),
     };
     (StatusCode::from_u16(code).unwrap(), Json(body))
@@ -58,7 +61,10 @@ struct Bench {
 
 impl Bench {
     fn new(flag: &str, refusal: Option<(Method, u16)>) -> Self {
-        let server = Arc::new(Mutex::new(Server { refusal, ..Server::default() }));
+        let server = Arc::new(Mutex::new(Server {
+            refusal,
+            ..Server::default()
+        }));
         let service: Router = Router::new().fallback(answer).with_state(server.clone());
         let client = Client::new(service, "default");
         let arguments = ["node", "--node-name=n", "--node-ip=192.0.2.1", flag];
@@ -74,13 +80,20 @@ impl Bench {
     }
 
     fn notifier(&self) -> Notifier<'_> {
-        Notifier::new(self.client.clone(), &self.events, &self.options, &self.evictions)
+        Notifier::new(
+            self.client.clone(),
+            &self.events,
+            &self.options,
+            &self.evictions,
+        )
     }
 
     /// What is written while the same verdict comes each second.
     async fn writes(&self, notifier: &mut Notifier<'_>, verdict: &Verdict, seconds: u32) -> String {
         for _ in 0..seconds {
-            notifier.tell_all(vec![verdict.clone()], self.now.get()).await;
+            notifier
+                .tell_all(vec![verdict.clone()], self.now.get())
+                .await;
             self.now.set(self.now.get() + Duration::from_secs(1));
         }
         std::mem::take(&mut self.server.lock().writes).join(", ")
@@ -88,12 +101,24 @@ impl Bench {
 }
 
 fn reported(finding: Finding) -> Verdict {
-    let pod = ObjectRef { namespace: "team".into(), name: "p".into(), uid: "u".into() };
-    Verdict { pod, finding, message: "figures".into(), evict: false }
+    let pod = ObjectRef {
+        namespace: "team".into(),
+        name: "p".into(),
+        uid: "u".into(),
+    };
+    Verdict {
+        pod,
+        finding,
+        message: "figures".into(),
+        evict: false,
+    }
 }
 
 fn evicted(finding: Finding) -> Verdict {
-    Verdict { evict: true, ..reported(finding) }
+    Verdict {
+        evict: true,
+        ..reported(finding)
+    }
 }
 
 #[tokio::test]
@@ -117,16 +142,25 @@ async fn a_refused_eviction_is_told_of_and_tried_until_it_is_taken() {
 async fn a_refused_condition_is_tried_again_and_does_not_hold_up_an_eviction() {
     let bench = Bench::new("--evict=true", Some((Method::PATCH, 403)));
     let mut notifier = bench.notifier();
-    let tries = bench.writes(&mut notifier, &reported(Finding::OverLimit), 8).await;
+    let tries = bench
+        .writes(&mut notifier, &reported(Finding::OverLimit), 8)
+        .await;
     assert_eq!(tries, ["conditions OverLimit"; 4].join(", "));
-    let writes = bench.writes(&mut notifier, &evicted(Finding::OverLimit), 1).await;
-    assert!(writes.ends_with(", delete, event GpuMemoryOverLimit"), "{writes}");
+    let writes = bench
+        .writes(&mut notifier, &evicted(Finding::OverLimit), 1)
+        .await;
+    assert!(
+        writes.ends_with(", delete, event GpuMemoryOverLimit"),
+        "{writes}"
+    );
 }
 
 #[tokio::test]
 async fn a_pod_that_has_gone_is_left_in_silence() {
     let bench = Bench::new("--evict=true", Some((Method::DELETE, 404)));
-    let writes = bench.writes(&mut bench.notifier(), &evicted(Finding::OverLimit), 60).await;
+    let writes = bench
+        .writes(&mut bench.notifier(), &evicted(Finding::OverLimit), 60)
+        .await;
     assert_eq!(writes, "may I delete");
 }
 
@@ -137,7 +171,12 @@ async fn with_eviction_off_no_deletion_is_even_tried() {
         (Finding::OnBookedMemory, "event GpuMemoryWithoutShare"),
     ] {
         let bench = Bench::new("--evict=false", None);
-        assert_eq!(bench.writes(&mut bench.notifier(), &evicted(finding), 60).await, expected);
+        assert_eq!(
+            bench
+                .writes(&mut bench.notifier(), &evicted(finding), 60)
+                .await,
+            expected
+        );
     }
 }
 
@@ -145,7 +184,9 @@ async fn with_eviction_off_no_deletion_is_even_tried() {
 async fn a_pod_with_no_share_gets_no_condition_about_a_limit() {
     let bench = Bench::new("--evict=true", None);
     assert_eq!(
-        bench.writes(&mut bench.notifier(), &evicted(Finding::OnBookedMemory), 60).await,
+        bench
+            .writes(&mut bench.notifier(), &evicted(Finding::OnBookedMemory), 60)
+            .await,
         "may I delete, conditions GpuMemoryTakenWithoutShare, delete, event GpuMemoryTakenWithoutShare"
     );
 }

@@ -8,7 +8,13 @@ fn gated(priority: i32) -> Value {
 }
 
 fn passing(world: &World) -> Vec<String> {
-    world.books.gated(0).into_iter().filter(|it| it.1).map(|it| it.0.name.clone()).collect()
+    world
+        .books
+        .gated(0)
+        .into_iter()
+        .filter(|it| it.1)
+        .map(|it| it.0.name.clone())
+        .collect()
 }
 
 #[test]
@@ -30,7 +36,9 @@ fn a_gate_lets_through_only_what_the_quota_can_take_in_order() {
     // It can make room in the quota by eviction.
     world.create("t/urgent", "20Gi", gated(1));
     assert_eq!(passing(&world), ["urgent"]);
-    ["t/urgent", "t/b"].into_iter().for_each(|id| world.delete(id));
+    ["t/urgent", "t/b"]
+        .into_iter()
+        .for_each(|id| world.delete(id));
     assert_eq!(passing(&world), ["c", "d"]);
 }
 
@@ -39,7 +47,9 @@ fn with_no_cards_a_fraction_lets_one_pod_ask_for_a_node() {
     for (limit, expected) in [("50%", vec!["a"]), ("8Gi", vec!["a", "b"]), ("0%", vec![])] {
         let mut world = World::default();
         world.quota("t/q", json!({"limit": limit}));
-        ["t/a", "t/b", "t/c"].into_iter().for_each(|id| world.create(id, "4Gi", gated(0)));
+        ["t/a", "t/b", "t/c"]
+            .into_iter()
+            .for_each(|id| world.create(id, "4Gi", gated(0)));
         assert_eq!(passing(&world), expected);
     }
 }
@@ -50,8 +60,16 @@ fn only_a_pod_that_seems_to_fit_is_stranded() {
     world.fill("t", &["14Gi", "14Gi"], sized(14));
     world.quota("over/q", json!({"limit": 0}));
     for (id, gib) in [("over/p", 2), ("t/first", 16), ("t/second", 16)] {
-        world.submit(id, &format!("{gib}Gi"), sized(gib)).unwrap_err();
+        world
+            .submit(id, &format!("{gib}Gi"), sized(gib))
+            .unwrap_err();
     }
     let stranded = world.books.stranded(9);
-    assert_eq!(stranded.iter().map(|it| it.pod.uid.as_str()).collect::<Vec<_>>(), ["t/first"]);
+    assert_eq!(
+        stranded
+            .iter()
+            .map(|it| it.pod.uid.as_str())
+            .collect::<Vec<_>>(),
+        ["t/first"]
+    );
 }

@@ -57,7 +57,13 @@ impl Queue {
         let mut world = World::new(&NODES);
         world.quota("t/q", json!({"limit": format!("{limit}Gi")}));
         world.quota("g/q", json!({"guaranteed": "20Gi"}));
-        Self { world, jobs: BTreeMap::new(), limit, wakes: 0, rewordings: 0 }
+        Self {
+            world,
+            jobs: BTreeMap::new(),
+            limit,
+            wakes: 0,
+            rewordings: 0,
+        }
     }
 
     fn add(&mut self, serial: usize, pods: Pods, chance: &mut Rng) {
@@ -69,10 +75,22 @@ impl Queue {
                 chance.choice([0, 0, 0, 1]).unwrap(),
             ),
         };
-        let (id, created, life) = (format!("{team}/{serial}"), self.world.now, chance.i64(12..40));
+        let (id, created, life) = (
+            format!("{team}/{serial}"),
+            self.world.now,
+            chance.i64(12..40),
+        );
         let spec = json!({"spec": {"priority": priority, "preemptionPolicy": "Never"}});
         self.world.create(&id, &format!("{gib}Gi"), spec);
-        let job = Job { team, gib, priority, created, life, ends: None, told: String::new() };
+        let job = Job {
+            team,
+            gib,
+            priority,
+            created,
+            life,
+            ends: None,
+            told: String::new(),
+        };
         self.jobs.insert(id.clone(), job);
         self.ask(&id);
     }
@@ -96,7 +114,10 @@ impl Queue {
 
     fn end_pods(&mut self, scheduler: Scheduler, chance: &mut Rng) {
         let now = self.world.now;
-        let ended: Vec<_> = self.jobs.extract_if(.., |_, job| job.ends == Some(now)).collect();
+        let ended: Vec<_> = self
+            .jobs
+            .extract_if(.., |_, job| job.ends == Some(now))
+            .collect();
         for (id, _) in &ended {
             self.world.delete(id);
         }
@@ -126,25 +147,46 @@ impl Queue {
     fn most_free(&self) -> u64 {
         let mut free = BTreeMap::new();
         for (node, cards) in NODES {
-            free.extend(cards.iter().enumerate().map(|(card, gib)| (uuid(node, card), *gib)));
+            free.extend(
+                cards
+                    .iter()
+                    .enumerate()
+                    .map(|(card, gib)| (uuid(node, card), *gib)),
+            );
         }
-        for placement in self.world.pods.values().filter_map(|pod| Placement::of(pod).ok()) {
+        for placement in self
+            .world
+            .pods
+            .values()
+            .filter_map(|pod| Placement::of(pod).ok())
+        {
             let grant = &placement.pools[0].cards[0];
             let left = free.get_mut(&grant.uuid).unwrap();
-            *left = left.checked_sub(grant.booked >> 30).expect("a card is overbooked");
+            *left = left
+                .checked_sub(grant.booked >> 30)
+                .expect("a card is overbooked");
         }
         free.into_values().max().unwrap()
     }
 
     /// A pod that fits may wait only for one that is not behind it, and that lacks the same room.
     fn check(&self) {
-        let running = self.jobs.values().filter(|job| job.team == "t" && job.ends.is_some());
+        let running = self
+            .jobs
+            .values()
+            .filter(|job| job.team == "t" && job.ends.is_some());
         let booked: u64 = running.map(|job| job.gib).sum();
         let (free, now) = (self.most_free(), self.world.now);
-        let left = self.limit.checked_sub(booked).expect("the quota is overbooked");
+        let left = self
+            .limit
+            .checked_sub(booked)
+            .expect("the quota is overbooked");
         let lacks_quota = |job: &Job| job.team == "t" && job.gib > left;
         let turn = |job: &Job| (job.priority, Reverse(job.created));
-        for (id, job) in self.waiting().filter(|(_, job)| job.gib <= free && !lacks_quota(job)) {
+        for (id, job) in self
+            .waiting()
+            .filter(|(_, job)| job.gib <= free && !lacks_quota(job))
+        {
             let yields_to = |other: &Job| {
                 now - other.created >= STARVATION
                     && (turn(other) >= turn(job) || other.team == "g")
@@ -217,7 +259,9 @@ fn a_queue_costs_writes_in_proportion_to_the_pods_that_start() {
         (Pods::Mixed, Scheduler::Woken, 2),
         (Pods::Mixed, Scheduler::Eager, 3),
     ] {
-        let Queue { wakes, rewordings, .. } = drain(COUNT, pods, scheduler, seed);
+        let Queue {
+            wakes, rewordings, ..
+        } = drain(COUNT, pods, scheduler, seed);
         println!("{wakes} wakes, {rewordings} rewordings");
         assert!(wakes <= COUNT * 5 / 4 && rewordings <= COUNT * 2);
     }

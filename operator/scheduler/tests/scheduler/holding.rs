@@ -63,7 +63,11 @@ fn overtaken() -> World {
 fn a_hold_yields_to_priority_and_to_a_guarantee() {
     let mut world = overtaken();
     assert!(
-        world.schedule("t/large").unwrap_err().why.ends_with("later pods are leaving room for it")
+        world
+            .schedule("t/large")
+            .unwrap_err()
+            .why
+            .ends_with("later pods are leaving room for it")
     );
     world.why_not("t/small", "1Gi", json!({}));
     world.submit("t/urgent", "1Gi", priority(1)).unwrap();

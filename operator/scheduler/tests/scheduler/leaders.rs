@@ -63,13 +63,18 @@ struct Run {
 }
 
 fn grants(pod: &Pod) -> Vec<Grant> {
-    Placement::of(pod).map(|it| it.pools[0].cards.clone()).unwrap_or_default()
+    Placement::of(pod)
+        .map(|it| it.pools[0].cards.clone())
+        .unwrap_or_default()
 }
 
 fn cards() -> impl Iterator<Item = (usize, String, u64)> {
     let nodes = NODES.iter().enumerate();
     nodes.flat_map(|(node, (name, sizes))| {
-        sizes.iter().enumerate().map(move |(at, gib)| (node, uuid(name, at), *gib))
+        sizes
+            .iter()
+            .enumerate()
+            .map(move |(at, gib)| (node, uuid(name, at), *gib))
     })
 }
 
@@ -114,9 +119,16 @@ impl Run {
                 uuid: it.uuid,
                 ..GrantUse::default()
             };
-            let (revision, grants) =
-                (Placement::of(pod).ok()?.revision, grants(pod).into_iter().map(seen).collect());
-            Some(PodUse { uid: uid.clone(), revision, grants, ..PodUse::default() })
+            let (revision, grants) = (
+                Placement::of(pod).ok()?.revision,
+                grants(pod).into_iter().map(seen).collect(),
+            );
+            Some(PodUse {
+                uid: uid.clone(),
+                revision,
+                grants,
+                ..PodUse::default()
+            })
         });
         let uses: Vec<_> = uses.collect();
         for Leader { books, .. } in self.leaders.iter_mut().rev().take(2) {
@@ -163,7 +175,9 @@ impl Run {
             last.deposed_at = Some(self.log.len());
         }
         let mut books = Books::default();
-        self.pods.values().for_each(|pod| books.pod_changed(Change::Apply(pod.clone())));
+        self.pods
+            .values()
+            .for_each(|pod| books.pod_changed(Change::Apply(pod.clone())));
         self.leaders.push(Leader {
             fence: books.exposed(),
             books,
@@ -174,7 +188,12 @@ impl Run {
     }
 
     fn watch(&mut self, leader: usize, most: usize) {
-        let Leader { books, cursor, fence, .. } = &mut self.leaders[leader];
+        let Leader {
+            books,
+            cursor,
+            fence,
+            ..
+        } = &mut self.leaders[leader];
         for (pod, is_gone) in self.log[*cursor..].iter().take(most).cloned() {
             books.pod_changed(if is_gone {
                 Change::Delete(ObjectRef::of(&pod))
@@ -192,28 +211,55 @@ impl Run {
             .is_none_or(|last| version.parse::<usize>().unwrap() <= last)
         {
             // A raise that is sent again was decided when it was first sent.
-            let first =
-                self.writes.iter().find(|it| (it.leader, &*it.version) == (leader, version));
-            let limits = first.filter(|_| !is_bind).map_or_else(|| self.limits(), |it| it.limits);
+            let first = self
+                .writes
+                .iter()
+                .find(|it| (it.leader, &*it.version) == (leader, version));
+            let limits = first
+                .filter(|_| !is_bind)
+                .map_or_else(|| self.limits(), |it| it.limits);
             let (pod, version) = (pod.into(), version.into());
-            self.writes.push(Write { leader, pod, version, patch, is_bind, limits });
+            self.writes.push(Write {
+                leader,
+                pod,
+                version,
+                patch,
+                is_bind,
+                limits,
+            });
         }
     }
 
     fn work(&mut self, leader: usize, chance: &mut Rng) {
-        let (now, Leader { books, fence, deposed_at, .. }) = (self.now, &mut self.leaders[leader]);
+        let (
+            now,
+            Leader {
+                books,
+                fence,
+                deposed_at,
+                ..
+            },
+        ) = (self.now, &mut self.leaders[leader]);
         if !fence.is_empty() {
-            let touched: Vec<_> =
-                fence.iter().filter(|_| chance.bool()).map(|it| it.0.uid.clone()).collect();
+            let touched: Vec<_> = fence
+                .iter()
+                .filter(|_| chance.bool())
+                .map(|it| it.0.uid.clone())
+                .collect();
             return touched
                 .iter()
                 .for_each(|id| self.patch(id, annotations(json!({TOUCHED: "now"}))));
         }
         books.due_to_wake(9, Duration::MAX, now);
         let amendments = books.amendments(now);
-        let unbound: Vec<_> = self.pods.iter().filter(|(_, pod)| grants(pod).is_empty()).collect();
-        if let Some((id, claim)) =
-            chance.choice(unbound).map(|(id, pod)| (id.clone(), Claim::of(pod).unwrap()))
+        let unbound: Vec<_> = self
+            .pods
+            .iter()
+            .filter(|(_, pod)| grants(pod).is_empty())
+            .collect();
+        if let Some((id, claim)) = chance
+            .choice(unbound)
+            .map(|(id, pod)| (id.clone(), Claim::of(pod).unwrap()))
         {
             match books.reserve(&claim, &NODES.map(|node| node.0), true, now) {
                 // The scheduler may prefer any of the nodes, or drop the pod.
@@ -248,7 +294,13 @@ impl Run {
             }
         }
         for amendment in amendments {
-            self.send(leader, &amendment.pod.uid, &amendment.version, amending(&amendment), false);
+            self.send(
+                leader,
+                &amendment.pod.uid,
+                &amendment.version,
+                amending(&amendment),
+                false,
+            );
         }
     }
 
@@ -257,9 +309,15 @@ impl Run {
             .pods
             .get(&write.pod)
             .is_some_and(|pod| pod.resource_version() == Some(write.version));
-        self.counts[if is_valid { usize::from(!write.is_bind) } else { 3 }] += 1;
+        self.counts[if is_valid {
+            usize::from(!write.is_bind)
+        } else {
+            3
+        }] += 1;
         if write.is_bind {
-            self.leaders[write.leader].books.bind_ended(&write.pod, is_valid);
+            self.leaders[write.leader]
+                .books
+                .bind_ended(&write.pod, is_valid);
         }
         if !is_valid {
             return;
@@ -267,11 +325,19 @@ impl Run {
         let before = self.booked();
         self.patch(&write.pod, write.patch);
         for (at, after) in self.booked().into_iter().enumerate() {
-            assert!(after <= before[at].max(write.limits[at]), "{} is overbooked", QUOTAS[at].0);
+            assert!(
+                after <= before[at].max(write.limits[at]),
+                "{} is overbooked",
+                QUOTAS[at].0
+            );
         }
         for (_, uuid, gib) in cards() {
-            let there: Vec<_> =
-                self.pods.values().flat_map(grants).filter(|it| it.uuid == uuid).collect();
+            let there: Vec<_> = self
+                .pods
+                .values()
+                .flat_map(grants)
+                .filter(|it| it.uuid == uuid)
+                .collect();
             assert!(there.iter().all(|grant| grant.limit <= grant.booked));
             assert!(
                 there.iter().map(|it| it.booked).sum::<u64>() <= gib << 30,
@@ -282,15 +348,23 @@ impl Run {
 
     fn step(&mut self, serial: usize, chance: &mut Rng) {
         let some_pod = chance.choice(self.pods.keys()).cloned().unwrap_or_default();
-        let share = format!("{}{}", chance.u8(2..40), if chance.u8(..3) == 0 { "%" } else { "Gi" });
-        let leader = self.leaders.len().saturating_sub(if chance.u8(..3) == 0 { 2 } else { 1 });
+        let share = format!(
+            "{}{}",
+            chance.u8(2..40),
+            if chance.u8(..3) == 0 { "%" } else { "Gi" }
+        );
+        let leader = self
+            .leaders
+            .len()
+            .saturating_sub(if chance.u8(..3) == 0 { 2 } else { 1 });
         match chance.u8(..100) {
             0..9 if self.pods.len() < 24 => {
                 let id = format!("{}/{serial}", chance.choice(["t", "u", "v"]).unwrap());
                 let (part, gpus) = (chance.choice(["x", "y"]), chance.choice(["1", "1", "2"]));
                 let metadata = json!({"labels": {"part": part}, "annotations": {GPUS: gpus}});
                 let extra = json!({"metadata": metadata, "spec": {"priority": chance.i32(0..3)}});
-                self.pods.insert(id.clone(), pod(&id, &share, self.now, &extra));
+                self.pods
+                    .insert(id.clone(), pod(&id, &share, self.now, &extra));
                 self.patch(&id, json!({}));
             }
             0..14 => self.delete(&some_pod),
@@ -298,7 +372,12 @@ impl Run {
             22..24 => self.elect(chance),
             24..29 => {
                 self.lost = self.lost.map(|_| chance.u8(..8) == 0);
-                let bounds = [("100%", "30%"), ("40Gi", "20Gi"), ("25%", "0"), ("90Gi", "48Gi")];
+                let bounds = [
+                    ("100%", "30%"),
+                    ("40Gi", "20Gi"),
+                    ("25%", "0"),
+                    ("90Gi", "48Gi"),
+                ];
                 self.bounds[chance.usize(..4)] = chance.choice(bounds).unwrap();
                 self.announce(chance);
             }
@@ -318,12 +397,19 @@ fn nothing_is_overbooked_or_leaked() {
     let mut counts = [0; 4];
     for seed in 0..60 {
         println!("seed {seed}");
-        let (mut run, chance) =
-            (Run { bounds: [("100%", "25%"); 4], ..Run::default() }, &mut Rng::with_seed(seed));
+        let (mut run, chance) = (
+            Run {
+                bounds: [("100%", "25%"); 4],
+                ..Run::default()
+            },
+            &mut Rng::with_seed(seed),
+        );
         run.elect(chance);
         (0..1500).for_each(|serial| run.step(serial, chance));
 
-        std::mem::take(&mut run.writes).into_iter().for_each(|write| run.land(write));
+        std::mem::take(&mut run.writes)
+            .into_iter()
+            .for_each(|write| run.land(write));
         run.pods.clone().keys().for_each(|id| run.delete(id));
         let last = run.leaders.len() - 1;
         run.watch(last, usize::MAX);
@@ -332,5 +418,8 @@ fn nothing_is_overbooked_or_leaked() {
         assert!(books.is_blank());
         counts = std::array::from_fn(|at| counts[at] + run.counts[at]);
     }
-    assert!(counts.iter().all(|count| *count > 100), "the runs did too little: {counts:?}");
+    assert!(
+        counts.iter().all(|count| *count > 100),
+        "the runs did too little: {counts:?}"
+    );
 }

@@ -36,7 +36,10 @@ fn replicas_take_different_nodes_and_then_different_cards() {
 fn replicas_never_wait_to_be_apart_and_heed_only_their_own_that_stay() {
     let (mut world, api) = (World::small(), owned_by("ReplicaSet", "api"));
     assert_eq!(place(&mut world, "t/0", "2Gi", &api), "a0");
-    assert_eq!(place(&mut world, "t/web", "2Gi", &owned_by("ReplicaSet", "web")), "a0");
+    assert_eq!(
+        place(&mut world, "t/web", "2Gi", &owned_by("ReplicaSet", "web")),
+        "a0"
+    );
     world.patch("t/0", deleted(0, 30));
     assert_eq!(place(&mut world, "t/1", "2Gi", &api), "a0");
     world.fill("u", &["24Gi", "80Gi"], json!({}));
@@ -70,9 +73,16 @@ fn a_pod_that_is_restarted_for_a_larger_one_goes_to_another_card() {
 fn a_card_is_passed_over_while_a_pod_that_was_deleted_by_force_may_be_on_it() {
     let mut world = World::new(&[("a", &[24, 40])]);
     let report = |world: &mut World, uids: &[&str]| {
-        let uses: Vec<_> =
-            uids.iter().map(|uid| PodUse { uid: uid.to_string(), ..PodUse::default() }).collect();
-        world.books.cards_changed(Change::Apply(gpu_node("a", &[24, 40], &uses)));
+        let uses: Vec<_> = uids
+            .iter()
+            .map(|uid| PodUse {
+                uid: uid.to_string(),
+                ..PodUse::default()
+            })
+            .collect();
+        world
+            .books
+            .cards_changed(Change::Apply(gpu_node("a", &[24, 40], &uses)));
     };
     world.fill("t", &["10Gi", "10Gi"], json!({}));
     report(&mut world, &["t/0", "t/1"]);

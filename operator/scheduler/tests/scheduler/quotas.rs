@@ -6,7 +6,15 @@ use tranche_runtime::{Change, ObjectRef};
 use crate::world::*;
 
 fn status(world: &World, id: &str) -> Value {
-    json!(world.books.stale_quotas().into_iter().find(|(quota, _)| quota.uid == id).unwrap().1)
+    json!(
+        world
+            .books
+            .stale_quotas()
+            .into_iter()
+            .find(|(quota, _)| quota.uid == id)
+            .unwrap()
+            .1
+    )
 }
 
 #[test]
@@ -30,7 +38,9 @@ fn a_pod_selector_divides_a_namespace_and_follows_labels() {
         json!({"limit": "10Gi", "podSelector": {"matchLabels": {"kind": "batch"}}}),
     );
     world.submit("t/free", "20Gi", json!({})).unwrap();
-    world.submit("t/waits", "4Gi", labels(json!({"kind": "batch"}))).unwrap_err();
+    world
+        .submit("t/waits", "4Gi", labels(json!({"kind": "batch"})))
+        .unwrap_err();
     assert_eq!(status(&world, "t/batch")["waitingPods"], 1);
     world.patch("t/0", labels(json!({"kind": "web"})));
     assert_eq!(world.wake(), ["t/waits"]);
@@ -38,7 +48,10 @@ fn a_pod_selector_divides_a_namespace_and_follows_labels() {
 
 #[test]
 fn a_gpu_selector_counts_only_its_cards_and_fractions_follow_the_fleet() {
-    for selector in [json!({"models": ["24gb"]}), json!({"nodeLabels": {"name": "a"}})] {
+    for selector in [
+        json!({"models": ["24gb"]}),
+        json!({"nodeLabels": {"name": "a"}}),
+    ] {
         let mut world = World::small();
         world.quota("t/q", json!({"limit": "25%", "gpuSelector": selector}));
         assert_eq!(world.submit("t/0", "10Gi", json!({})).unwrap(), "a");
@@ -49,7 +62,9 @@ fn a_gpu_selector_counts_only_its_cards_and_fractions_follow_the_fleet() {
         add_node(&mut world.books, "a", &[24, 24, 24, 24]);
         assert_eq!(figures(&world), ["24Gi", "10Gi"]);
         // The pod may well be running still.
-        world.books.cards_changed(Change::Delete(ObjectRef::of(&gpu_node("a", &[], &[]))));
+        world
+            .books
+            .cards_changed(Change::Delete(ObjectRef::of(&gpu_node("a", &[], &[]))));
         assert_eq!(figures(&world), ["0", "10Gi"]);
     }
 }
@@ -60,8 +75,15 @@ fn a_maximum_bounds_each_pod() {
     world.quota("t/q", json!({"perPod": {"max": "10Gi"}}));
     world.quota("u/q", json!({"perPod": {"max": "25%"}}));
     let why = world.why_not("t/p", "6Gi", annotations(json!({GPUS: "2"})));
-    assert_eq!(why, "the pod needs 12Gi of GPU memory and quota q allows a pod at most 10Gi");
-    assert!(world.why_not("u/p", "21Gi", json!({})).ends_with("at most 25%"));
+    assert_eq!(
+        why,
+        "the pod needs 12Gi of GPU memory and quota q allows a pod at most 10Gi"
+    );
+    assert!(
+        world
+            .why_not("u/p", "21Gi", json!({}))
+            .ends_with("at most 25%")
+    );
     assert_eq!(world.submit("u/p", "7Gi", json!({})).unwrap(), "b");
     assert_eq!(world.submit("t/p", "25%", json!({})).unwrap(), "a");
 }
@@ -74,14 +96,26 @@ fn guarantees_beyond_their_cards_raise_a_condition() {
         format!(
             "{}: {}",
             condition["reason"].as_str().unwrap(),
-            condition["message"].as_str().unwrap().strip_suffix(", as of this status").unwrap()
+            condition["message"]
+                .as_str()
+                .unwrap()
+                .strip_suffix(", as of this status")
+                .unwrap()
         )
     };
     world.quota("t/all", json!({"guaranteed": "50%"}));
-    world
-        .quota("t/part", json!({"guaranteed": "40Gi", "podSelector": {"matchLabels": {"a": "b"}}}));
-    world.quota("u/small", json!({"guaranteed": "48Gi", "gpuSelector": {"models": ["24GB"]}}));
-    assert_eq!(backed(&world, "t/all"), "Backed: guarantees sum to 112Gi on cards that have 128Gi");
+    world.quota(
+        "t/part",
+        json!({"guaranteed": "40Gi", "podSelector": {"matchLabels": {"a": "b"}}}),
+    );
+    world.quota(
+        "u/small",
+        json!({"guaranteed": "48Gi", "gpuSelector": {"models": ["24GB"]}}),
+    );
+    assert_eq!(
+        backed(&world, "t/all"),
+        "Backed: guarantees sum to 112Gi on cards that have 128Gi"
+    );
     world.quota(
         "v/small",
         json!({"guaranteed": "1Gi", "gpuSelector": {"nodeLabels": {"name": "a"}}}),
@@ -118,7 +152,10 @@ fn a_change_of_one_guarantee_costs_one_write_unless_others_lose_their_backing() 
         }
         stale.len()
     };
-    assert_eq!(["1Gi", "2Gi", "30Gi", "31Gi"].map(&mut writes_after), [100, 1, 100, 1]);
+    assert_eq!(
+        ["1Gi", "2Gi", "30Gi", "31Gi"].map(&mut writes_after),
+        [100, 1, 100, 1]
+    );
 }
 
 #[test]
@@ -135,7 +172,11 @@ fn a_pod_that_is_stuck_in_its_deletion_keeps_its_card_and_not_its_quota() {
     world.patch("t/old", labels(json!({"seen": "again"})));
     assert_eq!(status(&world, "t/q")["booked"], "0");
     assert_eq!(world.schedule("t/new").unwrap(), "b");
-    assert!(world.why_not("u/p", "1Gi", json!({})).contains("the most free on one card is 0"));
+    assert!(
+        world
+            .why_not("u/p", "1Gi", json!({}))
+            .contains("the most free on one card is 0")
+    );
 
     world.delete("t/old");
     assert_eq!(status(&world, "t/q")["booked"], "80Gi");
@@ -147,14 +188,24 @@ fn a_pod_that_is_stuck_in_its_deletion_keeps_its_card_and_not_its_quota() {
 fn a_node_that_is_away_or_unreadable_is_closed_and_does_not_shrink_a_quota() {
     let before = gpu_node("b", &[80], &[]);
     let closed = GpuNodeStatus::default();
-    let away = AwayCard::list(before.status.as_ref().unwrap(), &closed, Timestamp::UNIX_EPOCH);
+    let away = AwayCard::list(
+        before.status.as_ref().unwrap(),
+        &closed,
+        Timestamp::UNIX_EPOCH,
+    );
     for after in [Some(GpuNodeStatus { away, ..closed }), None] {
         let mut world = World::small();
         world.quota("t/q", json!({"limit": "25%", "guaranteed": "12.5%"}));
-        world.quota("t/small", json!({"limit": "50%", "gpuSelector": {"models": ["24GB"]}}));
+        world.quota(
+            "t/small",
+            json!({"limit": "50%", "gpuSelector": {"models": ["24GB"]}}),
+        );
         world.submit("t/drained", "30Gi", json!({})).unwrap();
         for _ in 0..2 {
-            let node = GpuNode { status: after.clone(), ..before.clone() };
+            let node = GpuNode {
+                status: after.clone(),
+                ..before.clone()
+            };
             world.books.cards_changed(Change::Apply(node));
         }
         let figures =
@@ -163,11 +214,17 @@ fn a_node_that_is_away_or_unreadable_is_closed_and_does_not_shrink_a_quota() {
         assert_eq!(figures("t/small"), ["24Gi", "0", "0"]);
         world.delete("t/drained");
         assert_eq!(world.submit("t/moved", "20Gi", json!({})).unwrap(), "a");
-        assert!(!world.why_not("u/p", "80Gi", json!({})).contains("no card is that large"));
+        assert!(
+            !world
+                .why_not("u/p", "80Gi", json!({}))
+                .contains("no card is that large")
+        );
 
         world.books.cards_changed(Change::Apply(before.clone()));
         assert_eq!(status(&world, "t/q")["limit"], "32Gi");
-        world.books.cards_changed(Change::Delete(ObjectRef::of(&before)));
+        world
+            .books
+            .cards_changed(Change::Delete(ObjectRef::of(&before)));
         assert_eq!(status(&world, "t/q")["limit"], "12Gi");
     }
 }

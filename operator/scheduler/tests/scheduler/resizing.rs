@@ -9,7 +9,11 @@ fn settle(world: &mut World) -> String {
     let mut told = String::new();
     for amendment in world.books.amendments(world.now) {
         world.patch(&amendment.pod.uid, amending(&amendment));
-        told.extend(amendment.news.map(|news| format!("{}: {}", news.reason, news.message)));
+        told.extend(
+            amendment
+                .news
+                .map(|news| format!("{}: {}", news.reason, news.message)),
+        );
     }
     told
 }
@@ -33,8 +37,15 @@ fn report(world: &mut World, revision: u32, limit: u64, used: u64) -> String {
         used_bytes: used << 30,
         ..GrantUse::default()
     };
-    let pod = PodUse { uid: "t/0".into(), revision, grants: vec![grant], ..PodUse::default() };
-    world.books.cards_changed(Change::Apply(gpu_node("a", &[80], &[pod])));
+    let pod = PodUse {
+        uid: "t/0".into(),
+        revision,
+        grants: vec![grant],
+        ..PodUse::default()
+    };
+    world
+        .books
+        .cards_changed(Change::Apply(gpu_node("a", &[80], &[pod])));
     settle(world)
 }
 
@@ -45,7 +56,10 @@ fn a_raise_waits_with_a_reason_until_card_and_quota_have_room() {
     world.fill("t", &["10Gi"], json!({}));
     world.fill("u", &["50Gi"], json!({}));
     ask(&mut world, "25%");
-    assert_eq!(report(&mut world, 1, 20, 1), "Resized: the pod has been granted 25% of GPU memory");
+    assert_eq!(
+        report(&mut world, 1, 20, 1),
+        "Resized: the pod has been granted 25% of GPU memory"
+    );
     let kept = "the pod asks for 50Gi and keeps 25%, because it needs 30Gi more and";
     assert_eq!(
         ask(&mut world, "50Gi"),
@@ -54,7 +68,10 @@ fn a_raise_waits_with_a_reason_until_card_and_quota_have_room() {
     world.quota("t/q", json!({"perPod": {"max": "45Gi"}}));
     assert!(ask(&mut world, "46Gi").ends_with("quota q allows a pod at most 45Gi"));
     world.quota("t/q", json!({"limit": "50Gi"}));
-    assert_eq!(ask(&mut world, "50Gi"), format!("NoRoom: {kept} its card has 10Gi free"));
+    assert_eq!(
+        ask(&mut world, "50Gi"),
+        format!("NoRoom: {kept} its card has 10Gi free")
+    );
     assert_eq!((settle(&mut world).as_str(), sizes(&world)), ("", (20, 20)));
     assert!(ask(&mut world, "0.25").starts_with("Resized"));
     ask(&mut world, "50Gi");
@@ -70,7 +87,9 @@ fn a_raise_stays_booked_until_its_outcome_is_known() {
     world.fill("t", &["10Gi"], json!({}));
     world.patch("t/0", annotations(json!({GPU_MEMORY: "80Gi"})));
     assert_eq!(world.books.amendments(0).len(), 1);
-    world.books.pod_changed(Change::Apply(world.pods["t/0"].clone()));
+    world
+        .books
+        .pod_changed(Change::Apply(world.pods["t/0"].clone()));
     world.why_not("u/p", "1Gi", json!({}));
     assert_eq!(world.books.amendments(2).len(), 1);
     ask(&mut world, "10Gi");
@@ -96,7 +115,10 @@ fn a_fraction_is_not_resized_by_a_change_of_its_card() {
     let mut world = World::new(&[("a", &[80])]);
     world.fill("t", &["50%"], json!({}));
     add_node(&mut world.books, "a", &[60]);
-    assert_eq!((ask(&mut world, "50 %").as_str(), sizes(&world)), ("", (40, 40)));
+    assert_eq!(
+        (ask(&mut world, "50 %").as_str(), sizes(&world)),
+        ("", (40, 40))
+    );
 }
 
 #[test]
@@ -110,7 +132,11 @@ fn a_resize_is_done_only_when_the_node_says_so() {
     assert_eq!(report(&mut world, 0, 20, 1), "");
 
     let mut node = gpu_node("a", &[80], &[]);
-    let stuck = StuckResize { uid: "t/0".into(), revision: 1, message: "the disk is full".into() };
+    let stuck = StuckResize {
+        uid: "t/0".into(),
+        revision: 1,
+        message: "the disk is full".into(),
+    };
     node.status.as_mut().unwrap().stuck_resizes.push(stuck);
     world.books.cards_changed(Change::Apply(node));
     assert_eq!(settle(&mut world), format!("{applying}: the disk is full"));

@@ -9,7 +9,9 @@ fn queue(length: usize) -> World {
     let mut world = World::new(&[("a", &[80])]);
     world.fill("t", &["40Gi", "40Gi"], json!({}));
     for number in 0..length {
-        world.submit(&format!("w/{number}"), "40Gi", json!({})).unwrap_err();
+        world
+            .submit(&format!("w/{number}"), "40Gi", json!({}))
+            .unwrap_err();
     }
     world
 }
@@ -76,7 +78,13 @@ fn a_long_queue_keeps_its_figures_until_a_pod_changes_or_lacks_something_else() 
     // Another team's answers are its own.
     world.submit("other/p", "20Gi", json!({})).unwrap_err();
     world.submit("u/more", "1Gi", json!({})).unwrap();
-    assert!(world.schedule("other/p").unwrap_err().why.contains("on one card is 9Gi"));
+    assert!(
+        world
+            .schedule("other/p")
+            .unwrap_err()
+            .why
+            .contains("on one card is 9Gi")
+    );
 
     world.quota("w/q", json!({"limit": "1Gi"}));
     world.now = 60;

@@ -34,7 +34,9 @@ pub fn time(at: Time) -> Value {
 }
 
 pub fn uuid(node: &str, card: usize) -> String {
-    let node = node.bytes().fold(0u32, |sum, byte| sum.wrapping_mul(131).wrapping_add(byte.into()));
+    let node = node.bytes().fold(0u32, |sum, byte| {
+        sum.wrapping_mul(131).wrapping_add(byte.into())
+    });
     format!("GPU-{node:08x}-0000-0000-0000-{card:012}")
 }
 
@@ -139,11 +141,13 @@ impl World {
     }
 
     pub fn quota(&mut self, id: &str, spec: Value) {
-        self.books.quota_changed(Change::Apply(object(id, json!({"spec": spec}))));
+        self.books
+            .quota_changed(Change::Apply(object(id, json!({"spec": spec}))));
     }
 
     pub fn create(&mut self, id: &str, share: &str, extra: Value) {
-        self.pods.insert(id.into(), pod(id, share, self.now, &extra));
+        self.pods
+            .insert(id.into(), pod(id, share, self.now, &extra));
         self.patch(id, json!({}));
     }
 
@@ -156,13 +160,18 @@ impl World {
     }
 
     pub fn delete(&mut self, id: &str) {
-        self.books.pod_changed(Change::Delete(ObjectRef::of(&self.pods.remove(id).unwrap())));
+        self.books.pod_changed(Change::Delete(ObjectRef::of(
+            &self.pods.remove(id).unwrap(),
+        )));
     }
 
     /// One turn of the scheduler. Gives the node.
     pub fn schedule(&mut self, id: &str) -> Result<String, Refusal> {
         let claim = Claim::of(&self.pods[id]).unwrap();
-        let node = self.books.reserve(&claim, &self.nodes, false, self.now)?.remove(0);
+        let node = self
+            .books
+            .reserve(&claim, &self.nodes, false, self.now)?
+            .remove(0);
         let placement = self.books.begin_bind(&claim, &node, self.now).unwrap();
         self.books.bind_ended(id, true);
         self.patch(id, binding(&node, &placement, self.now));
@@ -177,9 +186,13 @@ impl World {
     /// Places pods in a namespace, named after it and numbered from 0.
     pub fn fill(&mut self, namespace: &str, shares: &[&str], extra: Value) {
         for share in shares {
-            let number =
-                self.pods.keys().filter(|id| id.starts_with(&format!("{namespace}/"))).count();
-            self.submit(&format!("{namespace}/{number}"), share, extra.clone()).unwrap();
+            let number = self
+                .pods
+                .keys()
+                .filter(|id| id.starts_with(&format!("{namespace}/")))
+                .count();
+            self.submit(&format!("{namespace}/{number}"), share, extra.clone())
+                .unwrap();
         }
     }
 
@@ -192,12 +205,20 @@ impl World {
     }
 
     pub fn wake(&mut self) -> Vec<String> {
-        self.books.due_to_wake(99, Duration::MAX, self.now).into_iter().map(|id| id.uid).collect()
+        self.books
+            .due_to_wake(99, Duration::MAX, self.now)
+            .into_iter()
+            .map(|id| id.uid)
+            .collect()
     }
 
     /// The numbers of the cards of a pod's first pool.
     pub fn cards(&self, id: &str) -> Vec<u64> {
         let pools = Placement::of(&self.pods[id]).unwrap().pools;
-        pools[0].cards.iter().map(|grant| grant.uuid[28..].parse().unwrap()).collect()
+        pools[0]
+            .cards
+            .iter()
+            .map(|grant| grant.uuid[28..].parse().unwrap())
+            .collect()
     }
 }

@@ -21,20 +21,30 @@ fn upgrading() -> Mock {
         &json!({"metadata": {"labels": labels}, "spec": {"unschedulable": true}}),
     );
     api.put("pods", "elsewhere", &placed_pod("b", Some("Job")));
-    for (name, owner) in
-        [("owned", Some("Job")), ("data", Some("Job")), ("bare", None), ("both", None)]
-    {
+    for (name, owner) in [
+        ("owned", Some("Job")),
+        ("data", Some("Job")),
+        ("bare", None),
+        ("both", None),
+    ] {
         api.put("pods", name, &placed_pod("a", owner));
     }
     for name in ["data", "both"] {
-        api.put("pods", name, &json!({"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}}));
+        api.put(
+            "pods",
+            name,
+            &json!({"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}}),
+        );
     }
     api
 }
 
 #[test]
 fn an_upgrade_destroys_only_what_it_is_allowed_to() {
-    let (force, delete) = ("--driver-upgrade-force", "--driver-upgrade-delete-empty-dir");
+    let (force, delete) = (
+        "--driver-upgrade-force",
+        "--driver-upgrade-delete-empty-dir",
+    );
     let cases: [(&[&str], &[&str], &str); 5] = [
         (&[], &["bare", "both", "data"], "operator.driverUpgrade."),
         (&[force], &["both", "data"], "deleteEmptyDir=true"),
@@ -52,11 +62,17 @@ fn an_upgrade_destroys_only_what_it_is_allowed_to() {
         for pod in ["bare", "both", "data", "owned"] {
             let stays = staying.contains(&pod);
             if stays {
-                api.expect_event(pod, events::DRIVER_UPGRADE_BLOCKED, cure).await;
+                api.expect_event(pod, events::DRIVER_UPGRADE_BLOCKED, cure)
+                    .await;
             } else {
-                api.expect_event(pod, events::DRIVER_UPGRADE, "evicted because").await;
+                api.expect_event(pod, events::DRIVER_UPGRADE, "evicted because")
+                    .await;
             }
-            assert_eq!(api.get("pods", pod).is_some(), stays, "{pod} with {flags:?}");
+            assert_eq!(
+                api.get("pods", pod).is_some(),
+                stays,
+                "{pod} with {flags:?}"
+            );
         }
         assert!(api.get("pods", "elsewhere").is_some() && api.events("elsewhere").is_empty());
     };
@@ -69,7 +85,8 @@ fn a_pod_whose_budget_refuses_is_told_once_and_evicted_later() {
         let api = upgrading();
         api.refuse(|path, _| path.ends_with("eviction").then_some(429));
         lead(&api, &[]).await;
-        api.expect_event("owned", events::DRIVER_UPGRADE_BLOCKED, "refused with 429").await;
+        api.expect_event("owned", events::DRIVER_UPGRADE_BLOCKED, "refused with 429")
+            .await;
         sleep(Duration::from_secs(4)).await;
         assert_eq!(api.events("owned").len(), 1);
         api.refuse(|_, _| None);
@@ -81,9 +98,14 @@ fn a_pod_whose_budget_refuses_is_told_once_and_evicted_later() {
 fn a_deposed_leader_evicts_nobody() {
     locally(async {
         let api = upgrading();
-        api.put("leases", "tranche", &json!({"spec": {"holderIdentity": "other_1"}}));
+        api.put(
+            "leases",
+            "tranche",
+            &json!({"spec": {"holderIdentity": "other_1"}}),
+        );
         lead(&api, &[]).await;
-        api.expect_event("bare", events::DRIVER_UPGRADE_BLOCKED, "").await;
+        api.expect_event("bare", events::DRIVER_UPGRADE_BLOCKED, "")
+            .await;
         sleep(Duration::from_secs(1)).await;
         assert!(api.get("pods", "owned").is_some());
     });
@@ -122,12 +144,17 @@ fn only_servers_leave_a_failed_card_and_only_once_it_has_stayed_so() {
         assert!(failed.elapsed() >= Duration::from_secs(4));
 
         for pod in ["deployed", "StatefulSet"] {
-            api.expect_event(pod, events::CARD_EVICTED, "its GPU has failed").await;
+            api.expect_event(pod, events::CARD_EVICTED, "its GPU has failed")
+                .await;
         }
         for pod in ["ReplicaSet", "DaemonSet", "Job", "bare"] {
-            api.expect_event(pod, events::CARD_NOT_EVICTED, "Create it again").await;
+            api.expect_event(pod, events::CARD_NOT_EVICTED, "Create it again")
+                .await;
         }
-        assert_eq!(api.names("pods"), ["DaemonSet", "Job", "ReplicaSet", "bare", "elsewhere"]);
+        assert_eq!(
+            api.names("pods"),
+            ["DaemonSet", "Job", "ReplicaSet", "bare", "elsewhere"]
+        );
     };
     locally(async { drop(futures::future::join_all(["Unhealthy", "Lost"].map(check)).await) });
 }

@@ -24,7 +24,10 @@ fn every_waiting_pod_is_changed_first_if_need_be_by_a_condition() {
         });
         lead(&api, &[]).await;
         assert!(api.get("pods", "plain").unwrap()["metadata"]["annotations"][TOUCHED].is_string());
-        assert_eq!(api.get("pods", "full").unwrap()["status"]["conditions"][0]["type"], TOUCHED);
+        assert_eq!(
+            api.get("pods", "full").unwrap()["status"]["conditions"][0]["type"],
+            TOUCHED
+        );
         assert_eq!(api.get("pods", "placed"), placed);
         assert!(api.names("events").is_empty());
     });
@@ -35,18 +38,26 @@ fn pods_that_refuse_every_change_are_given_up_once_the_last_leader_cannot_write(
     locally(async {
         let (api, old_api) = (cluster(), cluster());
         // More of them than are written at once.
-        for name in (0..40).map(|number| format!("bad{number}")).chain(["good".into()]) {
+        for name in (0..40)
+            .map(|number| format!("bad{number}"))
+            .chain(["good".into()])
+        {
             api.put("pods", &name, &waiting_pod());
         }
         api.refuse(|path, _| path.starts_with("pods/bad").then_some(403));
         let (old, seen) = (term(&old_api, &[]), Instant::now());
         old.confirm(seen).await.unwrap();
-        old_api.put("leases", "tranche", &json!({"spec": {"holderIdentity": "other_1"}}));
+        old_api.put(
+            "leases",
+            "tranche",
+            &json!({"spec": {"holderIdentity": "other_1"}}),
+        );
 
         lead(&api, &[]).await;
         assert!(old.confirm(seen).await.is_err());
         assert!(api.get("pods", "good").unwrap()["metadata"]["annotations"][TOUCHED].is_string());
-        api.expect_event("bad0", events::NOT_WRITABLE, "refused with 403").await;
+        api.expect_event("bad0", events::NOT_WRITABLE, "refused with 403")
+            .await;
     });
 }
 
@@ -73,7 +84,11 @@ fn an_unreadable_object_or_a_missing_crd_costs_only_itself() {
         api.put("gpunodes", "a", &json!({"status": {"pods": [used]}}));
         api.put("pods", "odd", &placed_pod("b", None));
         let managed = json!([{"time": "9999-12-31T23:59:59Z"}]);
-        api.put("pods", "odd", &json!({"metadata": {"managedFields": managed}}));
+        api.put(
+            "pods",
+            "odd",
+            &json!({"metadata": {"managedFields": managed}}),
+        );
         api.refuse(|path, _| (path == "gpumemoryquotas").then_some(404));
         let term = lead(&api, &[]).await;
 
@@ -82,7 +97,10 @@ fn an_unreadable_object_or_a_missing_crd_costs_only_itself() {
             json_patch::merge(&mut pod, &json!({"metadata": {"uid": share}}));
             pod["metadata"]["annotations"][tranche_api::names::GPU_MEMORY] = share.into();
             let claim = Claim::of(&serde_json::from_value(pod).unwrap()).unwrap();
-            term.books.lock().reserve(&claim, &["a", "b"], true, now()).unwrap_or_default()
+            term.books
+                .lock()
+                .reserve(&claim, &["a", "b"], true, now())
+                .unwrap_or_default()
         };
         assert!(nodes_for("8Gi").is_empty());
         assert_eq!(nodes_for("7Gi"), ["b"]);

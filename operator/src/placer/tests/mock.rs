@@ -36,7 +36,10 @@ pub struct Mock(Arc<Mutex<Store>>);
 
 impl Mock {
     pub fn client(&self) -> Client {
-        Client::new(Router::new().fallback(answer).with_state(self.clone()), "ns")
+        Client::new(
+            Router::new().fallback(answer).with_state(self.clone()),
+            "ns",
+        )
     }
 
     /// Creates an object, or merges a change into it. Its name is its UID too.
@@ -45,19 +48,33 @@ impl Mock {
     }
 
     pub fn get(&self, kind: &str, name: &str) -> Option<Value> {
-        self.0.lock().objects.get(&(kind.into(), name.into())).cloned()
+        self.0
+            .lock()
+            .objects
+            .get(&(kind.into(), name.into()))
+            .cloned()
     }
 
     pub fn names(&self, kind: &str) -> Vec<String> {
         let store = self.0.lock();
-        store.objects.keys().filter(|key| key.0 == kind).map(|key| key.1.clone()).collect()
+        store
+            .objects
+            .keys()
+            .filter(|key| key.0 == kind)
+            .map(|key| key.1.clone())
+            .collect()
     }
 
     /// The reason and the note of each event on a pod.
     pub fn events(&self, pod: &str) -> Vec<String> {
-        let events = self.names("events").into_iter().filter_map(|name| self.get("events", &name));
+        let events = self
+            .names("events")
+            .into_iter()
+            .filter_map(|name| self.get("events", &name));
         let events = events.filter(|event| event["regarding"]["name"] == pod);
-        events.map(|event| format!("{} {}", event["reason"], event["note"])).collect()
+        events
+            .map(|event| format!("{} {}", event["reason"], event["note"]))
+            .collect()
     }
 
     pub async fn expect_event(&self, pod: &str, reason: &str, text: &str) {
@@ -78,13 +95,18 @@ pub async fn until(holds: impl Fn() -> bool) {
             sleep(Duration::from_millis(20)).await;
         }
     };
-    timeout(Duration::from_secs(30), poll).await.expect("it did not happen");
+    timeout(Duration::from_secs(30), poll)
+        .await
+        .expect("it did not happen");
 }
 
 impl Store {
     fn put(&mut self, kind: &str, name: &str, patch: &Value) -> Value {
         let blank = json!({"metadata": {"namespace": "ns", "name": name, "uid": name}});
-        let object = self.objects.entry((kind.into(), name.into())).or_insert(blank);
+        let object = self
+            .objects
+            .entry((kind.into(), name.into()))
+            .or_insert(blank);
         json_patch::merge(object, patch);
         object["metadata"]["resourceVersion"] = (self.history.len() + 1).to_string().into();
         let object = object.clone();
@@ -94,18 +116,24 @@ impl Store {
 
     fn announce(&mut self, kind: &str, change: &str, object: &Value) {
         let line = format!("{}\n", json!({"type": change, "object": object}));
-        self.watches.retain(|(watched, lines)| watched != kind || lines.send(line.clone()).is_ok());
+        self.watches
+            .retain(|(watched, lines)| watched != kind || lines.send(line.clone()).is_ok());
         self.history.push((kind.into(), line));
     }
 
     fn watch(&mut self, kind: &str, since: usize) -> Response {
         let (lines, mut received) = mpsc::unbounded_channel();
-        for (_, line) in self.history[since..].iter().filter(|(changed, _)| changed == kind) {
+        for (_, line) in self.history[since..]
+            .iter()
+            .filter(|(changed, _)| changed == kind)
+        {
             lines.send(line.clone()).unwrap();
         }
         self.watches.push((kind.into(), lines));
         let next = move |context: &mut std::task::Context| {
-            received.poll_recv(context).map(|line| line.map(Ok::<_, Infallible>))
+            received
+                .poll_recv(context)
+                .map(|line| line.map(Ok::<_, Infallible>))
         };
         Body::from_stream(stream::poll_fn(next)).into_response()
     }
@@ -124,11 +152,22 @@ async fn answer(State(mock): State<Mock>, method: Method, uri: Uri, body: Bytes)
     let path = uri.path().replace("/namespaces/ns", "");
     let prefix = if path.starts_with("/apis/") { 4 } else { 3 };
     let parts: Vec<_> = path.split('/').skip(prefix).collect();
-    if let Some(code) = store.rule.as_ref().and_then(|rule| rule(&parts.join("/"), &body)) {
+    if let Some(code) = store
+        .rule
+        .as_ref()
+        .and_then(|rule| rule(&parts.join("/"), &body))
+    {
         return failure(code);
     }
-    let query = |key| uri.query()?.split('&').find_map(|pair| pair.strip_prefix(key));
-    let key = (parts[0].to_owned(), parts.get(1).copied().unwrap_or_default().to_owned());
+    let query = |key| {
+        uri.query()?
+            .split('&')
+            .find_map(|pair| pair.strip_prefix(key))
+    };
+    let key = (
+        parts[0].to_owned(),
+        parts.get(1).copied().unwrap_or_default().to_owned(),
+    );
     match (method, &parts[..]) {
         (Method::GET, [kind]) if query("watch=").is_some() => {
             store.watch(kind, query("resourceVersion=").unwrap().parse().unwrap())

@@ -22,9 +22,17 @@ use crate::{Options, metrics::Metrics};
 /// The nodes `a` and `b`, each with one card of 8 GiB, and a Lease that `host` holds.
 fn cluster() -> Mock {
     let api = Mock::default();
-    api.put("leases", "tranche", &json!({"spec": {"holderIdentity": "host_1"}}));
+    api.put(
+        "leases",
+        "tranche",
+        &json!({"spec": {"holderIdentity": "host_1"}}),
+    );
     for node in ["a", "b"] {
-        api.put("nodes", node, &json!({"status": {"allocatable": {SLICES: "32"}}}));
+        api.put(
+            "nodes",
+            node,
+            &json!({"status": {"allocatable": {SLICES: "32"}}}),
+        );
         let size = 8u64 << 30;
         let card =
             json!({"uuid": card(node), "model": "M", "totalBytes": size, "capacityBytes": size});
@@ -65,7 +73,12 @@ fn term(api: &Mock, flags: &[&str]) -> Arc<Term> {
     let arguments = ["operator", "--identity=host"].iter().chain(flags);
     let matches = Options::augment_args(Command::new("operator")).get_matches_from(arguments);
     let options = Options::from_arg_matches(&matches).unwrap();
-    Term::new(api.client(), &options, &Metrics::default(), ("host_1".into(), 0))
+    Term::new(
+        api.client(),
+        &options,
+        &Metrics::default(),
+        ("host_1".into(), 0),
+    )
 }
 
 /// Starts a leader. It must be called within [`locally`].
@@ -84,6 +97,9 @@ async fn lead(api: &Mock, flags: &[&str]) -> Arc<Term> {
 }
 
 fn locally(test: impl Future<Output = ()>) {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     tokio::task::LocalSet::new().block_on(&runtime, test);
 }

@@ -28,7 +28,11 @@ fn tainted(key: &str, effect: &str) -> Value {
 #[test]
 fn the_follower_moves_if_another_node_would_take_it() {
     locally(async {
-        for node in [json!({}), tainted("ours", "NoSchedule"), tainted("x", "PreferNoSchedule")] {
+        for node in [
+            json!({}),
+            tainted("ours", "NoSchedule"),
+            tainted("x", "PreferNoSchedule"),
+        ] {
             assert_eq!(after("nodes", "b", &node).await, ["host"], "{node}");
         }
     });
@@ -38,14 +42,30 @@ fn the_follower_moves_if_another_node_would_take_it() {
 fn nothing_moves_otherwise() {
     locally(async {
         for (kind, name, change) in [
-            ("nodes", "b", tainted("node.kubernetes.io/unschedulable", "NoSchedule")),
+            (
+                "nodes",
+                "b",
+                tainted("node.kubernetes.io/unschedulable", "NoSchedule"),
+            ),
             ("nodes", "b", tainted("not-ready", "NoExecute")),
             ("pods", "host", json!({"spec": {"nodeName": "b"}})),
             ("pods", "host", json!({"status": {"conditions": []}})),
-            ("pods", "host", json!({"metadata": {"labels": {"pod-template-hash": "old"}}})),
-            ("pods", "host", json!({"metadata": {"deletionTimestamp": "2000-01-01T00:00:00Z"}})),
+            (
+                "pods",
+                "host",
+                json!({"metadata": {"labels": {"pod-template-hash": "old"}}}),
+            ),
+            (
+                "pods",
+                "host",
+                json!({"metadata": {"deletionTimestamp": "2000-01-01T00:00:00Z"}}),
+            ),
         ] {
-            assert_eq!(after(kind, name, &change).await, ["host", "other"], "{change}");
+            assert_eq!(
+                after(kind, name, &change).await,
+                ["host", "other"],
+                "{change}"
+            );
         }
     });
 }

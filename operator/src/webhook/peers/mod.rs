@@ -58,7 +58,12 @@ impl Peers {
     pub fn translate(&self, pod: &mut Value) -> Result<Vec<String>, Problems> {
         let annotations =
             BTreeMap::deserialize(&pod["metadata"]["annotations"]).unwrap_or_default();
-        let mut work = Translation { pod, annotations, warnings: Vec::new(), problems: Vec::new() };
+        let mut work = Translation {
+            pod,
+            annotations,
+            warnings: Vec::new(),
+            problems: Vec::new(),
+        };
         for &peer in &self.on {
             let is_theirs = match peer {
                 Peer::Kai => work.read_kai(),
@@ -68,7 +73,11 @@ impl Peers {
                 work.read_settings(peer);
             }
         }
-        if work.problems.is_empty() { Ok(work.warnings) } else { Err(Problems(work.problems)) }
+        if work.problems.is_empty() {
+            Ok(work.warnings)
+        } else {
+            Err(Problems(work.problems))
+        }
     }
 }
 
@@ -77,14 +86,17 @@ impl Translation<'_> {
     fn set(&mut self, key: &str, value: &str, source: &str) {
         let slot = &mut self.pod["metadata"]["annotations"][key];
         let is_same = |own: &str| {
-            own == value || own.parse::<Share>().is_ok_and(|own| value.parse() == Ok(own))
+            own == value
+                || own
+                    .parse::<Share>()
+                    .is_ok_and(|own| value.parse() == Ok(own))
         };
         match slot.as_str() {
             None => *slot = value.into(),
             Some(own) if is_same(own) => {}
-            Some(_) => {
-                self.warnings.push(format!("{source} is ignored, because {key} says otherwise"))
-            }
+            Some(_) => self
+                .warnings
+                .push(format!("{source} is ignored, because {key} says otherwise")),
         }
     }
 
@@ -118,11 +130,16 @@ mod tests {
             .zip(["a", "b"])
             .map(|(it, name)| json!({"name": name, "resources": {"limits": it, "requests": it}}));
         let mut pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": containers.collect::<Vec<_>>()}});
-        let warnings = peers.translate(&mut pod).map_err(|problems| problems.to_string())?;
+        let warnings = peers
+            .translate(&mut pod)
+            .map_err(|problems| problems.to_string())?;
         let mut again = pod.clone();
         peers.translate(&mut again).unwrap();
         assert_eq!(again, pod);
-        let mut ours = pod["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
+        let mut ours = pod["metadata"]["annotations"]
+            .as_object()
+            .cloned()
+            .unwrap_or_default();
         ours.retain(|key, _| key.contains("tranche"));
         Ok((ours.into(), warnings.join("\n")))
     }
@@ -130,8 +147,16 @@ mod tests {
     #[test]
     fn each_peers_units_give_the_same_size() {
         for (flags, limits, size) in [
-            ("--peer=hami", json!({"nvidia.com/gpu": "1", "nvidia.com/gpumem": "3k"}), "3000Mi"),
-            ("--peer=hami --hami-memory-factor=4", json!({"nvidia.com/gpumem": "256"}), "1Gi"),
+            (
+                "--peer=hami",
+                json!({"nvidia.com/gpu": "1", "nvidia.com/gpumem": "3k"}),
+                "3000Mi",
+            ),
+            (
+                "--peer=hami --hami-memory-factor=4",
+                json!({"nvidia.com/gpumem": "256"}),
+                "1Gi",
+            ),
             (
                 "--peer=hami",
                 json!({"nvidia.com/gpumem": "0", "nvidia.com/gpumem-percentage": "50"}),
@@ -143,7 +168,11 @@ mod tests {
                 json!({"volcano.sh/vgpu-number": "1", "volcano.sh/vgpu-memory": "300"}),
                 "3000Mi",
             ),
-            ("--peer=volcano", json!({"volcano.sh/vgpu-number": "1"}), "100%"),
+            (
+                "--peer=volcano",
+                json!({"volcano.sh/vgpu-number": "1"}),
+                "100%",
+            ),
             ("--peer=aliyun", json!({"aliyun.com/gpu-mem": "3"}), "3Gi"),
             (
                 "--peer=aliyun --aliyun-memory-factor=1",
@@ -161,9 +190,18 @@ mod tests {
 
     #[test]
     fn what_is_not_a_peers_is_left_alone() {
-        let (whole, nothing) = ([json!({"nvidia.com/gpu": "1"})], Ok((json!({}), String::new())));
-        assert_eq!(translated("--peer=hami --hami-bare-gpus=false", json!({}), &whole), nothing);
-        assert_eq!(translated("--peer=kai --peer=volcano", json!({}), &whole), nothing);
+        let (whole, nothing) = (
+            [json!({"nvidia.com/gpu": "1"})],
+            Ok((json!({}), String::new())),
+        );
+        assert_eq!(
+            translated("--peer=hami --hami-bare-gpus=false", json!({}), &whole),
+            nothing
+        );
+        assert_eq!(
+            translated("--peer=kai --peer=volcano", json!({}), &whole),
+            nothing
+        );
         assert_eq!(
             translated(
                 "--peer=hami",
@@ -192,14 +230,34 @@ mod tests {
             "tranche.dev/gpu-model": "A100,H100,!PCIE",
             "tranche.dev/policy": "spread",
         });
-        assert_eq!((ours, warnings.lines().count()), (expected, 5), "{warnings}");
+        assert_eq!(
+            (ours, warnings.lines().count()),
+            (expected, 5),
+            "{warnings}"
+        );
 
         let gpus = |count| json!({"nvidia.com/gpu": count});
         for (annotations, limits, why) in [
-            (json!({}), vec![gpus("1"), gpus("2")], "the same number of cards"),
-            (json!({}), vec![json!({"nvidia.com/gpumem": "4Gi"})], "a plain number"),
-            (json!({"tranche.dev/gpu-memory": "1Gi"}), vec![gpus("1")], "remove one of the two"),
-            (json!({"gpu-memory": "1", "gpu-fraction": "0.5"}), vec![], "remove one of the two"),
+            (
+                json!({}),
+                vec![gpus("1"), gpus("2")],
+                "the same number of cards",
+            ),
+            (
+                json!({}),
+                vec![json!({"nvidia.com/gpumem": "4Gi"})],
+                "a plain number",
+            ),
+            (
+                json!({"tranche.dev/gpu-memory": "1Gi"}),
+                vec![gpus("1")],
+                "remove one of the two",
+            ),
+            (
+                json!({"gpu-memory": "1", "gpu-fraction": "0.5"}),
+                vec![],
+                "remove one of the two",
+            ),
         ] {
             assert!(
                 translated("--peer=hami --peer=kai", annotations, &limits)

@@ -47,7 +47,9 @@ impl Dialect {
     }
 
     fn names(&self) -> impl Iterator<Item = &'static str> {
-        [self.count, self.amount, self.percent].into_iter().chain(self.compute.iter().copied())
+        [self.count, self.amount, self.percent]
+            .into_iter()
+            .chain(self.compute.iter().copied())
     }
 }
 
@@ -65,10 +67,13 @@ impl Translation<'_> {
         let dialect = Dialect::of(peer, peers);
         let lists = ["initContainers", "containers"]
             .map(|list| (list, self.pod["spec"][list].as_array().map_or(0, Vec::len)));
-        let places =
-            lists.into_iter().flat_map(|(list, length)| (0..length).map(move |at| (list, at)));
+        let places = lists
+            .into_iter()
+            .flat_map(|(list, length)| (0..length).map(move |at| (list, at)));
         let asks = |name: &str| {
-            places.clone().any(|(list, at)| asked(&self.pod["spec"][list][at], name).is_some())
+            places
+                .clone()
+                .any(|(list, at)| asked(&self.pod["spec"][list][at], name).is_some())
         };
         // The count alone is also how whole cards are asked of NVIDIA's plugin.
         let is_bare = !dialect.names().skip(1).any(asks)
@@ -80,14 +85,16 @@ impl Translation<'_> {
         }
         if let Some(own) = self.annotations.keys().find(|key| names::is_size(key)) {
             let theirs = dialect.names().find(|name| asks(name)).unwrap_or_default();
-            self.problems
-                .push(format!("the pod has both {own} and {theirs}; remove one of the two"));
+            self.problems.push(format!(
+                "the pod has both {own} and {theirs}; remove one of the two"
+            ));
             return false;
         }
         // One card needs no annotation, but one that is there may disagree.
         let may_disagree = asks(dialect.count) && self.annotations.contains_key(GPUS);
-        let mut counts: Vec<_> =
-            places.filter_map(|(list, at)| self.read_container(&dialect, list, at)).collect();
+        let mut counts: Vec<_> = places
+            .filter_map(|(list, at)| self.read_container(&dialect, list, at))
+            .collect();
         counts.dedup();
         match counts[..] {
             [] => {}
@@ -105,21 +112,36 @@ impl Translation<'_> {
     fn read_container(&mut self, dialect: &Dialect, list: &str, at: usize) -> Option<u64> {
         let container = self.pod["spec"][list][at].clone();
         for kind in ["limits", "requests"] {
-            let amounts = self.pod.pointer_mut(&format!("/spec/{list}/{at}/resources/{kind}"));
+            let amounts = self
+                .pod
+                .pointer_mut(&format!("/spec/{list}/{at}/resources/{kind}"));
             let amounts = amounts.and_then(Value::as_object_mut);
             amounts
                 .into_iter()
                 .for_each(|it| it.retain(|name, _| dialect.names().all(|theirs| theirs != name)));
         }
-        dialect.names().find(|name| asked(&container, name).is_some())?;
-        for name in dialect.compute.iter().filter(|name| asked(&container, name).is_some()) {
+        dialect
+            .names()
+            .find(|name| asked(&container, name).is_some())?;
+        for name in dialect
+            .compute
+            .iter()
+            .filter(|name| asked(&container, name).is_some())
+        {
             self.ignore(name, "Tranche shares out memory alone");
         }
-        for variable in
-            container["env"].as_array().into_iter().flatten().filter_map(|it| it["name"].as_str())
+        for variable in container["env"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|it| it["name"].as_str())
         {
-            if ["CUDA_DISABLE_CONTROL", "CUDA_OVERSUBSCRIBE", "GPU_CORE_UTILIZATION_POLICY"]
-                .contains(&variable)
+            if [
+                "CUDA_DISABLE_CONTROL",
+                "CUDA_OVERSUBSCRIBE",
+                "GPU_CORE_UTILIZATION_POLICY",
+            ]
+            .contains(&variable)
             {
                 self.ignore(variable, "no variable changes a pod's limit");
             }
@@ -127,15 +149,22 @@ impl Translation<'_> {
         let mut number = |name: &str| {
             let text = asked(&container, name)?;
             // The API server writes 3000 as 3k. Any other suffix was meant as a unit.
-            if !text.trim_end_matches('k').bytes().all(|byte| byte.is_ascii_digit()) {
+            if !text
+                .trim_end_matches('k')
+                .bytes()
+                .all(|byte| byte.is_ascii_digit())
+            {
                 self.problems.push(format!(
                     "{name}: {text} is not a plain number; it counts in units of its own"
                 ));
             }
             Some(whole_number(&Quantity(text.into())))
         };
-        let (count, amount, percent) =
-            (number(dialect.count), number(dialect.amount), number(dialect.percent));
+        let (count, amount, percent) = (
+            number(dialect.count),
+            number(dialect.amount),
+            number(dialect.percent),
+        );
         let size = match amount {
             Some(units) => {
                 Bytes(Bytes::mib(dialect.unit_mib.into()).0.saturating_mul(units)).to_string()

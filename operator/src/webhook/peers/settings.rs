@@ -15,7 +15,11 @@ pub fn is_setting_of(peer: Peer, key: &str) -> bool {
             "nvidia.com/vgpu-mode",
         ],
         Peer::Kai => &["kai.scheduler/", "nvidia.com/container."],
-        Peer::Volcano => &["volcano.sh/", "scheduling.volcano.sh/", "scheduling.k8s.io/group-name"],
+        Peer::Volcano => &[
+            "volcano.sh/",
+            "scheduling.volcano.sh/",
+            "scheduling.k8s.io/group-name",
+        ],
         Peer::Aliyun => &["aliyun.com/gpu"],
     };
     starts.iter().any(|start| key.starts_with(start))
@@ -48,11 +52,15 @@ impl Translation<'_> {
                 return false;
             }
         };
-        let rest =
-            [("gpu-fraction-num-devices", GPUS), ("gpu-fraction-container-name", CONTAINERS)];
+        let rest = [
+            ("gpu-fraction-num-devices", GPUS),
+            ("gpu-fraction-container-name", CONTAINERS),
+        ];
         let rest = rest.map(|(theirs, ours)| get(theirs).map(|value| (ours, value, theirs)));
         self.set(GPU_MEMORY, &size, source);
-        rest.into_iter().flatten().for_each(|(ours, value, theirs)| self.set(ours, &value, theirs));
+        rest.into_iter()
+            .flatten()
+            .for_each(|(ours, value, theirs)| self.set(ours, &value, theirs));
         true
     }
 
@@ -62,24 +70,39 @@ impl Translation<'_> {
         unread.retain(|key, _| is_setting_of(peer, key));
         for (ours, kind) in [(GPU_MODEL, "gputype"), (GPU_UUIDS, "gpuuuid")] {
             let lists = [("use", ""), ("nouse", "!")].map(|(verb, mark)| {
-                let list = unread.remove(&format!("nvidia.com/{verb}-{kind}")).unwrap_or_default();
-                let entries = list.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-                entries.map(|entry| format!("{mark}{entry}")).collect::<Vec<_>>()
+                let list = unread
+                    .remove(&format!("nvidia.com/{verb}-{kind}"))
+                    .unwrap_or_default();
+                let entries = list
+                    .split(',')
+                    .map(str::trim)
+                    .filter(|entry| !entry.is_empty());
+                entries
+                    .map(|entry| format!("{mark}{entry}"))
+                    .collect::<Vec<_>>()
             });
             let list = lists.concat().join(",");
             if !list.is_empty() {
                 self.set(ours, &list, &format!("nvidia.com/use-{kind}"));
             }
         }
-        for key in ["hami.io/gpu-scheduler-policy", "hami.io/node-scheduler-policy"] {
+        for key in [
+            "hami.io/gpu-scheduler-policy",
+            "hami.io/node-scheduler-policy",
+        ] {
             if let Some(policy @ ("binpack" | "spread")) = unread.get(key).cloned().as_deref() {
                 self.set(POLICY, policy, key);
                 unread.remove(key);
             }
         }
-        let labels =
-            self.pod["metadata"]["labels"].as_object().into_iter().flat_map(|all| all.keys());
-        let labels: Vec<_> = labels.filter(|key| is_setting_of(peer, key)).cloned().collect();
+        let labels = self.pod["metadata"]["labels"]
+            .as_object()
+            .into_iter()
+            .flat_map(|all| all.keys());
+        let labels: Vec<_> = labels
+            .filter(|key| is_setting_of(peer, key))
+            .cloned()
+            .collect();
         for key in unread.keys().chain(&labels).take(16) {
             let why = if key.contains("queue") {
                 "use a GpuMemoryQuota"

@@ -54,17 +54,24 @@ fn memory() -> MutexGuard<'static, Memory> {
             unsafe { File::from_raw_fd(libc::memfd_create(c"gpu".as_ptr(), libc::MFD_CLOEXEC)) };
         file.set_len(1 << 50).unwrap();
         let (pieces, pools, access) = Default::default();
-        Memory { file, end: PAGE, pieces, pools, access }.into()
+        Memory {
+            file,
+            end: PAGE,
+            pieces,
+            pools,
+            access,
+        }
+        .into()
     });
     MEMORY.lock().unwrap()
 }
 
 /// Maps a piece, or else nothing, at an address or anywhere.
 fn map(address: u64, size: u64, source: Option<(&File, u64)>, access: c_int) -> u64 {
-    let (kind, fd, offset) = source
-        .map_or((libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0), |(file, offset)| {
-            (libc::MAP_SHARED, file.as_raw_fd(), offset)
-        });
+    let (kind, fd, offset) = source.map_or(
+        (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0),
+        |(file, offset)| (libc::MAP_SHARED, file.as_raw_fd(), offset),
+    );
     let flags = kind | libc::MAP_NORESERVE | if address == 0 { 0 } else { libc::MAP_FIXED };
     // SAFETY: a fixed address is one that this file has reserved. The guard watches `mmap` itself.
     let mapped = unsafe { libc::syscall(libc::SYS_mmap, address, size, access, flags, fd, offset) };
@@ -75,7 +82,13 @@ impl Memory {
     fn create(&mut self, object: u32, size: u64, pool: usize) -> Piece {
         let offset = self.end;
         self.end += size.next_multiple_of(PAGE);
-        Piece { object: Some(object), file: None, offset, size, pool }
+        Piece {
+            object: Some(object),
+            file: None,
+            offset,
+            size,
+            pool,
+        }
     }
 
     fn map(&self, address: u64, piece: &Piece, access: c_int) -> u64 {
@@ -95,7 +108,10 @@ impl Memory {
 }
 
 fn allocate(cuda: &Cuda, device: Device, size: u64, pool: usize) -> Result<u64, c_int> {
-    let object = cuda.client.alloc_video_memory(device, size).ok_or(OUT_OF_MEMORY)?;
+    let object = cuda
+        .client
+        .alloc_video_memory(device, size)
+        .ok_or(OUT_OF_MEMORY)?;
     cuda.client.announce_mapping();
     let mut memory = memory();
     let piece = memory.create(object, size, pool);
@@ -137,14 +153,22 @@ pub extern "C" fn cuMemAllocManaged(pointer: &mut u64, bytes: u64, _flags: u32) 
     static NEXT: AtomicU64 = AtomicU64::new(MANAGED);
     let length = bytes.next_multiple_of(PAGE);
     *pointer = NEXT.fetch_add(length, Relaxed);
-    call(|cuda| cuda.client.validate_range(*pointer, length).then_some(()).ok_or(UNKNOWN))
+    call(|cuda| {
+        cuda.client
+            .validate_range(*pointer, length)
+            .then_some(())
+            .ok_or(UNKNOWN)
+    })
 }
 
 /// It moves a whole range. Device -1 is the host.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemPrefetchAsync(pointer: u64, bytes: u64, device: c_int) -> c_int {
     call(|cuda| {
-        let device = u32::try_from(device).ok().map(|ordinal| cuda.device(ordinal)).transpose()?;
+        let device = u32::try_from(device)
+            .ok()
+            .map(|ordinal| cuda.device(ordinal))
+            .transpose()?;
         let card = device.map(|(device, _)| device.card);
         driver::move_managed(pointer, bytes.next_multiple_of(PAGE), card);
         Ok(())
@@ -158,13 +182,21 @@ pub extern "C" fn cuMemFree_v2(pointer: u64) -> c_int {
     }
     driver::move_managed(pointer, 0, None);
     // SAFETY: nothing is mapped in that part of the address space.
-    unsafe { libc::munmap(ptr::without_provenance_mut(pointer.try_into().unwrap()), 4096) }.abs()
+    unsafe {
+        libc::munmap(
+            ptr::without_provenance_mut(pointer.try_into().unwrap()),
+            4096,
+        )
+    }
+    .abs()
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuIpcGetMemHandle(handle: &mut [u64; 4], address: u64) -> c_int {
     let memory = memory();
-    let Some(piece) = memory.pieces.get(&address) else { return INVALID_VALUE };
+    let Some(piece) = memory.pieces.get(&address) else {
+        return INVALID_VALUE;
+    };
     *handle = [
         process::id().into(),
         memory.file.as_raw_fd().unsigned_abs().into(),
@@ -182,7 +214,13 @@ pub extern "C" fn cuIpcOpenMemHandle_v2(address: &mut u64, handle: IpcHandle) ->
     let [process, fd, offset, size, ..] = handle.0;
     call(|_| {
         let file = reopen(process.try_into().unwrap_or(0), fd.try_into().unwrap_or(0))?;
-        *address = memory().open(Piece { object: None, file: Some(file), offset, size, pool: 0 });
+        *address = memory().open(Piece {
+            object: None,
+            file: Some(file),
+            offset,
+            size,
+            pool: 0,
+        });
         Ok(())
     })
 }
@@ -226,7 +264,12 @@ pub extern "C" fn cuMemPoolSetAccess() -> c_int {
 /// Whatever is asked, it gives what the pool holds.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemPoolGetAttribute(pool: usize, _: u32, value: &mut u64) -> c_int {
-    *value = memory().pieces.values().filter(|it| it.pool == pool).map(|it| it.size).sum();
+    *value = memory()
+        .pieces
+        .values()
+        .filter(|it| it.pool == pool)
+        .map(|it| it.size)
+        .sum();
     0
 }
 
@@ -243,7 +286,9 @@ pub extern "C" fn cuMemAllocFromPoolAsync(
     pool: usize,
     stream: usize,
 ) -> c_int {
-    let made_for = pool.checked_sub(FIRST_NEW_POOL).map(|index| memory().pools[index]);
+    let made_for = pool
+        .checked_sub(FIRST_NEW_POOL)
+        .map(|index| memory().pools[index]);
     let ordinal = made_for.unwrap_or_else(|| u32::try_from(pool - 1).unwrap());
     let mut capturing = 0;
     work::cuStreamIsCapturing(stream, &mut capturing);
@@ -258,7 +303,11 @@ pub extern "C" fn cuMemAllocFromPoolAsync(
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFreeAsync(pointer: u64, stream: usize) -> c_int {
     let known = memory().pieces.contains_key(&pointer);
-    if known { work::enqueue(stream, Step::Free(pointer)) } else { INVALID_VALUE }
+    if known {
+        work::enqueue(stream, Step::Free(pointer))
+    } else {
+        INVALID_VALUE
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -283,7 +332,9 @@ pub extern "C" fn cuMemAddressFree(address: u64, size: u64) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemCreate(handle: &mut u64, size: u64, properties: &[u32; 4]) -> c_int {
     call(|cuda| {
-        let object = cuda.client.alloc_video_memory(cuda.device(properties[3])?.0, size);
+        let object = cuda
+            .client
+            .alloc_video_memory(cuda.device(properties[3])?.0, size);
         let mut memory = memory();
         let piece = memory.create(object.ok_or(OUT_OF_MEMORY)?, size, 0);
         *handle = piece.offset / PAGE;
@@ -300,7 +351,9 @@ pub extern "C" fn cuMemRelease(handle: u64) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemMap(address: u64, size: u64, _offset: u64, handle: u64) -> c_int {
     let mut memory = memory();
-    let Some(piece) = memory.pieces.get_mut(&handle) else { return INVALID_VALUE };
+    let Some(piece) = memory.pieces.get_mut(&handle) else {
+        return INVALID_VALUE;
+    };
     // An imported piece learns its size here.
     piece.size = size;
     memory.map(address, &memory.pieces[&handle], libc::PROT_NONE);
@@ -311,7 +364,9 @@ pub extern "C" fn cuMemMap(address: u64, size: u64, _offset: u64, handle: u64) -
 pub extern "C" fn cuMemUnmap(address: u64, size: u64) -> c_int {
     map(address, size, None, libc::PROT_NONE);
     let access = &mut memory().access;
-    access.extract_if((address, 0)..(address + size, 0), |_| true).count();
+    access
+        .extract_if((address, 0)..(address + size, 0), |_| true)
+        .count();
     0
 }
 
@@ -328,7 +383,9 @@ pub unsafe extern "C" fn cuMemSetAccess(
     // SAFETY: the caller passes that many entries, and has mapped the range.
     unsafe {
         for [_, device, _] in std::slice::from_raw_parts(list, count) {
-            memory().access.extend((0..size / PAGE).map(|page| (address + page * PAGE, *device)));
+            memory()
+                .access
+                .extend((0..size / PAGE).map(|page| (address + page * PAGE, *device)));
         }
         libc::syscall(libc::SYS_mprotect, address, size, READ_WRITE);
     }
@@ -337,7 +394,11 @@ pub unsafe extern "C" fn cuMemSetAccess(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemGetAccess(flags: &mut u64, location: &[u32; 2], address: u64) -> c_int {
-    *flags = 3 * u64::from(memory().access.contains(&(address / PAGE * PAGE, location[1])));
+    *flags = 3 * u64::from(
+        memory()
+            .access
+            .contains(&(address / PAGE * PAGE, location[1])),
+    );
     0
 }
 
@@ -352,8 +413,10 @@ pub extern "C" fn cuMemExportToShareableHandle(fd: &mut c_int, handle: u64) -> c
     call(|_| {
         let memory = memory();
         let mut file = reopen(process::id(), memory.file.as_raw_fd())?;
-        file.seek(SeekFrom::Start(memory.pieces.get(&handle).ok_or(INVALID_VALUE)?.offset))
-            .unwrap();
+        file.seek(SeekFrom::Start(
+            memory.pieces.get(&handle).ok_or(INVALID_VALUE)?.offset,
+        ))
+        .unwrap();
         *fd = file.into_raw_fd();
         Ok(())
     })
@@ -362,12 +425,21 @@ pub extern "C" fn cuMemExportToShareableHandle(fd: &mut c_int, handle: u64) -> c
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemImportFromShareableHandle(handle: &mut u64, fd: c_int) -> c_int {
     // SAFETY: the caller keeps the descriptor open, and it is not closed here.
-    let mut file = ManuallyDrop::new(unsafe { File::from_raw_fd(fd) }).try_clone().unwrap();
+    let mut file = ManuallyDrop::new(unsafe { File::from_raw_fd(fd) })
+        .try_clone()
+        .unwrap();
     let (offset, mut memory) = (file.stream_position().unwrap(), memory());
     *handle = memory.end / PAGE;
     memory.end += PAGE;
-    memory
-        .pieces
-        .insert(*handle, Piece { object: None, file: Some(file), offset, size: 0, pool: 0 });
+    memory.pieces.insert(
+        *handle,
+        Piece {
+            object: None,
+            file: Some(file),
+            offset,
+            size: 0,
+            pool: 0,
+        },
+    );
     0
 }

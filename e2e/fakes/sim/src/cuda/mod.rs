@@ -49,7 +49,11 @@ thread_local! {
 }
 
 fn current() -> usize {
-    STACK.try_with(|stack| stack.borrow().last().copied()).ok().flatten().unwrap_or(0)
+    STACK
+        .try_with(|stack| stack.borrow().last().copied())
+        .ok()
+        .flatten()
+        .unwrap_or(0)
 }
 
 impl Cuda {
@@ -58,30 +62,48 @@ impl Cuda {
         client.start_uvm();
         let find = |name: &str| match name.parse::<usize>() {
             Ok(index) => client.devices.get(index),
-            Err(_) => {
-                client.devices.iter().find(|device| TABLE.cards[device.card as usize].uuid == name)
-            }
+            Err(_) => client
+                .devices
+                .iter()
+                .find(|device| TABLE.cards[device.card as usize].uuid == name),
         };
         let chosen = match env::var("CUDA_VISIBLE_DEVICES") {
             Ok(names) => names.split(',').map_while(find).copied().collect(),
             Err(_) => client.devices.clone(),
         };
-        let devices: Vec<_> =
-            chosen.into_iter().map(|device| (device, client.sizes(device).heap)).collect();
-        (!devices.is_empty()).then(|| Self { client, devices, contexts: Mutex::default() })
+        let devices: Vec<_> = chosen
+            .into_iter()
+            .map(|device| (device, client.sizes(device).heap))
+            .collect();
+        (!devices.is_empty()).then(|| Self {
+            client,
+            devices,
+            contexts: Mutex::default(),
+        })
     }
 
     fn device(&self, ordinal: u32) -> Result<(Device, u64), c_int> {
-        self.devices.get(ordinal as usize).copied().ok_or(INVALID_DEVICE)
+        self.devices
+            .get(ordinal as usize)
+            .copied()
+            .ok_or(INVALID_DEVICE)
     }
 
     fn current(&self) -> Result<(Device, u64), c_int> {
-        self.devices.get(current().wrapping_sub(1)).copied().ok_or(INVALID_CONTEXT)
+        self.devices
+            .get(current().wrapping_sub(1))
+            .copied()
+            .ok_or(INVALID_CONTEXT)
     }
 
     fn end_context(&self, ordinal: u32) -> Result<(), c_int> {
         let context = ordinal as usize + 1;
-        let (objects, _) = self.contexts.lock().unwrap().remove(&context).ok_or(INVALID_CONTEXT)?;
+        let (objects, _) = self
+            .contexts
+            .lock()
+            .unwrap()
+            .remove(&context)
+            .ok_or(INVALID_CONTEXT)?;
         work::forget_context(context);
         objects
             .into_iter()
@@ -103,17 +125,30 @@ impl Cuda {
 }
 
 fn call(step: impl FnOnce(&Cuda) -> Result<(), c_int>) -> c_int {
-    CUDA.get().and_then(Option::as_ref).ok_or(NOT_INITIALIZED).and_then(step).err().unwrap_or(0)
+    CUDA.get()
+        .and_then(Option::as_ref)
+        .ok_or(NOT_INITIALIZED)
+        .and_then(step)
+        .err()
+        .unwrap_or(0)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(_flags: u32) -> c_int {
-    CUDA.get_or_init(Cuda::start).as_ref().map_or(NO_DEVICE, |_| 0)
+    CUDA.get_or_init(Cuda::start)
+        .as_ref()
+        .map_or(NO_DEVICE, |_| 0)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGetCount(count: &mut u32) -> c_int {
-    call(|cuda| cuda.devices.len().try_into().map(|n| *count = n).or(Err(INVALID_VALUE)))
+    call(|cuda| {
+        cuda.devices
+            .len()
+            .try_into()
+            .map(|n| *count = n)
+            .or(Err(INVALID_VALUE))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -145,11 +180,17 @@ pub extern "C" fn cuDevicePrimaryCtxRetain(context: &mut usize, ordinal: u32) ->
 pub extern "C" fn cuDevicePrimaryCtxRelease_v2(ordinal: u32) -> c_int {
     call(|cuda| {
         let mut contexts = cuda.contexts.lock().unwrap();
-        let (_, holders) = contexts.get_mut(&(ordinal as usize + 1)).ok_or(INVALID_CONTEXT)?;
+        let (_, holders) = contexts
+            .get_mut(&(ordinal as usize + 1))
+            .ok_or(INVALID_CONTEXT)?;
         *holders -= 1;
         let is_last = *holders == 0;
         drop(contexts);
-        if is_last { cuda.end_context(ordinal) } else { Ok(()) }
+        if is_last {
+            cuda.end_context(ordinal)
+        } else {
+            Ok(())
+        }
     })
 }
 
@@ -161,7 +202,12 @@ pub extern "C" fn cuDevicePrimaryCtxReset_v2(ordinal: u32) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDevicePrimaryCtxGetState(ordinal: u32, _: usize, active: &mut c_int) -> c_int {
     call(|cuda| {
-        *active = cuda.contexts.lock().unwrap().contains_key(&(ordinal as usize + 1)).into();
+        *active = cuda
+            .contexts
+            .lock()
+            .unwrap()
+            .contains_key(&(ordinal as usize + 1))
+            .into();
         Ok(())
     })
 }
@@ -177,12 +223,17 @@ pub extern "C" fn cuCtxSetCurrent(context: usize) -> c_int {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuCtxPushCurrent_v2(context: usize) -> c_int {
-    STACK.try_with(|stack| stack.borrow_mut().push(context)).map_or(INVALID_CONTEXT, |()| 0)
+    STACK
+        .try_with(|stack| stack.borrow_mut().push(context))
+        .map_or(INVALID_CONTEXT, |()| 0)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuCtxPopCurrent_v2(context: &mut usize) -> c_int {
-    STACK.with_borrow_mut(Vec::pop).map(|popped| *context = popped).map_or(INVALID_CONTEXT, |()| 0)
+    STACK
+        .with_borrow_mut(Vec::pop)
+        .map(|popped| *context = popped)
+        .map_or(INVALID_CONTEXT, |()| 0)
 }
 
 #[unsafe(no_mangle)]
@@ -193,7 +244,10 @@ pub extern "C" fn cuCtxGetCurrent(context: &mut usize) -> c_int {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuCtxGetDevice(device: &mut u32) -> c_int {
-    call(|cuda| cuda.current().map(|_| *device = u32::try_from(current() - 1).unwrap()))
+    call(|cuda| {
+        cuda.current()
+            .map(|_| *device = u32::try_from(current() - 1).unwrap())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -218,7 +272,11 @@ pub extern "C" fn cuDriverGetVersion(version: &mut c_int) -> c_int {
 pub extern "C" fn cuDeviceGetAttribute(value: &mut c_int, attribute: u32, _device: u32) -> c_int {
     let lacks = env::var("SIMULATED_GPU_LACKS").unwrap_or_default();
     let is_offered = attribute != PAGEABLE_MEMORY_ACCESS || HAS_HMM.load(Relaxed);
-    *value = (is_offered && lacks.split(',').all(|number| number.parse() != Ok(attribute))).into();
+    *value = (is_offered
+        && lacks
+            .split(',')
+            .all(|number| number.parse() != Ok(attribute)))
+    .into();
     0
 }
 

@@ -87,7 +87,10 @@ fn work() -> MutexGuard<'static, Work> {
 
 impl Work {
     fn new_queue(&mut self) -> usize {
-        self.queues.push(Queue { context: current(), ..Queue::default() });
+        self.queues.push(Queue {
+            context: current(),
+            ..Queue::default()
+        });
         self.queues.len() - 1
     }
 
@@ -109,7 +112,11 @@ impl Work {
         }
         *self
             .streams
-            .get(&if stream < PER_THREAD { current() } else { stream })
+            .get(&if stream < PER_THREAD {
+                current()
+            } else {
+                stream
+            })
             .expect("a stream that exists")
     }
 
@@ -143,9 +150,11 @@ impl Queue {
             unsafe {
                 match *step {
                     Step::Wait(word, least) if at::<u32>(word).read_volatile() < least => return,
-                    Step::Fill { address, value, count } => {
-                        slice::from_raw_parts_mut(at(address), count).fill(value)
-                    }
+                    Step::Fill {
+                        address,
+                        value,
+                        count,
+                    } => slice::from_raw_parts_mut(at(address), count).fill(value),
                     Step::Copy { to, from, bytes } => ptr::copy(at::<u8>(from), at(to), bytes),
                     Step::Free(address) => _ = memory::free(address),
                     Step::Wait(..) | Step::Ran(_) => {}
@@ -185,7 +194,12 @@ pub fn enqueue(stream: usize, step: Step) -> c_int {
 }
 
 pub fn forget_context(context: usize) {
-    let Work { queues, streams, events, .. } = &mut *work();
+    let Work {
+        queues,
+        streams,
+        events,
+        ..
+    } = &mut *work();
     streams.retain(|_, id| queues[*id].context != context);
     events.retain(|_, (owner, _)| *owner != context);
 }
@@ -194,7 +208,9 @@ pub fn forget_context(context: usize) {
 pub extern "C" fn cuStreamCreate(stream: &mut usize) -> c_int {
     let mut work = work();
     let id = work.new_queue();
-    *stream = (FIRST_HANDLE..).find(|handle| !work.streams.contains_key(handle)).unwrap();
+    *stream = (FIRST_HANDLE..)
+        .find(|handle| !work.streams.contains_key(handle))
+        .unwrap();
     work.streams.insert(*stream, id);
     0
 }
@@ -231,7 +247,10 @@ pub extern "C" fn cuCtxSynchronize() -> c_int {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemHostAlloc(address: &mut usize, bytes: usize) -> c_int {
-    *address = vec![0u32; bytes.div_ceil(4)].leak().as_mut_ptr().expose_provenance();
+    *address = vec![0u32; bytes.div_ceil(4)]
+        .leak()
+        .as_mut_ptr()
+        .expose_provenance();
     0
 }
 
@@ -247,7 +266,14 @@ pub extern "C" fn cuMemsetD32Async(
     count: usize,
     stream: usize,
 ) -> c_int {
-    enqueue(stream, Step::Fill { address, value, count })
+    enqueue(
+        stream,
+        Step::Fill {
+            address,
+            value,
+            count,
+        },
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -294,7 +320,11 @@ pub extern "C" fn cuCtxRecordEvent(context: usize, event: usize) -> c_int {
 pub extern "C" fn cuEventQuery(event: usize) -> c_int {
     let mut work = work();
     let ends = work.events[&event].1.clone();
-    if work.has_reached(&ends) { 0 } else { NOT_READY }
+    if work.has_reached(&ends) {
+        0
+    } else {
+        NOT_READY
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -340,7 +370,11 @@ pub extern "C" fn cuStreamGetCaptureInfo_v2(
     graph: &mut usize,
 ) -> c_int {
     let capture = work().queue(stream).capture;
-    (*status, *id, *graph) = (capture.is_some().into(), capture.unwrap_or(0), capture.unwrap_or(0));
+    (*status, *id, *graph) = (
+        capture.is_some().into(),
+        capture.unwrap_or(0),
+        capture.unwrap_or(0),
+    );
     0
 }
 
@@ -358,8 +392,14 @@ pub extern "C" fn cuUserObjectCreate(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGraphRetainUserObject(graph: usize, object: usize) -> c_int {
-    let Work { graphs, objects, .. } = &mut *work();
-    graphs.get_mut(&graph).unwrap().objects.push(objects.remove(&object).unwrap().into());
+    let Work {
+        graphs, objects, ..
+    } = &mut *work();
+    graphs
+        .get_mut(&graph)
+        .unwrap()
+        .objects
+        .push(objects.remove(&object).unwrap().into());
     0
 }
 
@@ -376,7 +416,9 @@ pub extern "C" fn cuGraphInstantiateWithFlags(executable: &mut usize, graph: usi
 pub extern "C" fn cuGraphLaunch(executable: usize, stream: usize) -> c_int {
     let mut work = work();
     let Graph { steps, objects } = work.graphs[&executable].clone();
-    work.queue(stream).steps.extend(steps.into_iter().chain([Step::Ran(objects)]));
+    work.queue(stream)
+        .steps
+        .extend(steps.into_iter().chain([Step::Ran(objects)]));
     0
 }
 
@@ -387,5 +429,8 @@ pub extern "C" fn cuGraphDestroy(graph: usize) -> c_int {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGraphExecDestroy(executable: usize) -> c_int {
-    work().graphs.remove(&executable).map_or(INVALID_VALUE, |_| 0)
+    work()
+        .graphs
+        .remove(&executable)
+        .map_or(INVALID_VALUE, |_| 0)
 }

@@ -9,7 +9,11 @@ pub static STATUS: AtomicU32 = AtomicU32::new(0);
 pub fn ioctl(number: usize, size: usize, call: Raw) -> Result<(), i32> {
     let offset = match (number, size) {
         (211, 16) => {
-            return ioctl(call.get::<u32>(0) as usize, call.get::<u32>(4) as usize, call.follow(8));
+            return ioctl(
+                call.get::<u32>(0) as usize,
+                call.get::<u32>(4) as usize,
+                call.follow(8),
+            );
         }
         (0x27, 56) | (0x2B, 48) => 40,
         (0x29, 16) => 12,

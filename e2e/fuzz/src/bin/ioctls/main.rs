@@ -65,10 +65,16 @@ const KINDS: [u32; 18] = [
 static POOL: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = std::env::current_dir().unwrap().join("pool");
     fs::create_dir_all(&folder).unwrap();
-    fs::write(folder.join(LIMIT_FILE), Limit::default().with(CARD, LIMIT).unwrap().to_string())
-        .unwrap();
-    fs::write(folder.join(LEDGER_FILE), [&layout::SIGNATURE[..], &vec![0; layout::SIZE]].concat())
-        .unwrap();
+    fs::write(
+        folder.join(LIMIT_FILE),
+        Limit::default().with(CARD, LIMIT).unwrap().to_string(),
+    )
+    .unwrap();
+    fs::write(
+        folder.join(LEDGER_FILE),
+        [&layout::SIGNATURE[..], &vec![0; layout::SIZE]].concat(),
+    )
+    .unwrap();
     // SAFETY: no other thread reads the environment.
     unsafe { std::env::set_var("LD_PRELOAD", folder.join(GUARD_FILE)) };
     trap::arm();
@@ -82,7 +88,11 @@ fn ioctl<T>(control: &File, number: u32, size: u32, argument: &mut T) {
     let request = 0xC000_4600 | size << 16 | number;
     // SAFETY: the argument is at least `size` bytes, and points to live or unmapped memory.
     unsafe {
-        tranche_guard::ioctl(control.as_raw_fd(), request.into(), ptr::from_mut(argument).cast())
+        tranche_guard::ioctl(
+            control.as_raw_fd(),
+            request.into(),
+            ptr::from_mut(argument).cast(),
+        )
     };
 }
 
@@ -95,13 +105,19 @@ fn make(control: &File, exports: &File, (call, kind, words, flags, own, more): S
         .zip(own)
         .chain(parameters.iter_mut().zip(more))
         .for_each(|(place, byte)| *place = *byte);
-    let [at, parameters_at, list_at] =
-        [argument.as_mut_ptr(), parameters.as_mut_ptr(), list.as_mut_ptr()]
-            .map(<*mut u8>::expose_provenance);
+    let [at, parameters_at, list_at] = [
+        argument.as_mut_ptr(),
+        parameters.as_mut_ptr(),
+        list.as_mut_ptr(),
+    ]
+    .map(<*mut u8>::expose_provenance);
     // SAFETY: both buffers are larger than any layout.
     let (call, inner) = unsafe { (Raw::new(at), Raw::new(parameters_at)) };
 
-    words.into_iter().enumerate().for_each(|(i, word)| call.set(4 * i, u32::from(word % 8)));
+    words
+        .into_iter()
+        .enumerate()
+        .for_each(|(i, word)| call.set(4 * i, u32::from(word % 8)));
     call.set(0, u32::from(words[0] % 2 + 1));
     match number {
         0x27 | 0x2B => call.set(12, kind),
@@ -109,7 +125,14 @@ fn make(control: &File, exports: &File, (call, kind, words, flags, own, more): S
         _ => {}
     }
     if matches!(number, 0x2A | 0x2B) {
-        call.set(16, if flags & 1 == 0 { parameters_at } else { UNMAPPED });
+        call.set(
+            16,
+            if flags & 1 == 0 {
+                parameters_at
+            } else {
+                UNMAPPED
+            },
+        );
         call.set(24, call.get::<u32>(24) % 4096);
     }
     let sizes = [(0x3D05, 24u32), (0x3D06, 20), (0x3D0B, 2128), (0x3D0C, 652)];
@@ -128,15 +151,26 @@ fn make(control: &File, exports: &File, (call, kind, words, flags, own, more): S
     driver::STATUS.store((flags & 2).into(), Relaxed);
     match flags & 4 {
         0 => ioctl(control, number, size, &mut argument),
-        _ => ioctl(control, 211, 16, &mut [u64::from(size) << 32 | u64::from(number), at as u64]),
+        _ => ioctl(
+            control,
+            211,
+            16,
+            &mut [u64::from(size) << 32 | u64::from(number), at as u64],
+        ),
     }
 }
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<Step<'_>>| {
     let ledger = CString::new(POOL.join(LEDGER_FILE).into_os_string().into_vec()).unwrap();
     let held = || reader::read(&ledger).unwrap()[0].held;
-    let open =
-        || File::options().read(true).append(true).create(true).open(POOL.join("control")).unwrap();
+    let open = || {
+        File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(POOL.join("control"))
+            .unwrap()
+    };
     // There are two clients. The first has device 3.
     let device: Step<'_> = (4, 2, [0, 1, 3, 0, 0], 0, &[], &[]);
     let query: Step<'_> = (7, 9, [0, 3, 0, 0, 0], 0, &[], &[]);
@@ -149,6 +183,8 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<Step<'_>>| {
     }
     drop((control, exports));
     let control = open();
-    [device, query, free[0]].into_iter().for_each(|step| make(&control, &control, step));
+    [device, query, free[0]]
+        .into_iter()
+        .for_each(|step| make(&control, &control, step));
     assert_eq!(held(), 0);
 });

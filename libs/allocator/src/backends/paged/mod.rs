@@ -60,9 +60,23 @@ impl Paged {
                 Status::Unsupported.because("the process may not reserve enough addresses")
             })?;
         let (start, size) = (pages.start, pages.size);
-        let card = Card { device, context, kind, pages, born: Instant::now() };
+        let card = Card {
+            device,
+            context,
+            kind,
+            pages,
+            born: Instant::now(),
+        };
         Ok(Self {
-            pool: Pool::new(card, start, size, Stream { context, handle: None }),
+            pool: Pool::new(
+                card,
+                start,
+                size,
+                Stream {
+                    context,
+                    handle: None,
+                },
+            ),
             watched: FxHashMap::default(),
             others: FxHashMap::default(),
             crowded: UNWATCHED,
@@ -70,7 +84,10 @@ impl Paged {
     }
 
     pub fn shortcut(&self) -> Shortcut {
-        Shortcut { shelves: self.pool.shelves.clone(), primary: self.pool.supplier.context }
+        Shortcut {
+            shelves: self.pool.shelves.clone(),
+            primary: self.pool.supplier.context,
+        }
     }
 
     pub fn addresses(&self) -> Range<u64> {
@@ -81,7 +98,9 @@ impl Paged {
     #[inline]
     pub fn alloc(&mut self, want: Want) -> Result<u64> {
         let lane = self.lane(want.stream)?;
-        let address = self.pool.alloc(lane, want.size, want.alignment, want.insist)?;
+        let address = self
+            .pool
+            .alloc(lane, want.size, want.alignment, want.insist)?;
         if want.shelved
             && let Some(key) = self.shelf_key(want.stream, lane)
         {
@@ -126,7 +145,10 @@ impl Paged {
     #[cold]
     fn home_handle(&self, address: u64) -> Option<usize> {
         let (_, _, home) = self.pool.describe(address)?;
-        self.pool.stream(home)?.handle.filter(|handle| *handle > LEGACY)
+        self.pool
+            .stream(home)?
+            .handle
+            .filter(|handle| *handle > LEGACY)
     }
 
     #[inline]
@@ -151,21 +173,34 @@ impl Paged {
     #[cold]
     fn new_lane(&mut self, key: Key, stream: usize) -> Result<Lane> {
         if let Some(&context) = WATCHED.lock().get(&stream) {
-            let lane = self.pool.open(Stream { context, handle: Some(stream) });
+            let lane = self.pool.open(Stream {
+                context,
+                handle: Some(stream),
+            });
             self.watched.insert(stream, lane);
             return Ok(lane);
         }
         self.weed();
-        let Card { device, context: primary, .. } = self.pool.supplier;
+        let Card {
+            device,
+            context: primary,
+            ..
+        } = self.pool.supplier;
         let lane = match key {
             Key::Legacy(Some(context)) if context == primary || context.device()? == device => {
-                self.pool.open(Stream { context, handle: Some(LEGACY) })
+                self.pool.open(Stream {
+                    context,
+                    handle: Some(LEGACY),
+                })
             }
             Key::Legacy(_) => match self.others.get(&Key::Legacy(Some(primary))) {
                 Some(lane) => *lane,
                 None => self.new_lane(Key::Legacy(Some(primary)), stream)?,
             },
-            _ => self.pool.open(Stream { context: streams::context_of(stream)?, handle: None }),
+            _ => self.pool.open(Stream {
+                context: streams::context_of(stream)?,
+                handle: None,
+            }),
         };
         self.others.insert(key, lane);
         Ok(lane)
@@ -173,7 +208,10 @@ impl Paged {
 
     #[cold]
     fn capture_lane(&mut self, capture: streams::Capture, stream: usize) -> Result<Lane> {
-        let key = Key::Captured { capture: capture.id, stream: streams::name_of(stream) };
+        let key = Key::Captured {
+            capture: capture.id,
+            stream: streams::name_of(stream),
+        };
         if let Some(lane) = self.others.get(&key) {
             return Ok(*lane);
         }
@@ -208,7 +246,10 @@ impl Upkeep for Paged {
     }
 
     fn is_for_one_stream(&self, address: u64) -> Result<bool> {
-        let (_, _, home) = self.pool.describe(address).ok_or(Error::NotABlock(address))?;
+        let (_, _, home) = self
+            .pool
+            .describe(address)
+            .ok_or(Error::NotABlock(address))?;
         Ok(home != Lane::ANYWHERE)
     }
 
@@ -230,7 +271,11 @@ impl Upkeep for Paged {
 
     fn forget_stream(&mut self, stream: usize, usable: bool) {
         if let Some(lane) = self.watched.remove(&stream) {
-            let context = self.pool.stream(lane).map(|stream| stream.context).filter(|_| usable);
+            let context = self
+                .pool
+                .stream(lane)
+                .map(|stream| stream.context)
+                .filter(|_| usable);
             let last = context.and_then(|context| Fence::behind_stream(context, stream).ok());
             let _entered = self.pool.supplier.enter();
             self.pool.close(lane, last);
@@ -241,13 +286,17 @@ impl Upkeep for Paged {
         let _entered = context.enter();
         let pool = &mut self.pool;
         let mut keep = |lane: &mut Lane| {
-            if pool.stream(*lane).is_some_and(|stream| stream.context == context) {
+            if pool
+                .stream(*lane)
+                .is_some_and(|stream| stream.context == context)
+            {
                 pool.close(*lane, Some(Fence::Passed));
             }
             pool.is_open(*lane)
         };
         self.watched.retain(|_, lane| keep(lane));
-        self.others.retain(|key, lane| keep(lane) && *key != Key::Legacy(Some(context)));
+        self.others
+            .retain(|key, lane| keep(lane) && *key != Key::Legacy(Some(context)));
         // The fences that are left in that context have passed, and must go before it does.
         self.pool.look_at_all();
     }

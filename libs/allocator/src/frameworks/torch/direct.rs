@@ -59,13 +59,22 @@ fn tally(device: impl TryInto<usize>) -> Option<MutexGuard<'static, Option<Tally
 }
 
 fn count(device: i32, size: u64, sign: i64) {
-    let Some(mut tally) = tally(device) else { return };
+    let Some(mut tally) = tally(device) else {
+        return;
+    };
     let Tally { blocks, bytes } = tally.get_or_insert_default();
     for kind in [0, if size <= SMALL { 1 } else { 2 }] {
-        for (stat, amount) in [(&mut blocks[kind], 1), (&mut bytes[kind], size.cast_signed())] {
+        for (stat, amount) in [
+            (&mut blocks[kind], 1),
+            (&mut bytes[kind], size.cast_signed()),
+        ] {
             stat.current += sign * amount;
             stat.peak = stat.peak.max(stat.current);
-            *(if sign > 0 { &mut stat.allocated } else { &mut stat.freed }) += amount;
+            *(if sign > 0 {
+                &mut stat.allocated
+            } else {
+                &mut stat.freed
+            }) += amount;
         }
     }
 }
@@ -82,8 +91,9 @@ unsafe extern "C-unwind" fn allocate(out: *mut DataPtr, this: This, size: u64) -
     unsafe {
         let ordinary =
             DIRECT.load(Relaxed) && PRIVATE_COUNT.load(Relaxed) == 0 && !(torch.is_profiling)();
-        if let Some(size) =
-            size.checked_next_multiple_of(GRAIN).filter(|size| ordinary && *size > 0)
+        if let Some(size) = size
+            .checked_next_multiple_of(GRAIN)
+            .filter(|size| ordinary && *size > 0)
         {
             let device = (torch.current_device)();
             let stream = (torch.handle_of)(&(torch.current_stream)(device));
@@ -118,7 +128,9 @@ unsafe fn layouts_are_as_declared(this: This, device: i8) -> bool {
         let (before, mut place) = (bytes(), MaybeUninit::<[DataPtr; 8]>::zeroed());
         let block = &*(native.allocate)(place.as_mut_ptr().cast(), this, 1);
         let (deleter, during) = ((native.raw_deleter)(this), bytes());
-        let known = block.deleter.is_some_and(|own| ptr::fn_addr_eq(own, deleter))
+        let known = block
+            .deleter
+            .is_some_and(|own| ptr::fn_addr_eq(own, deleter))
             && (block.context, block.device) == (block.data, [CUDA, device]);
         if known {
             deleter(block.data);
@@ -140,7 +152,9 @@ unsafe extern "C-unwind" fn delete(address: u64) {
 }
 
 fn is_direct(block: &DataPtr) -> bool {
-    block.deleter.is_some_and(|deleter| ptr::fn_addr_eq(deleter, delete as Deleter))
+    block
+        .deleter
+        .is_some_and(|deleter| ptr::fn_addr_eq(deleter, delete as Deleter))
 }
 
 /// For callers that keep only the address. A segment is a block of the pool too, but is for any stream.
@@ -158,8 +172,11 @@ unsafe extern "C-unwind" fn raw_deleter(_: This) -> Deleter {
 }
 
 fn is_direct_address(address: u64) -> bool {
-    shield(|| device::with_block(address, |_, backend| backend.upkeep().is_for_one_stream(address)))
-        == Ok(true)
+    shield(|| {
+        device::with_block(address, |_, backend| {
+            backend.upkeep().is_for_one_stream(address)
+        })
+    }) == Ok(true)
 }
 
 unsafe extern "C-unwind" fn record_stream(this: This, block: *const DataPtr, stream: Stream) {
@@ -214,8 +231,11 @@ unsafe extern "C-unwind" fn stats(out: *mut Stats, this: This, device: i8) -> *m
         // SAFETY: there is a tally only once the layout has been tried.
         let stats = unsafe { &mut *out };
         let counts = [&mut stats.allocation, &mut stats.active].map(|it| (it, blocks));
-        let sizes =
-            [&mut stats.allocated_bytes, &mut stats.active_bytes, &mut stats.requested_bytes];
+        let sizes = [
+            &mut stats.allocated_bytes,
+            &mut stats.active_bytes,
+            &mut stats.requested_bytes,
+        ];
         for (theirs, ours) in counts.into_iter().chain(sizes.map(|it| (it, bytes))) {
             for (theirs, ours) in theirs.iter_mut().zip(ours) {
                 theirs.current += ours.current;
@@ -257,7 +277,9 @@ unsafe extern "C-unwind" fn cache_info(this: This, device: i8, largest: *mut u64
         (torch().native.cache_info)(this, device, largest);
         if let Ok(usage) = shield(|| device::usage_in_pod(device.into())) {
             let idle = usage.held.saturating_sub(usage.live);
-            *largest = (*largest).max(idle).min(usage.limit.saturating_sub(usage.live));
+            *largest = (*largest)
+                .max(idle)
+                .min(usage.limit.saturating_sub(usage.live));
         }
     }
 }
@@ -281,7 +303,12 @@ unsafe extern "C-unwind" fn share(out: *mut Shareable, this: This, address: u64)
             return (torch().native.share)(out, this, address);
         };
         text.cast::<sharing::Handle>().write(handle);
-        out.write(Shareable { offset: 0, text, length: handle.len(), capacity: [handle.len(), 0] });
+        out.write(Shareable {
+            offset: 0,
+            text,
+            length: handle.len(),
+            capacity: [handle.len(), 0],
+        });
         out
     }
 }

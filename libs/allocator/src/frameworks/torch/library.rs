@@ -153,9 +153,15 @@ impl Library {
                     .or_else(|_| needed(torch_cuda, &format!("_ZNK{PLUGGABLE}{name}")))?;
                 // The linker may have folded functions that do the same into one.
                 let mut found = (0..model.len()).filter(|place| model[*place] == address);
-                found.next().filter(|_| found.next().is_none()).ok_or_else(|| name.to_string())
+                found
+                    .next()
+                    .filter(|_| found.next().is_none())
+                    .ok_or_else(|| name.to_string())
             };
-            let places = Methods::NAMES.iter().map(place).collect::<Result<Vec<_>, _>>()?;
+            let places = Methods::NAMES
+                .iter()
+                .map(place)
+                .collect::<Result<Vec<_>, _>>()?;
             let allocator = *needed::<*const This>(
                 torch_cuda,
                 "_ZN3c104cuda20CUDACachingAllocator9allocatorE",
@@ -186,7 +192,10 @@ impl Library {
             let old =
                 slice::from_raw_parts((*self.allocator).sub(TABLE_HEAD), self.table_length + OWN);
             let new = old.to_vec().leak();
-            self.places.iter().zip(methods.addresses()).for_each(|(place, it)| new[*place] = it);
+            self.places
+                .iter()
+                .zip(methods.addresses())
+                .for_each(|(place, it)| new[*place] = it);
             self.allocator.write(new[TABLE_HEAD..].as_ptr());
         }
     }
@@ -197,8 +206,15 @@ fn symbol_size(address: *const c_void) -> usize {
     let mut symbol: *const libc::Elf64_Sym = std::ptr::null();
     // SAFETY: with that flag it gives the symbol's entry, which lasts as long as its library.
     unsafe {
-        libc::dladdr1(address, &mut mem::zeroed(), (&raw mut symbol).cast(), RTLD_DL_SYMENT);
-        symbol.as_ref().map_or(0, |symbol| crate::cuda::word(symbol.st_size))
+        libc::dladdr1(
+            address,
+            &mut mem::zeroed(),
+            (&raw mut symbol).cast(),
+            RTLD_DL_SYMENT,
+        );
+        symbol
+            .as_ref()
+            .map_or(0, |symbol| crate::cuda::word(symbol.st_size))
     }
 }
 

@@ -54,7 +54,9 @@ thread_local! {
 
 /// Gives the segments that PyTorch holds idle back to the pool.
 pub fn flush_cache() {
-    let (Some(torch), Some(device)) = (LIBRARY.get(), device::started().next()) else { return };
+    let (Some(torch), Some(device)) = (LIBRARY.get(), device::started().next()) else {
+        return;
+    };
     // PyTorch throws if its events fail or a capture is under way, and nothing here could catch that.
     let is_quiet =
         || PRIVATE_COUNT.load(Relaxed) == 0 && device::started().all(|it| it.context.is_sound());
@@ -80,8 +82,16 @@ fn in_cache<T>(step: impl FnOnce() -> T) -> T {
 extern "C" fn take_segment(out: &mut u64, size: u64) -> u32 {
     let mut ordinal = 0;
     // SAFETY: it takes only a place for its result.
-    let found = RUNTIME.get().map_or(0, |runtime| unsafe { (runtime.device)(&mut ordinal) });
-    let take = || if size == 0 { Ok(0) } else { device::alloc(ordinal, size, GRAIN, ANY) };
+    let found = RUNTIME
+        .get()
+        .map_or(0, |runtime| unsafe { (runtime.device)(&mut ordinal) });
+    let take = || {
+        if size == 0 {
+            Ok(0)
+        } else {
+            device::alloc(ordinal, size, GRAIN, ANY)
+        }
+    };
     match (found == 0).then(|| in_cache(|| shield(take))) {
         None => found,
         Some(Ok(address)) => {
@@ -120,8 +130,10 @@ extern "C" fn tranche_torch_install() -> c_int {
             unsafe { find(torch_cuda, c"cudaGetDevice").zip(find(torch_cuda, c"cudaFree")) };
         let (device, free) = runtime.ok_or_else(|| lacks("a shared CUDA runtime"))?;
         if RUNTIME.set(Runtime { device, free }).is_ok() {
-            let (take, free) =
-                (take_segment as *const () as usize, free_segment as *const () as usize);
+            let (take, free) = (
+                take_segment as *const () as usize,
+                free_segment as *const () as usize,
+            );
             tranche_sys::loader::each_image(|image| {
                 if image.name().ends_with(b"/libc10_cuda.so") {
                     image.redirect_imports(&[(c"cudaMalloc", take), (c"cudaFree", free)]);

@@ -9,9 +9,13 @@ fn chequered(limit: u64) -> (Program, Option<(Lane, usize)>) {
     let large = program.alloc(lane, 2 * GIB, ALIGNMENT).unwrap();
     program.free(large);
     program.pool.usage.limit = limit;
-    let blocks: Vec<_> =
-        (0..512).map(|_| program.alloc(lane, 4 * MIB, ALIGNMENT).unwrap()).collect();
-    blocks.iter().step_by(2).for_each(|block| program.free(*block));
+    let blocks: Vec<_> = (0..512)
+        .map(|_| program.alloc(lane, 4 * MIB, ALIGNMENT).unwrap())
+        .collect();
+    blocks
+        .iter()
+        .step_by(2)
+        .for_each(|block| program.free(*block));
     (program, lane)
 }
 
@@ -49,7 +53,10 @@ fn reuse_on_one_stream_places_no_fence() {
         let block = program.alloc(lane, size, ALIGNMENT).unwrap();
         program.free(block);
     }
-    assert_eq!((program.model().fences_placed, program.model().held()), (before, 8 * MIB));
+    assert_eq!(
+        (program.model().fences_placed, program.model().held()),
+        (before, 8 * MIB)
+    );
 }
 
 #[test]
@@ -58,7 +65,10 @@ fn an_idle_stream_hands_its_memory_on_and_a_busy_one_is_not_waited_for() {
     let [first, second, third] = [(); 3].map(|()| program.open(false));
     let block = program.alloc(Some(first), 16 * MIB, ALIGNMENT).unwrap();
     program.free(block);
-    assert_ne!(program.alloc(Some(second), 16 * MIB, ALIGNMENT), Some(block));
+    assert_ne!(
+        program.alloc(Some(second), 16 * MIB, ALIGNMENT),
+        Some(block)
+    );
     assert_eq!(program.model().queues[first.1].done, 0);
     program.model().finish(first.1, u64::MAX);
     assert_eq!(program.alloc(Some(third), 16 * MIB, ALIGNMENT), Some(block));
@@ -73,14 +83,21 @@ fn a_pipeline_between_busy_streams_stops_growing() {
         for _ in 0..2000 {
             let block = program.pool.alloc(home, 8 * MIB, ALIGNMENT, true).unwrap();
             recorded.then(|| program.pool.record_use(block, away).unwrap());
-            program.pool.free(block, Some(if recorded { home } else { away })).unwrap();
+            program
+                .pool
+                .free(block, Some(if recorded { home } else { away }))
+                .unwrap();
             for index in [home_queue, away_queue] {
                 let queue = &mut program.model().queues[index];
                 queue.given += 1;
                 queue.done = queue.given.saturating_sub(LAG);
             }
         }
-        assert!(program.pool.usage.peak_held <= 4 * LAG * 8 * MIB, "{:?}", program.pool.usage);
+        assert!(
+            program.pool.usage.peak_held <= 4 * LAG * 8 * MIB,
+            "{:?}",
+            program.pool.usage
+        );
     }
 }
 
@@ -106,12 +123,19 @@ fn a_shelf_rounds_up_by_at_most_an_eighth() {
     for size in 1..=MIB {
         let rounded = shelf_size(size).unwrap();
         assert!((size..=(size + size / 8).next_multiple_of(ALIGNMENT)).contains(&rounded));
-        assert_eq!((rounded % ALIGNMENT, shelf_size(rounded)), (0, Some(rounded)));
+        assert_eq!(
+            (rounded % ALIGNMENT, shelf_size(rounded)),
+            (0, Some(rounded))
+        );
     }
 }
 
 #[test]
 fn classes_rise_with_size() {
     let sizes = (1..5000).chain((13..40).flat_map(|bit| [(1 << bit) - 1, 1 << bit]));
-    assert!(sizes.map(|units| bins::class_of(units * ALIGNMENT)).is_sorted());
+    assert!(
+        sizes
+            .map(|units| bins::class_of(units * ALIGNMENT))
+            .is_sorted()
+    );
 }

@@ -49,20 +49,33 @@ impl Model {
 
     /// The queues that have yet to finish with some of a range.
     fn users(&self, range: &Range<u64>) -> Vec<usize> {
-        let pending = self.touches.iter().filter(|it| self.queues[it.queue].done < it.number);
+        let pending = self
+            .touches
+            .iter()
+            .filter(|it| self.queues[it.queue].done < it.number);
         let overlapping =
             pending.filter(|it| it.range.start < range.end && range.start < it.range.end);
         overlapping.map(|touch| touch.queue).collect()
     }
 
     fn is_live(&self, range: &Range<u64>) -> bool {
-        self.live.range(..range.end).next_back().is_some_and(|(at, size)| at + size > range.start)
+        self.live
+            .range(..range.end)
+            .next_back()
+            .is_some_and(|(at, size)| at + size > range.start)
     }
 
     fn touch(&mut self, address: u64, queue: usize) {
         self.queues[queue].given += 1;
-        let (range, number) = (address..address + self.live[&address], self.queues[queue].given);
-        self.touches.push(Touch { range, queue, number });
+        let (range, number) = (
+            address..address + self.live[&address],
+            self.queues[queue].given,
+        );
+        self.touches.push(Touch {
+            range,
+            queue,
+            number,
+        });
     }
 
     fn finish(&mut self, queue: usize, number: u64) {
@@ -93,7 +106,11 @@ impl Supplier for Model {
 
     fn unmap(&mut self, start: u64, size: u64, page: u64) -> Result<()> {
         assert!(!self.is_live(&(start..start + size)));
-        assert_eq!(self.users(&(start..start + size)), [], "unmapped while in use");
+        assert_eq!(
+            self.users(&(start..start + size)),
+            [],
+            "unmapped while in use"
+        );
         for address in (0..size / page).map(|index| start + index * page) {
             assert_eq!(self.pages.remove(&address), Some(page));
         }
@@ -105,14 +122,20 @@ impl Supplier for Model {
     }
 
     fn demand(&mut self, bytes: u64) -> Result<()> {
-        (bytes <= self.available()?).then_some(()).ok_or(Error::OutOfMemory)
+        (bytes <= self.available()?)
+            .then_some(())
+            .ok_or(Error::OutOfMemory)
     }
 
     fn fence(&mut self, stream: &Option<usize>, _: bool) -> Option<Self::Fence> {
         self.fences_placed += 1;
         let chosen = |queue: &usize| stream.map_or(!self.graphs.contains(queue), |it| it == *queue);
         let queues = (0..self.queues.len()).filter(chosen);
-        (!self.no_fences).then(|| queues.map(|queue| (queue, self.queues[queue].given)).collect())
+        (!self.no_fences).then(|| {
+            queues
+                .map(|queue| (queue, self.queues[queue].given))
+                .collect()
+        })
     }
 
     fn has_passed(&mut self, fence: &Self::Fence, wait: bool) -> bool {
@@ -141,8 +164,15 @@ struct Program {
 
 impl Program {
     fn new(capacity: u64) -> Self {
-        let model = Model { capacity, ..Model::default() };
-        Self { pool: Pool::new(model, BASE, BASE, None), lanes: Vec::new(), homes: BTreeMap::new() }
+        let model = Model {
+            capacity,
+            ..Model::default()
+        };
+        Self {
+            pool: Pool::new(model, BASE, BASE, None),
+            lanes: Vec::new(),
+            homes: BTreeMap::new(),
+        }
     }
 
     fn model(&mut self) -> &mut Model {
@@ -175,7 +205,9 @@ impl Program {
     fn alloc(&mut self, on: Option<(Lane, usize)>, size: u64, alignment: u64) -> Option<u64> {
         let (lane, queue) = on.unzip();
         // Odd multiples of the alignment are left to take the other way.
-        let key = queue.filter(|it| !self.model().graphs.contains(it)).map(|it| it as u64 + 1);
+        let key = queue
+            .filter(|it| !self.model().graphs.contains(it))
+            .map(|it| it as u64 + 1);
         let shelved = key
             .zip(shelf_size(size))
             .filter(|_| alignment == ALIGNMENT && size.is_multiple_of(512));
@@ -184,7 +216,10 @@ impl Program {
             Some(address) => address,
             None => {
                 let address =
-                    match self.pool.alloc(lane.unwrap_or(Lane::ANYWHERE), size, alignment, true) {
+                    match self
+                        .pool
+                        .alloc(lane.unwrap_or(Lane::ANYWHERE), size, alignment, true)
+                    {
                         Err(Error::OutOfMemory) => return None,
                         result => result.unwrap(),
                     };
@@ -197,9 +232,16 @@ impl Program {
         let size = given;
         let (model, range) = (self.model(), address..address + size);
         assert!(address.is_multiple_of(alignment) && !model.is_live(&range));
-        assert!(model.users(&range).iter().all(|user| Some(*user) == queue), "reused early");
+        assert!(
+            model.users(&range).iter().all(|user| Some(*user) == queue),
+            "reused early"
+        );
         let first = *model.pages.range(..=address).next_back().unwrap().0;
-        let mapped: u64 = model.pages.range(first..range.end).map(|(_, size)| size).sum();
+        let mapped: u64 = model
+            .pages
+            .range(first..range.end)
+            .map(|(_, size)| size)
+            .sum();
         assert!(first + mapped >= range.end, "not all mapped");
         model.live.insert(address, size);
         queue.inspect(|queue| model.touch(address, *queue));
@@ -210,13 +252,20 @@ impl Program {
     /// On its home stream, or on any.
     fn free(&mut self, address: u64) {
         let size = self.model().live.remove(&address).unwrap();
-        let key = self.homes.remove(&address).unwrap().map(|queue| queue as u64 + 1);
+        let key = self
+            .homes
+            .remove(&address)
+            .unwrap()
+            .map(|queue| queue as u64 + 1);
         let put = |pool: &Pool<Model>| pool.shelves.of(key?)?.put(address);
         if put(&self.pool).is_none() {
             assert_eq!(self.pool.free(address, None), Ok(size));
         }
         assert_eq!((put(&self.pool), self.pool.describe(address)), (None, None));
-        assert_eq!(self.pool.free(address, None), Err(Error::NotABlock(address)));
+        assert_eq!(
+            self.pool.free(address, None),
+            Err(Error::NotABlock(address))
+        );
     }
 
     /// On another lane, which a stream has first waited for the block's home.
@@ -234,16 +283,24 @@ impl Program {
     }
 
     fn check_books(&mut self) {
-        let Usage { live, held, limit, .. } = self.pool.usage;
+        let Usage {
+            live, held, limit, ..
+        } = self.pool.usage;
         let live = live - self.pool.shelves.idle_bytes();
-        assert_eq!((live, held), (self.model().live.values().sum(), self.model().held()));
+        assert_eq!(
+            (live, held),
+            (self.model().live.values().sum(), self.model().held())
+        );
         assert!(live <= limit && held <= limit.saturating_add(FINE_PAGE - 1));
     }
 
     /// With nothing live and no graph, all can be had in one block, and then all is given back.
     fn check_nothing_is_lost(&mut self) {
         self.model().no_fences = false;
-        self.homes.clone().into_keys().for_each(|address| self.free(address));
+        self.homes
+            .clone()
+            .into_keys()
+            .for_each(|address| self.free(address));
         (0..self.lanes.len()).for_each(|_| self.close(0, true));
         let most = self.pool.usage.limit.min(self.model().capacity);
         let all = self.alloc(None, most, ALIGNMENT).expect("the full maximum");

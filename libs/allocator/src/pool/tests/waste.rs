@@ -40,7 +40,11 @@ impl Supplier for Timed {
     }
 
     fn has_passed(&mut self, fence: &Duration, wait: bool) -> bool {
-        self.now = if wait { self.now.max(*fence) } else { self.now + self.lag / 8 };
+        self.now = if wait {
+            self.now.max(*fence)
+        } else {
+            self.now + self.lag / 8
+        };
         self.now >= *fence
     }
 
@@ -53,21 +57,38 @@ impl Supplier for Timed {
 fn train(seed: u64, per_page: Duration, lag: Duration) -> u64 {
     const LAYER: [u64; 8] = [3072, 1536, 4608, 1536, 3072, 6144, 12_288, 6144];
     const LOGITS: u64 = 50_257 * 4;
-    let mut pool = Pool::new(Timed { now: Duration::ZERO, per_page, lag }, BASE, BASE, ());
+    let mut pool = Pool::new(
+        Timed {
+            now: Duration::ZERO,
+            per_page,
+            lag,
+        },
+        BASE,
+        BASE,
+        (),
+    );
     let lane = pool.open(());
     let take = |pool: &mut Pool<Timed>, size: u64| {
         pool.supplier.now += Duration::from_micros(200);
-        pool.alloc(lane, size.next_multiple_of(ALIGNMENT), ALIGNMENT, true).unwrap()
+        pool.alloc(lane, size.next_multiple_of(ALIGNMENT), ALIGNMENT, true)
+            .unwrap()
     };
     (0..200).for_each(|_| _ = take(&mut pool, 9 * MIB));
     for step in 0..70 {
         let random = (seed * 70 + step + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 24;
         let tokens = (2 + random % 7) * (64 + random / 7 % 961);
-        let sizes = LAYER.repeat(12).into_iter().chain([LOGITS / 2, LOGITS, LOGITS]);
-        let saved: Vec<_> = sizes.map(|size| (take(&mut pool, size * tokens), size)).collect();
+        let sizes = LAYER
+            .repeat(12)
+            .into_iter()
+            .chain([LOGITS / 2, LOGITS, LOGITS]);
+        let saved: Vec<_> = sizes
+            .map(|size| (take(&mut pool, size * tokens), size))
+            .collect();
         for (block, size) in saved.into_iter().rev() {
             let gradient = take(&mut pool, size * tokens);
-            [block, gradient].into_iter().for_each(|block| _ = pool.free(block, None).unwrap());
+            [block, gradient]
+                .into_iter()
+                .for_each(|block| _ = pool.free(block, None).unwrap());
         }
     }
     1000 * pool.usage.peak_held / pool.usage.peak_live
@@ -78,6 +99,9 @@ fn batches_of_changing_shape_waste_little() {
     for (per_page, lag) in [(45, 0), (45, 20), (150, 10), (300, 30)] {
         let (per_page, lag) = (Duration::from_micros(per_page), Duration::from_millis(lag));
         let ratios: Vec<_> = (0..12).map(|seed| train(seed, per_page, lag)).collect();
-        assert!(ratios.iter().all(|ratio| *ratio < 1075), "{per_page:?} {lag:?}: {ratios:?}");
+        assert!(
+            ratios.iter().all(|ratio| *ratio < 1075),
+            "{per_page:?} {lag:?}: {ratios:?}"
+        );
     }
 }
