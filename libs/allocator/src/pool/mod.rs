@@ -17,6 +17,7 @@ mod tests;
 use std::{sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
+pub use tranche_heap::{ALIGNMENT, COARSE_PAGE, FINE_PAGE};
 
 use self::{
     allowance::Allowance,
@@ -32,12 +33,6 @@ use crate::{
     usage::Usage,
 };
 
-/// What every block is aligned to, and rounded up to.
-pub const ALIGNMENT: u64 = 256;
-/// Small pages waste least.
-pub const FINE_PAGE: u64 = 2 << 20;
-/// A page takes about as long to map whatever its size.
-pub const COARSE_PAGE: u64 = 16 << 20;
 /// Smaller blocks never lie on coarse pages, which they would pin.
 const LARGE: u64 = 2 * COARSE_PAGE;
 
