@@ -1,4 +1,5 @@
-# Every framework in this pod draws on one pool, with no change to its program or image.
+# Every GPU framework in this pod uses the shared allocator, with no change to the program or its image.
+# See docs/allocator.md.
 apiVersion: v1
 kind: Pod
 metadata:

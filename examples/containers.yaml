@@ -1,4 +1,5 @@
-# Two containers share a quarter of a card, and a third has 2 GiB of its own.
+# The containers decode and infer share one pool, which is a quarter of a card. The container encode has
+# a pool of 2 GiB to itself.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,5 @@
-# PyTorch DDP with two ranks. NCCL refuses two ranks on one card, so they are kept apart.
+# PyTorch DDP with two ranks. NCCL refuses to run two ranks on one card, so tranche.dev/apart keeps the
+# pods of the Job on different cards.
 apiVersion: batch/v1
 kind: Job
 metadata:

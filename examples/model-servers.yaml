@@ -1,4 +1,5 @@
-# Three vLLM servers, each with a third of a card. Packing puts them on the same one.
+# Three vLLM servers, each with a third of a card. Replicas go to different nodes or cards where they can,
+# and share a card where they cannot.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -17,7 +18,8 @@ spec:
       containers:
         - name: app
           image: vllm/vllm-openai:v0.11.0
-          # Of the share, not of the card. This leaves 1 GiB or more of any share from 7 GiB up.
+          # The utilization is a fraction of the share, not of the card. 0.85 leaves 1 GiB for the CUDA
+          # context in any share of 7 GiB or more.
           args: [--model=Qwen/Qwen2.5-0.5B-Instruct, --gpu-memory-utilization=0.85]
           ports:
             - {name: http, containerPort: 8000}

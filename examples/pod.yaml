@@ -1,4 +1,4 @@
-# A pod that sees a card of 4 GiB.
+# A pod that is limited to 4 GiB of GPU memory. In its log, nvidia-smi shows a card of that size.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,4 +1,5 @@
-# The pods of this namespace can count on 40 GiB, and borrow up to half of the cluster's GPU memory.
+# The pods of this namespace are guaranteed 40 GiB. By borrowing idle memory, they can book up to half
+# of the cluster's GPU memory.
 apiVersion: tranche.dev/v1alpha1
 kind: GpuMemoryQuota
 metadata:
@@ -8,7 +9,7 @@ spec:
   guaranteed: 40Gi
   perPod: {default: 4Gi, max: 40Gi}
 ---
-# Its batch jobs get at most a tenth of the H100s.
+# Both quotas apply. Pods with the label kind=batch can book at most a tenth of the H100s' memory.
 apiVersion: tranche.dev/v1alpha1
 kind: GpuMemoryQuota
 metadata:

@@ -1,5 +1,5 @@
-# Values for JupyterHub's own chart: a profile for each size of share. The image needs its own
-# CUDA libraries, and no driver.
+# Values for JupyterHub's own Helm chart, which let users choose how much GPU memory their server gets.
+# The notebook image needs its own CUDA libraries, but no driver.
 singleuser:
   profileList:
     - display_name: No GPU
