@@ -77,10 +77,8 @@ impl Client {
 
     pub fn start_uvm(&self) {
         // SAFETY: the argument has the size that this request takes.
-        assert_eq!(
-            unsafe { libc::ioctl(self.fd, 0x3000_0001, &mut [0u64; 2]) },
-            0
-        );
+        let result = unsafe { libc::ioctl(self.fd, 0x3000_0001, &mut [0u64; 2]) };
+        assert_eq!(result, 0);
     }
 
     pub fn validate_range(&self, start: u64, length: u64) -> bool {

@@ -1,137 +1,24 @@
-//! Plain allocations, pools and virtual memory. Each piece is a range of one sparse file, so that
-//! another process can map it, and touching what is not mapped is a fault.
+//! The functions for plain allocations, CUDA pools and virtual memory.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
     ffi::c_int,
     fs::File,
     io::{Seek, SeekFrom},
     mem::ManuallyDrop,
     os::fd::{AsRawFd, FromRawFd, IntoRawFd},
     process, ptr,
-    sync::{
-        LazyLock, Mutex, MutexGuard,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use super::{
-    CUDA, Cuda, INVALID_VALUE, MANAGED, OUT_OF_MEMORY, UNKNOWN, call, current,
+    pieces::{PAGE, Piece, READ_WRITE, allocate, free, map, memory, release},
+    state::{CUDA, INVALID_VALUE, MANAGED, OUT_OF_MEMORY, UNKNOWN, call, current},
     work::{self, Step},
 };
-use crate::{client::Device, driver};
+use crate::driver;
 
-const PAGE: u64 = 2 << 20;
-const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 /// A device's default pool is its number plus 1.
 const FIRST_NEW_POOL: usize = 100;
-
-struct Piece {
-    /// The driver's handle, unless it is another process's.
-    object: Option<u32>,
-    /// Another process's file.
-    file: Option<File>,
-    offset: u64,
-    size: u64,
-    pool: usize,
-}
-
-struct Memory {
-    file: File,
-    end: u64,
-    /// By handle or by address.
-    pieces: BTreeMap<u64, Piece>,
-    /// Each new pool's device.
-    pools: Vec<u32>,
-    /// Which device may use which page.
-    access: BTreeSet<(u64, u32)>,
-}
-
-fn memory() -> MutexGuard<'static, Memory> {
-    static MEMORY: LazyLock<Mutex<Memory>> = LazyLock::new(|| {
-        // SAFETY: the descriptor is new.
-        let file =
-            unsafe { File::from_raw_fd(libc::memfd_create(c"gpu".as_ptr(), libc::MFD_CLOEXEC)) };
-        file.set_len(1 << 50).unwrap();
-        let (pieces, pools, access) = Default::default();
-        Memory {
-            file,
-            end: PAGE,
-            pieces,
-            pools,
-            access,
-        }
-        .into()
-    });
-    MEMORY.lock().unwrap()
-}
-
-/// Maps a piece, or else nothing, at an address or anywhere.
-fn map(address: u64, size: u64, source: Option<(&File, u64)>, access: c_int) -> u64 {
-    let (kind, fd, offset) = source.map_or(
-        (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0),
-        |(file, offset)| (libc::MAP_SHARED, file.as_raw_fd(), offset),
-    );
-    let flags = kind | libc::MAP_NORESERVE | if address == 0 { 0 } else { libc::MAP_FIXED };
-    // SAFETY: a fixed address is one that this file has reserved. The guard watches `mmap` itself.
-    let mapped = unsafe { libc::syscall(libc::SYS_mmap, address, size, access, flags, fd, offset) };
-    mapped.try_into().expect("addresses")
-}
-
-impl Memory {
-    fn create(&mut self, object: u32, size: u64, pool: usize) -> Piece {
-        let offset = self.end;
-        self.end += size.next_multiple_of(PAGE);
-        Piece {
-            object: Some(object),
-            file: None,
-            offset,
-            size,
-            pool,
-        }
-    }
-
-    fn map(&self, address: u64, piece: &Piece, access: c_int) -> u64 {
-        map(
-            address,
-            piece.size,
-            Some((piece.file.as_ref().unwrap_or(&self.file), piece.offset)),
-            access,
-        )
-    }
-
-    fn open(&mut self, piece: Piece) -> u64 {
-        let address = self.map(0, &piece, READ_WRITE);
-        self.pieces.insert(address, piece);
-        address
-    }
-}
-
-fn allocate(cuda: &Cuda, device: Device, size: u64, pool: usize) -> Result<u64, c_int> {
-    let object = cuda
-        .client
-        .alloc_video_memory(device, size)
-        .ok_or(OUT_OF_MEMORY)?;
-    cuda.client.announce_mapping();
-    let mut memory = memory();
-    let piece = memory.create(object, size, pool);
-    Ok(memory.open(piece))
-}
-
-fn release(cuda: &Cuda, key: u64) -> Result<u64, c_int> {
-    let piece = memory().pieces.remove(&key).ok_or(INVALID_VALUE)?;
-    piece
-        .object
-        .is_none_or(|object| cuda.client.free(object))
-        .then_some(piece.size)
-        .ok_or(INVALID_VALUE)
-}
-
-pub fn free(address: u64) -> c_int {
-    // SAFETY: the piece was mapped there.
-    let unmap = |size: u64| _ = unsafe { libc::syscall(libc::SYS_munmap, address, size) };
-    call(|cuda| release(cuda, address).map(unmap))
-}
 
 fn reopen(process: u32, fd: c_int) -> Result<File, c_int> {
     File::options()

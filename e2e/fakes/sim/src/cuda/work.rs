@@ -13,7 +13,10 @@ use std::{
     time::Duration,
 };
 
-use super::{INVALID_VALUE, current, memory};
+use super::{
+    pieces,
+    state::{INVALID_VALUE, current},
+};
 
 const NOT_READY: c_int = 600;
 const PER_THREAD: usize = 2;
@@ -156,7 +159,7 @@ impl Queue {
                         count,
                     } => slice::from_raw_parts_mut(at(address), count).fill(value),
                     Step::Copy { to, from, bytes } => ptr::copy(at::<u8>(from), at(to), bytes),
-                    Step::Free(address) => _ = memory::free(address),
+                    Step::Free(address) => _ = pieces::free(address),
                     Step::Wait(..) | Step::Ran(_) => {}
                 }
             }
