@@ -96,7 +96,7 @@ def take_turn(turn):
 
 @program
 def five_frameworks_take_turns():
-    """Field report 30."""
+    """What one framework has freed, the next can have, in a share too small for two."""
     for turn in TURNS:
         take_turn(turn)
     stats = tranche.stats()
@@ -160,7 +160,7 @@ def cublas_and_cudamalloc_need_no_shrink():
 
 @program
 def each_framework_raises_its_own_error():
-    """Field report 27."""
+    """A program's handler for its framework's out-of-memory error still catches it."""
     import cupy
     import jax
     import rmm
@@ -289,7 +289,7 @@ def compiled_losses():
 
 @program
 def torch_compiles_with_graphs_as_it_does_natively():
-    """Field report 28."""
+    """CUDA graphs need calls that a plain pluggable allocator lacks."""
     losses = compiled_losses()
     assert pool().live
     native = {**os.environ, "TRANCHE_PYTHONPATH": ""}
