@@ -1,4 +1,17 @@
+//! Amounts of memory.
+
 use std::{fmt, iter::Sum, ops};
+
+/// Largest first.
+const UNITS: [(u64, &str); 7] = [
+    (1 << 40, "Ti"),
+    (1 << 30, "Gi"),
+    (1_000_000_000, "G"),
+    (1 << 20, "Mi"),
+    (1_000_000, "M"),
+    (1 << 10, "Ki"),
+    (1_000, "k"),
+];
 
 /// An amount of memory. Sums and differences saturate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,20 +43,20 @@ impl Bytes {
     pub const fn whole_mib(self) -> u64 {
         self.0 >> 20
     }
+
+    /// Reads what `Display` wrote. What people write is read as a `Share`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (count, size) = UNITS
+            .iter()
+            .find_map(|(size, unit)| Some((text.strip_suffix(unit)?, *size)))
+            .unwrap_or((text, 1));
+        count.parse::<u64>().ok()?.checked_mul(size).map(Self)
+    }
 }
 
 /// Exact, and a valid Kubernetes quantity: the largest unit that divides the amount.
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const UNITS: [(u64, &str); 7] = [
-            (1 << 40, "Ti"),
-            (1 << 30, "Gi"),
-            (1_000_000_000, "G"),
-            (1 << 20, "Mi"),
-            (1_000_000, "M"),
-            (1 << 10, "Ki"),
-            (1_000, "k"),
-        ];
         let divides = |(size, _): &&(u64, &str)| self.0 != 0 && self.0.is_multiple_of(*size);
         // 125Gi is also a whole number of thousands: the first match is the plainest.
         match UNITS.iter().find(divides) {
@@ -90,7 +103,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn prints_the_plainest_exact_unit() {
+    fn prints_the_plainest_exact_unit_and_reads_it_back() {
         for (bytes, text) in [
             (Bytes::ZERO, "0"),
             (Bytes::gib(125), "125Gi"),
@@ -99,6 +112,7 @@ mod tests {
             (Bytes(1_000_001), "1000001"),
         ] {
             assert_eq!(bytes.to_string(), text);
+            assert_eq!(Bytes::parse(text), Some(bytes));
         }
     }
 }

@@ -2,13 +2,13 @@
 
 use std::ops::RangeInclusive;
 
-use crate::{Bytes, Policy, Share, slices};
+use crate::{bytes::Bytes, policy::Policy, share::Share, slices};
 
 /// Steps after which the search for an arrangement settles for the best so far. A pod with four
 /// pools on eight cards is still searched in full.
-const SEARCH_STEPS: u32 = 5_000;
+const MAX_SEARCH_STEPS: u32 = 5_000;
 
-/// One card, as the books have it.
+/// One card, as the search sees it.
 #[derive(Clone, Copy, Debug)]
 pub struct Card {
     /// The whole card, less what the driver and the administrator reserve.
@@ -102,26 +102,22 @@ pub fn has(cards: Mask, card: usize) -> bool {
     card < Mask::BITS as usize && cards >> card & 1 == 1
 }
 
-/// The policy's choice among the arrangements that overbook no card and no allowance.
+/// The policy's choice among the arrangements that overbook no card and no quota's headroom.
 pub fn best(
     cards: &[Card],
-    needs: &[DeviceRequest],
-    allowances: &[Headroom],
+    requests: &[DeviceRequest],
+    headrooms: &[Headroom],
     policy: Policy,
 ) -> Option<Fit> {
-    let (chosen, loads) = (
-        vec![Vec::new(); needs.len()],
-        vec![Bytes::ZERO; cards.len()],
-    );
     let mut search = Search {
         cards,
-        needs,
-        allowances,
+        requests,
+        headrooms,
         policy,
-        chosen,
-        loads,
+        chosen: vec![Vec::new(); requests.len()],
+        loads: vec![Bytes::ZERO; cards.len()],
         best: None,
-        steps: SEARCH_STEPS,
+        steps_left: MAX_SEARCH_STEPS,
     };
     search.place(0);
     search.best
@@ -129,25 +125,25 @@ pub fn best(
 
 struct Search<'a> {
     cards: &'a [Card],
-    needs: &'a [DeviceRequest],
-    allowances: &'a [Headroom],
+    requests: &'a [DeviceRequest],
+    headrooms: &'a [Headroom],
     policy: Policy,
     chosen: Vec<Vec<(usize, Bytes)>>,
     /// What `chosen` books of each card.
     loads: Vec<Bytes>,
     best: Option<Fit>,
-    steps: u32,
+    steps_left: u32,
 }
 
 impl Search<'_> {
     /// Finds cards for this pool and those after it.
     fn place(&mut self, pool: usize) {
-        let Some(need) = self.needs.get(pool) else {
-            return self.note();
+        let Some(request) = self.requests.get(pool) else {
+            return self.record_if_best();
         };
         let option = |(index, card): (usize, &Card)| {
-            let size = need.size_on(card.capacity)?;
-            let load = self.load(index, need, size);
+            let size = request.size_on(card.capacity)?;
+            let load = self.load(index, request, size);
             (load <= card.free).then_some((index, size, load))
         };
         let mut options: Vec<_> = self.cards.iter().enumerate().filter_map(option).collect();
@@ -158,20 +154,20 @@ impl Search<'_> {
     /// Tries each of `options`, which are a card with the pool's size and the pod's load there, as
     /// the pool's next card.
     fn pick(&mut self, pool: usize, options: &[(usize, Bytes, Bytes)]) {
-        let missing = self.needs[pool].cards - self.chosen[pool].len();
+        let missing = self.requests[pool].cards - self.chosen[pool].len();
         if missing == 0 {
             return self.place(pool + 1);
         }
         for (at, &(card, size, load)) in options.iter().enumerate() {
-            if self.steps == 0 || options.len() - at < missing {
+            if self.steps_left == 0 || options.len() - at < missing {
                 return;
             }
-            self.steps -= 1;
+            self.steps_left -= 1;
             let before = std::mem::replace(&mut self.loads[card], load);
             if self
-                .allowances
+                .headrooms
                 .iter()
-                .all(|it| self.booked(it.cards) <= it.room)
+                .all(|headroom| self.booked(headroom.cards) <= headroom.room)
             {
                 self.chosen[pool].push((card, size));
                 self.pick(pool, &options[at + 1..]);
@@ -181,7 +177,7 @@ impl Search<'_> {
         }
     }
 
-    fn note(&mut self) {
+    fn record_if_best(&mut self) {
         let used = self
             .cards
             .iter()
@@ -201,8 +197,8 @@ impl Search<'_> {
             });
         }
         // Cards are tried best first, and only packing several pools gains by looking further.
-        if self.needs.len() == 1 || self.policy == Policy::Spread {
-            self.steps = 0;
+        if self.requests.len() == 1 || self.policy == Policy::Spread {
+            self.steps_left = 0;
         }
     }
 
@@ -223,12 +219,12 @@ impl Search<'_> {
         let there = self
             .chosen
             .iter()
-            .zip(self.needs)
-            .filter_map(|(cards, need)| {
+            .zip(self.requests)
+            .filter_map(|(cards, request)| {
                 cards
                     .iter()
                     .find(|(index, _)| *index == card)
-                    .map(|(_, size)| (&need.stages, *size))
+                    .map(|(_, size)| (&request.stages, *size))
             });
         peak(there.chain([(&added.stages, size)]))
     }
@@ -242,10 +238,10 @@ mod tests {
 
     const ANY: Bytes = Bytes::MAX;
 
-    fn tightest(cards: &[Card], needs: &[DeviceRequest], room: Bytes) -> Option<Fit> {
+    fn tightest(cards: &[Card], requests: &[DeviceRequest], room: Bytes) -> Option<Fit> {
         best(
             cards,
-            needs,
+            requests,
             &[Headroom {
                 cards: Mask::MAX,
                 room,
@@ -270,7 +266,7 @@ mod tests {
         }
     }
 
-    fn need(share: &str, stages: RangeInclusive<usize>) -> DeviceRequest {
+    fn request(share: &str, stages: RangeInclusive<usize>) -> DeviceRequest {
         DeviceRequest {
             share: share.parse().unwrap(),
             cards: 1,
@@ -282,7 +278,11 @@ mod tests {
     #[test]
     fn a_pool_never_spans_cards() {
         assert_eq!(
-            tightest(&[card(24, 10), card(24, 10)], &[need("16Gi", 0..=0)], ANY),
+            tightest(
+                &[card(24, 10), card(24, 10)],
+                &[request("16Gi", 0..=0)],
+                ANY
+            ),
             None
         );
     }
@@ -290,14 +290,14 @@ mod tests {
     #[test]
     fn the_fullest_card_with_room_wins() {
         let cards = [card(24, 24), card(24, 3), card(24, 5)];
-        let fit = tightest(&cards, &[need("4Gi", 0..=0)], ANY).unwrap();
+        let fit = tightest(&cards, &[request("4Gi", 0..=0)], ANY).unwrap();
         assert_eq!(fit.pools, [[(2, Bytes::gib(4))]]);
     }
 
     #[test]
     fn a_fraction_is_of_the_whole_card_and_charged_in_bytes() {
         let cards = [card(80, 21), card(24, 24)];
-        let quarter = [need("25%", 0..=0)];
+        let quarter = [request("25%", 0..=0)];
         assert_eq!(
             tightest(&cards, &quarter, ANY).unwrap().pools,
             [[(0, Bytes::gib(20))]]
@@ -310,26 +310,30 @@ mod tests {
 
     #[test]
     fn a_card_on_which_a_fraction_is_under_a_slice_is_passed_over() {
-        let fit = tightest(&[card(24, 24), card(80, 80)], &[need("1%", 0..=0)], ANY).unwrap();
+        let fit = tightest(&[card(24, 24), card(80, 80)], &[request("1%", 0..=0)], ANY).unwrap();
         assert_eq!(fit.pools, [[(1, Bytes::mib(819))]]);
     }
 
     #[test]
     fn pools_that_take_turns_count_as_their_largest() {
-        let needs = [
-            need("10Gi", 0..=0),
-            need("10Gi", 1..=1),
-            need("10Gi", 2..=2),
+        let requests = [
+            request("10Gi", 0..=0),
+            request("10Gi", 1..=1),
+            request("10Gi", 2..=2),
         ];
-        let fit = tightest(&[card(16, 16), card(16, 16)], &needs, ANY).unwrap();
+        let fit = tightest(&[card(16, 16), card(16, 16)], &requests, ANY).unwrap();
         assert_eq!((fit.booked, fit.leftover), (Bytes::gib(10), Bytes::gib(6)));
     }
 
     #[test]
     fn an_arrangement_that_greed_would_miss_is_found() {
-        let needs = [need("4Gi", 0..=0), need("6Gi", 0..=0), need("4Gi", 0..=0)];
+        let requests = [
+            request("4Gi", 0..=0),
+            request("6Gi", 0..=0),
+            request("4Gi", 0..=0),
+        ];
         assert_eq!(
-            indices(tightest(&[card(24, 6), card(24, 8)], &needs, ANY)),
+            indices(tightest(&[card(24, 6), card(24, 8)], &requests, ANY)),
             [1, 0, 1]
         );
     }
@@ -340,7 +344,7 @@ mod tests {
         let on = |count| {
             [DeviceRequest {
                 cards: count,
-                ..need("4Gi", 0..=0)
+                ..request("4Gi", 0..=0)
             }]
         };
         assert_eq!(indices(best(&cards, &on(2), &[], Policy::Pack)), [2, 3]);
@@ -350,18 +354,18 @@ mod tests {
     }
 
     #[test]
-    fn an_allowance_counts_only_its_own_cards() {
+    fn a_headroom_counts_only_its_own_cards() {
         let cards = [card(24, 4), card(24, 5), card(24, 24)];
-        let needs = [DeviceRequest {
+        let requests = [DeviceRequest {
             cards: 2,
-            ..need("4Gi", 0..=0)
+            ..request("4Gi", 0..=0)
         }];
-        let allowance = Headroom {
+        let headroom = Headroom {
             cards: 0b011,
             room: Bytes::gib(6),
         };
         assert_eq!(
-            indices(best(&cards, &needs, &[allowance], Policy::Pack)),
+            indices(best(&cards, &requests, &[headroom], Policy::Pack)),
             [0, 2]
         );
     }
@@ -370,24 +374,24 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), ..ProptestConfig::default() })]
 
         #[test]
-        fn no_stage_overbooks_a_card_or_the_allowance(
+        fn no_stage_overbooks_a_card_or_the_headroom(
             free in vec(0u64..=24, 1..4),
             pools in vec((1u64..16, 0usize..3, 0usize..3), 1..5),
-            allowance in 0u64..60,
+            headroom in 0u64..60,
         ) {
             let cards: Vec<_> = free.iter().map(|free| card(24, *free)).collect();
-            let needs: Vec<_> =
-                pools.iter().map(|(gib, a, b)| need(&format!("{gib}Gi"), *a.min(b)..=*a.max(b))).collect();
-            let Some(fit) = tightest(&cards, &needs, Bytes::gib(allowance)) else {
+            let requests: Vec<_> =
+                pools.iter().map(|(gib, a, b)| request(&format!("{gib}Gi"), *a.min(b)..=*a.max(b))).collect();
+            let Some(fit) = tightest(&cards, &requests, Bytes::gib(headroom)) else {
                 let sum: u64 = pools.iter().map(|pool| pool.0).sum();
-                prop_assert!(sum > allowance || free.iter().all(|free| sum > *free));
+                prop_assert!(sum > headroom || free.iter().all(|free| sum > *free));
                 return Ok(());
             };
             let mut booked = Bytes::ZERO;
             for (index, card) in cards.iter().enumerate() {
                 let held = |stage| -> Bytes {
-                    let pools = fit.pools.iter().zip(&needs);
-                    pools.filter(|(pool, need)| pool[0].0 == index && need.stages.contains(&stage))
+                    let pools = fit.pools.iter().zip(&requests);
+                    pools.filter(|(pool, request)| pool[0].0 == index && request.stages.contains(&stage))
                         .map(|(pool, _)| pool[0].1).sum()
                 };
                 let most = (0..3).map(held).max().unwrap();
@@ -395,7 +399,7 @@ mod tests {
                 booked += most;
             }
             prop_assert_eq!(booked, fit.booked);
-            prop_assert!(booked <= Bytes::gib(allowance));
+            prop_assert!(booked <= Bytes::gib(headroom));
         }
     }
 }

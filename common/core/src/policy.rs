@@ -1,6 +1,8 @@
+//! Packing pods together, or spreading them.
+
 use std::{fmt, str::FromStr};
 
-use crate::Bytes;
+use crate::{bytes::Bytes, text::excerpt};
 
 /// Which card a pod gets, of those that have room.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,7 +33,7 @@ impl FromStr for Policy {
             "spread" => Ok(Self::Spread),
             _ => Err(format!(
                 "{:?} is not a policy; write pack or spread",
-                crate::excerpt(text)
+                excerpt(text)
             )),
         }
     }
@@ -39,10 +41,9 @@ impl FromStr for Policy {
 
 impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Pack {
-            "pack"
-        } else {
-            "spread"
+        f.write_str(match self {
+            Self::Pack => "pack",
+            Self::Spread => "spread",
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{Bytes, slices::SLICE};
+use crate::{bytes::Bytes, slices::SLICE, text::excerpt};
 
 /// A fraction is kept in billionths, so that no float touches a budget.
 const WHOLE: u64 = 1_000_000_000;
@@ -96,7 +96,7 @@ impl fmt::Display for Share {
 impl BadShare {
     fn new(text: &str, cause: String) -> Self {
         Self {
-            text: crate::excerpt(text),
+            text: excerpt(text),
             cause,
         }
     }

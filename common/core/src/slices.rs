@@ -2,7 +2,7 @@
 //!
 //! Everything here rounds down, so that slices are never a tighter bound than bytes.
 
-use crate::Bytes;
+use crate::bytes::Bytes;
 
 /// The size of a slice. One for each container is also the smallest pool.
 pub const SLICE: Bytes = Bytes::mib(256);
@@ -20,7 +20,14 @@ pub fn size(slices: u64) -> Bytes {
 /// The slices that each of a pool's containers holds: an even split, and at least one.
 pub fn split(pool: Bytes, containers: u64) -> impl Iterator<Item = u64> {
     let total = count(pool).max(containers);
-    (0..containers).map(move |i| total / containers + u64::from(i < total % containers))
+    (0..containers).map(move |index| {
+        let even = total / containers;
+        if index < total % containers {
+            even + 1
+        } else {
+            even
+        }
+    })
 }
 
 #[cfg(test)]

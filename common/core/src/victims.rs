@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::Bytes;
+use crate::bytes::Bytes;
 
 /// A pod that might be evicted.
 #[derive(Clone, Copy, Debug)]

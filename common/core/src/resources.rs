@@ -1,0 +1,46 @@
+//! The three sizes of a pool on a card, named as in Kubernetes' in-place resize.
+
+use crate::bytes::Bytes;
+
+/// What one pool has of one card.
+///
+/// A pod's share is both its request and its limit. Code that decides what is booked reads
+/// `request`, and code that is about enforcement reads `limit`, so that neither depends on that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Resources {
+    /// What the pool is guaranteed.
+    pub request: Bytes,
+    /// What the guard enforces.
+    pub limit: Bytes,
+    /// What is booked, and so kept from other pods. It is never below the request. After a shrink it
+    /// stays above the request until the node has seen the memory freed.
+    pub allocated: Bytes,
+}
+
+impl Resources {
+    /// Those of a new pool with this share.
+    pub fn new(share: Bytes) -> Self {
+        Self {
+            request: share,
+            limit: share,
+            allocated: share,
+        }
+    }
+
+    /// Changes the share. Growth is booked at once, while a shrink frees nothing yet.
+    pub fn resize(&mut self, share: Bytes) {
+        self.request = share;
+        self.limit = share;
+        self.allocated = self.allocated.max(share);
+    }
+
+    /// Whether memory from before a shrink is still booked.
+    pub fn is_shrinking(&self) -> bool {
+        self.allocated > self.request
+    }
+
+    /// Frees what is booked beyond both the request and what the pool was seen to use.
+    pub fn release_unused(&mut self, used: Bytes) {
+        self.allocated = self.allocated.min(used).max(self.request);
+    }
+}
