@@ -40,15 +40,15 @@ def start_time(api, name, share):
     created, uid = time.time(), json.loads(made)["metadata"]["uid"]
     logs = api.state / NODE / "log/pods"
     line = until(
-        lambda: "".join(it.read_text() for it in logs.glob(f"many_{name}_*/app/*")), 60, 0.3
+        lambda: "".join(log.read_text() for log in logs.glob(f"many_{name}_*/app/*")), 60, 0.3
     )
     until(lambda: json.loads(api.call("GET", f"{PODS}/{name}"))["status"]["phase"] == "Succeeded")
     folder = api.state / NODE / "lib/kubelet/pods" / uid
-    admitted, ready = ((folder / it).stat().st_mtime for it in ("plugins", "etc-hosts"))
+    admitted, ready = ((folder / entry).stat().st_mtime for entry in ("plugins", "etc-hosts"))
     api.call("DELETE", f"{PODS}/{name}")
     time.sleep(1)
     started = datetime.fromisoformat(line.split()[0]).timestamp()
-    return [1000 * (it - began) for it in (created, admitted, ready, started)]
+    return [1000 * (moment - began) for moment in (created, admitted, ready, started)]
 
 
 def processor_share(agent, pid):
@@ -83,7 +83,7 @@ def main():
 
     def in_use():
         pods = team.get("gpunode", NODE)["status"].get("pods", [])
-        return sum(it["grants"][0]["usedBytes"] > 0 for it in pods) == POOLS
+        return sum(use["grants"][0]["usedBytes"] > 0 for use in pods) == POOLS
 
     until(in_use, 600, pause=3)
     time.sleep(10)
@@ -100,7 +100,7 @@ def main():
         for share in sorted(times, key=bool, reverse=turn % 2 == 0):
             times[share].append(start_time(api, f"t{turn}-{bool(share):d}", share))
     for at, stage in enumerate(STAGES):
-        plain, shared = (statistics.median(it[at] for it in each) for each in times.values())
+        plain, shared = (statistics.median(start[at] for start in each) for each in times.values())
         print(
             f"A pod is {stage} after {plain:.0f} ms, or {shared:.0f} with a share: {shared / plain:.2f}"
         )

@@ -88,7 +88,7 @@ def main():
     print(f"The operator's peak memory: {ours['memory'] // MIB} MiB")
     print(f"A new leader placed a pod {ours['hand_over']:.1f} s after the old one was killed")
     to_pods = sum(count for name, count in ours["writes"].items() if " pods" in name)
-    assert ratio >= 0.8 and to_pods == PODS
+    assert ratio >= 0.85 and to_pods == PODS
     assert ours["memory"] < 200 * MIB and ours["hand_over"] < 20
 
 

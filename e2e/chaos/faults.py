@@ -69,7 +69,8 @@ class Faults(threading.Thread):
         for name, pod in self.system.pods().items():
             statuses = pod["status"].get("containerStatuses", [])
             if any(
-                it["restartCount"] > 1 or it["restartCount"] and not it["ready"] for it in statuses
+                each["restartCount"] > 1 or each["restartCount"] and not each["ready"]
+                for each in statuses
             ):
                 self.system.kubectl("delete", "pod", name, "--wait=false", "--ignore-not-found")
 

@@ -7,7 +7,7 @@ from random import Random
 
 from chaos.faults import NODES, Faults
 from chaos.outcomes import STARVED, UNLIMITED, has_ended, judge
-from chaos.witness import Witness
+from chaos.watcher import PodWatcher
 from harness.api import Api, Refused, counters
 from harness.cluster import (
     SIZE,
@@ -57,19 +57,19 @@ def plan(random, number):
     return random.choice([*TEAMS]), made, new_size
 
 
-def run_pods(api, witness, faults, plans, at_once):
+def run_pods(api, watcher, faults, plans, at_once):
     """Gives how many times a pod could not be created."""
     out, resizes, failed_calls = set(), {}, 0
     progress = time.monotonic()
-    while plans or out or witness.pods:
-        pods = witness.pods
-        assert witness.is_alive(), "the watch has failed"
+    while plans or out or watcher.pods:
+        pods = watcher.pods
+        assert watcher.is_alive(), "the watch has failed"
         faults.check()
-        if ended := out & set(witness.outcomes):
+        if ended := out & set(watcher.outcomes):
             out -= ended
             progress = time.monotonic()
         assert time.monotonic() < progress + STALL_SECONDS, (
-            f"the watch last heard from the API server {witness.silence():.0f} s ago. "
+            f"the watch last heard from the API server {watcher.silence():.0f} s ago. "
             f"Stuck: { {name: pods.get(name, {}).get('status') for name in out} }"
         )
         for name, each in pods.items():
@@ -101,10 +101,10 @@ def leftovers(system, teams):
     for node in NODES:
         found += cluster("on", node, "ls", "/var/lib/tranche/pods").stdout.split()
         mounts = cluster("on", node, "cat", "/proc/mounts").stdout.splitlines()
-        found += [it for it in mounts if "/var/lib/tranche/pods" in it]
+        found += [mount for mount in mounts if "/var/lib/tranche/pods" in mount]
         status = system.get("gpunode", node)["status"]
-        found += status.get("pods", []) + [it for it in status["cards"] if it["bookedBytes"]]
-    found += [it.name for it in teams if it.get("gmq", "q")["status"]["booked"] != "0"]
+        found += status.get("pods", []) + [card for card in status["cards"] if card["bookedBytes"]]
+    found += [team.name for team in teams if team.get("gmq", "q")["status"]["booked"] != "0"]
     metrics = scrape(system)
     found += [line for line in metrics.splitlines() if 'pod="' in line]
     bookings = counters(metrics, "tranche_bookings")
@@ -119,28 +119,30 @@ def run(count, seed, at_once=30):
         team.apply(quota("q", f"{limit}Gi", guaranteed=f"{guaranteed}Gi"))
         team.quota_shows("q", booked="0")
     nodes = system.get("gpunodes")["items"]
-    cards = {it["uuid"]: it["capacityBytes"] for node in nodes for it in node["status"]["cards"]}
-    witness = Witness(api, cards, {name: limit * GIB for name, (limit, _) in TEAMS.items()})
+    cards = {
+        card["uuid"]: card["capacityBytes"] for node in nodes for card in node["status"]["cards"]
+    }
+    watcher = PodWatcher(api, cards, {name: limit * GIB for name, (limit, _) in TEAMS.items()})
     plans = [plan(random, number) for number in range(count)]
     faults, began = Faults(system, random), time.monotonic()
-    witness.start()
+    watcher.start()
     faults.start()
     try:
-        failed_calls = run_pods(api, witness, faults, plans, at_once)
+        failed_calls = run_pods(api, watcher, faults, plans, at_once)
         until(lambda: faults.check() or faults.has_made_each(), 300)
     finally:
         faults.done.set()
         faults.join()
     faults.check()
 
-    outcomes = Counter(witness.outcomes.values())
+    outcomes = Counter(watcher.outcomes.values())
     print(f"In {(time.monotonic() - began) / 60:.0f} min, killed: {dict(faults.made)}")
     print(f"These kills found nothing to kill: {dict(faults.missed)}")
     print(*(f"{pods:5} {what}" for what, pods in outcomes.most_common()), sep="\n")
     print(f"Creating a pod had to be tried again {failed_calls} times")
-    fullest = ", ".join(f"{it:.0%}" for _, it in sorted(witness.fullest.items()))
-    print(f"In {witness.states} states, the cards and quotas were at most this full: {fullest}")
-    assert not witness.breaches, witness.breaches
+    fullest = ", ".join(f"{fraction:.0%}" for _, fraction in sorted(watcher.fullest.items()))
+    print(f"In {watcher.states} states, the cards and quotas were at most this full: {fullest}")
+    assert not watcher.breaches, watcher.breaches
     assert outcomes.total() == count
     judge(outcomes, at_once)
 

@@ -27,7 +27,7 @@ def count_with_the_allocator():
 
     def refusals():
         shown = subprocess.check_output([TRANCHE, "top", "--local", "-o", "json"])
-        return max(it["refusals"] or 0 for it in json.loads(shown)["pools"])
+        return max(pool["refusals"] or 0 for pool in json.loads(shown)["pools"])
 
     tranche.empty(3 * GIB)
     cuda = Cuda()

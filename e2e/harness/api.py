@@ -41,7 +41,9 @@ def connect(address, port, state=None, tls=True, timeout=60):
 def counters(text, name):
     """The series of one Prometheus metric, each as its labels and its value."""
     series = re.findall(rf"^{name}(?:{{(.*)}})? (\S+)$", text, re.MULTILINE)
-    return [(dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(it)) for labels, it in series]
+    return [
+        (dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value)) for labels, value in series
+    ]
 
 
 class Refused(Exception):

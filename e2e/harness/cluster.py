@@ -182,9 +182,9 @@ def python_pod(name, source, share="2Gi", node=None, **annotations):
     folders = [sys.prefix, str(ROOT / "e2e"), "/usr/lib/x86_64-linux-gnu/libutil.so.1"]
     app = container(
         command=["env", f"PYTHONPATH={ROOT}/e2e", sys.executable, "-uc", source],
-        volumeMounts=[{"name": f"v{i}", "mountPath": it} for i, it in enumerate(folders)],
+        volumeMounts=[{"name": f"v{i}", "mountPath": folder} for i, folder in enumerate(folders)],
     )
-    volumes = [{"name": f"v{i}", "hostPath": {"path": it}} for i, it in enumerate(folders)]
+    volumes = [{"name": f"v{i}", "hostPath": {"path": folder}} for i, folder in enumerate(folders)]
     options = {"securityContext": {"runAsUser": 1000}, "restartPolicy": "Never", "node": node}
     return pod(
         name, share, annotations=ours(**annotations), containers=[app], volumes=volumes, **options

@@ -47,7 +47,7 @@ class Image:
         shutil.copy(file, copy)
 
     def add_compat(self, release):
-        """A stand-in for the driver that CUDA's images carry, laid out as they have it."""
+        """A fake of the driver that CUDA's images carry, laid out as they have it."""
         library = self.path(f"{COMPAT}/libcuda.so.{release}")
         source = f"int cuInit(unsigned flags) {{ return {MISMATCH}; }}"
         compile_c(source, library, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")

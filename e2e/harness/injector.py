@@ -25,7 +25,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         additions = PATCHES[self.path.split("?")[0]].items()
-        patch = json.dumps([{"op": "add", "path": at, "value": it} for at, it in additions])
+        patch = json.dumps([{"op": "add", "path": at, "value": value} for at, value in additions])
         response = {"uid": review.pop("request")["uid"], "allowed": True, "patchType": "JSONPatch"}
         response["patch"] = base64.b64encode(patch.encode()).decode()
         self.send_response(200)

@@ -44,7 +44,7 @@ class Node:
             status = self.status()
             found = (
                 status["conditions"][0]["reason"],
-                [(it["uuid"], it["reason"]) for it in status.get("withheld", [])],
+                [(card["uuid"], card["reason"]) for card in status.get("withheld", [])],
             )
             return (
                 status
@@ -60,7 +60,7 @@ class Node:
         for descriptor in (folder / "fd").iterdir():
             with contextlib.suppress(OSError):
                 files.append(os.readlink(descriptor))
-        return any("nvidia" in it for it in files)
+        return any("nvidia" in file for file in files)
 
     def kubectl(self, verb, *what):
         self.system.kubectl(verb, "node", self.name, *what, "--overwrite")

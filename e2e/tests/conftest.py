@@ -46,7 +46,7 @@ def machine_with():
     folders = []
 
     def make(*cards, driver="580.178.04"):
-        # The keeper of a `tranche run` may still be at work in it.
+        # The process that cleans up after `tranche run` may still be at work in it.
         folders.append(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         return Machine(folders[-1].name, cards, driver)
 

@@ -73,8 +73,8 @@ def test_the_agent_lets_go_of_the_driver_during_maintenance(kubernetes, team):
     folder = Path(f"/proc/{process_of(agent)}")
 
     def held():
-        files = [os.path.realpath(it) for it in (folder / "fd").iterdir()]
-        return {it for it in files + (folder / "maps").read_text().split() if "nvidia" in it}
+        files = [os.path.realpath(file) for file in (folder / "fd").iterdir()]
+        return {file for file in files + (folder / "maps").read_text().split() if "nvidia" in file}
 
     print(f"the agent holds {sorted(held())}")
     assert held()

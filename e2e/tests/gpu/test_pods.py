@@ -89,7 +89,9 @@ def test_a_running_pod_is_resized(needs, card, team, image):
     def reaches(total, least):
         def find():
             lines = says(team, name, r"^total (\d+) held (\d+) at (\S+)")
-            return next((it for it in lines if int(it[0]) == total and int(it[1]) >= least), None)
+            return next(
+                (line for line in lines if int(line[0]) == total and int(line[1]) >= least), None
+            )
 
         return float(until(find, 120)[2])
 

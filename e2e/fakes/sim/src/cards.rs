@@ -35,8 +35,8 @@ use std::{
 pub const FUTURE_MEMORY_CLASS: u32 = 0x4040;
 
 /// Each process's lock starts at a multiple of this.
-const LANE: i64 = 1 << 40;
-const LANES: i64 = 1024;
+const LOCK_STRIDE: i64 = 1 << 40;
+const MAX_PROCESSES: i64 = 1024;
 
 pub struct Card {
     pub uuid: String,
@@ -146,10 +146,11 @@ impl Holdings {
             let (mut start, length) = self.own[card as usize];
             if length == 0 {
                 let taken = self.locks(card, libc::F_GETLK);
-                let mut lanes = (0..LANES).map(|lane| (i64::from(card) * LANES + lane) * LANE);
-                start = lanes
+                let mut starts = (0..MAX_PROCESSES)
+                    .map(|slot| (i64::from(card) * MAX_PROCESSES + slot) * LOCK_STRIDE);
+                start = starts
                     .find(|start| taken.iter().all(|lock| lock.l_start != *start))
-                    .expect("a lane");
+                    .expect("room for another process");
             }
             self.own[card as usize] = (start, length + bytes.cast_signed());
             fcntl(
@@ -180,8 +181,11 @@ impl Holdings {
 
     /// The kernel names one lock in a range at a time, so each that it finds splits the search.
     fn locks(&self, card: u32, command: i32) -> Vec<libc::flock> {
-        let first = i64::from(card) * LANES * LANE;
-        let (mut ranges, mut found) = (vec![(first, first + LANES * LANE)], Vec::new());
+        let first = i64::from(card) * MAX_PROCESSES * LOCK_STRIDE;
+        let (mut ranges, mut found) = (
+            vec![(first, first + MAX_PROCESSES * LOCK_STRIDE)],
+            Vec::new(),
+        );
         while let Some((start, end)) = ranges.pop() {
             if start < end {
                 let lock = fcntl(
@@ -192,7 +196,7 @@ impl Holdings {
                     end - start,
                 );
                 if i32::from(lock.l_type) != libc::F_UNLCK {
-                    ranges.extend([(start, lock.l_start), (lock.l_start + LANE, end)]);
+                    ranges.extend([(start, lock.l_start), (lock.l_start + LOCK_STRIDE, end)]);
                     found.push(lock);
                 }
             }

@@ -89,7 +89,7 @@ impl Client {
 
     /// The call by which CUDA has memory mapped. Only the guard heeds it.
     pub fn announce_mapping(&self) {
-        // SAFETY: the control device's stand-in knows no such request, so nothing is read.
+        // SAFETY: the simulated control device knows no such request, so nothing is read.
         unsafe { libc::ioctl(self.fd, 33, &mut [0u64; 4]) };
     }
 

@@ -1,4 +1,4 @@
-//! The stand-in for the kernel driver. It speaks the real layouts.
+//! The simulated kernel driver. It speaks the real layouts.
 
 use std::{
     collections::BTreeMap,
@@ -180,7 +180,7 @@ impl Driver {
                 let own = |count| 1 << 31 | self.process << 9 | count;
                 let unused = (0..512)
                     .map(own)
-                    .find(|it| !self.objects.contains_key(&(*it, *it)));
+                    .find(|handle| !self.objects.contains_key(&(*handle, *handle)));
                 let client = unused.ok_or(NO_MEMORY)?;
                 call.set(8, client);
                 self.objects.insert((client, client), Object::empty(0, 0));

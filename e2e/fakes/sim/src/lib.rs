@@ -1,8 +1,8 @@
-//! A simulated GPU: stand-ins for `libcuda.so.1` and `libnvidia-ml.so.1`, in one file.
+//! A simulated GPU: fakes of `libcuda.so.1` and `libnvidia-ml.so.1`, in one file.
 //!
 //! Like the real libraries, they learn and do everything through `ioctl`, so a preloaded guard sees
 //! their calls and needs no test mode. A seccomp filter turns the system call itself into a signal,
-//! which the stand-in [`driver`] answers. Memory is the host's, and is taken only where
+//! which the simulated [`driver`] answers. Memory is the host's, and is taken only where
 //! it is written to.
 //!
 //! Layouts are written here as plain offsets, apart from the guard's, so that the two cannot share

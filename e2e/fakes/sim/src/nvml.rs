@@ -54,7 +54,7 @@ fn with_device(handle: usize, step: impl FnOnce(&Client, Device, &Card) -> c_int
 }
 
 fn has(device: Device, fault: &str) -> bool {
-    cards::faults(device.card).iter().any(|it| it == fault)
+    cards::faults(device.card).iter().any(|line| line == fault)
 }
 
 fn give<T>(place: &mut T, value: T) -> c_int {
@@ -227,7 +227,7 @@ impl EventSet {
     fn xids(&self) -> Vec<u64> {
         cards::faults(self.card)
             .iter()
-            .filter_map(|it| it.strip_prefix("xid ")?.parse().ok())
+            .filter_map(|line| line.strip_prefix("xid ")?.parse().ok())
             .collect()
     }
 }

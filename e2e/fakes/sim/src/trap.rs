@@ -1,4 +1,4 @@
-//! Diverts the driver's ioctls from the kernel to the stand-in.
+//! Diverts the driver's ioctls from the kernel to the simulated driver.
 
 use std::{io, mem, ptr, sync::Once};
 
@@ -6,7 +6,7 @@ use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, 
 
 use crate::{driver, raw::Raw};
 
-/// Makes sure that this thread's next ioctl of type `F` reaches the stand-in.
+/// Makes sure that this thread's next ioctl of type `F` reaches the simulated driver.
 pub fn arm() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(install);

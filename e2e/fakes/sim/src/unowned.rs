@@ -16,7 +16,7 @@ use std::{
 
 use crate::cards::{self, fcntl};
 
-/// The guard has no beacon from here to twice this, unless a descriptor has 32,768 places.
+/// The guard takes no lock from here to twice this, unless a descriptor has 32,768 places.
 const FIRST: i64 = 1 << 61;
 const PLACE: i64 = 1 << 55;
 const CARD: i64 = 1 << 51;

@@ -154,8 +154,8 @@ pub extern "C" fn cuMemPoolGetAttribute(pool: usize, _: u32, value: &mut u64) ->
     *value = memory()
         .pieces
         .values()
-        .filter(|it| it.pool == pool)
-        .map(|it| it.size)
+        .filter(|piece| piece.pool == pool)
+        .map(|piece| piece.size)
         .sum();
     0
 }

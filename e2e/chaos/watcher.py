@@ -18,7 +18,7 @@ def is_overdue(pod):
     return time.time() >= deadline + metadata["deletionGracePeriodSeconds"]
 
 
-class Witness(threading.Thread):
+class PodWatcher(threading.Thread):
     def __init__(self, api, cards, quotas):
         super().__init__(daemon=True)
         self.api, self.bounds, self.teams = api, {**cards, **quotas}, quotas
@@ -46,7 +46,7 @@ class Witness(threading.Thread):
         charged = [pod for pod in live if not is_overdue(pod)]
         for team in self.teams:
             taken[team] = booked(
-                it for it in charged if it["metadata"]["namespace"] == team
+                pod for pod in charged if pod["metadata"]["namespace"] == team
             ).total()
         for what, size in taken.items():
             self.fullest[what] = max(self.fullest[what], size / self.bounds[what])
