@@ -1,10 +1,15 @@
+//! Kubernetes events on pods.
+
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{
     Client,
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
 
-use crate::ObjectRef;
+use crate::object_ref::ObjectRef;
+
+/// The API server refuses an event with a longer note.
+const MAX_NOTE_BYTES: usize = 1024;
 
 /// Writes events on pods. One that cannot be written is dropped, so it must not be the only record.
 pub struct Events {
@@ -13,7 +18,7 @@ pub struct Events {
 }
 
 impl Events {
-    /// Events that are signed by one instance of a controller.
+    /// A writer whose events name this instance of a controller as their source.
     pub fn new(client: Client, controller: &str, instance: &str) -> Self {
         let reporter = Reporter {
             controller: controller.into(),
@@ -35,8 +40,7 @@ impl Events {
         let event = Event {
             type_,
             reason: reason.into(),
-            // The API server takes 1 KiB.
-            note: Some(note[..note.floor_char_boundary(1024)].into()),
+            note: Some(note[..note.floor_char_boundary(MAX_NOTE_BYTES)].into()),
             action: "ShareGpuMemory".into(),
             secondary: None,
         };

@@ -18,6 +18,10 @@ use serde_json::Value;
 /// A time that is out of range becomes the latest that there is. A status that cannot be read is left
 /// out, which errs on the safe side: such a node offers nothing, a quota keeps its limit, and a pod
 /// keeps its booking.
+///
+/// kube's [`DeserializeGuard`] alone is not enough. It keeps only the metadata of a bad object, so a
+/// running pod with a bad status would lose its booking, and it still fails on a bad time in the
+/// metadata. It is used here as the last resort, for an object whose spec cannot be read.
 #[derive(Clone, Debug)]
 pub struct Lenient<K> {
     object: DeserializeGuard<K>,

@@ -1,14 +1,19 @@
-//! What the operator and the node agent share: watching objects, events on pods, ports and metrics.
+//! What the operator and the node agent share: watching objects, events on pods, HTTP servers
+//! and metrics.
 
 #![forbid(unsafe_code)]
 
-mod events;
-pub mod http;
 mod lenient;
-pub mod metrics;
+mod object_ref;
+
+mod events;
 mod watch;
+
+pub mod http;
+pub mod metrics;
 
 pub use events::Events;
 pub use kube::runtime::events::EventType;
 pub use lenient::Lenient;
-pub use watch::{Change, ObjectRef, watch_objects};
+pub use object_ref::ObjectRef;
+pub use watch::{Change, watch_objects};

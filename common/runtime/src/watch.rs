@@ -4,7 +4,7 @@ use std::{collections::HashSet, convert::Infallible, fmt::Debug, pin::pin, time:
 
 use futures::StreamExt;
 use kube::{
-    Api, Resource, ResourceExt,
+    Api, Resource,
     runtime::{
         WatchStreamExt,
         watcher::{Config, Error, Event, watcher},
@@ -12,34 +12,14 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 
-use crate::Lenient;
-
-/// What names an object, after it has gone too.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "as in its metadata")]
-pub struct ObjectRef {
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-}
-
-impl ObjectRef {
-    /// That of an object.
-    pub fn of(object: &impl Resource) -> Self {
-        Self {
-            namespace: object.namespace().unwrap_or_default(),
-            name: object.name_any(),
-            uid: object.uid().unwrap_or_default(),
-        }
-    }
-}
+use crate::{lenient::Lenient, object_ref::ObjectRef};
 
 /// One step in watching some objects.
 pub enum Change<K> {
     /// An object as it now is. It may not have changed.
     Apply(K),
-    /// Also sent for an object whose deletion was missed, or whose spec cannot be read. It may follow
-    /// its namesake's `Apply`.
+    /// Also sent for an object whose deletion was missed, or whose spec cannot be read. It may come
+    /// after the `Apply` of a newer object with the same name.
     Delete(ObjectRef),
     /// Everything that existed at `began` has been sent.
     InitDone {
@@ -58,7 +38,9 @@ where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let mut events = pin!(watcher(Lenient::api(api), config).default_backoff());
-    let (mut known, mut unconfirmed) = (HashSet::new(), HashSet::new());
+    let mut known = HashSet::new();
+    // The objects that a new list has not shown yet. Those left at its end have been deleted.
+    let mut unconfirmed = HashSet::new();
     let mut warned_of = HashSet::new();
     let mut began = Instant::now();
     let kind = K::kind(&());
@@ -67,11 +49,11 @@ where
             Ok(event) => event,
             // Its objects went with it, so this is an empty list.
             Err(Error::InitialListFailed(kube::Error::Api(status))) if status.code == 404 => {
-                tracing::warn!(%kind, "the CRD is missing; helm upgrade puts it back");
+                tracing::warn!(%kind, "the CRD is missing; run helm upgrade to restore it");
                 Event::InitDone
             }
             Err(error) => {
-                tracing::warn!(%kind, %error, "cannot watch");
+                tracing::warn!(%kind, %error, "cannot watch objects; trying again");
                 continue;
             }
         };
