@@ -2,8 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-mod away;
-mod bound;
 mod condition;
 pub mod containers;
 mod driver_change;
@@ -14,17 +12,15 @@ mod phase;
 pub mod placement;
 mod quota;
 pub mod request;
-mod rules;
 
-pub use away::AwayCard;
-pub use bound::Bound;
 pub use condition::{condition, pod_condition};
 pub use driver_change::DriverChange;
 pub use gpu_node::{
-    Card, GpuNode, GpuNodeSpec, GpuNodeStatus, GrantUse, PodUse, PodWithoutShare, RefusedRequest,
-    StuckResize, WithheldCard,
+    AwayCard, Card, GpuNode, GpuNodeSpec, GpuNodeStatus, GrantUse, PodUse, PodWithoutShare,
+    RefusedRequest, StuckResize, WithheldCard,
 };
 pub use node_readiness::NodeReadiness;
 pub use phase::has_ended;
-pub use quota::{GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, GpuSelector, PerPod};
-pub use rules::Rules;
+pub use quota::{
+    Bound, GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, GpuSelector, PerPod, Rules,
+};

@@ -8,7 +8,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::bound::{Bound, rule_of_order, rule_of_something};
+use super::bound::{Bound, rule_of_order, rule_of_something};
 
 /// What some pods of the namespace may book, and what they can count on.
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
