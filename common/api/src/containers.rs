@@ -1,4 +1,8 @@
 //! A pod's containers, in the order in which the kubelet admits them.
+//!
+//! A pod's life is divided into *stages*: one for each init container, and a last one in which the
+//! ordinary containers run. A sidecar runs from its own stage to the last. Containers that have no
+//! stage in common never run together, so they can use the same memory.
 
 use std::ops::RangeInclusive;
 
@@ -10,60 +14,67 @@ use tranche_core::{Bytes, Share, fit};
 
 use crate::names::SLICES;
 
-/// Init containers first, then the rest, each with the stages of the pod's life in which it runs.
+/// The init containers and then the others, each with the stages in which it runs.
 pub fn staged(spec: &PodSpec) -> impl Iterator<Item = (&Container, RangeInclusive<usize>)> {
-    let init = spec.init_containers.as_deref().unwrap_or_default();
-    let last = init.len();
-    let is_sidecar = |container: &Container| container.restart_policy.as_deref() == Some("Always");
-    let init = init
+    let init_containers = spec.init_containers.as_deref().unwrap_or_default();
+    let last_stage = init_containers.len();
+    let init = init_containers
         .iter()
         .enumerate()
-        .map(move |(i, c)| (c, i..=if is_sidecar(c) { last } else { i }));
-    init.chain(
-        spec.containers
-            .iter()
-            .map(move |container| (container, last..=last)),
-    )
+        .map(move |(stage, container)| {
+            let is_sidecar = container.restart_policy.as_deref() == Some("Always");
+            let end = if is_sidecar { last_stage } else { stage };
+            (container, stage..=end)
+        });
+    let ordinary = spec
+        .containers
+        .iter()
+        .map(move |container| (container, last_stage..=last_stage));
+    init.chain(ordinary)
 }
 
-/// Init containers first, then the rest.
+/// The init containers and then the others.
 pub fn all(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     staged(spec).map(|(container, _)| container)
 }
 
-/// The stages from the start of the first of these containers to the end of the last.
+/// The stages from the start of the first named container to the end of the last. If the pod has
+/// none of them, this is the pod's whole life.
 pub fn stages_of(spec: &PodSpec, names: &[String]) -> RangeInclusive<usize> {
-    let stages = staged(spec).filter(|(container, _)| names.contains(&container.name));
-    let span = stages
-        .map(|(_, stages)| stages.into_inner())
-        .reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
-    span.map_or(0..=usize::MAX, |(first, last)| first..=last)
+    staged(spec)
+        .filter(|(container, _)| names.contains(&container.name))
+        .map(|(_, stages)| stages)
+        .reduce(|span, stages| *span.start().min(stages.start())..=*span.end().max(stages.end()))
+        .unwrap_or(0..=usize::MAX)
 }
 
 /// A container's limits, then its requests.
 pub fn resources(container: &Container) -> impl Iterator<Item = (&String, &Quantity)> {
-    let lists = container
-        .resources
-        .iter()
-        .flat_map(|all| [&all.limits, &all.requests]);
-    lists.flatten().flatten()
+    let requirements = container.resources.as_ref();
+    let limits = requirements.and_then(|resources| resources.limits.as_ref());
+    let requests = requirements.and_then(|resources| resources.requests.as_ref());
+    [limits, requests].into_iter().flatten().flatten()
 }
 
-/// How many of a resource a container asks for.
+/// How many units of a resource a container asks for.
 pub fn count(container: &Container, resource: &str) -> u64 {
-    let quantity = resources(container).find(|(name, _)| *name == resource);
-    quantity.map_or(0, |(_, quantity)| whole_number(quantity))
+    let found = resources(container).find(|(name, _)| *name == resource);
+    found.map_or(0, |(_, quantity)| whole_number(quantity))
 }
 
-/// The value of a quantity of whole things. The API server writes 1000 as `1k`.
+/// The value of a quantity that counts whole things. The API server writes 1000 as `1k`.
 pub fn whole_number(quantity: &Quantity) -> u64 {
-    Share::parse_bound(&format!("{}B", quantity.0)).map_or(0, |share| share.of(Bytes::ZERO).0)
+    // The suffixes are those of an amount of bytes, so the same parser serves.
+    match Share::parse_bound(&format!("{}B", quantity.0)) {
+        Ok(amount) => amount.of(Bytes::ZERO).0,
+        Err(_) => 0,
+    }
 }
 
-/// The slices that the kubelet counts for the whole pod.
+/// The slices that the kubelet counts for the whole pod: the most that any one stage holds.
 pub fn pod_slices(spec: &PodSpec) -> u64 {
     let held: Vec<_> = staged(spec)
-        .map(|(c, stages)| (stages, Bytes(count(c, SLICES))))
+        .map(|(container, stages)| (stages, Bytes(count(container, SLICES))))
         .collect();
     fit::peak(held.iter().map(|(stages, slices)| (stages, *slices))).0
 }

@@ -1,11 +1,11 @@
-//! What a node's labels say of work on its driver.
+//! Reads from a node's labels whether NVIDIA's GPU Operator is working on its driver.
 
 use std::collections::BTreeMap;
 
-/// NVIDIA's GPU Operator stops its own users of the driver by the values of these labels.
-const DEPLOY: &str = "nvidia.com/gpu.deploy.";
+/// The GPU Operator stops its own components by setting these labels to `paused-for-<reason>`.
+const DEPLOY_PREFIX: &str = "nvidia.com/gpu.deploy.";
 const UPGRADE_STATE: &str = "nvidia.com/gpu-driver-upgrade-state";
-/// From when it clears the node of pods until the new driver is ready.
+/// The upgrade's states from when it starts to remove pods until the new driver is ready.
 const UPGRADING: [&str; 3] = [
     "pod-deletion-required",
     "drain-required",
@@ -24,14 +24,14 @@ pub enum DriverChange {
 impl DriverChange {
     /// Reads a node's labels.
     pub fn of(labels: &BTreeMap<String, String>) -> Option<Self> {
-        let is_paused = |why| {
+        let is_paused = |marker| {
             labels
                 .iter()
-                .any(|(key, it)| key.starts_with(DEPLOY) && it.contains(why))
+                .any(|(key, value)| key.starts_with(DEPLOY_PREFIX) && value.contains(marker))
         };
         let is_upgrading = labels
             .get(UPGRADE_STATE)
-            .is_some_and(|it| UPGRADING.contains(&it.as_str()));
+            .is_some_and(|state| UPGRADING.contains(&state.as_str()));
         if is_upgrading || is_paused("paused-for-driver-upgrade") {
             return Some(Self::Upgrade);
         }

@@ -1,17 +1,29 @@
 //! Tranche's Kubernetes API: the custom resources, the annotations, and what a pod asks for.
+//!
+//! - [`names`] has every annotation, label and resource name, and says how to add an annotation.
+//! - [`request`] reads the annotations that a user writes on a pod.
+//! - [`placement`] is the annotation in which the operator records a pod's cards.
+//! - [`GpuMemoryQuota`] and [`GpuNode`] are the custom resources.
+//! - [`reasons`] has the reasons of conditions and events.
 
 #![forbid(unsafe_code)]
 
+// Each group imports only from the groups above it.
 mod condition;
-pub mod containers;
 mod driver_change;
-mod gpu_node;
 pub mod names;
 mod node_readiness;
 mod phase;
-pub mod placement;
+mod problems;
+pub mod reasons;
+
+pub mod containers;
+mod gpu_node;
 mod quota;
+
 pub mod request;
+
+pub mod placement;
 
 pub use condition::{condition, pod_condition};
 pub use driver_change::DriverChange;

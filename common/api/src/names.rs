@@ -1,50 +1,58 @@
-//! The names of annotations and resources. Users write them, so they never change.
+//! The names of annotations, labels, taints and resources. Users write them, so they never change.
+//!
+//! # Adding a pod annotation
+//!
+//! 1. Name it below, and list it in [`SETTINGS`]. The webhook refuses a `tranche.dev/` key that it
+//!    does not know, and suggests the known ones for a typo.
+//! 2. Give it a field in `Request` (`request/types.rs`), and parse it in `request/reader.rs`. The
+//!    webhook, the operator and the command line all read pods through `Request::read`.
+//! 3. Use that field where the annotation takes effect.
+//! 4. Test its spellings and its mistakes in `tests/request.rs`, and describe it in `docs/pods.md`.
+//!
+//! The chart needs no change. It sends the webhook every pod with a `tranche.dev/` key, and its
+//! `pod-policy.yaml` lets only sizes be changed once the pod exists.
 
-/// The pod's pool: its size.
+// The pod annotations that users write.
+
+/// The size of the pod's pool.
 pub const GPU_MEMORY: &str = "tranche.dev/gpu-memory";
 /// The containers that share the pod's pool, separated by commas.
 pub const CONTAINERS: &str = "tranche.dev/containers";
-/// Followed by a container's name: the size of a pool of its own.
+/// Followed by a container's name: the size of a pool for that container alone.
 pub const CONTAINER_GPU_MEMORY: &str = "gpu-memory.tranche.dev/";
-/// Whether the pod's frameworks are put on the shared allocator.
+/// Whether the pod's frameworks use the shared allocator: `shared` or `native`.
 pub const ALLOCATOR: &str = "tranche.dev/allocator";
 /// How many distinct cards each pool is on.
 pub const GPUS: &str = "tranche.dev/gpus";
 /// The acceptable models of card, separated by commas.
 pub const GPU_MODEL: &str = "tranche.dev/gpu-model";
-/// The acceptable cards, separated by commas.
+/// The UUIDs of the acceptable cards, separated by commas.
 pub const GPU_UUIDS: &str = "tranche.dev/gpu-uuids";
-/// `pack` or `spread`.
+/// How to choose among the cards that fit: `pack` or `spread`.
 pub const POLICY: &str = "tranche.dev/policy";
-/// A label key. Pods of a namespace with the same value of it get different cards.
+/// A label key. Pods of a namespace that have the same value for it get different cards.
 pub const APART: &str = "tranche.dev/apart";
+
+/// The optional annotations. Each is refused on a pod that has no share.
+pub const SETTINGS: &[&str] = &[ALLOCATOR, GPUS, GPU_MODEL, GPU_UUIDS, POLICY, APART];
+
 /// The size that stands for a quota's `perPod.default`.
 pub const DEFAULT_SIZE: &str = "default";
 
-/// Written by the operator alone, as it binds a pod: see [`crate::placement`].
-pub const PLACEMENT: &str = "tranche.dev/placement";
-/// Changed by the operator to have the scheduler look at a pod again.
-pub const TOUCHED: &str = "tranche.dev/touched";
+// What Tranche writes on pods.
 
+/// The annotation that the operator writes as it binds a pod. See [`crate::placement`].
+pub const PLACEMENT: &str = "tranche.dev/placement";
+/// The annotation that the operator changes in order to bump a pod's `resourceVersion`, for
+/// example so that the scheduler tries the pod again.
+pub const TOUCHED: &str = "tranche.dev/touched";
 /// The label that the webhook puts on each pod with a share.
 pub const SHARER: &str = "tranche.dev/shares-gpu";
 /// The scheduling gate that hides a pod from node autoscalers until its quotas have room.
 pub const QUOTA_GATE: &str = "tranche.dev/quota";
-
-/// The node annotation that lists the cards to share there.
-pub const NODE_CARDS: &str = "tranche.dev/cards";
-/// The node annotation that says what to keep back on its cards.
-pub const NODE_RESERVE: &str = "tranche.dev/reserve";
-/// The node annotation that has the agent close the node and let go of the driver.
-pub const NODE_MAINTENANCE: &str = "tranche.dev/maintenance";
-/// The taint on a node where another plugin offers a card that has shares on it.
-pub const CONTESTED_TAINT: &str = "tranche.dev/contested";
-/// A taint that a new node may start with. It is removed once the node offers its cards.
-pub const STARTUP_TAINT: &str = "startup-taint.cluster-autoscaler.kubernetes.io/tranche";
-
-/// The pod condition that says whether its limit is in force, and by what.
+/// The pod condition that says whether the pod's limit is in force, and what enforces it.
 pub const LIMITED: &str = "tranche.dev/GpuMemoryLimited";
-/// The pod condition that says whether a new size has been granted, and if not, why.
+/// The pod condition that says whether a new size is in force, and if not, why.
 pub const RESIZED: &str = "tranche.dev/GpuMemoryResized";
 
 /// The reasons of events on pods.
@@ -77,22 +85,45 @@ pub mod events {
     pub const EVICTION_FAILED: &str = "GpuMemoryEvictionFailed";
 }
 
+// Nodes.
+
+/// The node annotation that lists the cards to share.
+pub const NODE_CARDS: &str = "tranche.dev/cards";
+/// The node annotation that says how much of each card to keep back from pods.
+pub const NODE_RESERVE: &str = "tranche.dev/reserve";
+/// The node annotation that makes the agent stop taking pods and release the driver.
+pub const NODE_MAINTENANCE: &str = "tranche.dev/maintenance";
+/// The taint on a node where another device plugin offers a card that has shares on it.
+pub const CONTESTED_TAINT: &str = "tranche.dev/contested";
+/// A taint that a new node may start with. It is removed once the node offers its cards.
+pub const STARTUP_TAINT: &str = "startup-taint.cluster-autoscaler.kubernetes.io/tranche";
+
+// Resources and scheduling.
+
 /// The extended resource, in units of 256 MiB.
 pub const SLICES: &str = "tranche.dev/slices";
 /// The resource by which NVIDIA's device plugin hands out whole cards.
 pub const WHOLE_CARDS: &str = "nvidia.com/gpu";
 /// The scheduler that places pods with a share.
 pub const SCHEDULER: &str = "tranche";
+
+// Inside a container.
+
 /// The variable by which the NVIDIA container toolkit gives a container its cards.
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
-/// The value of [`VISIBLE_DEVICES`] that has the toolkit leave a container alone.
+/// The value of [`VISIBLE_DEVICES`] that makes the toolkit leave a container alone.
 pub const NO_DEVICES: &str = "void";
+/// The directory under which the agent mounts the guard and the pool's files.
+///
+/// `tranche_ledger::POD_ROOT` is the same path for the libraries, which cannot depend on this
+/// crate. A test in the node agent checks that the two agree.
+pub const POD_ROOT: &str = "/.tranche";
 /// The file through which every process of a container loads the guard.
 pub const PRELOAD_FILE: &str = "/etc/ld.so.preload";
-/// The same, for the programs that Nix has built.
+/// The same file for programs that Nix has built.
 pub const NIX_PRELOAD_FILE: &str = "/etc/ld-nix.so.preload";
-/// Where the webhook moves a container's own mount of [`PRELOAD_FILE`]. The node loads the libraries
-/// that it lists along with the guard.
+/// Where the webhook moves a container's own mount of [`PRELOAD_FILE`]. The agent has the libraries
+/// that it lists loaded along with the guard.
 pub const POD_PRELOAD_FILE: &str = "/etc/ld.so.preload.pod";
 
 /// Whether an annotation gives the size of a pool.
@@ -102,7 +133,7 @@ pub fn is_size(key: &str) -> bool {
 
 /// Whether a key is Tranche's, or looks like an attempt at one of its keys.
 ///
-/// The chart's `tranche.isOurKey` says the same in CEL.
+/// The chart's `tranche.cel.isOurKey` says the same in CEL.
 pub fn is_ours(key: &str) -> bool {
     let key = key.to_ascii_lowercase();
     let domain = key.split('/').next().unwrap_or_default();

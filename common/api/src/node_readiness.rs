@@ -1,24 +1,24 @@
-//! What a `Node` says of its own readiness.
+//! Reads a `Node`'s own `Ready` condition.
 
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time};
 
 /// A node's `Ready` condition, as the operator and the node's agent both read it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeReadiness {
-    /// The message for its `GpuNode`, if the node is said not to be ready.
+    /// If the node is not ready, the message for its `GpuNode`'s `Ready` condition.
     pub complaint: Option<String>,
-    /// When that last changed.
+    /// When the condition last changed.
     pub since: Option<Time>,
 }
 
 impl NodeReadiness {
-    /// That of a node.
+    /// Reads the condition. A node that has none yet counts as ready.
     pub fn of(node: &Node) -> Self {
-        let mut conditions = node
+        let conditions = node
             .status
-            .iter()
-            .flat_map(|status| &status.conditions)
-            .flatten();
+            .as_ref()
+            .and_then(|status| status.conditions.as_deref());
+        let mut conditions = conditions.unwrap_or_default().iter();
         let Some(ready) = conditions.find(|condition| condition.type_ == "Ready") else {
             return Self::default();
         };

@@ -1,3 +1,5 @@
+//! Reads a pod's phase.
+
 use k8s_openapi::api::core::v1::Pod;
 
 /// Whether a pod has finished for good. The kubelet says so only once its containers have stopped.

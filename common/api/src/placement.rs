@@ -1,13 +1,13 @@
-//! The annotation in which the operator tells the node which cards a pod gets, and how much.
+//! The annotation in which the operator tells the node which cards a pod gets, and how much of each.
 //!
-//! It is the only record of a booking. Pods keep it across upgrades.
+//! It is the only stored record of a booking. Pods keep it across upgrades, so every later release
+//! must read every version of it.
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
-
 use tranche_core::{Bytes, fit};
 
 use crate::{
@@ -17,8 +17,8 @@ use crate::{
 };
 
 const VERSION: u32 = 1;
-/// The most that Kubernetes allows of a pod's annotations, keys and values together.
-const ANNOTATION_BYTES: usize = 256 << 10;
+/// The most bytes that Kubernetes allows in a pod's annotations, keys and values together.
+const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
 /// The reason of the condition [`RESIZED`](crate::names::RESIZED) while the new size has been
 /// granted, and the node has yet to report it in force.
@@ -27,24 +27,39 @@ pub const APPLYING: &str = "Applying";
 /// A pod's annotations leave too little room for those that the operator adds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "the pod's annotations take {taken} bytes, and may take {most} to leave room for {PLACEMENT}; shorten them"
+    "the pod's annotations take {taken} bytes, but may take only {most}, to leave room for {PLACEMENT}; shorten them"
 )]
 pub struct NoRoomForPlacement {
-    taken: usize,
-    most: usize,
+    /// The bytes that the pod's own annotations take.
+    pub taken: usize,
+    /// The most that they may take.
+    pub most: usize,
 }
 
-/// Checks that the placement will fit among a pod's annotations, through any resize. A bind does not
-/// check that, and a pod with too many bytes of them can never be changed again.
+/// Checks that the placement will fit among a pod's annotations, however the pod is resized.
+///
+/// The API server does not check their size when it binds a pod, and afterwards it refuses every
+/// update of a pod whose annotations are too large.
 pub fn check_room(metadata: &ObjectMeta, request: &Request) -> Result<(), NoRoomForPlacement> {
     let annotations = metadata.annotations.iter().flatten();
-    let theirs = annotations.filter(|(key, _)| ![PLACEMENT, TOUCHED].contains(&key.as_str()));
-    let taken: usize = theirs.map(|(key, value)| key.len() + value.len()).sum();
-    // The largest placement, of 32 pools on 16 cards each, takes about a quarter.
-    if taken < ANNOTATION_BYTES / 2 {
+    let taken: usize = annotations
+        .filter(|(key, _)| ![PLACEMENT, TOUCHED].contains(&key.as_str()))
+        .map(|(key, value)| key.len() + value.len())
+        .sum();
+    // The largest placement, of 32 pools on 16 cards each, takes about a quarter of the maximum.
+    if taken < MAX_ANNOTATION_BYTES / 2 {
         return Ok(());
     }
-    // A UUID has 40 characters, and a share or a time fewer.
+    let most = MAX_ANNOTATION_BYTES.saturating_sub(most_bytes_added(request));
+    if taken > most {
+        return Err(NoRoomForPlacement { taken, most });
+    }
+    Ok(())
+}
+
+/// An upper bound on the size of the annotations that the operator writes on such a pod.
+fn most_bytes_added(request: &Request) -> usize {
+    // A UUID has 40 characters, and a share or a timestamp has fewer.
     let longest = || "x".repeat(48);
     let grant = Grant {
         uuid: longest(),
@@ -60,32 +75,27 @@ pub fn check_room(metadata: &ObjectMeta, request: &Request) -> Result<(), NoRoom
         revision: u32::MAX,
         ..Placement::new(pools.collect())
     };
-    let ours = PLACEMENT.len() + largest.to_annotation().len() + TOUCHED.len() + longest().len();
-    let most = ANNOTATION_BYTES.saturating_sub(ours);
-    if taken > most {
-        Err(NoRoomForPlacement { taken, most })
-    } else {
-        Ok(())
-    }
+    PLACEMENT.len() + largest.to_annotation().len() + TOUCHED.len() + longest().len()
 }
 
-/// Where a pod's pools are.
+/// The cards that a pod's pools are on.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Placement {
     version: u32,
-    /// How many times it has been changed since the pod was bound.
+    /// How many times the placement has been changed since the pod was bound.
     #[serde(default)]
     pub revision: u32,
-    /// Each container is in at most one.
+    /// The pod's pools. Each container is in at most one.
     pub pools: Vec<PlacedPool>,
 }
 
-/// One budget, and the containers that draw on it.
+/// One memory budget, and the containers that share it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct PlacedPool {
-    /// Their names.
+    /// The containers' names.
     pub containers: Vec<String>,
-    /// What it asked for when its limits were set. A resize is due while the pod asks otherwise.
+    /// The size that the pod asked for when the limits were set. While the pod asks for another
+    /// size, a resize is pending.
     pub share: String,
     /// The pool's part of each of its cards.
     pub cards: Vec<Grant>,
@@ -94,25 +104,25 @@ pub struct PlacedPool {
 /// A part of one card, in bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Grant {
-    /// The card.
+    /// The card's UUID.
     pub uuid: String,
-    /// What the guard enforces.
+    /// The limit that the guard enforces.
     pub limit: u64,
-    /// What is kept from other pods. After a cut it stays above the limit until the node has seen
-    /// the memory freed.
+    /// The memory that other pods cannot book. After the pod shrinks, this stays above the limit
+    /// until the node reports that the memory has been freed.
     pub booked: u64,
 }
 
 /// Why a pod has no usable placement.
 #[derive(Debug, thiserror::Error)]
 pub enum PlacementError {
-    /// The operator did not bind it.
+    /// The operator did not bind the pod.
     #[error("the pod was not placed by Tranche's scheduler, so it has no card; create it again")]
     Missing,
-    /// It is not one of ours.
+    /// The annotation is not a valid placement.
     #[error("the pod's {PLACEMENT} annotation cannot be read: {0}")]
     Damaged(#[from] serde_json::Error),
-    /// A later release wrote it.
+    /// A later release wrote the annotation.
     #[error("the pod's placement has version {0}, which needs a later release of Tranche")]
     Newer(u32),
 }
@@ -152,7 +162,7 @@ impl Placement {
         self.booked_over(&stages.collect::<Vec<_>>())
     }
 
-    /// The same, given the stages of each pool.
+    /// What the pod books on each card, given the stages in which each pool is in use.
     pub fn booked_over(&self, stages: &[RangeInclusive<usize>]) -> BTreeMap<String, Bytes> {
         let pools = self.pools.iter().zip(stages);
         let grants =

@@ -20,16 +20,16 @@ fn pod(annotations: Value) -> Pod {
 
 /// Each pool as `containers share first..=last`, or the problems.
 fn read(pod: &Pod) -> Result<Vec<String>, String> {
-    let request =
-        Request::read(&pod.metadata, pod.spec.as_ref().unwrap()).map_err(|e| e.to_string())?;
+    let request = Request::read(&pod.metadata, pod.spec.as_ref().unwrap())
+        .map_err(|problems| problems.to_string())?;
     let pools = request.pools.iter();
     Ok(pools
-        .map(|p| {
+        .map(|pool| {
             format!(
                 "{} {} {:?}",
-                p.containers.join(","),
-                p.need.share,
-                p.need.stages
+                pool.containers.join(","),
+                pool.need.share,
+                pool.need.stages
             )
         })
         .collect())
@@ -145,11 +145,11 @@ fn a_suggestion_means_what_was_written() {
     for (key, expected) in [
         (
             "tranche.dev/gpu-cores",
-            "remove it, because Tranche shares out memory alone",
+            "remove it, because Tranche limits only GPU memory, not compute",
         ),
         (
             "tranche.dev/gpucores",
-            "remove it, because Tranche shares out memory alone",
+            "remove it, because Tranche limits only GPU memory, not compute",
         ),
         ("tranche.dev/gpu-mem", "write tranche.dev/gpu-memory"),
         ("tranche.dev/vram", "write tranche.dev/gpu-memory"),
@@ -168,7 +168,7 @@ fn a_suggestion_means_what_was_written() {
 }
 
 #[test]
-fn a_slip_in_the_domain_is_noticed() {
+fn a_typo_in_the_domain_is_noticed() {
     let spec = pod(json!({})).spec.unwrap();
     for (key, expected) in [
         ("tranch.dev/gpu-memory", Some("tranche.dev/gpu-memory")),
@@ -221,11 +221,12 @@ fn an_allocator_needs_a_share_and_a_known_name() {
 
 fn request(key: &str, value: &str) -> Result<Request, String> {
     let pod = pod(json!({"tranche.dev/gpu-memory": "4Gi", format!("tranche.dev/{key}"): value}));
-    Request::read(&pod.metadata, pod.spec.as_ref().unwrap()).map_err(|e| e.to_string())
+    Request::read(&pod.metadata, pod.spec.as_ref().unwrap())
+        .map_err(|problems| problems.to_string())
 }
 
 #[test]
-fn wishes_are_read_as_people_type_them() {
+fn settings_are_read_as_people_type_them() {
     let uuid = "GPU-5173a37b-f1a8-d2a4-c3c7-dce85192ca2a";
     let (upper, listed) = (uuid.to_uppercase(), format!("[\"{uuid}\"],\r\n"));
     for (key, spellings) in [
@@ -243,7 +244,7 @@ fn wishes_are_read_as_people_type_them() {
         ("gpu-uuids", [uuid, &upper, &uuid[4..], &listed]),
     ] {
         let read = spellings.map(|text| request(key, text).unwrap());
-        assert!(read.iter().all(|it| *it == read[0]), "{read:?}");
+        assert!(read.iter().all(|request| *request == read[0]), "{read:?}");
         assert_ne!(read[0], request("containers", "app").unwrap());
     }
     let selector = request("gpu-model", "A100, !40GB").unwrap().selector;
@@ -259,7 +260,7 @@ fn wishes_are_read_as_people_type_them() {
 }
 
 #[test]
-fn bad_wishes_say_what_to_write() {
+fn bad_settings_say_what_to_write() {
     for (key, value, expected) in [
         ("gpus", "0", "from 1 to 16"),
         ("gpus", "17", "from 1 to 16"),

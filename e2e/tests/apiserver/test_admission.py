@@ -26,12 +26,12 @@ MISTAKES = [
     ({SIZE: "0.1%"}, "below the smallest share; write 256Mi"),
     ({SIZE: "4Gi", "tranche.dev/containers": "ap"}, 'no container "ap"; write one of: app'),
     ({"gpu-memory.tranche.dev/ap": "4Gi"}, 'no container "ap"; write one of: app'),
-    ({SIZE: "4Gi", "tranche.dev/gpus": "two"}, "write one from 1 to 16"),
+    ({SIZE: "4Gi", "tranche.dev/gpus": "two"}, "write a whole number from 1 to 16"),
     ({"tranche.dev/gpu-memroy": "4Gi"}, f"; write {SIZE}"),
     ({"tranche.io/gpu-memory": "4Gi"}, f"; write {SIZE}"),
     ({"tranch.dev/gpu-memory": "4Gi"}, f"; write {SIZE}"),
     ({"gpu-memory.trnche.dev/app": "4Gi"}, "; write gpu-memory.tranche.dev/app"),
-    ({SIZE: "4Gi", "tranche.dev/gpu-cores": "30"}, "Tranche shares out memory alone"),
+    ({SIZE: "4Gi", "tranche.dev/gpu-cores": "30"}, "Tranche limits only GPU memory"),
 ]
 
 

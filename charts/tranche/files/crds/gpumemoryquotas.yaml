@@ -47,17 +47,24 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Bounds the GPU memory that the pods of a namespace book together, and guarantees them some. Every quota that matches a pod applies.
+        description: Limits the total GPU memory that the pods of a namespace may book, and can guarantee them a minimum. A pod books the size that it asks for, whether or not it uses it. Every quota that matches a pod applies, and a namespace with no quota has no limit.
         properties:
           spec:
-            description: What some pods of the namespace may book, and what they can count on.
+            description: |-
+              How much GPU memory the selected pods may book, and how much they are guaranteed. Set at least
+              one of `limit`, `guaranteed` and `perPod`.
             properties:
               gpuSelector:
-                description: The cards that count; by default all. The quota has no say on other cards.
+                description: |-
+                  The cards (GPUs) that the quota applies to. If this is empty or not set, it applies to all
+                  of them. Memory on other cards is neither counted nor limited.
                 nullable: true
                 properties:
                   models:
-                    description: The card must be one of these, such as `H100` or `A100 80GB`. Whole words match, in any case.
+                    description: |-
+                      The models of card that match, at most 64, such as `H100` or `A100 80GB`. Whole words are
+                      compared and case is ignored, so `A10` does not match an A100. If this is empty, every model
+                      matches.
                     items:
                       maxLength: 64
                       pattern: ^[^,;|!]*[0-9A-Za-z][^,;|!]*$
@@ -67,14 +74,16 @@ spec:
                   nodeLabels:
                     additionalProperties:
                       type: string
-                    description: The card's node must have all of these labels.
+                    description: Labels that the card's node must all have, at most 64. If this is empty, every node matches.
                     maxProperties: 64
                     type: object
                 type: object
               guaranteed:
                 description: |-
-                  An amount or a fraction that the pods can count on. What they leave idle is lent to others,
-                  who are evicted when it is needed. What they book beyond it is borrowed.
+                  The GPU memory that the selected pods can always get. Write it like `limit`, which it must
+                  not exceed. Other pods may borrow the part that is not booked, and are evicted when it is
+                  needed. Whatever the selected pods book beyond the guarantee is borrowed in the same way. If
+                  this is not set, nothing is guaranteed.
                 maxLength: 64
                 nullable: true
                 x-kubernetes-int-or-string: true
@@ -83,8 +92,10 @@ spec:
                   rule: 'type(self) == int ? self == 0 : self.matches(r''^[\s\pZ]*[+]?(0+[.]?|0*[.][0-9]+|0*1[.]0+|0*([0-9]{1,2}([.][0-9]*)?|[.][0-9]+|100([.]0*)?)[\s\pZ]*%|([0-9]+[.]?[0-9]*|[.][0-9]+)[\s\pZ]*([kKMgGtTpPeE]|(?i:[kmgtpe](ib?|b)|b)))[\s\pZ]*$'')'
               limit:
                 description: |-
-                  An amount such as `120Gi`, or a fraction of the selected cards such as `50%`. A pod that would
-                  pass it waits. Lowering it evicts nobody. `0` keeps every pod waiting.
+                  The most GPU memory that the selected pods may book together. Write an amount such as
+                  `120Gi`, or a fraction of the selected cards' total capacity, from `0%` to `100%`. A pod that
+                  would exceed the limit stays Pending, so `0` keeps every new pod waiting. Lowering the limit
+                  evicts no pod. If this is not set, there is no limit.
                 maxLength: 64
                 nullable: true
                 x-kubernetes-int-or-string: true
@@ -92,11 +103,16 @@ spec:
                 - message: write an amount such as 120Gi, or a fraction such as 50%
                   rule: 'type(self) == int ? self == 0 : self.matches(r''^[\s\pZ]*[+]?(0+[.]?|0*[.][0-9]+|0*1[.]0+|0*([0-9]{1,2}([.][0-9]*)?|[.][0-9]+|100([.]0*)?)[\s\pZ]*%|([0-9]+[.]?[0-9]*|[.][0-9]+)[\s\pZ]*([kKMgGtTpPeE]|(?i:[kmgtpe](ib?|b)|b)))[\s\pZ]*$'')'
               perPod:
-                description: The size of each pod.
+                description: |-
+                  The default size and the largest size of a single pod. A fraction here is of the card that
+                  the pod is placed on.
                 nullable: true
                 properties:
                   default:
-                    description: 'The share of a pod that writes `tranche.dev/gpu-memory: default`.'
+                    description: |-
+                      The size of a pod that has the annotation `tranche.dev/gpu-memory: default`. It must be more
+                      than zero, and at most `max`. If no quota that matches such a pod sets this, the pod is
+                      refused.
                     maxLength: 64
                     nullable: true
                     x-kubernetes-int-or-string: true
@@ -104,7 +120,9 @@ spec:
                     - message: write an amount such as 120Gi, or a fraction such as 50%
                       rule: 'type(self) == int ? self == 0 : self.matches(r''^[\s\pZ]*[+]?(0+[.]?|0*[.][0-9]+|0*1[.]0+|0*([0-9]{1,2}([.][0-9]*)?|[.][0-9]+|100([.]0*)?)[\s\pZ]*%|([0-9]+[.]?[0-9]*|[.][0-9]+)[\s\pZ]*([kKMgGtTpPeE]|(?i:[kmgtpe](ib?|b)|b)))[\s\pZ]*$'')'
                   max:
-                    description: An amount bounds what a pod books in all. A fraction bounds what it books of each card.
+                    description: |-
+                      The most that one pod may book. An amount limits the pod's total over all of its cards. A
+                      fraction limits its part of each card. If this is not set, there is no maximum.
                     maxLength: 64
                     nullable: true
                     x-kubernetes-int-or-string: true
@@ -113,14 +131,15 @@ spec:
                       rule: 'type(self) == int ? self == 0 : self.matches(r''^[\s\pZ]*[+]?(0+[.]?|0*[.][0-9]+|0*1[.]0+|0*([0-9]{1,2}([.][0-9]*)?|[.][0-9]+|100([.]0*)?)[\s\pZ]*%|([0-9]+[.]?[0-9]*|[.][0-9]+)[\s\pZ]*([kKMgGtTpPeE]|(?i:[kmgtpe](ib?|b)|b)))[\s\pZ]*$'')'
                 type: object
                 x-kubernetes-validations:
-                - message: default is more than max
+                - message: default is more than max; lower the first or raise the second
                   rule: '!has(self.default) || !has(self.max) || type(self.default) == int || type(self.max) == int || self.default.matches(''[a-zA-Z]'') != self.max.matches(''[a-zA-Z]'') || double(''0'' + self.default.find(''[0-9]*[.]?[0-9]+'')) * (self.default.matches(''[%a-zA-Z]'') ? {'''': 1.0, ''%'': 1.0, ''k'': 1e3, ''ki'': 1024.0, ''m'': 1e6, ''mi'': 1048576.0, ''g'': 1e9, ''gi'': 1073741824.0, ''t'': 1e12, ''ti'': 1099511627776.0, ''p'': 1e15, ''pi'': 1125899906842624.0, ''e'': 1e18, ''ei'': 1152921504606846976.0}[self.default.lowerAscii().find(''[kmgtpe]i?|%'')] : 100.0) <= 1.000000001 * double(''0'' + self.max.find(''[0-9]*[.]?[0-9]+'')) * (self.max.matches(''[%a-zA-Z]'') ? {'''': 1.0, ''%'': 1.0, ''k'': 1e3, ''ki'': 1024.0, ''m'': 1e6, ''mi'': 1048576.0, ''g'': 1e9, ''gi'': 1073741824.0, ''t'': 1e12, ''ti'': 1099511627776.0, ''p'': 1e15, ''pi'': 1125899906842624.0, ''e'': 1e18, ''ei'': 1152921504606846976.0}[self.max.lowerAscii().find(''[kmgtpe]i?|%'')] : 100.0)'
-                - message: default is no memory at all
+                - message: default must be more than zero; write a size such as 4Gi
                   rule: '!has(self.default) || (type(self.default) == string && self.default.matches(''[1-9]''))'
               podSelector:
                 description: |-
-                  The pods that count; by default all. Users choose their pods' labels, so this divides a
-                  namespace and does not confine it.
+                  The pods of the namespace that the quota applies to. If this is empty or not set, it applies
+                  to all of them. Users choose their pods' labels, so they can avoid a quota that has a
+                  selector. To limit a whole namespace, also give it a quota without one.
                 properties:
                   matchExpressions:
                     items:
@@ -146,7 +165,7 @@ spec:
                       - operator
                       type: object
                       x-kubernetes-validations:
-                      - message: In and NotIn need values, and the other operators take none
+                      - message: In and NotIn need values, and Exists and DoesNotExist must have none
                         rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
                     maxItems: 64
                     type: array
@@ -159,27 +178,28 @@ spec:
                 type: object
             type: object
             x-kubernetes-validations:
-            - message: guaranteed is more than limit
+            - message: guaranteed is more than limit; lower the first or raise the second
               rule: '!has(self.guaranteed) || !has(self.limit) || type(self.guaranteed) == int || type(self.limit) == int || self.guaranteed.matches(''[a-zA-Z]'') != self.limit.matches(''[a-zA-Z]'') || double(''0'' + self.guaranteed.find(''[0-9]*[.]?[0-9]+'')) * (self.guaranteed.matches(''[%a-zA-Z]'') ? {'''': 1.0, ''%'': 1.0, ''k'': 1e3, ''ki'': 1024.0, ''m'': 1e6, ''mi'': 1048576.0, ''g'': 1e9, ''gi'': 1073741824.0, ''t'': 1e12, ''ti'': 1099511627776.0, ''p'': 1e15, ''pi'': 1125899906842624.0, ''e'': 1e18, ''ei'': 1152921504606846976.0}[self.guaranteed.lowerAscii().find(''[kmgtpe]i?|%'')] : 100.0) <= 1.000000001 * double(''0'' + self.limit.find(''[0-9]*[.]?[0-9]+'')) * (self.limit.matches(''[%a-zA-Z]'') ? {'''': 1.0, ''%'': 1.0, ''k'': 1e3, ''ki'': 1024.0, ''m'': 1e6, ''mi'': 1048576.0, ''g'': 1e9, ''gi'': 1073741824.0, ''t'': 1e12, ''ti'': 1099511627776.0, ''p'': 1e15, ''pi'': 1125899906842624.0, ''e'': 1e18, ''ei'': 1152921504606846976.0}[self.limit.lowerAscii().find(''[kmgtpe]i?|%'')] : 100.0)'
             - message: set at least one of limit, guaranteed and perPod
               rule: has(self.limit) || has(self.guaranteed) || has(self.perPod)
           status:
-            description: Where the quota's pods stand.
+            description: What the selected pods have booked and use at present.
             nullable: true
             properties:
               booked:
                 default: ''
-                description: The sum of the shares of the placed pods.
+                description: The total size of the selected pods that have been placed on a card.
                 type: string
               borrowed:
                 default: ''
-                description: What is booked beyond the guarantee.
+                description: The part of `booked` that is beyond the guarantee. Pods may be evicted to reclaim it.
                 type: string
               conditions:
                 default: []
                 description: |-
-                  `WithinLimit` is false when more is booked than the limit, or the spec cannot be read.
-                  `GuaranteeBacked` is false when the guarantees on the cards sum to more than the cards.
+                  `WithinLimit` is false when more is booked than the limit, or when the spec is invalid.
+                  `GuaranteeBacked` is false when the guarantees of all quotas add up to more memory than
+                  the cards have, so that some of them cannot be kept.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -216,10 +236,10 @@ spec:
                 x-kubernetes-list-type: map
               guaranteed:
                 default: ''
-                description: The guarantee as an amount.
+                description: The guarantee, converted to an amount. It is `0` if the quota has no guarantee.
                 type: string
               limit:
-                description: The limit as an amount, if there is one.
+                description: The limit, converted to an amount. Absent if the quota has no limit.
                 nullable: true
                 type: string
               observedGeneration:
@@ -229,11 +249,11 @@ spec:
                 type: integer
               used:
                 default: ''
-                description: What they really use, as their nodes last reported it.
+                description: The memory that those pods actually use, as their nodes last reported it.
                 type: string
               waitingPods:
                 default: 0
-                description: How many pods wait to be placed, for any reason.
+                description: How many of the selected pods are waiting to be placed, for any reason.
                 format: int32
                 type: integer
             type: object

@@ -39,36 +39,38 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: The cards of the node with the same name, as its agent finds them.
+        description: Reports the GPUs (cards) of the node with the same name, and the pods that use them. Tranche's agent on that node creates and updates it.
         properties:
           spec:
-            description: 'Empty: a `GpuNode` only reports.'
+            description: |-
+              Always empty, because a GpuNode only reports. To change which cards are shared, use the chart's
+              values or the node's annotations.
             type: object
           status:
-            description: What the node's agent has found.
+            description: What the node's agent last reported.
             nullable: true
             properties:
               away:
                 description: |-
-                  The cards that were shared within the last day, and have failed or are in maintenance. Quotas
-                  still count them.
+                  The cards that were shared within the last 24 hours, and have since failed or gone into
+                  maintenance. Quotas that are fractions still count them.
                 items:
-                  description: A card that was shared, and is expected back.
+                  description: A card that is out of service, and is expected to be shared again.
                   properties:
                     capacityBytes:
-                      description: What pods could book of it.
+                      description: The memory that pods could book while the card was in service.
                       format: int64
                       minimum: 0.0
                       type: integer
                     model:
-                      description: The product's name.
+                      description: The card's product name.
                       type: string
                     since:
-                      description: When it went.
+                      description: When the card went out of service.
                       format: date-time
                       type: string
                     uuid:
-                      description: As `nvidia-smi -L` shows it.
+                      description: The card's UUID, as `nvidia-smi -L` shows it.
                       type: string
                   required:
                   - capacityBytes
@@ -78,45 +80,47 @@ spec:
                   type: object
                 type: array
               cards:
-                description: The cards that are shared.
+                description: The cards that pods can share. If there are none, the `Ready` condition says why.
                 items:
-                  description: One physical card.
+                  description: One physical GPU that pods can share.
                   properties:
                     bookedBytes:
                       default: 0
-                      description: What the pods that have started have booked.
+                      description: The memory booked by the pods that have started on this card.
                       format: int64
                       minimum: 0.0
                       type: integer
                     capacityBytes:
                       description: |-
-                        What pods can book: the whole, less what the driver and the administrator reserve.
-                        Fractions are of this.
+                        The memory that pods can book: the total, less what the driver and the administrator
+                        reserve. A share such as `25%` is a fraction of this.
                       format: int64
                       minimum: 0.0
                       type: integer
                     model:
-                      description: The product's name.
+                      description: The card's product name, such as `NVIDIA H100 80GB HBM3`.
                       type: string
                     totalBytes:
-                      description: The whole card.
+                      description: All the memory that the card has.
                       format: int64
                       minimum: 0.0
                       type: integer
                     unbookedUseBytes:
                       default: 0
-                      description: What is in use outside any pod's booking, rounded up to 64 MiB. It is not offered to new pods.
+                      description: |-
+                        The memory in use that no pod has booked, rounded up to 64 MiB. It is not offered to new
+                        pods.
                       format: int64
                       minimum: 0.0
                       type: integer
                     usedBytes:
                       default: 0
-                      description: What is in use in all, to the nearest 64 MiB.
+                      description: The memory in use by all processes, to the nearest 64 MiB.
                       format: int64
                       minimum: 0.0
                       type: integer
                     uuid:
-                      description: As `nvidia-smi -L` shows it.
+                      description: The card's UUID, as `nvidia-smi -L` shows it.
                       type: string
                   required:
                   - capacityBytes
@@ -127,8 +131,8 @@ spec:
                 type: array
               conditions:
                 description: |-
-                  `Ready` says whether pods can be placed here, and if not, why. `Exclusive` is false while
-                  another device plugin offers a card that was meant to be shared.
+                  `Ready` says whether pods can be placed on the node, and if not, why. `Exclusive` is false
+                  while another device plugin offers a card that was meant to be shared.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -164,34 +168,36 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               driverVersion:
-                description: The version of the NVIDIA driver.
+                description: The version of the NVIDIA driver. Absent while the agent has no driver open.
                 nullable: true
                 type: string
               injection:
-                description: 'How cards and driver reach a container: `mounts`, `toolkit` or `cdi`.'
+                description: 'How a container is given its cards and the driver''s files: `mounts`, `toolkit` or `cdi`.'
                 nullable: true
                 type: string
               pods:
-                description: What each pod with a share uses.
+                description: The pods with a share, and the GPU memory that each one uses.
                 items:
-                  description: What one pod uses of the node's cards.
+                  description: The GPU memory that one pod with a share uses.
                   properties:
                     grants:
-                      description: One for each card of each of its pools.
+                      description: |-
+                        One entry for each card of each of the pod's pools. A pool is a memory budget that one or
+                        more of the pod's containers share.
                       items:
-                        description: What one pool uses of one card.
+                        description: The memory that one pool uses on one card.
                         properties:
                           lastRefusal:
-                            description: The last of those.
+                            description: The most recent allocation that was refused. Absent if none has been.
                             nullable: true
                             properties:
                               askedBytes:
-                                description: Its size.
+                                description: The size of the allocation.
                                 format: int64
                                 minimum: 0.0
                                 type: integer
                               heldBytes:
-                                description: What the pool held at the time.
+                                description: The memory that the pool already held.
                                 format: int64
                                 minimum: 0.0
                                 type: integer
@@ -200,34 +206,36 @@ spec:
                             - heldBytes
                             type: object
                           limitBytes:
-                            description: The limit in force.
+                            description: The limit that is in force.
                             format: int64
                             minimum: 0.0
                             type: integer
                           peakBytes:
                             default: 0
-                            description: The most that it has used, in the same way.
+                            description: The most memory that the pool has used at once, measured like `usedBytes`.
                             format: int64
                             minimum: 0.0
                             type: integer
                           pool:
-                            description: The pool's number in the pod's placement.
+                            description: The pool's index in the pod's `tranche.dev/placement` annotation, counted from 0.
                             format: int64
                             minimum: 0.0
                             type: integer
                           refusals:
                             default: 0
-                            description: How many of its requests have been refused for the limit.
+                            description: How many allocations have been refused because they would have exceeded the limit.
                             format: int64
                             minimum: 0.0
                             type: integer
                           usedBytes:
-                            description: By the driver or by the pool's ledger, whichever says more, rounded up to 64 MiB.
+                            description: |-
+                              The memory in use, rounded up to 64 MiB. It is the larger of the driver's figure and
+                              Tranche's own count.
                             format: int64
                             minimum: 0.0
                             type: integer
                           uuid:
-                            description: The card.
+                            description: The card's UUID.
                             type: string
                         required:
                         - limitBytes
@@ -237,18 +245,20 @@ spec:
                         type: object
                       type: array
                     name:
-                      description: Its name.
+                      description: The pod's name.
                       type: string
                     namespace:
                       description: The pod's namespace.
                       type: string
                     revision:
-                      description: The revision of its placement that was in force before these figures were taken.
+                      description: |-
+                        The revision of the pod's `tranche.dev/placement` annotation that was in force before these
+                        figures were measured. It starts at 0, and rises as the pod is resized.
                       format: int64
                       minimum: 0.0
                       type: integer
                     uid:
-                      description: Its UID.
+                      description: The pod's UID.
                       type: string
                   required:
                   - grants
@@ -259,16 +269,16 @@ spec:
                   type: object
                 type: array
               podsWithoutShare:
-                description: The pods that have no share, and yet hold memory of a card that is shared.
+                description: The pods that have no share, but hold memory on a shared card. Normally there are none.
                 items:
-                  description: A pod with no share that holds memory of a shared card.
+                  description: A pod that has no share, but holds memory on a shared card.
                   properties:
                     exemption:
-                      description: Why it is never evicted, if it is not.
+                      description: Why the pod is exempt from eviction. Absent if it is not exempt.
                       nullable: true
                       type: string
                     name:
-                      description: Its name.
+                      description: The pod's name.
                       type: string
                     namespace:
                       description: The pod's namespace.
@@ -278,15 +288,15 @@ spec:
                       description: Whether other pods have booked some of that memory.
                       type: boolean
                     uid:
-                      description: Its UID.
+                      description: The pod's UID.
                       type: string
                     usedBytes:
-                      description: Rounded up to 64 MiB.
+                      description: The memory that the pod holds on the card, rounded up to 64 MiB.
                       format: int64
                       minimum: 0.0
                       type: integer
                     uuid:
-                      description: The card.
+                      description: The card's UUID.
                       type: string
                   required:
                   - name
@@ -297,15 +307,17 @@ spec:
                   type: object
                 type: array
               stuckResizes:
-                description: The new sizes that have been granted and could not be applied. The agent keeps trying.
+                description: |-
+                  The resizes that the operator has granted but the agent could not apply. The agent keeps
+                  trying. Normally there are none.
                 items:
-                  description: A placement that is not in force.
+                  description: A resize that the node has not been able to apply.
                   properties:
                     message:
-                      description: What stands in the way.
+                      description: What prevents it.
                       type: string
                     revision:
-                      description: The revision of its placement.
+                      description: The revision of the pod's `tranche.dev/placement` annotation that cannot be applied.
                       format: int64
                       minimum: 0.0
                       type: integer
@@ -319,24 +331,25 @@ spec:
                   type: object
                 type: array
               summary:
-                description: The cards' capacities, in one line for people to read.
+                description: The capacities of the shared cards in one line, for the Cards column of `kubectl get`.
                 nullable: true
                 type: string
               withheld:
-                description: The cards that are not, and why.
+                description: The node's other cards, each with the reason why it is not shared.
                 items:
-                  description: A card on which no pod is placed.
+                  description: A card on which no new pod is placed.
                   properties:
                     message:
-                      description: The same, for people.
+                      description: The details of the reason.
                       type: string
                     reason:
                       description: |-
-                        `NotChosen` by the administrator, `Contested` by another device plugin, in `Mig` mode,
-                        `Unhealthy`, or `Lost`.
+                        Why the card is withheld: `NotChosen` (the administrator has not chosen it for sharing),
+                        `Contested` (another device plugin offers it), `Mig` (it is in MIG mode), `Unhealthy` (it
+                        has had a fatal error) or `Lost` (it does not respond).
                       type: string
                     uuid:
-                      description: As `nvidia-smi -L` shows it.
+                      description: The card's UUID, as `nvidia-smi -L` shows it.
                       type: string
                   required:
                   - message

@@ -1,80 +1,46 @@
-//! Cards that are out of service for a while. They still count towards quotas that are fractions, so
-//! that a pod which has to leave such a card can start on another.
+//! Works out which cards are out of service for a while.
+//!
+//! Such cards still count towards quotas that are fractions. Otherwise the quota would shrink, and
+//! a pod that has to leave a failed card could not start on another.
 
-use k8s_openapi::{
-    apimachinery::pkg::apis::meta::v1::Time,
-    jiff::{SignedDuration, Timestamp},
-};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use crate::{Card, GpuNodeStatus};
+use super::{cards::AwayCard, resource::GpuNodeStatus};
+use crate::condition::as_stored;
 
-/// After this a card is no longer expected back.
-const LONGEST: SignedDuration = SignedDuration::from_hours(24);
-
-/// A card that was shared, and is expected back.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct AwayCard {
-    /// As `nvidia-smi -L` shows it.
-    pub uuid: String,
-    /// The product's name.
-    pub model: String,
-    /// What pods could book of it.
-    #[schemars(range(min = 0))]
-    pub capacity_bytes: i64,
-    /// When it went.
-    pub since: Time,
-}
+/// A card that has been away for this long is no longer expected back.
+const AWAY_TIMEOUT: SignedDuration = SignedDuration::from_hours(24);
 
 impl AwayCard {
-    /// The card, as far as it is remembered.
-    pub fn card(&self) -> Card {
-        Card {
-            uuid: self.uuid.clone(),
-            model: self.model.clone(),
-            capacity_bytes: self.capacity_bytes.try_into().unwrap_or(0),
-            ..Card::default()
-        }
-    }
-
-    /// The cards that are away as a node's status changes from `before` to `after`: those that have
-    /// failed, or all while the agent has no driver open. One that is withheld by choice is not.
+    /// The cards that are away once a node's status has changed from `before` to `after`.
+    ///
+    /// A card that was shared is away if it has failed, or if the agent has no driver open. A card
+    /// that is withheld by choice is not away.
     pub fn list(before: &GpuNodeStatus, after: &GpuNodeStatus, now: Timestamp) -> Vec<Self> {
-        // The API server keeps whole seconds.
-        let since = Time(Timestamp::from_second(now.as_second()).unwrap_or(now));
+        let were_away = before.away.iter().cloned();
         let were_shared = before.cards.iter().map(|card| Self {
             uuid: card.uuid.clone(),
             model: card.model.clone(),
             capacity_bytes: card.capacity_bytes.try_into().unwrap_or(i64::MAX),
-            since: since.clone(),
+            since: as_stored(now),
         });
-        let has_failed = |uuid: &str| {
-            after
+        let is_away = |card: &Self| {
+            let is_shared = after.cards.iter().any(|shared| shared.uuid == card.uuid);
+            let has_failed = after
                 .withheld
                 .iter()
-                .any(|card| card.uuid == uuid && card.has_failed())
+                .any(|withheld| withheld.uuid == card.uuid && withheld.has_failed());
+            let is_out_of_service = has_failed || after.driver_version.is_none();
+            is_out_of_service && !is_shared && now.duration_since(card.since.0) < AWAY_TIMEOUT
         };
-        let is_away = |card: &Self| {
-            (after.driver_version.is_none() || has_failed(&card.uuid))
-                && after.cards.iter().all(|shared| shared.uuid != card.uuid)
-                && now.duration_since(card.since.0) < LONGEST
-        };
-        before
-            .away
-            .iter()
-            .cloned()
-            .chain(were_shared)
-            .filter(is_away)
-            .collect()
+        were_away.chain(were_shared).filter(is_away).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::WithheldCard;
+    use crate::{Card, WithheldCard};
 
     fn with_driver(shared: &[&str], withheld: &[(&str, &str)]) -> GpuNodeStatus {
         let card = |uuid: &&str| Card {
@@ -96,11 +62,11 @@ mod tests {
 
     #[test]
     fn a_card_is_away_through_maintenance_or_a_fault_for_a_day() {
-        let closed = GpuNodeStatus::default;
+        let no_driver = GpuNodeStatus::default;
         let mut status = with_driver(&["a", "b", "c"], &[]);
         for (hour, mut next, expected) in [
-            (0, closed(), vec!["a", "b", "c"]),
-            (1, closed(), vec!["a", "b", "c"]),
+            (0, no_driver(), vec!["a", "b", "c"]),
+            (1, no_driver(), vec!["a", "b", "c"]),
             (
                 2,
                 with_driver(&["a"], &[("b", "Lost"), ("c", "NotChosen")]),

@@ -3,6 +3,7 @@
 //! The doc comments on the resource's fields become the CRD's descriptions, which users read with
 //! `kubectl explain`. Run `make crds` after changing them.
 
+// Each module imports only from those above it.
 mod bound;
 
 mod resource;

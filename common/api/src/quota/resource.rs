@@ -1,3 +1,5 @@
+//! The `GpuMemoryQuota` resource and its status.
+
 #![allow(clippy::duplicated_attributes, reason = "columns repeat their types")]
 
 use std::collections::BTreeMap;
@@ -8,9 +10,10 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::bound::{Bound, rule_of_order, rule_of_something};
+use super::bound::{Bound, at_most_rule, not_zero_rule};
 
-/// What some pods of the namespace may book, and what they can count on.
+/// How much GPU memory the selected pods may book, and how much they are guaranteed. Set at least
+/// one of `limit`, `guaranteed` and `perPod`.
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[kube(
     group = "tranche.dev",
@@ -21,7 +24,7 @@ use super::bound::{Bound, rule_of_order, rule_of_something};
     category = "tranche",
     namespaced,
     status = "GpuMemoryQuotaStatus",
-    doc = "Bounds the GPU memory that the pods of a namespace book together, and guarantees them some. Every quota that matches a pod applies.",
+    doc = "Limits the total GPU memory that the pods of a namespace may book, and can guarantee them a minimum. A pod books the size that it asks for, whether or not it uses it. Every quota that matches a pod applies, and a namespace with no quota has no limit.",
     printcolumn(name = "Limit", type_ = "string", json_path = ".status.limit"),
     printcolumn(
         name = "Guaranteed",
@@ -51,55 +54,74 @@ use super::bound::{Bound, rule_of_order, rule_of_something};
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
-    rule_of_order("guaranteed", "limit"),
+    at_most_rule("guaranteed", "limit"),
     json!({
         "rule": "has(self.limit) || has(self.guaranteed) || has(self.perPod)",
         "message": "set at least one of limit, guaranteed and perPod",
     }),
 ]))]
 pub struct GpuMemoryQuotaSpec {
-    /// An amount such as `120Gi`, or a fraction of the selected cards such as `50%`. A pod that would
-    /// pass it waits. Lowering it evicts nobody. `0` keeps every pod waiting.
+    /// The most GPU memory that the selected pods may book together. Write an amount such as
+    /// `120Gi`, or a fraction of the selected cards' total capacity, from `0%` to `100%`. A pod that
+    /// would exceed the limit stays Pending, so `0` keeps every new pod waiting. Lowering the limit
+    /// evicts no pod. If this is not set, there is no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Bound>,
-    /// An amount or a fraction that the pods can count on. What they leave idle is lent to others,
-    /// who are evicted when it is needed. What they book beyond it is borrowed.
+    /// The GPU memory that the selected pods can always get. Write it like `limit`, which it must
+    /// not exceed. Other pods may borrow the part that is not booked, and are evicted when it is
+    /// needed. Whatever the selected pods book beyond the guarantee is borrowed in the same way. If
+    /// this is not set, nothing is guaranteed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guaranteed: Option<Bound>,
-    /// The size of each pod.
+    /// The default size and the largest size of a single pod. A fraction here is of the card that
+    /// the pod is placed on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub per_pod: Option<PerPod>,
-    /// The pods that count; by default all. Users choose their pods' labels, so this divides a
-    /// namespace and does not confine it.
+    /// The pods of the namespace that the quota applies to. If this is empty or not set, it applies
+    /// to all of them. Users choose their pods' labels, so they can avoid a quota that has a
+    /// selector. To limit a whole namespace, also give it a quota without one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "label_selector")]
     pub pod_selector: Option<LabelSelector>,
-    /// The cards that count; by default all. The quota has no say on other cards.
+    /// The cards (GPUs) that the quota applies to. If this is empty or not set, it applies to all
+    /// of them. Memory on other cards is neither counted nor limited.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_selector: Option<GpuSelector>,
 }
 
-/// The size of each pod. A fraction here is of the card that the pod lands on.
+impl GpuMemoryQuota {
+    /// The type of the condition that is false when more is booked than the limit allows.
+    pub const WITHIN_LIMIT: &str = "WithinLimit";
+    /// The type of the condition that is false when the cards cannot cover all guarantees.
+    pub const GUARANTEE_BACKED: &str = "GuaranteeBacked";
+}
+
+/// The default size and the largest size of a single pod.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
-#[schemars(extend("x-kubernetes-validations" = [rule_of_order("default", "max"), rule_of_something("default")]))]
+#[schemars(extend("x-kubernetes-validations" = [at_most_rule("default", "max"), not_zero_rule("default")]))]
 pub struct PerPod {
-    /// The share of a pod that writes `tranche.dev/gpu-memory: default`.
+    /// The size of a pod that has the annotation `tranche.dev/gpu-memory: default`. It must be more
+    /// than zero, and at most `max`. If no quota that matches such a pod sets this, the pod is
+    /// refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default: Option<Bound>,
-    /// An amount bounds what a pod books in all. A fraction bounds what it books of each card.
+    /// The most that one pod may book. An amount limits the pod's total over all of its cards. A
+    /// fraction limits its part of each card. If this is not set, there is no maximum.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max: Option<Bound>,
 }
 
-/// Some of the cluster's cards.
+/// Selects some of the cluster's cards.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GpuSelector {
-    /// The card's node must have all of these labels.
+    /// Labels that the card's node must all have, at most 64. If this is empty, every node matches.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 64))]
     pub node_labels: BTreeMap<String, String>,
-    /// The card must be one of these, such as `H100` or `A100 80GB`. Whole words match, in any case.
+    /// The models of card that match, at most 64, such as `H100` or `A100 80GB`. Whole words are
+    /// compared and case is ignored, so `A10` does not match an A100. If this is empty, every model
+    /// matches.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(
         length(max = 64),
@@ -108,32 +130,33 @@ pub struct GpuSelector {
     pub models: Vec<String>,
 }
 
-/// Where the quota's pods stand.
+/// What the selected pods have booked and use at present.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct GpuMemoryQuotaStatus {
-    /// The limit as an amount, if there is one.
+    /// The limit, converted to an amount. Absent if the quota has no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<String>,
-    /// The guarantee as an amount.
+    /// The guarantee, converted to an amount. It is `0` if the quota has no guarantee.
     pub guaranteed: String,
-    /// The sum of the shares of the placed pods.
+    /// The total size of the selected pods that have been placed on a card.
     pub booked: String,
-    /// What they really use, as their nodes last reported it.
+    /// The memory that those pods actually use, as their nodes last reported it.
     pub used: String,
-    /// What is booked beyond the guarantee.
+    /// The part of `booked` that is beyond the guarantee. Pods may be evicted to reclaim it.
     pub borrowed: String,
-    /// How many pods wait to be placed, for any reason.
+    /// How many of the selected pods are waiting to be placed, for any reason.
     pub waiting_pods: i32,
     /// The generation of the spec that this status describes.
     pub observed_generation: i64,
-    /// `WithinLimit` is false when more is booked than the limit, or the spec cannot be read.
-    /// `GuaranteeBacked` is false when the guarantees on the cards sum to more than the cards.
+    /// `WithinLimit` is false when more is booked than the limit, or when the spec is invalid.
+    /// `GuaranteeBacked` is false when the guarantees of all quotas add up to more memory than
+    /// the cards have, so that some of them cannot be kept.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
 }
 
-/// The usual selector, with the checks that Kubernetes makes only of its own kinds.
+/// The schema of a label selector, with the checks that Kubernetes makes only on built-in kinds.
 fn label_selector(_: &mut SchemaGenerator) -> Schema {
     let text = json!({"type": "string", "maxLength": 317});
     let expression = json!({
@@ -146,7 +169,7 @@ fn label_selector(_: &mut SchemaGenerator) -> Schema {
         },
         "x-kubernetes-validations": [{
             "rule": "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
-            "message": "In and NotIn need values, and the other operators take none",
+            "message": "In and NotIn need values, and Exists and DoesNotExist must have none",
         }],
     });
     json_schema!({

@@ -1,57 +1,62 @@
-//! What a quota's spec means.
+//! A quota's spec in parsed form.
 
 use std::collections::BTreeMap;
 
 use kube::core::{Selector, SelectorExt};
 use tranche_core::{Bytes, Share, model, share::BadShare};
 
-use crate::{Bound, GpuMemoryQuotaSpec, GpuSelector, request::Problems};
+use super::{
+    bound::Bound,
+    resource::{GpuMemoryQuotaSpec, GpuSelector},
+};
+use crate::problems::Problems;
 
-/// A quota, read. The fields are those of [`GpuMemoryQuotaSpec`].
+/// A [`GpuMemoryQuotaSpec`] whose sizes and selectors have been parsed.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[allow(missing_docs, reason = "the spec describes them")]
 pub struct Rules {
+    /// `spec.limit`.
     pub limit: Option<Share>,
+    /// `spec.guaranteed`.
     pub guaranteed: Option<Share>,
+    /// `spec.perPod.default`.
     pub default: Option<Share>,
+    /// `spec.perPod.max`.
     pub max: Option<Share>,
+    /// `spec.podSelector`.
     pub pods: Selector,
+    /// `spec.gpuSelector`.
     pub gpus: GpuSelector,
 }
 
 impl Rules {
-    /// Reads a spec, or says all that is wrong with it.
+    /// Parses a spec, or reports everything that is wrong with it.
     pub fn read(spec: &GpuMemoryQuotaSpec) -> Result<Self, Problems> {
         let mut problems = Vec::new();
-        let mut read =
+        let mut read_size =
             |field, bound: &Option<Bound>, parse: fn(&str) -> Result<Share, BadShare>| {
-                let share = parse(&bound.as_ref()?.text());
-                share
-                    .map_err(|error| problems.push(format!("spec.{field}: {error}")))
+                parse(&bound.as_ref()?.text())
+                    .inspect_err(|error| problems.push(format!("spec.{field}: {error}")))
                     .ok()
             };
         let per_pod = spec.per_pod.clone().unwrap_or_default();
-        let limit = read("limit", &spec.limit, Share::parse_bound);
-        let guaranteed = read("guaranteed", &spec.guaranteed, Share::parse_bound);
-        let default = read("perPod.default", &per_pod.default, str::parse);
-        let max = read("perPod.max", &per_pod.max, Share::parse_bound);
-        let pods = Selector::try_from(spec.pod_selector.clone().unwrap_or_default());
-        let pods = pods.map_err(|error| problems.push(format!("spec.podSelector: {error}")));
-        let gpus = spec.gpu_selector.clone().unwrap_or_default();
-        match pods {
-            Ok(pods) if problems.is_empty() => Ok(Self {
-                limit,
-                guaranteed,
-                default,
-                max,
-                pods,
-                gpus,
-            }),
-            _ => Err(Problems(problems)),
+        let rules = Self {
+            limit: read_size("limit", &spec.limit, Share::parse_bound),
+            guaranteed: read_size("guaranteed", &spec.guaranteed, Share::parse_bound),
+            default: read_size("perPod.default", &per_pod.default, str::parse),
+            max: read_size("perPod.max", &per_pod.max, Share::parse_bound),
+            pods: Selector::try_from(spec.pod_selector.clone().unwrap_or_default())
+                .inspect_err(|error| problems.push(format!("spec.podSelector: {error}")))
+                .unwrap_or_default(),
+            gpus: spec.gpu_selector.clone().unwrap_or_default(),
+        };
+        if problems.is_empty() {
+            Ok(rules)
+        } else {
+            Err(Problems(problems))
         }
     }
 
-    /// What stands for a quota that cannot be read: it allows its namespace nothing.
+    /// The rules of a quota that cannot be parsed: no pod of its namespace may book anything.
     pub fn closed() -> Self {
         Self {
             limit: Some(Share::Amount(Bytes::ZERO)),
@@ -59,31 +64,32 @@ impl Rules {
         }
     }
 
-    /// Whether a pod of the quota's namespace with these labels counts.
+    /// Whether the quota applies to a pod of its namespace that has these labels.
     pub fn covers(&self, labels: &BTreeMap<String, String>) -> bool {
         self.pods.matches(labels)
     }
 }
 
 impl GpuSelector {
-    /// Whether every card counts.
+    /// Whether every card matches.
     pub fn selects_all(&self) -> bool {
         self.node_labels.is_empty() && self.models.is_empty()
     }
 
-    /// Whether a card counts. What is not known of it is taken to match, so that a card which is
-    /// away for a moment leaves no room in a quota.
-    pub fn selects(&self, labels: Option<&BTreeMap<String, String>>, name: Option<&str>) -> bool {
-        let has_all = |labels: &BTreeMap<_, _>| {
-            self.node_labels
-                .iter()
-                .all(|(key, value)| labels.get(key) == Some(value))
-        };
+    /// Whether a card matches, given its node's labels and its model.
+    ///
+    /// Whichever of the two is unknown is taken to match. The bookings on a card that is missing
+    /// for a moment therefore still count against the quota.
+    pub fn selects(&self, labels: Option<&BTreeMap<String, String>>, model: Option<&str>) -> bool {
+        let node_matches = labels.is_none_or(|labels| {
+            let mut required = self.node_labels.iter();
+            required.all(|(key, value)| labels.get(key) == Some(value))
+        });
         let is_listed = |name| {
             self.models
                 .iter()
                 .any(|wanted| model::matches(wanted, name))
         };
-        labels.is_none_or(has_all) && (self.models.is_empty() || name.is_none_or(is_listed))
+        node_matches && (self.models.is_empty() || model.is_none_or(is_listed))
     }
 }

@@ -1,92 +1,109 @@
-//! Keys that are misspelt or in the wrong place.
+//! Finds keys that are misspelt or in the wrong place, and suggests what was meant.
+
+use std::collections::BTreeMap;
 
 use k8s_openapi::{api::core::v1::PodSpec, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use tranche_core::slices::SLICE;
 
-use super::MAX_HOLDERS;
+use super::types::MAX_HOLDERS;
 use crate::{
     containers,
     names::{
-        self, ALLOCATOR, APART, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPU_MODEL, GPU_UUIDS,
-        GPUS, PLACEMENT, POLICY, SHARER, SLICES, TOUCHED,
+        self, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPU_MODEL, GPU_UUIDS, GPUS, PLACEMENT,
+        SETTINGS, SHARER, SLICES, TOUCHED,
     },
 };
 
-/// The annotations that mean something only beside a share.
-pub const SETTINGS: [&str; 6] = [ALLOCATOR, GPUS, GPU_MODEL, GPU_UUIDS, POLICY, APART];
-
-/// How the words start by which people ask for what an annotation gives.
-const OTHER_WORDS: [(&[&str], &str); 4] = [
+/// Prefixes of the words that people guess, each with the annotation that they mean.
+const SYNONYMS: [(&[&str], &str); 4] = [
     (&["uuid"], GPU_UUIDS),
     (&["count", "num"], GPUS),
     (&["model", "product", "type"], GPU_MODEL),
     (&["fraction", "mem", "vram"], GPU_MEMORY),
 ];
+/// How many edits a typo may be from a known key, if it is in Tranche's domain.
+const MAX_EDITS_IN_DOMAIN: usize = 2;
+/// The same for a key in another domain, where at least one edit goes on the domain.
+const MAX_EDITS_OUTSIDE_DOMAIN: usize = 3;
+/// Bounds the work that one pod can cause.
+const MAX_FOREIGN_KEYS: usize = 256;
 
+/// The problems with the keys that look like Tranche's in a pod's annotations, labels and resources.
 pub fn check(metadata: &ObjectMeta, spec: &PodSpec) -> Vec<String> {
-    let known = |key: &str| {
-        names::is_size(key)
-            || SETTINGS.contains(&key)
-            || [CONTAINERS, PLACEMENT, TOUCHED].contains(&key)
-    };
-    let [annotations, labels] = [&metadata.annotations, &metadata.labels].map(|all| {
-        all.iter()
-            .flatten()
-            .map(|(key, _)| key)
-            .filter(|key| names::is_ours(key))
-    });
-    let unknown = annotations
-        .filter(|key| !known(key))
-        .map(|key| format!("unknown annotation {key:?}; {}", suggest(key, spec)));
-    let labels = labels
-        .filter(|key| *key != SHARER)
-        .map(|key| format!("{key:?} is under labels; write it under annotations"));
-    let resources = containers::all(spec).filter_map(|container| {
+    let mut problems = Vec::new();
+    for key in our_keys(&metadata.annotations).filter(|key| !is_known_annotation(key)) {
+        problems.push(format!(
+            "unknown annotation {key:?}; {}",
+            suggest(key, spec)
+        ));
+    }
+    for key in our_keys(&metadata.labels).filter(|key| *key != SHARER) {
+        problems.push(format!(
+            "{key:?} is under labels; write it under annotations"
+        ));
+    }
+    for container in containers::all(spec) {
         let mut resources = containers::resources(container).map(|(name, _)| name);
-        let name = resources.find(|name| names::is_ours(name) && *name != SLICES)?;
-        Some(format!(
-            "container {:?} asks for the unknown resource {name:?}; write the pod annotation \
-             {GPU_MEMORY}, or the resource {SLICES} in units of {SLICE}",
-            container.name,
-        ))
-    });
-    unknown.chain(labels).chain(resources).collect()
+        if let Some(name) = resources.find(|name| names::is_ours(name) && *name != SLICES) {
+            problems.push(format!(
+                "container {:?} asks for the unknown resource {name:?}; write the pod annotation \
+                 {GPU_MEMORY}, or the resource {SLICES} in units of {SLICE}",
+                container.name,
+            ));
+        }
+    }
+    problems
 }
 
-/// The keys outside Tranche's domain that are a slip away from one of its own, as
-/// `tranch.dev/gpu-memory` is, each with that one.
+/// Finds the keys outside Tranche's domain that look like a typo of one of its annotations, such as
+/// `tranch.dev/gpu-memory`. Each comes with the annotation that was probably meant.
 ///
-/// The chart's `tranche.isNearKey` has the webhook sent the pods that have no other sign of Tranche.
+/// The chart's `tranche.cel.isNearKey` sends the webhook the pods with no other sign of Tranche.
 pub fn near_misses<'a>(
     keys: impl Iterator<Item = &'a str>,
     spec: &PodSpec,
 ) -> Vec<(&'a str, String)> {
-    let known = known_keys(spec);
-    let foreign = keys.filter(|key| !names::is_ours(key)).take(256);
-    foreign
-        .filter_map(|key| Some((key, nearest(key, &known, 3)?.clone())))
+    let known = writable_annotations(spec);
+    keys.filter(|key| !names::is_ours(key))
+        .take(MAX_FOREIGN_KEYS)
+        .filter_map(|key| {
+            let meant = nearest(key, &known, MAX_EDITS_OUTSIDE_DOMAIN)?;
+            Some((key, meant.clone()))
+        })
         .collect()
 }
 
+fn our_keys(map: &Option<BTreeMap<String, String>>) -> impl Iterator<Item = &String> {
+    let keys = map.iter().flat_map(BTreeMap::keys);
+    keys.filter(|key| names::is_ours(key))
+}
+
+fn is_known_annotation(key: &str) -> bool {
+    names::is_size(key)
+        || SETTINGS.contains(&key)
+        || [CONTAINERS, PLACEMENT, TOUCHED].contains(&key)
+}
+
+/// What to do about an unknown annotation.
 fn suggest(key: &str, spec: &PodSpec) -> String {
-    if let Some(nearest) = nearest(key, &known_keys(spec), 2) {
-        return format!("write {nearest}");
+    if let Some(meant) = nearest(key, &writable_annotations(spec), MAX_EDITS_IN_DOMAIN) {
+        return format!("write {meant}");
     }
     let name = key.rsplit('/').next().unwrap_or_default().to_lowercase();
     if containers::all(spec).any(|container| container.name == name) {
         return format!("write {CONTAINER_GPU_MEMORY}{name}");
     }
-    let has_word = |starts: &[&str]| {
+    let has_word = |prefixes: &[&str]| {
         let mut words = name.split(|c: char| !c.is_alphanumeric());
         words.any(|word| {
             let word = word.trim_start_matches("gpu");
-            starts.iter().any(|start| word.starts_with(start))
+            prefixes.iter().any(|prefix| word.starts_with(prefix))
         })
     };
     if has_word(&["core", "compute", "util"]) {
-        return "remove it, because Tranche shares out memory alone".into();
+        return "remove it, because Tranche limits only GPU memory, not compute".into();
     }
-    match OTHER_WORDS.iter().find(|(starts, _)| has_word(starts)) {
+    match SYNONYMS.iter().find(|(prefixes, _)| has_word(prefixes)) {
         Some((_, meant)) => format!("write {meant}"),
         None => format!(
             "write one of {GPU_MEMORY}, {CONTAINER_GPU_MEMORY}<container>, {CONTAINERS}, {}",
@@ -96,25 +113,24 @@ fn suggest(key: &str, spec: &PodSpec) -> String {
 }
 
 /// The annotations that a user can write on this pod.
-fn known_keys(spec: &PodSpec) -> Vec<String> {
-    let containers = containers::all(spec).take(MAX_HOLDERS);
-    let own = containers.map(|container| format!("{CONTAINER_GPU_MEMORY}{}", container.name));
-    [GPU_MEMORY, CONTAINERS]
-        .into_iter()
-        .chain(SETTINGS)
-        .map(String::from)
-        .chain(own)
+fn writable_annotations(spec: &PodSpec) -> Vec<String> {
+    let per_pod = [GPU_MEMORY, CONTAINERS].iter().chain(SETTINGS);
+    let per_container = containers::all(spec)
+        .take(MAX_HOLDERS)
+        .map(|container| format!("{CONTAINER_GPU_MEMORY}{}", container.name));
+    per_pod
+        .map(ToString::to_string)
+        .chain(per_container)
         .collect()
 }
 
-/// The known key that the fewest edits make of `key`, if there are at most `most_edits`.
-fn nearest<'a>(key: &str, known: &'a [String], most_edits: usize) -> Option<&'a String> {
+/// The known key that is the fewest edits away from `key`, if that is at most `max_edits`.
+fn nearest<'a>(key: &str, known: &'a [String], max_edits: usize) -> Option<&'a String> {
     let key = key.to_lowercase();
-    let similar = known
+    let (edits, nearest) = known
         .iter()
-        .filter(|known| known.len().abs_diff(key.len()) <= most_edits);
-    let (edits, nearest) = similar
+        .filter(|known| known.len().abs_diff(key.len()) <= max_edits)
         .map(|known| (strsim::damerau_levenshtein(&key, known), known))
         .min()?;
-    (edits <= most_edits).then_some(nearest)
+    (edits <= max_edits).then_some(nearest)
 }

@@ -1,55 +1,59 @@
-//! Which cards a pod would have.
+//! Which cards a pod accepts, and the parsers of the annotations that say so.
 
 use tranche_core::{Policy, excerpt, model};
 
-use super::Reader;
-use crate::names::{APART, GPU_MODEL, GPU_UUIDS, POLICY};
-
-/// The most cards of one pool.
-pub const MAX_GPUS: usize = 16;
+/// The most models or UUIDs in one annotation.
 const MAX_ENTRIES: usize = 64;
+const MAX_MODEL_LENGTH: usize = 64;
+/// Kubernetes allows a prefix of 253 characters, a slash, and a name of 63.
+const MAX_LABEL_KEY_LENGTH: usize = 317;
 
-/// A pod's say in where it goes.
+/// Which cards a pod accepts, and which it prefers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DeviceSelector {
-    /// By the product's name.
+    /// The acceptable product names.
     pub models: Choice,
-    /// In the form that the driver gives.
+    /// The acceptable UUIDs, spelled as the driver spells them.
     pub uuids: Choice,
-    /// None leaves it to the cluster's default.
+    /// How to choose among the cards that fit. `None` leaves it to the cluster's default.
     pub policy: Option<Policy>,
-    /// A label key.
+    /// A label key. Pods of the namespace that have the same value for it get different cards.
     pub apart: Option<String>,
 }
 
-/// A list in which `!` marks what is to be avoided. An empty one accepts anything.
+/// An allow list and a deny list. In an annotation, `!` marks the entries of the deny list.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Choice {
-    /// One of these, if there are any.
+    /// A card must match one of these, unless there are none.
     pub wanted: Vec<String>,
-    /// None of these.
+    /// A card must match none of these.
     pub avoided: Vec<String>,
 }
 
 impl DeviceSelector {
-    /// Whether cards of this model will do.
+    /// Whether the pod accepts cards of this model.
     pub fn accepts_model(&self, name: &str) -> bool {
         self.models.accepts(|entry| model::matches(entry, name))
     }
 
-    /// Whether this very card will do, whatever its model.
+    /// Whether the pod accepts the card with this UUID, leaving its model aside.
     pub fn accepts_uuid(&self, uuid: &str) -> bool {
         self.uuids.accepts(|entry| entry == uuid)
     }
 
-    /// Whether some cards may not do.
+    /// Whether the pod restricts its cards by model or by UUID.
     pub fn is_choosy(&self) -> bool {
+        self.restricts_cards()
+    }
+
+    /// Whether the pod restricts its cards by model or by UUID.
+    pub fn restricts_cards(&self) -> bool {
         !(self.models.is_empty() && self.uuids.is_empty())
     }
 }
 
 impl Choice {
-    /// Whether it accepts anything.
+    /// Whether both lists are empty, so that every card is accepted.
     pub fn is_empty(&self) -> bool {
         self.wanted.is_empty() && self.avoided.is_empty()
     }
@@ -61,66 +65,48 @@ impl Choice {
 
     fn parse<'a>(
         entries: impl Iterator<Item = &'a str>,
-        read: impl Fn(&str) -> Result<String, String>,
+        parse_entry: impl Fn(&str) -> Result<String, String>,
     ) -> Result<Self, String> {
+        // People also write the list in the syntax of JSON or YAML.
+        let is_punctuation = |c: char| c.is_whitespace() || "[]\"'".contains(c);
+        let entries = entries
+            .map(|entry| entry.trim_matches(is_punctuation))
+            .filter(|entry| !entry.is_empty());
         let mut choice = Self::default();
-        let bare =
-            |entry: &'a str| entry.trim_matches(|c: char| c.is_whitespace() || "[]\"'".contains(c));
-        for (count, entry) in entries
-            .map(bare)
-            .filter(|entry| !entry.is_empty())
-            .enumerate()
-        {
-            if count == MAX_ENTRIES {
+        for (index, entry) in entries.enumerate() {
+            if index == MAX_ENTRIES {
                 return Err(format!(
-                    "has more than {MAX_ENTRIES} entries; select nodes by label instead"
+                    "the list has more than {MAX_ENTRIES} entries; select nodes by label instead"
                 ));
             }
             match entry.strip_prefix('!') {
-                Some(entry) => choice.avoided.push(read(entry.trim_start())?),
-                None => choice.wanted.push(read(entry)?),
+                Some(entry) => choice.avoided.push(parse_entry(entry.trim_start())?),
+                None => choice.wanted.push(parse_entry(entry)?),
             }
         }
         if choice.is_empty() {
-            return Err("is empty; leave it out, or quote a value that starts with !".into());
+            // YAML takes an unquoted `!T4` for a tag on an empty value.
+            let advice = "remove the annotation, or put quotes around a value that starts with !";
+            return Err(format!("the list is empty; {advice}"));
         }
         Ok(choice)
     }
 }
 
-impl Reader<'_> {
-    pub(super) fn read_wishes(&mut self) -> DeviceSelector {
-        let models = |text: &str| Choice::parse(text.split([',', ';', '|', '\n']), parse_model);
-        let uuids = |text: &str| Choice::parse(text.split([',', ';', ' ', '\t', '\n']), parse_uuid);
-        DeviceSelector {
-            models: self.setting(GPU_MODEL, models).unwrap_or_default(),
-            uuids: self.setting(GPU_UUIDS, uuids).unwrap_or_default(),
-            policy: self.setting(POLICY, str::parse),
-            apart: self.setting(APART, parse_label_key),
-        }
-    }
+pub fn parse_models(text: &str) -> Result<Choice, String> {
+    Choice::parse(text.split([',', ';', '|', '\n']), parse_model)
 }
 
-pub(super) fn parse_gpus(text: &str) -> Result<usize, String> {
-    let count = text
-        .trim()
-        .parse()
-        .ok()
-        .filter(|count| (1..=MAX_GPUS).contains(count));
-    count.ok_or_else(|| {
-        format!(
-            "{:?} is not a number of cards; write one from 1 to {MAX_GPUS}",
-            excerpt(text)
-        )
-    })
+pub fn parse_uuids(text: &str) -> Result<Choice, String> {
+    Choice::parse(text.split([',', ';', ' ', '\t', '\n']), parse_uuid)
 }
 
 fn parse_model(text: &str) -> Result<String, String> {
-    if text.len() <= 64 && text.contains(char::is_alphanumeric) {
+    if text.len() <= MAX_MODEL_LENGTH && text.contains(char::is_alphanumeric) {
         return Ok(text.into());
     }
     Err(format!(
-        "{:?} is not a model; write one such as H100 or A100 80GB",
+        "{:?} is not a GPU model; write one such as H100 or A100 80GB",
         excerpt(text)
     ))
 }
@@ -138,14 +124,14 @@ fn parse_uuid(text: &str) -> Result<String, String> {
     ))
 }
 
-fn parse_label_key(text: &str) -> Result<String, String> {
+pub fn parse_label_key(text: &str) -> Result<String, String> {
     let key = text.trim();
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
-    if (1..=317).contains(&key.len()) && key.chars().all(allowed) {
+    if (1..=MAX_LABEL_KEY_LENGTH).contains(&key.len()) && key.chars().all(allowed) {
         return Ok(key.into());
     }
     Err(format!(
-        "{:?} is not a label's key; write the key alone, such as app",
+        "{:?} is not a label key; write the key alone, such as app",
         excerpt(text)
     ))
 }
