@@ -5,31 +5,56 @@
 
 #![deny(unsafe_code)]
 
+#[path = "inventory/selection.rs"]
 mod allotment;
+#[path = "policy/audit.rs"]
 mod audit;
+#[path = "host/driver.rs"]
 pub mod driver;
+#[path = "inventory/driver_test.rs"]
 mod driver_trial;
+#[path = "inventory/health/watcher.rs"]
 mod health;
+#[path = "host/root.rs"]
 mod host;
+#[path = "edits/injector.rs"]
 mod injection;
+#[path = "host/installation.rs"]
 mod installation;
+#[path = "host/ledger_volume.rs"]
 mod ledger_volume;
+#[path = "host/libraries.rs"]
 mod libraries;
+#[path = "status/metrics.rs"]
 mod metrics;
+#[path = "inventory/foreign_plugins.rs"]
 mod neighbours;
+#[path = "readiness.rs"]
 mod offer;
+#[path = "node.rs"]
 mod own_node;
+#[path = "allocations/resize.rs"]
 mod placements;
+#[path = "host/pool_files.rs"]
 pub mod pool_files;
 mod processes;
+#[path = "allocations/manager.rs"]
 mod provider;
+#[path = "allocations/recovery.rs"]
 mod recovery;
+#[path = "status/gpu_node.rs"]
 mod report;
+#[path = "host/reexec.rs"]
 mod restart;
+#[path = "host/self_test.rs"]
 pub mod self_test;
+#[path = "frontends/device_plugin.rs"]
 mod standby;
+#[path = "state_dir/ownership.rs"]
 mod state_folder;
+#[path = "allocations/checkpoint.rs"]
 mod store;
+#[path = "allocations/gc.rs"]
 mod sweep;
 
 use std::{

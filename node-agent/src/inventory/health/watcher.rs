@@ -1,8 +1,11 @@
 //! Withdraws a card that fails, and notices when the driver or its cards are no longer those that the
 //! agent started with.
 
+#[path = "state.rs"]
 mod chart;
+#[path = "checkpoint.rs"]
 pub mod memory;
+#[path = "rescan.rs"]
 pub mod newcomers;
 
 use std::{

@@ -1,8 +1,12 @@
 //! How a container gets its cards and the driver's libraries.
 
+#[path = "detect.rs"]
 mod detect;
+#[path = "driver_folder.rs"]
 mod driver_folder;
+#[path = "links.rs"]
 mod links;
+#[path = "preload.rs"]
 mod preload;
 
 use std::{

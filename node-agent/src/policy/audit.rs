@@ -3,17 +3,29 @@
 //! The guard stops ordinary programs. This catches those that get round it, and pods that take
 //! a shared card with no share at all.
 
+#[path = "../host/cgroup.rs"]
 mod cgroup;
+#[path = "../host/cgroup_limit.rs"]
 mod driver_limit;
+#[path = "evaluator.rs"]
 mod judge;
+#[path = "enforce.rs"]
 mod notify;
+#[path = "../monitor/pace.rs"]
 mod pace;
+#[path = "../monitor/pod_sample.rs"]
 mod pod_sample;
+#[path = "../monitor/pod_info.rs"]
 mod profiles;
+#[path = "../status/refusal_events.rs"]
 mod refusals;
+#[path = "../monitor/sample.rs"]
 mod sample;
+#[path = "../status/usage.rs"]
 mod usage;
+#[path = "limit_status.rs"]
 mod verdict;
+#[path = "without_share.rs"]
 mod without_share;
 
 use std::{

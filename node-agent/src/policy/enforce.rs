@@ -326,4 +326,5 @@ fn means_gone(error: &anyhow::Error, action: Action) -> bool {
 }
 
 #[cfg(test)]
+#[path = "enforce/tests.rs"]
 mod tests;
