@@ -15,8 +15,7 @@ pub mod driver;
 mod driver_trial;
 #[path = "inventory/health/watcher.rs"]
 mod health;
-#[path = "host/root.rs"]
-mod host;
+pub mod host;
 #[path = "edits/injector.rs"]
 mod injection;
 #[path = "host/installation.rs"]
@@ -25,6 +24,7 @@ mod installation;
 mod ledger_volume;
 #[path = "host/libraries.rs"]
 mod libraries;
+pub mod messages;
 #[path = "status/metrics.rs"]
 mod metrics;
 #[path = "inventory/foreign_plugins.rs"]

@@ -238,10 +238,12 @@ impl Pools {
                     .map(booking)
                     .sum();
                 if wanted > free - kept {
-                    bail!(NotYet(format!(
-                        "the pod needs {wanted} of {uuid}, and a deleted pod still runs there; \
+                    bail!(NotYet(
+                        crate::messages::StartDelay::MemoryStillHeld.message(&format!(
+                            "the pod needs {wanted} of {uuid}, and a deleted pod still runs there; \
                          this one gets the memory when that has exited"
-                    )));
+                        ))
+                    ));
                 }
             }
         }

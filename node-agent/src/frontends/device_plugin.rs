@@ -25,9 +25,12 @@ pub struct Standby {
 
 impl Standby {
     fn pools(&self) -> Result<&Arc<Pools>> {
-        self.pools
-            .get()
-            .with_context(|| format!("the node shares no GPU for now: {}", self.why.lock()))
+        self.pools.get().with_context(|| {
+            crate::messages::StartDelay::NodeNotOffering.message(&format!(
+                "the node shares no GPU for now: {}",
+                self.why.lock()
+            ))
+        })
     }
 }
 

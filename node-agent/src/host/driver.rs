@@ -141,6 +141,11 @@ impl Driver {
     }
 
     /// Why each skipped card was skipped, in one line.
+    pub fn describe_skipped(&self) -> String {
+        self.excuses()
+    }
+
+    /// Why each skipped card was skipped, in one line.
     pub fn excuses(&self) -> String {
         let each = self
             .skipped
