@@ -1,13 +1,23 @@
 //! The operator: admits pods that ask for GPU memory, places them, and keeps the quotas.
 //!
-//! Every replica serves the webhook. The one whose `kube-scheduler` holds the Lease is also the
-//! placer, which keeps the [`books`] and answers that scheduler as its extender.
+//! Every replica serves the webhook. The one whose `kube-scheduler` holds the Lease is the `leader`.
+//! It feeds what it watches to [`tranche_scheduler`], which makes the decisions. The `extender` passes
+//! on `kube-scheduler`'s questions and binds pods, and the `controllers` make all the other writes.
 
 #![forbid(unsafe_code)]
 
 mod metrics;
-mod placer;
+mod pods;
+mod scheduler_probe;
+
+mod leader;
 mod webhook;
+
+mod controllers;
+mod extender;
+
+#[cfg(test)]
+mod tests;
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -23,7 +33,7 @@ pub struct Options {
     /// Name of the webhook's Service, Secret and configurations, and of the scheduler's Lease
     #[arg(long, default_value = "tranche")]
     name: String,
-    /// This pod's host name, by which its scheduler signs the Lease
+    /// This pod's host name, which its scheduler writes in the Lease as the holder
     #[arg(long, env = "HOSTNAME")]
     identity: String,
     /// Where the webhook listens
@@ -41,11 +51,12 @@ pub struct Options {
     /// How long each of the webhook's certificates lasts
     #[arg(long, default_value = "90days", value_parser = webhook::parse_lifetime)]
     certificate_lifetime: Duration,
-    /// A Secret of type kubernetes.io/tls to serve instead, which another program keeps and has trusted
+    /// Serve the certificate in this Secret of type kubernetes.io/tls instead of making one. Another
+    /// program, such as cert-manager, must renew it and set the webhook's caBundle
     #[arg(long, value_name = "NAME")]
     tls_secret: Option<String>,
     #[command(flatten)]
-    driver_upgrades: placer::DriverUpgrades,
+    driver_upgrades: controllers::DriverUpgrades,
     /// How long a card is Unhealthy or Lost before its Deployment and StatefulSet pods are evicted
     #[arg(long, default_value = "6m", value_parser = humantime::parse_duration)]
     evict_from_failed_card_after: Duration,
@@ -56,29 +67,59 @@ pub struct Options {
     admission: webhook::Settings,
 }
 
+impl Options {
+    fn leader_config(&self) -> leader::Config {
+        leader::Config {
+            name: self.name.clone(),
+            identity: self.identity.clone(),
+            pod_policy: self.pod_policy,
+            timing: leader::Timing::default(),
+        }
+    }
+
+    fn controllers_config(&self) -> controllers::Config {
+        let placeholders = if self.admission.autoscaler {
+            controllers::Placeholders::Enabled
+        } else {
+            controllers::Placeholders::Disabled
+        };
+        controllers::Config {
+            driver_upgrades: self.driver_upgrades,
+            failed_card_grace: self.evict_from_failed_card_after,
+            placeholders,
+        }
+    }
+}
+
 /// Runs until `stop`, or until a part cannot go on.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
     let mut config = Config::infer().await.context("cannot reach Kubernetes")?;
-    // The client would take a disruption budget's refusal for a busy server, and ask again for minutes.
-    // And a bind's second answer would hide its first. Every write here has its own way to try again.
+    // The client's own retries would mistake a disruption budget's refusal for a busy server, and go on
+    // for minutes. They would also hide the first response to a bind. Each write here retries for itself.
     config.default_retry = false;
     let client = Client::try_from(config)?;
     let (set_ready, ready) = watch::channel(false);
-    let (set_office, office) = watch::channel(None);
+    let (set_leader, current_leader) = watch::channel(None);
     let metrics = metrics::Metrics::default();
-    let fill = {
-        let (metrics, office) = (metrics.clone(), office.clone());
-        move |page: &mut _| {
-            metrics.fill(page);
-            placer::fill(&office, page);
+    let collect_metrics = {
+        let metrics = metrics.clone();
+        let current_leader = current_leader.clone();
+        move |page: &mut tranche_runtime::metrics::Page| {
+            metrics.register(page.registry());
+            leader::register_metrics(&current_leader, page);
         }
     };
     let status = http::health(move || *ready.borrow())
-        .merge(placer::scheduler_probe::route(options.scheduler_address)?)
-        .merge(tranche_runtime::metrics::route(fill));
+        .merge(scheduler_probe::route(options.scheduler_address)?)
+        .merge(tranche_runtime::metrics::route(collect_metrics));
+    let leader_config = options.leader_config();
+    let controllers_config = options.controllers_config();
+    let run_controllers =
+        async |ctx: &leader::Context| controllers::run(ctx, &controllers_config).await;
     tokio::select! {
         result = Server::open(options.health_address, Limits::STATUS)?.serve(status) => result,
         result = webhook::run(client.clone(), &options, &metrics, set_ready, stop) => result,
-        result = placer::run(client, &options, &metrics, set_office) => result,
+        result = extender::serve(options.extender_address, current_leader, &metrics) => result,
+        result = leader::run(client, &leader_config, &metrics, set_leader, run_controllers) => result,
     }
 }

@@ -37,8 +37,8 @@ def upgrade_driver(team):
 def test_a_driver_upgrade_destroys_no_bare_pod_and_no_data(team):
     data, server = upgrade_driver(team)
     team.event(server, "evicted because its node's GPU driver is being upgraded")
-    assert "driverUpgrade.force=true" in team.event("bare", "holds the upgrade up")
-    assert "driverUpgrade.deleteEmptyDir=true" in team.event(data, "holds the upgrade up")
+    assert "driverUpgrade.force=true" in team.event("bare", "The upgrade waits")
+    assert "driverUpgrade.deleteEmptyDir=true" in team.event(data, "The upgrade waits")
     assert team.staying() == {"bare", data, "elsewhere"}
 
 

@@ -4,12 +4,11 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use tokio::time::sleep;
-use tranche_api::names::events;
+use tranche_api::reasons::EventReason;
 
 use super::{
-    card, cluster, lead, locally,
+    fixtures::{TIMING, card, cluster, lead, locally, placed_pod},
     mock::{Mock, until},
-    placed_pod,
 };
 
 fn upgrading() -> Mock {
@@ -56,16 +55,16 @@ fn an_upgrade_destroys_only_what_it_is_allowed_to() {
             "evictForDriverUpgrade=true",
         ),
     ];
-    let check = async |(flags, staying, cure): (&[&str], &[&str], &str)| {
+    let check = async |(flags, staying, fix): (&[&str], &[&str], &str)| {
         let api = upgrading();
         lead(&api, flags).await;
         for pod in ["bare", "both", "data", "owned"] {
             let stays = staying.contains(&pod);
             if stays {
-                api.expect_event(pod, events::DRIVER_UPGRADE_BLOCKED, cure)
+                api.expect_event(pod, EventReason::DriverUpgradeBlocked, fix)
                     .await;
             } else {
-                api.expect_event(pod, events::DRIVER_UPGRADE, "evicted because")
+                api.expect_event(pod, EventReason::DriverUpgrade, "evicted because")
                     .await;
             }
             assert_eq!(
@@ -85,9 +84,13 @@ fn a_pod_whose_budget_refuses_is_told_once_and_evicted_later() {
         let api = upgrading();
         api.refuse(|path, _| path.ends_with("eviction").then_some(429));
         lead(&api, &[]).await;
-        api.expect_event("owned", events::DRIVER_UPGRADE_BLOCKED, "refused with 429")
-            .await;
-        sleep(Duration::from_secs(4)).await;
+        api.expect_event(
+            "owned",
+            EventReason::DriverUpgradeBlocked,
+            "refused with 429",
+        )
+        .await;
+        sleep(TIMING.retry_interval * 6).await;
         assert_eq!(api.events("owned").len(), 1);
         api.refuse(|_, _| None);
         until(|| api.get("pods", "owned").is_none()).await;
@@ -104,9 +107,9 @@ fn a_deposed_leader_evicts_nobody() {
             &json!({"spec": {"holderIdentity": "other_1"}}),
         );
         lead(&api, &[]).await;
-        api.expect_event("bare", events::DRIVER_UPGRADE_BLOCKED, "")
+        api.expect_event("bare", EventReason::DriverUpgradeBlocked, "")
             .await;
-        sleep(Duration::from_secs(1)).await;
+        sleep(TIMING.retry_interval * 3).await;
         assert!(api.get("pods", "owned").is_some());
     });
 }
@@ -132,23 +135,23 @@ fn only_servers_leave_a_failed_card_and_only_once_it_has_stayed_so() {
         api.put("pods", "bare", &placed_pod("a", None));
         withhold(&api, "a", Some(reason));
         withhold(&api, "b", Some("Contested"));
-        lead(&api, &["--evict-from-failed-card-after=4s"]).await;
+        lead(&api, &["--evict-from-failed-card-after=2s"]).await;
 
-        // A card that recovers starts its time anew.
-        sleep(Duration::from_millis(1500)).await;
+        // A card that recovers gets the whole grace period again.
+        sleep(Duration::from_millis(300)).await;
         withhold(&api, "a", None);
-        sleep(Duration::from_millis(2000)).await;
+        sleep(Duration::from_millis(1000)).await;
         withhold(&api, "a", Some(reason));
         let failed = Instant::now();
         until(|| !api.names("events").is_empty()).await;
-        assert!(failed.elapsed() >= Duration::from_secs(4));
+        assert!(failed.elapsed() >= Duration::from_secs(2));
 
         for pod in ["deployed", "StatefulSet"] {
-            api.expect_event(pod, events::CARD_EVICTED, "its GPU has failed")
+            api.expect_event(pod, EventReason::CardEvicted, "its GPU has failed")
                 .await;
         }
         for pod in ["ReplicaSet", "DaemonSet", "Job", "bare"] {
-            api.expect_event(pod, events::CARD_NOT_EVICTED, "Create it again")
+            api.expect_event(pod, EventReason::CardNotEvicted, "Create it again")
                 .await;
         }
         assert_eq!(

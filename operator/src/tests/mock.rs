@@ -17,6 +17,7 @@ use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
 };
+use tranche_api::reasons::EventReason;
 
 /// Given a request's path and body, the code with which to refuse it.
 type Rule = Box<dyn Fn(&str, &Value) -> Option<u16> + Send>;
@@ -77,7 +78,7 @@ impl Mock {
             .collect()
     }
 
-    pub async fn expect_event(&self, pod: &str, reason: &str, text: &str) {
+    pub async fn expect_event(&self, pod: &str, reason: EventReason, text: &str) {
         let matches =
             |event: &String| event.contains(&format!("{reason}\"")) && event.contains(text);
         until(|| self.events(pod).iter().any(matches)).await;

@@ -1,11 +1,6 @@
-//! A whole leader against a mock API.
+//! A small cluster, and a leader to run in it.
 
-mod evacuations;
-mod fence;
-mod mock;
-mod replicas;
-
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use clap::{Args, Command, FromArgMatches};
 use serde_json::{Value, json};
@@ -15,12 +10,21 @@ use tranche_api::{
     names::{GPU_MEMORY, PLACEMENT, SLICES},
 };
 
-use self::mock::Mock;
-use super::{Office, term::Term};
-use crate::{Options, metrics::Metrics};
+use super::mock::{Mock, until};
+use crate::{
+    Options, controllers,
+    leader::{self, Context, CurrentLeader, LeaseEpoch, Timing},
+    metrics::Metrics,
+};
+
+/// A tenth of the real times.
+pub const TIMING: Timing = Timing {
+    confirmation_ttl: Duration::from_millis(500),
+    retry_interval: Duration::from_millis(100),
+};
 
 /// The nodes `a` and `b`, each with one card of 8 GiB, and a Lease that `host` holds.
-fn cluster() -> Mock {
+pub fn cluster() -> Mock {
     let api = Mock::default();
     api.put(
         "leases",
@@ -43,17 +47,17 @@ fn cluster() -> Mock {
     api
 }
 
-fn card(node: &str) -> String {
+pub fn card(node: &str) -> String {
     format!("GPU-0000000{node}-0000-0000-0000-000000000000")
 }
 
-fn waiting_pod() -> Value {
+pub fn waiting_pod() -> Value {
     let container = json!({"name": "app", "resources": {"limits": {SLICES: "4"}}});
     json!({"metadata": {"annotations": {GPU_MEMORY: "1Gi"}}, "spec": {"containers": [container]}})
 }
 
 /// `owner` is the kind of its controller.
-fn placed_pod(node: &str, owner: Option<&str>) -> Value {
+pub fn placed_pod(node: &str, owner: Option<&str>) -> Value {
     let grant = json!({"uuid": card(node), "limit": 1 << 30, "booked": 1 << 30});
     let pool = json!({"share": "1Gi", "containers": ["app"], "cards": [grant]});
     let mut pod = waiting_pod();
@@ -69,34 +73,46 @@ fn placed_pod(node: &str, owner: Option<&str>) -> Value {
     pod
 }
 
-fn term(api: &Mock, flags: &[&str]) -> Arc<Term> {
+fn options(flags: &[&str]) -> Options {
     let arguments = ["operator", "--identity=host"].iter().chain(flags);
     let matches = Options::augment_args(Command::new("operator")).get_matches_from(arguments);
-    let options = Options::from_arg_matches(&matches).unwrap();
-    Term::new(
-        api.client(),
-        &options,
-        &Metrics::default(),
-        ("host_1".into(), 0),
-    )
+    Options::from_arg_matches(&matches).unwrap()
 }
 
-/// Starts a leader. It must be called within [`locally`].
-fn start(api: &Mock, flags: &[&str]) -> Office {
-    let (set_office, office) = watch::channel(None);
-    let term = term(api, flags);
-    spawn_local(async move { term.serve(&set_office).await });
-    office
+/// The context of a session that has not been started.
+pub fn context(api: &Mock) -> Context {
+    let config = leader::Config {
+        timing: TIMING,
+        ..options(&[]).leader_config()
+    };
+    let epoch = LeaseEpoch {
+        holder: "host_1".into(),
+        transitions: 0,
+    };
+    Context::new(api.client(), config, Metrics::default(), epoch)
 }
 
-/// The same, once it has taken office.
-async fn lead(api: &Mock, flags: &[&str]) -> Arc<Term> {
-    let office = start(api, flags);
-    mock::until(|| office.borrow().is_some()).await;
-    office.borrow().clone().unwrap()
+/// Starts a session with these flags for its controllers. It must be called within [`locally`].
+pub fn start(api: &Mock, flags: &[&str]) -> CurrentLeader {
+    let (set_leader, leader) = watch::channel(None);
+    let ctx = Arc::new(context(api));
+    let config = options(flags).controllers_config();
+    spawn_local(async move {
+        let run_controllers = async |ctx: &Context| controllers::run(ctx, &config).await;
+        leader::run_session(ctx, &set_leader, run_controllers).await;
+    });
+    leader
 }
 
-fn locally(test: impl Future<Output = ()>) {
+/// Starts a session, and waits until it is ready to place pods.
+pub async fn lead(api: &Mock, flags: &[&str]) -> Arc<Context> {
+    let leader = start(api, flags);
+    until(|| leader.borrow().is_some()).await;
+    leader.borrow().clone().unwrap()
+}
+
+/// Runs a test on one thread, because a session is not `Send`.
+pub fn locally(test: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()

@@ -1,14 +1,17 @@
-//! Taking office, whatever is wrong with single objects.
+//! Taking over as leader, whatever is wrong with single objects.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::json;
 use tokio::time::sleep;
-use tranche_api::names::{TOUCHED, events};
-
-use super::{cluster, lead, locally, mock::until, placed_pod, start, term, waiting_pod};
-use crate::placer::term::now;
+use tranche_api::{names::TOUCHED, reasons::EventReason};
 use tranche_scheduler::Claim;
+
+use super::{
+    fixtures::{TIMING, cluster, context, lead, locally, placed_pod, start, waiting_pod},
+    mock::until,
+};
+use crate::leader::now;
 
 #[test]
 fn every_waiting_pod_is_changed_first_if_need_be_by_a_condition() {
@@ -36,7 +39,8 @@ fn every_waiting_pod_is_changed_first_if_need_be_by_a_condition() {
 #[test]
 fn pods_that_refuse_every_change_are_given_up_once_the_last_leader_cannot_write() {
     locally(async {
-        let (api, old_api) = (cluster(), cluster());
+        let api = cluster();
+        let old_api = cluster();
         // More of them than are written at once.
         for name in (0..40)
             .map(|number| format!("bad{number}"))
@@ -45,8 +49,9 @@ fn pods_that_refuse_every_change_are_given_up_once_the_last_leader_cannot_write(
             api.put("pods", &name, &waiting_pod());
         }
         api.refuse(|path, _| path.starts_with("pods/bad").then_some(403));
-        let (old, seen) = (term(&old_api, &[]), Instant::now());
-        old.confirm(seen).await.unwrap();
+        let old = context(&old_api);
+        let seen = Instant::now();
+        old.fence.confirm(seen).await.unwrap();
         old_api.put(
             "leases",
             "tranche",
@@ -54,9 +59,9 @@ fn pods_that_refuse_every_change_are_given_up_once_the_last_leader_cannot_write(
         );
 
         lead(&api, &[]).await;
-        assert!(old.confirm(seen).await.is_err());
+        assert!(old.fence.confirm(seen).await.is_err());
         assert!(api.get("pods", "good").unwrap()["metadata"]["annotations"][TOUCHED].is_string());
-        api.expect_event("bad0", events::NOT_WRITABLE, "refused with 403")
+        api.expect_event("bad0", EventReason::NotWritable, "refused with 403")
             .await;
     });
 }
@@ -67,11 +72,11 @@ fn a_busy_api_server_is_waited_for() {
         let api = cluster();
         api.put("pods", "p", &waiting_pod());
         api.refuse(|path, _| path.starts_with("pods/p").then_some(429));
-        let office = start(&api, &[]);
-        sleep(Duration::from_secs(8)).await;
-        assert!(office.borrow().is_none());
+        let leader = start(&api, &[]);
+        sleep(TIMING.confirmation_ttl * 3).await;
+        assert!(leader.borrow().is_none());
         api.refuse(|_, _| None);
-        until(|| office.borrow().is_some()).await;
+        until(|| leader.borrow().is_some()).await;
     });
 }
 
@@ -90,14 +95,14 @@ fn an_unreadable_object_or_a_missing_crd_costs_only_itself() {
             &json!({"metadata": {"managedFields": managed}}),
         );
         api.refuse(|path, _| (path == "gpumemoryquotas").then_some(404));
-        let term = lead(&api, &[]).await;
+        let ctx = lead(&api, &[]).await;
 
         let nodes_for = |share: &str| {
             let mut pod = waiting_pod();
             json_patch::merge(&mut pod, &json!({"metadata": {"uid": share}}));
             pod["metadata"]["annotations"][tranche_api::names::GPU_MEMORY] = share.into();
             let claim = Claim::of(&serde_json::from_value(pod).unwrap()).unwrap();
-            term.books
+            ctx.scheduler
                 .lock()
                 .reserve(&claim, &["a", "b"], true, now())
                 .unwrap_or_default()

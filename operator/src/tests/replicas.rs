@@ -2,9 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::{cluster, locally, term};
+use super::fixtures::{cluster, context, locally};
+use crate::controllers::replica_spread;
 
-/// Both replicas are on the node `a`. Gives those that are left after one look.
+/// Both replicas are on the node `a`. Returns those that are left after one pass.
 async fn after(kind: &str, name: &str, change: &Value) -> Vec<String> {
     let api = cluster();
     let tolerations = json!([
@@ -17,7 +18,7 @@ async fn after(kind: &str, name: &str, change: &Value) -> Vec<String> {
         api.put("pods", name, &json!({"spec": spec, "status": status}));
     }
     api.put(kind, name, change);
-    term(&api, &[]).move_a_replica().await.unwrap();
+    replica_spread::reconcile(&context(&api)).await.unwrap();
     api.names("pods")
 }
 

@@ -1,0 +1,49 @@
+//! What the leader does without being asked. Each controller is a `run` function that never returns.
+//!
+//! A controller works in passes. It asks the scheduler what differs from how it should be, releases the
+//! lock, and makes the writes. A write that fails is not repeated as it was: the next pass works it out
+//! again from the latest state.
+
+mod trigger;
+
+mod evacuation;
+
+mod driver_upgrade;
+mod failed_cards;
+mod gpu_node_readiness;
+mod node_taints;
+mod placeholders;
+mod quota_status;
+pub mod replica_spread;
+mod requeue;
+mod resize;
+mod scheduling_gates;
+
+use std::time::Duration;
+
+pub use self::{driver_upgrade::DriverUpgrades, placeholders::Placeholders};
+use crate::leader::Context;
+
+/// What the administrator has chosen for the controllers.
+pub struct Config {
+    pub driver_upgrades: DriverUpgrades,
+    /// How long a card must have been failed before pods are evicted from it.
+    pub failed_card_grace: Duration,
+    pub placeholders: Placeholders,
+}
+
+/// Runs every controller until it is dropped.
+pub async fn run(ctx: &Context, config: &Config) {
+    tokio::join!(
+        driver_upgrade::run(ctx, config.driver_upgrades),
+        failed_cards::run(ctx, config.failed_card_grace),
+        gpu_node_readiness::run(ctx),
+        node_taints::run(ctx),
+        placeholders::run(ctx, config.placeholders),
+        quota_status::run(ctx),
+        replica_spread::run(ctx),
+        requeue::run(ctx),
+        resize::run(ctx),
+        scheduling_gates::run(ctx),
+    );
+}

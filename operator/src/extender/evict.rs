@@ -1,0 +1,66 @@
+//! Evicts the pods that the scheduler has chosen, to make room for one that fits nowhere.
+
+use std::{sync::Arc, time::Instant};
+
+use anyhow::Result;
+use tranche_runtime::{EventType, ObjectRef};
+use tranche_scheduler::{Cause, Eviction};
+
+use crate::{
+    leader::{Context, now},
+    pods::Mode,
+};
+
+/// Evicts all of the victims. If a dry run shows that one would be refused, it evicts none.
+pub async fn evict_victims(ctx: Arc<Context>, eviction: Eviction) {
+    let planned_at = Instant::now();
+    let preemptor = &eviction.claimant;
+    for mode in [Mode::DryRun, Mode::Real] {
+        for (index, (victim, cause)) in eviction.victims.iter().enumerate() {
+            if let Err(error) = evict(&ctx, victim, planned_at, mode).await {
+                let error = format!("{error:#}");
+                tracing::warn!(victim.namespace, victim.name, error, "cannot evict a pod");
+                let first_spared = match mode {
+                    Mode::DryRun => 0,
+                    Mode::Real => index,
+                };
+                ctx.scheduler
+                    .lock()
+                    .eviction_failed(&eviction, first_spared, index, now());
+                ctx.scheduler_changed.send_replace(());
+                return;
+            }
+            if mode == Mode::Real {
+                tracing::info!(
+                    victim.namespace,
+                    victim.name,
+                    ?cause,
+                    preemptor.namespace,
+                    preemptor.name,
+                    "evicted a pod"
+                );
+                report(&ctx, victim, *cause).await;
+            }
+        }
+    }
+}
+
+async fn evict(ctx: &Context, victim: &ObjectRef, planned_at: Instant, mode: Mode) -> Result<()> {
+    ctx.fence.confirm(planned_at).await?;
+    Ok(ctx.pods.evict(victim, mode).await?)
+}
+
+async fn report(ctx: &Context, victim: &ObjectRef, cause: Cause) {
+    // The pod that needs the room is not named, because it may be another team's.
+    let note = match cause {
+        Cause::Reclaimed => {
+            "evicted because its GPU memory was borrowed, and a pod within its quota's guarantee now needs it"
+        }
+        Cause::Preempted => "evicted because a pod of higher priority needs its GPU memory",
+        Cause::DriverUpgrade => "evicted because its node's GPU driver is being upgraded",
+    };
+    ctx.metrics.evictions(cause.reason()).inc();
+    ctx.events
+        .publish(victim, EventType::Warning, cause.reason(), note)
+        .await;
+}

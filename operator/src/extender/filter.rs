@@ -1,0 +1,71 @@
+//! `filter`: on which of the nodes that `kube-scheduler` offers does the pod's share fit?
+
+use std::{borrow::Cow, collections::HashMap, sync::Arc};
+
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tranche_scheduler::{Claim, Refusal};
+
+use super::evict::evict_victims;
+use crate::leader::{Context, now};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct ExtenderArgs<'a> {
+    pod: Pod,
+    #[serde(borrow)]
+    node_names: Vec<NodeName<'a>>,
+}
+
+/// A request can name thousands of nodes, so each name is borrowed from its body.
+#[derive(Deserialize)]
+struct NodeName<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl AsRef<str> for NodeName<'_> {
+    fn as_ref(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Reserves memory on the best node. If the pod fits nowhere, it starts any evictions that make room.
+pub async fn filter(ctx: Arc<Context>, args: ExtenderArgs<'_>) -> Value {
+    let ExtenderArgs { pod, node_names } = args;
+    // Without this wait, `kube-scheduler` could run any distance ahead of the API server.
+    drop(ctx.bind_permits.acquire().await);
+    let wants_all_nodes = pod.spec.as_ref().is_some_and(has_node_preferences);
+    let result = match Claim::of(&pod) {
+        Ok(claim) => ctx
+            .scheduler
+            .lock()
+            .reserve(&claim, &node_names, wants_all_nodes, now()),
+        Err(problems) => Err(problems.to_string().into()),
+    };
+    let Refusal { why, eviction } = match result {
+        Ok(nodes) => return json!({"NodeNames": nodes}),
+        Err(refusal) => refusal,
+    };
+    ctx.scheduler_changed.send_replace(());
+    if let Some(eviction) = eviction {
+        tokio::spawn(evict_victims(ctx, eviction));
+    }
+    // `kube-scheduler` puts the number of nodes in front, and `tranche why` looks for this prefix.
+    let message = format!("node(s) refused: {why}");
+    let failed: HashMap<_, _> = node_names.iter().map(|node| (&node.0, &message)).collect();
+    // On a node that is merely "failed", `kube-scheduler` would evict pods without freeing any one card.
+    json!({"NodeNames": [], "FailedAndUnresolvableNodes": failed})
+}
+
+/// Whether the pod prefers some nodes to others. If so, `kube-scheduler` gets to choose among all that fit.
+fn has_node_preferences(spec: &PodSpec) -> bool {
+    let affinity = json!(spec.affinity);
+    let has_preferred_terms = |kind: &str| {
+        let terms = affinity[kind]["preferredDuringSchedulingIgnoredDuringExecution"].as_array();
+        terms.is_some_and(|terms| !terms.is_empty())
+    };
+    let mut constraints = spec.topology_spread_constraints.iter().flatten();
+    ["nodeAffinity", "podAffinity", "podAntiAffinity"]
+        .into_iter()
+        .any(has_preferred_terms)
+        || constraints.any(|constraint| constraint.when_unsatisfiable == "ScheduleAnyway")
+}

@@ -1,0 +1,59 @@
+//! What the extender and the controllers share during one session.
+
+use std::sync::Arc;
+
+use k8s_openapi::jiff::Timestamp;
+use kube::Client;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, watch};
+use tranche_runtime::Events;
+use tranche_scheduler::{Books, Time};
+
+use super::{
+    config::Config,
+    fence::{Fence, LeaseEpoch},
+};
+use crate::{metrics::Metrics, pods::Pods};
+
+/// How many writes one controller has in flight.
+pub const MAX_PARALLEL_WRITES: usize = 16;
+/// Each bind in flight has a connection of its own.
+const MAX_PARALLEL_BINDS: usize = 32;
+
+/// This replica's session, once it is ready to place pods. It is `None` on a follower.
+pub type CurrentLeader = watch::Receiver<Option<Arc<Context>>>;
+
+pub struct Context {
+    pub config: Config,
+    pub client: Client,
+    pub pods: Pods,
+    pub events: Events,
+    pub metrics: Metrics,
+    pub fence: Fence,
+    /// The one lock under which cards and quotas are checked and booked.
+    pub scheduler: Mutex<Books>,
+    /// Wakes the controllers. It is sent after each watch event, and after the extender refuses a pod.
+    pub scheduler_changed: watch::Sender<()>,
+    pub bind_permits: Semaphore,
+}
+
+impl Context {
+    pub fn new(client: Client, config: Config, metrics: Metrics, epoch: LeaseEpoch) -> Self {
+        Self {
+            pods: Pods::new(client.clone()),
+            events: Events::new(client.clone(), "tranche.dev/operator", &config.identity),
+            fence: Fence::new(client.clone(), &config, epoch),
+            scheduler: Mutex::new(Books::new(config.pod_policy)),
+            scheduler_changed: watch::Sender::new(()),
+            bind_permits: Semaphore::new(MAX_PARALLEL_BINDS),
+            config,
+            client,
+            metrics,
+        }
+    }
+}
+
+/// The time as the scheduler counts it. It reads no wall clock of its own.
+pub fn now() -> Time {
+    Timestamp::now().as_second()
+}
