@@ -143,7 +143,7 @@ EXAMPLES = {
     "allocator": (1, 1, 1),
     "containers": (1, 1, 2),
     "ddp": (2, 2, 2),
-    "model-servers": (3, 1, 3),
+    "model-servers": (3, 3, 3),
     "pod": (1, 1, 1),
 }
 
