@@ -50,7 +50,7 @@ def test_a_new_leader_places_pods_beside_one_that_cannot_be_changed(plane, team,
             assert "it is frozen" in team.event("bad", "cannot update the pod")
 
 
-def test_and_beside_one_whose_annotations_are_full(plane, team):
+def test_a_new_leader_places_pods_beside_one_whose_annotations_are_full(plane, team):
     team.apply(pod("bad", "1Gi", node="nowhere"))
     until(lambda: team.condition("bad", "PodScheduled"))
     taken = sum(map(len, sum(team.get("pod", "bad")["metadata"]["annotations"].items(), ())))
@@ -62,7 +62,7 @@ def test_and_beside_one_whose_annotations_are_full(plane, team):
     assert team.placed("good") == 1024
 
 
-def test_a_node_whose_report_cannot_be_read_is_the_only_one_out(plane, team):
+def test_a_node_whose_report_cannot_be_read_is_the_only_one_left_unused(plane, team):
     use = {"namespace": "n", "name": "p", "uid": "p", "revision": 1 << 32, "grants": []}
     plane.report("node2", pods=[use])
     plane.restart_operator()

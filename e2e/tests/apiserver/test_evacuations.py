@@ -42,7 +42,7 @@ def test_a_driver_upgrade_destroys_no_bare_pod_and_no_data(team):
     assert team.staying() == {"bare", data, "elsewhere"}
 
 
-def test_unless_the_chart_allows_it(plane, team):
+def test_a_driver_upgrade_evicts_bare_pods_and_data_if_the_chart_allows_it(plane, team):
     allowed = (f"operator.driverUpgrade.{each}=true" for each in ("force", "deleteEmptyDir"))
     with plane.settings(*allowed):
         upgrade_driver(team)

@@ -1,4 +1,4 @@
-"""Lending, reclaiming, preemption, and room that is held for a waiting pod."""
+"""Borrowing, reclaiming, preemption, and memory that is reserved for a waiting pod."""
 
 import time
 
@@ -14,7 +14,7 @@ def run(team, *pods):
         team.placed(each["metadata"]["name"])
 
 
-def test_an_idle_guarantee_is_lent_and_then_reclaimed(team, rival):
+def test_an_idle_guarantee_is_borrowed_and_then_reclaimed(team, rival):
     team.apply(quota("q", guaranteed="40Gi"))
     slow = pod("borrower", "20Gi", node="node2", terminationGracePeriodSeconds=8)
     borrower = wrapped("Deployment", slow)
@@ -31,7 +31,8 @@ def test_an_idle_guarantee_is_lent_and_then_reclaimed(team, rival):
     rival.apply(pod("cuts-in", "15Gi", node="node2", priorityClassName="polite"))
     assert team.placed("owner") == 30 * 1024
     reclaimed = rival.get("events", "--field-selector=reason=GpuMemoryReclaimed")["items"]
-    assert len(reclaimed) == 2 and {it["involvedObject"]["name"] for it in reclaimed} < before
+    assert len(reclaimed) == 2
+    assert {event["involvedObject"]["name"] for event in reclaimed} < before
 
     rival.kubectl("delete", "pod", "cuts-in")
     rival.quota_shows("q", booked="40Gi", borrowed="0")
@@ -40,7 +41,7 @@ def test_an_idle_guarantee_is_lent_and_then_reclaimed(team, rival):
     assert len(rival.staying()) == 2
 
 
-def test_a_disruption_budget_stops_a_reclaim_whole(team, rival):
+def test_a_disruption_budget_that_spares_one_victim_spares_them_all(team, rival):
     def budget(least):
         spec = {"minAvailable": least, "selector": {"matchLabels": {"safe": "yes"}}}
         kind = {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget"}
@@ -74,7 +75,8 @@ def test_priority_frees_one_card_and_only_for_a_pod_that_can_then_run(team):
     urgent = {"priorityClassName": "urgent", **here}
     tainted = {**urgent, "node": "nowhere"}
     team.apply(pod("huge", "25Gi", **urgent), pod("homeless", "16Gi", **tainted))
-    team.event("huge", "the most free on one card is 10Gi"), team.event("homeless", "didn't match")
+    team.event("huge", "the most free on one card is 10Gi")
+    team.event("homeless", "didn't match")
     assert team.staying() == {"kept", "low"}
     run(team, pod("fits", "16Gi", **urgent))
     assert team.staying() == {"kept", "fits"}

@@ -20,7 +20,8 @@ def test_the_scheduler_that_gke_sets_is_replaced(team):
 @pytest.fixture
 def inject(team):
     """Registers the injector for the team. Webhooks are called in the order of their names."""
-    state, names = Path(os.environ["CLUSTER_DIR"]), []
+    state = Path(os.environ["CLUSTER_DIR"])
+    names = []
 
     def register(name, path, reinvocation="Never"):
         authority = base64.b64encode((state / "ca.crt").read_bytes()).decode()
@@ -101,8 +102,8 @@ def test_each_jupyterhub_profile_is_placed(team):
     hub = {"schedulerName": "hub-user-scheduler", "initContainers": [blocker], "node": "node1"}
     team.apply(
         *(
-            pod(f"user{i}", it, containers=[container("notebook")], **hub)
-            for i, it in enumerate(shares)
+            pod(f"user{i}", share, containers=[container("notebook")], **hub)
+            for i, share in enumerate(shares)
         )
     )
     assert [team.placed(f"user{i}", "notebook") for i in range(len(shares))] == [4096, 6144, 24576]
@@ -122,7 +123,8 @@ def test_no_resize_gets_round_a_resource_quota(team):
     team.kubectl("create", "quota", "q", "--hard=requests.tranche.dev/slices=32")
     until(lambda: team.get("quota", "q")["status"].get("used"))
     team.apply(pod("a", "256Mi"), pod("b", "1Gi"))
-    team.placed("a"), team.placed("b")
+    team.placed("a")
+    team.placed("b")
     said = refusal("a", "80Gi")
     assert "ResourceQuota q leaves it 7Gi of 8Gi" in said and "slices raised to 324" in said
 
@@ -148,7 +150,7 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("example", sorted(it.stem for it in ROOT.glob("examples/*.yaml")))
+@pytest.mark.parametrize("example", sorted(path.stem for path in ROOT.glob("examples/*.yaml")))
 def test_an_example_does_as_it_says(team, example):
     text = (ROOT / f"examples/{example}.yaml").read_text()
     team.kubectl("apply", "-f", "-", stdin=re.sub(r"image: [^\s,]+", f"image: {IMAGE}", text))
@@ -158,4 +160,5 @@ def test_an_example_does_as_it_says(team, example):
         return
     until(lambda: len(team.staying()) == EXAMPLES[example][0])
     pods = team.pods().values()
-    assert (len(pods), len(booked(pods)), sum(len(pools(it)) for it in pods)) == EXAMPLES[example]
+    pool_count = sum(len(pools(each)) for each in pods)
+    assert (len(pods), len(booked(pods)), pool_count) == EXAMPLES[example]

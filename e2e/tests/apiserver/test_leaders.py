@@ -23,13 +23,17 @@ def send(plane, number, *names):
     ids=lambda each: each.name,
 )
 def test_losing_the_leader_in_a_burst_overbooks_nothing(plane, team, loss):
-    """A leader that is stopped wakes up deposed, with its old books."""
-    chance, names = random.Random(5), [f"p{i}" for i in range(36)]
+    """A leader that is stopped wakes up deposed, and still believes in its old bookings."""
+    chance = random.Random(5)
+    names = [f"p{i}" for i in range(36)]
     gated = {"schedulingGates": [{"name": "example.com/wait"}]}
     sizes = {name: chance.choice([3, 5, 7, 11]) for name in names}
-    team.apply(quota("q", "110Gi"), *(pod(it, f"{size}Gi", **gated) for it, size in sizes.items()))
+    pods = [pod(name, f"{size}Gi", **gated) for name, size in sizes.items()]
+    team.apply(quota("q", "110Gi"), *pods)
     nodes = team.get("gpunodes")["items"]
-    cards = {it["uuid"]: it["capacityBytes"] for node in nodes for it in node["status"]["cards"]}
+    cards = {
+        card["uuid"]: card["capacityBytes"] for node in nodes for card in node["status"]["cards"]
+    }
 
     def room_left():
         taken = booked(team.pods().values())
@@ -62,7 +66,7 @@ def test_losing_the_leader_in_a_burst_overbooks_nothing(plane, team, loss):
 
 
 @pytest.mark.slow
-def test_a_grant_is_released_though_its_deletion_is_missed(plane, team):
+def test_a_booking_is_released_though_its_pods_deletion_is_missed(plane, team):
     """A new API server has no history, so the operator has to list again."""
     whole = {"node": "node1", "annotations": ours(gpus="2")}
     team.apply(pod("old", "100%", **whole))

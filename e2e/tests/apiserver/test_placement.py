@@ -18,7 +18,7 @@ def test_a_pod_that_fits_no_one_card_waits_and_is_then_placed(team):
     assert team.placed("a") == team.placed("b") == 14336
     team.apply(pod("big", "16Gi", node="node1"))
     team.event("big", "needs 16Gi of GPU memory and the most free on one card is 10Gi (of 24Gi")
-    # Past the time after which room may be held for it.
+    # Past the time after which memory may be reserved for it.
     time.sleep(12)
     big = team.get("pod", "big")
     assert big["status"]["phase"] == "Pending" and "nodeName" not in big["spec"]
@@ -53,7 +53,7 @@ def test_a_pod_that_is_restarted_to_make_room_goes_to_another_card(team):
 
 
 def test_a_parallel_job_behind_a_quota_leaves_no_room_idle(plane, team):
-    """The pods are made within a second or two, and wait until room may be held for them."""
+    """The pods are made within a second or two, and wait until memory may be reserved for them."""
     job = wrapped("Job", pod("work", "10Gi"))
     job["spec"] |= {"parallelism": 24, "completions": 24}
     team.apply(quota("q", "40Gi"), job)
@@ -80,21 +80,21 @@ def test_a_preference_and_a_node_name_are_followed(team):
     assert team.get("pod", "likes")["spec"]["nodeName"] == "node2"
 
 
-def test_wishes_choose_the_cards(plane, team):
+def test_annotations_choose_the_cards(plane, team):
     def cards(name):
         return [grant["uuid"] for grant in pools(team.get("pod", name))[0]["cards"]]
 
     small, large = (
         [card["uuid"] for card in node["status"]["cards"]] for node in team.get("gpunodes")["items"]
     )
-    for name, wishes, expected in [
+    for name, annotations, expected in [
         ("model", ours(gpu_model="80gb"), large),
         ("uuid", ours(gpu_uuids=small[1].upper()), small[1:]),
         ("packed", {}, small[1:]),
         ("spread", ours(policy="spread"), large),
         ("both", ours(gpus="2"), small[::-1]),
     ]:
-        team.apply(pod(name, "2Gi", annotations=wishes))
+        team.apply(pod(name, "2Gi", annotations=annotations))
         assert team.placed(name) == 2048 and cards(name) == expected
 
     ranks = [pod(f"rank{i}", "1Gi", annotations=ours(apart="job")) for i in range(4)]
@@ -111,14 +111,14 @@ def test_wishes_choose_the_cards(plane, team):
 
 
 def test_rounding_never_grants_more_than_the_card(team):
-    """Field report 14. The slices of all 24 would fit."""
+    """The slices of all 24 pods fit the node, but their shares do not fit its card."""
     team.apply(*(pod(f"p{i}", "3500Mi", node="node2") for i in range(24)))
     team.event("p23", "needs 3500Mi of GPU memory and the most free on one card is 1420Mi")
     assert list(booked(team.pods().values()).values()) == [23 * 3500 * MIB]
 
 
 def test_pods_that_fit_together_bind_at_once_beside_one_that_cannot(team):
-    """Field report 18."""
+    """A pod whose bind keeps failing does not delay or fail the others on its node."""
     kind = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": team.name}}
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
     spec = {

@@ -8,7 +8,7 @@ from harness.cluster import cluster, container, ours, pod, quota, wrapped
 from support import until
 
 SLICES = "tranche.dev/slices"
-# Under this name the webhook leaves a copy of a stand-in to the stock scheduler.
+# Under this name the webhook leaves a copy of a placeholder to the stock scheduler.
 OTHER_SLICES = "example.com/slices"
 TYPE = "node.kubernetes.io/instance-type"
 
@@ -49,7 +49,8 @@ def test_a_pod_that_waits_for_quota_is_hidden_however_full_the_cluster(team):
     team.apply(quota("q", "80Gi"))
     team.quota_shows("q", limit="80Gi")
     team.apply(*(pod(name, "80Gi") for name in "abc"))
-    team.placed("a"), team.event("c", "held back until its quota has room")
+    team.placed("a")
+    team.event("c", "held back until its quota has room")
     assert [scheduling(team, name) for name in "bc"] == ["SchedulingGated"] * 2
     team.quota_shows("q", waitingPods=2)
     team.apply(quota("q", "160Gi"))
@@ -57,8 +58,8 @@ def test_a_pod_that_waits_for_quota_is_hidden_however_full_the_cluster(team):
     assert scheduling(team, "c") == "SchedulingGated"
 
 
-def test_a_pod_that_fits_no_card_has_a_stand_in_that_needs_a_new_node(kubernetes, team):
-    def stand_ins():
+def test_a_pod_that_fits_no_card_has_a_placeholder_that_needs_a_new_node(kubernetes, team):
+    def placeholders():
         return kubernetes.pods("-l", "app.kubernetes.io/component=tranche-stand-in")
 
     def add_node(name, kind):
@@ -72,12 +73,12 @@ def test_a_pod_that_fits_no_card_has_a_stand_in_that_needs_a_new_node(kubernetes
     team.apply(pod("a", "1Gi", node="node1"))
     app = container(resources={"requests": {"cpu": "100m"}})
     team.apply(pod("big", "30Gi", containers=[app], nodeSelector={"pool": "gpu"}))
-    ((name, stand_in),) = until(stand_ins).items()
+    ((name, placeholder),) = until(placeholders).items()
     assert scheduling(kubernetes, name) == "Unschedulable"
-    requests = stand_in["spec"]["containers"][0]["resources"]["requests"]
+    requests = placeholder["spec"]["containers"][0]["resources"]["requests"]
     assert requests == {"cpu": "100m", SLICES: "120"}
 
-    spec = {**stand_in["spec"], "schedulerName": "default-scheduler"}
+    spec = {**placeholder["spec"], "schedulerName": "default-scheduler"}
     spec["tolerations"].append({"key": "node.kubernetes.io/not-ready", "operator": "Exists"})
     copy = json.dumps({**pod("trial"), "spec": spec}).replace(SLICES, OTHER_SLICES)
     add_node("another-small", "small")
@@ -86,7 +87,7 @@ def test_a_pod_that_fits_no_card_has_a_stand_in_that_needs_a_new_node(kubernetes
     add_node("large", "large")
     until(lambda: team.get("pod", "trial")["spec"].get("nodeName") == "large")
     team.kubectl("delete", "pod", "big")
-    until(lambda: not stand_ins())
+    until(lambda: not placeholders())
 
 
 def test_shares_wait_for_the_first_gpu_node_which_loses_its_startup_taint(plane, team):

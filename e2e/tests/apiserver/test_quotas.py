@@ -21,7 +21,7 @@ def test_a_pod_over_quota_waits_and_starts_when_the_quota_rises(team):
 
     team.apply(quota("tight", "1Gi"))
     status = team.quota_shows("tight", limit="1Gi", booked="8Gi", observedGeneration=3)
-    assert [it["reason"] for it in status["conditions"]] == ["OverLimit"]
+    assert [each["reason"] for each in status["conditions"]] == ["OverLimit"]
     assert team.staying() == {"first", "second"}
     team.apply(quota("tight", guaranteed="129Gi"))
     status = team.quota_shows("tight", observedGeneration=4)
@@ -29,7 +29,6 @@ def test_a_pod_over_quota_waits_and_starts_when_the_quota_rises(team):
 
 
 def test_each_card_of_a_pod_is_charged(team):
-    """Field report 19."""
     team.apply(quota("team", "4096Mi"), pod("two", "2048Mi", annotations=ours(gpus="2")))
     team.placed("two")
     team.quota_shows("team", booked="4Gi")
@@ -38,7 +37,7 @@ def test_each_card_of_a_pod_is_charged(team):
 
 
 def test_all_quotas_apply_in_any_order_and_after_a_restart(plane, team, rival):
-    """Field report 20."""
+    """The tightest quota decides, whichever was created first."""
     quotas = [quota("tight", "1000Mi"), quota("loose", "5000Mi")]
     for each, order in ((team, quotas), (rival, quotas[::-1])):
         each.apply(*order, pod("p", "3000Mi"))
@@ -52,7 +51,7 @@ def test_all_quotas_apply_in_any_order_and_after_a_restart(plane, team, rival):
 
 
 def test_fractions_are_charged_in_bytes_of_their_card(team):
-    """Field report 21, on a card twice the size."""
+    """Two containers with 40% of an 80Gi card each count as 64Gi, with or without an init one."""
     sizes = {f"gpu-memory.tranche.dev/{name}": "40%" for name in ("app", "peer")}
     both = {"node": "node2", "annotations": sizes, "containers": [container(), container("peer")]}
     init = container("init", command=["true"])
