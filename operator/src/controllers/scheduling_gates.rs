@@ -8,7 +8,7 @@ use std::{collections::HashSet, time::Duration};
 use futures::{StreamExt, stream};
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
-use tranche_api::names::QUOTA_GATE;
+use tranche_api::{names::QUOTA_GATE, reasons::EventReason};
 use tranche_runtime::{EventType, ObjectRef};
 
 use super::trigger::Trigger;
@@ -46,7 +46,12 @@ pub async fn run(ctx: &Context) {
             let note =
                 "the pod is held back until its quota has room (see kubectl get gpumemoryquotas)";
             ctx.events
-                .publish(&pod, EventType::Warning, "GpuMemoryQuotaFull", note)
+                .publish(
+                    &pod,
+                    EventType::Warning,
+                    EventReason::QuotaFull.as_str(),
+                    note,
+                )
                 .await;
             notified.insert(pod);
         }
