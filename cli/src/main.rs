@@ -5,12 +5,12 @@ mod arguments;
 mod cluster;
 mod daemon;
 mod doctor;
-mod facts;
-mod fleet;
-mod run;
 #[cfg(test)]
-mod samples;
+mod fixtures;
+mod nodes;
+mod run;
 mod self_test;
+mod snapshot;
 mod terminal;
 mod top;
 mod why;

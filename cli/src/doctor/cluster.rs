@@ -19,14 +19,14 @@ use kube::{
 use tranche_api::names::{SCHEDULER, events::NOT_WRITABLE};
 
 use super::{
-    Check, Options, Report, nodes, objects,
-    placing::{self, Office},
-    release, trial,
+    Check, Options, Report, nodes, objects, release,
+    scheduler::{self, OperatorState},
+    test_pod,
 };
 use crate::{
     cluster::{Cluster, code_of, if_visible},
-    facts::{self, Reach},
-    fleet::Fleet,
+    nodes::Nodes,
+    snapshot::{self, Scope},
 };
 
 const OURS: &str = "app.kubernetes.io/name=tranche";
@@ -78,7 +78,7 @@ async fn check_all(report: &mut Report, cluster: &mut Cluster, options: &Options
     let own_pods = cluster.list(cluster.here::<Pod>(), ours()).await?;
     report.add_all(release::operator(&operator, &own_pods));
     let has_operator = release::ready_replicas(&operator) > 0;
-    let trial = trial::pod(&agents, options.node.as_deref())?;
+    let trial = test_pod::pod(&agents, options.node.as_deref())?;
     let dry_run = PostParams {
         dry_run: true,
         ..PostParams::default()
@@ -93,20 +93,20 @@ async fn check_all(report: &mut Report, cluster: &mut Cluster, options: &Options
         .await?;
     let leader = lease
         .as_ref()
-        .and_then(|lease| placing::leader(lease, Timestamp::now()));
+        .and_then(|lease| scheduler::leader(lease, Timestamp::now()));
     let office = match own_pods
         .iter()
         .find(|pod| pod.metadata.name.as_deref() == leader)
     {
         Some(pod) => office_of(cluster, pod).await,
-        None => Office::Unknown,
+        None => OperatorState::Unknown,
     };
-    report.add(placing::scheduler(leader, office, &cluster.namespace));
+    report.add(scheduler::scheduler(leader, office, &cluster.namespace));
     report.add_all(release::scheduler_release(&operator, &version));
     report.add(release::agents(&agents, &own_pods));
 
     // A missing CRD has been reported.
-    let fleet = match Fleet::fetch(cluster, None).await {
+    let fleet = match Nodes::fetch(cluster, None).await {
         Err(error) if code_of(&error) == Some(404) => None,
         fleet => Some(fleet?),
     };
@@ -115,10 +115,11 @@ async fn check_all(report: &mut Report, cluster: &mut Cluster, options: &Options
             .iter()
             .flat_map(|fleet| nodes::check(fleet, Timestamp::now())),
     );
-    let pods = if_visible(facts::sharers(cluster, Reach::AllNamespaces).await)?.unwrap_or_default();
+    let pods =
+        if_visible(snapshot::sharers(cluster, Scope::AllNamespaces).await)?.unwrap_or_default();
     let unwritable = ListParams::default().fields(&format!("reason={NOT_WRITABLE}"));
     let unwritable = if_visible(cluster.list(cluster.all(), unwritable).await)?.unwrap_or_default();
-    report.add_all(placing::pods(
+    report.add_all(scheduler::pods(
         &pods,
         &unwritable,
         &cluster.namespace,
@@ -127,7 +128,7 @@ async fn check_all(report: &mut Report, cluster: &mut Cluster, options: &Options
 
     let has_cards = fleet.is_some_and(|fleet| fleet.hosts.iter().any(|host| host.is_open()));
     if !options.no_pod && has_cards && has_operator {
-        trial::run(report, cluster, &trial).await;
+        test_pod::run(report, cluster, &trial).await;
     } else {
         report.add(Check::note("pod", "no trial pod was run", ""));
     }
@@ -135,7 +136,7 @@ async fn check_all(report: &mut Report, cluster: &mut Cluster, options: &Options
 }
 
 /// Asks the operator beside the leading scheduler whether it places pods.
-async fn office_of(cluster: &Cluster, pod: &Pod) -> Office {
+async fn office_of(cluster: &Cluster, pod: &Pod) -> OperatorState {
     let pods = Request::new(format!("/api/v1/namespaces/{}/pods", cluster.namespace));
     let began = Instant::now();
     loop {
@@ -148,8 +149,8 @@ async fn office_of(cluster: &Cluster, pod: &Pod) -> Office {
             .await
             .ok()
             .flatten();
-        let office = Office::of(pod, metrics.as_deref());
-        if office != Office::Vacant || began.elapsed() > TAKING_OFFICE {
+        let office = OperatorState::of(pod, metrics.as_deref());
+        if office != OperatorState::Vacant || began.elapsed() > TAKING_OFFICE {
             return office;
         }
         tokio::time::sleep(Duration::from_secs(1)).await;

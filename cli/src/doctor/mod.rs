@@ -2,14 +2,14 @@
 
 mod check;
 mod cluster;
-mod machine;
+mod local;
 mod nodes;
 mod objects;
-mod placing;
 mod release;
+mod scheduler;
+mod test_pod;
 #[cfg(test)]
 mod tests;
-mod trial;
 
 use std::process::ExitCode;
 
@@ -42,7 +42,7 @@ pub async fn run(options: Options) -> Result<ExitCode> {
         options.connection.open().await?
     } {
         Some(cluster) => cluster::check(&mut report, cluster, &options).await,
-        None => machine::check(&mut report, options.local),
+        None => local::check(&mut report, options.local),
     }
     Ok(if report.has_failed {
         ExitCode::FAILURE

@@ -10,7 +10,7 @@ use tranche_core::Bytes;
 use super::{Check, Level};
 use crate::{
     advice,
-    fleet::{Fleet, Host, shortfall},
+    nodes::{NodeInfo, Nodes, shortfall},
     terminal::{short, some_of},
 };
 
@@ -34,7 +34,7 @@ const INTENDED: [&str; 6] = [
 /// How long a kubelet is given to report the slices of an agent that has become ready.
 const REPORTING_SECONDS: i64 = 30;
 
-pub fn check(fleet: &Fleet, now: Timestamp) -> Vec<Check> {
+pub fn check(fleet: &Nodes, now: Timestamp) -> Vec<Check> {
     let mut groups = BTreeMap::<Check, Vec<String>>::new();
     let has_gpus = fleet.hosts.iter().any(|host| host.report.is_ready());
     for host in &fleet.hosts {
@@ -67,7 +67,7 @@ pub fn check(fleet: &Fleet, now: Timestamp) -> Vec<Check> {
         ..check
     });
     let is_offered =
-        |host: &Host| host.is_open() || (is_settling(host, now) && !host.is_cordoned());
+        |host: &NodeInfo| host.is_open() || (is_settling(host, now) && !host.is_cordoned());
     let none_offered = (!fleet.hosts.iter().any(is_offered)).then(|| {
         Check::fail(
             "card",
@@ -87,7 +87,7 @@ fn is_marked(node: &Node) -> bool {
 }
 
 /// Whether its agent has only just become ready, and the kubelet has yet to say so.
-fn is_settling(host: &Host, now: Timestamp) -> bool {
+fn is_settling(host: &NodeInfo, now: Timestamp) -> bool {
     let since = host
         .report
         .readiness()
@@ -97,7 +97,7 @@ fn is_settling(host: &Host, now: Timestamp) -> bool {
         && since.is_some_and(|since| now.as_second() - since < REPORTING_SECONDS)
 }
 
-fn check_host(host: &Host, now: Timestamp) -> Vec<Check> {
+fn check_host(host: &NodeInfo, now: Timestamp) -> Vec<Check> {
     let describe = "See: kubectl describe node";
     if let Some(outage) = host.outage() {
         return vec![Check::fail("node", outage, describe)];
@@ -156,7 +156,7 @@ fn check_host(host: &Host, now: Timestamp) -> Vec<Check> {
     checks
 }
 
-fn setup(host: &Host, status: &GpuNodeStatus) -> Vec<Check> {
+fn setup(host: &NodeInfo, status: &GpuNodeStatus) -> Vec<Check> {
     let (Some(driver), Some(injection)) = (&status.driver_version, &status.injection) else {
         return Vec::new();
     };

@@ -12,7 +12,7 @@ use kube::ResourceExt;
 use tranche_api::{names::SCHEDULER, pod_condition};
 
 use super::Check;
-use crate::facts::node_of;
+use crate::snapshot::node_of;
 
 const OLDEST_MINOR: u32 = 34;
 

@@ -2,11 +2,10 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
 use super::{
-    Check, Level, nodes,
-    placing::{self, Office},
-    release,
+    Check, Level, nodes, release,
+    scheduler::{self, OperatorState},
 };
-use crate::samples::{SampleHost, SamplePod, event, fleet, host, pod, read};
+use crate::fixtures::{SampleHost, SamplePod, event, fleet, host, pod, read};
 
 fn at_level(level: Level, checks: Vec<Check>) -> Vec<String> {
     checks
@@ -120,7 +119,7 @@ fn a_scheduler_whose_operator_places_nothing_fails() {
         let leader = pod("leader", "1Gi")
             .with("status/containerStatuses", statuses)
             .build();
-        placing::scheduler(Some("leader"), Office::of(&leader, metrics), "").level
+        scheduler::scheduler(Some("leader"), OperatorState::of(&leader, metrics), "").level
     };
     assert_eq!(
         level(true, Some("# HELP tranche_leader 0\ntranche_leader 1\n")),
@@ -136,7 +135,7 @@ fn pods_that_tranche_itself_holds_up_fail() {
     let failures = |pod: SamplePod| {
         at_level(
             Level::Fail,
-            placing::pods(
+            scheduler::pods(
                 &[pod.build()],
                 &[event("frozen", "", "cannot update")],
                 "",

@@ -2,8 +2,8 @@
 
 pub mod folder;
 mod inherited;
-mod keeper;
 mod plan;
+mod watcher;
 
 use std::{
     env,
@@ -65,7 +65,7 @@ pub struct Options {
 /// if that fails.
 pub fn run(options: &Options) -> ExitCode {
     let prepared = prepare(options).and_then(|(command, folder)| {
-        keeper::start(&folder).context("cannot start the process that keeps the pool")?;
+        watcher::start(&folder).context("cannot start the process that keeps the pool")?;
         Ok((command, folder))
     });
     let (mut command, _folder) = match prepared {

@@ -14,25 +14,25 @@ use super::{
 use crate::{
     advice,
     cluster::{Cluster, code_of, if_visible},
-    facts::{self, Facts, Reach, Standing, node_of},
-    fleet::{Fleet, Host, shortfall},
+    nodes::{NodeInfo, Nodes, shortfall},
+    snapshot::{self, QuotaInfo, Scope, Snapshot, node_of},
     terminal::short,
-    why::{self, Wait},
+    why::{self, PendingStatus},
 };
 
 /// By their names.
-type Hosts<'a> = HashMap<&'a str, &'a Host>;
+type Hosts<'a> = HashMap<&'a str, &'a NodeInfo>;
 
 pub async fn look(cluster: &Cluster, options: &Options) -> Result<View> {
     let reach = if options.all_namespaces {
-        Reach::AllNamespaces
+        Scope::AllNamespaces
     } else {
-        Reach::OneNamespace
+        Scope::OneNamespace
     };
     let (fleet, pods, quotas) = tokio::join!(
-        Fleet::fetch(cluster, None),
-        facts::sharers(cluster, reach),
-        facts::quotas(cluster, reach),
+        Nodes::fetch(cluster, None),
+        snapshot::sharers(cluster, reach),
+        snapshot::quotas(cluster, reach),
     );
     if fleet
         .as_ref()
@@ -44,12 +44,12 @@ pub async fn look(cluster: &Cluster, options: &Options) -> Result<View> {
         );
     }
     let (pods, fleet, quotas) = (pods?, if_visible(fleet)?, quotas?);
-    let facts = Facts {
+    let facts = Snapshot {
         fleet,
         pods,
         reach,
         quotas,
-        ..Facts::default()
+        ..Snapshot::default()
     };
     let ready_before = Timestamp::now().checked_sub(options.suggest_after);
     let mut view = view(&facts, ready_before.unwrap_or(Timestamp::MIN));
@@ -63,9 +63,9 @@ pub async fn look(cluster: &Cluster, options: &Options) -> Result<View> {
 }
 
 /// A smaller size is suggested only for a pod that was ready before `ready_before`.
-fn view(facts: &Facts, ready_before: Timestamp) -> View {
+fn view(facts: &Snapshot, ready_before: Timestamp) -> View {
     let mut view = View {
-        names_namespaces: facts.reach == Reach::AllNamespaces,
+        names_namespaces: facts.reach == Scope::AllNamespaces,
         ..View::default()
     };
     let mut hosts = Hosts::new();
@@ -104,7 +104,7 @@ fn view(facts: &Facts, ready_before: Timestamp) -> View {
                 continue;
             }
             (Some(_), Err(error)) => error.to_string(),
-            (None, _) => Wait::now(pod, facts, sites.as_deref()).reason,
+            (None, _) => PendingStatus::now(pod, facts, sites.as_deref()).reason,
         };
         let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
         view.waiting.push(Waiting {
@@ -118,7 +118,7 @@ fn view(facts: &Facts, ready_before: Timestamp) -> View {
         let near = by_namespace
             .get(&quota.metadata.namespace)
             .map_or(&[][..], Vec::as_slice);
-        let mut row = quota_row(&Standing::of(quota), near, &hosts);
+        let mut row = quota_row(&QuotaInfo::of(quota), near, &hosts);
         if facts.fleet.is_none() {
             (row.figures.peak_bytes, row.figures.refusals) = (None, None);
         }
@@ -127,7 +127,7 @@ fn view(facts: &Facts, ready_before: Timestamp) -> View {
     view
 }
 
-fn add_host(view: &mut View, host: &Host) {
+fn add_host(view: &mut View, host: &NodeInfo) {
     let (name, Some(status)) = (&host.name, &host.report.status) else {
         return;
     };
@@ -185,10 +185,10 @@ fn add_pools(
     view: &mut View,
     pod: &Pod,
     placement: &Placement,
-    host: Option<&Host>,
+    host: Option<&NodeInfo>,
     ready_before: Timestamp,
 ) {
-    let silence = host.and_then(Host::silence);
+    let silence = host.and_then(NodeInfo::silence);
     let reporter = host.filter(|_| silence.is_none());
     let used = reporter.map_or(&[][..], |host| {
         host.grants_of(&pod.uid().unwrap_or_default())
@@ -243,7 +243,7 @@ fn add_pools(
     }
 }
 
-fn quota_row(standing: &Standing, pods: &[&Pod], hosts: &Hosts) -> QuotaRow {
+fn quota_row(standing: &QuotaInfo, pods: &[&Pod], hosts: &Hosts) -> QuotaRow {
     let (quota, rules) = (standing.quota, &standing.rules);
     let mut grants = Vec::new();
     for pod in pods.iter().filter(|pod| rules.covers(pod.labels())) {
@@ -284,9 +284,9 @@ fn quota_row(standing: &Standing, pods: &[&Pod], hosts: &Hosts) -> QuotaRow {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::samples::{facts, host, pod};
+    use crate::fixtures::{facts, host, pod};
 
-    fn view_of(facts: &Facts) -> View {
+    fn view_of(facts: &Snapshot) -> View {
         view(facts, Timestamp::MAX)
     }
 

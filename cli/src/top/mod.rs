@@ -1,8 +1,8 @@
 //! `tranche top`: who uses what.
 
 mod cluster;
-mod draw;
-mod machine;
+mod local;
+mod table;
 mod view;
 
 use std::{process::ExitCode, time::Duration};
@@ -60,18 +60,18 @@ pub async fn run(options: Options) -> Result<ExitCode> {
     };
     let look = async || match &cluster {
         Some(cluster) => cluster::look(cluster, &options).await,
-        None => machine::look(options.local),
+        None => local::look(options.local),
     };
     let (mut view, screen) = (look().await?, Term::stdout());
     loop {
         show(&match options.output {
             Format::Json if options.watch => serde_json::to_string(&view)? + "\n",
             Format::Json => serde_json::to_string_pretty(&view)? + "\n",
-            Format::Table if !options.watch => draw::all(&view),
+            Format::Table if !options.watch => table::all(&view),
             Format::Table if screen.is_term() => {
-                draw::over_the_screen(&draw::all(&view), screen.size())
+                table::over_the_screen(&table::all(&view), screen.size())
             }
-            Format::Table => draw::all(&view) + "\n",
+            Format::Table => table::all(&view) + "\n",
         })?;
         if !options.watch {
             return Ok(ExitCode::SUCCESS);

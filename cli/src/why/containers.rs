@@ -7,7 +7,7 @@ use tranche_api::{
     names::{CONTAINERS, SLICES, WHOLE_CARDS},
 };
 
-use super::{Finding, Topic, running::Placed};
+use super::{Finding, Topic, placed::Placed};
 
 fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     let lists = pod

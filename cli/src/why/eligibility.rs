@@ -82,7 +82,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::samples::read;
+    use crate::fixtures::read;
 
     #[test]
     fn selectors_affinities_and_taints_all_count() {

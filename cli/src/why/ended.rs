@@ -10,8 +10,8 @@ use tranche_api::names::{
 };
 use tranche_core::Bytes;
 
-use super::{Finding, Topic, running::Placed};
-use crate::{advice, facts::read_amount};
+use super::{Finding, Topic, placed::Placed};
+use crate::{advice, snapshot::read_amount};
 
 pub const AROUND_THE_GUARD: &str = "Its program gets round the guard, as one on musl does. Set LD_PRELOAD=/.tranche/lib/libtranche_guard.so in it, or use a glibc image.";
 

@@ -6,14 +6,14 @@ mod containers;
 mod eligibility;
 mod ended;
 mod obstacle;
+mod pending;
+mod placed;
 mod pod;
 mod rollout;
 mod room;
-mod running;
 mod subject;
 #[cfg(test)]
 mod tests;
-mod waiting;
 mod workload;
 
 use std::process::ExitCode;
@@ -29,7 +29,7 @@ use tranche_runtime::Lenient;
 
 pub use self::{
     containers::refused_by_agent,
-    obstacle::{Obstacle, Wait},
+    obstacle::{Cause, PendingStatus},
     room::sites,
 };
 use self::{
@@ -38,8 +38,8 @@ use self::{
 };
 use crate::{
     cluster::{Cluster, Connection, NO_CLUSTER, code_of, if_visible},
-    facts::{self, Facts, Reach, node_of},
-    fleet::Fleet,
+    nodes::Nodes,
+    snapshot::{self, Scope, Snapshot, node_of},
     terminal::{plain, show},
 };
 
@@ -203,16 +203,16 @@ async fn explain_pod(cluster: &Cluster, name: &str) -> Result<Vec<Paragraph>> {
 }
 
 /// What bears on these pods.
-async fn surroundings(cluster: &Cluster, pods: &[Pod]) -> Result<Facts> {
+async fn surroundings(cluster: &Cluster, pods: &[Pod]) -> Result<Snapshot> {
     let only_node = if let [pod] = pods { node_of(pod) } else { None };
     let (fleet, quotas) = tokio::join!(
-        Fleet::fetch(cluster, only_node),
-        facts::quotas(cluster, Reach::OneNamespace)
+        Nodes::fetch(cluster, only_node),
+        snapshot::quotas(cluster, Scope::OneNamespace)
     );
-    let mut facts = Facts {
+    let mut facts = Snapshot {
         fleet: if_visible(fleet)?,
         quotas: quotas?,
-        ..Facts::default()
+        ..Snapshot::default()
     };
     if pods.iter().any(|pod| node_of(pod).is_none()) {
         facts.add_rivals(cluster).await?;

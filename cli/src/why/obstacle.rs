@@ -6,15 +6,15 @@ use kube::ResourceExt;
 use tranche_api::{names::QUOTA_GATE, pod_condition};
 use tranche_core::Bytes;
 
-use super::room::{Room, Seeker, Site};
-use crate::facts::{Facts, read_amount};
+use super::room::{CardCapacity, NodeCapacity, PodRequest};
+use crate::snapshot::{Snapshot, read_amount};
 
 /// The operator's reason follows this in the scheduler's message.
 const OURS: &str = "node(s) refused: ";
 const GATED: &str = "its quota has no room, so it is hidden from autoscalers";
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Obstacle {
+pub enum Cause {
     /// The scheduler has not looked at it.
     Unseen,
     /// The scheduler got no answer from the operator, or could not bind it.
@@ -54,12 +54,12 @@ pub enum Obstacle {
     NoNode,
 }
 
-pub struct Wait {
-    pub obstacle: Obstacle,
+pub struct PendingStatus {
+    pub obstacle: Cause,
     pub reason: String,
 }
 
-impl Wait {
+impl PendingStatus {
     /// What the pod was last told.
     pub fn as_told(pod: &Pod) -> Self {
         let wait = |obstacle, reason: &str| Self {
@@ -72,20 +72,20 @@ impl Wait {
             .flat_map(|spec| spec.scheduling_gates.iter().flatten());
         match gates.map(|gate| &*gate.name).collect::<Vec<_>>()[..] {
             [] => {}
-            [QUOTA_GATE] => return wait(Obstacle::QuotaGate, GATED),
+            [QUOTA_GATE] => return wait(Cause::QuotaGate, GATED),
             ref gates => {
                 let reason = format!("it is held by the scheduling gate {}", gates.join(" and "));
-                return wait(Obstacle::OtherGate, &reason);
+                return wait(Cause::OtherGate, &reason);
             }
         }
         let scheduled = pod_condition(pod, "PodScheduled");
         let (cause, message) = match scheduled.map(|told| (told.reason.as_deref(), &told.message)) {
             Some((cause, Some(message))) if cause != Some("SchedulingGated") => (cause, message),
-            _ => return wait(Obstacle::Unseen, "the scheduler has not looked at it yet"),
+            _ => return wait(Cause::Unseen, "the scheduler has not looked at it yet"),
         };
         if cause == Some("SchedulerError") {
             return wait(
-                Obstacle::SchedulerError,
+                Cause::SchedulerError,
                 &format!("the scheduler failed: {message}"),
             );
         }
@@ -96,26 +96,26 @@ impl Wait {
             .trim_end_matches('.');
         match operators_part(message) {
             Some(reason) => wait(classify(reason), reason),
-            None => wait(Obstacle::NoNode, message),
+            None => wait(Cause::NoNode, message),
         }
     }
 
     /// The same, brought up to date. `sites` is None if the user may not see cards.
-    pub fn now(pod: &Pod, facts: &Facts, sites: Option<&[Site]>) -> Self {
+    pub fn now(pod: &Pod, facts: &Snapshot, sites: Option<&[NodeCapacity]>) -> Self {
         let mut told = Self::as_told(pod);
-        let Some(seeker) = Seeker::of(pod) else {
+        let Some(seeker) = PodRequest::of(pod) else {
             return told;
         };
         let present = match &told.obstacle {
-            Obstacle::Unseen | Obstacle::OtherGate | Obstacle::Departures => return told,
-            Obstacle::QuotaGate => {
+            Cause::Unseen | Cause::OtherGate | Cause::Departures => return told,
+            Cause::QuotaGate => {
                 let least = seeker.size_on(Bytes::ZERO).times(seeker.cards());
                 return by_quota(pod, facts, None, least).unwrap_or(told);
             }
-            Obstacle::QuotaFull { quota, needed, .. } => sites
+            Cause::QuotaFull { quota, needed, .. } => sites
                 .and_then(|sites| too_large(&seeker, sites))
                 .or_else(|| by_quota(pod, facts, Some(quota), *needed)),
-            Obstacle::CardsFull { .. } | Obstacle::CardsTooSmall { .. } => {
+            Cause::CardsFull { .. } | Cause::CardsTooSmall { .. } => {
                 sites.and_then(|sites| too_large(&seeker, sites).or_else(|| full(&seeker, sites)))
             }
             _ => None,
@@ -127,8 +127,8 @@ impl Wait {
                 .flatten()
                 .any(|site| seeker.fits_once_back(site))
         };
-        if matches!(told.obstacle, Obstacle::CardsTooSmall { .. }) && has_large_card() {
-            told.obstacle = Obstacle::OtherRoom;
+        if matches!(told.obstacle, Cause::CardsTooSmall { .. }) && has_large_card() {
+            told.obstacle = Cause::OtherRoom;
         }
         let (_, promise) = told.reason.split_once("; later pods").unzip();
         match (present, promise) {
@@ -162,50 +162,55 @@ fn operators_part(message: &str) -> Option<&str> {
     )
 }
 
-fn classify(reason: &str) -> Obstacle {
+fn classify(reason: &str) -> Cause {
     let word_after = |text| reason.split_once(text)?.1.split([' ', ')', ';']).next();
     let amount_after = |text| word_after(text).and_then(read_amount);
     let says = |text| reason.contains(text);
     if let Some(quota) = word_after(" and quota ").map(String::from) {
         if says("allows a pod at most") {
-            return Obstacle::QuotaTooSmall {
+            return Cause::QuotaTooSmall {
                 quota,
                 most: amount_after("at most "),
             };
         }
         let needed = amount_after("needs ").unwrap_or_default();
-        return Obstacle::QuotaFull {
+        return Cause::QuotaFull {
             quota,
             needed,
             left: amount_after(" has "),
         };
     }
     let phrases = [
-        ("is held for it", Obstacle::Departures),
+        ("is held for it", Cause::Departures),
         (
             "no card is that large",
-            Obstacle::CardsTooSmall {
+            Cause::CardsTooSmall {
                 largest: amount_after(" has "),
             },
         ),
         (
             "the most free on",
-            Obstacle::CardsFull {
+            Cause::CardsFull {
                 most_free: amount_after(" is "),
             },
         ),
-        ("no card is on offer", Obstacle::NoCardOnOffer),
-        ("gpu-model", Obstacle::NoSuchModel),
-        ("no node has more than", Obstacle::TooFewCards),
-        ("apart from", Obstacle::Apart),
-        ("annotations take", Obstacle::Annotations),
+        ("no card is on offer", Cause::NoCardOnOffer),
+        ("gpu-model", Cause::NoSuchModel),
+        ("no node has more than", Cause::TooFewCards),
+        ("apart from", Cause::Apart),
+        ("annotations take", Cause::Annotations),
     ];
     let known = phrases.into_iter().find(|(phrase, _)| says(phrase));
-    known.map_or(Obstacle::OtherRoom, |(_, obstacle)| obstacle)
+    known.map_or(Cause::OtherRoom, |(_, obstacle)| obstacle)
 }
 
 /// The quota that has least left, of those that have too little. `named` is the one that was blamed.
-fn by_quota(pod: &Pod, facts: &Facts, named: Option<&str>, needed: Bytes) -> Option<Wait> {
+fn by_quota(
+    pod: &Pod,
+    facts: &Snapshot,
+    named: Option<&str>,
+    needed: Bytes,
+) -> Option<PendingStatus> {
     let binding = facts.quotas_of(pod).filter(|standing| {
         standing.rules.gpus.selects_all() || standing.quota.metadata.name.as_deref() == named
     });
@@ -214,17 +219,17 @@ fn by_quota(pod: &Pod, facts: &Facts, named: Option<&str>, needed: Bytes) -> Opt
         short.min_by_key(|standing| (standing.limit >= Some(needed), standing.left()))?;
     let (quota, limit, booked) = (standing.quota.name_any(), standing.limit?, standing.booked?);
     let left = limit - booked;
-    Some(Wait {
+    Some(PendingStatus {
         reason: format!(
             "the pod needs {needed} of GPU memory and quota {quota} has {left} left ({booked} of {limit} booked)"
         ),
         obstacle: if needed > limit {
-            Obstacle::QuotaTooSmall {
+            Cause::QuotaTooSmall {
                 quota,
                 most: Some(limit),
             }
         } else {
-            Obstacle::QuotaFull {
+            Cause::QuotaFull {
                 quota,
                 needed,
                 left: Some(left),
@@ -233,15 +238,15 @@ fn by_quota(pod: &Pod, facts: &Facts, named: Option<&str>, needed: Bytes) -> Opt
     })
 }
 
-fn too_large(seeker: &Seeker, sites: &[Site]) -> Option<Wait> {
+fn too_large(seeker: &PodRequest, sites: &[NodeCapacity]) -> Option<PendingStatus> {
     if sites.iter().any(|site| seeker.fits_once_back(site)) {
         return None;
     }
     let (_, room) = seeker.best_by(sites, |room| room.card.capacity())?;
     let largest = room.card.capacity();
     // A small fraction can be too little of a card.
-    (seeker.size_on(largest) > largest).then(|| Wait {
-        obstacle: Obstacle::CardsTooSmall {
+    (seeker.size_on(largest) > largest).then(|| PendingStatus {
+        obstacle: Cause::CardsTooSmall {
             largest: Some(largest),
         },
         reason: format!(
@@ -251,9 +256,9 @@ fn too_large(seeker: &Seeker, sites: &[Site]) -> Option<Wait> {
     })
 }
 
-fn full(seeker: &Seeker, sites: &[Site]) -> Option<Wait> {
+fn full(seeker: &PodRequest, sites: &[NodeCapacity]) -> Option<PendingStatus> {
     let open = || sites.iter().filter(|site| site.is_open);
-    let (site, room) = seeker.best_by(open(), |room: &Room| room.free())?;
+    let (site, room) = seeker.best_by(open(), |room: &CardCapacity| room.free())?;
     let (free, capacity, node) = (room.free(), room.card.capacity(), &site.host.name);
     if open().any(|site| seeker.fits(site)) || seeker.size_on(capacity) <= free {
         return None;
@@ -267,8 +272,8 @@ fn full(seeker: &Seeker, sites: &[Site]) -> Option<Wait> {
     } else {
         ""
     };
-    Some(Wait {
-        obstacle: Obstacle::CardsFull {
+    Some(PendingStatus {
+        obstacle: Cause::CardsFull {
             most_free: Some(free),
         },
         reason: format!(
@@ -278,7 +283,7 @@ fn full(seeker: &Seeker, sites: &[Site]) -> Option<Wait> {
     })
 }
 
-fn asked(seeker: &Seeker) -> String {
+fn asked(seeker: &PodRequest) -> String {
     let shares: Vec<_> = seeker
         .request
         .pools
@@ -299,7 +304,7 @@ fn asked(seeker: &Seeker) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::samples::pod;
+    use crate::fixtures::pod;
 
     #[test]
     fn the_operators_reason_is_picked_out_of_the_schedulers() {
@@ -311,7 +316,7 @@ mod tests {
             format!("0/3 nodes are available: 1 {OURS}{ours}, 2 node(s) were unschedulable."),
         ] {
             let pod = pod("p", "8Gi").condition("PodScheduled", "Unschedulable", &message);
-            assert_eq!(Wait::as_told(&pod.build()).reason, ours);
+            assert_eq!(PendingStatus::as_told(&pod.build()).reason, ours);
         }
     }
 }

@@ -13,10 +13,10 @@ use tranche_api::{
     pod_condition,
 };
 
-use super::{Finding, Topic, containers, ended, room::Site, running::Placed, waiting};
+use super::{Finding, Topic, containers, ended, pending, placed::Placed, room::NodeCapacity};
 use crate::{
     advice,
-    facts::{Facts, node_of},
+    snapshot::{Snapshot, node_of},
     terminal::short,
 };
 
@@ -24,8 +24,8 @@ use crate::{
 pub fn explain(
     pod: &Pod,
     events: &[&Event],
-    facts: &Facts,
-    sites: Option<&[Site]>,
+    facts: &Snapshot,
+    sites: Option<&[NodeCapacity]>,
 ) -> Vec<Finding> {
     if !pod.labels().contains_key(SHARER) {
         return vec![ended::eviction(events).unwrap_or_else(|| without_share(pod, events, facts))];
@@ -35,7 +35,7 @@ pub fn explain(
             let fix = "Mend what refuses changes to it, or create it again.";
             Finding::new(Topic::Failure, format!("was told: {message}"), &[fix])
         });
-        let waits = ended::by_status(pod).unwrap_or_else(|| waiting::explain(pod, facts, sites));
+        let waits = ended::by_status(pod).unwrap_or_else(|| pending::explain(pod, facts, sites));
         return [waits].into_iter().chain(unwritable).collect();
     }
     let placed = match Placement::of(pod) {
@@ -86,7 +86,7 @@ pub fn explain_gone(events: &[&Event]) -> Vec<Finding> {
 }
 
 /// What is known of a pod's node and card without the node's report.
-fn unseen_node(pod: &Pod, events: &[&Event], facts: &Facts) -> Option<Finding> {
+fn unseen_node(pod: &Pod, events: &[&Event], facts: &Snapshot) -> Option<Finding> {
     let doctor = "An administrator can see what is wrong with `tranche doctor`.";
     let mut unreadable = facts.fleet.iter().flat_map(|fleet| &fleet.unreadable);
     if let Some((node, _)) = unreadable.find(|(name, _)| node_of(pod) == Some(name)) {
@@ -107,7 +107,7 @@ fn unseen_node(pod: &Pod, events: &[&Event], facts: &Facts) -> Option<Finding> {
     ))
 }
 
-fn without_share(pod: &Pod, events: &[&Event], facts: &Facts) -> Finding {
+fn without_share(pod: &Pod, events: &[&Event], facts: &Snapshot) -> Finding {
     let host = facts.host_of(pod);
     let reports = host.iter().flat_map(|host| &host.report.status);
     let held = reports

@@ -10,7 +10,7 @@ use kube::{
 };
 use tranche_api::pod_condition;
 
-use crate::facts::{Facts, controller_of, node_of};
+use crate::snapshot::{Snapshot, controller_of, node_of};
 
 pub struct Rollout<'a> {
     deployment: &'a Deployment,
@@ -20,7 +20,7 @@ pub struct Rollout<'a> {
 
 impl<'a> Rollout<'a> {
     /// The update that a waiting pod is part of, unless that is still moving.
-    pub fn stalled_at(pod: &Pod, facts: &'a Facts) -> Option<Self> {
+    pub fn stalled_at(pod: &Pod, facts: &'a Snapshot) -> Option<Self> {
         let own_set = &controller_of(pod)?.uid;
         let deployment = facts
             .deployments

@@ -9,8 +9,8 @@ use tranche_core::{Bytes, Policy, fit};
 
 use super::eligibility;
 use crate::{
-    facts::{Facts, Reach, controller_of, node_of},
-    fleet::Host,
+    nodes::NodeInfo,
+    snapshot::{Scope, Snapshot, controller_of, node_of},
 };
 
 /// The most pods that anyone is asked to move, and the most cards on which that is tried.
@@ -18,13 +18,13 @@ const MOST_MOVES: usize = 4;
 const CARDS_TRIED: usize = 16;
 
 /// One node's cards, and the pods on them that the user may see.
-pub struct Site<'a> {
-    pub host: &'a Host,
+pub struct NodeCapacity<'a> {
+    pub host: &'a NodeInfo,
     pub is_open: bool,
-    pub rooms: Vec<Room<'a>>,
+    pub rooms: Vec<CardCapacity<'a>>,
 }
 
-pub struct Room<'a> {
+pub struct CardCapacity<'a> {
     pub card: &'a Card,
     /// Booked, or in use outside any booking.
     taken: Bytes,
@@ -32,7 +32,7 @@ pub struct Room<'a> {
     pub tenants: Vec<(&'a Pod, Bytes)>,
 }
 
-impl Room<'_> {
+impl CardCapacity<'_> {
     pub fn free(&self) -> Bytes {
         self.card.capacity() - self.taken
     }
@@ -47,7 +47,7 @@ pub fn bookings(pod: &Pod) -> Vec<(String, Bytes)> {
 }
 
 /// None if the user may not see cards.
-pub fn sites(facts: &Facts) -> Option<Vec<Site<'_>>> {
+pub fn sites(facts: &Snapshot) -> Option<Vec<NodeCapacity<'_>>> {
     let mut tenants = HashMap::<_, Vec<_>>::new();
     for pod in &facts.pods {
         for (uuid, size) in bookings(pod) {
@@ -67,16 +67,16 @@ pub fn sites(facts: &Facts) -> Option<Vec<Site<'_>>> {
             let seen: Bytes = tenants.iter().map(|(_, size)| *size).sum();
             // The node's own figure lags, but counts the pods that the user may not see.
             let booked = match facts.reach {
-                Reach::AllNamespaces => seen,
-                Reach::OneNamespace => seen.max(Bytes(card.booked_bytes)),
+                Scope::AllNamespaces => seen,
+                Scope::OneNamespace => seen.max(Bytes(card.booked_bytes)),
             };
-            rooms.push(Room {
+            rooms.push(CardCapacity {
                 card,
                 taken: booked + Bytes(card.unbooked_use_bytes),
                 tenants,
             });
         }
-        sites.push(Site {
+        sites.push(NodeCapacity {
             host,
             is_open: host.is_open(),
             rooms,
@@ -86,12 +86,12 @@ pub fn sites(facts: &Facts) -> Option<Vec<Site<'_>>> {
 }
 
 /// A pod, and what it asks for.
-pub struct Seeker<'a> {
+pub struct PodRequest<'a> {
     pub pod: &'a Pod,
     pub request: Request,
 }
 
-impl<'a> Seeker<'a> {
+impl<'a> PodRequest<'a> {
     pub fn of(pod: &'a Pod) -> Option<Self> {
         let request = Request::read(&pod.metadata, pod.spec.as_ref()?).ok()?;
         (!request.pools.is_empty()).then_some(Self { pod, request })
@@ -108,12 +108,12 @@ impl<'a> Seeker<'a> {
         fit::peak(needs.map(|need| (&need.stages, need.share.of(capacity))))
     }
 
-    pub fn may_use(&self, site: &Site) -> bool {
+    pub fn may_use(&self, site: &NodeCapacity) -> bool {
         let both = self.pod.spec.as_ref().zip(site.host.node.as_ref());
         both.is_none_or(|(spec, node)| eligibility::allows(spec, node))
     }
 
-    fn accepts(&self, room: &Room) -> bool {
+    fn accepts(&self, room: &CardCapacity) -> bool {
         let wishes = &self.request.selector;
         wishes.accepts_model(&room.card.model) && wishes.accepts_uuid(&room.card.uuid)
     }
@@ -128,12 +128,12 @@ impl<'a> Seeker<'a> {
         keys.into_iter().flatten().any(is_alike) && self.pod.namespace() == other.namespace()
     }
 
-    pub fn fits(&self, site: &Site) -> bool {
+    pub fn fits(&self, site: &NodeCapacity) -> bool {
         self.fits_without(site, |_| false)
     }
 
     /// Whether it would fit once some pods had left.
-    pub fn fits_without(&self, site: &Site, leaves: impl Fn(&Pod) -> bool) -> bool {
+    pub fn fits_without(&self, site: &NodeCapacity, leaves: impl Fn(&Pod) -> bool) -> bool {
         self.fits_in(site, |room| {
             let mut taken = room.taken;
             for (tenant, size) in &room.tenants {
@@ -147,12 +147,12 @@ impl<'a> Seeker<'a> {
         })
     }
 
-    pub fn fits_when_empty(&self, site: &Site) -> bool {
+    pub fn fits_when_empty(&self, site: &NodeCapacity) -> bool {
         self.fits_in(site, |room| room.card.capacity())
     }
 
     /// Whether it would fit if the node's cards that have failed or are in maintenance were back, and empty.
-    pub fn fits_once_back(&self, site: &Site) -> bool {
+    pub fn fits_once_back(&self, site: &NodeCapacity) -> bool {
         let away = site
             .host
             .report
@@ -161,18 +161,18 @@ impl<'a> Seeker<'a> {
             .flat_map(|status| &status.away);
         let away: Vec<_> = away.map(AwayCard::card).collect();
         let cards = site.host.report.cards().iter().chain(&away);
-        let rooms = cards.map(|card| Room {
+        let rooms = cards.map(|card| CardCapacity {
             card,
             taken: Bytes::ZERO,
             tenants: Vec::new(),
         });
-        self.fits(&Site {
+        self.fits(&NodeCapacity {
             rooms: rooms.collect(),
             ..*site
         })
     }
 
-    fn fits_in(&self, site: &Site, free: impl Fn(&Room) -> Bytes) -> bool {
+    fn fits_in(&self, site: &NodeCapacity, free: impl Fn(&CardCapacity) -> Bytes) -> bool {
         let accepted = site.rooms.iter().filter(|room| self.accepts(room));
         let cards: Vec<_> = accepted
             .map(|room| fit::Card {
@@ -187,9 +187,9 @@ impl<'a> Seeker<'a> {
     /// The most that all of its cards could each have by some measure, and the last of those cards.
     pub fn best_by<'s>(
         &self,
-        sites: impl IntoIterator<Item = &'s Site<'s>>,
-        measure: impl Fn(&Room) -> Bytes,
-    ) -> Option<(&'s Site<'s>, &'s Room<'s>)> {
+        sites: impl IntoIterator<Item = &'s NodeCapacity<'s>>,
+        measure: impl Fn(&CardCapacity) -> Bytes,
+    ) -> Option<(&'s NodeCapacity<'s>, &'s CardCapacity<'s>)> {
         let usable = sites.into_iter().filter(|site| self.may_use(site));
         let each = usable.filter_map(|site| {
             let mut rooms: Vec<_> = site
@@ -204,7 +204,10 @@ impl<'a> Seeker<'a> {
     }
 
     /// A node on which it would fit if these pods went to other cards, where they would fit too.
-    pub fn moves<'s>(&self, sites: &'s [Site<'s>]) -> Option<(&'s Site<'s>, Vec<&'s Pod>)> {
+    pub fn moves<'s>(
+        &self,
+        sites: &'s [NodeCapacity<'s>],
+    ) -> Option<(&'s NodeCapacity<'s>, Vec<&'s Pod>)> {
         let open = sites
             .iter()
             .filter(|site| site.is_open && self.may_use(site));
@@ -225,7 +228,12 @@ impl<'a> Seeker<'a> {
     }
 
     /// The pods to move off one card.
-    fn clear<'s>(&self, site: &Site, room: &Room<'s>, sites: &[Site]) -> Option<Vec<&'s Pod>> {
+    fn clear<'s>(
+        &self,
+        site: &NodeCapacity,
+        room: &CardCapacity<'s>,
+        sites: &[NodeCapacity],
+    ) -> Option<Vec<&'s Pod>> {
         let missing = self.size_on(room.card.capacity()) - room.free();
         let mut tenants = room.tenants.clone();
         // The smallest that is enough alone, and then the largest.
@@ -234,7 +242,7 @@ impl<'a> Seeker<'a> {
         let mut movers: Vec<&Pod> = Vec::new();
         for (tenant, _) in tenants {
             let is_tied = controller_of(tenant).is_some_and(|owner| owner.kind == "DaemonSet");
-            let Some(mover) = Seeker::of(tenant).filter(|mover| mover.cards() == 1 && !is_tied)
+            let Some(mover) = PodRequest::of(tenant).filter(|mover| mover.cards() == 1 && !is_tied)
             else {
                 continue;
             };

@@ -4,11 +4,11 @@ use tranche_api::names::{APART, GPUS, RESIZED, events};
 
 use super::{Kind, Paragraph, Workload, pod::explain, sites, write};
 use crate::{
-    facts::{Facts, Reach},
-    samples::{SampleHost, SamplePod, event, facts, host, owner, pod, quota, read},
+    fixtures::{SampleHost, SamplePod, event, facts, host, owner, pod, quota, read},
+    snapshot::{Scope, Snapshot},
 };
 
-fn why(pod: &Pod, events: &[Event], facts: &Facts) -> String {
+fn why(pod: &Pod, events: &[Event], facts: &Snapshot) -> String {
     let events: Vec<_> = events.iter().collect();
     let findings = explain(pod, &events, facts, sites(facts).as_deref());
     let about = |finding| Paragraph {
@@ -29,13 +29,13 @@ fn check(said: &str, present: &[&str], absent: &[&str]) {
 }
 
 /// As a member of the team sees them.
-fn hidden(mut facts: Facts) -> Facts {
+fn hidden(mut facts: Snapshot) -> Snapshot {
     facts
         .pods
         .retain(|pod| pod.metadata.namespace.as_deref() == Some("team"));
-    Facts {
+    Snapshot {
         fleet: None,
-        reach: Reach::OneNamespace,
+        reach: Scope::OneNamespace,
         budgets: Vec::new(),
         ..facts
     }
@@ -71,7 +71,7 @@ fn a_pod_that_can_never_fit_is_not_told_to_wait() {
         "100Gi and the most free on one card is 0; no card is that large (the largest has 80Gi)",
     );
     check(
-        &why(&told.build(), &[], &Facts::default()),
+        &why(&told.build(), &[], &Snapshot::default()),
         &never,
         &["by itself"],
     );
@@ -83,7 +83,7 @@ fn a_pod_that_can_never_fit_is_not_told_to_wait() {
         &["by itself"],
     );
 
-    let all = Facts {
+    let all = Snapshot {
         quotas: vec![quota(json!({"limit": "10Gi", "booked": "0"}))],
         ..all
     };
@@ -115,7 +115,7 @@ fn figures_are_of_the_present_or_are_said_to_be_old() {
         &["evict"],
     );
     check(
-        &why(&waiting, &[], &Facts::default()),
+        &why(&waiting, &[], &Snapshot::default()),
         &["when the scheduler last tried"],
         &[],
     );
@@ -124,9 +124,9 @@ fn figures_are_of_the_present_or_are_said_to_be_old() {
     let said = why(
         &in_quota("4Gi").build(),
         &[],
-        &Facts {
+        &Snapshot {
             quotas,
-            ..Facts::default()
+            ..Snapshot::default()
         },
     );
     check(
@@ -143,7 +143,7 @@ fn a_smaller_size_is_advised_only_if_it_is_of_use() {
         ("1Gi", "512Mi", None),
         ("64Gi", "41000Mi", Some("40Gi")),
     ] {
-        let said = why(&short_of(size, free).build(), &[], &Facts::default());
+        let said = why(&short_of(size, free).build(), &[], &Snapshot::default());
         let advice = said
             .split_once("gpu-memory: ")
             .and_then(|(_, rest)| rest.split(',').next());
@@ -153,7 +153,7 @@ fn a_smaller_size_is_advised_only_if_it_is_of_use() {
         .annotated(GPUS, "2")
         .refused("40Gi and quota q has 30Gi left");
     check(
-        &why(&pair.build(), &[], &Facts::default()),
+        &why(&pair.build(), &[], &Snapshot::default()),
         &["15Gi, or less"],
         &[],
     );
@@ -228,7 +228,7 @@ fn a_rolling_update_that_waits_for_its_own_pods_is_told_the_cure() {
             .with("metadata/labels/app", json!("api"))
             .annotated(APART, "app")
     };
-    let with = |old: SamplePod| Facts {
+    let with = |old: SamplePod| Snapshot {
         quotas: vec![quota(json!({"limit": "60Gi", "booked": "50Gi"}))],
         deployments: vec![read(json!({
             "metadata": {"name": "api", "namespace": "team"},
@@ -261,7 +261,7 @@ fn a_rolling_update_that_waits_for_its_own_pods_is_told_the_cure() {
 
 #[test]
 fn a_guarantee_is_recommended_only_to_a_pod_that_lacks_one() {
-    let with = |guaranteed: &str| Facts {
+    let with = |guaranteed: &str| Snapshot {
         quotas: vec![quota(json!({"guaranteed": guaranteed, "booked": "0"}))],
         budgets: vec![read(json!({
             "metadata": {"name": "keep", "namespace": "rival"},
@@ -296,7 +296,7 @@ fn a_guarantee_is_recommended_only_to_a_pod_that_lacks_one() {
 fn a_scheduler_that_fails_is_not_blamed_on_the_pod() {
     let failed = pod("p", "1Gi").condition("PodScheduled", "SchedulerError", "connection refused");
     check(
-        &why(&failed.build(), &[], &Facts::default()),
+        &why(&failed.build(), &[], &Snapshot::default()),
         &["refused", "doctor"],
         &["Check its CPU"],
     );
@@ -367,7 +367,11 @@ fn only_a_sound_pod_lacks_no_gpu_memory() {
             "cut to 2Gi and still holds 5.1Gi",
         ),
         (
-            why(&placed("2Gi").booking(5248).build(), &[], &Facts::default()),
+            why(
+                &placed("2Gi").booking(5248).build(),
+                &[],
+                &Snapshot::default(),
+            ),
             "a booking of 5.1Gi",
         ),
         (
@@ -400,7 +404,7 @@ fn a_user_who_cannot_see_cards_hears_of_a_failed_card_or_node() {
         let said = why(
             &placed("1Gi").build(),
             &[event("p", reason, "XID 79")],
-            &Facts::default(),
+            &Snapshot::default(),
         );
         check(&said, &[found], &["lacks no"]);
     }
@@ -485,7 +489,7 @@ fn advice_to_raise_says_what_stands_in_the_way_and_when_to_restart() {
 fn a_refusal_that_only_an_event_tells_of_is_in_the_past() {
     let message = "the pod has hit its GPU memory limit, now 256Mi: it was refused 400Mi more while it held 0, which takes a share of at least 512Mi (refusals so far: 1)";
     let events = [event("p", events::REFUSED, message)];
-    let said = |size| why(&placed(size).build(), &events, &Facts::default());
+    let said = |size| why(&placed(size).build(), &events, &Snapshot::default());
     check(
         &said("256Mi"),
         &["then 256Mi", "gpu-memory=1Gi"],
@@ -511,7 +515,7 @@ fn why_workload(kind: Kind, fields: Value, pods: Vec<Pod>, events: &[Event]) -> 
             delegates,
             pods,
         }
-        .explain(events, &Facts::default()),
+        .explain(events, &Snapshot::default()),
     )
 }
 

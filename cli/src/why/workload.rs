@@ -17,13 +17,13 @@ use tranche_api::has_ended;
 
 use super::{
     Finding, Paragraph, Topic, ended,
-    obstacle::{Obstacle, Wait},
+    obstacle::{Cause, PendingStatus},
     pod, room,
     subject::Kind,
 };
 use crate::{
     cluster::{Cluster, if_visible},
-    facts::{Facts, controller_of, node_of},
+    snapshot::{Snapshot, controller_of, node_of},
 };
 
 pub struct Workload {
@@ -75,7 +75,7 @@ impl Workload {
     }
 
     /// `events` are those of its namespace, oldest first.
-    pub fn explain(&self, events: &[Event], facts: &Facts) -> Vec<Paragraph> {
+    pub fn explain(&self, events: &[Event], facts: &Snapshot) -> Vec<Paragraph> {
         let mut by_object = HashMap::<_, Vec<_>>::new();
         for event in events {
             by_object
@@ -104,7 +104,7 @@ impl Workload {
         let mut groups: Vec<(State, &Pod, usize)> = Vec::new();
         for pod in pods {
             let state = match node_of(pod) {
-                None => State::Waiting(discriminant(&Wait::as_told(pod).obstacle)),
+                None => State::Waiting(discriminant(&PendingStatus::as_told(pod).obstacle)),
                 Some(_) => State::Placed {
                     topics: explain(pod).iter().map(|finding| finding.topic).collect(),
                     has_ended: has_ended(pod),
@@ -203,7 +203,7 @@ impl Workload {
 
 #[derive(PartialEq)]
 enum State {
-    Waiting(Discriminant<Obstacle>),
+    Waiting(Discriminant<Cause>),
     Placed { topics: Vec<Topic>, has_ended: bool },
 }
 

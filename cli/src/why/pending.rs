@@ -10,20 +10,20 @@ use tranche_core::{Bytes, slices};
 
 use super::{
     Finding, Topic,
-    obstacle::{Obstacle, Wait},
+    obstacle::{Cause, PendingStatus},
     rollout::Rollout,
-    room::{self, Room, Seeker, Site},
+    room::{self, CardCapacity, NodeCapacity, PodRequest},
 };
-use crate::{advice, facts::Facts, terminal::some_of};
+use crate::{advice, snapshot::Snapshot, terminal::some_of};
 
 const BY_ITSELF: &str =
     "It starts by itself when there is room. `tranche top -A` shows who has what.";
 const DOCTOR: &str = "If this lasts, run `tranche doctor`.";
 
 /// `sites` is None if the user may not see cards.
-pub fn explain(pod: &Pod, facts: &Facts, sites: Option<&[Site]>) -> Finding {
-    let Wait { obstacle, reason } = Wait::now(pod, facts, sites);
-    let fixes = match Seeker::of(pod) {
+pub fn explain(pod: &Pod, facts: &Snapshot, sites: Option<&[NodeCapacity]>) -> Finding {
+    let PendingStatus { obstacle, reason } = PendingStatus::now(pod, facts, sites);
+    let fixes = match PodRequest::of(pod) {
         Some(seeker) => Adviser {
             seeker,
             facts,
@@ -40,13 +40,13 @@ pub fn explain(pod: &Pod, facts: &Facts, sites: Option<&[Site]>) -> Finding {
 }
 
 struct Adviser<'a> {
-    seeker: Seeker<'a>,
-    facts: &'a Facts,
-    sites: Option<&'a [Site<'a>]>,
+    seeker: PodRequest<'a>,
+    facts: &'a Snapshot,
+    sites: Option<&'a [NodeCapacity<'a>]>,
 }
 
 impl<'a> Adviser<'a> {
-    fn fixes(&self, obstacle: &Obstacle) -> Vec<String> {
+    fn fixes(&self, obstacle: &Cause) -> Vec<String> {
         let namespace = self.seeker.pod.namespace().unwrap_or_default();
         let raise = |quota| {
             format!(
@@ -58,13 +58,13 @@ impl<'a> Adviser<'a> {
         );
         let mut fixes = Vec::new();
         match obstacle {
-            Obstacle::Unseen | Obstacle::SchedulerError => fixes.push(DOCTOR.into()),
-            Obstacle::QuotaGate => fixes.push(when_the_team_ends),
-            Obstacle::OtherGate => {
+            Cause::Unseen | Cause::SchedulerError => fixes.push(DOCTOR.into()),
+            Cause::QuotaGate => fixes.push(when_the_team_ends),
+            Cause::OtherGate => {
                 fixes.push("Whatever set that gate, such as a queue, must remove it.".into());
             }
-            Obstacle::Departures => fixes.push("It starts by itself when they have left.".into()),
-            Obstacle::QuotaFull {
+            Cause::Departures => fixes.push("It starts by itself when they have left.".into()),
+            Cause::QuotaFull {
                 quota,
                 needed,
                 left,
@@ -76,45 +76,45 @@ impl<'a> Adviser<'a> {
                 fixes.push(raise(quota));
                 fixes.extend(left.and_then(|left| self.smaller_for_now(self.per_card(left))));
             }
-            Obstacle::QuotaTooSmall { quota, most } => {
+            Cause::QuotaTooSmall { quota, most } => {
                 fixes.push("Waiting will not help: the quota never allows a pod so large.".into());
                 fixes.push(raise(quota));
                 fixes.extend(most.and_then(|most| self.smaller(self.per_card(most))));
             }
-            Obstacle::CardsTooSmall { largest } => {
+            Cause::CardsTooSmall { largest } => {
                 fixes.push("Waiting will not help, unless a node with a larger card joins.".into());
                 fixes.push(format!("A program that can use several cards can have a smaller share of each, with {GPUS}."));
                 fixes.extend(largest.and_then(|largest| self.smaller(largest)));
                 fixes.extend(self.nodes_out_of_use());
             }
-            Obstacle::CardsFull { most_free } => {
+            Cause::CardsFull { most_free } => {
                 fixes.extend(self.ways_to_room(obstacle));
                 fixes.extend(most_free.and_then(|free| self.smaller_for_now(free)));
                 fixes.extend(self.eviction());
             }
-            Obstacle::Apart => {
+            Cause::Apart => {
                 fixes.extend(self.ways_to_room(obstacle));
                 fixes.push(format!("Or remove {APART}."));
             }
-            Obstacle::Annotations => fixes.push("Remove its largest annotations.".into()),
-            Obstacle::OtherRoom => fixes.extend(self.ways_to_room(obstacle)),
-            Obstacle::NoCardOnOffer => {
+            Cause::Annotations => fixes.push("Remove its largest annotations.".into()),
+            Cause::OtherRoom => fixes.extend(self.ways_to_room(obstacle)),
+            Cause::NoCardOnOffer => {
                 fixes.extend(self.nodes_out_of_use());
                 fixes.push("`tranche doctor` says what is wrong with each node.".into());
             }
-            Obstacle::NoSuchModel => {
+            Cause::NoSuchModel => {
                 fixes.extend(self.nodes_out_of_use());
                 fixes.push(format!(
                     "Change {GPU_MODEL} or {GPU_UUIDS} to match a card that `tranche top` shows."
                 ));
             }
-            Obstacle::TooFewCards => {
+            Cause::TooFewCards => {
                 fixes.extend(self.nodes_out_of_use());
                 fixes.push(format!(
                     "Lower {GPUS}: all of a pod's cards are on one node."
                 ));
             }
-            Obstacle::NoNode => {
+            Cause::NoNode => {
                 fixes.extend(self.nodes_out_of_use());
                 if fixes.is_empty() {
                     fixes.push("GPU memory is not in its way. Check its CPU and memory requests, node selector, tolerations and volumes.".into());
@@ -124,7 +124,7 @@ impl<'a> Adviser<'a> {
         fixes
     }
 
-    fn open_sites(&self) -> impl Iterator<Item = &'a Site<'a>> {
+    fn open_sites(&self) -> impl Iterator<Item = &'a NodeCapacity<'a>> {
         self.sites.into_iter().flatten().filter(|site| site.is_open)
     }
 
@@ -144,7 +144,7 @@ impl<'a> Adviser<'a> {
     fn size(&self) -> Bytes {
         let roomiest = self
             .seeker
-            .best_by(self.open_sites(), |room: &Room| room.free());
+            .best_by(self.open_sites(), |room: &CardCapacity| room.free());
         self.seeker
             .size_on(roomiest.map_or(Bytes::ZERO, |(_, room)| room.card.capacity()))
     }
@@ -153,7 +153,7 @@ impl<'a> Adviser<'a> {
     fn smaller_for_now(&self, room: Bytes) -> Option<String> {
         let roomiest = self
             .seeker
-            .best_by(self.open_sites(), |room: &Room| room.free());
+            .best_by(self.open_sites(), |room: &CardCapacity| room.free());
         let on_cards = roomiest.map(|(_, room)| room.free());
         let quotas = self.facts.quotas_of(self.seeker.pod);
         let in_quotas = quotas
@@ -181,13 +181,13 @@ impl<'a> Adviser<'a> {
         (bookings.map(|(_, size)| size).sum::<Bytes>() >= missing).then_some(rollout)
     }
 
-    fn rollout_on_cards(&self, obstacle: &Obstacle) -> Option<Rollout<'a>> {
+    fn rollout_on_cards(&self, obstacle: &Cause) -> Option<Rollout<'a>> {
         let rollout = Rollout::stalled_at(self.seeker.pod, self.facts)?;
         let is_in_the_way = if self.sites.is_some() {
             let leaves = |pod: &Pod| rollout.includes(pod);
             self.open_sites()
                 .any(|site| self.seeker.fits_without(site, leaves))
-        } else if *obstacle == Obstacle::Apart {
+        } else if *obstacle == Cause::Apart {
             rollout.old.iter().any(|old| self.seeker.shuns(old))
         } else {
             let mut bookings = rollout.old.iter().flat_map(|old| room::bookings(old));
@@ -196,7 +196,7 @@ impl<'a> Adviser<'a> {
         is_in_the_way.then_some(rollout)
     }
 
-    fn ways_to_room(&self, obstacle: &Obstacle) -> Vec<String> {
+    fn ways_to_room(&self, obstacle: &Cause) -> Vec<String> {
         let mut ways = Vec::new();
         let with_room = self.open_sites().find(|site| self.seeker.fits(site));
         if let Some(rollout) = self

@@ -15,8 +15,8 @@ use crate::cluster::{Cluster, if_visible};
 const UNATTENDED: [&str; 3] = ["AgentStopped", GpuNode::NODE_NOT_READY, GpuNode::AGENT_AWAY];
 
 #[derive(Default)]
-pub struct Fleet {
-    pub hosts: Vec<Host>,
+pub struct Nodes {
+    pub hosts: Vec<NodeInfo>,
     /// The nodes that have no `GpuNode`.
     pub bare_nodes: Vec<Node>,
     /// The name of each `GpuNode` that cannot be read, and why.
@@ -24,14 +24,14 @@ pub struct Fleet {
 }
 
 /// One node that has an agent.
-pub struct Host {
+pub struct NodeInfo {
     pub name: String,
     pub report: GpuNode,
     /// None if the user may not see it.
     pub node: Option<Node>,
 }
 
-impl Fleet {
+impl Nodes {
     /// Fails if the user may not see `GpuNode`s. Nodes are read if they may be. `only` names one node.
     pub async fn fetch(cluster: &Cluster, only: Option<&str>) -> Result<Self> {
         let field_selector = only.map(|name| format!("metadata.name={name}"));
@@ -62,7 +62,7 @@ impl Fleet {
             if let Some(problem) = report.problem() {
                 fleet.unreadable.push((name, problem.into()));
             } else if let Some(report) = report.into_readable() {
-                fleet.hosts.push(Host { name, report, node });
+                fleet.hosts.push(NodeInfo { name, report, node });
             }
         }
         fleet.bare_nodes.extend(nodes.into_values());
@@ -70,12 +70,12 @@ impl Fleet {
         fleet
     }
 
-    pub fn host(&self, name: &str) -> Option<&Host> {
+    pub fn host(&self, name: &str) -> Option<&NodeInfo> {
         self.hosts.iter().find(|host| host.name == name)
     }
 }
 
-impl Host {
+impl NodeInfo {
     pub fn node_condition(&self, kind: &str) -> Option<&NodeCondition> {
         let conditions = self.node.as_ref()?.status.as_ref()?.conditions.as_ref()?;
         conditions.iter().find(|condition| condition.type_ == kind)

@@ -10,8 +10,8 @@ use tranche_api::{
 };
 
 use crate::{
-    facts::{Facts, Reach, read_amount},
-    fleet::{Fleet, Host},
+    nodes::{NodeInfo, Nodes},
+    snapshot::{Scope, Snapshot, read_amount},
 };
 
 const LONG_AGO: &str = "2001-01-01T00:00:00Z";
@@ -181,9 +181,9 @@ impl SampleHost {
             .with("report/status/conditions/0/message", message.into())
     }
 
-    pub fn build(mut self) -> Host {
+    pub fn build(mut self) -> NodeInfo {
         let name = read(self.0["node"]["metadata"]["name"].clone());
-        Host {
+        NodeInfo {
             name,
             report: read(self.0["report"].take()),
             node: read(self.0["node"].take()),
@@ -191,10 +191,10 @@ impl SampleHost {
     }
 }
 
-pub fn fleet(hosts: impl IntoIterator<Item = SampleHost>) -> Fleet {
-    Fleet {
+pub fn fleet(hosts: impl IntoIterator<Item = SampleHost>) -> Nodes {
+    Nodes {
         hosts: hosts.into_iter().map(SampleHost::build).collect(),
-        ..Fleet::default()
+        ..Nodes::default()
     }
 }
 
@@ -202,13 +202,13 @@ pub fn fleet(hosts: impl IntoIterator<Item = SampleHost>) -> Fleet {
 pub fn facts(
     hosts: impl IntoIterator<Item = SampleHost>,
     pods: impl IntoIterator<Item = Pod>,
-) -> Facts {
+) -> Snapshot {
     let (fleet, pods) = (Some(fleet(hosts)), pods.into_iter().collect());
-    Facts {
+    Snapshot {
         fleet,
         pods,
-        reach: Reach::AllNamespaces,
-        ..Facts::default()
+        reach: Scope::AllNamespaces,
+        ..Snapshot::default()
     }
 }
 

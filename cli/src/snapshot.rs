@@ -11,43 +11,43 @@ use tranche_core::{Bytes, Share};
 
 use crate::{
     cluster::{Cluster, if_visible},
-    fleet::{Fleet, Host},
+    nodes::{NodeInfo, Nodes},
 };
 
 /// Which namespaces something was listed in.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Reach {
+pub enum Scope {
     #[default]
     OneNamespace,
     AllNamespaces,
 }
 
 #[derive(Default)]
-pub struct Facts {
+pub struct Snapshot {
     /// None if the user may not see cards.
-    pub fleet: Option<Fleet>,
+    pub fleet: Option<Nodes>,
     /// Those with a share that have not ended.
     pub pods: Vec<Pod>,
     /// That of `pods`.
-    pub reach: Reach,
+    pub reach: Scope,
     pub quotas: Vec<GpuMemoryQuota>,
     pub budgets: Vec<PodDisruptionBudget>,
     pub deployments: Vec<Deployment>,
 }
 
-impl Facts {
+impl Snapshot {
     /// All that the user may see of what could be in a waiting pod's way.
     pub async fn add_rivals(&mut self, cluster: &Cluster) -> Result<()> {
-        (self.pods, self.reach) = match if_visible(sharers(cluster, Reach::AllNamespaces).await)? {
-            Some(pods) => (pods, Reach::AllNamespaces),
+        (self.pods, self.reach) = match if_visible(sharers(cluster, Scope::AllNamespaces).await)? {
+            Some(pods) => (pods, Scope::AllNamespaces),
             None => {
-                let pods = if_visible(sharers(cluster, Reach::OneNamespace).await)?;
-                (pods.unwrap_or_default(), Reach::OneNamespace)
+                let pods = if_visible(sharers(cluster, Scope::OneNamespace).await)?;
+                (pods.unwrap_or_default(), Scope::OneNamespace)
             }
         };
         let budgets = match self.reach {
-            Reach::AllNamespaces => cluster.all(),
-            Reach::OneNamespace => cluster.here(),
+            Scope::AllNamespaces => cluster.all(),
+            Scope::OneNamespace => cluster.here(),
         };
         let (budgets, deployments) = tokio::join!(
             cluster.list(budgets, ListParams::default()),
@@ -58,24 +58,24 @@ impl Facts {
         Ok(())
     }
 
-    pub fn host_of(&self, pod: &Pod) -> Option<&Host> {
+    pub fn host_of(&self, pod: &Pod) -> Option<&NodeInfo> {
         self.fleet.as_ref()?.host(node_of(pod)?)
     }
 
     /// The quotas that count a pod.
-    pub fn quotas_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = Standing<'a>> {
+    pub fn quotas_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = QuotaInfo<'a>> {
         let near = self
             .quotas
             .iter()
             .filter(|quota| quota.namespace() == pod.namespace());
-        near.map(Standing::of)
+        near.map(QuotaInfo::of)
             .filter(|quota| quota.rules.covers(pod.labels()))
     }
 }
 
 /// The pods with a share that have not ended.
-pub async fn sharers(cluster: &Cluster, reach: Reach) -> Result<Vec<Pod>> {
-    let api = if reach == Reach::AllNamespaces {
+pub async fn sharers(cluster: &Cluster, reach: Scope) -> Result<Vec<Pod>> {
+    let api = if reach == Scope::AllNamespaces {
         cluster.all()
     } else {
         cluster.here()
@@ -88,8 +88,8 @@ pub async fn sharers(cluster: &Cluster, reach: Reach) -> Result<Vec<Pod>> {
 }
 
 /// None if the user may not see them.
-pub async fn quotas(cluster: &Cluster, reach: Reach) -> Result<Vec<GpuMemoryQuota>> {
-    let api = if reach == Reach::AllNamespaces {
+pub async fn quotas(cluster: &Cluster, reach: Scope) -> Result<Vec<GpuMemoryQuota>> {
+    let api = if reach == Scope::AllNamespaces {
         cluster.all()
     } else {
         cluster.here()
@@ -111,7 +111,7 @@ pub fn controller_of(object: &impl ResourceExt) -> Option<&OwnerReference> {
 }
 
 /// Where a quota stands. A figure is None where its status has none.
-pub struct Standing<'a> {
+pub struct QuotaInfo<'a> {
     pub quota: &'a GpuMemoryQuota,
     pub rules: Rules,
     pub limit: Option<Bytes>,
@@ -120,7 +120,7 @@ pub struct Standing<'a> {
     pub used: Option<Bytes>,
 }
 
-impl<'a> Standing<'a> {
+impl<'a> QuotaInfo<'a> {
     pub fn of(quota: &'a GpuMemoryQuota) -> Self {
         let status = quota.status.clone().unwrap_or_default();
         Self {

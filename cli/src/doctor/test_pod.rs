@@ -19,7 +19,7 @@ use tranche_node_agent::self_test::{LIMIT, SUBCOMMAND, read_answer};
 use super::{Check, Report};
 use crate::{
     cluster::Cluster,
-    why::{Obstacle, Wait},
+    why::{Cause, PendingStatus},
 };
 
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -98,8 +98,8 @@ async fn watch(cluster: &Cluster, name: &str) -> Result<String> {
             } else {
                 PATIENCE / 3
             };
-            let Wait { obstacle, reason } = Wait::as_told(&pod);
-            let is_ours = matches!(obstacle, Obstacle::Unseen | Obstacle::SchedulerError);
+            let PendingStatus { obstacle, reason } = PendingStatus::as_told(&pod);
+            let is_ours = matches!(obstacle, Cause::Unseen | Cause::SchedulerError);
             let fix = if is_ours {
                 "See the operator's logs"
             } else {

@@ -10,11 +10,11 @@ use tranche_api::{
 };
 use tranche_core::{Bytes, CUDA_CONTEXT, slices};
 
-use super::{Finding, Topic, containers, ended::AROUND_THE_GUARD, room::Seeker};
+use super::{Finding, Topic, containers, ended::AROUND_THE_GUARD, room::PodRequest};
 use crate::{
     advice,
-    facts::{Facts, controller_of},
-    fleet::{Host, shortfall},
+    nodes::{NodeInfo, shortfall},
+    snapshot::{Snapshot, controller_of},
     terminal::short,
 };
 
@@ -22,12 +22,12 @@ pub struct Placed<'a> {
     pub pod: &'a Pod,
     pub placement: Placement,
     /// None if the user may not see it.
-    pub host: Option<&'a Host>,
-    facts: &'a Facts,
+    pub host: Option<&'a NodeInfo>,
+    facts: &'a Snapshot,
 }
 
 impl<'a> Placed<'a> {
-    pub fn new(pod: &'a Pod, placement: Placement, facts: &'a Facts) -> Self {
+    pub fn new(pod: &'a Pod, placement: Placement, facts: &'a Snapshot) -> Self {
         Self {
             pod,
             placement,
@@ -250,7 +250,7 @@ impl<'a> Placed<'a> {
             .grants()
             .filter_map(|(grant, _)| self.host?.card(&grant.uuid));
         let capacity = cards.map(|card| card.capacity()).min();
-        let exceeded = Seeker::of(self.pod)
+        let exceeded = PodRequest::of(self.pod)
             .zip(capacity)
             .filter(|(seeker, capacity)| {
                 seeker

@@ -12,9 +12,9 @@ use tranche_api::{names::LIMITED, placement::Placement, pod_condition};
 
 use super::{Check, Level};
 use crate::{
-    facts::node_of,
+    snapshot::node_of,
     terminal::some_of,
-    why::{Obstacle, Wait, refused_by_agent},
+    why::{Cause, PendingStatus, refused_by_agent},
 };
 
 /// A Lease is renewed every second, and a pod is looked at sooner. This allows for a clock that is wrong.
@@ -25,7 +25,7 @@ const EXPECTED_WAITS: [&str; 2] = ["a deleted pod still runs there", "shares no 
 
 /// Whether the operator beside the leading scheduler places pods.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Office {
+pub enum OperatorState {
     Held,
     /// It answers, and says that it does not.
     Vacant,
@@ -34,7 +34,7 @@ pub enum Office {
     Unknown,
 }
 
-impl Office {
+impl OperatorState {
     /// `metrics` is None if they could not be read.
     pub fn of(pod: &Pod, metrics: Option<&str>) -> Self {
         let mut lines = metrics.into_iter().flat_map(str::lines);
@@ -62,7 +62,7 @@ pub fn leader(lease: &Lease, now: Timestamp) -> Option<&str> {
         .filter(|name| is_fresh && !name.is_empty())
 }
 
-pub fn scheduler(leader: Option<&str>, office: Office, namespace: &str) -> Check {
+pub fn scheduler(leader: Option<&str>, office: OperatorState, namespace: &str) -> Check {
     let Some(leader) = leader else {
         let fix =
             format!("See: kubectl logs -n {namespace} deployment/tranche-operator -c scheduler");
@@ -73,15 +73,15 @@ pub fn scheduler(leader: Option<&str>, office: Office, namespace: &str) -> Check
         );
     };
     let state = match office {
-        Office::Held => {
+        OperatorState::Held => {
             return Check::ok(
                 "scheduler",
                 format!("{leader} leads, and its operator is in office"),
             );
         }
-        Office::Unknown => return Check::ok("scheduler", format!("{leader} leads")),
-        Office::Vacant => "has not taken office",
-        Office::Away => "does not answer",
+        OperatorState::Unknown => return Check::ok("scheduler", format!("{leader} leads")),
+        OperatorState::Vacant => "has not taken office",
+        OperatorState::Away => "does not answer",
     };
     Check::fail(
         "scheduler",
@@ -103,7 +103,7 @@ pub fn pods(pods: &[Pod], unwritable: &[Event], namespace: &str, now: Timestamp)
         created.is_some_and(|time| now.as_second() - time.0.as_second() >= STALE_SECONDS)
     };
     let waits_for = |pod: &Pod, obstacle| {
-        let wait = Wait::as_told(pod);
+        let wait = PendingStatus::as_told(pod);
         let is_due = node_of(pod).is_none() && pod.metadata.deletion_timestamp.is_none();
         (is_due && wait.obstacle == obstacle).then_some(wait.reason)
     };
@@ -123,8 +123,8 @@ pub fn pods(pods: &[Pod], unwritable: &[Event], namespace: &str, now: Timestamp)
             fix,
         ))
     };
-    let unseen = |pod: &Pod| waits_for(pod, Obstacle::Unseen).filter(|_| is_old(pod));
-    let unplaced = |pod: &Pod| waits_for(pod, Obstacle::SchedulerError);
+    let unseen = |pod: &Pod| waits_for(pod, Cause::Unseen).filter(|_| is_old(pod));
+    let unplaced = |pod: &Pod| waits_for(pod, Cause::SchedulerError);
     let frozen = |pod: &Pod| {
         let told = unwritable
             .iter()
