@@ -1,6 +1,9 @@
-//! Builds the libraries, which the binary carries inside it along with the Python package.
+//! Builds the libraries that the binary carries inside it, and lists them with the Python package.
 //!
-//! Each takes a Cargo of its own, because a profile cannot be set for one package.
+//! Each library takes a nested Cargo build, because `panic` and `lto` cannot be set for one package.
+//! The libraries are the same under every profile and under Clippy. `make` and the scripts therefore
+//! name one target folder for all of them in `TRANCHE_LIBRARIES_TARGET_DIR`, where Cargo finds them
+//! already built. Without it, as under `cargo install`, they are built in `OUT_DIR`.
 
 use std::{
     env, fs,
@@ -10,109 +13,127 @@ use std::{
 
 /// Where `scripts/setup` puts an old C library. Linked against that, the allocator and the binary
 /// load on old systems.
-const SYSROOT: &str = "../.cache/glibc-2.17/x86_64-conda-linux-gnu/sysroot";
+const SYSROOT: &str = ".cache/glibc-2.17/x86_64-conda-linux-gnu/sysroot";
+
+/// Threads and hooks keep pointing into the allocator, so `nodelete` keeps it from being unloaded.
+const ALLOCATOR_LINK_ARG: &str = "-Wl,-soname,libtranche.so,-z,nodelete,-Bsymbolic";
+
+/// These are meant for this crate, and would break a library's build.
+const VARIABLES_NOT_INHERITED: [&str; 4] = [
+    "CARGO_ENCODED_RUSTFLAGS",
+    "RUSTFLAGS",
+    "RUSTC_WORKSPACE_WRAPPER",
+    "CARGO_BUILD_TARGET",
+];
+
+struct Library {
+    package: &'static str,
+    profile: &'static str,
+    features: &'static str,
+    link_args: Vec<String>,
+}
 
 fn main() {
+    // Paths are absolute, because a target folder can outlive the checkout that it was built from.
     let root = fs::canonicalize("..").expect("the workspace");
+    let sysroot = root.join(SYSROOT);
     for input in ["libs", "common/core", "Cargo.toml"] {
-        // In full, since the list of files has full paths, and a target folder can outlive a checkout.
         println!("cargo::rerun-if-changed={}", root.join(input).display());
     }
-    println!("cargo::rerun-if-changed={SYSROOT}/usr/lib64/libc.so");
-    let out = PathBuf::from(env::var_os("OUT_DIR").expect("OUT_DIR"));
-    // The libraries are the same under every profile and under Clippy, so `make` names one folder
-    // for all of them.
-    let target = env::var_os("TRANCHE_LIBRARIES_TARGET_DIR").map_or(out.clone(), PathBuf::from);
+    println!("cargo::rerun-if-changed=../{SYSROOT}/usr/lib64/libc.so");
+    let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("OUT_DIR"));
+    let target_dir =
+        env::var_os("TRANCHE_LIBRARIES_TARGET_DIR").map_or(out_dir.clone(), PathBuf::from);
 
-    // Threads and hooks keep pointing into the allocator, so it must never be unloaded.
-    let mut linking = vec!["-Wl,-soname,libtranche.so,-z,nodelete,-Bsymbolic".to_owned()];
-    if let Ok(root) = fs::canonicalize(SYSROOT) {
-        let root = root.display();
-        let old = [
-            format!("--sysroot={root}"),
-            format!("-B{root}/usr/lib64"),
-            format!("-L{root}/usr/lib64"),
-        ];
-        old.iter()
-            .for_each(|flag| println!("cargo::rustc-link-arg-bins={flag}"));
-        // This machine's libgcc_s wants its own C library, and is not the one that will be loaded.
-        println!("cargo::rustc-link-arg-bins=-Wl,--allow-shlib-undefined");
-        linking.extend(old);
-    }
-    let guard = |features: &str, name: &str| {
-        let built = build(&target, "guard", "hook", features, &["-nostdlib".into()]);
-        fs::copy(built, out.join(name)).expect("a copy of the guard");
-        out.join(name)
+    let mut allocator = Library {
+        package: "tranche-allocator",
+        profile: "allocator",
+        features: "",
+        link_args: vec![ALLOCATOR_LINK_ARG.into()],
     };
-    guard("exec", "guard_for_run.so");
+    if let Ok(sysroot) = fs::canonicalize(sysroot) {
+        let sysroot = sysroot.display();
+        for link_arg in [
+            format!("--sysroot={sysroot}"),
+            format!("-B{sysroot}/usr/lib64"),
+            format!("-L{sysroot}/usr/lib64"),
+        ] {
+            println!("cargo::rustc-link-arg-bins={link_arg}");
+            allocator.link_args.push(link_arg);
+        }
+        // This machine's libgcc_s needs its own C library, and is not the one that will be loaded.
+        println!("cargo::rustc-link-arg-bins=-Wl,--allow-shlib-undefined");
+    }
+    let guard = |features| Library {
+        package: "tranche-guard",
+        profile: "hook",
+        features,
+        link_args: vec!["-nostdlib".into()],
+    };
+
+    // Both builds of the guard have one file name in the target folder, so each library is copied out.
+    let build = |library: Library, name: &str| {
+        let copy = out_dir.join(name);
+        fs::copy(library.build(&target_dir), &copy).expect("a copy of the library");
+        (name.to_owned(), copy)
+    };
+    build(guard("exec"), "guard_for_run.so");
+    let libs = root.join("libs");
     let mut files = vec![
-        ("libtranche_guard.so".to_owned(), guard("", "guard.so")),
-        (
-            "libtranche.so".into(),
-            build(&target, "allocator", "allocator", "", &linking),
-        ),
+        build(guard(""), "libtranche_guard.so"),
+        build(allocator, "libtranche.so"),
         (
             "include/tranche.h".into(),
-            "../libs/allocator/include/tranche.h".into(),
+            libs.join("allocator/include/tranche.h"),
+        ),
+        (
+            "python/sitecustomize.py".into(),
+            libs.join("python/sitecustomize.py"),
         ),
     ];
-    files.push((
-        "python/sitecustomize.py".into(),
-        "../libs/python/sitecustomize.py".into(),
-    ));
-    add_python("python/tranche", &mut files);
+    add_python_files(&libs, "python/tranche", &mut files);
 
-    let entry = |(name, path): &(String, PathBuf)| {
-        format!(
-            "({name:?}, include_bytes!({:?})),\n",
-            path.canonicalize().expect("a file")
-        )
-    };
-    let list = format!("&[\n{}]", files.iter().map(entry).collect::<String>());
-    fs::write(out.join("libraries.rs"), list).expect("a list of files");
+    let entries: String = files
+        .iter()
+        .map(|(name, path)| format!("({name:?}, include_bytes!({path:?})),\n"))
+        .collect();
+    fs::write(out_dir.join("libraries.rs"), format!("&[\n{entries}]")).expect("the list of files");
 }
 
-fn build(target: &Path, name: &str, profile: &str, features: &str, linking: &[String]) -> PathBuf {
-    let mut cargo = Command::new(env::var_os("CARGO").expect("CARGO"));
-    cargo.args([
-        "rustc",
-        "--locked",
-        "--package",
-        &format!("tranche-{name}"),
-        "--profile",
-        profile,
-        "--features",
-        features,
-    ]);
-    cargo
-        .arg("--target-dir")
-        .arg(target)
-        .args(["--crate-type", "cdylib", "--"]);
-    cargo.args(linking.iter().map(|flag| format!("-Clink-arg={flag}")));
-    // Flags, linters and targets that are meant for this crate would spoil that one.
-    for variable in [
-        "CARGO_ENCODED_RUSTFLAGS",
-        "RUSTFLAGS",
-        "RUSTC_WORKSPACE_WRAPPER",
-        "CARGO_BUILD_TARGET",
-    ] {
-        cargo.env_remove(variable);
+impl Library {
+    /// Returns the path of the shared object.
+    fn build(&self, target_dir: &Path) -> PathBuf {
+        let mut cargo = Command::new(env::var_os("CARGO").expect("CARGO"));
+        cargo
+            .args(["rustc", "--locked", "--crate-type", "cdylib"])
+            .args(["--package", self.package])
+            .args(["--profile", self.profile])
+            .args(["--features", self.features])
+            .arg("--target-dir")
+            .arg(target_dir)
+            .arg("--");
+        for link_arg in &self.link_args {
+            cargo.arg(format!("-Clink-arg={link_arg}"));
+        }
+        for variable in VARIABLES_NOT_INHERITED {
+            cargo.env_remove(variable);
+        }
+        let status = cargo.status().expect("cargo");
+        assert!(status.success(), "{} did not build", self.package);
+        let file_name = format!("lib{}.so", self.package.replace('-', "_"));
+        target_dir.join(self.profile).join(file_name)
     }
-    assert!(
-        cargo.status().expect("cargo").success(),
-        "the {name} did not build"
-    );
-    target.join(profile).join(format!("libtranche_{name}.so"))
 }
 
-fn add_python(folder: &str, files: &mut Vec<(String, PathBuf)>) {
-    let entries = fs::read_dir(Path::new("../libs").join(folder)).expect("the Python package");
+/// Adds each file of a Python package under `libs`, with the name that it has when it is unpacked.
+fn add_python_files(libs: &Path, folder: &str, files: &mut Vec<(String, PathBuf)>) {
+    let entries = fs::read_dir(libs.join(folder)).expect("the Python package");
     let mut paths: Vec<_> = entries.map(|entry| entry.expect("a file").path()).collect();
     paths.sort();
     for path in paths {
         let name = format!("{folder}/{}", path.file_name().expect("a name").display());
         if path.is_dir() {
-            add_python(&name, files);
+            add_python_files(libs, &name, files);
         } else if name.ends_with(".py") || name.ends_with(".typed") {
             files.push((name, path));
         }

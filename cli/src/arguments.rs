@@ -1,68 +1,141 @@
-//! kubectl takes its flags before the verb too, so the commands that share those flags do.
+//! The command line.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::PathBuf};
 
-use clap::{Arg, Command};
+use anyhow::Result;
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, error::ErrorKind, parser::ValueSource};
 
-const VERBS: [&str; 3] = ["top", "why", "doctor"];
+use crate::{doctor, run, terminal::print, top, why};
 
-/// Moves such a verb in front of the flags. `words` starts with the program's name.
-pub fn verb_first(mut words: Vec<OsString>, program: &Command) -> Vec<OsString> {
-    if !words
-        .get(1)
-        .is_some_and(|word| word.as_encoded_bytes().starts_with(b"-"))
-    {
-        return words;
-    }
-    let verbs = VERBS
-        .iter()
-        .filter_map(|verb| program.find_subcommand(verb));
-    let flags: Vec<_> = verbs
-        .flat_map(Command::get_arguments)
-        .filter(|flag| flag.get_action().takes_values() && !flag.is_require_equals_set())
-        .collect();
-    let is_verb = |at: &usize| VERBS.iter().any(|verb| words[*at] == *verb);
-    let is_value = |at: &usize| {
-        words[at - 1]
-            .to_str()
-            .is_some_and(|word| wants_value(word, &flags))
-    };
-    let mut candidates = (2..words.len()).filter(is_verb);
-    let verb = candidates
-        .clone()
-        .find(|at| !is_value(at))
-        .or_else(|| candidates.next());
-    if let Some(at) = verb {
-        words[1..=at].rotate_right(1);
-    }
-    words
+/// The subcommands that are run as a kubectl plugin. Like kubectl, they take flags before their name
+/// as well as after it.
+const PLUGIN_COMMANDS: [&str; 3] = ["top", "why", "doctor"];
+
+/// Share the memory of NVIDIA GPUs among pods and processes
+#[derive(Parser)]
+#[command(name = "tranche", version)]
+pub enum Command {
+    /// Show the GPU memory use and limit of each card, pod and quota
+    Top(top::Options),
+    /// Explain why a pod is Pending, ran out of GPU memory or was evicted, and how to fix it
+    Why(why::Options),
+    /// Check each part of the installation, run a test pod, and say how to fix what fails
+    Doctor(doctor::Options),
+    /// Run a command under a GPU memory limit, which its child processes share
+    Run(run::Options),
+    /// Check that GPU memory limits work with this machine's driver
+    SelfTest,
+    /// Write the libraries, the C header and the Python package into a new folder
+    Unpack {
+        /// The folder to create
+        folder: PathBuf,
+    },
+    /// Print a tab-completion script for a shell
+    #[command(
+        alias = "completion",
+        after_help = "For bash: source <(tranche completions bash)"
+    )]
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    #[command(hide = true, name = tranche_node_agent::LIST_CARDS)]
+    ListCards { nvml: PathBuf },
+    #[command(hide = true, name = tranche_node_agent::host::self_test::SUBCOMMAND)]
+    Fill,
+    /// Run the webhook, the scheduler extender and the controllers (the Helm chart starts this)
+    Operator(tranche_operator::Options),
+    /// Run the node agent and the device plugin (the Helm chart starts this)
+    Node(tranche_node_agent::Options),
 }
 
-/// Whether a word ends in one of these flags, whose value is then the next word.
-fn wants_value(word: &str, flags: &[&Arg]) -> bool {
-    if let Some(long) = word.strip_prefix("--") {
-        return flags.iter().any(|flag| flag.get_long() == Some(long));
+/// Parses a command line, which starts with the program's name.
+pub fn parse(
+    words: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+) -> Result<Command, clap::Error> {
+    let mut program = with_global_flags(Command::command());
+    let matches = program.try_get_matches_from_mut(words)?;
+
+    // The top level accepts every plugin command's flags, so one may be meant for another command.
+    let subcommand = matches
+        .subcommand_name()
+        .and_then(|name| program.find_subcommand(name));
+    let is_given = |flag: &&Arg| {
+        flag.is_hide_set()
+            && matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+    };
+    if let Some(subcommand) = subcommand {
+        for flag in program.get_arguments().filter(is_given) {
+            let is_same = |own: &Arg| own.is_global_set() && own.get_id() == flag.get_id();
+            if !subcommand.get_arguments().any(is_same) {
+                let message = format!("'{flag}' cannot come before '{}'", subcommand.get_name());
+                return Err(program.clone().error(ErrorKind::UnknownArgument, message));
+            }
+        }
     }
-    let letters = word.strip_prefix('-').unwrap_or_default();
-    let takes_value = |letter| flags.iter().any(|flag| flag.get_short() == Some(letter));
-    letters
-        .split_once(takes_value)
-        .is_some_and(|(_, value)| value.is_empty())
+    Command::from_arg_matches(&matches)
+}
+
+/// Makes the plugin commands' flags global, and gives the top level a hidden copy of each.
+///
+/// clap shares the value of a global argument between the levels that define it. The copies are not
+/// global themselves, or `run`, `operator` and `node` would inherit them.
+fn with_global_flags(program: clap::Command) -> clap::Command {
+    let mut copies: Vec<Arg> = Vec::new();
+    let program = program.mut_subcommands(|subcommand| {
+        if !PLUGIN_COMMANDS.contains(&subcommand.get_name()) {
+            return subcommand;
+        }
+        subcommand.mut_args(|argument| {
+            if argument.is_positional() {
+                return argument;
+            }
+            if !copies.iter().any(|copy| copy.get_id() == argument.get_id()) {
+                copies.push(argument.clone().hide(true));
+            }
+            argument.global(true)
+        })
+    });
+    program.args(copies)
+}
+
+/// `tranche completions`.
+pub fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    // The generators would offer hidden subcommands, so those are left out here.
+    let program = Command::command();
+    let visible = program
+        .get_subcommands()
+        .filter(|subcommand| !subcommand.is_hide_set());
+    let mut program = clap::Command::new("tranche").subcommands(visible.cloned());
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut program, "tranche", &mut script);
+    Ok(print(&String::from_utf8(script)?)?)
 }
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
+    /// The command and options that a line stands for.
+    fn parsed(line: &str) -> Result<String, ErrorKind> {
+        let words = ["tranche"].into_iter().chain(line.split(' '));
+        Ok(match parse(words).map_err(|error| error.kind())? {
+            Command::Top(options) => format!("top {options:?}"),
+            Command::Why(options) => format!("why {options:?}"),
+            Command::Doctor(options) => format!("doctor {options:?}"),
+            Command::Run(_) => "run".into(),
+            _ => "another".into(),
+        })
+    }
+
     #[test]
-    fn the_verb_is_the_first_that_is_not_the_value_of_a_flag() {
-        for (typed, read) in [
+    fn flags_may_come_before_the_command_and_have_a_commands_name_as_their_value() {
+        for (before, after) in [
             ("-n doctor top", "top -n doctor"),
             (
-                "--context why -An top doctor",
-                "doctor --context why -An top",
+                "--context why -An doctor top",
+                "top --context why -An doctor",
             ),
             ("-n why why why", "why -n why why"),
             ("-ndoctor why top", "why -ndoctor top"),
@@ -72,26 +145,23 @@ mod tests {
                 "--insecure-skip-tls-verify why top",
                 "why --insecure-skip-tls-verify top",
             ),
-            ("-n a pod why", "why -n a pod"),
-            ("-n top a", "top -n a"),
-            ("-h top", "top -h"),
-            ("top -n doctor", "top -n doctor"),
-            ("run -- top", "run -- top"),
-            ("--version", "--version"),
+            ("-n a why pod b", "why -n a pod b"),
+            ("-o json --local top -w", "top -o json --local -w"),
+            ("--no-pod doctor", "doctor --no-pod"),
+            ("-n a top -n b", "top -n b"),
         ] {
-            let words = |line: &str| {
-                ["tranche"]
-                    .into_iter()
-                    .chain(line.split(' '))
-                    .map(OsString::from)
-                    .collect()
-            };
-            let expected: Vec<_> = words(read);
-            assert_eq!(
-                verb_first(words(typed), &crate::Command::command()),
-                expected,
-                "{typed}"
-            );
+            assert_eq!(parsed(before).unwrap(), parsed(after).unwrap(), "{before}");
+        }
+        assert!(parsed("-n doctor top").unwrap().contains(r#""doctor""#));
+        assert_eq!(parsed("run -m 1Gi -- top").unwrap(), "run");
+        assert_eq!(parsed("-h top"), Err(ErrorKind::DisplayHelp));
+        assert_eq!(parsed("--version"), Err(ErrorKind::DisplayVersion));
+    }
+
+    #[test]
+    fn a_flag_of_another_command_is_refused() {
+        for line in ["-A doctor", "-n a run -m 1Gi true", "run -n a -m 1Gi true"] {
+            assert_eq!(parsed(line), Err(ErrorKind::UnknownArgument), "{line}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What the long-running commands have in common: logs, a runtime, and a signal to stop on.
+//! What the operator and the node agent have in common: logs, an async runtime and shutdown signals.
 
 use std::{pin::Pin, process::ExitCode};
 
@@ -6,54 +6,50 @@ use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-/// Ends at SIGTERM or SIGINT.
-pub type Stop = Pin<Box<dyn Future<Output = ()>>>;
+/// Completes when the process receives SIGTERM or SIGINT.
+pub type Shutdown = Pin<Box<dyn Future<Output = ()>>>;
 
-/// A node can have hundreds of cores, and this work needs few.
-const THREADS: usize = 2;
+/// Tokio would start one for each core. A node can have hundreds, and this work needs few.
+const WORKER_THREADS: usize = 2;
 
-/// Has the C library keep one heap, and give large blocks back at once. Call it before any thread starts.
-pub fn stay_small() {
-    for (setting, value) in [(libc::M_ARENA_MAX, 1), (libc::M_MMAP_THRESHOLD, 128 << 10)] {
-        // SAFETY: these settings take a plain number, and no other thread is allocating.
-        unsafe { libc::mallopt(setting, value) };
+/// Runs a daemon to its end, and logs its error if it fails.
+pub fn run<F: Future<Output = Result<()>>>(daemon: impl FnOnce(Shutdown) -> F) -> ExitCode {
+    init_logging();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(WORKER_THREADS)
+        .enable_all()
+        .build();
+    let result = match runtime {
+        Ok(runtime) => runtime.block_on(async { daemon(shutdown_signal()?).await }),
+        Err(error) => Err(error.into()),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!(error = format!("{error:#}"), "stopping because of an error");
+            ExitCode::FAILURE
+        }
     }
 }
 
-pub fn run<F: Future<Output = Result<()>>>(daemon: impl FnOnce(Stop) -> F) -> ExitCode {
+fn init_logging() {
     let filter = EnvFilter::try_from_env("TRANCHE_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
-    // It would warn of the kubelet's own certificate on every connection.
+    // This module would warn of the kubelet's self-signed certificate on every connection.
     let filter = filter.add_directive("kube_client::client::tls=error".parse().unwrap_or_default());
     tracing_subscriber::fmt()
         .json()
         .flatten_event(true)
         .with_env_filter(filter)
         .init();
-    let work = async {
-        let (mut terminate, mut interrupt) = (
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::interrupt())?,
-        );
-        let stop = async move {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-            }
-        };
-        daemon(Box::pin(stop)).await
-    };
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(THREADS)
-        .enable_all()
-        .build();
-    match runtime
-        .map_err(anyhow::Error::from)
-        .and_then(|runtime| runtime.block_on(work))
-    {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            tracing::error!(error = format!("{error:#}"), "stopping");
-            ExitCode::FAILURE
+}
+
+fn shutdown_signal() -> Result<Shutdown> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(Box::pin(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
         }
-    }
+    }))
 }

@@ -1,4 +1,4 @@
-//! Pods, nodes and quotas for the unit tests. Pods are in the namespace `team`, unless moved.
+//! Builders of pods, nodes and quotas for the unit tests. Pods are in the namespace `team`, unless moved.
 
 use k8s_openapi::api::core::v1::{Event, Pod};
 use serde::de::DeserializeOwned;
@@ -8,16 +8,34 @@ use tranche_api::{
     names::{GPU_MEMORY, PLACEMENT, SHARER, SLICES},
     placement::Placement,
 };
+use tranche_core::{
+    Bytes,
+    unschedulable::{Demand, NODES_REFUSED, QuotaBalance, Unschedulable},
+};
 
-use crate::{
+use crate::model::{
     nodes::{NodeInfo, Nodes},
-    snapshot::{Scope, Snapshot, read_amount},
+    quota::parse_amount,
+    snapshot::{Scope, Snapshot},
 };
 
 const LONG_AGO: &str = "2001-01-01T00:00:00Z";
 
 pub fn read<T: DeserializeOwned>(value: Value) -> T {
     serde_json::from_value(value).unwrap()
+}
+
+pub fn amount(text: &str) -> Bytes {
+    parse_amount(text).unwrap()
+}
+
+/// One pool of this size, on one card.
+pub fn demand(size: &str) -> Demand {
+    Demand {
+        shares: vec![size.parse().unwrap()],
+        cards: 1,
+        has_selector: false,
+    }
 }
 
 /// The value at a path such as `spec/priority`, which is made if need be.
@@ -37,10 +55,10 @@ fn push(list: &mut Value, item: Value) {
 }
 
 #[derive(Clone)]
-pub struct SamplePod(Value);
+pub struct PodBuilder(Value);
 
-pub fn pod(name: &str, share: &str) -> SamplePod {
-    SamplePod(json!({
+pub fn pod(name: &str, share: &str) -> PodBuilder {
+    PodBuilder(json!({
         "metadata": {
             "name": name, "namespace": "team", "uid": name, "creationTimestamp": LONG_AGO,
             "labels": {SHARER: "true"}, "annotations": {GPU_MEMORY: share},
@@ -49,7 +67,7 @@ pub fn pod(name: &str, share: &str) -> SamplePod {
     }))
 }
 
-impl SamplePod {
+impl PodBuilder {
     pub fn with(mut self, path: &str, value: Value) -> Self {
         *at(&mut self.0, path) = value;
         self
@@ -64,7 +82,7 @@ impl SamplePod {
         let share = self.0["metadata"]["annotations"][GPU_MEMORY]
             .as_str()
             .unwrap();
-        let size = read_amount(share).unwrap().0;
+        let size = amount(share).0;
         let grant = json!({"uuid": format!("{node}-{card}"), "limit": size, "booked": size});
         let pool = json!({"containers": ["app"], "share": share, "cards": [grant]});
         let placement = json!({"version": 1, "pools": [pool]}).to_string();
@@ -72,7 +90,7 @@ impl SamplePod {
             .with("spec/nodeName", node.into())
     }
 
-    /// Books more than its limit, as after a cut.
+    /// Books more than its limit, as after its limit is lowered.
     pub fn booking(self, mib: u64) -> Self {
         let mut placement = Placement::of(&self.clone().build()).unwrap();
         placement.pools[0].cards[0].booked = mib << 20;
@@ -92,13 +110,27 @@ impl SamplePod {
         self
     }
 
-    /// Refused by the operator, with words that follow "the pod needs".
-    pub fn refused(self, why: &str) -> Self {
-        let message = format!("0/1 nodes are available: 1 node(s) refused: the pod needs {why}.");
+    /// Refused by the operator at the scheduler's last attempt.
+    pub fn refused(self, reason: Unschedulable) -> Self {
+        let message = format!("0/1 nodes are available: 1 {NODES_REFUSED}{reason}.");
         self.condition("PodScheduled", "Unschedulable", &message)
     }
 
-    pub fn made_by(self, kind: &str, name: &str) -> Self {
+    /// Refused because the quota `q` had so much left.
+    pub fn over_quota(self, needed: &str, left: &str) -> Self {
+        let booked = Bytes::gib(9);
+        self.refused(Unschedulable::QuotaExceeded {
+            needed: amount(needed),
+            quota: QuotaBalance {
+                name: "q".into(),
+                limit: booked + amount(left),
+                booked,
+                reserved: Bytes::ZERO,
+            },
+        })
+    }
+
+    pub fn owned_by(self, kind: &str, name: &str) -> Self {
         self.with("metadata/ownerReferences", owner(kind, name))
     }
 
@@ -122,12 +154,12 @@ pub fn owner(kind: &str, name: &str) -> Value {
     json!([{"apiVersion": "", "kind": kind, "name": name, "uid": name, "controller": true}])
 }
 
-/// A `GpuNode` and its `Node`, under `report` and `node`.
+/// A `GpuNode` and its `Node`, under the keys `gpuNode` and `node`.
 #[derive(Clone)]
-pub struct SampleHost(Value);
+pub struct NodeBuilder(Value);
 
 /// With cards of so many GiB, whose UUIDs are its name and their numbers.
-pub fn host(name: &str, cards: &[u64]) -> SampleHost {
+pub fn node(name: &str, cards: &[u64]) -> NodeBuilder {
     let cards = cards.iter().enumerate().map(|(number, gib)| {
         let (uuid, size) = (format!("{name}-{number}"), gib << 30);
         json!({"uuid": uuid, "model": "L4", "totalBytes": size, "capacityBytes": size})
@@ -138,13 +170,13 @@ pub fn host(name: &str, cards: &[u64]) -> SampleHost {
     }]);
     let metadata = json!({"name": name, "labels": {"kubernetes.io/hostname": name}});
     let status = json!({"cards": cards.collect::<Vec<_>>(), "conditions": ready});
-    SampleHost(json!({
-        "report": {"metadata": metadata, "spec": {}, "status": status},
+    NodeBuilder(json!({
+        "gpuNode": {"metadata": metadata, "spec": {}, "status": status},
         "node": {"metadata": metadata, "status": {"conditions": ready, "allocatable": {SLICES: "96"}}},
     }))
 }
 
-impl SampleHost {
+impl NodeBuilder {
     pub fn with(mut self, path: &str, value: Value) -> Self {
         *at(&mut self.0, path) = value;
         self
@@ -159,11 +191,11 @@ impl SampleHost {
         let uid = &pod.metadata.uid;
         let used =
             json!({"namespace": "", "name": uid, "uid": uid, "revision": 0, "grants": grants});
-        push(at(&mut self.0, "report/status/pods"), used);
+        push(at(&mut self.0, "gpuNode/status/pods"), used);
         self
     }
 
-    pub fn down(self) -> Self {
+    pub fn not_ready(self) -> Self {
         self.with("node/status/conditions/0/status", "Unknown".into())
     }
 
@@ -175,39 +207,39 @@ impl SampleHost {
         self.with("node/spec/unschedulable", true.into())
     }
 
-    pub fn closed(self, reason: &str, message: &str) -> Self {
-        self.with("report/status/conditions/0/status", "False".into())
-            .with("report/status/conditions/0/reason", reason.into())
-            .with("report/status/conditions/0/message", message.into())
+    /// With a `GpuNode` whose `Ready` condition is false.
+    pub fn unavailable(self, reason: &str, message: &str) -> Self {
+        self.with("gpuNode/status/conditions/0/status", "False".into())
+            .with("gpuNode/status/conditions/0/reason", reason.into())
+            .with("gpuNode/status/conditions/0/message", message.into())
     }
 
     pub fn build(mut self) -> NodeInfo {
         let name = read(self.0["node"]["metadata"]["name"].clone());
         NodeInfo {
             name,
-            report: read(self.0["report"].take()),
+            gpu_node: read(self.0["gpuNode"].take()),
             node: read(self.0["node"].take()),
         }
     }
 }
 
-pub fn fleet(hosts: impl IntoIterator<Item = SampleHost>) -> Nodes {
+pub fn nodes(nodes: impl IntoIterator<Item = NodeBuilder>) -> Nodes {
     Nodes {
-        hosts: hosts.into_iter().map(SampleHost::build).collect(),
+        with_agent: nodes.into_iter().map(NodeBuilder::build).collect(),
         ..Nodes::default()
     }
 }
 
-/// As an administrator sees them.
-pub fn facts(
-    hosts: impl IntoIterator<Item = SampleHost>,
+/// As an administrator sees the cluster.
+pub fn snapshot(
+    node_builders: impl IntoIterator<Item = NodeBuilder>,
     pods: impl IntoIterator<Item = Pod>,
 ) -> Snapshot {
-    let (fleet, pods) = (Some(fleet(hosts)), pods.into_iter().collect());
     Snapshot {
-        fleet,
-        pods,
-        reach: Scope::AllNamespaces,
+        nodes: Some(nodes(node_builders)),
+        pods: pods.into_iter().collect(),
+        scope: Scope::AllNamespaces,
         ..Snapshot::default()
     }
 }

@@ -1,4 +1,4 @@
-//! Writing for people.
+//! Formatting and printing for people.
 
 use std::{
     io::{self, Write},
@@ -7,56 +7,61 @@ use std::{
 
 use tranche_core::Bytes;
 
-/// Text from a cluster or a process, with nothing left in it that a terminal would obey.
-pub fn plain(text: &str) -> String {
-    let reorders = |c| matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}');
-    text.chars()
-        .map(|c| {
-            if c.is_control() || reorders(c) {
-                ' '
-            } else {
-                c
-            }
-        })
-        .collect()
+/// Replaces every character that a terminal would obey with a space. Text from a cluster or from
+/// another process must pass through this before it is printed.
+pub fn sanitize(text: &str) -> String {
+    let is_bidi_control =
+        |character| matches!(character, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}');
+    text.replace(
+        |character: char| character.is_control() || is_bidi_control(character),
+        " ",
+    )
 }
 
-/// An amount to three figures or so.
-pub fn short(bytes: u64) -> String {
-    let (mib, tenths) = (
-        bytes.div_ceil(1 << 20),
-        (Bytes(bytes).whole_mib() * 10 + 512) / 1024,
-    );
+/// Rounds a number of bytes to about three digits, such as `5.1Gi`.
+pub fn format_bytes(bytes: u64) -> String {
+    let mib = bytes.div_ceil(1 << 20);
+    let tenths_of_gib = (Bytes(bytes).whole_mib() * 10 + 512) / 1024;
     match mib {
         0 => "0".into(),
         1..1024 => format!("{mib}Mi"),
-        _ if tenths % 10 == 0 || tenths >= 1000 => format!("{}Gi", (tenths + 5) / 10),
-        _ => format!("{}.{}Gi", tenths / 10, tenths % 10),
+        _ if tenths_of_gib.is_multiple_of(10) || tenths_of_gib >= 1000 => {
+            format!("{}Gi", (tenths_of_gib + 5) / 10)
+        }
+        _ => format!("{}.{}Gi", tenths_of_gib / 10, tenths_of_gib % 10),
     }
 }
 
-/// A few names, and a count of the rest.
-pub fn some_of(names: &[String]) -> String {
+/// Lists up to three names. Of a longer list, it gives two and counts the rest.
+pub fn format_names(names: &[String]) -> String {
     match names.len() {
         ..=3 => names.join(", "),
         count => format!("{} and {} more", names[..2].join(", "), count - 2),
     }
 }
 
-/// Writes to standard output, which may be a pipe that its reader has closed.
-pub fn show(text: &str) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    out.write_all(text.as_bytes()).and_then(|()| out.flush())
+/// Puts a noun before the names of its objects: `pod a`, or `pods a and b`.
+pub fn noun_and_names(noun: &str, names: &[impl AsRef<str>]) -> String {
+    let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
+    let plural = if names.len() == 1 { "" } else { "s" };
+    format!("{noun}{plural} {}", names.join(" and "))
 }
 
-/// Says what went wrong, if anything did.
-pub fn finish(result: anyhow::Result<ExitCode>) -> ExitCode {
-    let is_unread = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+/// Writes to standard output. Unlike `print!`, it does not panic when the reader has closed the pipe.
+pub fn print(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes())?;
+    stdout.flush()
+}
+
+/// Prints a command's error, if it has one, and returns its exit status. A closed pipe is no error.
+pub fn exit_status(result: anyhow::Result<ExitCode>) -> ExitCode {
+    let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match result {
         Ok(status) => status,
-        Err(error) if error.downcast_ref().is_some_and(is_unread) => ExitCode::SUCCESS,
+        Err(error) if error.downcast_ref().is_some_and(is_closed_pipe) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("tranche: {}", plain(&format!("{error:#}")));
+            eprintln!("tranche: {}", sanitize(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }
@@ -67,10 +72,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn amounts_are_short() {
-        let mib = [0, 1, 1023, 1024, 1100, 6143, 143_155];
+    fn amounts_are_rounded_to_about_three_digits() {
+        let sizes = [0, 1, 1023, 1024, 1100, 6143, 143_155];
         assert_eq!(
-            mib.map(|it| short(it << 20)),
+            sizes.map(|mib| format_bytes(mib << 20)),
             ["0", "1Mi", "1023Mi", "1Gi", "1.1Gi", "6Gi", "140Gi"]
         );
     }

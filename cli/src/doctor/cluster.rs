@@ -1,4 +1,4 @@
-//! Reads a cluster, part by part, and has each judged.
+//! Fetches a cluster's objects, part by part, and has each part judged.
 
 use std::time::{Duration, Instant};
 
@@ -16,143 +16,164 @@ use kube::{
     api::{ListParams, PostParams},
     core::Request,
 };
-use tranche_api::names::{SCHEDULER, events::NOT_WRITABLE};
+use tranche_api::{names::SCHEDULER, reasons::EventReason};
 
 use super::{
-    Check, Options, Report, nodes, objects, release,
+    chart_objects,
+    check::{Check, Report},
+    nodes, pods, release,
     scheduler::{self, OperatorState},
     test_pod,
 };
 use crate::{
-    cluster::{Cluster, code_of, if_visible},
-    nodes::Nodes,
-    snapshot::{self, Scope},
+    cluster::{
+        client::{Cluster, FORBIDDEN, NOT_FOUND, UNAUTHORIZED, if_visible, status_code},
+        fetch,
+    },
+    model::{nodes::NodeInfo, snapshot::Scope},
 };
 
-const OURS: &str = "app.kubernetes.io/name=tranche";
-/// How long an operator whose scheduler has just come to lead is given to read its books.
-const TAKING_OFFICE: Duration = Duration::from_secs(10);
-/// A firewall may keep the API server from the operator's metrics.
-const METRICS_PATIENCE: Duration = Duration::from_secs(3);
+const RELEASE_SELECTOR: &str = "app.kubernetes.io/name=tranche";
+const METRICS_PORT: u16 = 8080;
+/// How long the operator beside a newly elected scheduler may take to load the cluster's pods.
+const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(10);
+/// This is short, because a firewall may keep the API server from the operator's metrics.
+const METRICS_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn check(report: &mut Report, mut cluster: Cluster, options: &Options) {
-    if let Err(error) = check_all(report, &mut cluster, options).await {
-        let fix = match code_of(&error) {
-            Some(401) => "Log in again.",
-            Some(403) => "Run this as an administrator of the cluster.",
+#[derive(Clone, Copy)]
+pub enum TestPod<'a> {
+    Run { node: Option<&'a str> },
+    Skip,
+}
+
+pub async fn check(report: &mut Report, mut cluster: Cluster, test_pod: TestPod<'_>) {
+    if let Err(error) = check_parts(report, &mut cluster, test_pod).await {
+        let fix = match status_code(&error) {
+            Some(UNAUTHORIZED) => "Log in to the cluster again.",
+            Some(FORBIDDEN) => "Run this as an administrator of the cluster.",
             _ => {
                 "Check that `kubectl get nodes` works. To check this machine instead, add --local."
             }
         };
-        report.add(Check::fail("cluster", format!("{error:#}"), fix));
+        report.add(Check::fail("cluster", format!("{error:#}")).fix(fix));
     }
 }
 
-async fn check_all(report: &mut Report, cluster: &mut Cluster, options: &Options) -> Result<()> {
-    let version = cluster.ask(cluster.client.apiserver_version()).await?;
-    report.add(release::kubernetes(&version, &cluster.address));
-    let ours = || ListParams::default().labels(OURS);
+async fn check_parts(report: &mut Report, cluster: &mut Cluster, mode: TestPod<'_>) -> Result<()> {
+    let version = cluster.send(cluster.client.apiserver_version()).await?;
+    report.add(release::kubernetes_version(&version, &cluster.address));
+
+    let of_release = || ListParams::default().labels(RELEASE_SELECTOR);
     let agents = cluster
-        .list(cluster.all::<DaemonSet>(), ours())
+        .list(cluster.all::<DaemonSet>(), of_release())
         .await?
         .pop();
     let operator = cluster
-        .list(cluster.all::<Deployment>(), ours())
+        .list(cluster.all::<Deployment>(), of_release())
         .await?
         .pop();
     let namespace = agents.as_ref().and_then(ResourceExt::namespace);
     let Some(namespace) = namespace.or_else(|| operator.as_ref()?.namespace()) else {
-        report.add(Check::fail(
-            "release",
-            "Tranche is not installed",
-            "Install its Helm chart.",
-        ));
+        let check = Check::fail("release", "Tranche is not installed");
+        report.add(check.fix("Install its Helm chart."));
         return Ok(());
     };
     cluster.namespace = namespace;
-    report.add_all(objects::check(cluster, operator.as_ref()).await?);
+    report.add_all(chart_objects::check(cluster, operator.as_ref()).await?);
     let (Some(agents), Some(operator)) = (agents, operator) else {
         return Ok(());
     };
 
-    let own_pods = cluster.list(cluster.here::<Pod>(), ours()).await?;
-    report.add_all(release::operator(&operator, &own_pods));
-    let has_operator = release::ready_replicas(&operator) > 0;
-    let trial = test_pod::pod(&agents, options.node.as_deref())?;
-    let dry_run = PostParams {
-        dry_run: true,
-        ..PostParams::default()
-    };
-    let admitted = cluster
-        .ask(cluster.here::<Pod>().create(&dry_run, &trial))
-        .await;
-    report.add(release::webhook(admitted, &operator));
+    let release_pods = cluster.list(cluster.namespaced(), of_release()).await?;
+    report.add_all(release::operator(&operator, &release_pods));
 
-    let lease = cluster
-        .ask(cluster.here::<Lease>().get_opt(SCHEDULER))
-        .await?;
-    let leader = lease
-        .as_ref()
-        .and_then(|lease| scheduler::leader(lease, Timestamp::now()));
-    let office = match own_pods
-        .iter()
-        .find(|pod| pod.metadata.name.as_deref() == leader)
-    {
-        Some(pod) => office_of(cluster, pod).await,
-        None => OperatorState::Unknown,
+    let pod = match mode {
+        TestPod::Run { node } => test_pod::manifest(&agents, node)?,
+        TestPod::Skip => test_pod::manifest(&agents, None)?,
     };
-    report.add(scheduler::scheduler(leader, office, &cluster.namespace));
-    report.add_all(release::scheduler_release(&operator, &version));
-    report.add(release::agents(&agents, &own_pods));
+    report.add(release::webhook(dry_run(cluster, &pod).await, &operator));
+    report.add(check_leader(cluster, &release_pods).await?);
+    report.add_all(release::scheduler_version(&operator, &version));
+    report.add(release::agents(&agents, &release_pods));
 
-    // A missing CRD has been reported.
-    let fleet = match Nodes::fetch(cluster, None).await {
-        Err(error) if code_of(&error) == Some(404) => None,
-        fleet => Some(fleet?),
-    };
-    report.add_all(
-        fleet
-            .iter()
-            .flat_map(|fleet| nodes::check(fleet, Timestamp::now())),
-    );
-    let pods =
-        if_visible(snapshot::sharers(cluster, Scope::AllNamespaces).await)?.unwrap_or_default();
-    let unwritable = ListParams::default().fields(&format!("reason={NOT_WRITABLE}"));
-    let unwritable = if_visible(cluster.list(cluster.all(), unwritable).await)?.unwrap_or_default();
-    report.add_all(scheduler::pods(
-        &pods,
-        &unwritable,
-        &cluster.namespace,
-        Timestamp::now(),
-    ));
+    let mut has_schedulable_node = false;
+    match fetch::nodes(cluster, None).await {
+        Ok(all) => {
+            report.add_all(nodes::check(&all, Timestamp::now()));
+            has_schedulable_node = all.with_agent.iter().any(NodeInfo::is_schedulable);
+        }
+        // The missing CRD has been reported with the chart's other objects.
+        Err(error) if status_code(&error) == Some(NOT_FOUND) => {}
+        Err(error) => return Err(error),
+    }
+    report.add_all(check_pods(cluster).await?);
 
-    let has_cards = fleet.is_some_and(|fleet| fleet.hosts.iter().any(|host| host.is_open()));
-    if !options.no_pod && has_cards && has_operator {
-        test_pod::run(report, cluster, &trial).await;
-    } else {
-        report.add(Check::note("pod", "no trial pod was run", ""));
+    let can_run_pod = has_schedulable_node && release::ready_replicas(&operator) > 0;
+    match mode {
+        TestPod::Run { .. } if can_run_pod => test_pod::run(report, cluster, &pod).await,
+        _ => report.add(Check::note("pod", "no test pod was run")),
     }
     Ok(())
 }
 
+/// The pod as admission would leave it.
+async fn dry_run(cluster: &Cluster, pod: &Pod) -> Result<Pod> {
+    let params = PostParams {
+        dry_run: true,
+        ..PostParams::default()
+    };
+    cluster
+        .send(cluster.namespaced().create(&params, pod))
+        .await
+}
+
+async fn check_leader(cluster: &Cluster, release_pods: &[Pod]) -> Result<Check> {
+    let lease = cluster
+        .send(cluster.namespaced::<Lease>().get_opt(SCHEDULER))
+        .await?;
+    let leader = lease
+        .as_ref()
+        .and_then(|lease| scheduler::leader(lease, Timestamp::now()));
+    let leader_pod = release_pods
+        .iter()
+        .find(|pod| pod.metadata.name.as_deref() == leader);
+    let state = match leader_pod {
+        Some(pod) => operator_state(cluster, pod).await,
+        None => OperatorState::Unknown,
+    };
+    Ok(scheduler::check(leader, state, &cluster.namespace))
+}
+
 /// Asks the operator beside the leading scheduler whether it places pods.
-async fn office_of(cluster: &Cluster, pod: &Pod) -> OperatorState {
-    let pods = Request::new(format!("/api/v1/namespaces/{}/pods", cluster.namespace));
-    let began = Instant::now();
+async fn operator_state(cluster: &Cluster, pod: &Pod) -> OperatorState {
+    let started = Instant::now();
     loop {
-        let ask = async {
-            let port = format!("{}:8080", pod.name_any());
-            let request = pods.get_subresource("proxy/metrics", &port).ok()?;
-            cluster.client.request_text(request).await.ok()
-        };
-        let metrics = tokio::time::timeout(METRICS_PATIENCE, ask)
-            .await
-            .ok()
-            .flatten();
-        let office = OperatorState::of(pod, metrics.as_deref());
-        if office != OperatorState::Vacant || began.elapsed() > TAKING_OFFICE {
-            return office;
+        let metrics = fetch_metrics(cluster, pod).await;
+        let state = OperatorState::of(pod, metrics.as_deref());
+        if state != OperatorState::Standby || started.elapsed() > TAKEOVER_TIMEOUT {
+            return state;
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
+}
+
+async fn fetch_metrics(cluster: &Cluster, pod: &Pod) -> Option<String> {
+    let pods = Request::new(format!("/api/v1/namespaces/{}/pods", cluster.namespace));
+    let name_and_port = format!("{}:{METRICS_PORT}", pod.name_any());
+    let request = pods.get_subresource("proxy/metrics", &name_and_port).ok()?;
+    let answer = tokio::time::timeout(METRICS_TIMEOUT, cluster.client.request_text(request)).await;
+    answer.ok()?.ok()
+}
+
+async fn check_pods(cluster: &Cluster) -> Result<Vec<Check>> {
+    let with_share = fetch::pods_with_share(cluster, Scope::AllNamespaces).await;
+    let with_share = if_visible(with_share)?.unwrap_or_default();
+    let by_reason = ListParams::default().fields(&format!("reason={}", EventReason::NotWritable));
+    let events = cluster.list_if_visible(cluster.all(), by_reason).await?;
+    Ok(pods::check(
+        &with_share,
+        &events,
+        &cluster.namespace,
+        Timestamp::now(),
+    ))
 }

@@ -1,51 +1,45 @@
-//! Whether `tranche run` will work here.
+//! Whether `tranche run` will work on this machine.
 
-use tranche_node_agent::{
-    driver::{Driver, KNOWN_RELEASES},
-    self_test::LIMIT,
-};
+use tranche_node_agent::host::driver::{Driver, KNOWN_RELEASES};
 
-use super::{Check, Report};
-use crate::self_test;
+use super::check::{Check, Report};
+use crate::{cluster::connection::LocalMode, self_test};
 
-/// `is_asked_for` unless this is checked only for want of a cluster.
-pub fn check(report: &mut Report, is_asked_for: bool) {
-    if !is_asked_for {
-        let found = "none is set up, so this machine is checked for `tranche run`";
-        report.add(Check::note("cluster", found, ""));
+pub fn check(report: &mut Report, mode: LocalMode) {
+    if mode == LocalMode::Fallback {
+        let message = "no cluster is set up, so these checks are for `tranche run` on this machine";
+        report.add(Check::note("cluster", message));
     }
     let driver = match Driver::probe(None) {
         Ok(driver) => driver,
-        Err(error) => return report.add(Check::fail("driver", error.to_string(), "")),
+        Err(error) => return report.add(Check::fail("driver", error.to_string())),
     };
-    report.add(if driver.is_newer_than_known() {
-        Check::fail(
-            "driver",
-            format!("{} is newer than `tranche run` knows", driver.version),
-            format!(
-                "Use release {} or earlier, or a later Tranche.",
-                KNOWN_RELEASES.end()
-            ),
-        )
-    } else {
-        Check::ok("driver", &driver.version)
-    });
+    report.add(driver_version(&driver));
     for card in &driver.cards {
-        let found = format!(
-            "GPU {}, {}, has {} to share",
+        let message = format!(
+            "GPU {} ({}) has {} to share",
             card.index, card.model, card.usable
         );
-        report.add(Check::ok("card", found));
+        report.add(Check::ok("card", message));
     }
     for card in &driver.skipped {
-        let found = format!("GPU {} cannot be limited: {}", card.index, card.why);
-        report.add(Check::note("card", found, ""));
+        let message = format!("GPU {} cannot be limited: {}", card.index, card.why);
+        report.add(Check::note("card", message));
     }
-    report.add(match self_test::on(&driver) {
-        Ok(held) => Check::ok(
-            "limit",
-            format!("under a limit of {LIMIT} a process was stopped at {held}"),
-        ),
-        Err(error) => Check::fail("limit", format!("{error:#}"), ""),
+    report.add(match self_test::test_limit(&driver) {
+        Ok(outcome) => Check::ok("limit", outcome),
+        Err(error) => Check::fail("limit", format!("{error:#}")),
     });
+}
+
+fn driver_version(driver: &Driver) -> Check {
+    let version = &driver.version;
+    if !driver.is_newer_than_known() {
+        return Check::ok("driver", format!("version {version} is supported"));
+    }
+    let newest = KNOWN_RELEASES.end();
+    let message = format!("version {version} is newer than any that `tranche run` supports");
+    Check::fail("driver", message).fix(format!(
+        "Upgrade Tranche, or use a driver of release {newest} or earlier."
+    ))
 }

@@ -1,17 +1,23 @@
-//! Each node's state, driver, runtime and cards. Nodes that are alike are named together.
+//! Checks each node's state, driver, runtime and cards. Nodes with the same result share one line.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::ResourceExt;
-use tranche_api::{GpuNodeStatus, WithheldCard, names::NODE_MAINTENANCE};
+use tranche_api::{
+    GpuNodeStatus, PodWithoutShare, WithheldCard,
+    names::NODE_MAINTENANCE,
+    reasons::{ReadyReason, WithheldReason},
+};
 use tranche_core::Bytes;
 
-use super::{Check, Level};
+use super::check::{Check, Level};
 use crate::{
-    advice,
-    nodes::{NodeInfo, Nodes, shortfall},
-    terminal::{short, some_of},
+    model::{
+        advice,
+        nodes::{NodeInfo, Nodes, shortfall},
+    },
+    terminal::{format_bytes, format_names},
 };
 
 /// The labels by which GPU Feature Discovery, GKE, EKS, Karpenter and AKS mark a node with GPUs.
@@ -22,208 +28,213 @@ const GPU_LABELS: [&str; 5] = [
     "karpenter.k8s.aws/instance-gpu-count",
     "kubernetes.azure.com/accelerator",
 ];
-/// The reasons for which an administrator has closed a node, or will see it open by itself.
-const INTENDED: [&str; 6] = [
-    "NoCardsChosen",
-    "Maintenance",
-    "DriverChange",
-    "Restarting",
-    "AgentStopped",
-    "SelfTesting",
-];
-/// How long a kubelet is given to report the slices of an agent that has become ready.
-const REPORTING_SECONDS: i64 = 30;
+/// How long a kubelet may take to report the slices of an agent that has become ready.
+const SLICE_REPORT_TIMEOUT_SECONDS: i64 = 30;
 
-pub fn check(fleet: &Nodes, now: Timestamp) -> Vec<Check> {
-    let mut groups = BTreeMap::<Check, Vec<String>>::new();
-    let has_gpus = fleet.hosts.iter().any(|host| host.report.is_ready());
-    for host in &fleet.hosts {
-        let is_marked = host.node.as_ref().is_some_and(is_marked);
-        let checks = if host.has_no_driver() && has_gpus && !is_marked {
-            vec![Check::note(
-                "driver",
-                "none was found, as on a node with no GPU",
-                "",
-            )]
-        } else {
-            check_host(host, now)
-        };
-        for check in checks {
-            groups.entry(check).or_default().push(host.name.clone());
+const DESCRIBE_NODE: &str = "Run `kubectl describe node` for details.";
+const READ_AGENT_LOG: &str = "Read the log of the tranche-node pod on that node.";
+
+pub fn check(nodes: &Nodes, now: Timestamp) -> Vec<Check> {
+    let mut names_by_check = BTreeMap::<Check, Vec<String>>::new();
+    let mut add = |name: &str, check| names_by_check.entry(check).or_default().push(name.into());
+
+    let cluster_has_gpus = nodes.with_agent.iter().any(|node| node.gpu_node.is_ready());
+    for node in &nodes.with_agent {
+        let should_have_gpu = !cluster_has_gpus || node.node.as_ref().is_some_and(has_gpu_label);
+        if node.has_no_driver() && !should_have_gpu {
+            let message = "no NVIDIA driver was found, which is normal on a node without a GPU";
+            add(&node.name, Check::note("driver", message));
+            continue;
+        }
+        for check in check_node(node, now) {
+            add(&node.name, check);
         }
     }
-    for node in fleet.bare_nodes.iter().filter(|node| is_marked(node)) {
-        let fix = "To share them, change node.nodeSelector or node.tolerations.";
-        let check = Check::note("agents", "has GPUs and no agent", fix);
-        groups.entry(check).or_default().push(node.name_any());
+    for node in nodes
+        .without_agent
+        .iter()
+        .filter(|node| has_gpu_label(node))
+    {
+        let check = Check::note("agents", "the node has GPUs, but no agent runs on it")
+            .fix("To share them, change the chart values node.nodeSelector or node.tolerations.");
+        add(&node.name_any(), check);
     }
-    for (name, error) in &fleet.unreadable {
-        let fix = "Delete the GpuNode, and its agent writes it again.";
-        let check = Check::fail("node", format!("its GpuNode cannot be read: {error}"), fix);
-        groups.entry(check).or_default().push(name.clone());
-    }
-    let named = groups.into_iter().map(|(check, names)| Check {
-        found: format!("{}: {}", some_of(&names), check.found),
-        ..check
-    });
-    let is_offered =
-        |host: &NodeInfo| host.is_open() || (is_settling(host, now) && !host.is_cordoned());
-    let none_offered = (!fleet.hosts.iter().any(is_offered)).then(|| {
-        Check::fail(
-            "card",
-            "none is on offer, so no pod with a share can start",
-            "",
+    for node in &nodes.unreadable {
+        let check = Check::fail(
+            "node",
+            format!("its GpuNode cannot be read: {}", node.error),
         )
+        .fix("Delete the GpuNode. The node's agent will create it again.");
+        add(&node.name, check);
+    }
+
+    let mut checks = Vec::new();
+    for (mut check, names) in names_by_check {
+        check.message = format!("{}: {}", format_names(&names), check.message);
+        checks.push(check);
+    }
+    let will_take_pods = |node: &NodeInfo| {
+        node.is_schedulable() || (awaits_slices(node, now) && !node.is_cordoned())
+    };
+    if !nodes.with_agent.iter().any(will_take_pods) {
+        let message = "no card is available, so no pod with a share can start";
+        checks.push(Check::fail("card", message));
+    }
+    checks
+}
+
+fn has_gpu_label(node: &Node) -> bool {
+    let mut values = GPU_LABELS.iter().filter_map(|key| node.labels().get(*key));
+    values.any(|value| value != "false")
+}
+
+/// Whether the agent has only just become ready, and the kubelet has yet to report its slices.
+fn awaits_slices(node: &NodeInfo, now: Timestamp) -> bool {
+    let is_newly_ready = node.gpu_node.readiness().is_some_and(|ready| {
+        now.as_second() - ready.last_transition_time.0.as_second() < SLICE_REPORT_TIMEOUT_SECONDS
     });
-    named.chain(none_offered).collect()
+    is_newly_ready && node.kubelet_lacks_slices() && node.why_not_ready().is_none()
 }
 
-fn is_marked(node: &Node) -> bool {
-    GPU_LABELS.iter().any(|key| {
-        node.labels()
-            .get(*key)
-            .is_some_and(|value| value != "false")
-    })
-}
-
-/// Whether its agent has only just become ready, and the kubelet has yet to say so.
-fn is_settling(host: &NodeInfo, now: Timestamp) -> bool {
-    let since = host
-        .report
-        .readiness()
-        .map(|ready| ready.last_transition_time.0.as_second());
-    host.lacks_slices()
-        && host.outage().is_none()
-        && since.is_some_and(|since| now.as_second() - since < REPORTING_SECONDS)
-}
-
-fn check_host(host: &NodeInfo, now: Timestamp) -> Vec<Check> {
-    let describe = "See: kubectl describe node";
-    if let Some(outage) = host.outage() {
-        return vec![Check::fail("node", outage, describe)];
+fn check_node(node: &NodeInfo, now: Timestamp) -> Vec<Check> {
+    if let Some(why) = node.why_not_ready() {
+        return vec![Check::fail("node", why).fix(DESCRIBE_NODE)];
     }
-    if is_settling(host, now) {
-        return vec![Check::note(
-            "node",
-            "its kubelet has yet to report the agent's slices",
-            "",
-        )];
+    if awaits_slices(node, now) {
+        let message = "the agent has just started, and the kubelet has not reported its slices yet";
+        return vec![Check::note("node", message)];
     }
-    let (Some(status), Some(ready)) = (&host.report.status, host.report.readiness()) else {
-        return vec![Check::fail(
-            "node",
-            "its agent has not reported",
-            "See that agent's log.",
-        )];
+    let (Some(status), Some(ready)) = (node.status(), node.gpu_node.readiness()) else {
+        let check = Check::fail("node", "the node's agent has not reported yet");
+        return vec![check.fix(READ_AGENT_LOG)];
     };
-    let found = format!("{}: {}", ready.reason, ready.message);
-    let level = if INTENDED.contains(&&*ready.reason) {
-        Level::Note
-    } else {
-        Level::Fail
-    };
-    if let Some(silence) = host.silence() {
-        return vec![if host.lacks_slices() {
-            Check::fail("node", silence, "See that agent's log.")
-        } else {
-            Check::new(level, "node", found, "")
-        }];
-    }
-    let mut checks = setup(host, status);
-    checks.extend(match &*ready.reason {
-        "Ready" => host
-            .closure()
-            .map(|pressure| Check::fail("node", pressure, describe)),
-        "CardsFailed" => None,
-        "NoDriver" | "UnsupportedDriver" | "SelfTestFailed" => {
-            Some(Check::fail("driver", found, ""))
+    let reason = node.gpu_node.ready_reason();
+    let not_ready = not_ready_check(reason, format!("{}: {}", ready.reason, ready.message));
+    if let Some(why) = node.why_stale() {
+        if node.kubelet_lacks_slices() {
+            return vec![Check::fail("node", why).fix(READ_AGENT_LOG)];
         }
-        "NoInjection" => Some(Check::fail("runtime", found, "")),
-        _ => Some(Check::new(level, "node", found, "")),
-    });
-    if host.is_cordoned() {
-        checks.push(Check::note("node", "cordoned, so it takes no pods", ""));
+        return vec![not_ready];
     }
-    for stuck in &status.stuck_resizes {
-        checks.push(Check::fail(
+
+    let mut checks = driver_and_runtime(node, status);
+    match reason {
+        Some(ReadyReason::Ready) => {
+            if let Some(pressure) = node.why_unavailable() {
+                checks.push(Check::fail("node", pressure).fix(DESCRIBE_NODE));
+            }
+        }
+        // Each failed card has a check of its own.
+        Some(ReadyReason::CardsFailed) => {}
+        _ => checks.push(not_ready),
+    }
+    if node.is_cordoned() {
+        checks.push(Check::note(
             "node",
-            format!("a resize cannot be applied: {}", stuck.message),
-            "",
+            "the node is cordoned, so it takes no new pods",
         ));
     }
-    checks.extend(cards(status, &ready.reason));
+    for resize in &status.stuck_resizes {
+        let message = format!("a pod's new limit cannot be applied: {}", resize.message);
+        checks.push(Check::fail("node", message));
+    }
+    let withheld = status.withheld.iter();
+    checks.extend(withheld.filter_map(|card| withheld_card(card, reason)));
+    checks.extend(status.pods_without_share.iter().map(pod_without_share));
+    checks.extend(unexplained_shortfalls(status));
     checks.dedup();
     checks
 }
 
-fn setup(host: &NodeInfo, status: &GpuNodeStatus) -> Vec<Check> {
-    let (Some(driver), Some(injection)) = (&status.driver_version, &status.injection) else {
+/// `reason` is None if it is one that this release does not know.
+fn not_ready_check(reason: Option<ReadyReason>, message: String) -> Check {
+    use ReadyReason::*;
+    match reason {
+        Some(NoDriver | UnsupportedDriver | SelfTestFailed) => Check::fail("driver", message),
+        Some(NoInjection) => Check::fail("runtime", message),
+        // An administrator has asked for these, or they pass by themselves.
+        Some(
+            NoCardsChosen | Maintenance | DriverChange | Restarting | AgentStopped | SelfTesting,
+        ) => Check::note("node", message),
+        _ => Check::fail("node", message),
+    }
+}
+
+fn driver_and_runtime(node: &NodeInfo, status: &GpuNodeStatus) -> Vec<Check> {
+    let (Some(version), Some(injection)) = (&status.driver_version, &status.injection) else {
         return Vec::new();
     };
     let capacity: Bytes = status.cards.iter().map(|card| card.capacity()).sum();
-    let info = host
-        .node
-        .as_ref()
-        .and_then(|node| node.status.as_ref()?.node_info.as_ref());
-    let runtime = info.map_or("", |info| &info.container_runtime_version);
+    let capacity = format_bytes(capacity.0);
+    let node_status = node.node.as_ref().and_then(|node| node.status.as_ref());
+    let system = node_status.and_then(|status| status.node_info.as_ref());
+    let runtime = system.map_or("an unknown runtime", |system| {
+        &system.container_runtime_version
+    });
     vec![
         Check::ok(
             "driver",
-            format!("{driver}, with {} to share", short(capacity.0)),
+            format!("version {version}, with {capacity} of GPU memory to share"),
         ),
-        Check::ok("runtime", format!("{runtime}, given cards by {injection}")),
+        Check::ok(
+            "runtime",
+            format!("{runtime}, with the injection mode {injection}"),
+        ),
     ]
 }
 
-/// `reason` is that of the node's readiness.
-fn cards(status: &GpuNodeStatus, reason: &str) -> Vec<Check> {
+fn withheld_card(card: &WithheldCard, node_reason: Option<ReadyReason>) -> Option<Check> {
+    if card.has_failed() {
+        return Some(Check::fail("card", &card.message).fix(format!(
+            "Reboot the node. Or annotate it with {NODE_MAINTENANCE}=true, reset the card, and \
+             remove the annotation."
+        )));
+    }
+    match card.known_reason() {
+        Some(WithheldReason::NotChosen) => None,
+        // The node's own check says the same.
+        Some(WithheldReason::Contested) if node_reason == Some(ReadyReason::CardsContested) => None,
+        _ => Some(Check::note(
+            "card",
+            format!("a card is not shared: {}", card.message),
+        )),
+    }
+}
+
+fn pod_without_share(pod: &PodWithoutShare) -> Check {
+    let mut message = format!(
+        "pod {}/{} has no share, but uses {} of card {}",
+        pod.namespace,
+        pod.name,
+        format_bytes(pod.used_bytes),
+        pod.uuid,
+    );
+    let mut level = Level::Note;
+    if pod.on_booked_memory {
+        level = Level::Fail;
+        message += ". Other pods have booked some of that memory";
+    }
+    if let Some(why) = &pod.exemption {
+        message += &format!(". The pod is not evicted: {why}");
+    }
+    Check::new(level, "card", message).fix(advice::GIVE_IT_A_SHARE)
+}
+
+/// The cards whose booked memory is in use by something other than a pod without a share.
+fn unexplained_shortfalls(status: &GpuNodeStatus) -> Vec<Check> {
     let mut checks = Vec::new();
-    for card in &status.withheld {
-        match &*card.reason {
-            _ if card.has_failed() => checks.push(Check::fail(
-                "card",
-                &card.message,
-                format!(
-                    "Reboot the node; or annotate it with {NODE_MAINTENANCE}=true, reset the card, and remove that."
-                ),
-            )),
-            "NotChosen" => {}
-            WithheldCard::CONTESTED if reason == "CardsContested" => {}
-            _ => checks.push(Check::note("card", format!("{}, so it is not shared", card.message), "")),
-        }
-    }
-    for holder in &status.pods_without_share {
-        let (level, whose) = if holder.on_booked_memory {
-            (Level::Fail, ", some of which other pods have booked")
-        } else {
-            (Level::Note, "")
-        };
-        let spared = holder
-            .exemption
-            .as_ref()
-            .map(|why| format!("; it is not evicted, because {why}"));
-        let found = format!(
-            "the pod {}/{} has no share, and holds {} of {}{whose}{}",
-            holder.namespace,
-            holder.name,
-            short(holder.used_bytes),
-            holder.uuid,
-            spared.unwrap_or_default()
-        );
-        checks.push(Check::new(level, "card", found, advice::WITHOUT_SHARE));
-    }
     for card in &status.cards {
-        let mut holders = status.pods_without_share.iter();
-        let is_explained = holders.any(|pod| pod.uuid == card.uuid && pod.on_booked_memory);
-        if let Some(missing) = shortfall(card).filter(|_| !is_explained) {
-            checks.push(Check::fail(
-                "card",
-                format!(
-                    "{} of what is booked on {} is held by something that has not booked it",
-                    short(missing.0),
-                    card.uuid
-                ),
-                "Its pods can run out within their shares. nvidia-smi on the node shows the processes.",
+        let mut pods = status.pods_without_share.iter();
+        let is_explained = pods.any(|pod| pod.uuid == card.uuid && pod.on_booked_memory);
+        if !is_explained && let Some(missing) = shortfall(card) {
+            let message = format!(
+                "processes that have not booked it are using {} of the booked memory on card {}",
+                format_bytes(missing.0),
+                card.uuid
+            );
+            checks.push(Check::fail("card", message).fix(
+                "Pods on the card can run out of memory below their limits. Run nvidia-smi on the \
+                 node to find the processes.",
             ));
         }
     }

@@ -1,4 +1,4 @@
-//! The release's own parts: the operator, its webhook and scheduler, and the agents.
+//! Checks the Helm release's own parts: the operator, its webhook and scheduler, and the agents.
 
 use anyhow::Result;
 use k8s_openapi::{
@@ -9,196 +9,194 @@ use k8s_openapi::{
     apimachinery::pkg::version::Info,
 };
 use kube::ResourceExt;
-use tranche_api::{names::SCHEDULER, pod_condition};
+use tranche_api::names::SCHEDULER;
 
-use super::Check;
-use crate::snapshot::node_of;
+use super::check::Check;
+use crate::model::{
+    kubernetes_messages::CreateFailure,
+    objects::{false_condition, is_terminating, namespace_of, node_of},
+};
 
-const OLDEST_MINOR: u32 = 34;
+/// Tranche supports Kubernetes from 1.34.
+const OLDEST_MINOR_VERSION: u32 = 34;
 
-fn minor_of(version: &Info) -> Option<u32> {
+/// The reasons with which the kubelet reports that it cannot get a container's image.
+const IMAGE_ERRORS: [&str; 5] = [
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "ErrImageNeverPull",
+    "InvalidImageName",
+    "ImageInspectError",
+];
+
+/// Managed clusters add a plus sign.
+fn minor_version(version: &Info) -> Option<u32> {
     version.minor.trim_end_matches('+').parse().ok()
 }
 
-pub fn kubernetes(version: &Info, address: &str) -> Check {
-    let found = format!("Kubernetes {} at {address}", version.git_version);
-    if minor_of(version).is_some_and(|minor| minor < OLDEST_MINOR) {
-        return Check::fail(
-            "cluster",
-            found,
-            format!("Upgrade it to 1.{OLDEST_MINOR} or later."),
-        );
+pub fn kubernetes_version(version: &Info, address: &str) -> Check {
+    let message = format!("Kubernetes {} at {address}", version.git_version);
+    if minor_version(version).is_some_and(|minor| minor < OLDEST_MINOR_VERSION) {
+        let fix = format!("Upgrade Kubernetes to 1.{OLDEST_MINOR_VERSION} or later.");
+        return Check::fail("cluster", message).fix(fix);
     }
-    Check::ok("cluster", found)
+    Check::ok("cluster", message)
 }
 
 pub fn ready_replicas(operator: &Deployment) -> i32 {
-    operator
-        .status
-        .as_ref()
-        .and_then(|status| status.ready_replicas)
-        .unwrap_or(0)
+    let status = operator.status.as_ref();
+    status.and_then(|status| status.ready_replicas).unwrap_or(0)
 }
 
-/// `pods` are all of the release's.
-pub fn operator(operator: &Deployment, pods: &[Pod]) -> Vec<Check> {
-    let namespace = operator.namespace().unwrap_or_default();
-    let wanted = operator
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.replicas)
-        .unwrap_or(1);
+/// `release_pods` are the pods of every component.
+pub fn operator(operator: &Deployment, release_pods: &[Pod]) -> Vec<Check> {
+    let namespace = namespace_of(operator);
+    let replicas = || of_component(release_pods, "operator");
+    let spec = operator.spec.as_ref();
+    let desired = spec.and_then(|spec| spec.replicas).unwrap_or(1);
     let ready = ready_replicas(operator);
-    let found = format!("{ready} of {wanted} replicas are ready in {namespace}");
-    let fix = of_component(pods, "operator")
-        .find_map(trouble_of)
-        .unwrap_or_else(|| {
-            format!("See: kubectl describe -n {namespace} deployment tranche-operator")
-        });
+    let message = format!("{ready} of {desired} replicas are ready in namespace {namespace}");
+    let fix = replicas().find_map(diagnose_pod).unwrap_or_else(|| {
+        format!("For details: kubectl describe -n {namespace} deployment tranche-operator")
+    });
     let mut checks = vec![match ready {
-        0 if wanted == 0 => Check::fail("operator", found, "Set operator.replicas to 1 or more."),
-        0 => Check::fail("operator", found, fix),
-        _ if ready < wanted => Check::note("operator", found, fix),
-        _ => Check::ok("operator", found),
+        0 if desired == 0 => {
+            Check::fail("operator", message).fix("Set operator.replicas to 1 or more.")
+        }
+        0 => Check::fail("operator", message).fix(fix),
+        _ if ready < desired => Check::note("operator", message).fix(fix),
+        _ => Check::ok("operator", message),
     }];
-    let staying =
-        of_component(pods, "operator").filter(|pod| pod.metadata.deletion_timestamp.is_none());
+
+    let staying = replicas().filter(|pod| !is_terminating(pod));
     let nodes: Vec<_> = staying.filter_map(node_of).collect();
     if let [first, _, ..] = nodes[..]
         && nodes.iter().all(|node| *node == first)
     {
-        checks.push(Check::note(
-            "operator",
-            format!("every replica is on {first}"),
-            format!("If there is another node: kubectl rollout restart -n {namespace} deployment tranche-operator"),
-        ));
+        let message = format!("every replica is on {first}, so losing that node stops them all");
+        checks.push(Check::note("operator", message).fix(format!(
+            "If the cluster has another node, spread them: kubectl rollout restart -n {namespace} \
+             deployment tranche-operator"
+        )));
     }
     checks
 }
 
-/// `admitted` is the answer to a dry run of the trial pod.
-pub fn webhook(admitted: Result<Pod>, operator: &Deployment) -> Check {
-    let message = match admitted {
-        Ok(pod)
-            if pod
-                .spec
-                .as_ref()
-                .and_then(|spec| spec.scheduler_name.as_deref())
-                == Some(SCHEDULER) =>
-        {
-            return Check::ok("webhook", "the API server reaches it, and it prepares pods");
-        }
-        Ok(_) => {
-            let fix = "Run `helm upgrade` to put its configuration back.";
-            return Check::fail("webhook", "it is not asked about pods", fix);
+/// `dry_run` is the API server's answer to a dry run of the test pod.
+pub fn webhook(dry_run: Result<Pod>, operator: &Deployment) -> Check {
+    let message = match dry_run {
+        Ok(pod) => {
+            let scheduler = pod.spec.and_then(|spec| spec.scheduler_name);
+            return if scheduler.as_deref() == Some(SCHEDULER) {
+                Check::ok(
+                    "webhook",
+                    "the API server calls it for pods that ask for a share",
+                )
+            } else {
+                Check::fail("webhook", "the API server does not call it for new pods")
+                    .fix("Run `helm upgrade` to restore its configuration.")
+            };
         }
         Err(error) => format!("{error:#}"),
     };
-    let fix = if ready_replicas(operator) == 0 {
-        "Start the operator first."
-    } else if message.contains("x509") {
-        "The API server does not trust its certificate. Have Argo CD or Flux leave caBundle alone; with cert-manager, check its cainjector."
-    } else if message.contains("failed calling webhook") {
-        "Let the control plane reach the operator's pods on webhook.port, through firewalls and NetworkPolicies."
-    } else {
-        "Something else refused the trial pod."
+    let fix = match CreateFailure::of(&message) {
+        _ if ready_replicas(operator) == 0 => "The operator serves the webhook, so start it first.",
+        CreateFailure::UntrustedCertificate => {
+            "The API server does not trust the webhook's certificate. If you use Argo CD or Flux, \
+             have it ignore caBundle. If you use cert-manager, check its cainjector."
+        }
+        CreateFailure::WebhookUnreachable => {
+            "Check that firewalls and NetworkPolicies let the control plane reach the operator's \
+             pods on the port in the chart value webhook.port."
+        }
+        CreateFailure::ResourceQuotaExceeded | CreateFailure::Other => {
+            "The API server refused a test pod. The message above says why."
+        }
     };
-    Check::fail("webhook", message, fix)
+    Check::fail("webhook", message).fix(fix)
 }
 
-/// Kubernetes allows a scheduler to be one release older than the API server, and never newer.
-pub fn scheduler_release(operator: &Deployment, version: &Info) -> Option<Check> {
+/// Kubernetes allows a scheduler to be one minor version older than the API server, and never newer.
+pub fn scheduler_version(operator: &Deployment, version: &Info) -> Option<Check> {
     let containers = &operator.spec.as_ref()?.template.spec.as_ref()?.containers;
-    let image = containers
+    let scheduler = containers
         .iter()
-        .find(|container| container.name == "scheduler")?
-        .image
-        .as_ref()?;
-    let (_, release) = image.rsplit_once(":v1.")?;
-    let (own, clusters): (u32, _) = (release.split('.').next()?.parse().ok()?, minor_of(version)?);
-    (own > clusters || own + 1 < clusters).then(|| {
-        Check::fail(
-            "scheduler",
-            format!(
-                "it is of Kubernetes 1.{own}, which is not supported on a cluster of 1.{clusters}"
-            ),
-            "Run `helm upgrade`, or set scheduler.image.tag. `helm template` needs --kube-version.",
-        )
-    })
+        .find(|container| container.name == "scheduler")?;
+    let (_, tag_rest) = scheduler.image.as_ref()?.rsplit_once(":v1.")?;
+    let scheduler_minor: u32 = tag_rest.split('.').next()?.parse().ok()?;
+    let cluster_minor = minor_version(version)?;
+    if matches!(cluster_minor.checked_sub(scheduler_minor), Some(0 | 1)) {
+        return None;
+    }
+    let message = format!(
+        "kube-scheduler 1.{scheduler_minor} is not supported on Kubernetes 1.{cluster_minor}"
+    );
+    Some(Check::fail("scheduler", message).fix(
+        "Run `helm upgrade`, or set scheduler.image.tag. If you use `helm template`, pass \
+         --kube-version.",
+    ))
 }
 
-pub fn agents(agents: &DaemonSet, pods: &[Pod]) -> Check {
-    let namespace = agents.namespace().unwrap_or_default();
+pub fn agents(agents: &DaemonSet, release_pods: &[Pod]) -> Check {
+    let namespace = namespace_of(agents);
     let status = agents.status.clone().unwrap_or_default();
-    let found = format!(
-        "{} of {} are ready",
-        status.number_ready, status.desired_number_scheduled
-    );
-    if status.desired_number_scheduled == 0 {
-        let fix = "Make node.nodeSelector and node.tolerations match the GPU nodes.";
-        return Check::fail("agents", "no node runs one", fix);
+    let ready = status.number_ready;
+    let desired = status.desired_number_scheduled;
+    if desired == 0 {
+        return Check::fail("agents", "no node runs an agent")
+            .fix("Set node.nodeSelector and node.tolerations to match the GPU nodes.");
     }
-    if status.number_ready >= status.desired_number_scheduled {
-        return Check::ok("agents", found);
+    let message = format!("{ready} of {desired} node agents are ready");
+    if ready >= desired {
+        return Check::ok("agents", message);
     }
-    let otherwise = if status.current_number_scheduled == 0 {
-        format!(
-            "If Pod Security refuses them, run: kubectl label namespace {namespace} pod-security.kubernetes.io/enforce=privileged"
-        )
-    } else {
-        format!("See: kubectl describe -n {namespace} daemonset tranche-node")
+    let fix = match of_component(release_pods, "node").find_map(diagnose_pod) {
+        Some(diagnosis) => diagnosis,
+        None if status.current_number_scheduled == 0 => format!(
+            "If Pod Security refuses their pods, run: kubectl label namespace {namespace} \
+             pod-security.kubernetes.io/enforce=privileged"
+        ),
+        None => format!("For details: kubectl describe -n {namespace} daemonset tranche-node"),
     };
-    Check::fail(
-        "agents",
-        found,
-        of_component(pods, "node")
-            .find_map(trouble_of)
-            .unwrap_or(otherwise),
-    )
+    Check::fail("agents", message).fix(fix)
 }
 
 fn of_component<'a>(pods: &'a [Pod], component: &'a str) -> impl Iterator<Item = &'a Pod> {
     pods.iter().filter(move |pod| {
-        pod.labels()
-            .get("app.kubernetes.io/component")
-            .is_some_and(|own| own == component)
+        let label = pod.labels().get("app.kubernetes.io/component");
+        label.is_some_and(|label| label == component)
     })
 }
 
 /// What is wrong with one of the release's pods, and what to do.
-fn trouble_of(pod: &Pod) -> Option<String> {
-    let (name, namespace) = (pod.name_any(), pod.namespace()?);
-    let scheduled = pod_condition(pod, "PodScheduled");
-    if let Some(unplaced) = scheduled.filter(|condition| condition.status == "False") {
+fn diagnose_pod(pod: &Pod) -> Option<String> {
+    let name = pod.name_any();
+    if let Some(scheduled) = false_condition(pod, "PodScheduled") {
         return Some(format!(
-            "{name} has no node: {}",
-            unplaced.message.as_deref()?
+            "Pod {name} cannot be scheduled: {}",
+            scheduled.message
         ));
     }
-    let mut containers = pod.status.as_ref()?.container_statuses.iter().flatten();
-    let container = containers.find(|container| !container.ready)?;
-    let waiting = container
-        .state
-        .as_ref()
-        .and_then(|state| state.waiting.as_ref());
-    let value = if container.name == "scheduler" {
-        "scheduler.image"
-    } else {
-        "image"
-    };
-    Some(
-        match waiting
-            .and_then(|waiting| waiting.reason.as_deref())
-            .unwrap_or("not ready")
-        {
-            reason if reason.contains("Image") => format!(
-                "{name} cannot get {}. Check the values {value} and imagePullSecrets.",
-                container.image
-            ),
-            reason => format!(
-                "{name} is {reason}. See: kubectl logs -n {namespace} {name} -c {}",
-                container.name
-            ),
-        },
-    )
+    let statuses = pod.status.as_ref()?.container_statuses.as_ref()?;
+    let container = statuses.iter().find(|container| !container.ready)?;
+    let state = container.state.as_ref();
+    let reason = state.and_then(|state| state.waiting.as_ref()?.reason.as_deref());
+    if reason.is_some_and(|reason| IMAGE_ERRORS.contains(&reason)) {
+        let value = match &*container.name {
+            "scheduler" => "scheduler.image",
+            _ => "image",
+        };
+        return Some(format!(
+            "Pod {name} cannot pull {}. Check the chart values {value} and imagePullSecrets.",
+            container.image
+        ));
+    }
+    let reason = reason
+        .map(|reason| format!(" ({reason})"))
+        .unwrap_or_default();
+    Some(format!(
+        "Pod {name} is not ready{reason}. Read its log: kubectl logs -n {} {name} -c {}",
+        pod.namespace()?,
+        container.name
+    ))
 }

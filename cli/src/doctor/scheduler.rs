@@ -1,164 +1,73 @@
-//! Whether pods are being placed and started: by who leads, and by the pods that there are.
+//! Whether a scheduler holds the Lease, and whether the operator beside it places pods.
 
 use k8s_openapi::{
-    api::{
-        coordination::v1::Lease,
-        core::v1::{Event, Pod},
-    },
+    api::{coordination::v1::Lease, core::v1::Pod},
     jiff::Timestamp,
 };
-use kube::ResourceExt;
-use tranche_api::{names::LIMITED, placement::Placement, pod_condition};
 
-use super::{Check, Level};
-use crate::{
-    snapshot::node_of,
-    terminal::some_of,
-    why::{Cause, PendingStatus, refused_by_agent},
-};
+use super::check::Check;
+use crate::model::objects::container_statuses;
 
-/// A Lease is renewed every second, and a pod is looked at sooner. This allows for a clock that is wrong.
-const STALE_SECONDS: i64 = 30;
-/// What an agent says of a container that waits for a deleted pod's memory, or for a closed node, which
-/// is judged on its own.
-const EXPECTED_WAITS: [&str; 2] = ["a deleted pod still runs there", "shares no GPU for now"];
+/// The Lease is renewed every second. The rest allows for a wrong clock on this machine.
+const LEASE_TIMEOUT_SECONDS: i64 = 30;
 
-/// Whether the operator beside the leading scheduler places pods.
+/// The state of the operator in the leading scheduler's pod.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OperatorState {
-    Held,
-    /// It answers, and says that it does not.
-    Vacant,
+    /// It says that it places pods.
+    Leading,
+    /// It says that it does not.
+    Standby,
     /// It does not answer, and the kubelet finds it not ready.
-    Away,
+    Unresponsive,
     Unknown,
 }
 
 impl OperatorState {
-    /// `metrics` is None if they could not be read.
+    /// `metrics` is None if they could not be fetched.
     pub fn of(pod: &Pod, metrics: Option<&str>) -> Self {
-        let mut lines = metrics.into_iter().flat_map(str::lines);
-        let mut statuses = pod
-            .status
-            .iter()
-            .flat_map(|all| all.container_statuses.iter().flatten());
+        let mut lines = metrics.unwrap_or_default().lines();
+        let is_not_ready =
+            container_statuses(pod).any(|status| status.name == "operator" && !status.ready);
         match lines.find_map(|line| line.strip_prefix("tranche_leader ")) {
-            Some(value) if value.starts_with('1') => Self::Held,
-            Some(_) => Self::Vacant,
-            None if statuses.any(|status| status.name == "operator" && !status.ready) => Self::Away,
+            Some(value) if value.starts_with('1') => Self::Leading,
+            Some(_) => Self::Standby,
+            None if is_not_ready => Self::Unresponsive,
             None => Self::Unknown,
         }
     }
 }
 
-/// The pod whose scheduler holds the Lease.
+/// The name of the pod whose scheduler holds the Lease.
 pub fn leader(lease: &Lease, now: Timestamp) -> Option<&str> {
     let spec = lease.spec.as_ref()?;
-    let is_fresh = now.as_second() - spec.renew_time.as_ref()?.0.as_second() < STALE_SECONDS;
-    spec.holder_identity
-        .as_ref()?
-        .split('_')
-        .next()
-        .filter(|name| is_fresh && !name.is_empty())
+    let age = now.as_second() - spec.renew_time.as_ref()?.0.as_second();
+    // kube-scheduler's identity is its host name, an underscore and a UUID.
+    let name = spec.holder_identity.as_ref()?.split('_').next()?;
+    (age < LEASE_TIMEOUT_SECONDS && !name.is_empty()).then_some(name)
 }
 
-pub fn scheduler(leader: Option<&str>, office: OperatorState, namespace: &str) -> Check {
+pub fn check(leader: Option<&str>, operator: OperatorState, namespace: &str) -> Check {
     let Some(leader) = leader else {
-        let fix =
-            format!("See: kubectl logs -n {namespace} deployment/tranche-operator -c scheduler");
-        return Check::fail(
-            "scheduler",
-            "none leads, so no pod with a share is placed",
-            fix,
-        );
+        let message = "no replica is the leader, so pods with a share stay Pending";
+        return Check::fail("scheduler", message).fix(format!(
+            "Read its log: kubectl logs -n {namespace} deployment/tranche-operator -c scheduler"
+        ));
     };
-    let state = match office {
-        OperatorState::Held => {
-            return Check::ok(
-                "scheduler",
-                format!("{leader} leads, and its operator is in office"),
-            );
+    let failure = |problem: &str| {
+        let message =
+            format!("{leader} is the leader, but {problem}, so pods with a share stay Pending");
+        Check::fail("scheduler", message).fix(format!(
+            "Read its log: kubectl logs -n {namespace} {leader} -c operator"
+        ))
+    };
+    match operator {
+        OperatorState::Leading => {
+            let message = format!("{leader} is the leader, and its operator is placing pods");
+            Check::ok("scheduler", message)
         }
-        OperatorState::Unknown => return Check::ok("scheduler", format!("{leader} leads")),
-        OperatorState::Vacant => "has not taken office",
-        OperatorState::Away => "does not answer",
-    };
-    Check::fail(
-        "scheduler",
-        format!("{leader} leads, but its operator {state}, so no pod with a share is placed"),
-        format!("See: kubectl logs -n {namespace} {leader} -c operator"),
-    )
-}
-
-/// What Tranche itself does wrong to these pods. Waiting for room is no fault. `namespace` is the release's,
-/// and `unwritable` are the events of pods whose updates are refused.
-pub fn pods(pods: &[Pod], unwritable: &[Event], namespace: &str, now: Timestamp) -> Vec<Check> {
-    let logs = |container| {
-        format!(
-            "See: kubectl logs -n {namespace} -l app.kubernetes.io/component=operator -c {container}"
-        )
-    };
-    let is_old = |pod: &Pod| {
-        let created = pod.creation_timestamp();
-        created.is_some_and(|time| now.as_second() - time.0.as_second() >= STALE_SECONDS)
-    };
-    let waits_for = |pod: &Pod, obstacle| {
-        let wait = PendingStatus::as_told(pod);
-        let is_due = node_of(pod).is_none() && pod.metadata.deletion_timestamp.is_none();
-        (is_due && wait.obstacle == obstacle).then_some(wait.reason)
-    };
-    let among = |level, fault: &dyn Fn(&Pod) -> Option<String>, fix: String| {
-        let faulty: Vec<_> = pods
-            .iter()
-            .filter_map(|pod| Some((pod, fault(pod)?)))
-            .collect();
-        let name =
-            |pod: &Pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
-        let names: Vec<_> = faulty.iter().map(|(pod, _)| name(pod)).collect();
-        let (_, first) = faulty.first()?;
-        Some(Check::new(
-            level,
-            "pods",
-            format!("{}: {first}", some_of(&names)),
-            fix,
-        ))
-    };
-    let unseen = |pod: &Pod| waits_for(pod, Cause::Unseen).filter(|_| is_old(pod));
-    let unplaced = |pod: &Pod| waits_for(pod, Cause::SchedulerError);
-    let frozen = |pod: &Pod| {
-        let told = unwritable
-            .iter()
-            .find(|event| event.involved_object.uid == pod.metadata.uid);
-        told.filter(|_| node_of(pod).is_none())?.message.clone()
-    };
-    let unreadable = |pod: &Pod| {
-        node_of(pod)
-            .and(Placement::of(pod).err())
-            .map(|why| why.to_string())
-    };
-    let unstarted = |pod: &Pod| {
-        let is_fault = |why: &&str| !EXPECTED_WAITS.iter().any(|wait| why.contains(wait));
-        refused_by_agent(pod).filter(is_fault).map(String::from)
-    };
-    let unlimited = |pod: &Pod| {
-        let unmet = pod_condition(pod, LIMITED).filter(|limited| limited.status == "False")?;
-        Some(format!(
-            "not held by its limit: {}",
-            unmet.message.as_deref()?
-        ))
-    };
-    let why = || "`tranche why NAMESPACE/POD` says more.".to_owned();
-    let checks = [
-        among(Level::Fail, &unseen, logs("scheduler")),
-        among(Level::Fail, &unplaced, logs("operator")),
-        among(
-            Level::Fail,
-            &unreadable,
-            "Its node takes no other pod until it is deleted.".into(),
-        ),
-        among(Level::Fail, &frozen, why()),
-        among(Level::Fail, &unstarted, why()),
-        among(Level::Note, &unlimited, why()),
-    ];
-    checks.into_iter().flatten().collect()
+        OperatorState::Unknown => Check::ok("scheduler", format!("{leader} is the leader")),
+        OperatorState::Standby => failure("its operator has not started to place pods"),
+        OperatorState::Unresponsive => failure("its operator does not answer"),
+    }
 }

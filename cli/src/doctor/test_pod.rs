@@ -1,9 +1,13 @@
-//! A small pod that takes all the GPU memory that it can. It runs Tranche's own image.
+//! A small pod that takes all the GPU memory that it can, to prove that its limit works. It runs
+//! `tranche fill` from Tranche's own image.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod};
+use anyhow::{Context, Result};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{ContainerState, Pod},
+};
 use kube::{
     ResourceExt,
     api::{DeleteParams, LogParams, PostParams},
@@ -14,43 +18,52 @@ use tranche_api::{
     pod_condition,
 };
 use tranche_core::Bytes;
-use tranche_node_agent::self_test::{LIMIT, SUBCOMMAND, read_answer};
+use tranche_node_agent::host::self_test::{LIMIT, SUBCOMMAND, read_answer};
 
-use super::{Check, Report};
+use super::check::{Check, Report};
 use crate::{
-    cluster::Cluster,
-    why::{Cause, PendingStatus},
+    cluster::client::Cluster,
+    model::objects::{container_statuses, node_of},
+    scheduling::pending::{Cause, PendingStatus},
 };
 
-const PATIENCE: Duration = Duration::from_secs(90);
-/// How long a pod that has been refused a place is given to find one.
-const PLACING: Duration = Duration::from_secs(10);
+/// How long the whole test may take.
+const TEST_TIMEOUT: Duration = Duration::from_secs(90);
+/// How long the scheduler may take to look at the pod.
+const FIRST_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the pod may wait for a node once the scheduler has looked at it.
+const SCHEDULING_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-pub fn pod(agents: &DaemonSet, node: Option<&str>) -> Result<Pod> {
-    let model = agents
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.template.spec.as_ref());
-    let both = model.and_then(|model| Some((model, model.containers.first()?)));
-    let (model, container) = both.context("the agents' DaemonSet has no image")?;
+pub fn manifest(agents: &DaemonSet, node: Option<&str>) -> Result<Pod> {
+    let no_image = "the agents' DaemonSet has no image";
+    let spec = agents.spec.as_ref().context(no_image)?;
+    let agent_pod = spec.template.spec.as_ref().context(no_image)?;
+    let agent = agent_pod.containers.first().context(no_image)?;
     let pod = json!({
-        "metadata": {"generateName": "tranche-doctor-", "annotations": {GPU_MEMORY: LIMIT.to_string()}},
+        "metadata": {
+            "generateName": "tranche-doctor-",
+            "annotations": {GPU_MEMORY: LIMIT.to_string()},
+        },
         "spec": {
             "nodeName": node,
             "restartPolicy": "Never",
-            // It ends by itself if this command is killed.
-            "activeDeadlineSeconds": 2 * PATIENCE.as_secs(),
+            // The pod ends by itself if this command is killed.
+            "activeDeadlineSeconds": 2 * TEST_TIMEOUT.as_secs(),
             "automountServiceAccountToken": false,
-            "imagePullSecrets": model.image_pull_secrets,
+            "imagePullSecrets": agent_pod.image_pull_secrets,
             "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
             "containers": [{
-                "name": "trial",
-                "image": container.image,
-                "imagePullPolicy": container.image_pull_policy,
+                "name": "test",
+                "image": agent.image,
+                "imagePullPolicy": agent.image_pull_policy,
                 "args": [SUBCOMMAND],
-                // It keeps its memory until its input ends.
+                // The process keeps its memory until its input ends.
                 "stdin": true,
-                "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+                "securityContext": {
+                    "allowPrivilegeEscalation": false,
+                    "capabilities": {"drop": ["ALL"]},
+                },
             }],
             "terminationGracePeriodSeconds": 1,
         },
@@ -58,105 +71,136 @@ pub fn pod(agents: &DaemonSet, node: Option<&str>) -> Result<Pod> {
     Ok(serde_json::from_value(pod)?)
 }
 
+/// Creates the pod, reports what came of it, and deletes it.
 pub async fn run(report: &mut Report, cluster: &Cluster, pod: &Pod) {
-    let pods = cluster.here::<Pod>();
-    let name = match cluster.ask(pods.create(&PostParams::default(), pod)).await {
+    let pods = cluster.namespaced::<Pod>();
+    let name = match cluster.send(pods.create(&PostParams::default(), pod)).await {
         Ok(pod) => pod.name_any(),
         Err(error) => {
-            return report.add(Check::fail(
-                "pod",
-                format!("it cannot be created: {error:#}"),
-                "",
-            ));
+            let message = format!("the test pod cannot be created: {error:#}");
+            return report.add(Check::fail("pod", message));
         }
     };
-    let outcome = tokio::select! {
-        outcome = watch(cluster, &name) => outcome,
-        _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
-    };
-    match outcome {
-        Ok(found) => report.add(Check::ok("pod", found)),
-        Err(error) => report.add(Check::fail("pod", format!("{error:#}"), "")),
-    }
+    report.add(tokio::select! {
+        result = wait_for_result(cluster, &name) => {
+            result.unwrap_or_else(|error| Check::fail("pod", format!("{error:#}")))
+        }
+        _ = tokio::signal::ctrl_c() => Check::fail("pod", "the test was interrupted"),
+    });
     if let Err(error) = cluster
-        .ask(pods.delete(&name, &DeleteParams::default()))
+        .send(pods.delete(&name, &DeleteParams::default()))
         .await
     {
+        let message = format!("the test pod could not be deleted: {error:#}");
         let fix = format!("Run: kubectl delete pod -n {} {name}", cluster.namespace);
-        report.add(Check::note("pod", format!("{error:#}"), fix));
+        report.add(Check::note("pod", message).fix(fix));
     }
 }
 
-async fn watch(cluster: &Cluster, name: &str) -> Result<String> {
-    let (pods, began) = (cluster.here::<Pod>(), Instant::now());
+async fn wait_for_result(cluster: &Cluster, name: &str) -> Result<Check> {
+    let pods = cluster.namespaced::<Pod>();
+    let started = Instant::now();
     loop {
-        tokio::time::sleep(Duration::from_millis(500)).await;
-        let pod = cluster.ask(pods.get(name)).await?;
-        let Some(node) = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) else {
-            let patience = if pod_condition(&pod, "PodScheduled").is_some() {
-                PLACING
-            } else {
-                PATIENCE / 3
-            };
-            let PendingStatus { obstacle, reason } = PendingStatus::as_told(&pod);
-            let is_ours = matches!(obstacle, Cause::Unseen | Cause::SchedulerError);
-            let fix = if is_ours {
-                "See the operator's logs"
-            } else {
-                "Make room, or add --no-pod"
-            };
-            ensure!(
-                began.elapsed() < patience,
-                "a pod of {LIMIT} found no place: {reason}. {fix}"
-            );
-            continue;
-        };
-        let status = pod.status.clone().unwrap_or_default();
-        let state = status
-            .container_statuses
-            .iter()
-            .flatten()
-            .find_map(|it| it.state.clone())
-            .unwrap_or_default();
-        if state.running.is_some() {
-            let said = cluster
-                .ask(pods.logs(name, &LogParams::default()))
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let pod = cluster.send(pods.get(name)).await?;
+        let mut log = String::new();
+        if container_state(&pod).running.is_some() {
+            log = cluster
+                .send(pods.logs(name, &LogParams::default()))
                 .await
-                .context("its log cannot be read")?;
-            if let Some(line) = said.lines().find(|line| !line.starts_with("tranche: "))
-                && let Some(limited) = pod_condition(&pod, LIMITED)
-            {
-                let [seen, taken] = read_answer(line).with_context(|| {
-                    format!("on {node}, check node.injection and node.driverRoot")
-                })?;
-                let found = format!(
-                    "on {node}, a pod of {LIMIT} saw a card of {seen}, and got {taken} beside its context"
-                );
-                ensure!(
-                    seen == LIMIT && taken > Bytes::ZERO && taken <= LIMIT,
-                    "its limit does not hold: {found}"
-                );
-                ensure!(
-                    limited.status == "True",
-                    "on {node}, {}",
-                    limited.message.as_deref().unwrap_or_default()
-                );
-                return Ok(found);
+                .context("the test pod's log cannot be read")?;
+        }
+        if let Some(check) = judge(&pod, &log, started.elapsed()) {
+            return Ok(check);
+        }
+    }
+}
+
+fn container_state(pod: &Pod) -> ContainerState {
+    let state = container_statuses(pod).find_map(|status| status.state.clone());
+    state.unwrap_or_default()
+}
+
+/// The test's result, or None if it is worth waiting longer. `log` is empty until the pod runs.
+pub fn judge(pod: &Pod, log: &str, elapsed: Duration) -> Option<Check> {
+    let Some(node) = node_of(pod) else {
+        return judge_pending(pod, elapsed);
+    };
+    // The guard's own lines start with its name.
+    let output = log.lines().find(|line| !line.starts_with("tranche: "));
+    if let Some(output) = output
+        && let Some(limited) = pod_condition(pod, LIMITED)
+    {
+        return Some(match judge_output(node, output) {
+            Ok(check) if limited.status == "True" => check,
+            Ok(_) => {
+                let why = limited.message.as_deref().unwrap_or_default();
+                let message = format!("on {node}, the test pod's limit is not enforced: {why}");
+                Check::fail("pod", message)
             }
-        }
-        let ended = state
-            .terminated
-            .map(|it| it.message.or(it.reason).unwrap_or_default());
-        if let Some(why) = ended.or(status.message) {
-            bail!("it failed on {node}: {why}");
-        }
-        let why = state
-            .waiting
-            .and_then(|it| it.message.or(it.reason))
-            .unwrap_or("it or its agent says nothing".into());
-        ensure!(
-            began.elapsed() < PATIENCE,
-            "it did not finish on {node}: {why}"
-        );
+            Err(failure) => failure,
+        });
+    }
+
+    let state = container_state(pod);
+    let exit = state
+        .terminated
+        .map(|exit| exit.message.or(exit.reason).unwrap_or_default());
+    if let Some(why) = exit.or_else(|| pod.status.as_ref()?.message.clone()) {
+        return Some(Check::fail(
+            "pod",
+            format!("the test pod failed on {node}: {why}"),
+        ));
+    }
+    if elapsed < TEST_TIMEOUT {
+        return None;
+    }
+    let why = state
+        .waiting
+        .and_then(|waiting| waiting.message.or(waiting.reason));
+    let why = why.unwrap_or("it printed nothing, or the agent did not confirm its limit".into());
+    Some(Check::fail(
+        "pod",
+        format!("the test pod did not finish on {node}: {why}"),
+    ))
+}
+
+fn judge_pending(pod: &Pod, elapsed: Duration) -> Option<Check> {
+    let timeout = match pod_condition(pod, "PodScheduled") {
+        Some(_) => SCHEDULING_TIMEOUT,
+        None => FIRST_ATTEMPT_TIMEOUT,
+    };
+    if elapsed < timeout {
+        return None;
+    }
+    let status = PendingStatus::recorded(pod);
+    let fix = match status.cause {
+        Cause::NotAttempted | Cause::SchedulerError => "Read the operator's logs.",
+        _ => "Make room for it, or add --no-pod to skip this check.",
+    };
+    let message = format!(
+        "a test pod of {LIMIT} could not be scheduled: {}",
+        status.message
+    );
+    Some(Check::fail("pod", message).fix(fix))
+}
+
+/// Judges the line that `tranche fill` prints.
+fn judge_output(node: &str, output: &str) -> Result<Check, Check> {
+    let [card_size, taken] = read_answer(output).map_err(|error| {
+        Check::fail("pod", format!("the test pod failed on {node}: {error:#}"))
+            .fix("Check the chart values node.injection and node.driverRoot.")
+    })?;
+    let outcome = format!(
+        "on {node}, a test pod with a limit of {LIMIT} saw a card of {card_size}, and could \
+         allocate {taken} on top of its CUDA context"
+    );
+    if card_size == LIMIT && taken > Bytes::ZERO && taken <= LIMIT {
+        Ok(Check::ok("pod", outcome))
+    } else {
+        Err(Check::fail(
+            "pod",
+            format!("the limit does not work: {outcome}"),
+        ))
     }
 }

@@ -1,5 +1,5 @@
-//! What this process was started with, and Rust changes before `main`: it ignores SIGPIPE, and opens
-//! `/dev/null` in place of a standard stream that is closed.
+//! Passes on the state that this process inherited. Rust changes that state before `main`: it ignores
+//! SIGPIPE, and opens `/dev/null` in place of a standard stream that is closed.
 
 use std::{
     mem,
@@ -30,7 +30,7 @@ extern "C" fn record() {
     }
 }
 
-/// Has a command start as this process did.
+/// Makes a command start with the same SIGPIPE action and closed streams as this process did.
 pub fn restore_for(command: &mut Command) -> &mut Command {
     let restore = || {
         if IGNORED_SIGPIPE.load(Relaxed) {

@@ -6,30 +6,30 @@ use tranche_ledger::{
     MAX_CARDS,
     limit::{Limit, Uuid},
 };
-use tranche_node_agent::driver::{Card, Driver};
+use tranche_node_agent::host::driver::{Card, Driver};
 
 pub struct Plan {
     pub limit: Limit,
-    /// The one card that CUDA is to show.
-    pub only: Option<Uuid>,
+    /// The one card that CUDA is to show, if the user chose one.
+    pub only_card: Option<Uuid>,
     pub warnings: Vec<String>,
 }
 
 impl Plan {
-    /// `visible` is the value of `CUDA_VISIBLE_DEVICES`.
+    /// `gpu` is the value of `--gpu`, and `visible_devices` that of `CUDA_VISIBLE_DEVICES`.
     pub fn new(
         driver: &Driver,
         share: Share,
         gpu: Option<&str>,
-        visible: Option<&str>,
+        visible_devices: Option<&str>,
     ) -> Result<Self> {
         ensure!(
             !driver.cards.is_empty(),
-            "there is no GPU that can be limited. {}",
-            driver.excuses()
+            "this machine has no GPU that can be limited. {}",
+            driver.describe_skipped()
         );
-        let only = gpu.map(|name| find(driver, name)).transpose()?;
-        let cards = only.map_or(&driver.cards[..], std::slice::from_ref);
+        let chosen = gpu.map(|name| find_card(driver, name)).transpose()?;
+        let cards = chosen.map_or(&driver.cards[..], std::slice::from_ref);
         let largest = cards
             .iter()
             .map(|card| card.usable)
@@ -38,63 +38,64 @@ impl Plan {
         let size = share.of(largest);
         ensure!(
             size <= largest,
-            "{size} is more than the card has; write {largest} or less"
+            "--memory {size} is more than the card has; write {largest} or less"
         );
         ensure!(
             size >= SLICE,
-            "{share} of {largest} is {size}, below the smallest share; write {SLICE} or more"
+            "--memory {share} is {size} of this card's {largest}, which is below the smallest \
+             share; write {SLICE} or more"
         );
 
-        let mut plan = Self {
-            limit: Limit::default(),
-            only: only.map(|card| card.uuid),
-            warnings: Vec::new(),
-        };
-        plan.warnings.extend(context_warning(size));
+        let mut limit = Limit::default();
+        let mut warnings = Vec::from_iter(context_warning(size));
         for card in cards {
-            let size = share.of(card.usable).min(card.usable);
-            let limit = plan.limit.with(card.uuid, size.0);
-            plan.limit = limit.with_context(|| {
-                format!("there are more than {MAX_CARDS} cards; choose one with --gpu")
-            })?;
-            // CUDA may number cards otherwise than NVML, so the variable only decides who is warned of.
-            let in_view = only.is_some()
-                || visible.is_none_or(|names| names.split(',').any(|name| is_named(card, name)));
+            let wanted = share.of(card.usable);
+            limit = limit
+                .with(card.uuid, wanted.min(card.usable).0)
+                .with_context(|| {
+                    format!("this machine has more than {MAX_CARDS} cards; choose one with --gpu")
+                })?;
+            // CUDA may number cards differently from NVML, so the variable affects only the warnings.
+            let is_visible = chosen.is_some()
+                || visible_devices
+                    .is_none_or(|names| names.split(',').any(|name| is_named(card, name)));
             let free = Bytes::mib(card.free.whole_mib());
-            if in_view && share.of(card.usable) > free {
-                let index = card.index;
-                plan.warnings.push(format!("GPU {index} has only {free} free, less than {share}, so memory may run out sooner"));
+            if is_visible && wanted > free {
+                warnings.push(format!(
+                    "GPU {} has only {free} free, less than {share}, so the command may run out of \
+                     memory before it reaches its limit",
+                    card.index
+                ));
             }
         }
-        Ok(plan)
+        Ok(Self {
+            limit,
+            only_card: chosen.map(|card| card.uuid),
+            warnings,
+        })
     }
 }
 
 fn is_named(card: &Card, name: &str) -> bool {
-    name.trim().parse() == Ok(card.index) || card.uuid.to_string().eq_ignore_ascii_case(name.trim())
+    let name = name.trim();
+    name.parse() == Ok(card.index) || card.uuid.to_string().eq_ignore_ascii_case(name)
 }
 
-fn find<'a>(driver: &'a Driver, name: &str) -> Result<&'a Card> {
-    if let Some(card) = driver
-        .skipped
-        .iter()
-        .find(|card| name.trim().parse() == Ok(card.index))
-    {
+fn find_card<'a>(driver: &'a Driver, name: &str) -> Result<&'a Card> {
+    let mut skipped = driver.skipped.iter();
+    if let Some(card) = skipped.find(|card| name.trim().parse() == Ok(card.index)) {
         bail!("GPU {} cannot be limited: {}", card.index, card.why);
     }
-    driver
+    if let Some(card) = driver.cards.iter().find(|card| is_named(card, name)) {
+        return Ok(card);
+    }
+    let choices: Vec<_> = driver
         .cards
         .iter()
-        .find(|card| is_named(card, name))
-        .with_context(|| {
-            let known: Vec<_> = driver
-                .cards
-                .iter()
-                .map(|card| format!("{} ({})", card.index, card.model))
-                .collect();
-            format!(
-                "there is no GPU {name:?}; write one of: {}",
-                known.join(", ")
-            )
-        })
+        .map(|card| format!("{} ({})", card.index, card.model))
+        .collect();
+    bail!(
+        "there is no GPU {name:?}; write one of: {}",
+        choices.join(", ")
+    )
 }

@@ -1,11 +1,12 @@
-//! The detached process that looks after a command's folder. It puts back what a cleaner of `/tmp`
-//! deletes, and removes the folder once the command and all that it started have ended.
+//! The detached process that watches a command's folder. It puts back what a cleaner of `/tmp`
+//! deletes, and removes the folder once the command and all of its descendants have ended.
 
 use std::{
     env,
     fs::{self, File},
     io,
     os::fd::RawFd,
+    path::Path,
     ptr,
     thread::sleep,
     time::Duration,
@@ -17,69 +18,71 @@ use rustix::{
     stdio,
 };
 
-use super::folder::{PoolFolder, process_in};
+use super::folder::{PoolFolder, find_process_using};
 
-/// How often it looks at the folder, and at the process that it waits for.
-const PERIOD: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Starts it for the command that this process is about to become. It is in a session of its own,
-/// and is nobody's child, so the command and its terminal never meet it.
+enum Fork {
+    Parent { child: Pid },
+    Child,
+}
+
+/// Starts the watcher for the command that this process is about to become.
+///
+/// This is the usual double fork. The watcher has a session of its own and is not the command's
+/// child, so neither the command's `wait` nor its terminal's signals reach it.
 pub fn start(folder: &PoolFolder) -> io::Result<()> {
     let command = getpid();
-    let Some(child) = fork()? else {
+    let Fork::Parent { child } = fork()? else {
         let _ = setsid();
-        let keeper = fork();
-        if let Ok(None) = keeper {
-            // SAFETY: this process never returns to the owner, so its copy is dropped only once.
-            keep(unsafe { ptr::read(folder) }, command);
-        }
-        // SAFETY: it ends the process, with none of the exit handlers that are the parent's.
-        unsafe {
-            libc::_exit(
-                keeper
-                    .err()
-                    .and_then(|error| error.raw_os_error())
-                    .unwrap_or(0),
-            )
-        }
+        let errno = match fork() {
+            Ok(Fork::Child) => {
+                // SAFETY: this process never returns to the owner, so its copy is dropped only once.
+                watch(unsafe { ptr::read(folder) }, command);
+                0
+            }
+            Ok(Fork::Parent { .. }) => 0,
+            Err(error) => error.raw_os_error().unwrap_or(0),
+        };
+        // SAFETY: this ends the process without running exit handlers, which are the parent's.
+        unsafe { libc::_exit(errno) }
     };
-    // Where SIGCHLD is inherited as ignored, the wait ends with no status.
+    // If SIGCHLD was inherited as ignored, the wait ends without a status.
     let status = waitpid(Some(child), WaitOptions::empty()).ok().flatten();
     match status.and_then(|(_, status)| status.exit_status()) {
         None | Some(0) => Ok(()),
-        Some(error) => Err(io::Error::from_raw_os_error(error)),
+        Some(errno) => Err(io::Error::from_raw_os_error(errno)),
     }
 }
 
-/// Gives the child's id, in the parent.
-fn fork() -> io::Result<Option<Pid>> {
+fn fork() -> io::Result<Fork> {
     // SAFETY: any other thread is NVML's, which the child never calls. glibc keeps `malloc` usable.
-    match unsafe { libc::fork() } {
-        ..0 => Err(io::Error::last_os_error()),
-        child => Ok(Pid::from_raw(child)),
+    let result = unsafe { libc::fork() };
+    if result < 0 {
+        return Err(io::Error::last_os_error());
     }
+    Ok(match Pid::from_raw(result) {
+        Some(child) => Fork::Parent { child },
+        None => Fork::Child,
+    })
 }
 
-fn keep(mut folder: PoolFolder, command: Pid) {
-    close_all_but(&folder.descriptors());
+/// Returns once no process uses the folder, and so removes it.
+fn watch(mut folder: PoolFolder, command: Pid) {
+    close_descriptors_except(&folder.descriptors());
     let _ = env::set_current_dir("/");
-    let mut user = command;
+    let mut watched = command;
     let mut missing_before = 0;
     loop {
-        sleep(PERIOD);
-        if test_kill_process(user) == Err(Errno::SRCH) {
-            // One look could miss a process that is in `exec`, or has just handed over to a child.
-            let look_again = || {
-                sleep(PERIOD);
-                process_in(folder.path())
-            };
-            match process_in(folder.path()).or_else(look_again) {
-                Some(next) => user = next,
+        sleep(POLL_INTERVAL);
+        if test_kill_process(watched) == Err(Errno::SRCH) {
+            match find_survivor(folder.path()) {
+                Some(survivor) => watched = survivor,
                 None => return,
             }
         }
-        // Only once the cleaner has finished, or it would fail on a folder that fills as it is emptied.
-        let missing = folder.missing_files();
+        // The cleaner must finish first, or it would fail on a folder that fills as it is emptied.
+        let missing = folder.count_missing_files();
         if missing > 0 && missing == missing_before {
             let _ = folder.restore();
             missing_before = 0;
@@ -89,27 +92,34 @@ fn keep(mut folder: PoolFolder, command: Pid) {
     }
 }
 
-/// Whoever reads from the command, or waits for a lock that it was handed, must not wait for us.
-fn close_all_but(kept: &[RawFd]) {
+/// Searches twice, since one search could miss a process that is in `exec` or has just forked and
+/// exited.
+fn find_survivor(folder: &Path) -> Option<Pid> {
+    find_process_using(folder).or_else(|| {
+        sleep(POLL_INTERVAL);
+        find_process_using(folder)
+    })
+}
+
+/// Whoever reads the command's output, or waits for a lock that it inherited, must not have to wait
+/// for the watcher too.
+fn close_descriptors_except(kept: &[RawFd]) {
     if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-        let _ = (
-            stdio::dup2_stdin(&null),
-            stdio::dup2_stdout(&null),
-            stdio::dup2_stderr(&null),
-        );
+        let _ = stdio::dup2_stdin(&null);
+        let _ = stdio::dup2_stdout(&null);
+        let _ = stdio::dup2_stderr(&null);
     }
-    let entries = fs::read_dir("/proc/self/fd")
-        .into_iter()
-        .flatten()
-        .flatten();
+    let Ok(entries) = fs::read_dir("/proc/self/fd") else {
+        return;
+    };
+    // The listing has a descriptor of its own, so it is finished before any is closed.
     let open: Vec<RawFd> = entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
         .collect();
-    for descriptor in open
-        .into_iter()
-        .filter(|number| *number > 2 && !kept.contains(number))
-    {
-        // SAFETY: this process never returns to the code that owns any of these.
-        unsafe { libc::close(descriptor) };
+    for descriptor in open {
+        if descriptor > libc::STDERR_FILENO && !kept.contains(&descriptor) {
+            // SAFETY: this process never returns to the code that owns any of these.
+            unsafe { libc::close(descriptor) };
+        }
     }
 }

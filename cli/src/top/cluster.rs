@@ -1,330 +1,287 @@
-//! A cluster's cards, pods and quotas, as far as the user may see them.
+//! The view of a cluster's cards, pods and quotas, as far as the user may read them.
 
 use std::collections::HashMap;
 
-use anyhow::{Result, bail};
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::ResourceExt;
-use tranche_api::{GrantUse, names::LIMITED, placement::Placement, pod_condition};
-
-use super::{
-    Options,
-    view::{CardRow, Figures, PoolRow, QuotaRow, View, Waiting},
+use tranche_api::{
+    GrantUse,
+    names::LIMITED,
+    placement::{Grant, Placement},
+    pod_condition,
+    reasons::ReadyReason,
 };
+
+use super::view::{CardRow, Extent, Figures, PendingRow, PoolRow, QuotaRow, View};
 use crate::{
-    advice,
-    cluster::{Cluster, code_of, if_visible},
-    nodes::{NodeInfo, Nodes, shortfall},
-    snapshot::{self, QuotaInfo, Scope, Snapshot, node_of},
-    terminal::short,
-    why::{self, PendingStatus},
+    model::{
+        advice,
+        nodes::{NodeInfo, shortfall},
+        objects::{false_condition, namespace_of, node_of},
+        quota::QuotaInfo,
+        snapshot::{Scope, Snapshot},
+    },
+    scheduling::{capacity::node_capacities, pending::PendingStatus},
+    terminal::format_bytes,
 };
 
-/// By their names.
-type Hosts<'a> = HashMap<&'a str, &'a NodeInfo>;
+type NodesByName<'a> = HashMap<&'a str, &'a NodeInfo>;
 
-pub async fn look(cluster: &Cluster, options: &Options) -> Result<View> {
-    let reach = if options.all_namespaces {
-        Scope::AllNamespaces
-    } else {
-        Scope::OneNamespace
-    };
-    let (fleet, pods, quotas) = tokio::join!(
-        Nodes::fetch(cluster, None),
-        snapshot::sharers(cluster, reach),
-        snapshot::quotas(cluster, reach),
-    );
-    if fleet
-        .as_ref()
-        .is_err_and(|error| code_of(error) == Some(404))
-    {
-        bail!(
-            "Tranche is not installed at {}, or has lost its CRD, as `tranche doctor` can tell; for this machine's cards, add --local",
-            cluster.address
-        );
-    }
-    let (pods, fleet, quotas) = (pods?, if_visible(fleet)?, quotas?);
-    let facts = Snapshot {
-        fleet,
-        pods,
-        reach,
-        quotas,
-        ..Snapshot::default()
-    };
-    let ready_before = Timestamp::now().checked_sub(options.suggest_after);
-    let mut view = view(&facts, ready_before.unwrap_or(Timestamp::MIN));
-    if facts.pods.is_empty() && !options.all_namespaces {
-        view.notes.push(format!(
-            "No pod in the namespace {} has a share. -A shows all namespaces.",
-            cluster.namespace
-        ));
-    }
-    Ok(view)
-}
-
-/// A smaller size is suggested only for a pod that was ready before `ready_before`.
-fn view(facts: &Snapshot, ready_before: Timestamp) -> View {
+/// A smaller size is suggested only for a pod that became ready before `ready_before`.
+pub fn cluster_view(snapshot: &Snapshot, namespace: &str, ready_before: Timestamp) -> View {
     let mut view = View {
-        names_namespaces: facts.reach == Scope::AllNamespaces,
+        extent: match snapshot.scope {
+            Scope::OneNamespace => Extent::OneNamespace,
+            Scope::AllNamespaces => Extent::AllNamespaces,
+        },
         ..View::default()
     };
-    let mut hosts = Hosts::new();
-    if let Some(fleet) = &facts.fleet {
-        for host in &fleet.hosts {
-            add_host(&mut view, host);
-            hosts.insert(&host.name, host);
+    let mut nodes_by_name = NodesByName::new();
+    if let Some(nodes) = &snapshot.nodes {
+        for node in &nodes.with_agent {
+            nodes_by_name.insert(&node.name, node);
+            view.cards.extend(card_rows(node));
+            for note in node_notes(node) {
+                view.notes.push(format!("{}: {note}", node.name));
+            }
         }
-        for (name, error) in &fleet.unreadable {
-            view.notes
-                .push(format!("{name}: its GpuNode cannot be read: {error}"));
+        for node in &nodes.unreadable {
+            let note = format!("{}: its GpuNode cannot be read: {}", node.name, node.error);
+            view.notes.push(note);
         }
     } else {
         view.notes.push(
-            "Cards and use are hidden from you. The ClusterRole tranche-observer shows them."
+            "You may not read GpuNodes, so cards and memory use are not shown. An administrator can \
+             give you the ClusterRole tranche-observer."
                 .into(),
         );
     }
-
-    let sites = why::sites(facts);
-    let mut by_namespace = HashMap::<_, Vec<_>>::new();
-    for pod in &facts.pods {
-        by_namespace
-            .entry(&pod.metadata.namespace)
-            .or_default()
-            .push(pod);
-        let why = match (node_of(pod), Placement::of(pod)) {
-            (Some(node), Ok(placement)) => {
-                add_pools(
-                    &mut view,
-                    pod,
-                    &placement,
-                    hosts.get(node).copied(),
-                    ready_before,
-                );
-                continue;
-            }
-            (Some(_), Err(error)) => error.to_string(),
-            (None, _) => PendingStatus::now(pod, facts, sites.as_deref()).reason,
-        };
-        let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-        view.waiting.push(Waiting {
-            namespace,
-            name,
-            why,
-        });
-    }
-
-    for quota in &facts.quotas {
-        let near = by_namespace
-            .get(&quota.metadata.namespace)
-            .map_or(&[][..], Vec::as_slice);
-        let mut row = quota_row(&QuotaInfo::of(quota), near, &hosts);
-        if facts.fleet.is_none() {
-            (row.figures.peak_bytes, row.figures.refusals) = (None, None);
-        }
-        view.quotas.push(row);
+    add_pods(&mut view, snapshot, &nodes_by_name, ready_before);
+    view.quotas = quota_rows(snapshot, &nodes_by_name);
+    if snapshot.pods.is_empty() && snapshot.scope == Scope::OneNamespace {
+        view.notes.push(format!(
+            "No pod in namespace {namespace} has a GPU share. Add -A to see all namespaces."
+        ));
     }
     view
 }
 
-fn add_host(view: &mut View, host: &NodeInfo) {
-    let (name, Some(status)) = (&host.name, &host.report.status) else {
-        return;
+fn card_rows(node: &NodeInfo) -> Vec<CardRow> {
+    let Some(status) = node.status() else {
+        return Vec::new();
     };
-    let is_current = host.silence().is_none();
-    let closure = host.closure();
-    let state = closure
-        .clone()
-        .or(host.is_cordoned().then(|| "the node is cordoned".into()));
+    let is_current = node.is_current();
+    let cordon = node.is_cordoned().then(|| "the node is cordoned".into());
+    let node_problem = node.why_unavailable().or(cordon);
+    let mut rows = Vec::new();
     for card in &status.cards {
-        let grants = status.pods.iter().flat_map(|pod| &pod.grants);
-        let crowding = shortfall(card).map(|missing| {
-            format!(
-                "{} of what is booked is held by something else",
-                short(missing.0)
-            )
+        let pools = status.pods.iter().flat_map(|pod| &pod.grants);
+        let card_problem = shortfall(card).map(|missing| {
+            let missing = format_bytes(missing.0);
+            format!("processes that have not booked it are using {missing} of the booked memory")
         });
-        view.cards.push(CardRow {
-            node: Some(name.clone()),
+        rows.push(CardRow {
+            node: Some(node.name.clone()),
             uuid: card.uuid.clone(),
             model: card.model.clone(),
             booked_bytes: card.booked_bytes,
-            figures: Figures::over(
+            figures: Figures::with_totals(
                 Some(card.capacity_bytes),
                 is_current.then_some(card.used_bytes),
-                grants.filter(|grant| grant.uuid == card.uuid),
+                pools.filter(|pool| pool.uuid == card.uuid),
             ),
-            problem: state.clone().or(crowding),
+            problem: node_problem.clone().or(card_problem),
         });
     }
-    let mut notes: Vec<_> = host
-        .failed_cards()
-        .map(|card| card.message.clone())
-        .collect();
-    // Most clusters have many nodes with no GPU, and failed cards have been listed.
-    let is_news = host
-        .report
-        .readiness()
-        .is_none_or(|ready| ready.reason != "CardsFailed");
-    notes.extend(closure.filter(|_| !host.has_no_driver() && (is_news || !is_current)));
-    for holder in status.pods_without_share.iter().filter(|_| is_current) {
-        let (pod, held) = (
-            format!("{}/{}", holder.namespace, holder.name),
-            short(holder.used_bytes),
-        );
-        notes.push(format!(
-            "the pod {pod} has no share, and holds {held} of {}",
-            holder.uuid
-        ));
-    }
-    view.notes
-        .extend(notes.into_iter().map(|note| format!("{name}: {note}")));
+    rows
 }
 
-fn add_pools(
-    view: &mut View,
+fn node_notes(node: &NodeInfo) -> Vec<String> {
+    let Some(status) = node.status() else {
+        return Vec::new();
+    };
+    let is_current = node.is_current();
+    let failed = node.failed_cards();
+    let mut notes: Vec<_> = failed.map(|card| card.message.clone()).collect();
+
+    let repeats_failed_cards =
+        is_current && node.gpu_node.ready_reason() == Some(ReadyReason::CardsFailed);
+    // Most clusters have many nodes without a GPU, and those are not worth a note.
+    if !node.has_no_driver() && !repeats_failed_cards {
+        notes.extend(node.why_unavailable());
+    }
+    if is_current {
+        for pod in &status.pods_without_share {
+            notes.push(format!(
+                "pod {}/{} has no share, but uses {} of card {}",
+                pod.namespace,
+                pod.name,
+                format_bytes(pod.used_bytes),
+                pod.uuid
+            ));
+        }
+    }
+    notes
+}
+
+fn add_pods(view: &mut View, snapshot: &Snapshot, nodes: &NodesByName, ready_before: Timestamp) {
+    let capacities = node_capacities(snapshot);
+    for pod in &snapshot.pods {
+        let pending_row = |why| PendingRow {
+            namespace: namespace_of(pod),
+            name: pod.name_any(),
+            why,
+        };
+        let Some(node) = node_of(pod) else {
+            let status = PendingStatus::current(pod, snapshot, capacities.as_deref());
+            view.pending.push(pending_row(status.message));
+            continue;
+        };
+        match Placement::of(pod) {
+            Ok(placement) => {
+                let rows = pool_rows(pod, &placement, nodes.get(node).copied(), ready_before);
+                view.pools.extend(rows);
+            }
+            Err(error) => view.pending.push(pending_row(error.to_string())),
+        }
+    }
+}
+
+fn pool_rows(
     pod: &Pod,
     placement: &Placement,
-    host: Option<&NodeInfo>,
+    node: Option<&NodeInfo>,
     ready_before: Timestamp,
-) {
-    let silence = host.and_then(NodeInfo::silence);
-    let reporter = host.filter(|_| silence.is_none());
-    let used = reporter.map_or(&[][..], |host| {
-        host.grants_of(&pod.uid().unwrap_or_default())
-    });
-    let ready = pod_condition(pod, "Ready").filter(|ready| ready.status == "True");
-    let since = ready.and_then(|ready| ready.last_transition_time.as_ref());
-    let is_settled = since.is_some_and(|since| since.0 <= ready_before);
-    let unlimited = pod_condition(pod, LIMITED).filter(|limited| limited.status == "False");
-    let problem = silence.or(unlimited.and_then(|limited| limited.message.clone()));
-    for (number, pool) in placement.pools.iter().enumerate() {
-        let own: Vec<_> = used.iter().filter(|seen| seen.pool == number).collect();
-        let suggested = advice::smaller(&own).filter(|_| is_settled);
+) -> Vec<PoolRow> {
+    let pod_usage = match node {
+        Some(node) if node.is_current() => node.usage_of(&pod.uid().unwrap_or_default()),
+        _ => &[],
+    };
+    let has_run_long_enough = ready_since(pod).is_some_and(|since| since <= ready_before);
+    let mut rows = Vec::new();
+    for (index, pool) in placement.pools.iter().enumerate() {
+        let pool_usage: Vec<_> = pod_usage
+            .iter()
+            .filter(|usage| usage.pool == index)
+            .collect();
+        let suggestion = advice::smaller_size(&pool_usage).filter(|_| has_run_long_enough);
         for grant in &pool.cards {
             let limit_bytes = Some(grant.limit);
-            let seen = own.iter().copied().find(|seen| seen.uuid == grant.uuid);
-            let known = |seen: &GrantUse| {
-                Figures::over(limit_bytes, Some(seen.used_bytes), [seen].into_iter())
+            let usage = pool_usage
+                .iter()
+                .copied()
+                .find(|usage| usage.uuid == grant.uuid);
+            let figures = match usage {
+                Some(usage) => Figures::with_totals(limit_bytes, Some(usage.used_bytes), [usage]),
+                None => Figures {
+                    limit_bytes,
+                    ..Figures::default()
+                },
             };
-            let failed =
-                host.and_then(|host| host.failed_cards().find(|card| card.uuid == grant.uuid));
-            let unapplied = seen.filter(|seen| seen.limit_bytes != grant.limit);
-            let problem = problem
-                .clone()
-                .or(failed.map(|card| card.message.clone()))
-                .or(unapplied.map(|seen| {
-                    format!(
-                        "its node has yet to change the limit of {}",
-                        short(seen.limit_bytes)
-                    )
-                }))
-                .or(advice::held_after_cut(grant, seen).map(|what| format!("it {what}")));
-            view.pools.push(PoolRow {
+            rows.push(PoolRow {
                 namespace: pod.namespace(),
                 name: pod.name_any(),
                 containers: pool.containers.clone(),
-                is_one_of_several: placement.pools.len() > 1,
+                pod_has_other_pools: placement.pools.len() > 1,
                 node: node_of(pod).map(String::from),
                 card: grant.uuid.clone(),
-                figures: seen.map_or(
-                    Figures {
-                        limit_bytes,
-                        ..Figures::default()
-                    },
-                    known,
-                ),
-                suggested_bytes: suggested
+                figures,
+                suggested_bytes: suggestion
                     .map(|size| size.0)
                     .filter(|size| *size < grant.limit),
-                problem,
+                problem: pool_problem(pod, node, grant, usage),
             });
         }
     }
+    rows
 }
 
-fn quota_row(standing: &QuotaInfo, pods: &[&Pod], hosts: &Hosts) -> QuotaRow {
-    let (quota, rules) = (standing.quota, &standing.rules);
-    let mut grants = Vec::new();
-    for pod in pods.iter().filter(|pod| rules.covers(pod.labels())) {
-        let Some(host) = node_of(pod).and_then(|node| hosts.get(node)) else {
+fn ready_since(pod: &Pod) -> Option<Timestamp> {
+    let ready = pod_condition(pod, "Ready").filter(|ready| ready.status == "True")?;
+    Some(ready.last_transition_time.as_ref()?.0)
+}
+
+/// The most serious problem of one pool on one card.
+fn pool_problem(
+    pod: &Pod,
+    node: Option<&NodeInfo>,
+    grant: &Grant,
+    usage: Option<&GrantUse>,
+) -> Option<String> {
+    if let Some(why) = node.and_then(NodeInfo::why_stale) {
+        return Some(why);
+    }
+    if let Some(limited) = false_condition(pod, LIMITED)
+        && !limited.message.is_empty()
+    {
+        return Some(limited.message.into());
+    }
+    if let Some(node) = node
+        && let Some(card) = node.failed_cards().find(|card| card.uuid == grant.uuid)
+    {
+        return Some(card.message.clone());
+    }
+    if let Some(usage) = usage
+        && usage.limit_bytes != grant.limit
+    {
+        let old_limit = format_bytes(usage.limit_bytes);
+        return Some(format!(
+            "its node still enforces the old limit of {old_limit}"
+        ));
+    }
+    advice::describe_unfinished_shrink(grant, usage)
+}
+
+fn quota_rows(snapshot: &Snapshot, nodes: &NodesByName) -> Vec<QuotaRow> {
+    let mut pods_by_namespace = HashMap::<_, Vec<_>>::new();
+    for pod in &snapshot.pods {
+        let pods = pods_by_namespace.entry(&pod.metadata.namespace);
+        pods.or_default().push(pod);
+    }
+    let mut rows = Vec::new();
+    for quota in &snapshot.quotas {
+        let info = QuotaInfo::of(quota);
+        let pods = pods_by_namespace.get(&quota.metadata.namespace);
+        let mut figures = Figures::with_totals(
+            info.limit.map(|limit| limit.0),
+            info.used.map(|used| used.0),
+            usage_in_quota(&info, pods.map_or(&[], Vec::as_slice), nodes),
+        );
+        if snapshot.nodes.is_none() {
+            figures.peak_bytes = None;
+            figures.refusals = None;
+        }
+        let status = quota.status.as_ref();
+        rows.push(QuotaRow {
+            namespace: namespace_of(quota),
+            name: info.name(),
+            booked_bytes: info.booked.map(|booked| booked.0),
+            guaranteed_bytes: info.guaranteed.map(|guaranteed| guaranteed.0),
+            waiting_pods: status.map_or(0, |status| status.waiting_pods),
+            figures,
+        });
+    }
+    rows
+}
+
+/// The use of the pools that a quota counts. `pods` are those of its namespace.
+fn usage_in_quota<'a>(
+    quota: &QuotaInfo,
+    pods: &[&Pod],
+    nodes: &NodesByName<'a>,
+) -> Vec<&'a GrantUse> {
+    let mut counted = Vec::new();
+    for pod in pods.iter().filter(|pod| quota.rules.covers(pod.labels())) {
+        let Some(&node) = node_of(pod).and_then(|name| nodes.get(name)) else {
             continue;
         };
-        let labels = host.node.as_ref().map(ResourceExt::labels);
-        grants.extend(
-            host.grants_of(&pod.uid().unwrap_or_default())
-                .iter()
-                .filter(|grant| {
-                    rules
-                        .gpus
-                        .selects(labels, host.card(&grant.uuid).map(|card| &*card.model))
-                }),
-        );
-    }
-    let [limit, used, booked_bytes, guaranteed_bytes] = [
-        standing.limit,
-        standing.used,
-        standing.booked,
-        standing.guaranteed,
-    ]
-    .map(|amount| amount.map(|amount| amount.0));
-    QuotaRow {
-        namespace: quota.namespace().unwrap_or_default(),
-        name: quota.name_any(),
-        booked_bytes,
-        guaranteed_bytes,
-        waiting_pods: quota
-            .status
-            .as_ref()
-            .map_or(0, |status| status.waiting_pods),
-        figures: Figures::over(limit, used, grants.into_iter()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::fixtures::{facts, host, pod};
-
-    fn view_of(facts: &Snapshot) -> View {
-        view(facts, Timestamp::MAX)
-    }
-
-    #[test]
-    fn a_node_that_is_not_ready_has_no_present_figures() {
-        let idle = || pod("idle", "20Gi").on("n", 0).ready().build();
-        let node = || host("n", &[24]).using(&idle(), 1024);
-        let well = view_of(&facts([node()], [idle()]));
-        assert_eq!(
-            (&well.cards[0].problem, &well.pools[0].problem),
-            (&None, &None)
-        );
-        assert_eq!(well.pools[0].suggested_bytes, Some(1536 << 20));
-
-        for (silent, why) in [
-            (node().down(), "NotReady"),
-            (node().without_slices(), "no word"),
-        ] {
-            let view = view_of(&facts([silent], [idle()]));
-            let (card, pool) = (&view.cards[0], &view.pools[0]);
-            assert!(card.problem.as_ref().unwrap().contains(why) && view.notes[0].contains(why));
-            assert_eq!(pool.problem, card.problem);
-            let figures = [
-                card.figures.used_bytes,
-                pool.figures.used_bytes,
-                pool.suggested_bytes,
-            ];
-            assert_eq!(figures, [None; 3]);
+        let labels = node.node.as_ref().map(ResourceExt::labels);
+        for usage in node.usage_of(&pod.uid().unwrap_or_default()) {
+            let model = node.card(&usage.uuid).map(|card| &*card.model);
+            if quota.rules.gpus.selects(labels, model) {
+                counted.push(usage);
+            }
         }
     }
-
-    #[test]
-    fn a_pod_that_holds_more_than_it_was_cut_to_is_marked() {
-        let cut = pod("cut", "2Gi").on("n", 0).booking(5248).build();
-        let view = view_of(&facts([host("n", &[24]).using(&cut, 5248)], [cut]));
-        assert_eq!(
-            view.pools[0].problem.as_deref(),
-            Some("it was cut to 2Gi and still holds 5.1Gi")
-        );
-    }
+    counted
 }

@@ -1,208 +1,246 @@
-//! A view as tables with bars.
+//! Renders a view as tables with bars.
 
 use console::{Alignment, measure_text_width, pad_str, style, truncate_str};
 
-use super::view::{Figures, View};
-use crate::terminal::{plain, short};
+use super::view::{CardRow, Extent, Figures, PendingRow, PoolRow, QuotaRow, View};
+use crate::terminal::{format_bytes, sanitize};
 
-const BAR: u64 = 20;
-/// The columns whose cells stand to the right.
-const NUMBERS: [&str; 7] = [
-    "USED",
-    "PEAK",
-    "LIMIT",
-    "REFUSED",
-    "BOOKED",
-    "GUARANTEED",
-    "WAITING",
-];
+const BAR_WIDTH: u64 = 20;
+/// `GPU-` and the UUID's first group of digits.
+const UUID_CHARS: usize = 12;
 
-/// Each cell after its column's title.
-type Row = Vec<(&'static str, String)>;
-
-pub fn all(view: &View) -> String {
-    let place = |node: &Option<String>, uuid: &str| {
-        let card = ("CARD", plain(&uuid.chars().take(12).collect::<String>()));
-        node.iter()
-            .map(|node| ("NODE", plain(node)))
-            .chain([card])
-            .collect::<Row>()
-    };
-    let named = |title, namespace: &str, name: &str| {
-        let namespace = view
-            .names_namespaces
-            .then(|| ("NAMESPACE", plain(namespace)));
-        namespace
-            .into_iter()
-            .chain([(title, plain(name))])
-            .collect::<Row>()
-    };
-    let cards = view.cards.iter().map(|card| {
-        let booked = Some(card.booked_bytes);
-        let model = vec![("MODEL", plain(card.model.trim_start_matches("NVIDIA ")))];
-        [
-            place(&card.node, &card.uuid),
-            model,
-            figures(&card.figures, booked),
-            vec![
-                ("BOOKED", amount(booked)),
-                ("", card.problem.as_deref().map(alarm).unwrap_or_default()),
-            ],
-        ]
-        .concat()
-    });
-    let pools = view.pools.iter().map(|pool| {
-        let name = match pool.is_one_of_several {
-            true => format!("{}/{}", pool.name, pool.containers.join(",")),
-            false => pool.name.clone(),
-        };
-        let note = match (&pool.problem, pool.suggested_bytes) {
-            (Some(problem), _) => alarm(problem),
-            (None, Some(size)) => style(format!("{} would do", short(size)))
-                .yellow()
-                .to_string(),
-            (None, None) => String::new(),
-        };
-        let title = if view.is_local { "PROCESS" } else { "POD" };
-        let who = named(title, pool.namespace.as_deref().unwrap_or_default(), &name);
-        [
-            who,
-            place(&pool.node, &pool.card),
-            figures(&pool.figures, pool.figures.peak_bytes),
-            vec![("", note)],
-        ]
-        .concat()
-    });
-    let waiting = view.waiting.iter().map(|pod| {
-        [
-            named("PENDING", &pod.namespace, &pod.name),
-            vec![("WHY", plain(&pod.why))],
-        ]
-        .concat()
-    });
-    let quotas = view.quotas.iter().map(|quota| {
-        let rest = vec![
-            ("BOOKED", amount(quota.booked_bytes)),
-            ("GUARANTEED", amount(quota.guaranteed_bytes)),
-            ("WAITING", quota.waiting_pods.to_string()),
-        ];
-        [
-            named("QUOTA", &quota.namespace, &quota.name),
-            figures(&quota.figures, quota.booked_bytes),
-            rest,
-        ]
-        .concat()
-    });
-    let mut notes: String = view.notes.iter().map(|note| plain(note) + "\n").collect();
-    if view.cards.is_empty() && notes.is_empty() {
-        notes = "No card is shared. `tranche doctor` says why.\n".into();
-    }
-    let parts = [
-        table(cards),
-        table(pools),
-        table(waiting),
-        table(quotas),
-        notes,
-    ];
-    parts
-        .into_iter()
-        .filter(|part| !part.is_empty())
-        .collect::<Vec<_>>()
-        .join("\n")
+struct Cell {
+    heading: &'static str,
+    alignment: Alignment,
+    text: String,
 }
 
-/// The same text, cut to fit a screen of this height and width, in place of what is there.
-pub fn over_the_screen(text: &str, (height, width): (u16, u16)) -> String {
-    let (count, room) = (text.lines().count(), usize::from(height).max(3) - 1);
-    let more = (count > room).then(|| format!("and {} more lines", count - room + 1));
-    let lines = text
-        .lines()
-        .take(room - usize::from(more.is_some()))
-        .chain(more.as_deref());
+impl Cell {
+    /// For text from outside, which is sanitized.
+    fn text(heading: &'static str, text: &str) -> Self {
+        Self {
+            heading,
+            alignment: Alignment::Left,
+            text: sanitize(text),
+        }
+    }
+
+    /// For a bar or a note, which has colours and no heading.
+    fn styled(text: String) -> Self {
+        Self {
+            heading: "",
+            alignment: Alignment::Left,
+            text,
+        }
+    }
+
+    fn number(heading: &'static str, text: String) -> Self {
+        Self {
+            heading,
+            alignment: Alignment::Right,
+            text,
+        }
+    }
+
+    fn bytes(heading: &'static str, bytes: Option<u64>) -> Self {
+        Self::number(heading, bytes.map_or("-".into(), format_bytes))
+    }
+
+    fn problem(problem: &str) -> Self {
+        Self::styled(style(sanitize(problem)).red().to_string())
+    }
+
+    fn empty() -> Self {
+        Self::styled(String::new())
+    }
+}
+
+pub fn render(view: &View) -> String {
+    let extent = view.extent;
+    let mut notes: String = view
+        .notes
+        .iter()
+        .map(|note| sanitize(note) + "\n")
+        .collect();
+    if view.cards.is_empty() && notes.is_empty() {
+        notes = "No card is shared. Run `tranche doctor` to find out why.\n".into();
+    }
+    let mut sections = vec![
+        table(view.cards.iter().map(card_cells)),
+        table(view.pools.iter().map(|pool| pool_cells(pool, extent))),
+        table(view.pending.iter().map(|pod| pending_cells(pod, extent))),
+        table(view.quotas.iter().map(|quota| quota_cells(quota, extent))),
+        notes,
+    ];
+    sections.retain(|section| !section.is_empty());
+    sections.join("\n")
+}
+
+/// Cuts text to fit a screen, and adds the escape codes that draw it over what is there.
+pub fn redraw_screen(text: &str, (height, width): (u16, u16)) -> String {
+    const CURSOR_HOME: &str = "\x1b[H";
+    const CLEAR_REST_OF_LINE: &str = "\x1b[K";
+    const CLEAR_REST_OF_SCREEN: &str = "\x1b[J";
+
+    // The last line and column stay empty, so that the terminal neither scrolls nor wraps.
+    let max_lines = usize::from(height).max(3) - 1;
+    let max_width = usize::from(width).max(2) - 1;
+    let mut lines: Vec<String> = text.lines().map(String::from).collect();
+    if lines.len() > max_lines {
+        let hidden = lines.split_off(max_lines - 1).len();
+        lines.push(format!("and {hidden} more lines"));
+    }
     let lines: String = lines
+        .iter()
         .map(|line| {
             format!(
-                "{}\x1b[K\n",
-                truncate_str(line, usize::from(width).max(2) - 1, "…")
+                "{}{CLEAR_REST_OF_LINE}\n",
+                truncate_str(line, max_width, "…")
             )
         })
         .collect();
-    format!("\x1b[H{lines}\x1b[J")
+    format!("{CURSOR_HOME}{lines}{CLEAR_REST_OF_SCREEN}")
 }
 
-fn alarm(problem: &str) -> String {
-    style(plain(problem)).red().to_string()
+fn card_cells(card: &CardRow) -> Vec<Cell> {
+    let booked = Some(card.booked_bytes);
+    let mut cells = location_cells(card.node.as_deref(), &card.uuid);
+    cells.push(Cell::text(
+        "MODEL",
+        card.model.trim_start_matches("NVIDIA "),
+    ));
+    cells.extend(figure_cells(&card.figures, booked));
+    cells.push(Cell::bytes("BOOKED", booked));
+    cells.push(card.problem.as_deref().map_or(Cell::empty(), Cell::problem));
+    cells
 }
 
-fn amount(bytes: Option<u64>) -> String {
-    bytes.map_or("-".into(), short)
-}
-
-/// The bar is solid as far as the use, and shaded as far as `mark`.
-fn figures(figures: &Figures, mark: Option<u64>) -> Row {
-    let cells = |bytes: Option<u64>| {
-        let (bytes, whole) = bytes.zip(figures.limit_bytes.filter(|it| *it > 0))?;
-        usize::try_from(bytes.saturating_mul(BAR).div_ceil(whole).min(BAR)).ok()
+fn pool_cells(pool: &PoolRow, extent: Extent) -> Vec<Cell> {
+    let name = if pool.pod_has_other_pools {
+        format!("{}/{}", pool.name, pool.containers.join(","))
+    } else {
+        pool.name.clone()
     };
-    let bar = cells(figures.limit_bytes).map(|all| {
-        let used = cells(figures.used_bytes).unwrap_or(0);
-        let marked = cells(mark).unwrap_or(0).max(used);
-        let full = style("█".repeat(used) + &"▒".repeat(marked - used));
-        format!(
-            "{}{}",
-            if used == all { full.red() } else { full.cyan() },
-            style("·".repeat(all - marked)).dim()
-        )
+    let heading = if extent == Extent::Machine {
+        "PROCESS"
+    } else {
+        "POD"
+    };
+    let namespace = pool.namespace.as_deref().unwrap_or_default();
+    let mut cells = name_cells(extent, namespace, Cell::text(heading, &name));
+    cells.extend(location_cells(pool.node.as_deref(), &pool.card));
+    cells.extend(figure_cells(&pool.figures, pool.figures.peak_bytes));
+    cells.push(match (&pool.problem, pool.suggested_bytes) {
+        (Some(problem), _) => Cell::problem(problem),
+        (None, Some(size)) => {
+            let suggestion = format!("could shrink to {}", format_bytes(size));
+            Cell::styled(style(suggestion).yellow().to_string())
+        }
+        (None, None) => Cell::empty(),
     });
+    cells
+}
+
+fn pending_cells(pod: &PendingRow, extent: Extent) -> Vec<Cell> {
+    let mut cells = name_cells(extent, &pod.namespace, Cell::text("PENDING", &pod.name));
+    cells.push(Cell::text("WHY", &pod.why));
+    cells
+}
+
+fn quota_cells(quota: &QuotaRow, extent: Extent) -> Vec<Cell> {
+    let mut cells = name_cells(extent, &quota.namespace, Cell::text("QUOTA", &quota.name));
+    cells.extend(figure_cells(&quota.figures, quota.booked_bytes));
+    cells.extend([
+        Cell::bytes("BOOKED", quota.booked_bytes),
+        Cell::bytes("GUARANTEED", quota.guaranteed_bytes),
+        Cell::number("WAITING", quota.waiting_pods.to_string()),
+    ]);
+    cells
+}
+
+fn name_cells(extent: Extent, namespace: &str, name: Cell) -> Vec<Cell> {
+    match extent {
+        Extent::AllNamespaces => vec![Cell::text("NAMESPACE", namespace), name],
+        Extent::OneNamespace | Extent::Machine => vec![name],
+    }
+}
+
+fn location_cells(node: Option<&str>, uuid: &str) -> Vec<Cell> {
+    let short_uuid: String = uuid.chars().take(UUID_CHARS).collect();
+    let card = Cell::text("CARD", &short_uuid);
+    match node {
+        Some(node) => vec![Cell::text("NODE", node), card],
+        None => vec![card],
+    }
+}
+
+fn figure_cells(figures: &Figures, shaded_bytes: Option<u64>) -> [Cell; 5] {
     let refusals = match figures.refusals {
-        Some(count @ 1..) => style(count).red().to_string(),
-        other => other.map_or("-", |_| "0").into(),
+        None => "-".into(),
+        Some(0) => "0".into(),
+        Some(count) => style(count).red().to_string(),
     };
-    vec![
-        ("", bar.unwrap_or_default()),
-        ("USED", amount(figures.used_bytes)),
-        ("PEAK", amount(figures.peak_bytes)),
-        ("LIMIT", amount(figures.limit_bytes)),
-        ("REFUSED", refusals),
+    [
+        Cell::styled(bar(figures, shaded_bytes).unwrap_or_default()),
+        Cell::bytes("USED", figures.used_bytes),
+        Cell::bytes("PEAK", figures.peak_bytes),
+        Cell::bytes("LIMIT", figures.limit_bytes),
+        Cell::number("REFUSED", refusals),
     ]
 }
 
-fn table(rows: impl Iterator<Item = Row>) -> String {
+/// The whole bar stands for the limit. It is solid as far as the use, and shaded as far as
+/// `shaded_bytes`.
+fn bar(figures: &Figures, shaded_bytes: Option<u64>) -> Option<String> {
+    let limit = figures.limit_bytes.filter(|limit| *limit > 0)?;
+    let width_of = |bytes: u64| {
+        let width = bytes.saturating_mul(BAR_WIDTH).div_ceil(limit);
+        usize::try_from(width.min(BAR_WIDTH)).unwrap_or_default()
+    };
+    let whole = width_of(limit);
+    let solid = figures.used_bytes.map_or(0, width_of);
+    let shaded = shaded_bytes.map_or(0, width_of).max(solid);
+    let filled = style("█".repeat(solid) + &"▒".repeat(shaded - solid));
+    let filled = if solid == whole {
+        filled.red()
+    } else {
+        filled.cyan()
+    };
+    let rest = style("·".repeat(whole - shaded)).dim();
+    Some(format!("{filled}{rest}"))
+}
+
+/// Aligns rows under the headings of the first. Without rows it is empty.
+fn table(rows: impl Iterator<Item = Vec<Cell>>) -> String {
     let mut rows: Vec<_> = rows.collect();
     let Some(first) = rows.first() else {
         return String::new();
     };
-    let bold = |title: &str| {
-        if title.is_empty() {
-            String::new()
-        } else {
-            style(title).bold().to_string()
-        }
-    };
-    rows.insert(
-        0,
-        first
-            .iter()
-            .map(|(title, _)| (*title, bold(title)))
-            .collect(),
-    );
-    let width = |column| {
-        rows.iter()
-            .filter_map(|row: &Row| row.get(column))
-            .map(|(_, cell): &(_, String)| measure_text_width(cell))
+    let headings = first.iter().map(|cell| Cell {
+        text: match cell.heading {
+            "" => String::new(),
+            heading => style(heading).bold().to_string(),
+        },
+        ..*cell
+    });
+    rows.insert(0, headings.collect());
+
+    let width_of_column = |column| {
+        let cells = rows.iter().filter_map(|row| row.get(column));
+        cells
+            .map(|cell: &Cell| measure_text_width(&cell.text))
             .max()
     };
-    let widths: Vec<_> = (0..).map_while(width).collect();
-    let line = |row: &Row| {
-        let cells = row.iter().zip(&widths).map(|((title, cell), width)| {
-            let side = if NUMBERS.contains(title) {
-                Alignment::Right
-            } else {
-                Alignment::Left
-            };
-            pad_str(cell, *width, side, None)
-        });
-        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+    let widths: Vec<usize> = (0..).map_while(width_of_column).collect();
+    let mut text = String::new();
+    for row in &rows {
+        let padded: Vec<_> = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| pad_str(&cell.text, *width, cell.alignment, None))
+            .collect();
+        text += padded.join("  ").trim_end();
+        text += "\n";
+    }
+    text
 }

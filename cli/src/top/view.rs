@@ -1,4 +1,4 @@
-//! What `top` shows. This is also its JSON, so fields may be added and never changed.
+//! What `top` shows. This is also its JSON, so fields may be added but never changed.
 
 use serde::Serialize;
 use tranche_api::GrantUse;
@@ -7,14 +7,21 @@ use tranche_api::GrantUse;
 pub struct View {
     pub cards: Vec<CardRow>,
     pub pools: Vec<PoolRow>,
-    pub waiting: Vec<Waiting>,
+    #[serde(rename = "waiting")]
+    pub pending: Vec<PendingRow>,
     pub quotas: Vec<QuotaRow>,
     pub notes: Vec<String>,
-    /// Whether it is of one machine, with no cluster.
     #[serde(skip)]
-    pub is_local: bool,
-    #[serde(skip)]
-    pub names_namespaces: bool,
+    pub extent: Extent,
+}
+
+/// What a view covers, which decides the tables' first columns.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Extent {
+    #[default]
+    Machine,
+    OneNamespace,
+    AllNamespaces,
 }
 
 /// Each figure is null where it is not known.
@@ -29,23 +36,22 @@ pub struct Figures {
 }
 
 impl Figures {
-    /// With the peaks and refusals of these pools.
-    pub fn over<'a>(
+    /// Adds up the peaks and the refusals of some pools.
+    pub fn with_totals<'a>(
         limit_bytes: Option<u64>,
         used_bytes: Option<u64>,
-        grants: impl Iterator<Item = &'a GrantUse>,
+        pools: impl IntoIterator<Item = &'a GrantUse>,
     ) -> Self {
-        let add = |(peak, refusals): (u64, u64), it: &GrantUse| {
-            (
-                peak.saturating_add(it.peak_bytes),
-                refusals.saturating_add(it.refusals),
-            )
-        };
-        let (peak, refusals) = grants.fold((0, 0), add);
+        let mut peak_bytes: u64 = 0;
+        let mut refusals: u64 = 0;
+        for pool in pools {
+            peak_bytes = peak_bytes.saturating_add(pool.peak_bytes);
+            refusals = refusals.saturating_add(pool.refusals);
+        }
         Self {
             limit_bytes,
             used_bytes,
-            peak_bytes: Some(peak),
+            peak_bytes: Some(peak_bytes),
             refusals: Some(refusals),
         }
     }
@@ -60,31 +66,30 @@ pub struct CardRow {
     pub booked_bytes: u64,
     #[serde(flatten)]
     pub figures: Figures,
-    /// Why no pod is placed on it, or why those on it can run short.
+    /// Why no pod is placed on the card, or why those on it can run out of memory.
     pub problem: Option<String>,
 }
 
-/// One pool on one card. On a machine it is a `tranche run`, or a process with no limit.
+/// One pool on one card. Without a cluster it is a `tranche run`, or a process with no limit.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PoolRow {
     pub namespace: Option<String>,
     pub name: String,
     pub containers: Vec<String>,
-    /// Whether the pod has other pools.
     #[serde(skip)]
-    pub is_one_of_several: bool,
+    pub pod_has_other_pools: bool,
     pub node: Option<String>,
     pub card: String,
     #[serde(flatten)]
     pub figures: Figures,
     pub suggested_bytes: Option<u64>,
-    /// What is wrong with its limit, its card or its node.
+    /// What is wrong with the pool's limit, card or node.
     pub problem: Option<String>,
 }
 
 #[derive(Serialize)]
-pub struct Waiting {
+pub struct PendingRow {
     pub namespace: String,
     pub name: String,
     pub why: String,

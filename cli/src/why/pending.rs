@@ -1,4 +1,4 @@
-//! What would get a waiting pod a node.
+//! What would get a Pending pod a node.
 
 use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
 use kube::{
@@ -6,352 +6,468 @@ use kube::{
     core::{Selector, SelectorExt},
 };
 use tranche_api::names::{APART, GPU_MODEL, GPU_UUIDS, GPUS, SLICES};
-use tranche_core::{Bytes, slices};
+use tranche_core::{Bytes, Share, slices, unschedulable::Unschedulable};
 
-use super::{
-    Finding, Topic,
-    obstacle::{Cause, PendingStatus},
-    rollout::Rollout,
-    room::{self, CardCapacity, NodeCapacity, PodRequest},
+use super::finding::{Finding, RUN_DOCTOR, Topic};
+use crate::{
+    model::{advice, objects::namespace_of, snapshot::Snapshot},
+    scheduling::{
+        capacity::{CardCapacity, NodeCapacity},
+        moves,
+        pending::{Cause, PendingStatus},
+        request::PodRequest,
+        rollout::StalledRollout,
+    },
+    terminal::{format_names, noun_and_names},
 };
-use crate::{advice, snapshot::Snapshot, terminal::some_of};
 
-const BY_ITSELF: &str =
-    "It starts by itself when there is room. `tranche top -A` shows who has what.";
-const DOCTOR: &str = "If this lasts, run `tranche doctor`.";
+/// The most nodes whose faults are listed.
+const MAX_UNAVAILABLE_NODES: usize = 3;
 
-/// `sites` is None if the user may not see cards.
-pub fn explain(pod: &Pod, facts: &Snapshot, sites: Option<&[NodeCapacity]>) -> Finding {
-    let PendingStatus { obstacle, reason } = PendingStatus::now(pod, facts, sites);
-    let fixes = match PodRequest::of(pod) {
-        Some(seeker) => Adviser {
-            seeker,
-            facts,
-            sites,
-        }
-        .fixes(&obstacle),
-        None => vec!["Create it again.".into()],
+/// `nodes` is None if the user may not read `GpuNode`s.
+pub fn explain(pod: &Pod, snapshot: &Snapshot, nodes: Option<&[NodeCapacity]>) -> Finding {
+    let status = PendingStatus::current(pod, snapshot, nodes);
+    let finding = Finding::new(
+        Topic::Pending,
+        format!("Pod {} is Pending.", pod.name_any()),
+    )
+    .quote("Reason", &status.message);
+    let Some(request) = PodRequest::of(pod) else {
+        return finding.fix("Create the pod again.");
     };
-    Finding {
-        topic: Topic::Waiting,
-        what: format!("is waiting: {reason}"),
-        fixes,
-    }
+    let adviser = Adviser {
+        request,
+        snapshot,
+        nodes,
+    };
+    finding.fixes(adviser.fixes(&status.cause))
+}
+
+/// What keeps a pod off the cards that are large enough for it.
+#[derive(Clone, Copy, PartialEq)]
+enum Blocker {
+    Bookings,
+    AntiAffinity,
 }
 
 struct Adviser<'a> {
-    seeker: PodRequest<'a>,
-    facts: &'a Snapshot,
-    sites: Option<&'a [NodeCapacity<'a>]>,
+    request: PodRequest<'a>,
+    snapshot: &'a Snapshot,
+    nodes: Option<&'a [NodeCapacity<'a>]>,
 }
 
 impl<'a> Adviser<'a> {
-    fn fixes(&self, obstacle: &Cause) -> Vec<String> {
-        let namespace = self.seeker.pod.namespace().unwrap_or_default();
-        let raise = |quota| {
-            format!(
-                "An administrator can raise the quota: kubectl edit gpumemoryquota {quota} -n {namespace}"
-            )
-        };
-        let when_the_team_ends = format!(
-            "It starts by itself when the team's pods end or shrink. `tranche top -n {namespace}` shows them."
-        );
-        let mut fixes = Vec::new();
-        match obstacle {
-            Cause::Unseen | Cause::SchedulerError => fixes.push(DOCTOR.into()),
-            Cause::QuotaGate => fixes.push(when_the_team_ends),
+    fn fixes(&self, cause: &Cause) -> Vec<String> {
+        match cause {
+            Cause::NotAttempted | Cause::SchedulerError => vec![RUN_DOCTOR.into()],
+            Cause::QuotaGate => vec![self.wait_for_quota()],
             Cause::OtherGate => {
-                fixes.push("Whatever set that gate, such as a queue, must remove it.".into());
+                vec!["The program that added the gate, such as a job queue, must remove it.".into()]
             }
-            Cause::Departures => fixes.push("It starts by itself when they have left.".into()),
-            Cause::QuotaFull {
-                quota,
-                needed,
-                left,
-            } => {
-                match self.rollout_in_quota(*needed - left.unwrap_or_default()) {
-                    Some(rollout) => fixes.extend(rollout.cure()),
-                    None => fixes.push(when_the_team_ends),
+            Cause::NoNode => {
+                let mut fixes = self.unavailable_nodes();
+                if fixes.is_empty() {
+                    fixes.push(
+                        "GPU memory is not the cause. Check the pod's CPU and memory requests, node \
+                         selector, tolerations and volumes."
+                            .into(),
+                    );
                 }
-                fixes.push(raise(quota));
-                fixes.extend(left.and_then(|left| self.smaller_for_now(self.per_card(left))));
+                fixes
             }
-            Cause::QuotaTooSmall { quota, most } => {
-                fixes.push("Waiting will not help: the quota never allows a pod so large.".into());
-                fixes.push(raise(quota));
-                fixes.extend(most.and_then(|most| self.smaller(self.per_card(most))));
+            Cause::LargerThanQuota(quota) => self.never_in_quota(&quota.name, Some(quota.limit)),
+            Cause::RefusedOtherwise => self.ways_to_get_room(Blocker::Bookings),
+            Cause::Refused(diagnosis) => self.fixes_for_refusal(&diagnosis.reason),
+        }
+    }
+
+    fn fixes_for_refusal(&self, reason: &Unschedulable) -> Vec<String> {
+        let mut fixes = Vec::new();
+        match reason {
+            Unschedulable::QuotaExceeded { needed, quota } => {
+                match self.rollout_blocking_quota(*needed - quota.left()) {
+                    Some(rollout) => fixes.extend(rollout_fixes(&rollout)),
+                    None => fixes.push(self.wait_for_quota()),
+                }
+                fixes.push(self.raise_quota(&quota.name));
+                fixes.extend(self.size_that_starts_now(self.per_card(quota.left())));
             }
-            Cause::CardsTooSmall { largest } => {
+            Unschedulable::PodMaximumExceeded { quota, max, .. } => {
+                let max = match max {
+                    Share::Amount(max) => Some(*max),
+                    Share::Fraction(_) => None,
+                };
+                fixes.extend(self.never_in_quota(quota, max));
+            }
+            Unschedulable::InsufficientGpuMemory { most_free, .. } => {
+                fixes.extend(self.ways_to_get_room(Blocker::Bookings));
+                fixes.extend(self.size_that_starts_now(*most_free));
+                fixes.extend(self.why_nothing_is_evicted());
+            }
+            Unschedulable::InsufficientSlices { .. } => {
+                fixes.extend(self.ways_to_get_room(Blocker::Bookings));
+            }
+            Unschedulable::AntiAffinity { .. } => {
+                fixes.extend(self.ways_to_get_room(Blocker::AntiAffinity));
+                fixes.push(format!("Or remove the annotation {APART}."));
+            }
+            Unschedulable::CardsTooSmall { largest, .. } => {
                 fixes.push("Waiting will not help, unless a node with a larger card joins.".into());
-                fixes.push(format!("A program that can use several cards can have a smaller share of each, with {GPUS}."));
-                fixes.extend(largest.and_then(|largest| self.smaller(largest)));
-                fixes.extend(self.nodes_out_of_use());
+                fixes.push(format!(
+                    "If the program can use several cards, ask for a smaller share of each with {GPUS}."
+                ));
+                fixes.extend(self.size_within(*largest));
+                fixes.extend(self.unavailable_nodes());
             }
-            Cause::CardsFull { most_free } => {
-                fixes.extend(self.ways_to_room(obstacle));
-                fixes.extend(most_free.and_then(|free| self.smaller_for_now(free)));
-                fixes.extend(self.eviction());
+            Unschedulable::NoCardsAvailable { .. } => {
+                fixes.extend(self.unavailable_nodes());
+                fixes.push("Run `tranche doctor` to see what is wrong with each node.".into());
             }
-            Cause::Apart => {
-                fixes.extend(self.ways_to_room(obstacle));
-                fixes.push(format!("Or remove {APART}."));
-            }
-            Cause::Annotations => fixes.push("Remove its largest annotations.".into()),
-            Cause::OtherRoom => fixes.extend(self.ways_to_room(obstacle)),
-            Cause::NoCardOnOffer => {
-                fixes.extend(self.nodes_out_of_use());
-                fixes.push("`tranche doctor` says what is wrong with each node.".into());
-            }
-            Cause::NoSuchModel => {
-                fixes.extend(self.nodes_out_of_use());
+            Unschedulable::NoMatchingCards { .. } => {
+                fixes.extend(self.unavailable_nodes());
                 fixes.push(format!(
                     "Change {GPU_MODEL} or {GPU_UUIDS} to match a card that `tranche top` shows."
                 ));
             }
-            Cause::TooFewCards => {
-                fixes.extend(self.nodes_out_of_use());
+            Unschedulable::TooFewCards { .. } => {
+                fixes.extend(self.unavailable_nodes());
                 fixes.push(format!(
-                    "Lower {GPUS}: all of a pod's cards are on one node."
+                    "Lower {GPUS}. All of a pod's cards must be on one node."
                 ));
             }
-            Cause::NoNode => {
-                fixes.extend(self.nodes_out_of_use());
-                if fixes.is_empty() {
-                    fixes.push("GPU memory is not in its way. Check its CPU and memory requests, node selector, tolerations and volumes.".into());
-                }
+            Unschedulable::WaitingForEvictions { .. } => {
+                fixes.push("The pod starts automatically when those pods have exited.".into());
             }
+            Unschedulable::AnnotationsTooLarge { .. } => {
+                fixes.push("Remove the pod's largest annotations.".into());
+            }
+            Unschedulable::AlreadyBinding => fixes.push(RUN_DOCTOR.into()),
         }
         fixes
     }
 
-    fn open_sites(&self) -> impl Iterator<Item = &'a NodeCapacity<'a>> {
-        self.sites.into_iter().flatten().filter(|site| site.is_open)
+    // Quotas.
+
+    fn wait_for_quota(&self) -> String {
+        format!(
+            "The pod starts automatically when other pods in the quota end or shrink. \
+             `tranche top -n {}` shows them.",
+            namespace_of(self.request.pod)
+        )
     }
 
-    /// Whether other pods' leaving would be enough, as far as the user can see.
-    fn could_have_room(&self) -> bool {
-        self.sites.is_none()
-            || self
-                .open_sites()
-                .any(|site| self.seeker.fits_when_empty(site))
+    fn raise_quota(&self, quota: &str) -> String {
+        let namespace = namespace_of(self.request.pod);
+        format!(
+            "An administrator can raise the quota: kubectl edit gpumemoryquota {quota} -n {namespace}"
+        )
     }
+
+    /// `max` is the most that the quota allows a pod, over all of its cards.
+    fn never_in_quota(&self, quota: &str, max: Option<Bytes>) -> Vec<String> {
+        let mut fixes = vec![
+            "Waiting will not help, because the quota never allows a pod this large.".into(),
+            self.raise_quota(quota),
+        ];
+        fixes.extend(max.and_then(|max| self.size_within(self.per_card(max))));
+        fixes
+    }
+
+    fn rollout_blocking_quota(&self, missing: Bytes) -> Option<StalledRollout<'a>> {
+        let rollout = StalledRollout::of(self.request.pod, self.snapshot)?;
+        let freed: Bytes = rollout.old_bookings().sum();
+        (freed >= missing).then_some(rollout)
+    }
+
+    // Smaller sizes.
 
     fn per_card(&self, total: Bytes) -> Bytes {
-        Bytes(total.0 / self.seeker.cards() as u64)
+        Bytes(total.0 / self.request.card_count() as u64)
     }
 
-    /// What it asks of each card. A fraction is taken of the card that has most free.
-    fn size(&self) -> Bytes {
-        let roomiest = self
-            .seeker
-            .best_by(self.open_sites(), |room: &CardCapacity| room.free());
-        self.seeker
-            .size_on(roomiest.map_or(Bytes::ZERO, |(_, room)| room.card.capacity()))
+    fn card_with_most_free(&self) -> Option<&'a CardCapacity<'a>> {
+        let best = self
+            .request
+            .best_card(self.schedulable_nodes(), |card| card.free());
+        best.map(|(_, card)| card)
     }
 
-    /// A size that would start at once, where there is `room` for each card by one bound.
-    fn smaller_for_now(&self, room: Bytes) -> Option<String> {
-        let roomiest = self
-            .seeker
-            .best_by(self.open_sites(), |room: &CardCapacity| room.free());
-        let on_cards = roomiest.map(|(_, room)| room.free());
-        let quotas = self.facts.quotas_of(self.seeker.pod);
-        let in_quotas = quotas
-            .filter(|standing| standing.rules.gpus.selects_all())
-            .filter_map(|standing| standing.left().map(|left| self.per_card(left)));
-        self.smaller(in_quotas.chain(on_cards).fold(room, Bytes::min))
+    /// What the pod asks of each card. A fraction is taken of the card that has most free.
+    fn requested_size(&self) -> Bytes {
+        let card = self.card_with_most_free();
+        self.request
+            .size_on(card.map_or(Bytes::ZERO, CardCapacity::capacity))
     }
 
-    fn smaller(&self, room: Bytes) -> Option<String> {
-        let [pool] = &self.seeker.request.pools[..] else {
+    /// Suggests a size within `bound` for each card, which the cards and the quotas all have room for.
+    fn size_that_starts_now(&self, bound: Bytes) -> Option<String> {
+        let on_cards = self.card_with_most_free().map(CardCapacity::free);
+        let in_quotas = self
+            .snapshot
+            .quotas_of(self.request.pod)
+            .filter(|quota| quota.covers_all_cards())
+            .filter_map(|quota| Some(self.per_card(quota.headroom()?)));
+        self.size_within(in_quotas.chain(on_cards).fold(bound, Bytes::min))
+    }
+
+    /// Suggests a size within `bound` for each card. A pod with several pools gets no suggestion.
+    fn size_within(&self, bound: Bytes) -> Option<String> {
+        let [pool] = &self.request.request.pools[..] else {
             return None;
         };
-        let size = advice::within(room, self.size())?;
+        let size = advice::size_within(bound, self.requested_size())?;
         Some(if pool.source == SLICES {
-            let count = slices::count(size.times(self.seeker.cards()));
-            format!("Or create it again with {count} of {SLICES}, or fewer.")
+            let count = slices::count(size.times(self.request.card_count()));
+            format!("Or create the pod again with {SLICES}: {count}, or fewer.")
         } else {
-            format!("Or create it again with {}: {size}, or less.", pool.source)
+            format!(
+                "Or create the pod again with {}: {size}, or less.",
+                pool.source
+            )
         })
     }
 
-    fn rollout_in_quota(&self, missing: Bytes) -> Option<Rollout<'a>> {
-        let rollout = Rollout::stalled_at(self.seeker.pod, self.facts)?;
-        let bookings = rollout.old.iter().flat_map(|old| room::bookings(old));
-        (bookings.map(|(_, size)| size).sum::<Bytes>() >= missing).then_some(rollout)
+    // Room on cards.
+
+    fn schedulable_nodes(&self) -> impl Iterator<Item = &'a NodeCapacity<'a>> + use<'a> {
+        let nodes = self.nodes.unwrap_or_default();
+        nodes.iter().filter(|node| node.is_schedulable)
     }
 
-    fn rollout_on_cards(&self, obstacle: &Cause) -> Option<Rollout<'a>> {
-        let rollout = Rollout::stalled_at(self.seeker.pod, self.facts)?;
-        let is_in_the_way = if self.sites.is_some() {
-            let leaves = |pod: &Pod| rollout.includes(pod);
-            self.open_sites()
-                .any(|site| self.seeker.fits_without(site, leaves))
-        } else if *obstacle == Cause::Apart {
-            rollout.old.iter().any(|old| self.seeker.shuns(old))
-        } else {
-            let mut bookings = rollout.old.iter().flat_map(|old| room::bookings(old));
-            bookings.any(|(_, size)| size >= self.size())
-        };
-        is_in_the_way.then_some(rollout)
+    fn node_with_room(&self) -> Option<&'a NodeCapacity<'a>> {
+        self.schedulable_nodes()
+            .find(|node| self.request.fits(node))
     }
 
-    fn ways_to_room(&self, obstacle: &Cause) -> Vec<String> {
-        let mut ways = Vec::new();
-        let with_room = self.open_sites().find(|site| self.seeker.fits(site));
-        if let Some(rollout) = self
-            .rollout_on_cards(obstacle)
-            .filter(|_| with_room.is_none())
+    /// Whether it would be enough for other pods to leave, as far as the user can tell.
+    fn can_waiting_help(&self) -> bool {
+        let mut nodes = self.schedulable_nodes();
+        self.nodes.is_none() || nodes.any(|node| self.request.fits_when_empty(node))
+    }
+
+    fn ways_to_get_room(&self, blocker: Blocker) -> Vec<String> {
+        if let Some(node) = self.node_with_room() {
+            return vec![format!(
+                "Node {} now has room for the pod. The pod will start there, unless that room is \
+                 reserved for another pod, or the node lacks the CPU, memory or volumes that it needs.",
+                node.info.name
+            )];
+        }
+        let mut fixes = Vec::new();
+        if let Some(rollout) = self.rollout_blocking_cards(blocker) {
+            fixes.extend(rollout_fixes(&rollout));
+        } else if self.can_waiting_help() {
+            fixes.push(
+                "The pod starts automatically when there is room. `tranche top -A` shows what other \
+                 pods have booked."
+                    .into(),
+            );
+        }
+        fixes.extend(self.unavailable_nodes());
+        if let Some(plan) = self
+            .nodes
+            .and_then(|nodes| moves::plan(&self.request, nodes))
         {
-            ways.extend(rollout.cure());
-        } else if let Some(site) = with_room {
-            ways.push(format!(
-                "{} now has room for it. It starts there, unless that room is held for another pod or the node lacks CPU, memory or a volume for it.",
-                site.host.name
-            ));
-            return ways;
-        } else if self.could_have_room() {
-            ways.push(BY_ITSELF.into());
-        }
-        ways.extend(self.nodes_out_of_use());
-        if let Some((site, movers)) = self.sites.and_then(|sites| self.seeker.moves(sites)) {
-            let names: Vec<_> = movers.iter().map(|mover| self.name_of(*mover)).collect();
-            ways.push(format!(
-                "Restarting {} would make room on {}: other cards have room for {}.",
-                names.join(" and "),
-                site.host.name,
-                if names.len() == 1 {
-                    "that pod"
-                } else {
-                    "those pods"
-                },
+            let names: Vec<_> = plan
+                .pods
+                .iter()
+                .map(|pod| self.display_name(*pod))
+                .collect();
+            let they = if names.len() == 1 {
+                "it fits on another card"
+            } else {
+                "they fit on other cards"
+            };
+            fixes.push(format!(
+                "Restarting {} would make room on node {}, because {they}.",
+                noun_and_names("pod", &names),
+                plan.node.info.name,
             ));
         }
-        ways
+        fixes
     }
 
-    /// The nodes that would have room for it, but for a cordon, a fault or maintenance.
-    fn nodes_out_of_use(&self) -> Vec<String> {
-        let (mut cordoned, mut closed) = (Vec::new(), Vec::new());
-        for site in self.sites.into_iter().flatten() {
-            let (host, name) = (site.host, &site.host.name);
-            if self.seeker.fits(site) {
-                match host.closure() {
-                    Some(why) => {
-                        closed.push(format!("{name} has room for it, but takes no pods: {why}"))
-                    }
-                    None if host.is_cordoned() => cordoned.push(name.clone()),
-                    None => {}
+    fn rollout_blocking_cards(&self, blocker: Blocker) -> Option<StalledRollout<'a>> {
+        let rollout = StalledRollout::of(self.request.pod, self.snapshot)?;
+        let is_blocking = if self.nodes.is_some() {
+            self.schedulable_nodes()
+                .any(|node| self.request.fits_without(node, |pod| rollout.replaces(pod)))
+        } else if blocker == Blocker::AntiAffinity {
+            let mut old_pods = rollout.old_pods.iter();
+            old_pods.any(|pod| self.request.has_anti_affinity(pod))
+        } else {
+            rollout
+                .old_bookings()
+                .any(|size| size >= self.requested_size())
+        };
+        is_blocking.then_some(rollout)
+    }
+
+    /// Names the nodes that could take the pod if they were not cordoned, faulty or in maintenance.
+    fn unavailable_nodes(&self) -> Vec<String> {
+        let mut cordoned = Vec::new();
+        let mut faulty = Vec::new();
+        for node in self.nodes.unwrap_or_default() {
+            let info = node.info;
+            let name = &info.name;
+            if self.request.fits(node) {
+                if let Some(why) = info.why_unavailable() {
+                    faulty.push(format!(
+                        "Node {name} has room for the pod, but takes no new pods: {why}"
+                    ));
+                } else if info.is_cordoned() {
+                    cordoned.push(name.clone());
                 }
-            } else if self.seeker.fits_once_back(site) && !self.seeker.fits_when_empty(site) {
-                let failure = host.failed_cards().next().map(|card| card.message.clone());
-                closed.extend(
-                    host.closure()
-                        .or(failure)
-                        .map(|why| format!("{name} has a card for it that is away for now: {why}")),
-                );
+            } else if self.request.could_ever_fit(node) && !self.request.fits_when_empty(node) {
+                let card_failure = info.failed_cards().next().map(|card| card.message.clone());
+                if let Some(why) = info.why_unavailable().or(card_failure) {
+                    faulty.push(format!(
+                        "Node {name} has a large enough card, but that card is out of service: {why}"
+                    ));
+                }
             }
         }
-        let uncordon = cordoned.first().map(|first| {
-            format!(
-                "There is room for it on {}, but for a cordon: kubectl uncordon {first}",
-                some_of(&cordoned)
-            )
-        });
-        uncordon
-            .into_iter()
-            .chain(closed.into_iter().take(3))
-            .collect()
+        let mut fixes = Vec::new();
+        match &cordoned[..] {
+            [] => {}
+            [only] => fixes.push(format!(
+                "Node {only} has room for the pod, but is cordoned: kubectl uncordon {only}"
+            )),
+            [first, ..] => fixes.push(format!(
+                "Nodes {} have room for the pod, but are cordoned: kubectl uncordon {first}",
+                format_names(&cordoned)
+            )),
+        }
+        fixes.extend(faulty.into_iter().take(MAX_UNAVAILABLE_NODES));
+        fixes
     }
 
-    /// Why no pod is evicted for it, and what would change that.
-    fn eviction(&self) -> Option<String> {
-        if self.open_sites().any(|site| self.seeker.fits(site)) || !self.could_have_room() {
+    // Preemption.
+
+    /// Why no other pod is evicted to make room, and what would change that.
+    fn why_nothing_is_evicted(&self) -> Option<String> {
+        if self.node_with_room().is_some() || !self.can_waiting_help() {
             return None;
         }
-        let spec = self.seeker.pod.spec.as_ref()?;
-        if spec.preemption_policy.as_deref() == Some("Never") {
-            return Some("No pod is evicted for it, because its preemptionPolicy is Never.".into());
+        let pod = self.request.pod;
+        if pod.spec.as_ref()?.preemption_policy.as_deref() == Some("Never") {
+            return Some(
+                "No other pod is evicted for it, because its preemptionPolicy is Never.".into(),
+            );
         }
-        let quotas = self.facts.quotas_of(self.seeker.pod);
+        let quotas = self.snapshot.quotas_of(pod);
         let guarantees: Vec<_> = quotas
-            .filter(|standing| standing.guaranteed > Some(Bytes::ZERO))
+            .filter(|quota| quota.guaranteed > Some(Bytes::ZERO))
             .collect();
-        let needed = self.size().times(self.seeker.cards());
+        let needed = self.requested_size().times(self.request.card_count());
         let exceeded = guarantees
             .iter()
-            .find(|standing| standing.booked.map(|booked| booked + needed) > standing.guaranteed);
+            .find(|quota| quota.booked.map(|booked| booked + needed) > quota.guaranteed);
         let is_guaranteed = !guarantees.is_empty() && exceeded.is_none();
         let is_evictable = |other: &Pod| {
-            let priority = other.spec.as_ref().and_then(|spec| spec.priority);
-            priority.unwrap_or(0) < spec.priority.unwrap_or(0)
-                || (is_guaranteed && other.namespace() != self.seeker.pod.namespace())
+            priority(other) < priority(pod)
+                || (is_guaranteed && other.namespace() != pod.namespace())
         };
-        if let Some(budgets) = self.budgets_in_the_way(is_evictable) {
+
+        if let Some(pdbs) = self.blocking_pdbs(is_evictable) {
             return Some(format!(
-                "Pods would be evicted for it, but for the PodDisruptionBudget {}, which allows no disruption now.",
-                some_of(&budgets)
+                "Other pods could be evicted for it, but PodDisruptionBudget {} allows no disruption now.",
+                format_names(&pdbs)
             ));
         }
-        let unbacked = guarantees
-            .iter()
-            .find_map(|standing| standing.complaint("GuaranteeBacked"));
-        Some(match (exceeded, unbacked) {
-            _ if guarantees.is_empty() => {
-                "A higher priority, or a guarantee in its quota, lets it evict other pods.".into()
-            }
-            (Some(standing), _) => format!(
-                "It would take its team past the {} that quota {} guarantees. A higher priority, or a larger guarantee, lets it evict other pods.",
-                standing.guaranteed?,
-                standing.quota.name_any()
-            ),
-            (None, Some(why)) => format!("It is within its quota's guarantee, but {why}."),
-            (None, None) => "It is within its quota's guarantee, but the pods in its way cannot be evicted: a PodDisruptionBudget, a guarantee of their own or a system priority protects them.".into(),
-        })
-    }
-
-    /// The spent budgets on a node where only they keep it from evicting enough.
-    fn budgets_in_the_way(&self, is_evictable: impl Fn(&Pod) -> bool) -> Option<Vec<String>> {
-        let is_sheltered = |pod: &Pod| {
-            self.facts
-                .budgets
+        if guarantees.is_empty() {
+            return Some(
+                "With a higher priority, or a guarantee in its quota, the pod could evict others."
+                    .into(),
+            );
+        }
+        if let Some(quota) = exceeded {
+            return Some(format!(
+                "The pod does not fit within the {} that quota {:?} guarantees. With a higher \
+                 priority, or a larger guarantee, it could evict other pods.",
+                quota.guaranteed?,
+                quota.name()
+            ));
+        }
+        Some(
+            match guarantees
                 .iter()
-                .any(|budget| shelters(budget, pod))
-        };
-        let site = self.open_sites().find(|site| {
-            self.seeker.fits_without(site, &is_evictable)
-                && !self
-                    .seeker
-                    .fits_without(site, |pod| is_evictable(pod) && !is_sheltered(pod))
-        })?;
-        let tenants = || site.rooms.iter().flat_map(|room| &room.tenants);
-        let budgets = self.facts.budgets.iter().filter(|budget| {
-            tenants().any(|(tenant, _)| is_evictable(tenant) && shelters(budget, tenant))
-        });
-        Some(budgets.map(|budget| self.name_of(budget)).collect())
+                .find_map(|quota| quota.guarantee_problem())
+            {
+                Some(why) => format!(
+                    "The pod is within its quota's guarantee, but the cards cannot provide that: {why}"
+                ),
+                None => {
+                    "The pod is within its quota's guarantee, but the pods on the cards cannot be \
+                     evicted. Each is protected by a PodDisruptionBudget, its own guarantee or a \
+                     system priority."
+                        .into()
+                }
+            },
+        )
     }
 
-    /// With its namespace, if that is not the pod's.
-    fn name_of(&self, object: &impl ResourceExt) -> String {
-        match object
-            .namespace()
-            .filter(|own| Some(own) != self.seeker.pod.namespace().as_ref())
-        {
-            Some(namespace) => format!("{namespace}/{}", object.name_any()),
-            None => object.name_any(),
+    /// The PodDisruptionBudgets on a node where nothing else keeps the pod from evicting enough.
+    fn blocking_pdbs(&self, is_evictable: impl Fn(&Pod) -> bool) -> Option<Vec<String>> {
+        let pdbs = &self.snapshot.pdbs;
+        let is_unprotected =
+            |pod: &Pod| is_evictable(pod) && !pdbs.iter().any(|pdb| blocks_eviction(pdb, pod));
+        let node = self.schedulable_nodes().find(|node| {
+            self.request.fits_without(node, &is_evictable)
+                && !self.request.fits_without(node, is_unprotected)
+        })?;
+        let bookings = || node.cards.iter().flat_map(|card| &card.bookings);
+        let blocking = pdbs.iter().filter(|pdb| {
+            bookings().any(|booking| is_evictable(booking.pod) && blocks_eviction(pdb, booking.pod))
+        });
+        Some(blocking.map(|pdb| self.display_name(pdb)).collect())
+    }
+
+    /// An object's name, with its namespace if that is not the Pending pod's.
+    fn display_name(&self, object: &impl ResourceExt) -> String {
+        if object.namespace() == self.request.pod.namespace() {
+            object.name_any()
+        } else {
+            format!("{}/{}", namespace_of(object), object.name_any())
         }
     }
 }
 
-fn shelters(budget: &PodDisruptionBudget, pod: &Pod) -> bool {
-    let selects = || {
-        let selector = Selector::try_from(budget.spec.as_ref()?.selector.clone()?).ok()?;
-        Some(selector.matches(pod.labels()))
+fn rollout_fixes(rollout: &StalledRollout) -> [String; 2] {
+    let name = rollout.deployment.name_any();
+    let cause = format!(
+        "The rolling update of Deployment {name} is stuck. This pod needs the room of an old pod, \
+         which is not stopped until this pod is ready."
+    );
+    let fix = if rollout.surges() {
+        let namespace = namespace_of(rollout.deployment);
+        let patch = r#"{"spec":{"strategy":{"rollingUpdate":{"maxSurge":0,"maxUnavailable":1}}}}"#;
+        format!(
+            "Set maxSurge: 0, so that an old pod stops first: kubectl patch -n {namespace} \
+             deployment {name} -p '{patch}'"
+        )
+    } else {
+        "Raise maxUnavailable in the Deployment's strategy, so that more old pods stop first."
+            .into()
     };
-    budget.metadata.namespace == pod.metadata.namespace
-        && budget
-            .status
-            .as_ref()
-            .is_none_or(|status| status.disruptions_allowed <= 0)
-        && selects() == Some(true)
+    [cause, fix]
+}
+
+fn priority(pod: &Pod) -> i32 {
+    pod.spec
+        .as_ref()
+        .and_then(|spec| spec.priority)
+        .unwrap_or(0)
+}
+
+fn blocks_eviction(pdb: &PodDisruptionBudget, pod: &Pod) -> bool {
+    let status = pdb.status.as_ref();
+    let selects_pod = || {
+        let selector = pdb.spec.as_ref().and_then(|spec| spec.selector.clone());
+        let selector = selector.and_then(|selector| Selector::try_from(selector).ok());
+        selector.is_some_and(|selector| selector.matches(pod.labels()))
+    };
+    pdb.metadata.namespace == pod.metadata.namespace
+        && status.is_none_or(|status| status.disruptions_allowed <= 0)
+        && selects_pod()
 }

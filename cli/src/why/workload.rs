@@ -1,243 +1,263 @@
-//! A Deployment, a Job or their like: why it cannot make pods, and what there is to say of those that it has.
+//! A Deployment, a Job or the like: why it cannot create pods, and the state of those that it has.
 
-use std::{
-    cmp::Reverse,
-    collections::HashMap,
-    mem::{Discriminant, discriminant},
-};
+use std::{cmp::Reverse, collections::HashMap};
 
-use anyhow::Result;
 use k8s_openapi::api::core::v1::{Event, Pod};
-use kube::{
-    Api, ResourceExt,
-    api::{DynamicObject, ListParams},
-};
+use kube::{ResourceExt, api::DynamicObject};
 use serde_json::Value;
 use tranche_api::has_ended;
 
 use super::{
-    Finding, Paragraph, Topic, ended,
-    obstacle::{Cause, PendingStatus},
-    pod, room,
-    subject::Kind,
+    evictions::eviction,
+    finding::{Finding, Topic},
+    pod,
+    subject::WorkloadKind,
 };
 use crate::{
-    cluster::{Cluster, if_visible},
-    snapshot::{Snapshot, controller_of, node_of},
+    model::{
+        kubernetes_messages::{CreateFailure, create_error},
+        objects::{controller_of, event_time, namespace_of, node_of},
+        snapshot::Snapshot,
+    },
+    scheduling::{
+        capacity::node_capacities,
+        pending::{Cause, PendingStatus},
+    },
 };
 
 pub struct Workload {
-    pub kind: Kind,
+    pub kind: WorkloadKind,
     pub object: DynamicObject,
     /// A Deployment's ReplicaSets, or a CronJob's Jobs.
-    pub delegates: Vec<DynamicObject>,
+    pub children: Vec<DynamicObject>,
     pub pods: Vec<Pod>,
 }
 
-pub fn api(cluster: &Cluster, kind: Kind) -> Api<DynamicObject> {
-    Api::namespaced_with(cluster.client.clone(), &cluster.namespace, &kind.resource())
+/// Pods in the same state. Only the newest is explained.
+struct PodGroup<'a> {
+    state: PodState,
+    newest: &'a Pod,
+    others: usize,
+}
+
+enum PodState {
+    Pending(Cause),
+    Placed { topics: Vec<Topic>, has_ended: bool },
+}
+
+impl PodState {
+    fn is_like(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Pending(cause), Self::Pending(other_cause)) => cause.is_like(other_cause),
+            (
+                Self::Placed { topics, has_ended },
+                Self::Placed {
+                    topics: other_topics,
+                    has_ended: other_has_ended,
+                },
+            ) => topics == other_topics && has_ended == other_has_ended,
+            _ => false,
+        }
+    }
+
+    fn is_healthy(&self) -> bool {
+        matches!(self, Self::Placed { topics, .. } if topics[..] == [Topic::Healthy])
+    }
 }
 
 impl Workload {
-    pub async fn fetch(cluster: &Cluster, kind: Kind, name: &str) -> Result<Self> {
-        let object = cluster.ask(api(cluster, kind).get(name)).await?;
-        let mut workload = Self {
+    /// Picks a workload's own children and pods out of those in its namespace.
+    pub fn new(
+        kind: WorkloadKind,
+        object: DynamicObject,
+        mut children: Vec<DynamicObject>,
+        mut pods: Vec<Pod>,
+    ) -> Self {
+        children.retain(|child| is_controller(&object, child));
+        pods.retain(|pod| {
+            is_controller(&object, pod) || children.iter().any(|child| is_controller(child, pod))
+        });
+        Self {
             kind,
             object,
-            delegates: Vec::new(),
-            pods: Vec::new(),
-        };
-        if let Some(delegate) = kind.delegate() {
-            let all = cluster
-                .ask(api(cluster, delegate).list(&ListParams::default()))
-                .await;
-            let all = if_visible(all)?.into_iter().flatten();
-            workload.delegates = all.filter(|made| workload.has_made(made)).collect();
+            children,
+            pods,
         }
-        let all: Vec<Pod> = cluster.list(cluster.here(), ListParams::default()).await?;
-        workload.pods = all
-            .into_iter()
-            .filter(|pod| workload.has_made(pod))
-            .collect();
-        Ok(workload)
-    }
-
-    fn makers(&self) -> impl Iterator<Item = &DynamicObject> {
-        [&self.object].into_iter().chain(&self.delegates)
-    }
-
-    fn has_made(&self, object: &impl ResourceExt) -> bool {
-        let owner = controller_of(object).map(|owner| &owner.uid);
-        owner.is_some()
-            && self
-                .makers()
-                .any(|maker| maker.metadata.uid.as_ref() == owner)
     }
 
     /// `events` are those of its namespace, oldest first.
-    pub fn explain(&self, events: &[Event], facts: &Snapshot) -> Vec<Paragraph> {
-        let mut by_object = HashMap::<_, Vec<_>>::new();
+    pub fn explain(&self, events: &[Event], snapshot: &Snapshot) -> Vec<Finding> {
+        let mut events_by_uid = HashMap::<_, Vec<_>>::new();
         for event in events {
-            by_object
-                .entry(&event.involved_object.uid)
-                .or_default()
-                .push(event);
+            let uid = event.involved_object.uid.as_deref();
+            events_by_uid.entry(uid).or_default().push(event);
         }
-        let events_of = |uid| by_object.get(uid).map_or(&[][..], Vec::as_slice);
-        let subject = self.kind.label(&self.object.name_any());
-        let about_itself = |finding| Paragraph {
-            subject: subject.clone(),
-            finding,
+        let events_of = |uid: &Option<String>| {
+            events_by_uid
+                .get(&uid.as_deref())
+                .cloned()
+                .unwrap_or_default()
+        };
+        let nodes = node_capacities(snapshot);
+        let explain_pod = |pod: &Pod| {
+            pod::explain(
+                pod,
+                &events_of(&pod.metadata.uid),
+                snapshot,
+                nodes.as_deref(),
+            )
         };
 
-        let refusal = self
-            .makers()
-            .find_map(|maker| self.refusal(maker, events_of(&maker.metadata.uid)));
-        let mut paragraphs: Vec<_> = refusal.map(about_itself).into_iter().collect();
+        let mut findings = Vec::new();
+        findings.extend(
+            self.pod_creators().iter().find_map(|creator| {
+                self.create_failure(creator, &events_of(&creator.metadata.uid))
+            }),
+        );
+        for group in self.group_pods(explain_pod) {
+            findings.extend(explain_pod(group.newest));
+            let name = group.newest.name_any();
+            let others = match group.others {
+                0 => continue,
+                1 => "1 other pod is".into(),
+                count => format!("{count} other pods are"),
+            };
+            let summary = format!("{others} in the same state as pod {name}.");
+            findings.push(Finding::new(Topic::Other, summary));
+        }
+        findings.extend(self.last_eviction(events));
+        if findings.is_empty() {
+            let finding = Finding::new(Topic::Other, format!("{} has no pods.", self.title()));
+            findings.push(finding.fix(format!(
+                "For details: kubectl describe -n {} {}",
+                namespace_of(&self.object),
+                self.kind.qualify(&self.object.name_any())
+            )));
+        }
+        findings
+    }
 
-        // Of pods that are in the same state, only the newest is explained.
-        let sites = room::sites(facts);
-        let explain =
-            |pod| pod::explain(pod, events_of(&pod.metadata.uid), facts, sites.as_deref());
+    /// Such as `Deployment api`.
+    fn title(&self) -> String {
+        format!("{} {}", self.kind.as_str(), self.object.name_any())
+    }
+
+    /// The objects that create the workload's pods directly.
+    fn pod_creators(&self) -> &[DynamicObject] {
+        match self.kind.child() {
+            Some(_) => &self.children,
+            None => std::slice::from_ref(&self.object),
+        }
+    }
+
+    /// Healthy pods come last.
+    fn group_pods(&self, explain: impl Fn(&Pod) -> Vec<Finding>) -> Vec<PodGroup<'_>> {
         let mut pods: Vec<_> = self.pods.iter().collect();
         pods.sort_by_key(|pod| Reverse(pod.creation_timestamp()));
-        let mut groups: Vec<(State, &Pod, usize)> = Vec::new();
+        let mut groups: Vec<PodGroup> = Vec::new();
         for pod in pods {
             let state = match node_of(pod) {
-                None => State::Waiting(discriminant(&PendingStatus::as_told(pod).obstacle)),
-                Some(_) => State::Placed {
+                None => PodState::Pending(PendingStatus::recorded(pod).cause),
+                Some(_) => PodState::Placed {
                     topics: explain(pod).iter().map(|finding| finding.topic).collect(),
                     has_ended: has_ended(pod),
                 },
             };
-            match groups.iter_mut().find(|(known, ..)| *known == state) {
-                Some((.., others)) => *others += 1,
-                None => groups.push((state, pod, 0)),
+            match groups.iter_mut().find(|group| group.state.is_like(&state)) {
+                Some(group) => group.others += 1,
+                None => groups.push(PodGroup {
+                    state,
+                    newest: pod,
+                    others: 0,
+                }),
             }
         }
-        groups.sort_by_key(|(state, ..)| state.is_well());
-        for (_, pod, others) in groups {
-            let subject = match others {
-                0 => pod.name_any(),
-                1 => format!("{}, like 1 other pod,", pod.name_any()),
-                _ => format!("{}, like {others} other pods,", pod.name_any()),
-            };
-            let about = |finding| Paragraph {
-                subject: subject.clone(),
-                finding,
-            };
-            paragraphs.extend(explain(pod).into_iter().map(about));
-        }
-
-        paragraphs.extend(self.last_eviction(events));
-        if paragraphs.is_empty() {
-            let fix = format!(
-                "See: kubectl describe -n {} {subject}",
-                self.object.namespace().unwrap_or_default()
-            );
-            paragraphs.push(about_itself(Finding::new(
-                Topic::Gone,
-                "has no pods",
-                &[&fix],
-            )));
-        }
-        paragraphs
+        groups.sort_by_key(|group| group.state.is_healthy());
+        groups
     }
 
-    /// What the API server said to one maker of pods, if that still keeps it short of them.
-    fn refusal(&self, maker: &DynamicObject, events: &[&Event]) -> Option<Finding> {
-        let is_own = |pod: &&Pod| {
-            controller_of(*pod).is_some_and(|owner| maker.metadata.uid.as_ref() == Some(&owner.uid))
-        };
-        let own = self.pods.iter().filter(is_own);
-        let alive = own.clone().filter(|pod| !has_ended(pod)).count();
-        let is_delegating = self.kind.delegate().is_some() && maker.uid() == self.object.uid();
-        if is_delegating || alive as u64 >= wanted_pods(&maker.data) {
+    /// Why the API server refused a pod of `creator`, if that still leaves it short of pods.
+    fn create_failure(&self, creator: &DynamicObject, events: &[&Event]) -> Option<Finding> {
+        let own_pods = || self.pods.iter().filter(|pod| is_controller(creator, *pod));
+        let live_pods = own_pods().filter(|pod| !has_ended(pod)).count();
+        if live_pods as u64 >= desired_pods(&creator.data) {
             return None;
         }
-        let newest = own.filter_map(|pod| pod.creation_timestamp()).max();
-        let last = events
+        let last_created = own_pods()
+            .filter_map(|pod| Some(pod.creation_timestamp()?.0))
+            .max();
+        let event = events
             .iter()
-            .rfind(|event| event.reason.as_deref() == Some("FailedCreate"));
-        let recent = last.filter(|event| super::time_of(event) >= newest.map(|time| time.0));
+            .rfind(|event| event.reason.as_deref() == Some("FailedCreate"))
+            .filter(|event| event_time(event) >= last_created);
         // A ReplicaSet's condition outlasts its events, but keeps its first message.
-        let message = recent
+        let message = event
             .and_then(|event| event.message.as_deref())
-            .or_else(|| true_condition(&maker.data, "ReplicaFailure")?["message"].as_str())?;
-        let fix = if message.contains("failed calling webhook") {
-            "A webhook cannot be reached. If it is Tranche's, run `tranche doctor`."
-        } else if message.contains("exceeded quota") {
-            "That is a ResourceQuota. Pods are made when it has room, or an administrator raises it."
-        } else {
-            "Mend its pod template, or the quota or policy that refuses it. Its controller keeps trying."
+            .or_else(|| true_condition(&creator.data, "ReplicaFailure")?["message"].as_str())?;
+        let fix = match CreateFailure::of(message) {
+            CreateFailure::WebhookUnreachable | CreateFailure::UntrustedCertificate => {
+                "The API server cannot call a webhook. If it is Tranche's, run `tranche doctor`."
+            }
+            CreateFailure::ResourceQuotaExceeded => {
+                "A ResourceQuota is full. The pods are created once it has room, or an administrator \
+                 raises it."
+            }
+            CreateFailure::Other => {
+                "Fix the pod template, or the quota or policy that refuses it. Kubernetes keeps trying."
+            }
         };
-        let reason = message.trim_start_matches("(combined from similar events): ");
-        let reason = reason.trim_start_matches("Error creating: ");
-        Some(Finding::new(
-            Topic::Failure,
-            format!("cannot create pods: {reason}"),
-            &[fix],
-        ))
+        let finding = Finding::new(
+            Topic::Other,
+            format!("{} cannot create pods.", self.title()),
+        );
+        Some(finding.quote("Reason", create_error(message)).fix(fix))
     }
 
-    /// That of one of its pods that has gone, which is known only by its name.
-    fn last_eviction(&self, events: &[Event]) -> Option<Paragraph> {
+    /// The last eviction of a pod that no longer exists. Only its name shows that it was this
+    /// workload's.
+    fn last_eviction(&self, events: &[Event]) -> Option<Finding> {
         events.iter().rev().find_map(|event| {
-            let finding = ended::eviction(&[event])?;
             let name = event.involved_object.name.as_deref()?;
-            let (stem, _) = name.rsplit_once('-')?;
-            let is_own = self
-                .makers()
-                .any(|maker| maker.metadata.name.as_deref() == Some(stem));
-            let has_gone = self
-                .pods
-                .iter()
-                .all(|pod| pod.metadata.uid != event.involved_object.uid);
-            (is_own && has_gone).then(|| Paragraph {
-                subject: format!("An earlier pod, {name},"),
-                finding,
-            })
+            let finding = eviction(&format!("An earlier pod, {name},"), event)?;
+            let (creator_name, _suffix) = name.rsplit_once('-')?;
+            let mut owners = [&self.object].into_iter().chain(&self.children);
+            let is_own = owners.any(|owner| owner.metadata.name.as_deref() == Some(creator_name));
+            let mut uids = self.pods.iter().map(|pod| &pod.metadata.uid);
+            let exists = uids.any(|uid| *uid == event.involved_object.uid);
+            (is_own && !exists).then_some(finding)
         })
     }
 }
 
-#[derive(PartialEq)]
-enum State {
-    Waiting(Discriminant<Cause>),
-    Placed { topics: Vec<Topic>, has_ended: bool },
+fn is_controller(owner: &DynamicObject, object: &impl ResourceExt) -> bool {
+    controller_of(object)
+        .is_some_and(|controller| owner.metadata.uid.as_ref() == Some(&controller.uid))
 }
 
-impl State {
-    fn is_well(&self) -> bool {
-        matches!(self, Self::Placed { topics, .. } if topics[..] == [Topic::Well])
-    }
-}
-
-fn true_condition<'a>(object: &'a Value, kind: &str) -> Option<&'a Value> {
-    let conditions = object["status"]["conditions"].as_array()?;
-    conditions
-        .iter()
-        .find(|condition| condition["type"] == kind && condition["status"] == "True")
+fn true_condition<'a>(object: &'a Value, type_: &str) -> Option<&'a Value> {
+    let mut conditions = object["status"]["conditions"].as_array()?.iter();
+    conditions.find(|condition| condition["type"] == type_ && condition["status"] == "True")
 }
 
 /// How many pods a ReplicaSet, StatefulSet, DaemonSet or Job should have now.
-fn wanted_pods(object: &Value) -> u64 {
-    let (spec, status) = (&object["spec"], &object["status"]);
-    if let Some(count) = spec["replicas"]
-        .as_u64()
-        .or(status["desiredNumberScheduled"].as_u64())
-    {
+fn desired_pods(object: &Value) -> u64 {
+    let spec = &object["spec"];
+    let status = &object["status"];
+    let replicas = spec["replicas"].as_u64();
+    if let Some(count) = replicas.or(status["desiredNumberScheduled"].as_u64()) {
         return count;
     }
+    // Only a Job has neither of those.
     let has_finished = ["Complete", "Failed"]
         .iter()
-        .any(|kind| true_condition(object, kind).is_some());
+        .any(|type_| true_condition(object, type_).is_some());
     if has_finished || spec["suspend"] == true {
         return 0;
     }
     let succeeded = status["succeeded"].as_u64().unwrap_or(0);
-    let left = spec["completions"]
-        .as_u64()
-        .map_or(u64::MAX, |all| all.saturating_sub(succeeded));
-    spec["parallelism"].as_u64().unwrap_or(1).min(left)
+    let remaining = match spec["completions"].as_u64() {
+        Some(completions) => completions.saturating_sub(succeeded),
+        None => u64::MAX,
+    };
+    spec["parallelism"].as_u64().unwrap_or(1).min(remaining)
 }

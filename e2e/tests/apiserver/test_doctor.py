@@ -18,7 +18,7 @@ def test_a_node_that_is_not_ready_fails(plane, team):
     plane.call("PATCH", "/api/v1/nodes/node2/status", lost)
     assert failures(team) == ["node: node2: the node is NotReady"]
     team.kubectl("cordon", "node1")
-    assert "card: none is on offer, so no pod with a share can start" in failures(team)
+    assert "card: no card is available, so no pod with a share can start" in failures(team)
 
 
 def test_a_report_that_cannot_be_read_hides_no_other(plane, team):
@@ -28,7 +28,7 @@ def test_a_report_that_cannot_be_read_hides_no_other(plane, team):
     plane.report("node2", podsWithoutShare=[holder])
     plane.report("node1", pods=[{**who, "revision": 1 << 32, "grants": []}])
     holds, unreadable = failures(team)
-    assert holds.startswith(f"card: node2: the pod a/b has no share, and holds 1Gi of {card}")
+    assert holds.startswith(f"card: node2: pod a/b has no share, but uses 1Gi of card {card}")
     assert unreadable.startswith("node: node1: its GpuNode cannot be read")
     assert "node2" in team.tranche("top").stdout
 

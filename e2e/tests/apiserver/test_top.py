@@ -43,19 +43,19 @@ def test_it_shows_pods_queues_and_quotas(plane, team, rival):
     team.quota_shows("team", used="2304Mi", waitingPods=1)
 
     view = look(team)
-    assert (
-        view["waiting"][0]["why"]
-        == "the pod needs 8Gi of GPU memory and quota team has 6Gi left (24Gi of 30Gi booked)"
+    assert view["waiting"][0]["why"] == (
+        'the pod needs 8Gi of GPU memory, but quota "team" has only 6Gi left '
+        "(limit: 30Gi, booked: 24Gi)"
     )
     figures = [view["quotas"][0][key] for key in ("limitBytes", "bookedBytes", "refusals")]
     assert figures == [30 * GIB, 24 * GIB, 2]
 
     table = team.tranche("top", "--suggest-after", "1s").stdout
     assert re.search(
-        r"idle +node2 +GPU-\w{8} +██▒▒·{16} +1.1Gi +3.1Gi +20Gi +0 +4Gi would do\n", table
+        r"idle +node2 +GPU-\w{8} +██▒▒·{16} +1.1Gi +3.1Gi +20Gi +0 +could shrink to 4Gi\n", table
     ), table
     assert "other" not in table and "\x1b" not in table
-    assert "would do" not in team.tranche("top").stdout
+    assert "could shrink" not in team.tranche("top").stdout
     assert re.search(f"{rival.name} +other", team.tranche("top", "-A").stdout)
     plugin = ["env", f"PATH={TRANCHE.parent}:{os.environ['PATH']}", "kubectl", "tranche"]
     assert "greedy" in cluster("on", "control", *plugin, "-n", team.name, "top").stdout
@@ -80,7 +80,7 @@ def test_a_node_that_is_not_ready_is_not_shown_as_healthy(plane, team):
     assert view["notes"] == ["node2: the node is NotReady"]
     assert [card["node"] for card in view["cards"] if card["problem"]] == ["node2"]
     assert view["pools"][0]["usedBytes"] is None
-    assert "lacks no" not in team.why("p", "the node is NotReady")
+    assert "no GPU memory problem" not in team.why("p", "the node is NotReady")
 
 
 def test_kubectls_flags_work_and_a_team_sees_what_it_may(team):
@@ -94,10 +94,8 @@ def test_kubectls_flags_work_and_a_team_sees_what_it_may(team):
         "--serviceaccount",
         f"{team.name}:default",
     )
-    token, state = (
-        team.kubectl("create", "token", "default").stdout.strip(),
-        os.environ["CLUSTER_DIR"],
-    )
+    token = team.kubectl("create", "token", "default").stdout.strip()
+    state = os.environ["CLUSTER_DIR"]
     by_hand = ["--kubeconfig=/dev/null", "-s", "10.200.0.1", "--token", token]
     for flags in (
         ["--as", f"system:serviceaccount:{team.name}:default", "--context=c"],
@@ -106,9 +104,8 @@ def test_kubectls_flags_work_and_a_team_sees_what_it_may(team):
     ):
         shown = team.tranche("top", *flags).stdout
         assert re.search(r"mine .* - +- +2Gi", shown) and "tranche-observer" in shown
-        assert (
-            "lacks no GPU memory. It has 2Gi of GPU-" in team.tranche("why", "mine", *flags).stdout
-        )
+        said = team.tranche("why", "mine", *flags).stdout
+        assert "has no GPU memory problem.\n  Its limit is 2Gi on card GPU-" in said
         assert "forbidden" in team.tranche("top", "-A", *flags, check=False).stderr
     for flags, why in (
         (by_hand, "cannot reach https://10.200.0.1: invalid peer certificate"),

@@ -21,18 +21,18 @@ def test_why_a_pod_waits(team):
         "card": (pod("card", "25Gi"), "most free on one card is 24Gi", "gpu-memory: 24Gi, or less"),
         "quota": (
             pod("quota", "20Gi", annotations=ours(gpus="2")),
-            "quota team has 30Gi left",
+            'quota "team" has only 30Gi left',
             "kubectl edit gpumemoryquota team",
         ),
         "model": (
             pod("model", "1Gi", annotations=ours(gpu_model="T4")),
-            "no card on offer has",
+            "no available card matches",
             "Change tranche.dev/gpu-model",
         ),
         "node": (
             pod("node", "1Gi", node="nowhere"),
             "node affinity/selector",
-            "GPU memory is not in its way",
+            "GPU memory is not the cause",
         ),
         "gate": (
             pod("gate", "1Gi", schedulingGates=[{"name": "a.b/c"}]),
@@ -46,7 +46,7 @@ def test_why_a_pod_waits(team):
         assert fix in team.why(name, cause)
     for spelling in (["pod/card"], ["pod", "Card "], [f"{team.name}/card"]):
         assert team.tranche("why", *spelling).stdout.startswith(
-            "card is waiting: the pod needs 25Gi"
+            "Pod card is Pending.\n  Reason: the pod needs 25Gi"
         )
     assert "did you mean card?" in team.tranche("why", "crad", check=False).stderr
     assert "is not a Kubernetes name" in team.tranche("why", "a,b=\x1b", check=False).stderr
@@ -55,7 +55,7 @@ def test_why_a_pod_waits(team):
 def test_a_pod_larger_than_any_card_is_not_told_to_wait(team):
     team.apply(pod("huge", "100Gi"))
     said = team.why("huge", "no card is that large")
-    assert "80Gi, or less" in said and "by itself" not in said
+    assert "80Gi, or less" in said and "automatically" not in said
 
 
 def test_figures_follow_the_cards_and_a_cordoned_node_is_named(team):
@@ -68,7 +68,7 @@ def test_figures_follow_the_cards_and_a_cordoned_node_is_named(team):
 
     team.kubectl("cordon", "node2")
     team.kubectl("delete", "pod", "first")
-    follow(team, team.why("large", "room for it on node2, but for a cordon"))
+    follow(team, team.why("large", "node2 has room for the pod, but is cordoned"))
     assert team.placed("large")
 
 
@@ -78,20 +78,20 @@ def test_the_pod_whose_moving_would_make_room_is_named(team):
     team.placed("small")
     team.kubectl("uncordon", "node1")
     team.apply(pod("large", "64Gi"))
-    team.why("large", "Restarting small would make room on node2")
+    team.why("large", "Restarting pod small would make room on node node2")
 
 
-@pytest.mark.parametrize("obstacle", ["quota", "card", "apart"])
-def test_the_cure_for_a_rolling_update_that_waits_for_itself_works(team, obstacle):
-    if obstacle == "quota":
+@pytest.mark.parametrize("blocker", ["quota", "card", "apart"])
+def test_the_fix_for_a_rolling_update_that_waits_for_itself_works(team, blocker):
+    if blocker == "quota":
         team.apply(quota("q", "6Gi"))
-    annotations = ours(apart="app") if obstacle == "apart" else {}
-    size = "50Gi" if obstacle == "card" else "4Gi"
+    annotations = ours(apart="app") if blocker == "apart" else {}
+    size = "50Gi" if blocker == "card" else "4Gi"
     team.apply(wrapped("Deployment", pod("api", size, node="node2", annotations=annotations)))
-    team.why("deploy/api", "lacks no GPU memory")
+    team.why("deploy/api", "has no GPU memory problem")
     team.kubectl("rollout", "restart", "deploy/api")
     said = team.why("deploy/api", "maxSurge: 0")
-    assert "by itself" not in said
+    assert "automatically" not in said
     follow(team, said)
     team.kubectl("rollout", "status", "deploy/api", "--timeout=60s")
 
@@ -106,8 +106,8 @@ def test_a_disruption_budget_that_blocks_a_guarantee_is_named(team, rival):
 
     rival.kubectl("delete", "poddisruptionbudget", "keep")
     until(lambda: not rival.pods())
-    said = rival.why("borrower", "was evicted because its GPU memory was borrowed")
-    assert "`guaranteed`" in said
+    said = rival.why("borrower", "Pod borrower was evicted.\n  Event: ")
+    assert "`guaranteed` amount is borrowed" in said
 
 
 def test_a_workload_whose_pods_are_refused(team):
@@ -116,7 +116,7 @@ def test_a_workload_whose_pods_are_refused(team):
     kinds = {"Deployment": "deploy", "StatefulSet": "sts", "Job": "job"}
     team.apply(*(wrapped(kind, pod("x", "4Gi")) for kind in kinds))
     for kind, short in kinds.items():
-        said = team.why(f"{short}/x", f"{kind.lower()}/x cannot create pods: ")
+        said = team.why(f"{short}/x", f"{kind} x cannot create pods.")
         assert "at most 2Gi" in said
     assert "did you mean deployment/x" in team.tranche("why", "x", check=False).stderr
     assert "there is no job/y" in team.tranche("why", "job/y", check=False).stderr
@@ -126,6 +126,6 @@ def test_a_namespace_may_be_named_like_a_kind(team):
     jobs = Namespace("jobs").create()
     try:
         jobs.apply(pod("p"))
-        assert team.tranche("why", "jobs/p").stdout.startswith("p has no share")
+        assert team.tranche("why", "jobs/p").stdout.startswith("Pod p has no share")
     finally:
         jobs.delete()

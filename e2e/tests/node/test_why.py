@@ -19,38 +19,32 @@ def test_a_pod_that_hits_its_limit_gets_an_event_and_the_advice_works(team):
     )
     team.event("pooled", "has hit its GPU memory limit, now 2Gi")
     team.event("greedy", "has hit its GPU memory limit, now 4Gi")
-    said = team.why(
-        "greedy", "2 times. The limit is 4Gi, and the last time it was refused 6Gi more"
-    )
-    assert "Restart the program to use a raise" in said
+    said = team.why("greedy", "has hit its limit 2 times")
+    assert "limit is 4Gi" in said and "The last refused request was for 6Gi" in said
+    assert "only after a restart" in said
     team.kubectl(*re.search(r"kubectl (annotate .*=7Gi)", said)[1].split())
     assert "use less" not in team.why("greedy", "that request would now fit")
     assert "held 5120" in team.run_in("greedy", "timeout", "1", "gpu-hold", "5Gi").stdout
-    assert (
-        len(
-            team.get(
-                "events", "--field-selector=reason=GpuMemoryRefused,involvedObject.name=greedy"
-            )["items"]
-        )
-        == 1
-    )
+    refusals = "--field-selector=reason=GpuMemoryRefused,involvedObject.name=greedy"
+    assert len(team.get("events", refusals)["items"]) == 1
 
-    team.event("brief", "which takes a share of at least 2304Mi")
+    team.event("brief", "a share of at least 2304Mi")
     team.kubectl("delete", "pod", "brief")
-    said = team.why("brief", "refused 2Gi more")
-    assert "Raise its tranche.dev/gpu-memory" in said and "brief has gone" in said
+    said = team.why("brief", "The last refused request was for 2Gi")
+    assert "Raise its tranche.dev/gpu-memory" in said and "brief no longer exists" in said
 
 
 @pytest.mark.slow
-def test_a_pod_that_gets_round_the_guard(team):
+def test_a_pod_that_bypasses_the_guard(team):
     team.apply(unguarded_pod("cheat", "1Gi", "2Gi"))
-    assert "gets round the guard" in team.why("cheat", "is not held by its limit: it holds")
+    said = team.why("cheat", "is not being enforced.\n  Reason: the pod holds")
+    assert "does not go through the guard" in said
     until(lambda: not team.pods())
-    team.why("cheat", "was evicted for staying over its GPU memory: it holds")
+    team.why("cheat", "evicted for staying over its GPU memory: the pod holds")
 
 
 def test_a_share_that_went_to_another_container(team):
     both = [container("helper", command=["sleep", "999"]), container("trainer")]
     team.apply(pod("p", "1Gi", containers=both, restartPolicy="Never"))
-    said = team.why("p", "and has no card: the share is in helper")
-    assert "If trainer needs a card" in said and "lacks no" not in said
+    said = team.why("p", "has no GPU, because the pod's share belongs to container helper")
+    assert "If container trainer needs the GPU" in said and "no GPU memory problem" not in said

@@ -9,7 +9,7 @@ def test_it_tries_a_limit_beside_what_runs(machine):
         try:
             assert running.stdout.readline()
             done = alone(machine.env, "doctor")
-            assert "a process was stopped at" in done.stdout and done.returncode == 0
+            assert "with a limit of 1Gi was stopped at" in done.stdout and done.returncode == 0
         finally:
             running.terminate()
 

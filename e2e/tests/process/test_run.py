@@ -168,7 +168,7 @@ def test_a_killed_group_leaves_nothing(machine):
     until(lambda: os.listdir(machine.tmp) == [], 20)
 
 
-def keeper_of(machine):
+def watcher_of(machine):
     (folder,) = Path(machine.tmp).iterdir()
     for descriptor in Path("/proc").glob("[0-9]*/fd/*"):
         with contextlib.suppress(OSError):
@@ -177,10 +177,10 @@ def keeper_of(machine):
     raise AssertionError(f"no process has {folder} open")
 
 
-def test_what_a_killed_keeper_left_goes_with_the_next_run(machine):
+def test_what_a_killed_watcher_left_goes_with_the_next_run(machine):
     with machine.start("--memory", "1Gi", *WAIT) as process:
         process.stdout.readline()
-        os.kill(keeper_of(machine), signal.SIGKILL)
+        os.kill(watcher_of(machine), signal.SIGKILL)
         (left,) = Path(machine.tmp).iterdir()
         machine.run("--memory", "1Gi", "true")
         assert left.exists()
@@ -194,7 +194,7 @@ def test_the_command_is_the_process_that_was_started_and_has_no_child(machine):
     with machine.start("--memory", "1Gi", *WAIT, start_new_session=True) as process:
         assert int(process.stdout.readline()) == process.pid
         assert Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text() == ""
-        assert os.getsid(keeper_of(machine)) != process.pid
+        assert os.getsid(watcher_of(machine)) != process.pid
         process.kill()
 
 

@@ -27,7 +27,7 @@ def test_it_shows_each_tranche_run(machine):
             os.killpg(running.pid, 15)
 
 
-def test_a_request_for_which_the_allocator_makes_room_is_no_refusal(machine):
+def test_a_refusal_is_counted_even_if_the_allocator_then_makes_room(machine):
     program = "import gpu.commands as it; it.count_with_the_allocator()"
     # The program finds the build by these.
     build = {key: os.environ[key] for key in ("PROFILE", "CARGO_TARGET_DIR") if key in os.environ}
@@ -39,6 +39,6 @@ def test_with_no_driver_it_says_so():
     assert re.search("no cluster is set up.*nvidia-smi", with_no_driver("top").stderr)
 
 
-def test_a_flag_before_the_verb_may_have_another_verb_as_its_value(machine):
+def test_a_flag_before_the_command_may_have_a_commands_name_as_its_value(machine):
     shown = alone(machine.env, "-n", "doctor", "--local", "top", "-o", "json").stdout
     assert len(json.loads(shown)["cards"]) == 2

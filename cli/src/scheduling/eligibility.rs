@@ -1,55 +1,51 @@
-//! Whether a pod's selector, affinity and tolerations allow a node.
+//! Whether a pod's node selector, node affinity and tolerations allow a node.
 
 use k8s_openapi::api::core::v1::{
     Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint, Toleration,
 };
 use kube::ResourceExt;
 
-/// Kubernetes' taints for a node's passing state, such as a cordon.
-const STATE_TAINTS: &str = "node.kubernetes.io/";
+/// The prefix of the taints that Kubernetes sets for a node's passing state, such as a cordon.
+const STATE_TAINT_PREFIX: &str = "node.kubernetes.io/";
 
-/// The node's state is left out, so that a cordoned node can be named.
+/// The node's passing state is ignored, so that advice can name a cordoned node.
 pub fn allows(spec: &PodSpec, node: &Node) -> bool {
+    matches_selector(spec, node) && matches_affinity(spec, node) && tolerates_taints(spec, node)
+}
+
+fn matches_selector(spec: &PodSpec, node: &Node) -> bool {
     let mut selector = spec.node_selector.iter().flatten();
-    let affinity = spec
-        .affinity
-        .as_ref()
-        .and_then(|affinity| affinity.node_affinity.as_ref());
-    let required = affinity.and_then(|affinity| {
-        affinity
+    selector.all(|(key, value)| node.labels().get(key) == Some(value))
+}
+
+fn matches_affinity(spec: &PodSpec, node: &Node) -> bool {
+    let required = spec.affinity.as_ref().and_then(|affinity| {
+        let node_affinity = affinity.node_affinity.as_ref()?;
+        node_affinity
             .required_during_scheduling_ignored_during_execution
             .as_ref()
     });
-    let taints = node
-        .spec
-        .iter()
-        .flat_map(|spec| spec.taints.iter().flatten());
-    let mut barriers = taints
-        .filter(|taint| taint.effect != "PreferNoSchedule" && !taint.key.starts_with(STATE_TAINTS));
-    selector.all(|(key, value)| node.labels().get(key) == Some(value))
-        && required.is_none_or(|all| {
-            all.node_selector_terms
-                .iter()
-                .any(|term| selects(term, node))
-        })
-        && barriers.all(|taint| {
-            spec.tolerations
-                .iter()
-                .flatten()
-                .any(|own| tolerates(own, taint))
-        })
+    required.is_none_or(|selector| {
+        let mut terms = selector.node_selector_terms.iter();
+        terms.any(|term| matches_term(term, node))
+    })
 }
 
-fn selects(term: &NodeSelectorTerm, node: &Node) -> bool {
-    let mut on_labels = term.match_expressions.iter().flatten();
+fn matches_term(term: &NodeSelectorTerm, node: &Node) -> bool {
+    let on_labels = term.match_expressions.as_deref().unwrap_or_default();
     // A node's name is the only field that can be selected on.
-    let mut on_name = term.match_fields.iter().flatten();
-    on_labels.clone().count() + on_name.clone().count() > 0
-        && on_labels.all(|rule| holds(rule, node.labels().get(&rule.key)))
-        && on_name.all(|rule| holds(rule, node.metadata.name.as_ref()))
+    let on_name = term.match_fields.as_deref().unwrap_or_default();
+    if on_labels.is_empty() && on_name.is_empty() {
+        return false;
+    }
+    let name = node.metadata.name.as_ref();
+    on_name.iter().all(|rule| satisfies(rule, name))
+        && on_labels
+            .iter()
+            .all(|rule| satisfies(rule, node.labels().get(&rule.key)))
 }
 
-fn holds(rule: &NodeSelectorRequirement, value: Option<&String>) -> bool {
+fn satisfies(rule: &NodeSelectorRequirement, value: Option<&String>) -> bool {
     let values = rule.values.as_deref().unwrap_or_default();
     let is_listed = value.is_some_and(|value| values.contains(value));
     let number = |text: Option<&String>| text?.parse::<i64>().ok();
@@ -65,16 +61,32 @@ fn holds(rule: &NodeSelectorRequirement, value: Option<&String>) -> bool {
     }
 }
 
+fn tolerates_taints(spec: &PodSpec, node: &Node) -> bool {
+    let taints = node.spec.as_ref().and_then(|spec| spec.taints.as_deref());
+    let tolerations = spec.tolerations.as_deref().unwrap_or_default();
+    taints
+        .unwrap_or_default()
+        .iter()
+        .filter(|taint| taint.effect != "PreferNoSchedule")
+        .filter(|taint| !taint.key.starts_with(STATE_TAINT_PREFIX))
+        .all(|taint| {
+            let mut tolerations = tolerations.iter();
+            tolerations.any(|toleration| tolerates(toleration, taint))
+        })
+}
+
 fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    let covers = |own: &Option<String>, its: &str| {
-        own.as_deref()
-            .is_none_or(|own| own.is_empty() || own == its)
+    // An empty key or effect matches every taint.
+    let matches = |tolerated: &Option<String>, actual: &str| {
+        let tolerated = tolerated.as_deref().unwrap_or_default();
+        tolerated.is_empty() || tolerated == actual
     };
-    let [own_value, its_value] =
-        [&toleration.value, &taint.value].map(|value| value.as_deref().unwrap_or_default());
-    covers(&toleration.key, &taint.key)
-        && covers(&toleration.effect, &taint.effect)
-        && (toleration.operator.as_deref() == Some("Exists") || own_value == its_value)
+    let tolerated_value = toleration.value.as_deref().unwrap_or_default();
+    let matches_value = toleration.operator.as_deref() == Some("Exists")
+        || tolerated_value == taint.value.as_deref().unwrap_or_default();
+    matches(&toleration.key, &taint.key)
+        && matches(&toleration.effect, &taint.effect)
+        && matches_value
 }
 
 #[cfg(test)]

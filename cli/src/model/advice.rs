@@ -1,0 +1,136 @@
+//! Advice that several commands give, most of it about the size of a pool.
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use tranche_api::{
+    GrantUse, containers, has_ended,
+    names::{CONTAINER_GPU_MEMORY, GPU_MEMORY},
+    placement::{Grant, PlacedPool},
+};
+use tranche_core::{Bytes, slices::SLICE};
+
+use crate::terminal::format_bytes;
+
+/// The smallest size that is suggested, because a CUDA context fills most of anything less.
+const MIN_SUGGESTED_SIZE: Bytes = Bytes::gib(1);
+/// The least saving for which a smaller size is suggested.
+const MIN_SAVING: Bytes = Bytes::gib(1);
+/// Agents round the use that they report up to this.
+const USAGE_GRANULARITY: Bytes = Bytes::mib(64);
+/// The settings of PyTorch's allocator that make it read the card's size only once.
+const FIXED_SIZE_SETTINGS: [&str; 2] = ["expandable_segments:True", "backend:cudaMallocAsync"];
+
+/// For a pod that uses a shared card without a share.
+pub const GIVE_IT_A_SHARE: &str = "Give the pod a share with the annotation tranche.dev/gpu-memory. \
+    If it needs no GPU, set NVIDIA_VISIBLE_DEVICES=void in its containers.";
+
+/// A smaller size for a pool whose peak is under half of its limit. It is a quarter above the peak.
+///
+/// There is none for a pool that has not used its card yet, or has ever hit its limit.
+pub fn smaller_size(usage: &[&GrantUse]) -> Option<Bytes> {
+    let peak = usage.iter().map(|card| card.peak_bytes).max()?;
+    let limit = usage.iter().map(|card| card.limit_bytes).min()?;
+    let has_hit_limit = usage.iter().any(|card| card.refusals > 0);
+    if peak == 0 || peak >= limit / 2 || has_hit_limit {
+        return None;
+    }
+    let size = round_up(Bytes(peak) + Bytes(peak / 4));
+    (Bytes(limit) - size >= MIN_SAVING).then_some(size)
+}
+
+/// The next size that a person would write.
+pub fn round_up(size: Bytes) -> Bytes {
+    let step = rounding_step(size).0;
+    Bytes(size.0.div_ceil(step).saturating_mul(step)).max(MIN_SUGGESTED_SIZE)
+}
+
+/// A round size that fits in `available`, unless that is less than half of what was `requested`.
+pub fn size_within(available: Bytes, requested: Bytes) -> Option<Bytes> {
+    let size = Bytes(available.0 - available.0 % rounding_step(available).0);
+    let is_useful = size >= MIN_SUGGESTED_SIZE && size.times(2) >= requested && size != requested;
+    is_useful.then_some(size)
+}
+
+fn rounding_step(size: Bytes) -> Bytes {
+    if size > Bytes::gib(4) {
+        Bytes::gib(1)
+    } else {
+        SLICE.times(2)
+    }
+}
+
+/// Whether a running pod's program must restart to use a higher limit. CUDA's total stays what it
+/// was when a process started.
+pub fn restart_after_raise(pod: &Pod, container_names: &[String]) -> Option<String> {
+    if has_ended(pod) {
+        return None;
+    }
+    let setting = containers::all(pod.spec.as_ref()?)
+        .filter(|container| container_names.contains(&container.name))
+        .flat_map(|container| container.env.iter().flatten())
+        .filter(|variable| variable.name.starts_with("PYTORCH_"))
+        .find_map(|variable| {
+            let value = variable.value.as_ref()?.replace(' ', "");
+            let mut settings = FIXED_SIZE_SETTINGS.into_iter();
+            settings.find(|setting| value.contains(setting))
+        });
+    Some(match setting {
+        Some(setting) => format!(
+            "Restart the program so that it sees the higher limit. With {setting}, PyTorch reads \
+             the limit only when it starts."
+        ),
+        None => {
+            "Some programs see a higher limit only after a restart: JAX, TensorFlow, vLLM, and \
+                 PyTorch with expandable_segments or cudaMallocAsync."
+                .into()
+        }
+    })
+}
+
+/// Describes a pool whose limit was lowered, if it has not freed enough memory to be under it.
+/// `usage` is None if the pool's use is not known.
+pub fn describe_unfinished_shrink(grant: &Grant, usage: Option<&GrantUse>) -> Option<String> {
+    let held = usage.map_or(grant.booked, |usage| usage.used_bytes.min(grant.booked));
+    if held <= grant.limit.checked_next_multiple_of(USAGE_GRANULARITY.0)? {
+        return None;
+    }
+    let limit = Bytes(grant.limit);
+    let held = format_bytes(held);
+    Some(match usage {
+        Some(_) => format!("its limit was lowered to {limit}, but it still uses {held}"),
+        None => format!("its limit was lowered to {limit}, but {held} is still booked for it"),
+    })
+}
+
+/// The annotation that sets a pool's size. There is none if the pod requests slices instead.
+pub fn size_annotation(pod: &Pod, pool: &PlacedPool) -> Option<String> {
+    let per_container = format!("{CONTAINER_GPU_MEMORY}{}", pool.containers.first()?);
+    [per_container, GPU_MEMORY.into()]
+        .into_iter()
+        .find(|key| pod.annotations().contains_key(key))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_smaller_size_is_suggested_only_for_a_limit_far_above_the_peak() {
+        let suggestion = |limit_mib: u64, peak_mib: u64, refusals| {
+            let usage = GrantUse {
+                limit_bytes: limit_mib << 20,
+                peak_bytes: peak_mib << 20,
+                refusals,
+                ..GrantUse::default()
+            };
+            smaller_size(&[&usage]).map(Bytes::whole_mib)
+        };
+        assert_eq!(suggestion(20480, 1100, 0), Some(1536));
+        assert_eq!(suggestion(20480, 6000, 0), Some(8192));
+        assert_eq!(suggestion(20480, 64, 0), Some(1024));
+        assert_eq!(suggestion(20480, 0, 0), None);
+        assert_eq!(suggestion(20480, 10240, 0), None);
+        assert_eq!(suggestion(1536, 64, 0), None);
+        assert_eq!(suggestion(20480, 1100, 1), None);
+    }
+}

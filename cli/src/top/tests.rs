@@ -1,0 +1,176 @@
+use insta::assert_snapshot;
+use k8s_openapi::jiff::Timestamp;
+use serde_json::json;
+
+use super::{cluster::cluster_view, table, view::View};
+use crate::{
+    fixtures::{node, pod, quota, snapshot},
+    model::snapshot::{Scope, Snapshot},
+};
+
+fn view_of(snapshot: &Snapshot) -> View {
+    cluster_view(snapshot, "team", Timestamp::MAX)
+}
+
+fn uncoloured_table(snapshot: &Snapshot) -> String {
+    console::strip_ansi_codes(&table::render(&view_of(snapshot))).into()
+}
+
+/// A namespace with an idle pod, a Pending pod and a quota.
+fn busy_namespace() -> Snapshot {
+    let notebook = pod("notebook", "20Gi").on("node1", 0).ready().build();
+    let node1 = node("node1", &[24])
+        .using(&notebook, 2688)
+        .with("gpuNode/status/cards/0/bookedBytes", json!(20u64 << 30))
+        .with("gpuNode/status/cards/0/usedBytes", json!(2688u64 << 20));
+    let status = json!({
+        "limit": "24Gi", "booked": "20Gi", "used": "2688Mi", "guaranteed": "8Gi", "waitingPods": 1,
+    });
+    let trainer = pod("trainer", "8Gi").over_quota("8Gi", "4Gi").build();
+    Snapshot {
+        scope: Scope::OneNamespace,
+        quotas: vec![quota(status)],
+        ..snapshot([node1], [notebook, trainer])
+    }
+}
+
+#[test]
+fn the_tables_show_cards_pods_pending_pods_and_quotas() {
+    let output = uncoloured_table(&busy_namespace());
+    assert_snapshot!(output, @r#"
+    NODE   CARD     MODEL                         USED   PEAK  LIMIT  REFUSED  BOOKED
+    node1  node1-0  L4     ███▒▒▒▒▒▒▒▒▒▒▒▒▒▒···  2.6Gi  2.6Gi   24Gi        0    20Gi
+
+    POD       NODE   CARD                            USED   PEAK  LIMIT  REFUSED
+    notebook  node1  node1-0  ███·················  2.6Gi  2.6Gi   20Gi        0  could shrink to 3.5Gi
+
+    PENDING  WHY
+    trainer  the pod needs 8Gi of GPU memory, but quota "q" has only 4Gi left (limit: 24Gi, booked: 20Gi)
+
+    QUOTA                         USED   PEAK  LIMIT  REFUSED  BOOKED  GUARANTEED  WAITING
+    q      ███▒▒▒▒▒▒▒▒▒▒▒▒▒▒···  2.6Gi  2.6Gi   24Gi        0    20Gi         8Gi        1
+    "#);
+}
+
+#[test]
+fn a_user_who_may_not_read_gpu_nodes_is_told_what_is_missing() {
+    let output = uncoloured_table(&Snapshot {
+        nodes: None,
+        ..busy_namespace()
+    });
+    assert_snapshot!(output, @r#"
+    POD       NODE   CARD                           USED  PEAK  LIMIT  REFUSED
+    notebook  node1  node1-0  ····················     -     -   20Gi        -
+
+    PENDING  WHY
+    trainer  the pod needs 8Gi of GPU memory, but quota "q" has only 4Gi left (limit: 24Gi, booked: 20Gi)
+
+    QUOTA                         USED  PEAK  LIMIT  REFUSED  BOOKED  GUARANTEED  WAITING
+    q      ███▒▒▒▒▒▒▒▒▒▒▒▒▒▒···  2.6Gi     -   24Gi        -    20Gi         8Gi        1
+
+    You may not read GpuNodes, so cards and memory use are not shown. An administrator can give you the ClusterRole tranche-observer.
+    "#);
+}
+
+#[test]
+fn the_json_keeps_its_keys() {
+    let json = serde_json::to_string_pretty(&view_of(&busy_namespace())).unwrap();
+    assert_snapshot!(json, @r#"
+    {
+      "cards": [
+        {
+          "node": "node1",
+          "uuid": "node1-0",
+          "model": "L4",
+          "bookedBytes": 21474836480,
+          "limitBytes": 25769803776,
+          "usedBytes": 2818572288,
+          "peakBytes": 2818572288,
+          "refusals": 0,
+          "problem": null
+        }
+      ],
+      "pools": [
+        {
+          "namespace": "team",
+          "name": "notebook",
+          "containers": [
+            "app"
+          ],
+          "node": "node1",
+          "card": "node1-0",
+          "limitBytes": 21474836480,
+          "usedBytes": 2818572288,
+          "peakBytes": 2818572288,
+          "refusals": 0,
+          "suggestedBytes": 3758096384,
+          "problem": null
+        }
+      ],
+      "waiting": [
+        {
+          "namespace": "team",
+          "name": "trainer",
+          "why": "the pod needs 8Gi of GPU memory, but quota \"q\" has only 4Gi left (limit: 24Gi, booked: 20Gi)"
+        }
+      ],
+      "quotas": [
+        {
+          "namespace": "team",
+          "name": "q",
+          "bookedBytes": 21474836480,
+          "guaranteedBytes": 8589934592,
+          "waitingPods": 1,
+          "limitBytes": 25769803776,
+          "usedBytes": 2818572288,
+          "peakBytes": 2818572288,
+          "refusals": 0
+        }
+      ],
+      "notes": []
+    }
+    "#);
+}
+
+#[test]
+fn a_node_whose_report_is_stale_has_no_figures_of_use() {
+    let idle = || pod("idle", "20Gi").on("n", 0).ready().build();
+    let healthy = || node("n", &[24]).using(&idle(), 1024);
+    let view = view_of(&snapshot([healthy()], [idle()]));
+    assert_eq!(view.cards[0].problem, None);
+    assert_eq!(view.pools[0].problem, None);
+    assert_eq!(view.pools[0].suggested_bytes, Some(1536 << 20));
+
+    for (stale, why) in [
+        (healthy().not_ready(), "NotReady"),
+        (healthy().without_slices(), "lost contact"),
+    ] {
+        let view = view_of(&snapshot([stale], [idle()]));
+        let card = &view.cards[0];
+        let pool = &view.pools[0];
+        assert!(card.problem.as_ref().unwrap().contains(why));
+        assert!(view.notes[0].contains(why));
+        assert_eq!(pool.problem, card.problem);
+        assert_eq!(card.figures.used_bytes, None);
+        assert_eq!(pool.figures.used_bytes, None);
+        assert_eq!(pool.suggested_bytes, None);
+    }
+}
+
+#[test]
+fn a_pod_that_uses_more_than_its_lowered_limit_is_marked() {
+    let shrunk = pod("shrunk", "2Gi").on("n", 0).booking(5248).build();
+    let view = view_of(&snapshot([node("n", &[24]).using(&shrunk, 5248)], [shrunk]));
+    assert_eq!(
+        view.pools[0].problem.as_deref(),
+        Some("its limit was lowered to 2Gi, but it still uses 5.1Gi")
+    );
+}
+
+#[test]
+fn a_watch_fits_the_screen_and_counts_the_lines_that_it_hides() {
+    assert_eq!(
+        table::redraw_screen("1\n2\n3\n4\n5\n", (4, 80)),
+        "\x1b[H1\x1b[K\n2\x1b[K\nand 3 more lines\x1b[K\n\x1b[J"
+    );
+}

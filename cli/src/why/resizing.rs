@@ -1,0 +1,182 @@
+//! How to give a placed pod another size, and why a resize has not finished.
+
+use tranche_api::{
+    has_ended,
+    names::{RESIZED, SLICES},
+    placement::PlacedPool,
+    reasons::ResizeReason,
+};
+use tranche_core::{Bytes, Share, slices};
+
+use super::{
+    finding::{Finding, RUN_DOCTOR, Topic},
+    placed::PlacedPod,
+};
+use crate::{
+    model::{
+        advice,
+        objects::{controller_of, false_condition, namespace_of},
+    },
+    scheduling::request::PodRequest,
+};
+
+/// How to give a pool at least `needed` of a card, and what would delay or prevent that.
+pub fn how_to_raise(
+    placed: &PlacedPod,
+    pool: &PlacedPool,
+    uuid: &str,
+    needed: Bytes,
+) -> Vec<String> {
+    let card = placed.card(uuid);
+    let capacity = card.map_or(Bytes::MAX, |card| card.capacity());
+    if needed > capacity {
+        let setting = size_setting(placed, pool, advice::round_up(needed));
+        return vec![format!(
+            "Its card has only {capacity}. To get a larger card, create the pod again with {setting}"
+        )];
+    }
+    let size = advice::round_up(needed).min(capacity);
+    let mut fixes = vec![format!(
+        "Raise the limit to at least {size}: {}",
+        how_to_resize(placed, pool, size)
+    )];
+
+    let grant = pool.cards.iter().find(|grant| grant.uuid == uuid);
+    let increase = size - Bytes(grant.map_or(0, |grant| grant.booked));
+    if let Some(card) = card {
+        let free = capacity - Bytes(card.booked_bytes) - Bytes(card.unbooked_use_bytes);
+        if free < increase && !has_ended(placed.pod) {
+            fixes.push(format!(
+                "The new limit will have to wait for room, because the card has {free} free."
+            ));
+        }
+    }
+    let quotas = placed.snapshot.quotas_of(placed.pod);
+    for quota in quotas.filter(|quota| quota.covers_all_cards()) {
+        let name = quota.name();
+        if let Some(max) = quota.rules.max.filter(|max| max.of(capacity) < size) {
+            fixes.push(format!(
+                "Quota {name:?} allows a pod at most {max}, so an administrator must raise its \
+                 perPod.max first."
+            ));
+        } else if let Some(left) = quota.headroom().filter(|left| *left < increase) {
+            fixes.push(format!(
+                "The new limit will have to wait for room in quota {name:?}, which has {left} free."
+            ));
+        }
+    }
+    fixes.extend(advice::restart_after_raise(placed.pod, &pool.containers));
+    if controller_of(placed.pod).is_some() {
+        fixes.push("Change the pod template too, or the next pod gets the old limit.".into());
+    }
+    fixes
+}
+
+/// A command that resizes the pool, or else an instruction. It goes after a colon.
+pub fn how_to_resize(placed: &PlacedPod, pool: &PlacedPool, size: Bytes) -> String {
+    match advice::size_annotation(placed.pod, pool) {
+        Some(key) if !has_ended(placed.pod) => format!(
+            "kubectl annotate --overwrite -n {} pod {} {key}={size}",
+            namespace_of(placed.pod),
+            placed.name
+        ),
+        _ => format!(
+            "create the pod again with {}",
+            size_setting(placed, pool, size)
+        ),
+    }
+}
+
+/// What to write in the pod's manifest for this size.
+fn size_setting(placed: &PlacedPod, pool: &PlacedPool, size: Bytes) -> String {
+    match advice::size_annotation(placed.pod, pool) {
+        Some(key) => format!("{key}: {size}"),
+        None => format!("{SLICES}: {}", slices::count(size.times(pool.cards.len()))),
+    }
+}
+
+/// A new size that the operator has not granted, or that the node has not applied.
+pub fn unfinished_resize(placed: &PlacedPod) -> Option<Finding> {
+    waiting_for_operator(placed).or_else(|| waiting_for_node(placed))
+}
+
+fn waiting_for_operator(placed: &PlacedPod) -> Option<Finding> {
+    let condition = false_condition(placed.pod, RESIZED)?;
+    let summary = format!(
+        "Pod {} is waiting for its new GPU memory limit.",
+        placed.name
+    );
+    let finding = Finding::new(Topic::Resizing, summary).quote("Reason", condition.message);
+
+    let request = PodRequest::of(placed.pod);
+    let capacity = placed.cards().map(|card| card.capacity()).min();
+    if let (Some(request), Some(capacity)) = (&request, capacity) {
+        let mut pools = request.request.pools.iter();
+        if pools.any(|pool| pool.need.share.of(capacity) > capacity) {
+            return Some(finding.fix(format!(
+                "Its card has only {capacity}. Ask for less, or create the pod again to get a \
+                 larger card."
+            )));
+        }
+    }
+    let is_over_maximum =
+        request.is_some_and(|request| exceeds_pod_maximum(placed, &request, capacity));
+    Some(finding.fix(match ResizeReason::parse(condition.reason) {
+        Some(ResizeReason::Applying) => RUN_DOCTOR,
+        Some(ResizeReason::TooSmall) => "Ask for a larger size.",
+        Some(ResizeReason::OverQuota) if is_over_maximum => {
+            "Ask for less, or have an administrator raise the quota's perPod.max."
+        }
+        // Without the card's capacity, a fraction cannot be compared with `perPod.max`.
+        Some(ResizeReason::OverQuota) => {
+            "The pod gets its new limit automatically once its quota allows that. `tranche top` \
+             shows what the quota's pods have booked."
+        }
+        _ => {
+            "The pod gets its new limit automatically when there is room. `tranche top` shows what \
+             other pods have booked."
+        }
+    }))
+}
+
+/// Whether the pod now asks for more than a quota's `perPod.max`. `capacity` is that of its card.
+fn exceeds_pod_maximum(placed: &PlacedPod, request: &PodRequest, capacity: Option<Bytes>) -> bool {
+    let per_card = request.size_on(capacity.unwrap_or_default());
+    let quotas = placed.snapshot.quotas_of(placed.pod);
+    quotas
+        .filter_map(|quota| quota.rules.max)
+        .any(|max| match max {
+            Share::Amount(max) => per_card.times(request.card_count()) > max,
+            Share::Fraction(_) => capacity.is_some_and(|capacity| per_card > max.of(capacity)),
+        })
+}
+
+fn waiting_for_node(placed: &PlacedPod) -> Option<Finding> {
+    let (granted, enforced) = placed.grants().into_iter().find_map(|(grant, usage)| {
+        let enforced = usage?.limit_bytes;
+        (enforced != grant.limit).then_some((Bytes(grant.limit), Bytes(enforced)))
+    })?;
+    let summary = format!(
+        "Pod {} has been granted a limit of {granted}, but its node still enforces {enforced}.",
+        placed.name
+    );
+    let mut finding = Finding::new(Topic::Resizing, summary);
+    let mut stuck = placed.node?.status()?.stuck_resizes.iter();
+    if let Some(stuck) = stuck.find(|stuck| placed.pod.metadata.uid.as_ref() == Some(&stuck.uid)) {
+        finding = finding.quote("Reason", &stuck.message);
+    }
+    Some(finding.fix(RUN_DOCTOR))
+}
+
+/// A pool that has not freed enough memory to be under its lowered limit.
+pub fn unfinished_shrink(placed: &PlacedPod) -> Option<Finding> {
+    let mut grants = placed.grants().into_iter();
+    let why = grants.find_map(|(grant, usage)| advice::describe_unfinished_shrink(grant, usage))?;
+    let summary = format!("Pod {} has not finished shrinking: {why}.", placed.name);
+    let finding = Finding::new(Topic::Shrinking, summary)
+        .detail(
+            "It can allocate nothing until it is under the limit, and what it uses stays booked.",
+        )
+        .fix("Have the program free memory, restart the program, or raise the limit again.");
+    Some(finding)
+}
