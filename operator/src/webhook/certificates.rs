@@ -89,7 +89,7 @@ fn to_serve(all: &[Issued], now: i64, lifetime: i64) -> Option<&Issued> {
         .or(all.first())
 }
 
-pub struct Keeper {
+pub struct CertRotator {
     client: Client,
     name: String,
     lifetime: Duration,
@@ -100,7 +100,7 @@ pub struct Keeper {
     remembered: Vec<Issued>,
 }
 
-impl Keeper {
+impl CertRotator {
     pub fn new(client: Client, options: &Options, metrics: &Metrics) -> Self {
         Self {
             client,

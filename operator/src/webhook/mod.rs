@@ -3,9 +3,9 @@
 mod cards;
 mod certificates;
 mod checks;
+mod compat;
 mod json;
 mod mounts;
-mod peers;
 mod pods;
 mod quotas;
 mod reapply;
@@ -154,13 +154,13 @@ pub async fn run(
         },
     );
     let serve = async {
-        let (mut keeper, mut stop) = (
-            certificates::Keeper::new(client, options, metrics),
+        let (mut rotator, mut stop) = (
+            certificates::CertRotator::new(client, options, metrics),
             pin!(stop),
         );
         let start = async {
             let _ = listed.wait_for(|listed| *listed).await;
-            keeper.first().await
+            rotator.first().await
         };
         let tls = tokio::select! {
             tls = start => tls,
@@ -170,7 +170,7 @@ pub async fn run(
         ready.send_replace(true);
         tokio::select! {
             result = port.serve_tls(timed(routes, &metrics.webhook), tls.clone(), stop) => result,
-            never = keeper.renew(tls) => match never {},
+            never = rotator.renew(tls) => match never {},
         }
     };
     tokio::select! {

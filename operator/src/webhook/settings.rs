@@ -1,7 +1,7 @@
 use k8s_openapi::api::core::v1::Toleration;
 use tranche_api::{names::SCHEDULER, request::Allocator};
 
-use super::peers::Peers;
+use super::compat::Peers;
 
 /// What the administrator has chosen for admission.
 #[derive(Clone, Debug, Default, clap::Args)]

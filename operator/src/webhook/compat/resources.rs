@@ -8,7 +8,7 @@ use tranche_api::{
 };
 use tranche_core::Bytes;
 
-use super::{Peer, Peers, Translation, settings::is_setting_of};
+use super::{Peer, Peers, Translation, annotations::is_setting_of};
 
 /// One peer's resources. An empty name is one that it does not have.
 struct Dialect {

@@ -1,7 +1,7 @@
 //! Reading manifests that were written for other projects, by rewriting them in our own terms.
 
+mod annotations;
 mod resources;
-mod settings;
 
 use std::collections::BTreeMap;
 
