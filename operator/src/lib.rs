@@ -68,6 +68,16 @@ pub struct Options {
 }
 
 impl Options {
+    fn webhook_config(&self) -> webhook::Config {
+        webhook::Config {
+            name: self.name.clone(),
+            address: self.webhook_address,
+            certificate_lifetime: self.certificate_lifetime,
+            tls_secret: self.tls_secret.clone(),
+            admission: self.admission.clone(),
+        }
+    }
+
     fn leader_config(&self) -> leader::Config {
         leader::Config {
             name: self.name.clone(),
@@ -112,13 +122,14 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let status = http::health(move || *ready.borrow())
         .merge(scheduler_probe::route(options.scheduler_address)?)
         .merge(tranche_runtime::metrics::route(collect_metrics));
+    let webhook_config = options.webhook_config();
     let leader_config = options.leader_config();
     let controllers_config = options.controllers_config();
     let run_controllers =
         async |ctx: &leader::Context| controllers::run(ctx, &controllers_config).await;
     tokio::select! {
         result = Server::open(options.health_address, Limits::STATUS)?.serve(status) => result,
-        result = webhook::run(client.clone(), &options, &metrics, set_ready, stop) => result,
+        result = webhook::run(client.clone(), webhook_config, &metrics, set_ready, stop) => result,
         result = extender::serve(options.extender_address, current_leader, &metrics) => result,
         result = leader::run(client, &leader_config, &metrics, set_leader, run_controllers) => result,
     }

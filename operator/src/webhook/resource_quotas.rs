@@ -1,7 +1,7 @@
-//! Holds raised pods to a `ResourceQuota` on slices.
+//! Holds pods that have grown to a `ResourceQuota` on slices.
 //!
-//! Kubernetes counts the slices that a pod was created with, and those cannot change. What pods have
-//! been raised by is added here, whenever one is raised or created.
+//! Kubernetes counts the slices that a pod was created with, and a resize cannot change those. So
+//! whenever a pod is created or grows, this adds what all pods have grown by and checks again.
 
 use std::collections::BTreeMap;
 
@@ -15,82 +15,94 @@ use tranche_api::{
     containers::{self, whole_number},
     has_ended,
     names::SLICES,
-    request::Request,
+    request::{Problems, Request},
 };
 use tranche_core::{Bytes, fit, slices};
 
-use super::pods::slices_of;
+use super::{
+    json::{entries, items},
+    pod::slices::slices_of,
+};
 
-/// The most slices that a quota allows, if it counts them.
-pub fn hard_limit(quota: &ResourceQuota) -> Option<u64> {
-    slices_in(quota.spec.as_ref()?.hard.as_ref()?)
+pub fn counts_slices(quota: &ResourceQuota) -> bool {
+    hard_limit(quota).is_some()
 }
 
 /// How many more slices a pod would hold if it were created at its present size.
-pub fn raised_by(pod: &Pod, smallest_card: Bytes) -> u64 {
+pub fn growth(pod: &Pod, smallest_card: Bytes) -> u64 {
     let Some(spec) = &pod.spec else { return 0 };
     let request = Request::read(&pod.metadata, spec).unwrap_or_default();
     let sizes: Vec<_> = containers::staged(spec)
         .filter_map(|(container, stages)| {
-            Some((
-                stages,
-                slices::size(slices_of(&request, &container.name, smallest_card)?),
-            ))
+            let count = slices_of(&request, &container.name, smallest_card)?;
+            Some((stages, slices::size(count)))
         })
         .collect();
     let size = fit::peak(sizes.iter().map(|(stages, size)| (stages, *size)));
     slices::count(size).saturating_sub(held(pod))
 }
 
-/// Says so if a new or raised pod takes a quota past its limit, and Kubernetes would not see it.
-/// `stored` are the namespace's pods with shares.
-pub fn refusal(
+/// Refuses a new or growing pod that takes a quota past its limit in a way that Kubernetes would not
+/// see. `stored` has the namespace's existing pods with shares.
+pub fn check(
     pod: &Pod,
     stored: &[Pod],
     quota: &ResourceQuota,
     smallest_card: Bytes,
-) -> Option<String> {
-    let hard = hard_limit(quota).filter(|_| covers(quota, pod))?;
-    let is_this = |other: &Pod| other.metadata.name == pod.metadata.name;
+) -> Result<(), Problems> {
+    let Some(hard) = hard_limit(quota).filter(|_| covers(quota, pod)) else {
+        return Ok(());
+    };
     let is_counted = |other: &&Pod| {
         !has_ended(other) && other.metadata.deletion_timestamp.is_none() && covers(quota, other)
     };
-    let stored: Vec<_> = stored.iter().filter(is_counted).collect();
-    // The status knows of pods that are about to be stored, and may be late for those that are.
-    let used = quota
-        .status
-        .as_ref()
-        .and_then(|status| slices_in(status.used.as_ref()?));
-    let used = used
-        .unwrap_or(0)
-        .max(stored.iter().map(|other| held(other)).sum());
-    let others = stored.iter().filter(|other| !is_this(other));
-    let raised: u64 = others.map(|other| raised_by(other, smallest_card)).sum();
-    let own_raise = raised_by(pod, smallest_card);
+    let is_this_pod = |other: &&Pod| other.metadata.name == pod.metadata.name;
+    let counted = || stored.iter().filter(is_counted);
 
-    let is_stored = stored.iter().any(|other| is_this(other));
-    let taken = raised
-        + if is_stored {
-            used.saturating_sub(held(pod))
-        } else {
-            used
-        };
-    let (asked, left) = (held(pod) + own_raise, hard.saturating_sub(taken));
-    if asked <= left || raised + own_raise == 0 {
-        return None;
+    let own_growth = growth(pod, smallest_card);
+    let growth_of_others: u64 = counted()
+        .filter(|other| !is_this_pod(other))
+        .map(|other| growth(other, smallest_card))
+        .sum();
+    if own_growth + growth_of_others == 0 {
+        // Kubernetes' own count is right, so its own check is enough.
+        return Ok(());
     }
-    Some(format!(
-        "the pod asks for {}, and ResourceQuota {} leaves it {} of {}, with resized pods counted at \
-         their new sizes; ask for less, end or cut another pod, or have the quota's \
-         requests.{SLICES} raised to {}",
+
+    // The status knows of pods that are about to be stored, but may lag behind those that are.
+    let mut held_by_others = used(quota).unwrap_or(0).max(counted().map(held).sum());
+    if counted().any(|other| is_this_pod(&other)) {
+        held_by_others = held_by_others.saturating_sub(held(pod));
+    }
+    let taken = held_by_others + growth_of_others;
+    let left = hard.saturating_sub(taken);
+    let asked = held(pod) + own_growth;
+    if asked <= left {
+        return Ok(());
+    }
+    Err(Problems::one(format!(
+        "the pod asks for {} of GPU memory, but ResourceQuota {} leaves it {} of {}, counting \
+         resized pods at their new sizes; ask for less, delete or shrink another pod, or have the \
+         quota's requests.{SLICES} raised to {}",
         slices::size(asked),
         quota.name_any(),
         slices::size(left),
         slices::size(hard),
         taken + asked,
-    ))
+    )))
 }
 
+/// The most slices that a quota allows, if it counts them.
+fn hard_limit(quota: &ResourceQuota) -> Option<u64> {
+    slices_in(quota.spec.as_ref()?.hard.as_ref()?)
+}
+
+/// The slices that a quota's status counts as used.
+fn used(quota: &ResourceQuota) -> Option<u64> {
+    slices_in(quota.status.as_ref()?.used.as_ref()?)
+}
+
+/// The slices that Kubernetes counts for a pod.
 fn held(pod: &Pod) -> u64 {
     pod.spec.as_ref().map_or(0, containers::pod_slices)
 }
@@ -104,24 +116,24 @@ fn covers(quota: &ResourceQuota, pod: &Pod) -> bool {
     let (Some(quota), Some(pod)) = (&quota.spec, &pod.spec) else {
         return false;
     };
-    let named = quota
-        .scopes
-        .iter()
-        .flatten()
-        .map(|scope| ScopedResourceSelectorRequirement {
-            scope_name: scope.clone(),
-            operator: "Exists".into(),
-            values: None,
-        });
-    let selected = quota
+    // An entry of `scopes` is short for an `Exists` requirement in `scopeSelector`.
+    let as_requirement = |scope: &String| ScopedResourceSelectorRequirement {
+        scope_name: scope.clone(),
+        operator: "Exists".into(),
+        values: None,
+    };
+    let from_scopes = quota.scopes.iter().flatten().map(as_requirement);
+    let from_selector = quota
         .scope_selector
         .clone()
-        .and_then(|selector| selector.match_expressions);
-    named
-        .chain(selected.unwrap_or_default())
+        .unwrap_or_default()
+        .match_expressions;
+    from_scopes
+        .chain(from_selector.unwrap_or_default())
         .all(|scope| is_in_scope(&scope, pod))
 }
 
+/// Follows <https://kubernetes.io/docs/concepts/policy/resource-quotas/#quota-scopes>.
 fn is_in_scope(scope: &ScopedResourceSelectorRequirement, pod: &PodSpec) -> bool {
     match scope.scope_name.as_str() {
         "Terminating" => pod.active_deadline_seconds.is_some(),
@@ -151,7 +163,7 @@ fn is_best_effort(pod: &PodSpec) -> bool {
     let of_pod = pod
         .resources
         .iter()
-        .flat_map(|all| [&all.limits, &all.requests]);
+        .flat_map(|resources| [&resources.limits, &resources.requests]);
     let of_containers = containers::all(pod).flat_map(containers::resources);
     let mut amounts = of_pod.flatten().flatten().chain(of_containers);
     !amounts.any(|(name, amount)| ["cpu", "memory"].contains(&name.as_str()) && amount.0 != "0")
@@ -159,9 +171,9 @@ fn is_best_effort(pod: &PodSpec) -> bool {
 
 fn has_affinity_across_namespaces(pod: &PodSpec) -> bool {
     let affinity = json!(pod.affinity);
-    let kinds = ["podAffinity", "podAntiAffinity"].map(|kind| affinity[kind].as_object());
-    let lists = kinds.into_iter().flatten().flat_map(|kind| kind.values());
-    lists.flat_map(super::json::items).any(|term| {
+    let term_lists = entries(&affinity["podAffinity"]).chain(entries(&affinity["podAntiAffinity"]));
+    term_lists.flat_map(|(_, terms)| items(terms)).any(|term| {
+        // A preferred term is wrapped together with its weight.
         let term = term.get("podAffinityTerm").unwrap_or(term);
         term.get("namespaces").is_some() || term.get("namespaceSelector").is_some()
     })
@@ -173,7 +185,7 @@ mod tests {
 
     use super::*;
 
-    /// It was created with four slices.
+    /// A pod that was created with four slices, and now asks for `size`.
     fn pod(name: &str, size: &str, mut spec: Value) -> Pod {
         spec["containers"] = json!([{"name": "app", "resources": {"limits": {SLICES: "4"}}}]);
         let metadata = json!({"name": name, "annotations": {"tranche.dev/gpu-memory": size}});
@@ -201,11 +213,11 @@ mod tests {
                 pod("other", other, json!({})),
                 pod("stored", "1Gi", json!({})),
             ];
-            let said = refusal(&pod(name, size, json!({})), &stored, &quota, Bytes::gib(24));
+            let outcome = check(&pod(name, size, json!({})), &stored, &quota, Bytes::gib(24));
             assert_eq!(
-                said.is_some(),
+                outcome.is_err(),
                 is_refused,
-                "{other} {name} {size}: {said:?}"
+                "{other} {name} {size}: {outcome:?}"
             );
         }
     }
@@ -242,7 +254,7 @@ mod tests {
         ] {
             let quota = quota_of_4gi(scopes.clone());
             let is_refused = |spec: &Value| {
-                refusal(&pod("p", "80Gi", spec.clone()), &[], &quota, Bytes::gib(24)).is_some()
+                check(&pod("p", "80Gi", spec.clone()), &[], &quota, Bytes::gib(24)).is_err()
             };
             assert!(is_refused(inside) && !is_refused(outside), "{scopes}");
         }

@@ -1,130 +1,99 @@
-//! What peers say in annotations and labels.
+//! What a pod for another project says besides its size: its cards, its policy and its scheduler.
 
-use tranche_api::names::{CONTAINERS, GPU_MEMORY, GPU_MODEL, GPU_UUIDS, GPUS, POLICY};
+use std::collections::BTreeMap;
 
-use super::{Peer, Translation};
+use tranche_api::names::{GPU_MODEL, GPU_UUIDS, POLICY};
 
-/// Whether an annotation is a peer's. The chart's `tranche.isPeerPod` says the same of HAMi's.
-pub fn is_setting_of(peer: Peer, key: &str) -> bool {
-    let starts: &[&str] = match peer {
-        Peer::Hami => &[
-            "hami.io/",
-            "nvidia.com/use-gpu",
-            "nvidia.com/nouse-gpu",
-            "nvidia.com/numa-bind",
-            "nvidia.com/vgpu-mode",
-        ],
-        Peer::Kai => &["kai.scheduler/", "nvidia.com/container."],
-        Peer::Volcano => &[
-            "volcano.sh/",
-            "scheduling.volcano.sh/",
-            "scheduling.k8s.io/group-name",
-        ],
-        Peer::Aliyun => &["aliyun.com/gpu"],
-    };
-    starts.iter().any(|start| key.starts_with(start))
+use super::{settings::Peer, translation::Translation};
+use crate::webhook::json::entries;
+
+const MAX_IGNORED_KEY_WARNINGS: usize = 16;
+
+/// Translates the settings of a pod that is known to be for `peer`, and warns of the rest.
+pub fn translate(translation: &mut Translation, peer: Peer) {
+    let mut remaining = translation.original_annotations.clone();
+    remaining.retain(|key, _| peer.owns_key(key));
+    translate_card_lists(translation, &mut remaining);
+    translate_policy(translation, &mut remaining);
+
+    let labels = entries(&translation.pod["metadata"]["labels"]);
+    let label_keys: Vec<_> = labels
+        .map(|(key, _)| key.clone())
+        .filter(|key| peer.owns_key(key))
+        .collect();
+    for key in remaining
+        .keys()
+        .chain(&label_keys)
+        .take(MAX_IGNORED_KEY_WARNINGS)
+    {
+        let reason = if key.contains("queue") {
+            "Tranche has no queues; to limit a team, use a GpuMemoryQuota"
+        } else {
+            "Tranche has no equivalent"
+        };
+        translation.ignore(key, reason);
+    }
+    reset_scheduler(translation, peer);
 }
 
-impl Translation<'_> {
-    /// Says whether the pod is one of KAI's.
-    pub(super) fn read_kai(&mut self) -> bool {
-        let get = |key: &str| self.annotations.get(key).map(|text| text.trim().to_owned());
-        let (source, size) = match (get("gpu-memory"), get("gpu-fraction")) {
-            (Some(mib), None) if mib.bytes().all(|byte| byte.is_ascii_digit()) => {
-                ("gpu-memory", format!("{mib}Mi"))
-            }
-            (Some(size), None) => ("gpu-memory", size),
-            (None, Some(fraction)) => ("gpu-fraction", fraction),
-            (Some(_), Some(_)) => {
-                self.problems.push(
-                    "the pod has both gpu-memory and gpu-fraction; remove one of the two".into(),
-                );
-                return false;
-            }
-            (None, None) => {
-                let mut keys = self.annotations.keys();
-                let sizes = keys.find(|key| {
-                    key.starts_with("nvidia.com/container.") && key.contains(".gpu-memory.")
-                });
-                self.problems.extend(sizes.map(|key| {
-                    format!("{key} cannot be read; write gpu-memory.tranche.dev/<container>")
-                }));
-                return false;
-            }
-        };
-        let rest = [
-            ("gpu-fraction-num-devices", GPUS),
-            ("gpu-fraction-container-name", CONTAINERS),
-        ];
-        let rest = rest.map(|(theirs, ours)| get(theirs).map(|value| (ours, value, theirs)));
-        self.set(GPU_MEMORY, &size, source);
-        rest.into_iter()
-            .flatten()
-            .for_each(|(ours, value, theirs)| self.set(ours, &value, theirs));
-        true
+/// HAMi has an allow list and a deny list, which become one list in which `!` marks the denied.
+fn translate_card_lists(translation: &mut Translation, remaining: &mut BTreeMap<String, String>) {
+    for (ours, allow_key, deny_key) in [
+        (
+            GPU_MODEL,
+            "nvidia.com/use-gputype",
+            "nvidia.com/nouse-gputype",
+        ),
+        (
+            GPU_UUIDS,
+            "nvidia.com/use-gpuuuid",
+            "nvidia.com/nouse-gpuuuid",
+        ),
+    ] {
+        let mut merged = Vec::new();
+        for (key, mark) in [(allow_key, ""), (deny_key, "!")] {
+            let list = remaining.remove(key).unwrap_or_default();
+            let names = list
+                .split(',')
+                .map(str::trim)
+                .filter(|name| !name.is_empty());
+            merged.extend(names.map(|name| format!("{mark}{name}")));
+        }
+        if !merged.is_empty() {
+            translation.annotate(ours, &merged.join(","), allow_key);
+        }
     }
+}
 
-    /// For a pod that is known to be a peer's.
-    pub(super) fn read_settings(&mut self, peer: Peer) {
-        let mut unread = self.annotations.clone();
-        unread.retain(|key, _| is_setting_of(peer, key));
-        for (ours, kind) in [(GPU_MODEL, "gputype"), (GPU_UUIDS, "gpuuuid")] {
-            let lists = [("use", ""), ("nouse", "!")].map(|(verb, mark)| {
-                let list = unread
-                    .remove(&format!("nvidia.com/{verb}-{kind}"))
-                    .unwrap_or_default();
-                let entries = list
-                    .split(',')
-                    .map(str::trim)
-                    .filter(|entry| !entry.is_empty());
-                entries
-                    .map(|entry| format!("{mark}{entry}"))
-                    .collect::<Vec<_>>()
-            });
-            let list = lists.concat().join(",");
-            if !list.is_empty() {
-                self.set(ours, &list, &format!("nvidia.com/use-{kind}"));
-            }
+/// HAMi has a policy for cards and one for nodes. Tranche has one, so the first of them wins.
+fn translate_policy(translation: &mut Translation, remaining: &mut BTreeMap<String, String>) {
+    for key in [
+        "hami.io/gpu-scheduler-policy",
+        "hami.io/node-scheduler-policy",
+    ] {
+        if let Some(policy @ ("binpack" | "spread")) = remaining.get(key).map(String::as_str) {
+            translation.annotate(POLICY, policy, key);
+            remaining.remove(key);
         }
-        for key in [
-            "hami.io/gpu-scheduler-policy",
-            "hami.io/node-scheduler-policy",
-        ] {
-            if let Some(policy @ ("binpack" | "spread")) = unread.get(key).cloned().as_deref() {
-                self.set(POLICY, policy, key);
-                unread.remove(key);
-            }
-        }
-        let labels = self.pod["metadata"]["labels"]
-            .as_object()
-            .into_iter()
-            .flat_map(|all| all.keys());
-        let labels: Vec<_> = labels
-            .filter(|key| is_setting_of(peer, key))
-            .cloned()
-            .collect();
-        for key in unread.keys().chain(&labels).take(16) {
-            let why = if key.contains("queue") {
-                "use a GpuMemoryQuota"
-            } else {
-                "Tranche has nothing like it"
-            };
-            self.ignore(key, why);
-        }
-        let (scheduler, has_gangs) = match peer {
-            Peer::Hami => ("hami-scheduler", false),
-            Peer::Kai => ("kai-scheduler", true),
-            Peer::Volcano => ("volcano", true),
-            Peer::Aliyun => return,
-        };
-        if self.pod["spec"]["schedulerName"] == scheduler {
-            self.pod["spec"]["schedulerName"] = "default-scheduler".into();
-            if has_gangs {
-                self.ignore(
-                    &format!("schedulerName {scheduler}"),
-                    "its queues and gangs do not apply to pods with shares",
-                );
-            }
-        }
+    }
+}
+
+/// Takes the pod from the project's own scheduler, so that admission can give it to Tranche's.
+fn reset_scheduler(translation: &mut Translation, peer: Peer) {
+    let scheduler = match peer {
+        Peer::Hami => "hami-scheduler",
+        Peer::Kai => "kai-scheduler",
+        Peer::Volcano => "volcano",
+        Peer::Aliyun => return,
+    };
+    if translation.pod["spec"]["schedulerName"] != scheduler {
+        return;
+    }
+    translation.pod["spec"]["schedulerName"] = "default-scheduler".into();
+    if matches!(peer, Peer::Kai | Peer::Volcano) {
+        translation.ignore(
+            &format!("schedulerName {scheduler}"),
+            "Tranche's scheduler places this pod, so that scheduler's queues and gangs do not apply",
+        );
     }
 }

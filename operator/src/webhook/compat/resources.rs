@@ -1,4 +1,6 @@
-//! The peers that ask through a container's resources.
+//! HAMi, Volcano and Aliyun, whose pods ask for GPU memory in a container's resources.
+//!
+//! Each `translate_*` function returns whether the pod was written for that project.
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::Value;
@@ -8,177 +10,217 @@ use tranche_api::{
 };
 use tranche_core::Bytes;
 
-use super::{Peer, Peers, Translation, annotations::is_setting_of};
+use super::{
+    settings::{CompatSettings, Peer},
+    translation::Translation,
+};
+use crate::webhook::json::{CONTAINER_LISTS, RESOURCE_LISTS, container_mut, items};
 
-/// One peer's resources. An empty name is one that it does not have.
-struct Dialect {
-    count: &'static str,
+/// The environment variables with which a container loosens its limits under those projects.
+const OVERRIDING_VARIABLES: [&str; 3] = [
+    "CUDA_DISABLE_CONTROL",
+    "CUDA_OVERSUBSCRIBE",
+    "GPU_CORE_UTILIZATION_POLICY",
+];
+
+/// The names of one project's resources.
+struct ResourceNames {
+    /// The number of cards.
+    count: Option<&'static str>,
+    /// The memory on each card, in units of `unit_mib`.
     amount: &'static str,
-    percent: &'static str,
+    /// The memory on each card, as a percentage.
+    percent: Option<&'static str>,
+    /// The resources that have no equivalent in Tranche.
     compute: &'static [&'static str],
     unit_mib: u32,
 }
 
-impl Dialect {
-    fn of(peer: Peer, peers: &Peers) -> Self {
-        match peer {
-            Peer::Hami => Self {
-                count: WHOLE_CARDS,
-                amount: "nvidia.com/gpumem",
-                percent: "nvidia.com/gpumem-percentage",
-                compute: &["nvidia.com/gpucores", "nvidia.com/priority"],
-                unit_mib: peers.hami_memory_factor,
-            },
-            Peer::Volcano => Self {
-                count: "volcano.sh/vgpu-number",
-                amount: "volcano.sh/vgpu-memory",
-                percent: "volcano.sh/vgpu-memory-percentage",
-                compute: &["volcano.sh/vgpu-cores"],
-                unit_mib: peers.volcano_memory_factor,
-            },
-            _ => Self {
-                count: "",
-                amount: "aliyun.com/gpu-mem",
-                percent: "",
-                compute: &["aliyun.com/gpu-core.percentage", "aliyun.com/gpu-count"],
-                unit_mib: peers.aliyun_memory_factor,
-            },
-        }
-    }
-
-    fn names(&self) -> impl Iterator<Item = &'static str> {
-        [self.count, self.amount, self.percent]
+impl ResourceNames {
+    fn all(&self) -> impl Iterator<Item = &'static str> {
+        let translated = [self.count, Some(self.amount), self.percent];
+        translated
             .into_iter()
+            .flatten()
             .chain(self.compute.iter().copied())
     }
 }
 
-/// A container's limit of a resource, or else its request. Zero is the same as none.
-fn asked<'a>(container: &'a Value, resource: &str) -> Option<&'a str> {
-    let quantity = ["limits", "requests"]
-        .iter()
-        .find_map(|kind| container["resources"][kind][resource].as_str());
-    quantity.filter(|text| *text != "0")
+pub fn translate_hami(translation: &mut Translation, settings: &CompatSettings) -> bool {
+    let resources = ResourceNames {
+        count: Some(WHOLE_CARDS),
+        amount: "nvidia.com/gpumem",
+        percent: Some("nvidia.com/gpumem-percentage"),
+        compute: &["nvidia.com/gpucores", "nvidia.com/priority"],
+        unit_mib: settings.hami_memory_factor,
+    };
+    // `nvidia.com/gpu` alone is also how a pod asks NVIDIA's device plugin for whole cards.
+    let has_hami_resource = resources
+        .all()
+        .any(|name| name != WHOLE_CARDS && pod_asks_for(translation.pod, name));
+    let has_hami_annotation = translation
+        .original_annotations
+        .keys()
+        .any(|key| Peer::Hami.owns_key(key));
+    let is_for_hami = has_hami_resource || has_hami_annotation || settings.hami_bare_gpus;
+    let has_opted_out = translation.pod["metadata"]["labels"]["hami.io/webhook"] == "ignore";
+    is_for_hami && !has_opted_out && translate(translation, &resources)
 }
 
-impl Translation<'_> {
-    /// Says whether the pod is one of this peer's.
-    pub(super) fn read_resources(&mut self, peer: Peer, peers: &Peers) -> bool {
-        let dialect = Dialect::of(peer, peers);
-        let lists = ["initContainers", "containers"]
-            .map(|list| (list, self.pod["spec"][list].as_array().map_or(0, Vec::len)));
-        let places = lists
-            .into_iter()
-            .flat_map(|(list, length)| (0..length).map(move |at| (list, at)));
-        let asks = |name: &str| {
-            places
-                .clone()
-                .any(|(list, at)| asked(&self.pod["spec"][list][at], name).is_some())
-        };
-        // The count alone is also how whole cards are asked of NVIDIA's plugin.
-        let is_bare = !dialect.names().skip(1).any(asks)
-            && !self.annotations.keys().any(|key| is_setting_of(peer, key));
-        let is_exempt = self.pod["metadata"]["labels"]["hami.io/webhook"] == "ignore"
-            || (is_bare && !peers.hami_bare_gpus);
-        if !dialect.names().any(asks) || (peer == Peer::Hami && is_exempt) {
-            return false;
+pub fn translate_volcano(translation: &mut Translation, settings: &CompatSettings) -> bool {
+    let resources = ResourceNames {
+        count: Some("volcano.sh/vgpu-number"),
+        amount: "volcano.sh/vgpu-memory",
+        percent: Some("volcano.sh/vgpu-memory-percentage"),
+        compute: &["volcano.sh/vgpu-cores"],
+        unit_mib: settings.volcano_memory_factor,
+    };
+    translate(translation, &resources)
+}
+
+pub fn translate_aliyun(translation: &mut Translation, settings: &CompatSettings) -> bool {
+    let resources = ResourceNames {
+        count: None,
+        amount: "aliyun.com/gpu-mem",
+        percent: None,
+        compute: &["aliyun.com/gpu-core.percentage", "aliyun.com/gpu-count"],
+        unit_mib: settings.aliyun_memory_factor,
+    };
+    translate(translation, &resources)
+}
+
+fn translate(translation: &mut Translation, resources: &ResourceNames) -> bool {
+    let Some(theirs) = resources
+        .all()
+        .find(|name| pod_asks_for(translation.pod, name))
+    else {
+        return false;
+    };
+    if let Some(ours) = translation
+        .original_annotations
+        .keys()
+        .find(|key| names::is_size(key))
+    {
+        translation.refuse(format!(
+            "the pod has both {ours} and {theirs}; remove one of the two"
+        ));
+        return false;
+    }
+    let asks_for_count = resources
+        .count
+        .is_some_and(|name| pod_asks_for(translation.pod, name));
+
+    let mut card_counts = Vec::new();
+    for index in 0..containers(translation.pod).count() {
+        let container = container_mut(translation.pod, index);
+        let original = container.clone();
+        remove_resources(container, resources);
+        if let Some(count) = translate_container(translation, resources, &original) {
+            card_counts.push(count);
         }
-        if let Some(own) = self.annotations.keys().find(|key| names::is_size(key)) {
-            let theirs = dialect.names().find(|name| asks(name)).unwrap_or_default();
-            self.problems.push(format!(
-                "the pod has both {own} and {theirs}; remove one of the two"
-            ));
-            return false;
+    }
+    card_counts.dedup();
+
+    // A project with no resource for the number of cards always gives one card.
+    let Some(count_resource) = resources.count else {
+        return true;
+    };
+    // One card needs no annotation, but an annotation that is already there may disagree.
+    let may_disagree = asks_for_count && translation.original_annotations.contains_key(GPUS);
+    match card_counts[..] {
+        [] => {}
+        [1] if !may_disagree => {}
+        [count] => translation.annotate(GPUS, &count.to_string(), count_resource),
+        _ => translation.refuse(format!(
+            "{count_resource}: each container must ask for the same number of cards"
+        )),
+    }
+    true
+}
+
+/// Gives a container a pool in place of the project's resources. Returns the pool's number of
+/// cards, or `None` if the container asks for none of those resources.
+fn translate_container(
+    translation: &mut Translation,
+    resources: &ResourceNames,
+    container: &Value,
+) -> Option<u64> {
+    let asks_for = |name: &str| quantity(container, name).is_some();
+    if !resources.all().any(asks_for) {
+        return None;
+    }
+    for name in resources.compute.iter().filter(|name| asks_for(name)) {
+        translation.ignore(name, "Tranche limits only GPU memory, not compute");
+    }
+    for variable in items(&container["env"]) {
+        if let Some(name) = variable["name"].as_str()
+            && OVERRIDING_VARIABLES.contains(&name)
+        {
+            translation.ignore(name, "no environment variable can change a pod's limit");
         }
-        // One card needs no annotation, but one that is there may disagree.
-        let may_disagree = asks(dialect.count) && self.annotations.contains_key(GPUS);
-        let mut counts: Vec<_> = places
-            .filter_map(|(list, at)| self.read_container(&dialect, list, at))
-            .collect();
-        counts.dedup();
-        match counts[..] {
-            [] => {}
-            [1] if !may_disagree => {}
-            [count] => self.set(GPUS, &count.to_string(), dialect.count),
-            _ => self.problems.push(format!(
-                "{}: each container must ask for the same number of cards",
-                dialect.count
-            )),
-        }
-        true
     }
 
-    /// Gives a container a pool in place of the peer's resources, and says on how many cards.
-    fn read_container(&mut self, dialect: &Dialect, list: &str, at: usize) -> Option<u64> {
-        let container = self.pod["spec"][list][at].clone();
-        for kind in ["limits", "requests"] {
-            let amounts = self
-                .pod
-                .pointer_mut(&format!("/spec/{list}/{at}/resources/{kind}"));
-            let amounts = amounts.and_then(Value::as_object_mut);
-            amounts
-                .into_iter()
-                .for_each(|it| it.retain(|name, _| dialect.names().all(|theirs| theirs != name)));
+    let count = resources
+        .count
+        .and_then(|name| plain_number(translation, container, name));
+    let amount = plain_number(translation, container, resources.amount);
+    let percent = resources
+        .percent
+        .and_then(|name| plain_number(translation, container, name));
+    let size = match amount {
+        Some(units) => {
+            let unit = Bytes::mib(resources.unit_mib.into());
+            Bytes(unit.0.saturating_mul(units)).to_string()
         }
-        dialect
-            .names()
-            .find(|name| asked(&container, name).is_some())?;
-        for name in dialect
-            .compute
-            .iter()
-            .filter(|name| asked(&container, name).is_some())
-        {
-            self.ignore(name, "Tranche shares out memory alone");
-        }
-        for variable in container["env"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(|it| it["name"].as_str())
-        {
-            if [
-                "CUDA_DISABLE_CONTROL",
-                "CUDA_OVERSUBSCRIBE",
-                "GPU_CORE_UTILIZATION_POLICY",
-            ]
-            .contains(&variable)
-            {
-                self.ignore(variable, "no variable changes a pod's limit");
-            }
-        }
-        let mut number = |name: &str| {
-            let text = asked(&container, name)?;
-            // The API server writes 3000 as 3k. Any other suffix was meant as a unit.
-            if !text
-                .trim_end_matches('k')
-                .bytes()
-                .all(|byte| byte.is_ascii_digit())
-            {
-                self.problems.push(format!(
-                    "{name}: {text} is not a plain number; it counts in units of its own"
-                ));
-            }
-            Some(whole_number(&Quantity(text.into())))
-        };
-        let (count, amount, percent) = (
-            number(dialect.count),
-            number(dialect.amount),
-            number(dialect.percent),
-        );
-        let size = match amount {
-            Some(units) => {
-                Bytes(Bytes::mib(dialect.unit_mib.into()).0.saturating_mul(units)).to_string()
-            }
-            None => format!("{}%", percent.unwrap_or(100).min(100)),
-        };
-        if amount.and(percent).is_some() {
-            self.ignore(dialect.percent, &format!("{} wins over it", dialect.amount));
-        }
-        self.set(
-            &format!("{CONTAINER_GPU_MEMORY}{}", container["name"].as_str()?),
-            &size,
-            dialect.amount,
-        );
-        Some(count.unwrap_or(1))
+        None => format!("{}%", percent.unwrap_or(100).min(100)),
+    };
+    if let Some(percent_resource) = resources.percent
+        && amount.is_some()
+        && percent.is_some()
+    {
+        let reason = format!("{} is also set, and takes precedence", resources.amount);
+        translation.ignore(percent_resource, &reason);
     }
+    let key = format!("{CONTAINER_GPU_MEMORY}{}", container["name"].as_str()?);
+    translation.annotate(&key, &size, resources.amount);
+    Some(count.unwrap_or(1))
+}
+
+/// How many units of a resource a container asks for. A quantity with a unit is refused.
+fn plain_number(translation: &mut Translation, container: &Value, resource: &str) -> Option<u64> {
+    let text = quantity(container, resource)?;
+    // The API server writes 3000 as 3k. Any other suffix was meant as a unit.
+    let digits = text.trim_end_matches('k');
+    if !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        translation.refuse(format!(
+            "{resource}: {text} is not a plain number; this resource has a fixed unit, so write the number without one"
+        ));
+    }
+    Some(whole_number(&Quantity(text.into())))
+}
+
+fn remove_resources(container: &mut Value, resources: &ResourceNames) {
+    for list in RESOURCE_LISTS {
+        if let Some(Value::Object(amounts)) = container.pointer_mut(&format!("/resources/{list}")) {
+            amounts.retain(|name, _| resources.all().all(|theirs| theirs != name));
+        }
+    }
+}
+
+/// A container's limit of a resource, or else its request. Zero is the same as none.
+fn quantity<'a>(container: &'a Value, resource: &str) -> Option<&'a str> {
+    let found = RESOURCE_LISTS
+        .iter()
+        .find_map(|list| container["resources"][list][resource].as_str());
+    found.filter(|text| *text != "0")
+}
+
+fn pod_asks_for(pod: &Value, resource: &str) -> bool {
+    containers(pod).any(|container| quantity(container, resource).is_some())
+}
+
+fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
+    CONTAINER_LISTS
+        .into_iter()
+        .flat_map(|list| items(&pod["spec"][list]))
 }

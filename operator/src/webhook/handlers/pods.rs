@@ -1,171 +1,113 @@
-//! Prepares a new pod for the scheduler and the kubelet. A second pass changes nothing more.
+//! Prepares a new pod for the scheduler and the kubelet.
+//!
+//! The API server calls this again if another webhook changes the pod, so a second pass must change
+//! nothing more.
 
+use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 use tranche_api::{
     containers,
-    names::{
-        ALLOCATOR, APART, CONTAINERS, GPU_MEMORY, PLACEMENT, QUOTA_GATE, SCHEDULER, SHARER, SLICES,
-        TOUCHED,
-    },
+    names::{ALLOCATOR, APART, PLACEMENT, QUOTA_GATE, SCHEDULER, SHARER, TOUCHED},
     request::{Allocator, Problems, Request},
 };
-use tranche_core::{Bytes, slices};
 
-use super::{
-    Cluster,
-    checks::{Checked, check, check_room},
-    json::list,
-    mounts,
-    quotas::fill_defaults,
-    visibility::{self, Access},
+use crate::webhook::{
+    compat,
+    context::{Context, Outcome},
+    json::{container_mut, ensure_list, remove_annotation},
+    pod::{
+        checks::{self, Checked},
+        mounts, node_name, per_pod, slices,
+        visible_devices::{self, Access},
+    },
 };
 
-pub fn admit(
-    cluster: &Cluster,
-    pod: &mut Value,
-    _: Option<&Value>,
-) -> Result<Vec<String>, Problems> {
-    let settings = &cluster.settings;
-    let of_peers = settings.peers.translate(pod)?;
-    fill_defaults(cluster, pod)?;
-    let checked = check(pod, cluster)?;
+pub fn admit(context: &Context, pod: &mut Value, _: Option<&Value>) -> Outcome {
+    let settings = &context.settings;
+    let compat_warnings = compat::translate(&settings.compat, pod)?;
+    per_pod::fill_defaults(context, pod)?;
     let Checked {
         spec,
         request,
         warnings,
-    } = &checked;
-    // Not asked of a template, to which its controller adds labels.
-    let unlabelled = request
-        .selector
-        .apart
-        .as_ref()
-        .filter(|key| pod["metadata"]["labels"][key].is_null());
-    let unlabelled = unlabelled
-        .map(|key| format!("{APART}: the pod has no label {key:?}; add it, or name another"));
-    if let Some(problem) = unlabelled.or_else(|| cluster.over_maximum(pod, request)) {
-        return Err(Problems(vec![problem]));
-    }
-    if let Some(Value::Object(annotations)) = pod.pointer_mut("/metadata/annotations") {
-        // A copy of a running pod carries these.
-        annotations.retain(|key, _| key != PLACEMENT && key != TOUCHED);
-    }
-    let warnings = [&of_peers[..], warnings].concat();
+    } = checks::check(context, pod)?;
+    let warnings = [compat_warnings, warnings].concat();
+    check_apart_label(pod, &request)?;
+    per_pod::check_maximum(context, pod, &request)?;
+
+    // A manifest that was copied from a running pod carries these.
+    remove_annotation(pod, PLACEMENT);
+    remove_annotation(pod, TOUCHED);
     if request.pools.is_empty() {
         return Ok(warnings);
     }
 
-    write_slices(cluster, pod, &checked);
-    for (at, container) in containers::all(spec).enumerate() {
-        let (edited, access) = (container_at(pod, at), Access::of(container, request));
-        visibility::confine(edited, container, access);
-        if access == Access::Share {
-            mounts::move_preload_file(edited);
-        }
-    }
+    slices::write(pod, &spec, &request, context.smallest_card());
+    confine_containers(pod, &spec, &request);
     pod["metadata"]["labels"][SHARER] = "true".into();
     if request.allocator.is_none() && settings.allocator != Allocator::default() {
         pod["metadata"]["annotations"][ALLOCATOR] = settings.allocator.to_string().into();
     }
-    let is_gated = spec
-        .scheduling_gates
-        .iter()
-        .flatten()
-        .any(|gate| gate.name == QUOTA_GATE);
-    if settings.autoscaler && !is_gated && cluster.has_limit(pod) {
-        list(&mut pod["spec"]["schedulingGates"]).push(json!({"name": QUOTA_GATE}));
-    }
-    let edited = &mut pod["spec"];
-    edited["schedulerName"] = SCHEDULER.into();
-    turn_node_name_into_affinity(edited);
-    for toleration in &settings.tolerations {
-        if !spec
-            .tolerations
-            .iter()
-            .flatten()
-            .any(|own| own == toleration)
-        {
-            list(&mut edited["tolerations"]).push(json!(toleration));
-        }
-    }
-    // Again, with the annotations that were added here.
-    check_room(pod, request).map_err(|problem| Problems(vec![problem]))?;
+    prepare_for_scheduling(context, pod, &spec);
+    // This is checked again, because the steps above have added annotations.
+    checks::check_annotation_size(pod, &request)?;
     Ok(warnings)
 }
 
-/// Gives each container with a share its slices, in a pod or a template.
-pub fn write_slices(cluster: &Cluster, pod: &mut Value, Checked { spec, request, .. }: &Checked) {
-    // Written out, so that a sidecar that is injected later cannot become the default.
-    if let Some(pool) = request.pools.iter().find(|pool| pool.source == GPU_MEMORY)
-        && let Some(Value::Object(annotations)) = pod.pointer_mut("/metadata/annotations")
+/// This is not checked on a template, because its controller adds labels to the pods.
+fn check_apart_label(pod: &Value, request: &Request) -> Result<(), Problems> {
+    if let Some(key) = &request.selector.apart
+        && pod["metadata"]["labels"][key].is_null()
     {
-        annotations
-            .entry(CONTAINERS)
-            .or_insert_with(|| pool.containers.join(",").into());
+        return Err(Problems::one(format!(
+            "{APART}: the pod has no label {key:?}; add that label, or name one that the pod has"
+        )));
     }
-    for (at, container) in containers::all(spec).enumerate() {
-        if let Some(slices) = slices_of(request, &container.name, cluster.smallest_card()) {
-            give_slices(container_at(pod, at), slices);
+    Ok(())
+}
+
+/// Keeps each container to the cards that are meant for it, and under its limit.
+fn confine_containers(pod: &mut Value, spec: &PodSpec, request: &Request) {
+    for (index, parsed) in containers::all(spec).enumerate() {
+        let container = container_mut(pod, index);
+        let access = Access::of(parsed, request);
+        visible_devices::confine(container, parsed, access);
+        if access == Access::Share {
+            mounts::move_preload_file(container);
         }
     }
 }
 
-/// Init containers come first.
-fn container_at(pod: &mut Value, at: usize) -> &mut Value {
-    let first_app = pod["spec"]["initContainers"].as_array().map_or(0, Vec::len);
-    match at.checked_sub(first_app) {
-        Some(at) => &mut pod["spec"]["containers"][at],
-        None => &mut pod["spec"]["initContainers"][at],
-    }
-}
+fn prepare_for_scheduling(context: &Context, pod: &mut Value, parsed: &PodSpec) {
+    let settings = &context.settings;
+    let quotas = per_pod::matching_quotas(context, pod);
+    let has_limit = quotas.iter().any(|quota| quota.rules.limit.is_some());
+    let gates = parsed.scheduling_gates.as_deref().unwrap_or_default();
+    let is_gated = gates.iter().any(|gate| gate.name == QUOTA_GATE);
 
-/// The slices that a container of a new pod holds, if it has a share.
-pub fn slices_of(request: &Request, container: &str, smallest_card: Bytes) -> Option<u64> {
-    request.pools.iter().find_map(|pool| {
-        let position = pool.containers.iter().position(|name| name == container)?;
-        let size = pool.need.share.of(smallest_card).times(pool.need.cards);
-        slices::split(size, pool.need.containers).nth(position)
-    })
-}
-
-fn give_slices(container: &mut Value, slices: u64) {
-    for kind in ["limits", "requests"] {
-        container["resources"][kind][SLICES] = slices.to_string().into();
+    let spec = &mut pod["spec"];
+    // A node autoscaler would add nodes for a pod that is only waiting for its quota.
+    if settings.autoscaler && has_limit && !is_gated {
+        ensure_list(&mut spec["schedulingGates"]).push(json!({"name": QUOTA_GATE}));
     }
-}
-
-/// A pod that names its node would skip the scheduler, and so have no card.
-pub fn turn_node_name_into_affinity(spec: &mut Value) {
-    let Some(node) = spec
-        .as_object_mut()
-        .and_then(|spec| spec.remove("nodeName"))
-        .filter(|node| node != "")
-    else {
-        return;
-    };
-    let required =
-        &mut spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
-    let terms = list(&mut required["nodeSelectorTerms"]);
-    if terms.is_empty() {
-        terms.push(json!({}));
-    }
-    let on_node = json!({"key": "metadata.name", "operator": "In", "values": [node]});
-    for term in terms {
-        let fields = list(&mut term["matchFields"]);
-        if !fields.contains(&on_node) {
-            fields.push(on_node.clone());
+    spec["schedulerName"] = SCHEDULER.into();
+    node_name::turn_into_affinity(spec);
+    let own_tolerations = parsed.tolerations.as_deref().unwrap_or_default();
+    for toleration in &settings.tolerations {
+        if !own_tolerations.contains(toleration) {
+            ensure_list(&mut spec["tolerations"]).push(json!(toleration));
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use tranche_api::names::VISIBLE_DEVICES;
+    use tranche_api::names::{CONTAINERS, GPU_MEMORY, SLICES, VISIBLE_DEVICES};
 
-    use super::{
-        super::{Settings, cards::Cards},
-        *,
-    };
+    use super::*;
+    use crate::webhook::{cards::CardSummary, settings::Settings};
 
+    /// Admits a pod, and checks that a second pass changes nothing.
     fn admitted(annotations: Value, spec: Value) -> Result<Value, String> {
         let card = |gib: u64| tranche_api::Card {
             capacity_bytes: gib << 30,
@@ -173,8 +115,8 @@ mod tests {
         };
         let tolerations =
             serde_json::from_value(json!([{"key": "gpu", "operator": "Exists"}])).unwrap();
-        let cluster = Cluster {
-            cards: Cards::of([vec![card(24), card(80)]].iter()).map(Into::into),
+        let context = Context {
+            cards: CardSummary::of([vec![card(24), card(80)]].iter()).map(Into::into),
             quotas: Vec::new(),
             settings: Settings {
                 allocator: Allocator::Shared,
@@ -184,9 +126,9 @@ mod tests {
             .into(),
         };
         let mut pod = json!({"metadata": {"annotations": annotations}, "spec": spec});
-        admit(&cluster, &mut pod, None).map_err(|problems| problems.to_string())?;
+        admit(&context, &mut pod, None).map_err(|problems| problems.to_string())?;
         let mut again = pod.clone();
-        admit(&cluster, &mut again, None).unwrap();
+        admit(&context, &mut again, None).unwrap();
         assert_eq!(again, pod);
         Ok(pod)
     }
@@ -330,11 +272,14 @@ mod tests {
             ),
             (
                 json!({"terminationMessagePath": "/etc/ld.so.preload"}),
-                "hide its limit",
+                "would hide the files",
             ),
-            (mount("/.tranche"), "hide its limit"),
-            (mount("/tmp/..//.tranche/pool/limit"), "hide its limit"),
-            (mount("/etc/ld-nix.so.preload"), "hide its limit"),
+            (mount("/.tranche"), "would hide the files"),
+            (
+                mount("/tmp/..//.tranche/pool/limit"),
+                "would hide the files",
+            ),
+            (mount("/etc/ld-nix.so.preload"), "would hide the files"),
             (mount("etc/./ld.so.preload"), "cannot add the guard"),
         ] {
             container["name"] = "app".into();

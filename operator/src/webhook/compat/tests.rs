@@ -1,0 +1,158 @@
+//! What the manifests of each project are translated into.
+
+use clap::Parser;
+use serde_json::json;
+
+use super::*;
+
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    settings: CompatSettings,
+}
+
+/// The annotations that a pod ends with and the warnings, or else the problems.
+fn translated(
+    flags: &str,
+    annotations: Value,
+    limits: &[Value],
+) -> Result<(Value, String), String> {
+    let settings = Flags::parse_from(format!("x {flags}").split(' ')).settings;
+    let containers = limits.iter().zip(["a", "b"]).map(
+        |(limits, name)| json!({"name": name, "resources": {"limits": limits, "requests": limits}}),
+    );
+    let mut pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": containers.collect::<Vec<_>>()}});
+    let warnings = translate(&settings, &mut pod).map_err(|problems| problems.to_string())?;
+    let mut again = pod.clone();
+    translate(&settings, &mut again).unwrap();
+    assert_eq!(again, pod);
+    let mut ours = pod["metadata"]["annotations"]
+        .as_object()
+        .cloned()
+        .unwrap_or_default();
+    ours.retain(|key, _| key.contains("tranche"));
+    Ok((ours.into(), warnings.join("\n")))
+}
+
+#[test]
+fn each_peers_units_give_the_same_size() {
+    for (flags, limits, size) in [
+        (
+            "--peer=hami",
+            json!({"nvidia.com/gpu": "1", "nvidia.com/gpumem": "3k"}),
+            "3000Mi",
+        ),
+        (
+            "--peer=hami --hami-memory-factor=4",
+            json!({"nvidia.com/gpumem": "256"}),
+            "1Gi",
+        ),
+        (
+            "--peer=hami",
+            json!({"nvidia.com/gpumem": "0", "nvidia.com/gpumem-percentage": "50"}),
+            "50%",
+        ),
+        ("--peer=hami", json!({"nvidia.com/gpu": "1"}), "100%"),
+        (
+            "--peer=volcano --volcano-memory-factor=10",
+            json!({"volcano.sh/vgpu-number": "1", "volcano.sh/vgpu-memory": "300"}),
+            "3000Mi",
+        ),
+        (
+            "--peer=volcano",
+            json!({"volcano.sh/vgpu-number": "1"}),
+            "100%",
+        ),
+        ("--peer=aliyun", json!({"aliyun.com/gpu-mem": "3"}), "3Gi"),
+        (
+            "--peer=aliyun --aliyun-memory-factor=1",
+            json!({"aliyun.com/gpu-mem": "512"}),
+            "512Mi",
+        ),
+    ] {
+        let expected = (json!({"gpu-memory.tranche.dev/a": size}), String::new());
+        assert_eq!(translated(flags, json!(null), &[limits]), Ok(expected));
+    }
+    let kai = json!({"gpu-memory": "2000", "gpu-fraction-num-devices": "2", "gpu-fraction-container-name": "b"});
+    let expected = json!({"tranche.dev/gpu-memory": "2000Mi", "tranche.dev/gpus": "2", "tranche.dev/containers": "b"});
+    assert_eq!(translated("--peer=kai", kai, &[]).unwrap().0, expected);
+}
+
+#[test]
+fn what_is_not_a_peers_is_left_alone() {
+    let (whole, nothing) = (
+        [json!({"nvidia.com/gpu": "1"})],
+        Ok((json!({}), String::new())),
+    );
+    assert_eq!(
+        translated("--peer=hami --hami-bare-gpus=false", json!({}), &whole),
+        nothing
+    );
+    assert_eq!(
+        translated("--peer=kai --peer=volcano", json!({}), &whole),
+        nothing
+    );
+    assert_eq!(
+        translated(
+            "--peer=hami",
+            json!({"gpu-memory": "1"}),
+            &[json!({"nvidia.com/gpu": "0"})]
+        ),
+        nothing
+    );
+}
+
+#[test]
+fn no_key_is_dropped_in_silence() {
+    let annotations = json!({
+        "nvidia.com/use-gputype": "A100,H100",
+        "nvidia.com/nouse-gputype": "PCIE",
+        "nvidia.com/numa-bind": "true",
+        "hami.io/gpu-scheduler-policy": "spread",
+        "hami.io/node-scheduler-policy": "binpack",
+        "hami.io/new": "",
+    });
+    let limits = json!({"nvidia.com/gpu": "2", "nvidia.com/gpumem": "1024", "nvidia.com/gpumem-percentage": "5", "nvidia.com/gpucores": "30"});
+    let (ours, warnings) = translated("--peer=hami", annotations, &[limits]).unwrap();
+    let expected = json!({
+        "gpu-memory.tranche.dev/a": "1Gi",
+        "tranche.dev/gpus": "2",
+        "tranche.dev/gpu-model": "A100,H100,!PCIE",
+        "tranche.dev/policy": "spread",
+    });
+    assert_eq!(
+        (ours, warnings.lines().count()),
+        (expected, 5),
+        "{warnings}"
+    );
+
+    let gpus = |count| json!({"nvidia.com/gpu": count});
+    for (annotations, limits, why) in [
+        (
+            json!({}),
+            vec![gpus("1"), gpus("2")],
+            "the same number of cards",
+        ),
+        (
+            json!({}),
+            vec![json!({"nvidia.com/gpumem": "4Gi"})],
+            "a plain number",
+        ),
+        (
+            json!({"tranche.dev/gpu-memory": "1Gi"}),
+            vec![gpus("1")],
+            "remove one of the two",
+        ),
+        (
+            json!({"gpu-memory": "1", "gpu-fraction": "0.5"}),
+            vec![],
+            "remove one of the two",
+        ),
+    ] {
+        assert!(
+            translated("--peer=hami --peer=kai", annotations, &limits)
+                .unwrap_err()
+                .contains(why)
+        );
+    }
+}
