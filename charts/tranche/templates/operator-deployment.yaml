@@ -22,7 +22,7 @@ spec:
       labels: {{ include "tranche.selector" "operator" }}
       annotations:
         kubectl.kubernetes.io/default-container: operator
-        checksum/scheduler: {{ include (print .Template.BasePath "/scheduler-config.yaml") . | sha256sum }}
+        checksum/scheduler: {{ include (print .Template.BasePath "/scheduler-configmap.yaml") . | sha256sum }}
     spec:
       {{- include "tranche.podSettings" (list . .Values.operator $contested) | nindent 6 }}
       serviceAccountName: tranche-operator
