@@ -1,78 +1,88 @@
-# The one image of the operator and the node agent.
+# The image of both the operator and the node agent.
 image:
-  # `make push` writes your registry here in the chart that it uploads.
+  # `make push` sets this to your registry in the chart that it uploads.
   repository: localhost/tranche
-  # Empty means the chart's own version.
+  # If empty, the chart's appVersion is used.
   tag: ""
   pullPolicy: IfNotPresent
-# Secrets for a private registry, each as {name: ...}.
+# Secrets for a private registry, each written as {name: ...}.
 imagePullSecrets: []
 
-# error, warn, info or debug.
+# How much the operator and the agent log: error, warn, info or debug.
 logLevel: info
 
-# Defaults for each pod that has a share.
+# Defaults for pods that ask for a share of a GPU. docs/concepts.md explains the terms in this file.
 pods:
-  # For pods without the annotation tranche.dev/allocator: native, or shared. See docs/allocator.md.
+  # The allocator of a pod without the annotation tranche.dev/allocator. With native, each framework
+  # uses its own allocator. With shared, they all use Tranche's. See docs/allocator.md.
   allocator: native
-  # For pods without tranche.dev/policy: pack takes the fullest card with room, spread the emptiest.
+  # How to choose a card (GPU) for a pod without the annotation tranche.dev/policy. pack chooses the
+  # fullest card that has room, and spread chooses the emptiest.
   policy: pack
-  # GPU nodes are usually tainted, and a share does not ask for nvidia.com/gpu.
+  # Tolerations to add to each such pod. GPU nodes are usually tainted, and Kubernetes adds a
+  # toleration automatically only to pods that request nvidia.com/gpu.
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
     - {key: sku, operator: Equal, value: gpu, effect: NoSchedule}
-  # The schedulers that a pod with a share may name; Tranche's takes their place. A leading * stands
-  # for any text. These are JupyterHub's and GKE's.
+  # If such a pod names one of these schedulers, Tranche's scheduler replaces it. A pod that names
+  # any other custom scheduler is refused. A leading * matches any text. The defaults are JupyterHub's
+  # scheduler and GKE's.
   replaceSchedulers: ["*user-scheduler", gke.io/optimize-utilization-scheduler]
 
 jobs:
-  # Writes tranche.dev/slices into the templates of new Jobs, for Kueue to count.
+  # Whether to write the resource tranche.dev/slices into the pod templates of new Jobs, so that Kueue
+  # can count their GPU memory.
   writeSlices: false
 
 autoscaler:
-  # Turn this on under Cluster Autoscaler or Karpenter. See docs/integrations.md.
+  # Turn this on if you use Cluster Autoscaler or Karpenter. See docs/integrations.md.
   enabled: false
 
-# The projects whose manifests run unchanged. See docs/peers.md.
+# Other GPU-sharing projects whose manifests Tranche should accept unchanged. See docs/peers.md.
 peers:
   hami: false
   kai: false
   volcano: false
   aliyun: false
-  # Whether nvidia.com/gpu alone asks for all of a shared card. Turn it off if NVIDIA's plugin still
-  # hands out whole cards.
+  # With hami on, whether a pod that requests only nvidia.com/gpu gets 100% of a shared card. Turn this
+  # off if NVIDIA's device plugin still hands out whole cards in the cluster.
   hamiBareGpus: true
-  # These must be what the peer was set to, because its manifests do not say.
+  # The unit of each project's memory resource. Manifests do not state it, so copy the setting that the
+  # project had. A factor is the number of MiB in one unit.
   hamiMemoryFactor: 1
   volcanoMemoryFactor: 1
   aliyunMemoryUnit: GiB
 
 enforcement:
-  # Managed (unified) memory: charged in full, or exempt. It applies to pods that start afterwards.
+  # Whether CUDA managed (unified) memory counts against a pod's limit: charged counts it in full, and
+  # exempt does not count it. A change affects only the pods that start afterwards.
   managedMemory: charged
-  # Whether to delete a pod that stays over its booking, or that has no share and stays on memory that
-  # others have booked. If false they are only reported.
+  # Whether to delete a pod that keeps using more GPU memory than it has booked, or that has no share
+  # and keeps using memory that other pods have booked. If false, such pods are only reported.
   evict: true
 
-# The node agent and device plugin. It is privileged, and sees the node's files and processes.
+# The node agent, which includes the device plugin. It runs privileged, and can see the node's files
+# and processes.
 node:
-  # How cards and driver reach a container: auto, mounts, toolkit or cdi. See docs/install.md.
+  # How a container is given its cards and the driver's files: auto, mounts, toolkit or cdi.
+  # See docs/install.md.
   injection: auto
-  # The folder under which the NVIDIA driver is installed. Empty means the usual places.
+  # The directory under which the NVIDIA driver is installed. If empty, the usual places are searched.
   driverRoot: ""
-  # The cards to share on each node, by index or UUID. Empty means all that no other plugin offers.
-  # A node's annotation tranche.dev/cards overrides it.
+  # The cards to share on each node, by index or UUID. If empty, every card that no other device
+  # plugin offers is shared. The node annotation tranche.dev/cards overrides this.
   cards: []
-  # What to keep back from pods on each card: an amount such as 1Gi, or a fraction such as 5%.
-  # A node's annotation tranche.dev/reserve overrides it.
+  # The memory on each card that pods cannot book: an amount such as 1Gi, or a fraction such as 5%.
+  # The node annotation tranche.dev/reserve overrides this.
   reserve: "0"
-  # The kubelet's --root-dir. Empty means the usual places.
+  # The kubelet's --root-dir. If empty, the usual places are searched.
   kubeletDir: ""
-  # Where pools and the guard are kept on the node: a new or empty folder, since the agent refuses one
-  # that holds anything else. It must be on a shared mount, as under systemd, and not noexec. It must
-  # not change while pods have shares.
+  # The directory on each node where the agent keeps the files that enforce limits. It must be new or
+  # empty, because the agent refuses one that holds anything else. Its mount must have shared
+  # propagation, as it does under systemd, and must not be noexec. Do not change this while any pod
+  # has a share.
   stateDir: /var/lib/tranche
-  # The nodes whose cards are shared.
+  # The nodes that run the agent, and so share their cards. If empty, all Linux amd64 nodes do.
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -81,20 +91,20 @@ node:
   resources:
     requests: {cpu: 10m, memory: 64Mi}
 
-# The webhook, the extender and the quota controller.
+# The operator, which runs the admission webhook, the scheduler extender and the quota controller.
 operator:
-  # All serve the webhook; one places pods.
+  # Every replica serves the webhook, and the leader places pods.
   replicas: 2
-  # Whether pods with shares are evicted from a node whose driver NVIDIA's GPU Operator is upgrading.
+  # Whether to evict pods with shares from a node while NVIDIA's GPU Operator upgrades its driver.
   evictForDriverUpgrade: true
-  # As in the GPU Operator's own gpuPodDeletion, these pods are evicted only if you say so. Otherwise
-  # they get an event, and the upgrade waits for them.
+  # Whether that includes the pods below, as in the GPU Operator's own gpuPodDeletion settings. A pod
+  # that is not evicted gets an event, and the upgrade waits for it.
   driverUpgrade:
-    # Pods with no controller, which nothing replaces.
+    # Evict pods that have no controller, although nothing will replace them.
     force: false
-    # Pods with an emptyDir volume, whose data is lost.
+    # Evict pods that have an emptyDir volume, although its data will be lost.
     deleteEmptyDir: false
-  # How long a card is Unhealthy or Lost before its Deployment and StatefulSet pods are evicted.
+  # How long a card must be Unhealthy or Lost before the Deployment and StatefulSet pods on it are evicted.
   evictFromFailedCardAfter: 6m
   nodeSelector: {}
   tolerations: []
@@ -102,31 +112,35 @@ operator:
   resources:
     requests: {cpu: 20m, memory: 64Mi}
 
-# The stock kube-scheduler that runs beside each operator.
+# The unmodified kube-scheduler that runs in each operator pod.
 scheduler:
   image:
     repository: registry.k8s.io/kube-scheduler
-    # Empty means the cluster's version, less any vendor's suffix. For `helm template`, see docs/install.md.
+    # If empty, the cluster's Kubernetes version is used, without any vendor suffix. If you use
+    # `helm template`, see docs/install.md.
     tag: ""
-  # Its requests a second to the API server, for events and conditions. Binds are not limited by it.
+  # The most requests per second that it sends to the API server, for events and conditions. This does
+  # not limit binds, which the operator sends.
   qps: 50
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 
 webhook:
-  # Private clusters often let the control plane reach nodes on this port only.
+  # The port on which the webhook listens. In a private cluster, the firewall often lets the control
+  # plane reach nodes only on 10250.
   port: 10250
-  # How long each certificate lasts. The operator renews it halfway.
+  # How long each TLS certificate is valid, from 20s to 3650days. The operator renews it halfway through.
   certificateLifetime: 90days
-  # Has cert-manager issue the certificate instead.
+  # Have cert-manager issue the certificate instead of the operator.
   certManager:
     enabled: false
-    # An issuer of yours, as {kind: ClusterIssuer, name: ...}, which must fill in ca.crt. Empty makes one.
+    # Your own issuer, written as {kind: ClusterIssuer, name: ...}. It must fill in ca.crt. If empty,
+    # the chart creates an issuer.
     issuerRef: {}
 
-# See docs/operations.md. The labels are those by which your Prometheus or Grafana picks such objects.
+# See docs/monitoring.md. Set each `labels` to those by which your Prometheus or Grafana selects objects.
 monitoring:
-  # These two need the Prometheus Operator.
+  # serviceMonitors and alerts need the Prometheus Operator.
   serviceMonitors:
     enabled: false
     interval: 30s
@@ -134,7 +148,7 @@ monitoring:
   alerts:
     enabled: false
     labels: {}
-  # A ConfigMap, for Grafana's sidecar.
+  # A ConfigMap that holds a dashboard, for Grafana's sidecar to load.
   dashboard:
     enabled: false
     labels: {grafana_dashboard: "1"}

@@ -1,4 +1,4 @@
-{{- /* As templates, so that upgrades reach them. Quotas outlive an uninstall. */}}
+{{- /* The CRDs are templates, so that upgrades update them. An uninstall keeps the quotas. */}}
 {{- range $path, $_ := .Files.Glob "files/crds/*.yaml" }}
 {{- $crd := $.Files.Get $path | fromYaml }}
 {{- if eq $crd.spec.names.kind "GpuMemoryQuota" }}

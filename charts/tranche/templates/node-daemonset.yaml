@@ -2,24 +2,35 @@
 {{- $startup := dict "key" "startup-taint.cluster-autoscaler.kubernetes.io/tranche" "operator" "Exists" }}
 apiVersion: apps/v1
 kind: DaemonSet
-{{ include "tranche.metadata" (list . "tranche-node" true) }}
+metadata:
+  name: tranche-node
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" . | nindent 4 }}
 spec:
   selector:
-    matchLabels: {{ include "tranche.selector" "node" }}
+    matchLabels:
+      {{- include "tranche.selectorLabels" "node" | nindent 6 }}
   updateStrategy:
-    # Two agents on one node would fight over the plugin's socket.
+    # Two agents on one node would compete for the device plugin's socket.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
   template:
     metadata:
-      labels: {{ include "tranche.selector" "node" }}
+      labels:
+        {{- include "tranche.selectorLabels" "node" | nindent 8 }}
     spec:
-      {{- include "tranche.podSettings" (list . .Values.node $contested $startup) | nindent 6 }}
+      {{- include "tranche.podSettings" (dict "root" $ "values" .Values.node "tolerations" (list $contested $startup)) | nindent 6 }}
       serviceAccountName: tranche-node
-      # NVML names processes by their ids on the node.
+      # NVML identifies processes by their PIDs on the node.
       hostPID: true
       containers:
         - name: agent
-          {{- include "tranche.containerSettings" (list . .Values.node) | nindent 10 }}
+          {{- include "tranche.containerSettings" . | nindent 10 }}
+          resources: {{ toJson .Values.node.resources }}
+          livenessProbe:
+            httpGet: {port: health, path: /livez}
+            timeoutSeconds: 5
+            failureThreshold: 6
           args:
             - node
             - --injection={{ .Values.node.injection }}
@@ -43,17 +54,17 @@ spec:
           ports:
             - {name: health, containerPort: 8080}
           securityContext:
-            # It opens every card, with no help from the container runtime.
+            # The agent opens every card itself, without the NVIDIA container runtime.
             privileged: true
             runAsUser: 0
             readOnlyRootFilesystem: true
           volumeMounts:
-            # A driver container mounts its files after the agent may have started.
+            # A driver container may mount its files after the agent has started.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
-            # NVML is told of cgroups by their paths on the node.
+            # The agent passes cgroups to NVML by their paths on the node.
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             - {name: plugins, mountPath: /var/lib/kubelet/device-plugins}
-            # Each ledger is a small file system, which the container runtime must see.
+            # The agent mounts a small file system for each ledger, which the container runtime must see.
             - {name: state, mountPath: {{ .Values.node.stateDir | quote }}, mountPropagation: Bidirectional}
       volumes:
         - {name: host, hostPath: {path: /}}

@@ -1,30 +1,40 @@
-{{- $version := semver .Capabilities.KubeVersion.Version }}
-{{- /* With no cluster to ask, Helm knows no kinds, and gives the version that it was itself built for. */}}
-{{- $helm := semver .Capabilities.HelmVersion.Version }}
-{{- $builtFor := printf "v1.%d.0" (add $helm.Minor (eq $helm.Major 3 | ternary 15 34)) }}
+{{- /*
+The scheduler's image follows the cluster's version. With no cluster to ask, Helm knows no kinds, and
+reports the Kubernetes version that it was built for: 1.(N+15) for Helm 3.N, and 1.(N+34) for Helm 4.N.
+A scheduler must not be newer than its API server, so such a guess gives way to the oldest supported
+release.
+*/}}
+{{- $kubeVersion := semver .Capabilities.KubeVersion.Version }}
+{{- $helmVersion := semver .Capabilities.HelmVersion.Version }}
+{{- $builtFor := printf "v1.%d.0" (add $helmVersion.Minor (eq $helmVersion.Major 3 | ternary 15 34)) }}
 {{- $isGuess := and (eq .Capabilities.KubeVersion.Version $builtFor) (not (.Capabilities.APIVersions.Has "apps/v1/Deployment")) }}
-{{- $release := printf "v%d.%d.%d" $version.Major $version.Minor $version.Patch }}
-{{- /* A scheduler must not be newer than its API server, so a guess gives way to the oldest release. */}}
-{{- if and $isGuess (gt $version.Minor 34) }}{{ $release = "v1.34.3" }}{{ end }}
-{{- $schedulerTag := .Values.scheduler.image.tag | default $release }}
+{{- $defaultTag := printf "v%d.%d.%d" $kubeVersion.Major $kubeVersion.Minor $kubeVersion.Patch }}
+{{- if and $isGuess (gt $kubeVersion.Minor 34) }}
+  {{- $defaultTag = "v1.34.3" }}
+{{- end }}
+{{- $schedulerTag := .Values.scheduler.image.tag | default $defaultTag }}
 {{- $contested := dict "key" "tranche.dev/contested" "operator" "Exists" }}
-{{- /* A leader that hangs stops all placement, so it gets 10 s. */}}
-{{- $liveness := dict "httpGet" (dict "port" "health" "path" "/livez") "periodSeconds" 2 "timeoutSeconds" 2 "failureThreshold" 5 "terminationGracePeriodSeconds" 2 }}
 apiVersion: apps/v1
 kind: Deployment
-{{ include "tranche.metadata" (list . "tranche-operator" true) }}
+metadata:
+  name: tranche-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" . | nindent 4 }}
 spec:
   replicas: {{ .Values.operator.replicas }}
   selector:
-    matchLabels: {{ include "tranche.selector" "operator" }}
+    matchLabels:
+      {{- include "tranche.selectorLabels" "operator" | nindent 6 }}
   template:
     metadata:
-      labels: {{ include "tranche.selector" "operator" }}
+      labels:
+        {{- include "tranche.selectorLabels" "operator" | nindent 8 }}
       annotations:
         kubectl.kubernetes.io/default-container: operator
         checksum/scheduler: {{ include (print .Template.BasePath "/scheduler-configmap.yaml") . | sha256sum }}
     spec:
-      {{- include "tranche.podSettings" (list . .Values.operator $contested) | nindent 6 }}
+      {{- include "tranche.podSettings" (dict "root" $ "values" .Values.operator "tolerations" (list $contested)) | nindent 6 }}
       serviceAccountName: tranche-operator
       securityContext:
         runAsNonRoot: true
@@ -34,17 +44,26 @@ spec:
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
-          # Nodes that are cordoned or tainted do not count, so one open node takes every replica.
+          # Nodes that are cordoned or tainted do not count, so if only one node is left it takes every replica.
           whenUnsatisfiable: DoNotSchedule
           nodeTaintsPolicy: Honor
           # Nor do the replicas that an upgrade is about to remove.
           matchLabelKeys: [pod-template-hash]
           labelSelector:
-            matchLabels: {{ include "tranche.selector" "operator" }}
+            matchLabels:
+              {{- include "tranche.selectorLabels" "operator" | nindent 14 }}
       containers:
         - name: operator
-          {{- include "tranche.containerSettings" (list . .Values.operator $liveness) | nindent 10 }}
-          {{- include "tranche.restricted" . | nindent 10 }}
+          {{- include "tranche.containerSettings" . | nindent 10 }}
+          {{- include "tranche.restrictedSecurityContext" . | nindent 10 }}
+          resources: {{ toJson .Values.operator.resources }}
+          # A leader that hangs stops all placement, so it is restarted after 10 s.
+          livenessProbe:
+            httpGet: {port: health, path: /livez}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 5
+            terminationGracePeriodSeconds: 2
           args:
             - operator
             - --webhook-address=0.0.0.0:{{ .Values.webhook.port }}
@@ -94,30 +113,24 @@ spec:
             preStop: {sleep: {seconds: 3}}
         - name: scheduler
           {{- if and $isGuess (not .Values.scheduler.image.tag) }}
-          # The cluster's release is not known. Pass --kube-version, or set scheduler.image.tag.
+          # The cluster's Kubernetes version is not known. Pass --kube-version, or set scheduler.image.tag.
           {{- end }}
           image: {{ print .Values.scheduler.image.repository ":" $schedulerTag | quote }}
-          {{- include "tranche.restricted" . | nindent 10 }}
+          {{- include "tranche.restrictedSecurityContext" . | nindent 10 }}
           command: [kube-scheduler, --config=/etc/tranche/scheduler.yaml, --authentication-skip-lookup]
           resources: {{ toJson .Values.scheduler.resources }}
           startupProbe:
             httpGet: {scheme: HTTPS, port: 10259, path: /livez}
             periodSeconds: 1
             failureThreshold: 120
-          # Through the operator, so that a scheduler whose operator is away gives up the Lease.
-          livenessProbe: {{ set (deepCopy $liveness) "httpGet" (dict "port" 8080 "path" "/livez/scheduler") | toJson }}
+          # This goes through the operator, so that a scheduler whose operator is down gives up the Lease.
+          livenessProbe:
+            httpGet: {port: 8080, path: /livez/scheduler}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 5
+            terminationGracePeriodSeconds: 2
           volumeMounts:
             - {name: scheduler, mountPath: /etc/tranche, readOnly: true}
       volumes:
         - {name: scheduler, configMap: {name: tranche-scheduler}}
-{{- if gt (int .Values.operator.replicas) 1 }}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-{{ include "tranche.metadata" (list . "tranche-operator" true) }}
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {{ include "tranche.selector" "operator" }}
-{{- end }}

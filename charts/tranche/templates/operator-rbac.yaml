@@ -1,20 +1,27 @@
 apiVersion: v1
 kind: ServiceAccount
-{{ include "tranche.metadata" (list . "tranche-operator" true) }}
+metadata:
+  name: tranche-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" . | nindent 4 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-{{ include "tranche.metadata" (list . "tranche-operator") }}
+metadata:
+  name: tranche-operator
+  labels:
+    {{- include "tranche.labels" . | nindent 4 }}
 rules:
-  # Reading pods, nodes and budgets, binding, and writing conditions and events come with the
-  # scheduler's own role below. operator-policy.yaml narrows the writes of both.
+  # The role system:kube-scheduler, bound below, adds reading pods, nodes and disruption budgets,
+  # binding pods, and writing conditions and events. operator-policy.yaml narrows all of the writes.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
-  # For its two taints.
+  # To add the contested taint, and to remove that and the startup taint.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   - {apiGroups: [tranche.dev], resources: [gpunodes, gpumemoryquotas], verbs: [list, watch]}
   - {apiGroups: [tranche.dev], resources: [gpunodes/status, gpumemoryquotas/status], verbs: [patch]}
-  # To count what pods have been raised by against a ResourceQuota on slices.
+  # To count resized pods against a ResourceQuota on slices.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
@@ -23,9 +30,14 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-{{ include "tranche.metadata" (list . "tranche-operator" true) }}
+metadata:
+  name: tranche-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" . | nindent 4 }}
 rules:
-  # It puts the Secret back by server-side apply, which unlike a plain create can be held to one name.
+  # The operator restores a deleted Secret by server-side apply, because RBAC cannot limit a plain
+  # create to one name.
   - {apiGroups: [""], resources: [secrets], resourceNames: [tranche], verbs: [get, update, create, patch]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [tranche-tls], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tranche], verbs: [get, list, watch, update]}
@@ -33,8 +45,25 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [create]}
   {{- end }}
 ---
-{{ include "tranche.binding" (list . "Role" "tranche-operator" "tranche-operator") }}
-{{- range list "tranche-operator" "system:kube-scheduler" "system:volume-scheduler" }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: tranche-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: tranche-operator}
+subjects:
+  - {kind: ServiceAccount, name: tranche-operator, namespace: {{ .Release.Namespace | quote }}}
+{{- range $role := list "tranche-operator" "system:kube-scheduler" "system:volume-scheduler" }}
 ---
-{{ include "tranche.binding" (list $ "ClusterRole" . "tranche-operator") }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $role | replace "system:" "tranche-" }}
+  labels:
+    {{- include "tranche.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $role }}}
+subjects:
+  - {kind: ServiceAccount, name: tranche-operator, namespace: {{ $.Release.Namespace | quote }}}
 {{- end }}

@@ -1,7 +1,11 @@
-# The node believes a pod's placement, so only the operator may write one. This needs no webhook.
+# The agent trusts a pod's placement annotation, so only the operator may write it. This policy also
+# keeps a pod's other Tranche annotations from changing, and works while the webhook is down.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-{{ include "tranche.metadata" (list . "tranche") }}
+metadata:
+  name: tranche
+  labels:
+    {{- include "tranche.labels" . | nindent 4 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -12,7 +16,7 @@ spec:
         operations: [CREATE, UPDATE]
   matchConditions:
     - name: not-the-operator
-      expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:tranche-operator'
+      expression: request.userInfo.username != '{{ include "tranche.operatorUser" . }}'
   variables:
     - name: after
       expression: object.metadata.?annotations.orValue({})
@@ -20,22 +24,23 @@ spec:
       expression: "oldObject == null ? {} : oldObject.metadata.?annotations.orValue({})"
     - name: changed
       expression: >-
-        (variables.after.filter(key, {{ include "tranche.isOurKey" . }})
-        + variables.before.filter(key, {{ include "tranche.isOurKey" . }}))
+        (variables.after.filter(key, {{ include "tranche.cel.isOurKey" . }})
+        + variables.before.filter(key, {{ include "tranche.cel.isOurKey" . }}))
         .filter(key, key != 'tranche.dev/touched' && variables.after[?key] != variables.before[?key])
-    # The webhook checks a new size, and sees no subresource.
+    # The changed keys that may not change. A size may, where the webhook gets to check it, which is
+    # not on a subresource.
     - name: fixed
       expression: >-
         request.kind.kind == 'Pod' && request.?subResource.orValue('') == ''
-        ? variables.changed.filter(key, request.operation == 'UPDATE' && !{{ include "tranche.isSizeKey" . }})
+        ? variables.changed.filter(key, request.operation == 'UPDATE' && !{{ include "tranche.cel.isSizeKey" . }})
         : variables.changed
   validations:
     - expression: "!('tranche.dev/placement' in variables.changed)"
-      message: tranche.dev/placement is written by Tranche alone
+      message: only Tranche's operator may write the annotation tranche.dev/placement
       reason: Forbidden
     - expression: >-
         request.operation != 'CREATE' || request.kind.kind != 'Pod' || object.spec.schedulerName == 'tranche'
-        || !variables.changed.exists(key, {{ include "tranche.isSizeKey" . }})
+        || !variables.changed.exists(key, {{ include "tranche.cel.isSizeKey" . }})
       message: >-
         a webhook that runs after Tranche's added this pod's share or changed its scheduler; give that
         webhook's configuration a name that sorts before tranche
@@ -45,9 +50,9 @@ spec:
         'tranche.dev/slices' in c.?resources.?limits.orValue({})
         && c.?volumeMounts.orValue([]).exists(mount, mount.mountPath == '/etc/ld.so.preload'))
       message: >-
-        a webhook that runs after Tranche's mounted /etc/ld.so.preload, which would hide the pod's limit; give that
-        webhook's configuration a name that sorts before tranche
+        a webhook that runs after Tranche's mounted /etc/ld.so.preload, which would turn off the pod's GPU memory
+        limit; give that webhook's configuration a name that sorts before tranche
     - expression: size(variables.fixed) == 0
       messageExpression: variables.fixed[0] + ' cannot be changed once the pod exists; create the pod again'
 ---
-{{ include "tranche.policyBinding" (list . "tranche") }}
+{{ include "tranche.policyBinding" (dict "root" $ "name" "tranche") }}

@@ -1,8 +1,12 @@
 {{- if ne .Release.Namespace "kube-system" }}
-# GKE admits pods of these classes outside kube-system only where a quota covers them.
+# Outside kube-system, GKE admits pods of these priority classes only if a ResourceQuota covers them.
 apiVersion: v1
 kind: ResourceQuota
-{{ include "tranche.metadata" (list . "tranche-critical-pods" true) }}
+metadata:
+  name: tranche-critical-pods
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" . | nindent 4 }}
 spec:
   hard: {pods: 1M}
   scopeSelector:

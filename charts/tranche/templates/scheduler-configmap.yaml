@@ -1,6 +1,10 @@
 apiVersion: v1
 kind: ConfigMap
-{{ include "tranche.metadata" (list . "tranche-scheduler" true) }}
+metadata:
+  name: tranche-scheduler
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" . | nindent 4 }}
 data:
   scheduler.yaml: |
     apiVersion: kubescheduler.config.k8s.io/v1
@@ -9,7 +13,8 @@ data:
       leaderElect: true
       resourceName: tranche
       resourceNamespace: {{ .Release.Namespace | quote }}
-      # Shorter than usual. The operator fences off a deposed leader, so an overlap does no harm.
+      # These are shorter than usual.
+      # A former leader's late writes fail with a conflict, so an overlap is harmless.
       leaseDuration: 11s
       renewDeadline: 10s
       retryPeriod: 1s
@@ -18,7 +23,7 @@ data:
       - schedulerName: tranche
     # A sample of the nodes could miss the one card with room.
     percentageOfNodesToScore: 100
-    # Bounds how long a pod that is woken waits for its next turn.
+    # Bounds how long a requeued pod waits for its next attempt.
     podMaxBackoffSeconds: 4
     extenders:
       - urlPrefix: http://127.0.0.1:8888
@@ -28,5 +33,5 @@ data:
         nodeCacheCapable: true
         httpTimeout: 30s
         managedResources:
-          # The extender must see full nodes too, to say how much is missing.
+          # The extender must see full nodes too, so that it can say how much memory is missing.
           - {name: tranche.dev/slices, ignoredByScheduler: true}

@@ -3,16 +3,24 @@
 {{- $issuer := .issuerRef }}
 {{- if not $issuer }}
 {{- $issuer = dict "kind" "Issuer" "name" "tranche" }}
-# The API server trusts a lasting authority, so that it needs no news of each renewal.
+# The API server trusts a long-lived certificate authority, so renewals do not change the caBundle.
 apiVersion: cert-manager.io/v1
 kind: Issuer
-{{ include "tranche.metadata" (list $ "tranche-self-signed" true) }}
+metadata:
+  name: tranche-self-signed
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" $ | nindent 4 }}
 spec:
   selfSigned: {}
 ---
 apiVersion: cert-manager.io/v1
 kind: Certificate
-{{ include "tranche.metadata" (list $ "tranche-authority" true) }}
+metadata:
+  name: tranche-authority
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" $ | nindent 4 }}
 spec:
   isCA: true
   commonName: tranche-authority
@@ -23,14 +31,22 @@ spec:
 ---
 apiVersion: cert-manager.io/v1
 kind: Issuer
-{{ include "tranche.metadata" (list $ "tranche" true) }}
+metadata:
+  name: tranche
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" $ | nindent 4 }}
 spec:
   ca: {secretName: tranche-authority}
 ---
 {{- end }}
 apiVersion: cert-manager.io/v1
 kind: Certificate
-{{ include "tranche.metadata" (list $ "tranche" true) }}
+metadata:
+  name: tranche
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" $ | nindent 4 }}
 spec:
   secretName: tranche-tls
   dnsNames: [{{ printf "tranche.%s.svc" $.Release.Namespace | quote }}]

@@ -49,17 +49,17 @@ def test_mistakes_are_refused_with_what_to_write(team, kind):
     assert "Warning" in warning and "a CUDA context takes" in warning
 
 
-def test_any_one_slip_in_the_domain_is_refused(team):
-    domain, slips = "tranche.dev", set()
+def test_any_one_typo_in_the_domain_is_refused(team):
+    domain, typos = "tranche.dev", set()
     for i in range(len(domain)):
         head, letter, tail = domain[:i], domain[i], domain[i + 1 :]
-        slips |= {head + tail, f"{head}x{tail}", f"{head}x{letter}{tail}"}
-        slips.add(head + tail[:1] + letter + tail[1:])
-    slipped = [
-        pod(f"p{i}", annotations={f"{slip}/gpu-memory": "4Gi"})
-        for i, slip in enumerate(slips - {domain})
+        typos |= {head + tail, f"{head}x{tail}", f"{head}x{letter}{tail}"}
+        typos.add(head + tail[:1] + letter + tail[1:])
+    mistyped = [
+        pod(f"p{i}", annotations={f"{typo}/gpu-memory": "4Gi"})
+        for i, typo in enumerate(typos - {domain})
     ]
-    assert team.refusal(*slipped).count(f"; write {SIZE}") == len(slipped)
+    assert team.refusal(*mistyped).count(f"; write {SIZE}") == len(mistyped)
 
     beside = pod("p", "4Gi", annotations={"tranch.dev/policy": "spread"})
     assert "; write tranche.dev/policy" in team.apply(beside, dry_run=True).stderr
@@ -190,7 +190,7 @@ def test_only_the_operator_writes_a_placement(team):
         ["create", "--raw", f"{api}/pods/waiting/binding", "-f", "-"],
     ]:
         done = team.kubectl(*attempt, stdin=json.dumps(binding), check=False)
-        assert "written by Tranche alone" in done.stderr
+        assert "only Tranche's operator may write" in done.stderr
     unchecked = json.dumps({"metadata": {"annotations": {SIZE: "9Gi"}}})
     for attempt in [
         ["annotate", "pod", "copy", "tranche.dev/gpus=2"],
@@ -209,7 +209,8 @@ def test_no_container_picks_its_own_cards(team):
     assert 'ignored in container "app": it gets the card of its share' in said.stderr
     assert 'ignored in container "log": it has no share' in said.stderr
     assert (team.placed("all"), team.placed("two")) == (4096, 4096)
-    containers = [each for it in team.pods().values() for each in it["spec"]["containers"]]
+    specs = [each["spec"] for each in team.pods().values()]
+    containers = [each for spec in specs for each in spec["containers"]]
     assert [each.get("env") for each in containers] == [None, None, NO_CARDS]
 
 

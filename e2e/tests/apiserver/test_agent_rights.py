@@ -59,14 +59,14 @@ def test_an_agent_can_change_only_what_is_on_its_node(kubernetes, team):
     event |= {"reportingController": "tranche.dev/node", "reportingInstance": "node2"}
     event["regarding"] = {"kind": "Pod", "namespace": team.name, "name": "there"}
     assert (
-        "sign its events"
+        "report its events"
         in team.kubectl("create", "-f", "-", *agent, stdin=json.dumps(event), check=False).stderr
     )
     rights = team.kubectl("auth", "can-i", "--list", agent[0]).stdout.splitlines()
     writable = {
-        it.split()[0]
-        for it in rights
-        if re.search(r"create|update|patch|delete|\*]$", it) and "selfsubject" not in it
+        line.split()[0]
+        for line in rights
+        if re.search(r"create|update|patch|delete|\*]$", line) and "selfsubject" not in line
     }
     assert writable == {
         "events.events.k8s.io",

@@ -96,7 +96,7 @@ def test_on_nodes_it_writes_only_its_taints(plane, team):
         assert "only its own taints" in try_patch(team, "node/node1", patch), patch
 
 
-def test_it_can_close_a_gpunode_but_not_open_or_change_one(team):
+def test_it_can_mark_a_gpunode_not_ready_and_change_nothing_else(team):
     def report(**status):
         flags = ["--subresource=status", "--type=merge"]
         patch = ["patch", "gpunode/node1", "-p", json.dumps({"status": status}), *flags]
@@ -104,13 +104,13 @@ def test_it_can_close_a_gpunode_but_not_open_or_change_one(team):
 
     (ready,) = team.get("gpunode", "node1")["status"]["conditions"]
     assert not report(conditions=[{**ready, "status": "False"}])
-    assert "only say" in report(conditions=[ready])
-    assert "only say" in report(cards=[])
+    assert "mark it as not ready" in report(conditions=[ready])
+    assert "mark it as not ready" in report(cards=[])
 
 
-def test_it_creates_only_stand_ins_and_cannot_make_one_run(plane, kubernetes, team):
+def test_it_creates_only_placeholders_and_cannot_make_one_run(plane, kubernetes, team):
     pods, name = f"{kubernetes.path}/pods", "stand-in-x"
-    stand_in = pod(name, schedulerName="tranche-stand-in")
+    placeholder = pod(name, schedulerName="tranche-stand-in")
     binding = {**metadata(name=name), "target": {"name": "node1"}}
     with plane.settings("autoscaler.enabled=true"):
         for refused in [
@@ -118,8 +118,8 @@ def test_it_creates_only_stand_ins_and_cannot_make_one_run(plane, kubernetes, te
             pod(name, schedulerName="tranche-stand-in", nodeName="node1"),
             pod("other", schedulerName="tranche-stand-in"),
         ]:
-            assert "only stand-ins" in try_create(kubernetes, pods, refused)
-        assert not try_create(kubernetes, pods, stand_in)
+            assert "only placeholder pods" in try_create(kubernetes, pods, refused)
+        assert not try_create(kubernetes, pods, placeholder)
         for path in (f"{pods}/{name}/binding", f"{kubernetes.path}/bindings"):
             assert "may not bind" in try_create(kubernetes, path, binding)
         kubernetes.kubectl("delete", "pod", name)
@@ -128,7 +128,7 @@ def test_it_creates_only_stand_ins_and_cannot_make_one_run(plane, kubernetes, te
     path = f"{team.path}/pods/{name}/binding"
     annotated = {**binding, **metadata(name=name, annotations={"example.com/note": "x"})}
     for refused in (annotated, labelled(binding, app="database")):
-        assert "only a placement" in try_create(team, path, refused)
+        assert "only the tranche.dev/placement" in try_create(team, path, refused)
 
 
 @pytest.mark.parametrize("kind", ["mutating", "validating"])

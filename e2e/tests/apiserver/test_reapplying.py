@@ -83,7 +83,7 @@ def rewritten():
 
 def state(pod):
     annotations = pod["metadata"]["annotations"].items()
-    ours = {key: it for key, it in annotations if "tranche" in key and "touched" not in key}
+    ours = {key: text for key, text in annotations if "tranche" in key and "touched" not in key}
     return pod["spec"], ours
 
 

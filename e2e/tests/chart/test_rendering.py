@@ -40,7 +40,7 @@ def test_every_image_can_come_from_a_private_registry():
     assert text.count("serviceAccountName:") == 2
 
 
-def test_with_no_release_given_the_scheduler_is_newer_than_no_supported_cluster():
+def test_with_no_version_given_the_scheduler_is_the_oldest_supported():
     assert any(image.startswith("registry.k8s.io/kube-scheduler:v1.34.") for image in images())
     assert "Pass --kube-version" in template().stdout
     assert "Pass --kube-version" not in template(VERSION).stdout
@@ -55,7 +55,7 @@ def test_with_no_release_given_the_scheduler_is_newer_than_no_supported_cluster(
         ("--set=scheduler.image.tag=v1.34.1", "v1.34.1"),
     ],
 )
-def test_it_takes_the_release_that_it_is_given(argument, tag):
+def test_it_takes_the_version_that_it_is_given(argument, tag):
     assert f"registry.k8s.io/kube-scheduler:{tag}" in images(argument)
 
 

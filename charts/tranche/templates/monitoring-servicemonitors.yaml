@@ -1,0 +1,22 @@
+{{- if .Values.monitoring.serviceMonitors.enabled }}
+{{- range $component := list "operator" "node" }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: tranche-{{ $component }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "tranche.labels" $ | nindent 4 }}
+    {{- range $key, $value := $.Values.monitoring.serviceMonitors.labels }}
+    {{ quote $key }}: {{ quote $value }}
+    {{- end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "tranche.selectorLabels" $component | nindent 6 }}
+  endpoints:
+    # In these metrics, the labels namespace and pod name the pod with the share, not the pod scraped.
+    - {port: metrics, honorLabels: true, interval: {{ $.Values.monitoring.serviceMonitors.interval }}}
+{{- end }}
+{{- end }}

@@ -1,0 +1,34 @@
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: tranche
+  labels:
+    {{- include "tranche.labels" . | nindent 4 }}
+  {{- if .Values.webhook.certManager.enabled }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/tranche
+  {{- end }}
+webhooks:
+  # These only report mistakes early, so they fail open. Each pod is checked again when it is created.
+  {{- range $name, $job := dict "templates" "object" "cronjobs" "object.?spec.?jobTemplate" }}
+  - name: {{ $name }}.tranche.dev
+    {{- include "tranche.webhookClient" (dict "root" $ "path" "/templates") | nindent 4 }}
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    rules:
+      {{- if eq $name "cronjobs" }}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [cronjobs], operations: [CREATE, UPDATE]}
+      {{- else }}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE, UPDATE]}
+      - apiGroups: [apps]
+        apiVersions: [v1]
+        resources: [deployments, statefulsets, daemonsets, replicasets]
+        operations: [CREATE, UPDATE]
+      {{- end }}
+    matchConditions:
+      - name: mentions-tranche
+        expression: >-
+          [object.?metadata.?annotations.orValue({}), {{ $job }}.?metadata.?annotations.orValue({})]
+          .exists(all, all.exists(key, {{ include "tranche.cel.isOurKey" $ }})) ||
+          {{- include "tranche.cel.isOurPod" (dict "root" $ "pod" (print $job ".?spec.?template")) | nindent 10 }}
+  {{- end }}
