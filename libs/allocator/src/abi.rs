@@ -7,15 +7,15 @@ use std::ffi::{c_char, c_int};
 use tranche_core::Share;
 
 use crate::{
-    backends::Choice,
-    barrier::shield,
+    backends::BackendKind,
+    config::{self, DeviceConfig, MAX_DEVICES},
     cuda::{self, Context},
     device::{self, Device},
     error::{self, Error, Result, Status},
     hooks,
+    ipc::{self, RawHandle},
+    panic_boundary::catch_ffi,
     pool::ALIGNMENT,
-    settings::{self, MAX_DEVICES, Settings},
-    sharing::{self, Handle},
 };
 
 /// `TRANCHE_ALL_DEVICES`
@@ -26,7 +26,7 @@ const LARGEST_ALIGNMENT: u64 = 1 << 30;
 
 #[inline]
 pub fn status(step: impl FnOnce() -> Result<()>) -> c_int {
-    shield(step).map_or_else(Error::report, |()| 0)
+    catch_ffi(step).map_or_else(Error::report, |()| 0)
 }
 
 /// The same for a step with a result, which is left at its default if it fails.
@@ -52,7 +52,7 @@ fn chosen(ordinal: c_int) -> Result<impl Iterator<Item = &'static Device>> {
 
 fn configure(
     ordinal: c_int,
-    change: impl Fn(&mut Settings, Option<&Device>) -> Result<()>,
+    change: impl Fn(&mut DeviceConfig, Option<&Device>) -> Result<()>,
 ) -> c_int {
     status(|| match ordinal {
         ALL_DEVICES => device::configure(0..MAX_DEVICES, change),
@@ -121,7 +121,7 @@ extern "C" fn tranche_free(block: u64, stream: usize) -> c_int {
 extern "C" fn tranche_record_stream(block: u64, stream: usize) -> c_int {
     status(|| {
         device::with_block(block, |_, backend| {
-            backend.upkeep().record_use(block, stream)
+            backend.control().record_use(block, stream)
         })
     })
 }
@@ -138,23 +138,21 @@ extern "C" fn tranche_shrink(device: c_int) -> c_int {
 extern "C" fn tranche_defragment(device: c_int) -> c_int {
     status(|| {
         crate::frameworks::flush_caches();
-        chosen(device)?.try_for_each(|device| device.upkeep(|it| it.defragment()))
+        chosen(device)?.try_for_each(|device| device.control(|it| it.defragment()))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_set_limit(device: c_int, bytes: u64) -> c_int {
     set_limit(device, || {
-        Ok((bytes != u64::MAX).then(|| settings::amount(bytes)))
+        Ok((bytes != u64::MAX).then(|| config::amount(bytes)))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_set_limit_fraction(device: c_int, fraction: f64) -> c_int {
     set_limit(device, || match fraction {
-        0.0..=1.0 => {
-            settings::parse_share("the limit", &format!("{:.9}", fraction.abs())).map(Some)
-        }
+        0.0..=1.0 => config::parse_share("the limit", &format!("{:.9}", fraction.abs())).map(Some),
         _ => {
             Err(Status::Invalid.because(format_args!("the fraction {fraction} is not from 0 to 1")))
         }
@@ -163,16 +161,16 @@ extern "C" fn tranche_set_limit_fraction(device: c_int, fraction: f64) -> c_int 
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_set_headroom(device: c_int, bytes: u64) -> c_int {
-    set_headroom(device, || Ok(settings::amount(bytes)))
+    set_headroom(device, || Ok(config::amount(bytes)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_set_backend(device: c_int, backend: u32, pool: usize) -> c_int {
     configure(device, |settings, started| {
         let invalid = |why| Err(Status::Invalid.because(why));
-        match Choice::all(pool).get(backend as usize) {
+        match BackendKind::all(pool).get(backend as usize) {
             None => invalid("there is no such backend"),
-            Some(Choice::GivenPool(_)) if pool == 0 || device == ALL_DEVICES => {
+            Some(BackendKind::GivenPool(_)) if pool == 0 || device == ALL_DEVICES => {
                 invalid("a given pool needs a handle, and the one device that it is on")
             }
             Some(choice) if started.is_some() && *choice != settings.backend => invalid(
@@ -191,7 +189,7 @@ extern "C" fn tranche_set_stack_reserve(keep: c_int) -> c_int {
     status(|| {
         let any_active =
             cuda::is_started() && (0..).take(cuda::start()?).any(Context::is_primary_active);
-        let mut all = settings::all()?;
+        let mut all = config::all()?;
         if any_active && all.stack_reserve != (keep != 0) {
             return Err(Status::Invalid.because(
                 "a context has started; choose the stack reserve before any use of the GPU",
@@ -216,7 +214,7 @@ extern "C" fn tranche_get(out: Option<&mut u64>, device: c_int, figure: u32) -> 
             device::usage
         };
         let (usage, started) = (measure(device)?, device::if_started(device));
-        let chosen = settings::all()?.devices[device::index(device)?].backend;
+        let chosen = config::all()?.devices[device::index(device)?].backend;
         let figures = [
             usage.live,
             usage.peak_live,
@@ -234,32 +232,36 @@ extern "C" fn tranche_get(out: Option<&mut u64>, device: c_int, figure: u32) -> 
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_reset_peaks(device: c_int) -> c_int {
-    status(|| chosen(device).map(|all| all.for_each(|it| it.upkeep(|it| it.usage().reset_peaks()))))
+    status(|| {
+        chosen(device).map(|all| all.for_each(|it| it.control(|it| it.usage().reset_peaks())))
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_cuda_pool(out: Option<&mut usize>, device: c_int) -> c_int {
-    answer(out, || hooks::stand_in(device))
+    answer(out, || hooks::proxy_pool(device))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tranche_share(out: Option<&mut Handle>, block: u64) -> c_int {
+extern "C" fn tranche_share(out: Option<&mut RawHandle>, block: u64) -> c_int {
     status(|| {
         let out = out.ok_or_else(null_pointer)?;
-        sharing::share(block).map(|handle| *out = handle)
+        ipc::share(block).map(|handle| *out = handle)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tranche_open(out: Option<&mut u64>, handle: Option<&Handle>, device: c_int) -> c_int {
-    answer(out, || {
-        sharing::open(handle.ok_or_else(null_pointer)?, device)
-    })
+extern "C" fn tranche_open(
+    out: Option<&mut u64>,
+    handle: Option<&RawHandle>,
+    device: c_int,
+) -> c_int {
+    answer(out, || ipc::open(handle.ok_or_else(null_pointer)?, device))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_close(block: u64) -> c_int {
-    status(|| sharing::close(block))
+    status(|| ipc::close(block))
 }
 
 #[unsafe(no_mangle)]

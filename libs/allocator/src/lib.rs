@@ -6,16 +6,16 @@
 
 mod abi;
 mod backends;
-mod barrier;
+mod config;
 mod cuda;
 mod device;
 mod error;
 mod frameworks;
 mod hooks;
+mod ipc;
+mod panic_boundary;
 mod pod;
 mod pool;
-mod settings;
-mod sharing;
 mod streams;
 mod usage;
 
@@ -25,7 +25,7 @@ mod usage;
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = {
     extern "C" fn at_load() {
-        let _ = barrier::shield(|| Ok(hooks::install()));
+        let _ = panic_boundary::catch_ffi(|| Ok(hooks::install()));
     }
     at_load
 };

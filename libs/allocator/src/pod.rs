@@ -16,7 +16,7 @@ use tranche_ledger::{
     limit::{Limit, Uuid},
 };
 
-use crate::{barrier, device, error::warn, settings::MAX_DEVICES};
+use crate::{config::MAX_DEVICES, device, error::warn, panic_boundary};
 
 /// How often a limit is looked at, in milliseconds.
 const WATCH: u64 = 500;
@@ -50,7 +50,7 @@ pub fn limit(card: [u8; 16]) -> Option<u64> {
 pub fn start_lending() {
     extern "C" fn at_exit() {
         // The thread may be waiting for work that will never be done.
-        if let Some(mut ending) = barrier::is_running()
+        if let Some(mut ending) = panic_boundary::is_running()
             .then(|| ENDING.try_lock_for(2 * PATIENCE))
             .flatten()
         {
@@ -110,7 +110,7 @@ fn lend(folder: &Path, mut lender: Shrinker) {
 
 fn unless_ending(step: impl FnOnce()) {
     let ending = ENDING.lock();
-    let _ = barrier::shield(|| Ok((!*ending).then(step)));
+    let _ = panic_boundary::catch_ffi(|| Ok((!*ending).then(step)));
 }
 
 fn read_limit(folder: &Path) -> Option<Limit> {

@@ -1,13 +1,13 @@
 //! Where a device's blocks come from.
 
-mod direct;
-mod paged;
+mod driver;
+mod vmm;
 
 use std::{ffi::c_int, fmt};
 
 pub use self::{
-    direct::Direct,
-    paged::{Paged, Shortcut},
+    driver::DriverBackend,
+    vmm::{FastPath, VmmBackend},
 };
 use crate::{
     cuda::Context,
@@ -18,7 +18,7 @@ use crate::{
 
 /// `enum tranche_backend`, in the order of falling back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Choice {
+pub enum BackendKind {
     #[default]
     Virtual,
     DefaultPool,
@@ -28,10 +28,10 @@ pub enum Choice {
     Plain,
 }
 
-impl Choice {
+impl BackendKind {
     /// In the order of their numbers in the C ABI.
     pub fn all(pool: usize) -> [Self; 6] {
-        use Choice::*;
+        use BackendKind::*;
         [
             Virtual,
             DefaultPool,
@@ -64,7 +64,7 @@ impl Choice {
     }
 }
 
-impl fmt::Display for Choice {
+impl fmt::Display for BackendKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Virtual => "virtual",
@@ -79,7 +79,7 @@ impl fmt::Display for Choice {
 
 /// A block that is wanted. Its size and alignment are multiples of 256.
 #[derive(Clone, Copy)]
-pub struct Want {
+pub struct AllocRequest {
     pub size: u64,
     pub alignment: u64,
     pub stream: usize,
@@ -90,7 +90,7 @@ pub struct Want {
 }
 
 /// What every backend does, beside taking and freeing.
-pub trait Upkeep {
+pub trait BackendControl {
     fn usage(&mut self) -> &mut Usage;
     /// Keeps a block, once it is freed, from reuse until another stream has caught up too.
     fn record_use(&mut self, address: u64, stream: usize) -> Result<()>;
@@ -113,17 +113,21 @@ pub trait Upkeep {
     reason = "a device has one, and the fast path is in the larger"
 )]
 pub enum Backend {
-    Paged(Paged),
-    Direct(Direct),
+    Vmm(VmmBackend),
+    Driver(DriverBackend),
 }
 
 impl Backend {
     /// Starts the chosen backend, or else the next that the device supports.
-    pub fn start(device: c_int, context: Context, mut choice: Choice) -> Result<(Self, Choice)> {
+    pub fn start(
+        device: c_int,
+        context: Context,
+        mut choice: BackendKind,
+    ) -> Result<(Self, BackendKind)> {
         loop {
             let started = match choice {
-                Choice::Virtual => Paged::start(device, context).map(Self::Paged),
-                _ => Direct::start(device, context, choice).map(Self::Direct),
+                BackendKind::Virtual => VmmBackend::start(device, context).map(Self::Vmm),
+                _ => DriverBackend::start(device, context, choice).map(Self::Driver),
             };
             match (started, choice.fallback()) {
                 (Err(error), Some(next)) if error.status() == Status::Unsupported => {
@@ -138,10 +142,10 @@ impl Backend {
     }
 
     #[inline]
-    pub fn alloc(&mut self, want: Want) -> Result<u64> {
+    pub fn alloc(&mut self, want: AllocRequest) -> Result<u64> {
         match self {
-            Self::Paged(paged) => paged.alloc(want),
-            Self::Direct(direct) => direct.alloc(want),
+            Self::Vmm(paged) => paged.alloc(want),
+            Self::Driver(direct) => direct.alloc(want),
         }
     }
 
@@ -149,15 +153,15 @@ impl Backend {
     #[inline]
     pub fn free(&mut self, address: u64, stream: Option<usize>) -> Result<u64> {
         match self {
-            Self::Paged(paged) => paged.free(address, stream),
-            Self::Direct(direct) => direct.free(address, stream),
+            Self::Vmm(paged) => paged.free(address, stream),
+            Self::Driver(direct) => direct.free(address, stream),
         }
     }
 
-    pub fn upkeep(&mut self) -> &mut dyn Upkeep {
+    pub fn control(&mut self) -> &mut dyn BackendControl {
         match self {
-            Self::Paged(paged) => paged,
-            Self::Direct(direct) => direct,
+            Self::Vmm(paged) => paged,
+            Self::Driver(direct) => direct,
         }
     }
 }

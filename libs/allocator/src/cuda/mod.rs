@@ -15,9 +15,8 @@ pub use cudarc::driver::sys;
 
 pub use self::context::{Context, Entered, is_inside};
 use crate::{
-    barrier,
     error::{Error, Result, Status},
-    hooks,
+    hooks, panic_boundary,
 };
 
 pub const OUT_OF_MEMORY: u32 = sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
@@ -78,7 +77,7 @@ pub fn start() -> Result<usize> {
     };
     match found {
         Ok((OLDEST.., count)) => Ok(*DEVICES.get_or_init(|| {
-            barrier::stop_in_children();
+            panic_boundary::stop_in_children();
             count.unsigned_abs() as usize
         })),
         Ok(_) => {

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use super::{Device, LARGEST, if_started, start, started, usage_in_pod};
 use crate::{
-    backends::{Backend, Choice, Want},
+    backends::{AllocRequest, Backend, BackendKind},
     cuda,
     error::{Error, Result, Status},
     frameworks,
@@ -18,7 +18,7 @@ pub fn alloc_quickly(ordinal: c_int, size: u64, stream: usize) -> Result<u64> {
     if let Some(device) = if_started(ordinal)
         && let Some((shortcut, size)) = device.shortcut.as_ref().zip(shelf_size(size))
     {
-        let want = Want {
+        let want = AllocRequest {
             size,
             alignment: ALIGNMENT,
             stream,
@@ -55,7 +55,7 @@ pub fn alloc(ordinal: c_int, size: u64, alignment: u64, stream: usize) -> Result
     if size > LARGEST {
         return Err(device.out_of_memory(size));
     }
-    let want = Want {
+    let want = AllocRequest {
         size: size.next_multiple_of(ALIGNMENT),
         alignment,
         stream,
@@ -91,15 +91,15 @@ pub fn with_block<T>(
 
 impl Device {
     #[cold]
-    fn insist(&self, want: Want, error: Error) -> Result<u64> {
+    fn insist(&self, want: AllocRequest, error: Error) -> Result<u64> {
         if error != Error::OutOfMemory {
             return Err(error);
         }
         frameworks::flush_caches();
-        if self.choice != Choice::Virtual {
+        if self.choice != BackendKind::Virtual {
             self.shrink()?;
         }
-        let second = self.lock().alloc(Want {
+        let second = self.lock().alloc(AllocRequest {
             insist: true,
             ..want
         });

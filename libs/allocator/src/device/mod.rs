@@ -1,7 +1,7 @@
 //! One pool for each device, started at its first use and kept to its settings.
 
 mod blocks;
-mod idle;
+mod trim;
 
 use std::{
     ffi::c_int,
@@ -21,15 +21,15 @@ use tranche_core::Bytes;
 
 pub use self::{
     blocks::{alloc, alloc_quickly, free, free_quickly, with_block},
-    idle::{lend, shrink_all},
+    trim::{lend, shrink_all},
 };
 use crate::{
-    backends::{Backend, Choice, Shortcut, Upkeep},
+    backends::{Backend, BackendControl, BackendKind, FastPath},
+    config::{self, DeviceConfig, MAX_DEVICES},
     cuda::{self, Context, get},
     error::{Result, Status},
     pod,
     pool::Patience,
-    settings::{self, MAX_DEVICES, Settings},
     usage::Usage,
 };
 
@@ -38,11 +38,11 @@ const LARGEST: u64 = 1 << 48;
 
 pub struct Device {
     pub ordinal: c_int,
-    pub choice: Choice,
+    pub choice: BackendKind,
     pub context: Context,
     /// Where its blocks can lie.
     addresses: Range<u64>,
-    shortcut: Option<Shortcut>,
+    shortcut: Option<FastPath>,
     backend: Mutex<Backend>,
 }
 
@@ -80,15 +80,15 @@ pub fn index(ordinal: c_int) -> Result<usize> {
 /// Changes the settings of some devices, and applies them to those that have started.
 pub fn configure(
     indices: Range<usize>,
-    change: impl Fn(&mut Settings, Option<&Device>) -> Result<()>,
+    change: impl Fn(&mut DeviceConfig, Option<&Device>) -> Result<()>,
 ) -> Result<()> {
     let _starting = STARTING.lock();
     indices.into_iter().try_for_each(|index| {
         let device = DEVICES[index].get().map(Box::as_ref);
-        let mut settings = settings::all()?.devices[index].clone();
+        let mut settings = config::all()?.devices[index].clone();
         change(&mut settings, device)?;
         device.map_or(Ok(()), |device| device.apply(&settings))?;
-        settings::all()?.devices[index] = settings;
+        config::all()?.devices[index] = settings;
         Ok(())
     })
 }
@@ -115,12 +115,12 @@ pub fn usage(ordinal: c_int) -> Result<Usage> {
     let index = index(ordinal)?;
     let mut usage = Usage::default();
     match if_started(ordinal) {
-        Some(device) => device.upkeep(|backend| {
+        Some(device) => device.control(|backend| {
             usage = *backend.usage();
-            usage.live -= device.shortcut.as_ref().map_or(0, Shortcut::idle_bytes);
+            usage.live -= device.shortcut.as_ref().map_or(0, FastPath::idle_bytes);
         }),
         None => {
-            let settings = settings::all()?.devices[index].clone();
+            let settings = config::all()?.devices[index].clone();
             (usage.limit, usage.headroom) = bounds(ordinal, &settings)?;
         }
     }
@@ -147,7 +147,7 @@ fn whole(ordinal: c_int) -> Result<u64> {
 }
 
 /// The limit and the headroom in bytes.
-fn bounds(ordinal: c_int, settings: &Settings) -> Result<(u64, u64)> {
+fn bounds(ordinal: c_int, settings: &DeviceConfig) -> Result<(u64, u64)> {
     let whole = Bytes(whole(ordinal)?);
     let [limit, headroom] = [settings.limit, settings.headroom].map(|it| Some(it?.of(whole).0));
     Ok((
@@ -165,12 +165,12 @@ fn start(ordinal: c_int) -> Result<&'static Device> {
     if let Some(device) = DEVICES[index].get() {
         return Ok(device);
     }
-    let settings = settings::all()?.devices[index].clone();
+    let settings = config::all()?.devices[index].clone();
     let _entered = context.enter()?;
     let (backend, choice) = Backend::start(ordinal, context, settings.backend)?;
     let (addresses, shortcut) = match &backend {
-        Backend::Paged(paged) => (paged.addresses(), Some(paged.shortcut())),
-        Backend::Direct(_) => (0..u64::MAX, None),
+        Backend::Vmm(paged) => (paged.addresses(), Some(paged.shortcut())),
+        Backend::Driver(_) => (0..u64::MAX, None),
     };
     let device = Device {
         ordinal,
@@ -208,17 +208,17 @@ impl Device {
             .unwrap_or_else(|| self.backend.lock())
     }
 
-    pub fn upkeep<T>(&self, step: impl FnOnce(&mut dyn Upkeep) -> T) -> T {
-        step(self.lock().upkeep())
+    pub fn control<T>(&self, step: impl FnOnce(&mut dyn BackendControl) -> T) -> T {
+        step(self.lock().control())
     }
 
     pub fn shrink(&self) -> Result<()> {
-        self.upkeep(|it| it.shrink(Patience::Endless)).map(drop)
+        self.control(|it| it.shrink(Patience::Endless)).map(drop)
     }
 
-    fn apply(&self, settings: &Settings) -> Result<()> {
+    fn apply(&self, settings: &DeviceConfig) -> Result<()> {
         let (limit, headroom) = bounds(self.ordinal, settings)?;
-        self.upkeep(|backend| {
+        self.control(|backend| {
             settings
                 .peers
                 .iter()

@@ -12,9 +12,10 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 pub use self::torch::flush_cache as flush_caches;
 use crate::{
     abi::{self, answer},
+    config,
     cuda::{self, Context},
     error::Result,
-    hooks, settings,
+    hooks,
 };
 
 /// A function of a library that is loaded, or of the program if `library` is null.
@@ -35,7 +36,7 @@ unsafe fn find<F>(library: *mut c_void, name: &CStr) -> Option<F> {
 /// `text` must be a C string.
 unsafe fn share(what: &str, text: *const c_char) -> Result<tranche_core::Share> {
     // SAFETY: the caller's promise.
-    settings::parse_share(what, &unsafe { CStr::from_ptr(text) }.to_string_lossy())
+    config::parse_share(what, &unsafe { CStr::from_ptr(text) }.to_string_lossy())
 }
 
 #[unsafe(no_mangle)]
@@ -53,7 +54,7 @@ unsafe extern "C" fn tranche_python_set_headroom(device: c_int, text: *const c_c
 /// Fails if there is no driver, or a variable is wrong. It starts nothing.
 #[unsafe(no_mangle)]
 extern "C" fn tranche_python_check() -> c_int {
-    abi::status(|| cuda::load().and_then(|()| settings::all().map(drop)))
+    abi::status(|| cuda::load().and_then(|()| config::all().map(drop)))
 }
 
 /// With `start` 0, there are none until some library has started CUDA.

@@ -2,13 +2,13 @@
 
 use super::{Call, retry};
 use crate::{
+    config,
     cuda::{
         self, Context, call,
         sys::{CUlimit, CUresult},
     },
     device,
     error::warn,
-    settings,
     streams::WATCHED,
 };
 
@@ -76,7 +76,7 @@ fn started(call: &Call) {
     // SAFETY: as above.
     let (context, wanted) = (
         unsafe { call.place(0) },
-        settings::all().map(|all| all.stack_reserve),
+        config::all().map(|all| all.stack_reserve),
     );
     if let (Some(&mut context), Ok(false)) = (context, wanted) {
         // SAFETY: it takes only numbers.
@@ -104,6 +104,6 @@ fn forget(context: Context) {
     if device::started().next().is_some() {
         // If that fails, its work will never run.
         let _ = context.synchronize();
-        device::started().for_each(|device| device.upkeep(|it| it.forget_context(context)));
+        device::started().for_each(|device| device.control(|it| it.forget_context(context)));
     }
 }

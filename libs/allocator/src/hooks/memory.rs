@@ -11,25 +11,25 @@ use std::{
 
 use super::{Call, Hook, WORDS, code_of, dispatch, retry};
 use crate::{
+    config::MAX_DEVICES,
     cuda::{self, Context, sys},
     device,
     error::{Error, Result},
-    settings::MAX_DEVICES,
-    sharing::{self, Handle},
+    ipc::{self, RawHandle},
     streams::{self, ANY},
 };
 
 /// Parts of the names of the libraries in which JAX and TensorFlow have XLA's allocator.
 const XLA_LIBRARIES: [&str; 2] = ["xla_cuda_plugin", "libtensorflow"];
 
-static STAND_INS: [AtomicUsize; MAX_DEVICES] = [const { AtomicUsize::new(0) }; MAX_DEVICES];
+static PROXY_POOLS: [AtomicUsize; MAX_DEVICES] = [const { AtomicUsize::new(0) }; MAX_DEVICES];
 /// For each of those libraries, whether it is to be served, and whether it has asked.
 static SERVED: [[AtomicBool; 2]; 2] = [const { [const { AtomicBool::new(false) }; 2] }; 2];
 static DEFAULT_POOL: AtomicUsize = AtomicUsize::new(0);
 
 /// It makes no context.
-pub fn stand_in(device: c_int) -> Result<usize> {
-    let place = &STAND_INS[device::index(device)?];
+pub fn proxy_pool(device: c_int) -> Result<usize> {
+    let place = &PROXY_POOLS[device::index(device)?];
     if place.load(Relaxed) == 0 {
         // The loser of a race leaves an empty pool behind, which takes no memory.
         let _ = place.compare_exchange(0, cuda::new_pool(device)?, Relaxed, Relaxed);
@@ -90,7 +90,7 @@ fn default_pool(call: &Call) -> u32 {
     match (served, unsafe { call.place::<usize>(0) }) {
         (Some((_, [wanted, asked])), Some(place)) if wanted.load(Relaxed) => {
             asked.store(true, Relaxed);
-            code_of(stand_in(call.int(1)).map(|pool| *place = pool))
+            code_of(proxy_pool(call.int(1)).map(|pool| *place = pool))
         }
         _ => call.forward(),
     }
@@ -129,10 +129,10 @@ pub fn open_pool_to(call: &Call) -> u32 {
 
 pub fn share(call: &Call) -> u32 {
     // SAFETY: the first argument is the place for the handle.
-    let Some(place) = unsafe { call.place::<Handle>(0) }.filter(|_| !cuda::is_inside()) else {
+    let Some(place) = unsafe { call.place::<RawHandle>(0) }.filter(|_| !cuda::is_inside()) else {
         return call.forward();
     };
-    match sharing::share(call.arguments[1] as u64) {
+    match ipc::share(call.arguments[1] as u64) {
         Err(Error::NotABlock(_)) => call.forward(),
         shared => code_of(shared.map(|handle| *place = handle)),
     }
@@ -140,7 +140,7 @@ pub fn share(call: &Call) -> u32 {
 
 pub fn open(call: &Call) -> u32 {
     // The handle is passed by value, on the stack.
-    let mut handle: Handle = [0; 64];
+    let mut handle: RawHandle = [0; 64];
     let words = call.arguments[6..]
         .iter()
         .flat_map(|word| word.to_ne_bytes());
@@ -150,10 +150,10 @@ pub fn open(call: &Call) -> u32 {
         .for_each(|(place, byte)| *place = byte);
     // SAFETY: the first argument is the place for the address.
     match (unsafe { call.place::<u64>(0) }, Context::current()) {
-        (Some(place), Some(context)) if sharing::is_ours(&handle) => {
+        (Some(place), Some(context)) if ipc::is_ours(&handle) => {
             let opened = context
                 .device()
-                .and_then(|device| sharing::open(&handle, device));
+                .and_then(|device| ipc::open(&handle, device));
             code_of(opened.map(|address| *place = address))
         }
         _ => call.forward(),
@@ -161,14 +161,14 @@ pub fn open(call: &Call) -> u32 {
 }
 
 pub fn close(call: &Call) -> u32 {
-    match (!cuda::is_inside()).then(|| sharing::close(call.arguments[0] as u64)) {
+    match (!cuda::is_inside()).then(|| ipc::close(call.arguments[0] as u64)) {
         None | Some(Err(Error::NotABlock(_))) => call.forward(),
         Some(closed) => code_of(closed),
     }
 }
 
 fn device_of(pool: usize) -> Option<c_int> {
-    let found = STAND_INS
+    let found = PROXY_POOLS
         .iter()
         .zip(0..)
         .find(|(it, _)| it.load(Relaxed) == pool);

@@ -19,14 +19,14 @@ use std::{
 };
 
 pub use self::{
-    memory::{serve_default_pool, stand_in},
+    memory::{proxy_pool, serve_default_pool},
     streams::unless_capturing,
 };
 use crate::{
-    barrier,
     cuda::{self, OUT_OF_MEMORY, sys::CUresult},
     device,
     error::{Error, Result, Status},
+    panic_boundary,
 };
 
 /// Every hooked function takes integers and pointers, or a struct of them. This many words cover
@@ -186,10 +186,10 @@ fn entry_for(real: usize) -> Option<usize> {
 
 #[inline]
 fn dispatch(call: &Call, handler: fn(&Call) -> u32) -> u32 {
-    if !barrier::is_running() {
+    if !panic_boundary::is_running() {
         return call.forward();
     }
-    barrier::shield(|| Ok(handler(call))).unwrap_or(CUresult::CUDA_ERROR_UNKNOWN as u32)
+    panic_boundary::catch_ffi(|| Ok(handler(call))).unwrap_or(CUresult::CUDA_ERROR_UNKNOWN as u32)
 }
 
 impl Call {

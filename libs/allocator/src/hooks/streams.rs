@@ -20,7 +20,7 @@ pub fn create(call: &Call) -> u32 {
         // The last stream with this handle was destroyed unseen.
         if WATCHED.lock().insert(stream, context).is_some() {
             device::started()
-                .for_each(|device| device.upkeep(|it| it.forget_stream(stream, false)));
+                .for_each(|device| device.control(|it| it.forget_stream(stream, false)));
         }
     }
     code
@@ -30,7 +30,7 @@ pub fn destroy(call: &Call) -> u32 {
     let stream = call.arguments[0];
     if WATCHED.lock().remove(&stream).is_some() {
         let usable = streams::is_capturing(stream) == Ok(false);
-        device::started().for_each(|device| device.upkeep(|it| it.forget_stream(stream, usable)));
+        device::started().for_each(|device| device.control(|it| it.forget_stream(stream, usable)));
     }
     // First, because another thread may be given the handle as soon as the driver has it back.
     ended(&mut ORIGINS.lock(), stream);
@@ -62,7 +62,7 @@ fn begin(call: &Call, stream: usize) -> u32 {
     let mut origins = ORIGINS.lock();
     if origins.is_empty() {
         // These are the last fences until the capture ends, and let it use what is idle now.
-        device::started().for_each(|device| device.upkeep(|it| it.before_capture()));
+        device::started().for_each(|device| device.control(|it| it.before_capture()));
         streams::note_capturing(true);
         // A thread that has not seen that yet holds its pool's lock.
         device::started().for_each(|device| drop(device.lock()));

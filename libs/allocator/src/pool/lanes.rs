@@ -7,7 +7,7 @@
 use std::{mem, thread, time::Duration};
 
 use super::{
-    Block, Pool, Supplier,
+    Block, Pool, Upstream,
     heap::{Id, Owner, Region},
 };
 
@@ -46,7 +46,7 @@ struct Traveller {
     stops: Vec<Lane>,
 }
 
-pub struct Slot<S: Supplier> {
+pub struct Slot<S: Upstream> {
     generation: u32,
     /// None once the lane is closed.
     stream: Option<S::Stream>,
@@ -59,7 +59,7 @@ pub struct Slot<S: Supplier> {
     sealed_travellers: Vec<Traveller>,
 }
 
-impl<S: Supplier> Slot<S> {
+impl<S: Upstream> Slot<S> {
     #[inline]
     pub fn sealed(&self) -> Owner {
         Owner(self.open.0 ^ 1)
@@ -75,7 +75,7 @@ impl<S: Supplier> Slot<S> {
     }
 }
 
-impl<S: Supplier> Pool<S> {
+impl<S: Upstream> Pool<S> {
     pub fn open(&mut self, stream: S::Stream) -> Lane {
         let lane = self.vacant_lane();
         self.slot_mut(lane).stream = Some(stream);
@@ -129,7 +129,7 @@ impl<S: Supplier> Pool<S> {
     /// Puts a fence behind everything that has been freed so far.
     pub fn fence_all(&mut self) {
         self.clear_shelves();
-        let _entered = self.supplier.enter();
+        let _entered = self.upstream.enter();
         (0..self.slots.len()).for_each(|index| self.place_fence(index, false));
     }
 
@@ -141,12 +141,12 @@ impl<S: Supplier> Pool<S> {
     /// Cleans what the streams have finished with. Says whether some work is still awaited.
     pub(super) fn settle(&mut self, patience: Patience) -> bool {
         self.clear_shelves();
-        let start = self.supplier.now();
+        let start = self.upstream.now();
         loop {
             let (moved, waiting) = self.sweep(None, patience == Patience::Endless);
             match patience {
                 _ if moved => {}
-                Patience::AtMost(time) if waiting && self.supplier.now() - start < time => {
+                Patience::AtMost(time) if waiting && self.upstream.now() - start < time => {
                     thread::sleep(PAUSE);
                 }
                 _ => return waiting,
@@ -181,7 +181,7 @@ impl<S: Supplier> Pool<S> {
     pub(super) fn note_transit(&mut self, size: u64) {
         self.in_transit += size;
         if self.in_transit > self.usage.held / TRANSIT
-            && let Ok(_entered) = self.supplier.enter()
+            && let Ok(_entered) = self.upstream.enter()
         {
             self.in_transit = 0;
             while self.sweep(None, false).0 {}
@@ -228,7 +228,7 @@ impl<S: Supplier> Pool<S> {
                 .slots
                 .iter()
                 .any(is_closed)
-                .then(|| self.supplier.enter())?;
+                .then(|| self.upstream.enter())?;
             (0..self.slots.len()).find(|index| {
                 is_closed(&self.slots[*index]) && {
                     self.look_at(*index, false);
@@ -268,7 +268,7 @@ impl<S: Supplier> Pool<S> {
             || Region::BOTH
                 .iter()
                 .any(|region| self.heap.find(slot.open, *region, much).is_some());
-        if let Some(fence) = self.supplier.fence(stream, may_block) {
+        if let Some(fence) = self.upstream.fence(stream, may_block) {
             self.seal(index, fence);
         }
     }
@@ -285,7 +285,7 @@ impl<S: Supplier> Pool<S> {
         let slot = &mut self.slots[index];
         if slot
             .fence
-            .take_if(|fence| self.supplier.has_passed(fence, wait))
+            .take_if(|fence| self.upstream.has_passed(fence, wait))
             .is_none()
         {
             return false;

@@ -37,7 +37,7 @@ use crate::{
 const LARGE: u64 = 2 * COARSE_PAGE;
 
 /// What a pool needs of a card.
-pub trait Supplier {
+pub trait Upstream {
     /// What a lane's work runs on.
     type Stream;
     /// A point in a stream's work.
@@ -72,7 +72,7 @@ struct Block {
     shelf: Option<u8>,
 }
 
-pub struct Pool<S: Supplier> {
+pub struct Pool<S: Upstream> {
     heap: Heap,
     /// The live blocks, by address.
     blocks: FxHashMap<u64, Block>,
@@ -85,22 +85,22 @@ pub struct Pool<S: Supplier> {
     /// What lies idle on a shelf counts as live here.
     pub usage: Usage,
     pub shelves: Arc<Shelves>,
-    pub supplier: S,
+    pub upstream: S,
 }
 
-impl<S: Supplier> Pool<S> {
+impl<S: Upstream> Pool<S> {
     /// A pool over a range of addresses. `anywhere` stands for every stream of the card.
-    pub fn new(mut supplier: S, start: u64, size: u64, anywhere: S::Stream) -> Self {
+    pub fn new(mut upstream: S, start: u64, size: u64, anywhere: S::Stream) -> Self {
         let mut pool = Self {
             heap: Heap::new(start, size),
             blocks: FxHashMap::default(),
             visits: FxHashMap::default(),
             slots: Vec::new(),
             in_transit: 0,
-            allowance: Allowance::new(supplier.now()),
+            allowance: Allowance::new(upstream.now()),
             usage: Usage::default(),
             shelves: Shelves::new(start).into(),
-            supplier,
+            upstream,
         };
         pool.open(anywhere);
         pool

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::{
-    COARSE_PAGE, FINE_PAGE, LARGE, Lane, Patience, Pool, Supplier,
+    COARSE_PAGE, FINE_PAGE, LARGE, Lane, Patience, Pool, Upstream,
     heap::{Id, Owner, Region},
 };
 use crate::error::{Error, Result};
@@ -33,13 +33,13 @@ struct Plan {
     head: Option<Id>,
 }
 
-impl<S: Supplier> Pool<S> {
+impl<S: Upstream> Pool<S> {
     /// Gives back every page that is wholly idle. Says whether some work is still awaited.
     pub fn shrink(&mut self, patience: Patience) -> Result<bool> {
         if self.usage.held == 0 {
             return Ok(false);
         }
-        let _entered = self.supplier.enter()?;
+        let _entered = self.upstream.enter()?;
         let waiting = self.settle(patience);
         self.release(u64::MAX)?;
         Ok(waiting)
@@ -47,7 +47,7 @@ impl<S: Supplier> Pool<S> {
 
     /// Gathers the idle pages into one span that suits a block of any size.
     pub fn defragment(&mut self) -> Result<()> {
-        let _entered = self.supplier.enter()?;
+        let _entered = self.upstream.enter()?;
         self.settle(Patience::Endless);
         let idle = self.release(u64::MAX)?;
         let size = idle.min(self.room()?) / FINE_PAGE * FINE_PAGE;
@@ -69,7 +69,7 @@ impl<S: Supplier> Pool<S> {
     /// Finds a span of at least this size that a lane can use, at whatever cost.
     #[cold]
     pub(super) fn make_room(&mut self, lane: Lane, size: u64, insist: bool) -> Result<Id> {
-        let _entered = self.supplier.enter()?;
+        let _entered = self.upstream.enter()?;
         if self.shelves.idle_bytes() > self.usage.held / SHELVED + LEEWAY {
             self.clear_shelves();
         }
@@ -88,7 +88,7 @@ impl<S: Supplier> Pool<S> {
     }
 
     fn grow_without_blocking(&mut self, lane: Lane, size: u64) -> Result<Id> {
-        let (available, usage) = (self.supplier.available()?, self.usage);
+        let (available, usage) = (self.upstream.available()?, self.usage);
         let peak = usage.most_ever_live().max(usage.live + size);
         let fair = (peak + peak / WASTE + LEEWAY).saturating_sub(usage.held);
         let room = usage.room(available);
@@ -106,7 +106,7 @@ impl<S: Supplier> Pool<S> {
             return self.grow(self.plan(lane, region, ahead)?);
         }
         let growth = self.plan(lane, region, size)?.size;
-        let (start, is_leap) = (self.supplier.now(), growth > usage.held / LEAP);
+        let (start, is_leap) = (self.upstream.now(), growth > usage.held / LEAP);
         let permit = (growth > comfortable).then(|| self.allowance.permit(start, peak, is_leap));
         let Some(permit) = permit.flatten() else {
             return self.replace(lane, region, size, u64::MAX);
@@ -116,7 +116,7 @@ impl<S: Supplier> Pool<S> {
             .find(lane, size)
             .map_or_else(|| self.replace(lane, region, size, comfortable), Ok);
         self.allowance
-            .charge(permit, growth, self.supplier.now(), timed_out);
+            .charge(permit, growth, self.upstream.now(), timed_out);
         span
     }
 
@@ -138,7 +138,7 @@ impl<S: Supplier> Pool<S> {
         if !insist || plan.size > self.usage.room(u64::MAX) {
             return Err(Error::OutOfMemory);
         }
-        self.supplier
+        self.upstream
             .demand((plan.size + self.usage.headroom).next_multiple_of(FINE_PAGE))?;
         let coarse = self.plan(lane, Region::Coarse, size)?;
         let suits = size >= HUGE && coarse.size <= self.room()?.min(plan.size + COARSE_PAGE);
@@ -173,7 +173,7 @@ impl<S: Supplier> Pool<S> {
     }
 
     fn room(&mut self) -> Result<u64> {
-        Ok(self.usage.room(self.supplier.available()?))
+        Ok(self.usage.room(self.upstream.available()?))
     }
 
     /// Chooses the hole that takes the least mapping, among a few.
@@ -199,7 +199,7 @@ impl<S: Supplier> Pool<S> {
 
     fn grow(&mut self, Plan { hole, size, head }: Plan) -> Result<Id> {
         let span = self.heap[hole];
-        self.supplier.map(span.start, size, span.region.page())?;
+        self.upstream.map(span.start, size, span.region.page())?;
         self.usage.hold(self.usage.held + size);
         self.heap.take(hole, size);
         let owner = head.map_or(Owner::CLEAN, |head| self.heap[head].owner);
@@ -219,7 +219,7 @@ impl<S: Supplier> Pool<S> {
                 .next_multiple_of(page);
             if size > 0 {
                 let start = start + whole - size;
-                self.supplier.unmap(start, size, page)?;
+                self.upstream.unmap(start, size, page)?;
                 let pages = self.heap.take_part(id, start, size);
                 self.heap.give(pages, Owner::HOLE, false);
                 self.usage.hold(self.usage.held - size);

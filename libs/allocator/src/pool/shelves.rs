@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
-use super::{ALIGNMENT, Lane, Pool, Supplier, bins::class_among};
+use super::{ALIGNMENT, Lane, Pool, Upstream, bins::class_among};
 use crate::error::{Error, Result};
 
 const LARGEST: u64 = 1 << 20;
@@ -152,7 +152,7 @@ impl Locked<'_> {
     }
 }
 
-impl<S: Supplier> Pool<S> {
+impl<S: Upstream> Pool<S> {
     /// Makes a block that has just been taken, at a [`shelf_size`], one of its lane's shelf, if
     /// there is one to be had.
     pub fn shelve(&mut self, address: u64, key: u64) -> Option<()> {

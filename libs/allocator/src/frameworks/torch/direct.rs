@@ -18,12 +18,12 @@ use super::{
 };
 use crate::{
     abi::status,
-    barrier::shield,
+    config::MAX_DEVICES,
     device::{self, Device},
     error::{Error, warn},
+    ipc,
+    panic_boundary::catch_ffi,
     pool::ALIGNMENT,
-    settings::MAX_DEVICES,
-    sharing,
 };
 
 pub const METHODS: Methods = Methods {
@@ -98,7 +98,8 @@ unsafe extern "C-unwind" fn allocate(out: *mut DataPtr, this: This, size: u64) -
             let device = (torch.current_device)();
             let stream = (torch.handle_of)(&(torch.current_stream)(device));
             if *SOUND.get_or_init(|| layouts_are_as_declared(this, device))
-                && let Ok(data) = shield(|| device::alloc(device.into(), size, ALIGNMENT, stream))
+                && let Ok(data) =
+                    catch_ffi(|| device::alloc(device.into(), size, ALIGNMENT, stream))
             {
                 count(device.into(), size, 1);
                 out.write(DataPtr {
@@ -172,9 +173,9 @@ unsafe extern "C-unwind" fn raw_deleter(_: This) -> Deleter {
 }
 
 fn is_direct_address(address: u64) -> bool {
-    shield(|| {
+    catch_ffi(|| {
         device::with_block(address, |_, backend| {
-            backend.upkeep().is_for_one_stream(address)
+            backend.control().is_for_one_stream(address)
         })
     }) == Ok(true)
 }
@@ -187,8 +188,8 @@ unsafe extern "C-unwind" fn record_stream(this: This, block: *const DataPtr, str
         }
         let (address, stream) = ((*block).context, (torch().handle_of)(&stream));
         let record =
-            || device::with_block(address, |_, it| it.upkeep().record_use(address, stream));
-        shield(record).unwrap_or_else(warn);
+            || device::with_block(address, |_, it| it.control().record_use(address, stream));
+        catch_ffi(record).unwrap_or_else(warn);
     }
 }
 
@@ -226,7 +227,7 @@ unsafe extern "C-unwind" fn stats(out: *mut Stats, this: This, device: i8) -> *m
     unsafe { (torch().native.stats)(out, this, device) };
     let found = tally(device).and_then(|tally| *tally);
     if let (Some(Tally { blocks, bytes }), Ok(usage)) =
-        (found, shield(|| device::usage(device.into())))
+        (found, catch_ffi(|| device::usage(device.into())))
     {
         // SAFETY: there is a tally only once the layout has been tried.
         let stats = unsafe { &mut *out };
@@ -261,7 +262,7 @@ unsafe extern "C-unwind" fn reset_peaks(this: This, device: i8) {
     // SAFETY: the caller's own call.
     unsafe { (torch().native.reset_peaks)(this, device) };
     reset(device, |stat| stat.peak = stat.current);
-    device::if_started(device.into()).inspect(|it| it.upkeep(|it| it.usage().reset_peaks()));
+    device::if_started(device.into()).inspect(|it| it.control(|it| it.usage().reset_peaks()));
 }
 
 unsafe extern "C-unwind" fn reset_totals(this: This, device: i8) {
@@ -275,7 +276,7 @@ unsafe extern "C-unwind" fn cache_info(this: This, device: i8, largest: *mut u64
     // SAFETY: the caller's own call, and its place for the result.
     unsafe {
         (torch().native.cache_info)(this, device, largest);
-        if let Ok(usage) = shield(|| device::usage_in_pod(device.into())) {
+        if let Ok(usage) = catch_ffi(|| device::usage_in_pod(device.into())) {
             let idle = usage.held.saturating_sub(usage.live);
             *largest = (*largest)
                 .max(idle)
@@ -293,7 +294,7 @@ unsafe extern "C-unwind" fn set_fraction(this: This, fraction: f64, device: i8) 
 
 /// The other process gives a handle of CUDA's size to CUDA, where the hooks know it for ours.
 unsafe extern "C-unwind" fn share(out: *mut Shareable, this: This, address: u64) -> *mut Shareable {
-    let shared = is_direct_address(address).then(|| shield(|| sharing::share(address)));
+    let shared = is_direct_address(address).then(|| catch_ffi(|| ipc::share(address)));
     // SAFETY: `out` is for a `ShareableHandle`, whose string is freed by `operator delete`, and so
     // by `free`. For a block that it does not know, PyTorch throws.
     unsafe {
@@ -302,7 +303,7 @@ unsafe extern "C-unwind" fn share(out: *mut Shareable, this: This, address: u64)
         let Some(handle) = handle.filter(|_| !text.is_null()) else {
             return (torch().native.share)(out, this, address);
         };
-        text.cast::<sharing::Handle>().write(handle);
+        text.cast::<ipc::RawHandle>().write(handle);
         out.write(Shareable {
             offset: 0,
             text,

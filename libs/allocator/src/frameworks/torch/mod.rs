@@ -22,11 +22,11 @@ use self::library::{Library, PoolId, loaded};
 use super::find;
 use crate::{
     abi::status,
-    barrier::shield,
     cuda::{self, sys::CUresult},
     device,
     error::{Error, Status, warn},
     hooks,
+    panic_boundary::catch_ffi,
     streams::ANY,
 };
 
@@ -92,7 +92,7 @@ extern "C" fn take_segment(out: &mut u64, size: u64) -> u32 {
             device::alloc(ordinal, size, GRAIN, ANY)
         }
     };
-    match (found == 0).then(|| in_cache(|| shield(take))) {
+    match (found == 0).then(|| in_cache(|| catch_ffi(take))) {
         None => found,
         Some(Ok(address)) => {
             *out = address;
@@ -109,7 +109,10 @@ extern "C" fn take_segment(out: &mut u64, size: u64) -> u32 {
 
 /// `cudaFree`, as the cache calls it.
 extern "C" fn free_segment(address: u64) -> u32 {
-    match (shield(|| device::free(address, Some(ANY))), RUNTIME.get()) {
+    match (
+        catch_ffi(|| device::free(address, Some(ANY))),
+        RUNTIME.get(),
+    ) {
         // SAFETY: it is the call that the cache meant to make.
         (Err(Error::NotABlock(_)), Some(runtime)) => unsafe { (runtime.free)(address) },
         _ => 0,

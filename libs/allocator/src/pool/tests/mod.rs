@@ -84,7 +84,7 @@ impl Model {
     }
 }
 
-impl Supplier for Model {
+impl Upstream for Model {
     /// None is every stream.
     type Stream = Option<usize>;
     /// For each queue, the work that must be done. A graph's is never, until it is taken off the list.
@@ -176,7 +176,7 @@ impl Program {
     }
 
     fn model(&mut self) -> &mut Model {
-        &mut self.pool.supplier
+        &mut self.pool.upstream
     }
 
     fn open(&mut self, graph: bool) -> (Lane, usize) {

@@ -9,7 +9,7 @@ struct Timed {
     lag: Duration,
 }
 
-impl Supplier for Timed {
+impl Upstream for Timed {
     type Stream = ();
     type Fence = Duration;
     type Entered = ();
@@ -69,7 +69,7 @@ fn train(seed: u64, per_page: Duration, lag: Duration) -> u64 {
     );
     let lane = pool.open(());
     let take = |pool: &mut Pool<Timed>, size: u64| {
-        pool.supplier.now += Duration::from_micros(200);
+        pool.upstream.now += Duration::from_micros(200);
         pool.alloc(lane, size.next_multiple_of(ALIGNMENT), ALIGNMENT, true)
             .unwrap()
     };

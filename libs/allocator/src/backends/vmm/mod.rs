@@ -1,18 +1,18 @@
 //! The pool as a backend. This file keeps a lane for each of CUDA's streams.
 
-mod card;
-mod shortcut;
+mod fast_path;
+mod upstream;
 
 use std::{ffi::c_int, ops::Range, os::fd::OwnedFd, time::Instant};
 
 use rustc_hash::FxHashMap;
 
-pub use self::shortcut::Shortcut;
+pub use self::fast_path::FastPath;
 use self::{
-    card::{Card, Stream},
-    shortcut::key_of_id,
+    fast_path::key_of_id,
+    upstream::{Stream, VmmUpstream},
 };
-use super::{Upkeep, Want};
+use super::{AllocRequest, BackendControl};
 use crate::{
     cuda::{
         Context,
@@ -21,7 +21,7 @@ use crate::{
         pages::{Kind, Pages},
     },
     error::{Error, Result, Status},
-    pool::{COARSE_PAGE, Lane, Patience, Pool, Supplier},
+    pool::{COARSE_PAGE, Lane, Patience, Pool, Upstream},
     streams::{self, ANY, LEGACY, WATCHED},
     usage::Usage,
 };
@@ -39,8 +39,8 @@ enum Key {
     Captured { capture: u64, stream: usize },
 }
 
-pub struct Paged {
-    pool: Pool<Card>,
+pub struct VmmBackend {
+    pool: Pool<VmmUpstream>,
     /// By handle.
     watched: FxHashMap<usize, Lane>,
     others: FxHashMap<Key, Lane>,
@@ -48,7 +48,7 @@ pub struct Paged {
     crowded: usize,
 }
 
-impl Paged {
+impl VmmBackend {
     pub fn start(device: c_int, context: Context) -> Result<Self> {
         let kind = Kind::of(device)?;
         // SAFETY: it takes only a place for its result.
@@ -60,7 +60,7 @@ impl Paged {
                 Status::Unsupported.because("the process may not reserve enough addresses")
             })?;
         let (start, size) = (pages.start, pages.size);
-        let card = Card {
+        let card = VmmUpstream {
             device,
             context,
             kind,
@@ -83,20 +83,20 @@ impl Paged {
         })
     }
 
-    pub fn shortcut(&self) -> Shortcut {
-        Shortcut {
+    pub fn shortcut(&self) -> FastPath {
+        FastPath {
             shelves: self.pool.shelves.clone(),
-            primary: self.pool.supplier.context,
+            primary: self.pool.upstream.context,
         }
     }
 
     pub fn addresses(&self) -> Range<u64> {
-        let Pages { start, size, .. } = self.pool.supplier.pages;
+        let Pages { start, size, .. } = self.pool.upstream.pages;
         start..start + size
     }
 
     #[inline]
-    pub fn alloc(&mut self, want: Want) -> Result<u64> {
+    pub fn alloc(&mut self, want: AllocRequest) -> Result<u64> {
         let lane = self.lane(want.stream)?;
         let address = self
             .pool
@@ -128,14 +128,14 @@ impl Paged {
     }
 
     pub fn export(&self, page: u64) -> Result<OwnedFd> {
-        self.pool.supplier.pages.export(page)
+        self.pool.upstream.pages.export(page)
     }
 
-    /// The key by which [`Shortcut`] will look for the shelf of a stream's lane, if it will.
+    /// The key by which [`FastPath`] will look for the shelf of a stream's lane, if it will.
     fn shelf_key(&self, stream: usize, lane: Lane) -> Option<u64> {
         let Stream { context, handle } = *self.pool.stream(lane).filter(|_| stream != ANY)?;
         match handle {
-            Some(LEGACY) if context != self.pool.supplier.context => None,
+            Some(LEGACY) if context != self.pool.upstream.context => None,
             Some(handle) => Some(handle as u64),
             None => streams::id_of(stream).ok().map(key_of_id),
         }
@@ -181,11 +181,11 @@ impl Paged {
             return Ok(lane);
         }
         self.weed();
-        let Card {
+        let VmmUpstream {
             device,
             context: primary,
             ..
-        } = self.pool.supplier;
+        } = self.pool.upstream;
         let lane = match key {
             Key::Legacy(Some(context)) if context == primary || context.device()? == device => {
                 self.pool.open(Stream {
@@ -235,7 +235,7 @@ impl Paged {
     }
 }
 
-impl Upkeep for Paged {
+impl BackendControl for VmmBackend {
     fn usage(&mut self) -> &mut Usage {
         &mut self.pool.usage
     }
@@ -262,7 +262,7 @@ impl Upkeep for Paged {
     }
 
     fn admit_peer(&mut self, peer: c_int) -> Result<()> {
-        self.pool.supplier.pages.admit(peer)
+        self.pool.upstream.pages.admit(peer)
     }
 
     fn before_capture(&mut self) {
@@ -277,7 +277,7 @@ impl Upkeep for Paged {
                 .map(|stream| stream.context)
                 .filter(|_| usable);
             let last = context.and_then(|context| Fence::behind_stream(context, stream).ok());
-            let _entered = self.pool.supplier.enter();
+            let _entered = self.pool.upstream.enter();
             self.pool.close(lane, last);
         }
     }

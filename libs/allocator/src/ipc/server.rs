@@ -17,27 +17,27 @@ use rustix::{
     rand::{GetRandomFlags, getrandom},
 };
 
-use super::ticket::Ticket;
+use super::handle::IpcHandle;
 use crate::{
     backends::Backend,
-    barrier, cuda, device,
+    cuda, device,
     error::{Error, Result, Status},
-    pod,
+    panic_boundary, pod,
 };
 
 /// How long one caller can keep the others waiting, for each message.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The last one that was given out.
-static LAST: Mutex<Option<Ticket>> = Mutex::new(None);
+static LAST: Mutex<Option<IpcHandle>> = Mutex::new(None);
 
-pub fn ticket(address: u64, size: u64, page: u64) -> Result<Ticket> {
+pub fn ticket(address: u64, size: u64, page: u64) -> Result<IpcHandle> {
     let mut last = LAST.lock();
     let before = last.map_or_else(start, Ok);
     let before = before.map_err(|error| {
         Status::Unsupported.because(format_args!("cannot open a socket to share on: {error}"))
     })?;
-    Ok(*last.insert(Ticket {
+    Ok(*last.insert(IpcHandle {
         serial: before.serial + 1,
         address,
         size,
@@ -46,11 +46,11 @@ pub fn ticket(address: u64, size: u64, page: u64) -> Result<Ticket> {
     }))
 }
 
-fn start() -> io::Result<Ticket> {
+fn start() -> io::Result<IpcHandle> {
     let mut random = [[0; 8]; 3];
     getrandom(random.as_flattened_mut(), GetRandomFlags::empty())?;
     let [owner, secret @ ..] = random.map(u64::from_ne_bytes);
-    let ticket = Ticket {
+    let ticket = IpcHandle {
         owner,
         secret,
         serial: 0,
@@ -62,7 +62,7 @@ fn start() -> io::Result<Ticket> {
     let serve_all = move || {
         for caller in listener.incoming() {
             match caller {
-                Ok(caller) => _ = barrier::shield(|| Ok(serve(&caller, secret))),
+                Ok(caller) => _ = panic_boundary::catch_ffi(|| Ok(serve(&caller, secret))),
                 // Out of descriptors, as a rule.
                 Err(_) => thread::sleep(PATIENCE),
             }
@@ -81,13 +81,13 @@ fn serve(mut caller: &UnixStream, secret: [u64; 2]) -> Option<()> {
         .ok()?;
     let mut handle = [0; 64];
     caller.read_exact(&mut handle).ok()?;
-    let ticket = Ticket::from_handle(&handle)
+    let ticket = IpcHandle::from_handle(&handle)
         .ok()?
         .filter(|ticket| ticket.secret == secret)?;
     // The block may be freed between two pages, so each looks it up afresh.
     let export = |page: Option<u64>| {
         let exported = device::with_block(ticket.address, |device, backend| match backend {
-            Backend::Paged(paged)
+            Backend::Vmm(paged)
                 if paged.describe(ticket.address)? == (ticket.size, ticket.page) =>
             {
                 let _entered = device.context.enter()?;

@@ -6,7 +6,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tranche_core::{Bytes, Share};
 
 use crate::{
-    backends::Choice,
+    backends::BackendKind,
     error::{Result, Status},
 };
 
@@ -15,8 +15,8 @@ pub const MAX_DEVICES: usize = 64;
 
 /// One device's.
 #[derive(Clone, Default)]
-pub struct Settings {
-    pub backend: Choice,
+pub struct DeviceConfig {
+    pub backend: BackendKind,
     /// These two are fractions of the pod's limit, or else of the card.
     pub limit: Option<Share>,
     pub headroom: Option<Share>,
@@ -25,7 +25,7 @@ pub struct Settings {
 }
 
 pub struct All {
-    pub devices: Vec<Settings>,
+    pub devices: Vec<DeviceConfig>,
     pub stack_reserve: bool,
 }
 
@@ -53,9 +53,9 @@ fn from_variables() -> Result<All> {
             .map(|text| parse_share(name, &text))
             .transpose()
     };
-    let named = Choice::all(0)
+    let named = BackendKind::all(0)
         .into_iter()
-        .filter(|choice| *choice != Choice::GivenPool(0));
+        .filter(|choice| *choice != BackendKind::GivenPool(0));
     let backends: Vec<_> = named.map(|choice| (choice.to_string(), choice)).collect();
     let switch = [
         ("on", true),
@@ -65,7 +65,7 @@ fn from_variables() -> Result<All> {
         ("1", true),
         ("0", false),
     ];
-    let settings = Settings {
+    let settings = DeviceConfig {
         backend: one_of("TRANCHE_BACKEND", &backends)?.unwrap_or_default(),
         limit: share("TRANCHE_POOL_LIMIT")?,
         headroom: share("TRANCHE_HEADROOM")?,

@@ -1,4 +1,4 @@
-//! CUDA's virtual memory and events, as the pool's supplier.
+//! CUDA's virtual memory and events, as the pool's upstream.
 
 use std::{
     ffi::c_int,
@@ -12,7 +12,7 @@ use crate::{
         pages::{Kind, Pages},
     },
     error::Result,
-    pool::Supplier,
+    pool::Upstream,
     streams,
 };
 
@@ -24,7 +24,7 @@ pub struct Stream {
     pub handle: Option<usize>,
 }
 
-pub struct Card {
+pub struct VmmUpstream {
     pub device: c_int,
     pub context: Context,
     pub kind: Kind,
@@ -32,7 +32,7 @@ pub struct Card {
     pub born: Instant,
 }
 
-impl Supplier for Card {
+impl Upstream for VmmUpstream {
     type Stream = Stream;
     type Fence = Fence;
     type Entered = cuda::Entered;

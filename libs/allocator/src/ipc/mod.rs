@@ -3,8 +3,8 @@
 //! Pages travel as descriptors, so a handle names a socket on which the block's owner hands them
 //! out. A plain allocation has CUDA's own handle instead.
 
-mod owner;
-mod ticket;
+mod handle;
+mod server;
 
 use std::{
     ffi::c_int,
@@ -21,8 +21,8 @@ use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
-use self::ticket::Ticket;
-pub use self::ticket::{Handle, is_ours};
+use self::handle::IpcHandle;
+pub use self::handle::{RawHandle, is_ours};
 use crate::{
     backends::Backend,
     cuda::{
@@ -47,19 +47,19 @@ struct Opened {
 /// By the address that was given out.
 static OPENED: Mutex<FxHashMap<u64, Opened>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
-pub fn share(address: u64) -> Result<Handle> {
+pub fn share(address: u64) -> Result<RawHandle> {
     device::with_block(address, |device, backend| match backend {
-        Backend::Paged(paged) => {
+        Backend::Vmm(paged) => {
             let (size, page) = paged.describe(address)?;
-            Ok(owner::ticket(address, size, page)?.to_handle())
+            Ok(server::ticket(address, size, page)?.to_handle())
         }
-        Backend::Direct(direct) if direct.plain_base(address)? == address => {
+        Backend::Driver(direct) if direct.plain_base(address)? == address => {
             let _entered = device.context.enter()?;
             // SAFETY: it takes only a place for its result.
             let handle = unsafe { get!(cuIpcGetMemHandle(address)) }?;
             Ok(handle.reserved.map(i8::cast_unsigned))
         }
-        Backend::Direct(_) => {
+        Backend::Driver(_) => {
             Err(Status::Unsupported
                 .because("a plain allocation cannot be shared once it is realigned"))
         }
@@ -67,11 +67,11 @@ pub fn share(address: u64) -> Result<Handle> {
 }
 
 /// Maps another process's block for a device of this one.
-pub fn open(handle: &Handle, device: c_int) -> Result<u64> {
+pub fn open(handle: &RawHandle, device: c_int) -> Result<u64> {
     device::index(device)?;
     let context = Context::primary(device)?;
     let _entered = context.enter()?;
-    let (address, pages) = match Ticket::from_handle(handle)? {
+    let (address, pages) = match IpcHandle::from_handle(handle)? {
         Some(ticket) => fetch(&ticket, device).map(|(address, pages)| (address, Some(pages)))?,
         None => {
             let handle = sys::CUipcMemHandle {
@@ -112,7 +112,7 @@ pub fn close(address: u64) -> Result<()> {
     )
 }
 
-fn fetch(ticket: &Ticket, device: c_int) -> Result<(u64, Pages)> {
+fn fetch(ticket: &IpcHandle, device: c_int) -> Result<(u64, Pages)> {
     let gone = || {
         Status::Invalid.because(
             "the shared block cannot be reached: it was freed, or its process has ended or is outside this network namespace",

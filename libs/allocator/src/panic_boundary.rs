@@ -16,7 +16,7 @@ static STATE: AtomicU8 = AtomicU8::new(RUNNING);
 /// Runs a step, and turns a panic into an error. The books cannot be trusted after one, so every
 /// later step is refused.
 #[inline]
-pub fn shield<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn catch_ffi<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {
     if !is_running() {
         return Err(stopped());
     }

@@ -8,7 +8,7 @@ use crate::{
     streams::{self, ANY, LEGACY},
 };
 
-pub struct Shortcut {
+pub struct FastPath {
     pub shelves: Arc<Shelves>,
     pub primary: Context,
 }
@@ -18,7 +18,7 @@ pub fn key_of_id(id: u64) -> u64 {
     id | 1 << 63
 }
 
-impl Shortcut {
+impl FastPath {
     #[inline]
     pub fn take(&self, size: u64, stream: usize) -> Option<u64> {
         self.shelf(stream)?.take(size)

@@ -24,7 +24,7 @@ pub fn lend(time: Duration) -> bool {
     frameworks::flush_caches();
     let has_more = |device: &Device| {
         let shrink =
-            |mut it: MutexGuard<Backend>| it.upkeep().shrink(Patience::AtMost(Duration::ZERO));
+            |mut it: MutexGuard<Backend>| it.control().shrink(Patience::AtMost(Duration::ZERO));
         device.backend.try_lock_for(PAUSE).map_or(Ok(true), shrink) == Ok(true)
     };
     loop {

@@ -4,7 +4,7 @@ use std::{ffi::c_int, mem};
 
 use rustc_hash::FxHashMap;
 
-use super::{Choice, Upkeep, Want};
+use super::{AllocRequest, BackendControl, BackendKind};
 use crate::{
     cuda::{
         self, Context, call,
@@ -34,7 +34,7 @@ struct Block {
     graphs: Vec<Fence>,
 }
 
-pub struct Direct {
+pub struct DriverBackend {
     device: c_int,
     context: Context,
     /// None for plain allocations.
@@ -47,29 +47,31 @@ pub struct Direct {
     usage: Usage,
 }
 
-impl Direct {
-    pub fn start(device: c_int, context: Context, choice: Choice) -> Result<Self> {
+impl DriverBackend {
+    pub fn start(device: c_int, context: Context, choice: BackendKind) -> Result<Self> {
         let feature = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
         // SAFETY: these take only places for their results.
         let pool = unsafe {
             match choice {
-                Choice::Plain => None,
+                BackendKind::Plain => None,
                 _ if !cuda::supports(device, feature) => {
                     return Err(Status::Unsupported.because("the card has no stream-ordered pools"));
                 }
-                Choice::DefaultPool => {
+                BackendKind::DefaultPool => {
                     Some(get!(cuDeviceGetDefaultMemPool(device))?.expose_provenance())
                 }
-                Choice::CurrentPool => Some(get!(cuDeviceGetMemPool(device))?.expose_provenance()),
-                Choice::GivenPool(pool) => Some(pool),
-                Choice::NewPool | Choice::Virtual => Some(cuda::new_pool(device)?),
+                BackendKind::CurrentPool => {
+                    Some(get!(cuDeviceGetMemPool(device))?.expose_provenance())
+                }
+                BackendKind::GivenPool(pool) => Some(pool),
+                BackendKind::NewPool | BackendKind::Virtual => Some(cuda::new_pool(device)?),
             }
         };
         Ok(Self {
             device,
             context,
             pool,
-            owned: choice == Choice::NewPool,
+            owned: choice == BackendKind::NewPool,
             blocks: FxHashMap::default(),
             deferred: Vec::new(),
             usage: Usage::default(),
@@ -78,12 +80,12 @@ impl Direct {
 
     pub fn alloc(
         &mut self,
-        Want {
+        AllocRequest {
             size,
             alignment,
             stream,
             ..
-        }: Want,
+        }: AllocRequest,
     ) -> Result<u64> {
         self.usage.admit(size)?;
         let capture = streams::capture_of(stream)?;
@@ -227,7 +229,7 @@ impl Direct {
     }
 }
 
-impl Upkeep for Direct {
+impl BackendControl for DriverBackend {
     fn usage(&mut self) -> &mut Usage {
         &mut self.usage
     }

@@ -9,13 +9,13 @@ use std::{
 use crate::error::{Result, Status};
 
 /// `tranche_handle`
-pub type Handle = [u8; 64];
+pub type RawHandle = [u8; 64];
 
 const MARK: &[u8] = b"tranche";
 const VERSION: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
+pub struct IpcHandle {
     /// Random. It names the owner's socket, which anyone can list.
     pub owner: u64,
     /// Random too, and known only to those who were given a handle.
@@ -28,12 +28,12 @@ pub struct Ticket {
     pub page: u64,
 }
 
-pub fn is_ours(handle: &Handle) -> bool {
+pub fn is_ours(handle: &RawHandle) -> bool {
     handle.starts_with(MARK)
 }
 
-impl Ticket {
-    pub fn to_handle(self) -> Handle {
+impl IpcHandle {
+    pub fn to_handle(self) -> RawHandle {
         let Self {
             owner,
             secret: [first, second],
@@ -50,7 +50,7 @@ impl Ticket {
     }
 
     /// None for a handle of CUDA's.
-    pub fn from_handle(handle: &Handle) -> Result<Option<Self>> {
+    pub fn from_handle(handle: &RawHandle) -> Result<Option<Self>> {
         if !is_ours(handle) {
             return Ok(None);
         }
@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn version_1_is_as_released() {
-        let ticket = Ticket {
+        let ticket = IpcHandle {
             owner: 1,
             secret: [2, 3],
             serial: 4,
@@ -100,10 +100,10 @@ mod tests {
         handle[..8].copy_from_slice(b"tranche\x01");
         (1..8).for_each(|word| handle[8 * usize::from(word)] = word);
         assert_eq!(
-            (ticket.to_handle(), Ticket::from_handle(&handle)),
+            (ticket.to_handle(), IpcHandle::from_handle(&handle)),
             (handle, Ok(Some(ticket)))
         );
         handle[7] = 2;
-        assert!(Ticket::from_handle(&handle).is_err());
+        assert!(IpcHandle::from_handle(&handle).is_err());
     }
 }
