@@ -1,57 +1,56 @@
-//! What can go wrong, with the status that the C ABI gives for it.
+//! What can go wrong, and each thread's last message.
 
 use std::{
     cell::RefCell,
-    ffi::{CString, c_char, c_int},
+    ffi::{CString, c_char},
     fmt::Display,
     io::{self, Write},
 };
 
-use crate::cuda;
-
 /// It has no destructor, because the fast path passes it around.
+///
+/// To show one to a user, call `cuda::describe`, which also looks up the name of a CUDA error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("out of GPU memory")]
     OutOfMemory,
     #[error(
-        "{0:#x} is not the start of a live block: it was freed already, or is not from the pool"
+        "{0:#x} is not the start of a live block: it was freed already, or did not come from \
+         Tranche's allocator"
     )]
     NotABlock(u64),
-    /// The call, and what it gave.
-    #[error("{0} failed with {name}", name = cuda::error_name(*.1))]
+    /// The driver's function, and the code that it returned.
+    #[error("{0} failed with CUDA error {1}")]
     Cuda(&'static str, u32),
-    /// Its message is this thread's last.
-    #[error("{}", LAST.try_with(|last| last.borrow().to_string_lossy().into_owned()).unwrap_or_default())]
-    Said(Status),
+    /// Its text is this thread's last message.
+    #[error("{}", last_message())]
+    WithMessage(Status),
 }
 
-/// `enum tranche_status`
+/// The kinds of error that the C ABI tells apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
-    Invalid = 1,
-    OutOfMemory = 2,
-    NoDriver = 3,
-    NotABlock = 4,
-    Unsupported = 5,
-    Cuda = 6,
-    Internal = 7,
+    Invalid,
+    OutOfMemory,
+    NoDriver,
+    NotABlock,
+    Unsupported,
+    Cuda,
+    Internal,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 thread_local! {
-    static LAST: RefCell<CString> = RefCell::default();
+    static LAST_MESSAGE: RefCell<CString> = RefCell::default();
 }
 
 impl Status {
-    /// An error with a message of its own.
+    /// An error with a message of its own, which becomes this thread's last.
     #[cold]
-    pub fn because(self, message: impl Display) -> Error {
-        let text = CString::new(message.to_string().replace('\0', "")).unwrap_or_default();
-        // A thread that is ending has nowhere to keep it.
-        let _ = LAST.try_with(|last| last.replace(text));
-        Error::Said(self)
+    pub fn with_message(self, message: impl Display) -> Error {
+        set_last_message(message);
+        Error::WithMessage(self)
     }
 }
 
@@ -61,21 +60,38 @@ impl Error {
             Self::OutOfMemory => Status::OutOfMemory,
             Self::NotABlock(_) => Status::NotABlock,
             Self::Cuda(..) => Status::Cuda,
-            Self::Said(status) => status,
+            Self::WithMessage(status) => status,
         }
-    }
-
-    /// Makes this the thread's last error, and gives its status.
-    #[cold]
-    pub fn report(self) -> c_int {
-        self.status().because(self).status() as c_int
     }
 }
 
-/// This thread's last message, which lasts until its next error.
-pub fn last_message() -> *const c_char {
-    LAST.try_with(|last| last.borrow().as_ptr())
+impl From<tranche_heap::Error> for Error {
+    #[inline]
+    fn from(error: tranche_heap::Error) -> Self {
+        match error {
+            tranche_heap::Error::OutOfMemory => Self::OutOfMemory,
+            tranche_heap::Error::NotABlock(address) => Self::NotABlock(address),
+        }
+    }
+}
+
+pub fn set_last_message(message: impl Display) {
+    let text = CString::new(message.to_string().replace('\0', "")).unwrap_or_default();
+    // A thread that is ending has nowhere to keep it.
+    let _ = LAST_MESSAGE.try_with(|last| last.replace(text));
+}
+
+/// This thread's last message, which stays valid until its next error.
+pub fn last_message_ptr() -> *const c_char {
+    LAST_MESSAGE
+        .try_with(|last| last.borrow().as_ptr())
         .unwrap_or(c"".as_ptr())
+}
+
+fn last_message() -> String {
+    LAST_MESSAGE
+        .try_with(|last| last.borrow().to_string_lossy().into_owned())
+        .unwrap_or_default()
 }
 
 /// Writes a line on standard error. `eprintln!` would panic if that were closed.

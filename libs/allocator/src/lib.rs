@@ -1,23 +1,47 @@
-//! `libtranche.so`: one pool of GPU memory for every library in a process.
+//! `libtranche.so`, the shared allocator: one heap of GPU memory for every library in a process.
 //!
-//! `pool` is the algorithm, and knows nothing of CUDA. `backends` puts it, or one of CUDA's own
-//! allocators, behind each `device`. `hooks` stands between other libraries and the driver, to learn
-//! of streams and to make room when the driver runs out. `abi` is `include/tranche.h`.
+//! The heap's algorithm is the crate `tranche-heap`, which knows nothing of CUDA. This crate gives
+//! each device a backend, which is that heap or one of CUDA's own allocators. It hooks the driver to
+//! learn of streams and to make room when the driver runs out, and it exports `include/tranche.h`.
+//!
+//! To follow an allocation, start at `tranche_alloc` in `ffi/functions.rs`. Each module uses only
+//! those listed before it.
 
-mod abi;
-mod backends;
-mod config;
-mod cuda;
-mod device;
+// What needs no driver.
 mod error;
-mod frameworks;
-mod hooks;
-mod ipc;
+
+mod config;
+
 mod panic_boundary;
-mod pod;
-mod pool;
+
+mod threads;
+
+// The driver, and what is known through it.
+mod cuda;
+
+mod limits;
+
 mod streams;
-mod usage;
+
+// Blocks: where they come from, and each device's state.
+mod backends;
+
+mod device;
+
+mod ipc;
+
+mod trim_thread;
+
+mod allocation;
+
+// The ways in: calls meant for the driver, calls from frameworks, and the C functions.
+mod hooks;
+
+mod entry;
+
+mod frameworks;
+
+mod ffi;
 
 /// Hooks see most if they are in place before any other library starts CUDA.
 #[cfg(not(test))]
@@ -25,7 +49,10 @@ mod usage;
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = {
     extern "C" fn at_load() {
-        let _ = panic_boundary::catch_ffi(|| Ok(hooks::install()));
+        let _ = panic_boundary::catch_ffi(|| {
+            hooks::install();
+            Ok(())
+        });
     }
     at_load
 };

@@ -1,4 +1,4 @@
-//! What stands between the library's entry points and the rest of it.
+//! Keeps a panic from unwinding into the user's program, and a forked child out of the allocator.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -9,20 +9,20 @@ use crate::error::{Error, Result, Status};
 
 const RUNNING: u8 = 0;
 const FORKED: u8 = 1;
-const BROKEN: u8 = 2;
+const PANICKED: u8 = 2;
 
 static STATE: AtomicU8 = AtomicU8::new(RUNNING);
 
-/// Runs a step, and turns a panic into an error. The books cannot be trusted after one, so every
-/// later step is refused.
+/// Runs a step, and turns a panic into an error. The allocator's state cannot be trusted after a
+/// panic, so every later step is refused.
 #[inline]
 pub fn catch_ffi<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {
     if !is_running() {
-        return Err(stopped());
+        return Err(stopped_error());
     }
     catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|_| {
-        STATE.store(BROKEN, Relaxed);
-        Err(stopped())
+        STATE.store(PANICKED, Relaxed);
+        Err(stopped_error())
     })
 }
 
@@ -31,8 +31,8 @@ pub fn is_running() -> bool {
     STATE.load(Relaxed) == RUNNING
 }
 
-/// Call this once CUDA has started. A child cannot use it then, and may find our locks held.
-pub fn stop_in_children() {
+/// Call this once CUDA has started. A forked child cannot use CUDA then, and may find our locks held.
+pub fn stop_in_forked_children() {
     extern "C" fn in_child() {
         STATE.store(FORKED, Relaxed);
     }
@@ -41,11 +41,15 @@ pub fn stop_in_children() {
 }
 
 #[cold]
-fn stopped() -> Error {
+fn stopped_error() -> Error {
     match STATE.load(Relaxed) {
-        FORKED => Status::Unsupported.because(
-            "CUDA cannot be used in a forked child once its parent has started it; spawn the process instead",
+        FORKED => Status::Unsupported.with_message(
+            "CUDA cannot be used in a forked child once its parent has started it; spawn the \
+             process instead",
         ),
-        _ => Status::Internal.because("the allocator has met a fault of its own and has stopped"),
+        _ => Status::Internal.with_message(
+            "Tranche's allocator has stopped after an internal error; restart the program, and \
+             report this as a bug",
+        ),
     }
 }

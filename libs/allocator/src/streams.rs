@@ -12,11 +12,11 @@ use std::{
     },
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::{
-    cuda::{Context, call, handle, sys},
+    cuda::{Context, call, pointer, sys::CUstreamCaptureStatus},
     error::Result,
 };
 
@@ -27,13 +27,17 @@ pub const PER_THREAD: usize = 2;
 /// `TRANCHE_ANY_STREAM`
 pub const ANY: usize = usize::MAX;
 
-/// The hooks have seen a capture begin, and not end.
-const SEEN: u8 = 1;
-/// The hooks came too late to be sure of seeing every capture.
-const UNSURE: u8 = 2;
+/// A flag: the hooks have seen a capture begin, and not end.
+const CAPTURE_SEEN: u8 = 1;
+/// A flag: the hooks came too late to be sure of seeing every capture.
+const CAPTURES_MAY_BE_MISSED: u8 = 2;
 
-static CAPTURES: AtomicU8 = AtomicU8::new(0);
-/// The streams that were made through the hooks, and so will be destroyed through them.
+/// While this is zero, no stream is capturing, and the driver need not be asked.
+static CAPTURE_FLAGS: AtomicU8 = AtomicU8::new(0);
+/// The streams on which the captures under way began, each by its [`unique_handle`].
+static CAPTURE_ORIGINS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+/// The streams that were created through the hooks, and so will be destroyed through them.
 pub static WATCHED: Mutex<FxHashMap<usize, Context>> =
     Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
@@ -44,48 +48,83 @@ pub struct Capture {
     pub graph: usize,
 }
 
-pub fn doubt_captures() {
-    CAPTURES.fetch_or(UNSURE, SeqCst);
+/// The captures under way. While this is held, none can begin or end through the hooks.
+pub struct Captures(MutexGuard<'static, Vec<usize>>);
+
+impl Captures {
+    pub fn lock() -> Self {
+        Self(CAPTURE_ORIGINS.lock())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Makes [`is_any_capturing`] hold, before the driver is asked to begin a capture.
+    pub fn announce(&mut self) {
+        CAPTURE_FLAGS.fetch_or(CAPTURE_SEEN, SeqCst);
+    }
+
+    pub fn insert(&mut self, origin: usize) {
+        self.0.push(unique_handle(origin));
+        self.publish();
+    }
+
+    pub fn remove(&mut self, origin: usize) {
+        self.0.retain(|other| *other != unique_handle(origin));
+        self.publish();
+    }
+
+    /// Makes [`is_any_capturing`] agree with the list, which also withdraws an announcement.
+    pub fn publish(&mut self) {
+        if self.is_empty() {
+            CAPTURE_FLAGS.fetch_and(!CAPTURE_SEEN, SeqCst);
+        } else {
+            CAPTURE_FLAGS.fetch_or(CAPTURE_SEEN, SeqCst);
+        }
+    }
 }
 
-pub fn note_capturing(any: bool) {
-    match any {
-        true => CAPTURES.fetch_or(SEEN, SeqCst),
-        false => CAPTURES.fetch_and(!SEEN, SeqCst),
-    };
+/// Runs a step that would break a capture, unless one is under way. None can begin meanwhile.
+pub fn unless_capturing<T>(step: impl FnOnce() -> T) -> Option<T> {
+    let captures = Captures::lock();
+    captures.is_empty().then(step)
+}
+
+/// From now on, the driver is asked on each call whether a stream is capturing.
+pub fn note_captures_may_be_missed() {
+    CAPTURE_FLAGS.fetch_or(CAPTURES_MAY_BE_MISSED, SeqCst);
 }
 
 /// While this holds, no fence may be placed: any stream could join the capture at any moment.
 pub fn is_any_capturing() -> bool {
-    CAPTURES.load(SeqCst) & SEEN != 0
+    CAPTURE_FLAGS.load(SeqCst) & CAPTURE_SEEN != 0
 }
 
 /// The capture that a stream is part of.
 #[inline]
 pub fn capture_of(stream: usize) -> Result<Option<Capture>> {
-    if CAPTURES.load(Relaxed) == 0 || !is_capturing(stream)? {
+    if CAPTURE_FLAGS.load(Relaxed) == 0 || !is_capturing(stream)? {
         return Ok(None);
     }
-    let (mut status, mut id, mut graph) = (
-        sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE,
-        0,
-        ptr::null_mut(),
-    );
-    let (no_nodes, no_count) = (ptr::null_mut(), ptr::null_mut());
-    // SAFETY: the caller has brought the stream. The rest are places for results, or may be null.
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut id = 0;
+    let mut graph = ptr::null_mut();
+    // SAFETY: the caller has brought the stream. The rest are places for results, and the last two,
+    // for the capture's dependencies, may be null.
     unsafe {
         call!(cuStreamGetCaptureInfo_v2(
-            handle(stream),
+            pointer(stream),
             &mut status,
             &mut id,
             &mut graph,
-            no_nodes,
-            no_count
+            ptr::null_mut(),
+            ptr::null_mut()
         ))?;
     }
     // A capture that has failed has no graph, and its work will never run.
-    let active = status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    Ok(active.then(|| Capture {
+    let is_active = status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    Ok(is_active.then(|| Capture {
         id,
         graph: graph.expose_provenance(),
     }))
@@ -93,7 +132,7 @@ pub fn capture_of(stream: usize) -> Result<Option<Capture>> {
 
 #[inline]
 pub fn may_be_capturing(stream: usize) -> bool {
-    CAPTURES.load(Relaxed) != 0 && !matches!(is_capturing(stream), Ok(false))
+    CAPTURE_FLAGS.load(Relaxed) != 0 && !matches!(is_capturing(stream), Ok(false))
 }
 
 #[inline]
@@ -101,10 +140,10 @@ pub fn is_capturing(stream: usize) -> Result<bool> {
     if stream <= LEGACY || stream == ANY {
         return Ok(false);
     }
-    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: the caller has brought the stream.
-    unsafe { call!(cuStreamIsCapturing(handle(stream), &mut status)) }?;
-    Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    unsafe { call!(cuStreamIsCapturing(pointer(stream), &mut status)) }?;
+    Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
 /// A number that no other stream will ever have.
@@ -112,14 +151,16 @@ pub fn is_capturing(stream: usize) -> Result<bool> {
 pub fn id_of(stream: usize) -> Result<u64> {
     let mut id = 0;
     // SAFETY: the caller has brought the stream.
-    unsafe { call!(cuStreamGetId(handle(stream), &mut id)) }.map(|()| id)
+    unsafe { call!(cuStreamGetId(pointer(stream), &mut id)) }?;
+    Ok(id)
 }
 
-/// A number that no other stream has just now.
-pub fn name_of(stream: usize) -> usize {
-    thread_local!(static PLACE: u8 = const { 0 });
+/// A number that no other stream has just now. It differs from the handle only for
+/// [`PER_THREAD`], which means another stream on each thread.
+pub fn unique_handle(stream: usize) -> usize {
+    thread_local!(static THREAD_MARKER: u8 = const { 0 });
     if stream == PER_THREAD {
-        PLACE.with(|place| ptr::from_ref(place).addr())
+        THREAD_MARKER.with(|marker| ptr::from_ref(marker).addr())
     } else {
         stream
     }
@@ -128,6 +169,6 @@ pub fn name_of(stream: usize) -> usize {
 pub fn context_of(stream: usize) -> Result<Context> {
     let mut context = ptr::null_mut();
     // SAFETY: the caller has brought the stream.
-    unsafe { call!(cuStreamGetCtx(handle(stream), &mut context)) }?;
+    unsafe { call!(cuStreamGetCtx(pointer(stream), &mut context)) }?;
     Ok(Context(context.expose_provenance()))
 }

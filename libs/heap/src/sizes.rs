@@ -6,3 +6,5 @@ pub const ALIGNMENT: u64 = 256;
 pub const FINE_PAGE: u64 = 2 << 20;
 /// The larger page size. Mapping a page takes about as long whatever its size.
 pub const COARSE_PAGE: u64 = 16 << 20;
+/// Only blocks of at least this size lie on coarse pages. A smaller one would pin a whole page.
+pub const LARGE_BLOCK: u64 = 2 * COARSE_PAGE;

@@ -2,39 +2,47 @@
 
 use std::{cell::Cell, ffi::c_int};
 
-use super::{call, get, handle, sys};
+use cudarc::driver::sys;
+
+use super::{
+    api::{call, get, pointer},
+    memory,
+};
 use crate::error::Result;
 
+/// A `CUcontext`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Context(pub usize);
 
 thread_local! {
-    static DEPTH: Cell<u32> = const { Cell::new(0) };
+    /// How many [`Entered`] this thread has.
+    static ENTERED_COUNT: Cell<u32> = const { Cell::new(0) };
 }
 
 /// Whether this thread is making the allocator's own calls, which the hooks must leave alone.
-pub fn is_inside() -> bool {
-    DEPTH.get() > 0
+pub fn is_own_call() -> bool {
+    ENTERED_COUNT.get() > 0
 }
 
 /// While it lasts, a context is current, and calls do not disturb a graph that is being captured.
 pub struct Entered {
-    capture_mode: sys::CUstreamCaptureMode,
+    former_capture_mode: sys::CUstreamCaptureMode,
 }
 
 impl Context {
-    /// A device's primary context, which is started if it has not been, or has been reset.
-    pub fn primary(device: c_int) -> Result<Self> {
+    /// Retains a device's primary context, which starts it if it is not running.
+    pub fn retain_primary(device: c_int) -> Result<Self> {
         // SAFETY: it takes only a place for its result.
-        unsafe { get!(cuDevicePrimaryCtxRetain(device)) }.map(|it| Self(it.expose_provenance()))
+        let context = unsafe { get!(cuDevicePrimaryCtxRetain(device)) }?;
+        Ok(Self(context.expose_provenance()))
     }
 
     pub fn is_primary_active(device: c_int) -> bool {
+        let mut flags = 0;
         let mut active = 0;
         // SAFETY: it takes only places for its results.
-        unsafe {
-            call!(cuDevicePrimaryCtxGetState(device, &mut 0, &mut active)).is_ok() && active != 0
-        }
+        let result = unsafe { call!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) };
+        result.is_ok() && active != 0
     }
 
     #[inline]
@@ -50,9 +58,15 @@ impl Context {
         unsafe { get!(cuCtxGetDevice()) }
     }
 
+    /// What is free on its card, or in the pod's pool on that.
+    pub fn available_memory(self) -> Result<u64> {
+        let _entered = self.enter()?;
+        memory::available()
+    }
+
     /// Whether it is running, and no kernel has faulted in it.
-    pub fn is_sound(self) -> bool {
-        self.enter().and_then(|_entered| super::available()).is_ok()
+    pub fn is_healthy(self) -> bool {
+        self.available_memory().is_ok()
     }
 
     /// Waits for all its work. That would break a capture, so none may be under way.
@@ -62,33 +76,37 @@ impl Context {
         unsafe { call!(cuCtxSynchronize()) }
     }
 
-    /// The same for what may be a device's primary context, which a reset leaves stopped.
+    /// Like [`Self::enter`], but it also starts the device's primary context again after a reset.
     pub fn enter_primary(self, device: c_int) -> Result<Entered> {
         let entered = self.enter()?;
         if !Self::is_primary_active(device) {
-            Self::primary(device)?;
+            Self::retain_primary(device)?;
         }
         Ok(entered)
     }
 
+    /// Makes it current until the result is dropped.
     pub fn enter(self) -> Result<Entered> {
         let mut capture_mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: a context is forgotten before it is destroyed, and the mode is read and written.
         unsafe {
-            call!(cuCtxPushCurrent_v2(handle(self.0)))?;
+            call!(cuCtxPushCurrent_v2(pointer(self.0)))?;
             let _ = call!(cuThreadExchangeStreamCaptureMode(&mut capture_mode));
         }
-        DEPTH.set(DEPTH.get() + 1);
-        Ok(Entered { capture_mode })
+        ENTERED_COUNT.set(ENTERED_COUNT.get() + 1);
+        Ok(Entered {
+            former_capture_mode: capture_mode,
+        })
     }
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        DEPTH.set(DEPTH.get() - 1);
+        ENTERED_COUNT.set(ENTERED_COUNT.get() - 1);
+        let capture_mode = &mut self.former_capture_mode;
         // SAFETY: these undo what `enter` did on this thread.
         unsafe {
-            let _ = call!(cuThreadExchangeStreamCaptureMode(&mut self.capture_mode));
+            let _ = call!(cuThreadExchangeStreamCaptureMode(capture_mode));
             let _ = get!(cuCtxPopCurrent_v2());
         }
     }

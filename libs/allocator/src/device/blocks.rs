@@ -1,80 +1,128 @@
-//! Taking and freeing, on whichever device and backend.
+//! Allocating and freeing, on whichever device and backend.
 
 use std::ffi::c_int;
 
-use super::{Device, LARGEST, if_started, start, started, usage_in_pod};
+use tranche_heap::{ALIGNMENT, Reclaim, cached_size};
+
+use super::{
+    registry::started,
+    state::{Device, MAX_SIZE},
+    trim::flush_framework_cache,
+    usage::usage_in_pod,
+};
 use crate::{
-    backends::{AllocRequest, Backend, BackendKind},
-    cuda,
+    backends::{AllocRequest, Backend},
+    config::BackendKind,
     error::{Error, Result, Status},
-    frameworks,
-    pool::{ALIGNMENT, shelf_size},
-    usage::Usage,
 };
 
-/// Takes a block that will be given to [`free_quickly`], as a rule on the same stream.
-#[inline]
-pub fn alloc_quickly(ordinal: c_int, size: u64, stream: usize) -> Result<u64> {
-    if let Some(device) = if_started(ordinal)
-        && let Some((shortcut, size)) = device.shortcut.as_ref().zip(shelf_size(size))
-    {
-        let want = AllocRequest {
-            size,
-            alignment: ALIGNMENT,
-            stream,
-            insist: false,
-            shelved: true,
-        };
-        // If the rounded size does not fit, the exact one may.
-        if let Some(address) = shortcut
-            .take(size, stream)
-            .or_else(|| device.lock().alloc(want).ok())
-        {
-            return Ok(address);
-        }
-    }
-    alloc(ordinal, size, ALIGNMENT, stream)
+/// A block that has been freed.
+pub struct Freed {
+    pub device: c_int,
+    pub size: u64,
 }
 
+impl Device {
+    /// Allocates a small block that belongs to its stream's cache, if that takes no great effort.
+    #[inline]
+    pub fn try_alloc_cached(&self, size: u64, stream: usize) -> Option<u64> {
+        let fast_path = self.fast_path.as_ref()?;
+        let size = cached_size(size)?;
+        fast_path.alloc(size, stream).or_else(|| {
+            let request = AllocRequest {
+                size,
+                alignment: ALIGNMENT,
+                stream,
+                reclaim: Reclaim::Forbidden,
+                is_cached: true,
+            };
+            self.lock().alloc(request).ok()
+        })
+    }
+
+    /// Allocates a block. Before it fails, the whole process and the pod are asked for idle memory.
+    #[inline]
+    pub fn alloc(&self, size: u64, alignment: u64, stream: usize) -> Result<u64> {
+        if size > MAX_SIZE {
+            return Err(self.out_of_memory_error(size));
+        }
+        let request = AllocRequest {
+            size: size.next_multiple_of(ALIGNMENT),
+            alignment,
+            stream,
+            reclaim: Reclaim::Forbidden,
+            is_cached: false,
+        };
+        // The lock must be released before the retry.
+        let first_try = self.lock().alloc(request);
+        match first_try {
+            Err(Error::OutOfMemory) => self.reclaim_and_retry(request),
+            result => result,
+        }
+    }
+
+    #[cold]
+    fn reclaim_and_retry(&self, request: AllocRequest) -> Result<u64> {
+        flush_framework_cache();
+        // The heap reuses its own idle pages by itself.
+        if self.backend_kind != BackendKind::Virtual {
+            self.trim()?;
+        }
+        let second_try = self.lock().alloc(AllocRequest {
+            reclaim: Reclaim::Allowed,
+            ..request
+        });
+        match second_try {
+            Err(Error::OutOfMemory) => Err(self.out_of_memory_error(request.size)),
+            result => result,
+        }
+    }
+
+    /// `tranche.cupy` knows this error by its first three words.
+    #[cold]
+    fn out_of_memory_error(&self, size: u64) -> Error {
+        let usage = usage_in_pod(self.ordinal).unwrap_or_default();
+        let available = self.context.available_memory().unwrap_or(0);
+        let mib = |bytes: u64| bytes.div_ceil(1 << 20);
+        Status::OutOfMemory.with_message(format_args!(
+            "out of memory on GPU {ordinal}: {size} MiB was asked for. Tranche's allocator has \
+             {live} MiB in use and holds {held} MiB, under a limit of {limit} MiB. Another \
+             {available} MiB is free, of which {headroom} MiB is to be kept as headroom. Use less \
+             GPU memory, or raise the limit",
+            ordinal = self.ordinal,
+            size = mib(size),
+            live = mib(usage.live),
+            held = mib(usage.held),
+            limit = mib(usage.limit),
+            available = mib(available),
+            headroom = mib(usage.headroom),
+        ))
+    }
+}
+
+/// Frees a block to its stream's cache if it belongs there, and otherwise as [`free`] does.
 #[inline]
-pub fn free_quickly(address: u64, stream: usize) -> Result<()> {
-    let mut holders = started().filter(|device| device.addresses.contains(&address));
-    match holders.find_map(|device| device.shortcut.as_ref()?.put(address, stream)) {
+pub fn free_cached(address: u64, stream: usize) -> Result<()> {
+    let mut candidates = started().filter(|device| device.addresses.contains(&address));
+    match candidates.find_map(|device| device.fast_path.as_ref()?.free(address, stream)) {
         Some(()) => Ok(()),
         None => free(address, Some(stream)).map(drop),
     }
 }
 
-/// Takes a block. Before it fails, every cache in the process and the pod is asked to give back.
+/// Frees a block on a stream, or else on the one that it was allocated for.
 #[inline(never)]
-pub fn alloc(ordinal: c_int, size: u64, alignment: u64, stream: usize) -> Result<u64> {
-    let device = match if_started(ordinal) {
-        Some(device) => device,
-        None => start(ordinal)?,
-    };
-    if size > LARGEST {
-        return Err(device.out_of_memory(size));
-    }
-    let want = AllocRequest {
-        size: size.next_multiple_of(ALIGNMENT),
-        alignment,
-        stream,
-        insist: false,
-        shelved: false,
-    };
-    let first = device.lock().alloc(want);
-    first.or_else(|error| device.insist(want, error))
-}
-
-/// Frees a block on a stream, or else on the one that took it. Gives its device and size.
-#[inline(never)]
-pub fn free(address: u64, stream: Option<usize>) -> Result<(c_int, u64)> {
+pub fn free(address: u64, stream: Option<usize>) -> Result<Freed> {
     with_block(address, |device, backend| {
-        Ok((device.ordinal, backend.free(address, stream)?))
+        Ok(Freed {
+            device: device.ordinal,
+            size: backend.free(address, stream)?,
+        })
     })
 }
 
-/// Runs a step on the backend that has a block. For any other it must fail with `NotABlock`.
+/// Runs a step on the backend that has a block. On any other backend, the step must fail with
+/// [`Error::NotABlock`].
 #[inline]
 pub fn with_block<T>(
     address: u64,
@@ -87,52 +135,4 @@ pub fn with_block<T>(
         }
     }
     Err(Error::NotABlock(address))
-}
-
-impl Device {
-    #[cold]
-    fn insist(&self, want: AllocRequest, error: Error) -> Result<u64> {
-        if error != Error::OutOfMemory {
-            return Err(error);
-        }
-        frameworks::flush_caches();
-        if self.choice != BackendKind::Virtual {
-            self.shrink()?;
-        }
-        let second = self.lock().alloc(AllocRequest {
-            insist: true,
-            ..want
-        });
-        second.map_err(|it| {
-            if it == Error::OutOfMemory {
-                self.out_of_memory(want.size)
-            } else {
-                it
-            }
-        })
-    }
-
-    #[cold]
-    fn out_of_memory(&self, size: u64) -> Error {
-        let Usage {
-            live,
-            held,
-            limit,
-            headroom,
-            ..
-        } = usage_in_pod(self.ordinal).unwrap_or_default();
-        let available = self
-            .context
-            .enter()
-            .and_then(|_entered| cuda::available())
-            .unwrap_or(0);
-        let [size, live, held, limit, headroom, available] =
-            [size, live, held, limit, headroom, available].map(|bytes| bytes.div_ceil(1 << 20));
-        Status::OutOfMemory.because(format_args!(
-            "out of memory on GPU {}: {size} MiB was asked for. The pool has {live} MiB in use and holds \
-             {held} MiB, under a limit of {limit} MiB. Outside it {available} MiB is free, of which \
-             {headroom} MiB is to be kept as headroom",
-            self.ordinal,
-        ))
-    }
 }

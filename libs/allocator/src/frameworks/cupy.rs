@@ -7,12 +7,10 @@ use std::{
     sync::LazyLock,
 };
 
-use super::find;
-use crate::{
-    abi::{answer, status},
-    device,
-    pool::ALIGNMENT,
-};
+use tranche_heap::ALIGNMENT;
+
+use super::symbols::find;
+use crate::{allocation, device, entry};
 
 type Object = *mut c_void;
 /// `cupy_backends.cuda.stream.get_stream_ptr`
@@ -20,48 +18,50 @@ type CurrentStream = unsafe extern "C" fn(c_int) -> usize;
 
 /// From Python's stable ABI.
 struct Python {
-    item: unsafe extern "C" fn(Object, isize) -> Object,
+    tuple_item: unsafe extern "C" fn(Object, isize) -> Object,
     call: unsafe extern "C" fn(Object, ...) -> Object,
-    release: unsafe extern "C" fn(Object),
+    decref: unsafe extern "C" fn(Object),
 }
 
 // SAFETY: those are the functions' types.
 static PYTHON: LazyLock<Option<Python>> = LazyLock::new(|| unsafe {
     Some(Python {
-        item: find(libc::RTLD_DEFAULT, c"PyTuple_GetItem")?,
+        tuple_item: find(libc::RTLD_DEFAULT, c"PyTuple_GetItem")?,
         call: find(libc::RTLD_DEFAULT, c"PyObject_CallFunctionObjArgs")?,
-        release: find(libc::RTLD_DEFAULT, c"Py_DecRef")?,
+        decref: find(libc::RTLD_DEFAULT, c"Py_DecRef")?,
     })
 });
 
 thread_local! {
+    /// Whether this thread's last call of [`tranche_cupy_malloc`] failed.
     static FAILED: Cell<bool> = const { Cell::new(false) };
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn tranche_cupy_malloc(current: CurrentStream, size: u64, device: c_int) -> u64 {
+unsafe extern "C" fn tranche_cupy_malloc(
+    current_stream: CurrentStream,
+    size: u64,
+    device: c_int,
+) -> u64 {
     // SAFETY: CuPy holds the interpreter's lock, and calls for the current device.
-    let (stream, mut address) = (unsafe { current(device) }, 0);
-    FAILED.set(
-        answer(Some(&mut address), || {
-            device::alloc(device, size, ALIGNMENT, stream)
-        }) != 0,
-    );
-    address
+    let stream = unsafe { current_stream(device) };
+    let allocated = entry::run(|| allocation::alloc(device, size, ALIGNMENT, stream));
+    FAILED.set(allocated.is_err());
+    allocated.unwrap_or(0)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tranche_cupy_free(_: CurrentStream, address: u64, _device: c_int) {
-    status(|| device::free(address, None).map(drop));
+    let _ = entry::run(|| device::free(address, None));
 }
 
 /// A `METH_O` function. It calls the first of `pair` with the size, and the second if that fails.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tranche_cupy_allocator(pair: Object, size: Object) -> Object {
     let Some(Python {
-        item,
+        tuple_item,
         call,
-        release,
+        decref,
     }) = *PYTHON
     else {
         return ptr::null_mut();
@@ -70,11 +70,11 @@ unsafe extern "C" fn tranche_cupy_allocator(pair: Object, size: Object) -> Objec
     FAILED.set(false);
     // SAFETY: the interpreter's lock is held, and the package made the pair of two callables.
     unsafe {
-        let memory = call(item(pair, 0), size, end);
+        let memory = call(tuple_item(pair, 0), size, end);
         if memory.is_null() || !FAILED.get() {
             return memory;
         }
-        release(memory);
-        call(item(pair, 1), size, end)
+        decref(memory);
+        call(tuple_item(pair, 1), size, end)
     }
 }

@@ -5,16 +5,14 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use super::find;
-use crate::{
-    abi::{answer, status},
-    device,
-    pool::ALIGNMENT,
-    streams::ANY,
-};
+use tranche_heap::ALIGNMENT;
 
+use super::symbols::find;
+use crate::{allocation, device, entry, error::Result, streams::ANY};
+
+/// `kDLCUDA`
 const CUDA: i32 = 2;
-/// Unsigned, 8 bits, one lane.
+/// The `DLDataType` of bytes: unsigned, 8 bits, one lane.
 const BYTES: [u8; 4] = [1, 8, 1, 0];
 /// A capsule has one of these names until somebody takes what is in it.
 const UNVERSIONED: &CStr = c"dltensor";
@@ -80,7 +78,7 @@ struct Versioned {
 impl Drop for Buffer {
     fn drop(&mut self) {
         if self.address != 0 {
-            status(|| device::free(self.address, Some(ANY)).map(drop));
+            let _ = entry::run(|| device::free(self.address, Some(ANY)));
         }
     }
 }
@@ -107,28 +105,26 @@ unsafe extern "C" fn delete_unless_taken(capsule: Object) {
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn tranche_buffer_new(out: Option<&mut usize>, size: u64, device: c_int) -> c_int {
-    answer(out, || {
-        device::index(device)?;
-        let address = if size == 0 {
-            0
-        } else {
-            device::alloc(device, size, ALIGNMENT, ANY)?
-        };
-        let buffer = Buffer {
-            address,
-            device,
-            shape: size.cast_signed(),
-            stride: 1,
-        };
-        Ok(Arc::into_raw(buffer.into()).expose_provenance())
-    })
+/// Allocates a buffer, and returns the package's reference to it.
+pub fn new_buffer(size: u64, device: c_int) -> Result<usize> {
+    device::index(device)?;
+    let address = if size == 0 {
+        0
+    } else {
+        allocation::alloc(device, size, ALIGNMENT, ANY)?
+    };
+    let buffer = Buffer {
+        address,
+        device,
+        shape: size.cast_signed(),
+        stride: 1,
+    };
+    Ok(Arc::into_raw(Arc::new(buffer)).expose_provenance())
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tranche_buffer_drop(buffer: *const Buffer) {
-    // SAFETY: the package gives up, once, what `tranche_buffer_new` gave it.
+    // SAFETY: the package gives up, once, what `new_buffer` gave it.
     drop(unsafe { Arc::from_raw(buffer) });
 }
 
@@ -161,15 +157,12 @@ unsafe extern "C" fn tranche_buffer_capsule(buffer: *const Buffer, versioned: bo
         };
         (Box::into_raw(Box::new(managed)).cast(), VERSIONED)
     } else {
-        (
-            Box::into_raw(Box::new(Unversioned {
-                tensor,
-                owner,
-                deleter: delete,
-            }))
-            .cast(),
-            UNVERSIONED,
-        )
+        let managed = Unversioned {
+            tensor,
+            owner,
+            deleter: delete,
+        };
+        (Box::into_raw(Box::new(managed)).cast(), UNVERSIONED)
     };
     // SAFETY: the package calls with the interpreter's lock held, and the name is static.
     unsafe { new(managed, name.as_ptr(), delete_unless_taken) }

@@ -1,26 +1,26 @@
 //! Watches streams come and go, and captures begin and end.
 
-use parking_lot::Mutex;
-
-use super::{Call, retry};
+use super::{call::Call, retry};
 use crate::{
-    cuda::Context,
+    backends::LastFence,
+    cuda::{Context, SUCCESS},
     device,
-    streams::{self, WATCHED},
+    streams::{self, Captures, WATCHED},
 };
 
-/// The streams on which the captures under way began.
-static ORIGINS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
-
 pub fn create(call: &Call) -> u32 {
-    let code = retry(call);
+    let code = retry::after_trimming(call);
     // SAFETY: the first argument is the place for the stream.
-    let place = unsafe { call.place(0) };
-    if let (0, Some(&mut stream), Some(context)) = (code, place, Context::current()) {
-        // The last stream with this handle was destroyed unseen.
-        if WATCHED.lock().insert(stream, context).is_some() {
-            device::started()
-                .for_each(|device| device.control(|it| it.forget_stream(stream, false)));
+    let stream = unsafe { call.output::<usize>(0) };
+    let context = Context::current();
+    if code == SUCCESS
+        && let Some(&mut stream) = stream
+        && let Some(context) = context
+    {
+        // If the handle is known, the last stream that had it was destroyed unseen.
+        let was_known = WATCHED.lock().insert(stream, context).is_some();
+        if was_known {
+            forget(stream, LastFence::Impossible);
         }
     }
     code
@@ -28,64 +28,69 @@ pub fn create(call: &Call) -> u32 {
 
 pub fn destroy(call: &Call) -> u32 {
     let stream = call.arguments[0];
-    if WATCHED.lock().remove(&stream).is_some() {
-        let usable = streams::is_capturing(stream) == Ok(false);
-        device::started().for_each(|device| device.control(|it| it.forget_stream(stream, usable)));
+    let was_watched = WATCHED.lock().remove(&stream).is_some();
+    if was_watched {
+        let last_fence = match streams::is_capturing(stream) {
+            Ok(false) => LastFence::Possible,
+            _ => LastFence::Impossible,
+        };
+        forget(stream, last_fence);
     }
-    // First, because another thread may be given the handle as soon as the driver has it back.
-    ended(&mut ORIGINS.lock(), stream);
+    // This comes first, because another thread may be given the handle once the driver has it back.
+    Captures::lock().remove(stream);
     call.forward()
 }
 
 pub fn begin_capture(call: &Call) -> u32 {
-    begin(call, call.arguments[0])
+    begin_capture_on(call, call.arguments[0])
 }
 
 pub fn begin_capture_per_thread(call: &Call) -> u32 {
-    begin(call, call.per_thread_stream(0))
+    begin_capture_on(call, call.per_thread_stream(0))
 }
 
 pub fn end_capture(call: &Call) -> u32 {
-    end(call, call.arguments[0])
+    end_capture_on(call, call.arguments[0])
 }
 
 pub fn end_capture_per_thread(call: &Call) -> u32 {
-    end(call, call.per_thread_stream(0))
+    end_capture_on(call, call.per_thread_stream(0))
 }
 
-/// Runs a step that would break a capture, unless one is under way. None can begin meanwhile.
-pub fn unless_capturing<T>(step: impl FnOnce() -> T) -> Option<T> {
-    ORIGINS.lock().is_empty().then(step)
+fn forget(stream: usize, last_fence: LastFence) {
+    for device in device::started() {
+        device.control(|backend| backend.forget_stream(stream, last_fence));
+    }
 }
 
-fn begin(call: &Call, stream: usize) -> u32 {
-    let mut origins = ORIGINS.lock();
-    if origins.is_empty() {
-        // These are the last fences until the capture ends, and let it use what is idle now.
-        device::started().for_each(|device| device.control(|it| it.before_capture()));
-        streams::note_capturing(true);
-        // A thread that has not seen that yet holds its pool's lock.
-        device::started().for_each(|device| drop(device.lock()));
+fn begin_capture_on(call: &Call, stream: usize) -> u32 {
+    let mut captures = Captures::lock();
+    if captures.is_empty() {
+        // These are the last fences until the capture ends, and they let it use what is idle now.
+        for device in device::started() {
+            device.control(|backend| backend.before_capture());
+        }
+        captures.announce();
+        // A thread that has not seen the announcement holds its backend's lock, so wait for that.
+        for device in device::started() {
+            drop(device.lock());
+        }
     }
     let code = call.forward();
-    if code == 0 {
-        origins.push(streams::name_of(stream));
+    if code == SUCCESS {
+        captures.insert(stream);
+    } else {
+        captures.publish();
     }
-    streams::note_capturing(!origins.is_empty());
     code
 }
 
-fn end(call: &Call, stream: usize) -> u32 {
-    let mut origins = ORIGINS.lock();
+fn end_capture_on(call: &Call, stream: usize) -> u32 {
+    let mut captures = Captures::lock();
     let code = call.forward();
     // Some errors end the capture, and some leave it going.
-    if code == 0 || streams::is_capturing(stream) == Ok(false) {
-        ended(&mut origins, stream);
+    if code == SUCCESS || streams::is_capturing(stream) == Ok(false) {
+        captures.remove(stream);
     }
     code
-}
-
-fn ended(origins: &mut Vec<usize>, stream: usize) {
-    origins.retain(|origin| *origin != streams::name_of(stream));
-    streams::note_capturing(!origins.is_empty());
 }

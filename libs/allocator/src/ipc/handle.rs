@@ -1,84 +1,89 @@
-//! What a handle says: eight little-endian words, of which the first gives the format's version.
+//! The handle of a shared block: eight little-endian words, of which the first has the version.
 
 use std::{
-    io,
+    array, io,
     ops::Range,
     os::{linux::net::SocketAddrExt, unix::net::SocketAddr},
 };
 
 use crate::error::{Result, Status};
 
-/// `tranche_handle`
+/// The bytes of a `tranche_handle`, or of a `CUipcMemHandle`.
 pub type RawHandle = [u8; 64];
 
-const MARK: &[u8] = b"tranche";
+const MAGIC: &[u8] = b"tranche";
 const VERSION: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IpcHandle {
-    /// Random. It names the owner's socket, which anyone can list.
+    /// A random number that names the owner's socket. Anyone can list those names.
     pub owner: u64,
     /// Random too, and known only to those who were given a handle.
     pub secret: [u64; 2],
-    /// Makes each handle differ, because PyTorch keeps what it has opened by the handle.
+    /// Makes each handle differ, because PyTorch caches what it has opened by the handle.
     pub serial: u64,
     pub address: u64,
     pub size: u64,
-    /// The size of the block's pages.
-    pub page: u64,
+    pub page_size: u64,
 }
 
-pub fn is_ours(handle: &RawHandle) -> bool {
-    handle.starts_with(MARK)
+/// Whether a handle is Tranche's, and not CUDA's.
+pub fn is_ours(raw: &RawHandle) -> bool {
+    raw.starts_with(MAGIC)
 }
 
 impl IpcHandle {
-    pub fn to_handle(self) -> RawHandle {
-        let Self {
-            owner,
-            secret: [first, second],
-            serial,
-            address,
-            size,
-            page,
-        } = self;
-        let words = [0, owner, first, second, serial, address, size, page].map(u64::to_le_bytes);
-        let mut handle = [0; 64];
-        handle.copy_from_slice(words.as_flattened());
-        handle[..8].copy_from_slice(&[MARK, &[VERSION]].concat());
-        handle
+    pub fn encode(self) -> RawHandle {
+        let words = [
+            self.owner,
+            self.secret[0],
+            self.secret[1],
+            self.serial,
+            self.address,
+            self.size,
+            self.page_size,
+        ];
+        let mut raw = [0; 64];
+        raw[..MAGIC.len()].copy_from_slice(MAGIC);
+        raw[MAGIC.len()] = VERSION;
+        raw[8..].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        raw
     }
 
-    /// None for a handle of CUDA's.
-    pub fn from_handle(handle: &RawHandle) -> Result<Option<Self>> {
-        if !is_ours(handle) {
+    /// Returns None for a handle of CUDA's.
+    pub fn decode(raw: &RawHandle) -> Result<Option<Self>> {
+        if !is_ours(raw) {
             return Ok(None);
         }
-        if handle[MARK.len()] != VERSION {
-            return Err(
-                Status::Unsupported.because("the handle is from a later release of Tranche")
-            );
+        if raw[MAGIC.len()] != VERSION {
+            return Err(Status::Unsupported.with_message(
+                "the handle is from a later release of Tranche; use the same release in both \
+                 processes",
+            ));
         }
-        let [_, owner, first, second, serial, address, size, page] =
-            std::array::from_fn(|index| u64::from_le_bytes(handle.as_chunks().0[index]));
+        let (words, _) = raw.as_chunks();
+        let [_, owner, first, second, serial, address, size, page_size] =
+            array::from_fn(|index| u64::from_le_bytes(words[index]));
         Ok(Some(Self {
             owner,
             secret: [first, second],
             serial,
             address,
             size,
-            page,
+            page_size,
         }))
     }
 
-    /// An abstract name, which needs no folder that the containers of a pod share.
-    pub fn socket(&self) -> io::Result<SocketAddr> {
+    /// The name is abstract, so the containers of a pod need no folder in common.
+    pub fn socket_address(&self) -> io::Result<SocketAddr> {
         SocketAddr::from_abstract_name(format!("tranche-{:016x}", self.owner))
     }
 
     /// The owner's addresses of the pages that the block lies on.
     pub fn pages(&self) -> Range<u64> {
-        self.address / self.page * self.page..(self.address + self.size).next_multiple_of(self.page)
+        let start = self.address / self.page_size * self.page_size;
+        let end = (self.address + self.size).next_multiple_of(self.page_size);
+        start..end
     }
 }
 
@@ -88,22 +93,22 @@ mod tests {
 
     #[test]
     fn version_1_is_as_released() {
-        let ticket = IpcHandle {
+        let handle = IpcHandle {
             owner: 1,
             secret: [2, 3],
             serial: 4,
             address: 5,
             size: 6,
-            page: 7,
+            page_size: 7,
         };
-        let mut handle = [0; 64];
-        handle[..8].copy_from_slice(b"tranche\x01");
-        (1..8).for_each(|word| handle[8 * usize::from(word)] = word);
-        assert_eq!(
-            (ticket.to_handle(), IpcHandle::from_handle(&handle)),
-            (handle, Ok(Some(ticket)))
-        );
-        handle[7] = 2;
-        assert!(IpcHandle::from_handle(&handle).is_err());
+        let mut raw = [0; 64];
+        raw[..8].copy_from_slice(b"tranche\x01");
+        for word in 1..8 {
+            raw[8 * usize::from(word)] = word;
+        }
+        assert_eq!(handle.encode(), raw);
+        assert_eq!(IpcHandle::decode(&raw), Ok(Some(handle)));
+        raw[7] = 2;
+        assert!(IpcHandle::decode(&raw).is_err());
     }
 }

@@ -1,49 +1,54 @@
-//! The way to a stream's shelf, which needs no lock on the pool.
+//! The way to a stream's cache of small blocks, which needs no lock on the heap.
 
 use std::sync::Arc;
 
+use tranche_heap::{LockedCache, StreamCaches};
+
 use crate::{
     cuda::Context,
-    pool::{Locked, Shelves},
     streams::{self, ANY, LEGACY},
 };
 
 pub struct FastPath {
-    pub shelves: Arc<Shelves>,
-    pub primary: Context,
+    pub caches: Arc<StreamCaches>,
+    pub primary_context: Context,
 }
 
-/// No handle has its top bit set.
-pub fn key_of_id(id: u64) -> u64 {
-    id | 1 << 63
+/// The cache key of an unwatched stream. A watched one's is its handle, which never has the top bit.
+pub fn cache_key_for_id(stream_id: u64) -> u64 {
+    stream_id | 1 << 63
 }
 
 impl FastPath {
     #[inline]
-    pub fn take(&self, size: u64, stream: usize) -> Option<u64> {
-        self.shelf(stream)?.take(size)
+    pub fn alloc(&self, size: u64, stream: usize) -> Option<u64> {
+        self.cache(stream)?.alloc(size)
     }
 
     #[inline]
-    pub fn put(&self, address: u64, stream: usize) -> Option<()> {
-        self.shelf(stream)?.put(address)
+    pub fn free(&self, address: u64, stream: usize) -> Option<()> {
+        self.cache(stream)?.free(address)
     }
 
     pub fn idle_bytes(&self) -> u64 {
-        self.shelves.idle_bytes()
+        self.caches.idle_bytes()
     }
 
     #[inline]
-    fn shelf(&self, stream: usize) -> Option<Locked<'_>> {
+    fn cache(&self, stream: usize) -> Option<LockedCache<'_>> {
         if stream <= LEGACY {
-            let in_primary = Context::current().is_none_or(|context| context == self.primary);
-            return in_primary.then(|| self.shelves.of(LEGACY as u64))?;
+            // Each context has a legacy stream of its own, and only the primary one's has a cache.
+            if Context::current().is_some_and(|context| context != self.primary_context) {
+                return None;
+            }
+            return self.caches.lock(LEGACY as u64);
         }
         if stream == ANY || streams::may_be_capturing(stream) {
             return None;
         }
-        self.shelves
-            .of(stream as u64)
-            .or_else(|| self.shelves.of(key_of_id(streams::id_of(stream).ok()?)))
+        self.caches.lock(stream as u64).or_else(|| {
+            let stream_id = streams::id_of(stream).ok()?;
+            self.caches.lock(cache_key_for_id(stream_id))
+        })
     }
 }

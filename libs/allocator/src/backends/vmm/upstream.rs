@@ -1,22 +1,22 @@
-//! CUDA's virtual memory and events, as the pool's upstream.
+//! CUDA's virtual memory and events, as the heap's upstream resource.
 
 use std::{
     ffi::c_int,
     time::{Duration, Instant},
 };
 
+use tranche_heap::{Blocking, Upstream};
+
 use crate::{
     cuda::{
-        self, Context,
-        fence::Fence,
-        pages::{Kind, Pages},
+        Context, Entered, Fence, memory,
+        vmm::{PageProperties, Reservation},
     },
-    error::Result,
-    pool::Upstream,
+    error::{Error, Result},
     streams,
 };
 
-/// How to place a fence behind a lane's work.
+/// What a free list's fences are placed on.
 #[derive(Clone, Copy)]
 pub struct Stream {
     pub context: Context,
@@ -26,51 +26,56 @@ pub struct Stream {
 
 pub struct VmmUpstream {
     pub device: c_int,
+    /// The device's primary context.
     pub context: Context,
-    pub kind: Kind,
-    pub pages: Pages,
-    pub born: Instant,
+    pub properties: PageProperties,
+    pub reservation: Reservation,
+    pub started_at: Instant,
 }
 
 impl Upstream for VmmUpstream {
     type Stream = Stream;
     type Fence = Fence;
-    type Entered = cuda::Entered;
+    type Entered = Entered;
+    type Error = Error;
 
-    fn enter(&mut self) -> Result<cuda::Entered> {
+    fn enter(&mut self) -> Result<Entered> {
         self.context.enter_primary(self.device)
     }
 
     fn map(&mut self, start: u64, size: u64, page: u64) -> Result<()> {
-        self.pages.map(start, size, page, || self.kind.create(page))
+        let next_page = || self.properties.create_page(page);
+        self.reservation.map(start, size, page, next_page)
     }
 
     fn unmap(&mut self, start: u64, size: u64, page: u64) -> Result<()> {
-        self.pages.unmap(start, size, page)
+        self.reservation.unmap(start, size, page)
     }
 
     fn available(&mut self) -> Result<u64> {
-        cuda::available()
+        memory::available()
     }
 
-    /// The guard asks the other processes before it refuses.
-    fn demand(&mut self, bytes: u64) -> Result<()> {
-        self.kind.try_out(bytes)
+    /// The guard asks the other processes for their idle memory before it refuses a request.
+    fn reclaim(&mut self, bytes: u64) -> Result<()> {
+        self.properties.probe(bytes)
     }
 
-    fn fence(&mut self, stream: &Stream, may_block: bool) -> Option<Fence> {
+    fn fence(&mut self, stream: &Stream, blocking: Blocking) -> Option<Fence> {
+        if streams::is_any_capturing() {
+            return None;
+        }
         match stream.handle {
-            _ if streams::is_any_capturing() => None,
             Some(handle) => Fence::behind_stream(stream.context, handle).ok(),
-            None => Fence::behind_context(stream.context, may_block).ok()?,
+            None => Fence::behind_context(stream.context, blocking).ok()?,
         }
     }
 
-    fn has_passed(&mut self, fence: &Fence, wait: bool) -> bool {
-        fence.has_passed(wait)
+    fn has_passed(&mut self, fence: &Fence, blocking: Blocking) -> bool {
+        fence.has_passed(blocking)
     }
 
     fn now(&mut self) -> Duration {
-        self.born.elapsed()
+        self.started_at.elapsed()
     }
 }

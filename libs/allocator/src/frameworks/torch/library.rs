@@ -2,17 +2,17 @@
 //! what it takes, so no compiler is needed and a change of signature cannot go unnoticed.
 
 use std::{
-    ffi::{CStr, c_void},
+    ffi::{CString, c_void},
     mem, slice,
 };
 
-use crate::frameworks::find;
+use crate::{cuda, frameworks::symbols::find};
 
-/// A `CUDAAllocator`.
+/// A `CUDAAllocator`, whose first word points to its table of virtual functions.
 pub type This = *mut *const usize;
 pub type Deleter = unsafe extern "C-unwind" fn(u64);
 /// `MempoolId_t`
-pub type PoolId = [u64; 2];
+pub type MempoolId = [u64; 2];
 
 /// `c10::DataPtr`
 #[repr(C)]
@@ -24,6 +24,7 @@ pub struct DataPtr {
     pub device: [i8; 2],
 }
 
+/// `c10::DeviceType::CUDA`
 pub const CUDA: i8 = 1;
 
 /// `c10::cuda::CUDAStream`
@@ -41,9 +42,10 @@ pub struct Stat {
     pub freed: i64,
 }
 
-/// The start of `DeviceStats`. Each has the figures for all blocks, the small and the large.
+/// The start of PyTorch's struct of this name. Each field has the figures for all blocks, for the
+/// small ones and for the large ones.
 #[repr(C)]
-pub struct Stats {
+pub struct DeviceStats {
     pub allocation: [Stat; 3],
     segment: [Stat; 3],
     pub active: [Stat; 3],
@@ -57,7 +59,7 @@ pub struct Stats {
 
 /// `ShareableHandle`, with libstdc++'s `std::string`.
 #[repr(C)]
-pub struct Shareable {
+pub struct ShareableHandle {
     pub offset: isize,
     pub text: *mut c_void,
     pub length: usize,
@@ -98,12 +100,12 @@ methods! {
     empty_cache = "10emptyCacheESt4pairIyyE": fn(This, u64, u64);
     begin_pool = "19beginAllocateToPoolEaSt4pairIyyESt8functionIFbP11CUstream_stEE": fn(This, i8, u64, u64, usize);
     end_pool = "17endAllocateToPoolEaSt4pairIyyE": fn(This, i8, u64, u64);
-    stats = "14getDeviceStatsEa": fn(*mut Stats, This, i8) -> *mut Stats;
+    stats = "14getDeviceStatsEa": fn(*mut DeviceStats, This, i8) -> *mut DeviceStats;
     reset_peaks = "14resetPeakStatsEa": fn(This, i8);
     reset_totals = "21resetAccumulatedStatsEa": fn(This, i8);
     cache_info = "9cacheInfoEaPm": fn(This, i8, *mut u64);
     set_fraction = "17setMemoryFractionEda": fn(This, f64, i8);
-    share = "14shareIpcHandleEPv": fn(*mut Shareable, This, u64) -> *mut Shareable;
+    share = "14shareIpcHandleEPv": fn(*mut ShareableHandle, This, u64) -> *mut ShareableHandle;
     copy = "11memcpyAsyncEPviPKvimP11CUstream_stb": fn(This, u64, i32, u64, i32, u64, usize, bool) -> u32;
 }
 
@@ -111,14 +113,14 @@ pub struct Library {
     pub allocator: This,
     /// The functions that the allocator came with.
     pub native: Methods,
-    /// Where each is in its table.
-    places: Vec<usize>,
+    /// The index of each in its table of virtual functions.
+    slots: Vec<usize>,
     table_length: usize,
     pub current_device: unsafe extern "C-unwind" fn() -> i8,
     pub current_stream: unsafe extern "C-unwind" fn(i8) -> Stream,
-    pub handle_of: unsafe extern "C-unwind" fn(&Stream) -> usize,
+    pub stream_handle: unsafe extern "C-unwind" fn(&Stream) -> usize,
     pub is_profiling: unsafe extern "C-unwind" fn() -> bool,
-    pub copy_between: unsafe extern "C" fn(u64, i32, u64, i32, u64, usize) -> u32,
+    pub memcpy_peer: unsafe extern "C" fn(u64, i32, u64, i32, u64, usize) -> u32,
 }
 
 // SAFETY: PyTorch's allocator lasts as long as the process, and is thread-safe.
@@ -137,47 +139,50 @@ impl Library {
         /// # Safety
         ///
         /// As for `find`.
-        unsafe fn needed<F>(library: *mut c_void, name: &str) -> Result<F, String> {
-            let text = std::ffi::CString::new(name).unwrap_or_default();
+        unsafe fn require<F>(library: *mut c_void, name: &str) -> Result<F, String> {
+            let text = CString::new(name).unwrap_or_default();
             // SAFETY: the caller's promise.
             unsafe { find(library, &text) }.ok_or_else(|| name.into())
         }
         // SAFETY: each type is what the mangled name says. The table's symbol gives its size, and
-        // the native allocator's table has the base class's functions in the same places.
+        // the native allocator's table has the base class's functions in the same slots.
         unsafe {
-            let model: *const usize = needed(torch_cuda, &format!("_ZTVN{PLUGGABLE}E"))?;
-            let model =
-                slice::from_raw_parts(model, symbol_size(model.cast()) / size_of::<usize>());
-            let place = |name: &&str| {
-                let address = needed::<usize>(torch_cuda, &format!("_ZN{PLUGGABLE}{name}"))
-                    .or_else(|_| needed(torch_cuda, &format!("_ZNK{PLUGGABLE}{name}")))?;
+            let pluggable_table: *const usize = require(torch_cuda, &format!("_ZTVN{PLUGGABLE}E"))?;
+            let pluggable_table = slice::from_raw_parts(
+                pluggable_table,
+                symbol_size(pluggable_table.cast()) / size_of::<usize>(),
+            );
+            let slot_of = |name: &&str| {
+                let address = require::<usize>(torch_cuda, &format!("_ZN{PLUGGABLE}{name}"))
+                    .or_else(|_| require(torch_cuda, &format!("_ZNK{PLUGGABLE}{name}")))?;
                 // The linker may have folded functions that do the same into one.
-                let mut found = (0..model.len()).filter(|place| model[*place] == address);
+                let mut found =
+                    (0..pluggable_table.len()).filter(|slot| pluggable_table[*slot] == address);
                 found
                     .next()
                     .filter(|_| found.next().is_none())
                     .ok_or_else(|| name.to_string())
             };
-            let places = Methods::NAMES
+            let slots = Methods::NAMES
                 .iter()
-                .map(place)
+                .map(slot_of)
                 .collect::<Result<Vec<_>, _>>()?;
-            let allocator = *needed::<*const This>(
+            let allocator = *require::<*const This>(
                 torch_cuda,
                 "_ZN3c104cuda20CUDACachingAllocator9allocatorE",
             )?;
             let table = (*allocator).sub(TABLE_HEAD);
-            let native = Methods::from_addresses(places.iter().map(|place| *table.add(*place)));
+            let native = Methods::from_addresses(slots.iter().map(|slot| *table.add(*slot)));
             Ok(Self {
                 allocator,
                 native: native.ok_or("its functions")?,
-                places,
-                table_length: model.len(),
-                current_device: needed(torch_cuda, "_ZN3c104cuda14current_deviceEv")?,
-                current_stream: needed(torch_cuda, "_ZN3c104cuda20getCurrentCUDAStreamEa")?,
-                handle_of: needed(torch_cuda, "_ZNK3c104cuda10CUDAStream6streamEv")?,
-                is_profiling: needed(torch_cuda, "_ZN3c1022memoryProfilingEnabledEv")?,
-                copy_between: needed(torch_cuda, "cudaMemcpyPeerAsync")?,
+                slots,
+                table_length: pluggable_table.len(),
+                current_device: require(torch_cuda, "_ZN3c104cuda14current_deviceEv")?,
+                current_stream: require(torch_cuda, "_ZN3c104cuda20getCurrentCUDAStreamEa")?,
+                stream_handle: require(torch_cuda, "_ZNK3c104cuda10CUDAStream6streamEv")?,
+                is_profiling: require(torch_cuda, "_ZN3c1022memoryProfilingEnabledEv")?,
+                memcpy_peer: require(torch_cuda, "cudaMemcpyPeerAsync")?,
             })
         }
     }
@@ -185,17 +190,18 @@ impl Library {
     /// Makes the native allocator an object of a subclass with these functions.
     pub fn subclass(&self, methods: &Methods) {
         // The native class may add virtual functions of its own after those of the base.
-        const OWN: usize = 16;
+        const MAX_OWN_METHODS: usize = 16;
         // SAFETY: the table is among other read-only data of its library. The new one is never
         // freed, and no thread is using the allocator yet.
         unsafe {
-            let old =
-                slice::from_raw_parts((*self.allocator).sub(TABLE_HEAD), self.table_length + OWN);
+            let old = slice::from_raw_parts(
+                (*self.allocator).sub(TABLE_HEAD),
+                self.table_length + MAX_OWN_METHODS,
+            );
             let new = old.to_vec().leak();
-            self.places
-                .iter()
-                .zip(methods.addresses())
-                .for_each(|(place, it)| new[*place] = it);
+            for (slot, address) in self.slots.iter().zip(methods.addresses()) {
+                new[*slot] = address;
+            }
             self.allocator.write(new[TABLE_HEAD..].as_ptr());
         }
     }
@@ -214,13 +220,6 @@ fn symbol_size(address: *const c_void) -> usize {
         );
         symbol
             .as_ref()
-            .map_or(0, |symbol| crate::cuda::word(symbol.st_size))
+            .map_or(0, |symbol| cuda::to_usize(symbol.st_size))
     }
-}
-
-/// A library that the process has loaded already.
-pub fn loaded(name: &CStr) -> Option<*mut c_void> {
-    // SAFETY: the name is a C string, and nothing new is loaded.
-    Some(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })
-        .filter(|it| !it.is_null())
 }
