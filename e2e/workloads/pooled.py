@@ -27,12 +27,12 @@ from support.pool import (
 )
 
 EVERY_BACKEND, OUR_POOL = [], []
-# A small block is freed to a shelf, and a larger one to the pool itself.
+# A small block is freed to its stream's cache, and a larger one to the heap itself.
 SIZES = [MIB, 4 * MIB]
 OLD, NEW = 0x01D, 0x2E3
 
 
-def among(programs):
+def listed_in(programs):
     return lambda program: programs.append(program.__name__) or program
 
 
@@ -61,7 +61,7 @@ def in_thread(step):
 
 
 def overwrite_all_that_is_free(pool, gpu, stream):
-    """Takes blocks until some must have come from what was freed, if the pool allows that."""
+    """Takes blocks until some must have come from what was freed, if the backend allows that."""
     blocks = [pool.alloc(size, stream) for size in SIZES for _ in range(8)]
     for block in blocks:
         gpu.fill(block, NEW, stream)
@@ -70,7 +70,7 @@ def overwrite_all_that_is_free(pool, gpu, stream):
         pool.free(block, stream)
 
 
-@among(EVERY_BACKEND)
+@listed_in(EVERY_BACKEND)
 def blocks_are_aligned_apart_and_counted(pool, gpu):
     sizes = [1, 255, 256, 257, 4096, MIB + 1, 40 * MIB]
     blocks = {pool.alloc(size): size for size in sizes}
@@ -90,7 +90,7 @@ def blocks_are_aligned_apart_and_counted(pool, gpu):
     assert (pool.figure("live"), pool.figure("held")) == (0, 0) and pool.figure("peak_live")
 
 
-@among(EVERY_BACKEND)
+@listed_in(EVERY_BACKEND)
 def bad_calls_are_reported_and_change_nothing(pool, gpu):
     kept, freed, foreign = pool.alloc(MIB), pool.alloc(MIB), gpu.alloc(MIB).value
     gpu.fill(kept, OLD)
@@ -117,7 +117,7 @@ def bad_calls_are_reported_and_change_nothing(pool, gpu):
     assert len({pool.alloc(MIB), pool.alloc(MIB), kept}) == 3 and gpu.read(kept) == OLD
 
 
-@among(EVERY_BACKEND)
+@listed_in(EVERY_BACKEND)
 def a_busy_stream_keeps_what_it_has_freed(pool, gpu):
     other = gpu.stream()
 
@@ -153,16 +153,16 @@ def a_busy_stream_keeps_what_it_has_freed(pool, gpu):
         assert {word.value for word in seen} == {OLD}
 
 
-@among(EVERY_BACKEND)
+@listed_in(EVERY_BACKEND)
 def a_recorded_stream_is_waited_for(pool, gpu):
-    home, visitor = gpu.stream(), gpu.stream()
+    home, other = gpu.stream(), gpu.stream()
     pool.free(pool.alloc(MIB, home), home)
     block = pool.alloc(MIB, home)
     gpu.fill(block, OLD, home)
     gpu.finish(home)
-    gpu.hold_up(visitor)
-    seen = gpu.peek(block, visitor)
-    pool.must("record_stream", block, visitor)
+    gpu.hold_up(other)
+    seen = gpu.peek(block, other)
+    pool.must("record_stream", block, other)
     pool.free(block, home)
     overwrite_all_that_is_free(pool, gpu, home)
     pool.must("shrink", 0)
@@ -170,7 +170,7 @@ def a_recorded_stream_is_waited_for(pool, gpu):
     assert seen.value == OLD
 
 
-@among(EVERY_BACKEND)
+@listed_in(EVERY_BACKEND)
 def a_graph_keeps_its_blocks_until_it_is_gone(pool, gpu):
     stream, other = gpu.stream(), gpu.stream()
     pool.free(pool.alloc(4 * MIB, stream), stream)
@@ -200,9 +200,9 @@ def a_graph_keeps_its_blocks_until_it_is_gone(pool, gpu):
     until(lambda: pool.must("shrink", 0) or pool.figure("held") == 0, 10)
 
 
-@among(EVERY_BACKEND)
-def an_empty_pool_gives_its_full_limit(pool, gpu):
-    """Field report 29."""
+@listed_in(EVERY_BACKEND)
+def an_empty_heap_gives_its_full_limit(pool, gpu):
+    """However its earlier blocks were cut, an empty heap can serve its whole limit at once."""
     for limit, earlier in [(1024, 256), (100 * MIB + 256, 3 * MIB), (333 * MIB, 40 * MIB)]:
         pool.must("set_limit", 0, limit)
         stream = gpu.stream()
@@ -217,7 +217,7 @@ def an_empty_pool_gives_its_full_limit(pool, gpu):
     assert pool.figure("limit") == 2 * GIB
 
 
-@among(EVERY_BACKEND)
+@listed_in(EVERY_BACKEND)
 def headroom_is_left_for_others(pool, gpu):
     pool.must("set_headroom", 0, 300 * MIB)
     while pool.alloc(32 * MIB):
@@ -225,7 +225,7 @@ def headroom_is_left_for_others(pool, gpu):
     assert 300 * MIB <= gpu.info()[0] < 340 * MIB and "300 MiB is to be kept" in pool.error()
 
 
-@among(EVERY_BACKEND)
+@listed_in(EVERY_BACKEND)
 def a_library_with_no_hook_gets_idle_memory(pool, gpu):
     by_lookup = c_void_p()
     gpu.must("cuGetProcAddress_v2", b"cuMemAlloc", byref(by_lookup), 12000, c_uint64(0), None)
@@ -234,14 +234,14 @@ def a_library_with_no_hook_gets_idle_memory(pool, gpu):
         for block in list(iter(lambda: pool.alloc(32 * MIB), None)):
             pool.free(block)
         if backend_of(pool) not in ("virtual", "new-pool"):
-            # Another's pool is never trimmed, and by default lets go when it is waited for.
+            # Somebody else's CUDA pool is never trimmed, and by default lets go when it is waited for.
             gpu.finish()
         out = c_uint64()
         assert alloc(byref(out), c_size_t(GIB)) == 0
         gpu.free(out)
 
 
-@among(EVERY_BACKEND)
+@listed_in(EVERY_BACKEND)
 def threads_keep_their_patterns(pool, gpu):
     def work(seed):
         gpu.use(0)
@@ -264,7 +264,7 @@ def threads_keep_their_patterns(pool, gpu):
     assert all(seen.value == value for result in results for seen, value in result)
 
 
-@among(EVERY_BACKEND)
+@listed_in(EVERY_BACKEND)
 def a_block_is_shared_with_another_process(pool, gpu):
     neighbour, block, handle = pool.alloc(256), pool.alloc(5 * MIB), (ctypes.c_char * 64)()
     if "pool" in backend_of(pool):
@@ -285,13 +285,13 @@ def open_and_answer(pool, gpu):
     assert pool.status("close", block) == NOT_A_BLOCK
 
 
-@among(EVERY_BACKEND)
-def cudas_own_calls_reach_the_pool_through_its_stand_in(pool, gpu):
-    stream, stand_in = c_void_p(gpu.stream()), c_void_p(pool.get("cuda_pool", 0))
-    block = gpu.make("cuMemAllocFromPoolAsync", c_size_t(MIB), stand_in, stream)
+@listed_in(EVERY_BACKEND)
+def cudas_own_calls_reach_the_allocator_through_its_proxy_pool(pool, gpu):
+    stream, proxy_pool = c_void_p(gpu.stream()), c_void_p(pool.get("cuda_pool", 0))
+    block = gpu.make("cuMemAllocFromPoolAsync", c_size_t(MIB), proxy_pool, stream)
     assert pool.figure("live") == MIB
     assert not gpu.may(
-        "cuMemAllocFromPoolAsync", byref(c_void_p()), c_size_t(2**32), stand_in, stream
+        "cuMemAllocFromPoolAsync", byref(c_void_p()), c_size_t(2**32), proxy_pool, stream
     )
     gpu.must("cuMemFreeAsync", c_uint64(block), stream)
     default = c_void_p(gpu.make("cuDeviceGetDefaultMemPool", 0))
@@ -301,7 +301,7 @@ def cudas_own_calls_reach_the_pool_through_its_stand_in(pool, gpu):
     assert gpu.make("cuDeviceGetMemPool", 0) == default.value
 
 
-@among(OUR_POOL)
+@listed_in(OUR_POOL)
 def a_stream_reuses_its_own_at_once_and_waits_for_no_other(pool, gpu):
     busy, other = gpu.stream(), gpu.stream()
     block = pool.alloc(8 * MIB, busy)
@@ -312,7 +312,7 @@ def a_stream_reuses_its_own_at_once_and_waits_for_no_other(pool, gpu):
     over.value = 1
 
 
-@among(OUR_POOL)
+@listed_in(OUR_POOL)
 def under_pressure_it_waits_for_a_busy_stream(pool, gpu):
     pool.must("set_limit", 0, 8 * MIB)
     busy = gpu.stream()
@@ -323,7 +323,7 @@ def under_pressure_it_waits_for_a_busy_stream(pool, gpu):
     assert pool.alloc(8 * MIB, gpu.stream()) and over.value
 
 
-@among(OUR_POOL)
+@listed_in(OUR_POOL)
 def many_short_lived_streams_do_not_grow_it(pool, gpu):
     def work():
         gpu.use(0)
@@ -338,7 +338,7 @@ def many_short_lived_streams_do_not_grow_it(pool, gpu):
     assert pool.figure("peak_held") <= 32 * MIB
 
 
-@among(OUR_POOL)
+@listed_in(OUR_POOL)
 def a_capture_reuses_its_own_and_is_not_broken_by_other_streams(pool, gpu):
     stream, other = gpu.stream(), gpu.stream()
     pool.free(pool.alloc(MIB, ANY_STREAM), ANY_STREAM)
@@ -353,7 +353,7 @@ def a_capture_reuses_its_own_and_is_not_broken_by_other_streams(pool, gpu):
     assert pool.figure("peak_held") <= 36 * MIB
 
 
-@among(OUR_POOL)
+@listed_in(OUR_POOL)
 def blocks_outlast_a_reset_of_the_context(pool, gpu):
     stream = gpu.stream()
     kept = pool.alloc(MIB, stream)
@@ -367,7 +367,7 @@ def blocks_outlast_a_reset_of_the_context(pool, gpu):
     assert gpu.read(kept) == OLD
 
 
-@among(OUR_POOL)
+@listed_in(OUR_POOL)
 def a_forked_child_is_refused_and_does_no_harm(pool, gpu):
     block = pool.alloc(MIB)
     if not (child := os.fork()):
@@ -376,7 +376,7 @@ def a_forked_child_is_refused_and_does_no_harm(pool, gpu):
     pool.free(block)
 
 
-@among(OUR_POOL)
+@listed_in(OUR_POOL)
 def a_stale_or_altered_handle_opens_nothing(pool, gpu):
     block, handle, out = pool.alloc(MIB), (ctypes.c_char * 64)(), c_uint64()
     pool.must("share", handle, block)
@@ -400,7 +400,7 @@ def hold_idle(pool, gpu):
     os._exit(0)
 
 
-def lender(busy_for):
+def idle_holder(busy_for):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     process = subprocess.Popen(command("hold_idle"), text=True, **pipes)
     print(busy_for, file=process.stdin, flush=True)
@@ -408,19 +408,19 @@ def lender(busy_for):
     return process
 
 
-@among(OUR_POOL)
+@listed_in(OUR_POOL)
 def another_process_gives_up_its_idle_memory(pool, gpu):
     for alloc, free in ((pool.alloc, pool.free), (gpu.alloc, gpu.free)):
-        with lender(busy_for=0.1):
+        with idle_holder(busy_for=0.1):
             block = alloc(gpu.info()[0] + 600 * MIB)
             assert block
             free(block)
             pool.must("shrink", 0)
 
 
-@among(OUR_POOL)
+@listed_in(OUR_POOL)
 def a_busy_or_stopped_process_is_not_waited_for_without_end(pool, gpu):
-    with lender(busy_for=3600) as process:
+    with idle_holder(busy_for=3600) as process:
         assert not gpu.alloc(gpu.info()[0] + 600 * MIB)
         process.send_signal(signal.SIGSTOP)
         assert not gpu.alloc(gpu.info()[0] + 600 * MIB)

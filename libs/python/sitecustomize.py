@@ -1,4 +1,4 @@
-"""Prepares a program that knows nothing of Tranche, and then runs that program's own file.
+"""Prepares a program that knows nothing of Tranche, and then runs its own sitecustomize.
 
 Python imports this as it starts, because the guard puts this folder first in PYTHONPATH. That may
 be any Python, and every start pays for it, so it imports nothing that Python has not.
@@ -23,16 +23,16 @@ class _JaxFraction:
 
     def __init__(self, fraction):  # type: (float) -> None
         self.fraction = fraction
-        self.theirs = None  # type: Any
+        self.original = None  # type: Any
 
     def find_spec(self, *_):  # type: (*Any) -> None
         client = sys.modules.get("jaxlib.xla_client")  # type: Any
-        if self.theirs is None and hasattr(client, "generate_pjrt_gpu_plugin_options"):
-            self.theirs = client.generate_pjrt_gpu_plugin_options
+        if self.original is None and hasattr(client, "generate_pjrt_gpu_plugin_options"):
+            self.original = client.generate_pjrt_gpu_plugin_options
             client.generate_pjrt_gpu_plugin_options = self.options
 
     def options(self, *arguments, **named):  # type: (*Any, **Any) -> Any
-        options = self.theirs(*arguments, **named)
+        options = self.original(*arguments, **named)
         options.setdefault("memory_fraction", self.fraction)
         return options
 
@@ -64,7 +64,7 @@ def _install_allocator(name):  # type: (str) -> None
         sys.stderr.write(repr(error) + "\n")
 
 
-def _run_the_next():  # type: () -> None
+def _run_next_sitecustomize():  # type: () -> None
     ours = sys.modules.pop(__name__)
     try:
         __import__(__name__)
@@ -76,11 +76,11 @@ def _run_the_next():  # type: () -> None
 
 
 def _prepare():  # type: () -> None
-    place = sys.path.index(_FOLDER) if _FOLDER in sys.path else 0
+    position = sys.path.index(_FOLDER) if _FOLDER in sys.path else 0
     sys.path[:] = [entry for entry in sys.path if entry != _FOLDER]
     # A command within another share inherits that one's folder too, and may have chosen otherwise.
     if os.environ.get("TRANCHE_PYTHONPATH", _FOLDER) != _FOLDER:
-        return _run_the_next()
+        return _run_next_sitecustomize()
     name_is_taken = _name_is_taken()
     fraction = os.environ.get("TRANCHE_DEFAULT_XLA_PYTHON_CLIENT_MEM_FRACTION")
     if fraction and sys.version_info >= (3, 9):
@@ -88,10 +88,10 @@ def _prepare():  # type: () -> None
     if os.environ.get("TRANCHE_ALLOCATOR") == "shared":
         _install_allocator("_tranche_gpu" if name_is_taken else "tranche")
     try:
-        _run_the_next()
+        _run_next_sitecustomize()
     finally:
         if not name_is_taken:
-            sys.path.insert(place, _FOLDER)
+            sys.path.insert(position, _FOLDER)
 
 
 _prepare()

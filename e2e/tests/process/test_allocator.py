@@ -31,7 +31,7 @@ def python(machine, source, **options):
 
 
 def matrix(programs, backends):
-    """Every case. The quick ones are each program on our pool, and one on each other backend."""
+    """Every case. The quick ones are each program on our heap, and one on each other backend."""
     for (number, program), backend in itertools.product(enumerate(programs), backends):
         is_quick = backend == "virtual" or program == "a_busy_stream_keeps_what_it_has_freed"
         for order in ORDERS:
@@ -93,7 +93,7 @@ print(backend_of(pool), pool.figure("limit") // MIB, pool.figure("headroom") // 
         assert said.startswith(f'{name}: "4" ')
 
 
-def test_each_card_has_a_pool_which_its_peers_can_be_let_into(machine):
+def test_each_card_has_a_heap_which_its_peers_can_be_given_access_to(machine):
     source = """
 pool, gpu = Pool(), Gpu()
 def access(block, device):
@@ -147,9 +147,10 @@ assert gpu.alloc_managed(GIB) and not gpu.alloc_managed(GIB)
     python(machine, source)
 
 
-def test_only_a_refusal_that_stands_gets_a_line(machine):
+def test_a_refused_request_is_retried_with_the_heaps_idle_memory(machine):
     fill = "pool, gpu = Pool(), Gpu(); pool.free(pool.alloc(1500 * MIB))\n"
-    assert python(machine, fill + "assert gpu.alloc(GIB)").stderr == ""
+    said = python(machine, fill + "assert gpu.alloc(GIB)").stderr
+    assert all("may free cached memory and carry on" in line for line in said.splitlines())
     assert "refused 2048 MiB" in python(machine, fill + "assert not gpu.alloc(2 * GIB)").stderr
 
 
@@ -227,3 +228,30 @@ def test_it_exports_what_the_header_declares():
     exported = subprocess.check_output(["nm", "-Dj", "--defined-only", LIBRARY], text=True).split()
     for_python = re.compile("tranche_(python|torch|cupy|buffer)_")
     assert {name for name in exported if not for_python.match(name)} == declared
+
+
+# Each line compiles only if the header gives a name exactly the type or value that was released.
+RELEASED_NAMES = r"""
+#include <tranche.h>
+int (*alloc)(void **, size_t, int, CUstream) = tranche_alloc;
+int (*alloc_aligned)(void **, size_t, size_t, int, CUstream) = tranche_alloc_aligned;
+int (*free_block)(void *, CUstream) = tranche_free;
+int (*cuda_pool)(CUmemoryPool *, int) = tranche_cuda_pool;
+int (*set_backend)(int, enum tranche_backend, CUmemoryPool) = tranche_set_backend;
+int (*get)(uint64_t *, int, enum tranche_figure) = tranche_get;
+int (*share)(tranche_handle *, void *) = tranche_share;
+int (*open_block)(void **, const struct tranche_handle *, int) = tranche_open;
+tranche_handle handle;
+unsigned char (*bytes)[64] = &handle.bytes;
+enum tranche_status status = TRANCHE_INTERNAL_ERROR;
+char numbers[TRANCHE_INTERNAL_ERROR == 7 && -TRANCHE_ALL_DEVICES == 1 ? 1 : -1];
+CUstream any_stream(void) { return TRANCHE_ANY_STREAM; }
+"""
+
+
+@pytest.mark.parametrize("standard", ["c89", "c11", "c++98", "c++17"])
+def test_the_header_keeps_its_types_in_old_and_new_c_and_cpp(standard):
+    language = "c++" if "++" in standard else "c"
+    options = ["-Wall", "-Werror", "-pedantic", "-fsyntax-only", f"-I{LIBRARIES}/include"]
+    command = ["cc", f"-std={standard}", *options, f"-x{language}", "-"]
+    subprocess.run(command, input=RELEASED_NAMES, text=True, check=True)

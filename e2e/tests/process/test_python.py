@@ -1,10 +1,13 @@
 """The Python package as `tranche run` provides it, over the simulated driver.
 
-The frameworks here are stand-ins with just what the adapters touch. `gpu/frameworks.py` runs the
-real ones.
+The frameworks here are fakes with just what the adapters touch. `gpu/framework_programs.py` runs
+the real ones.
 """
 
+import ctypes
+import importlib
 import json
+import re
 import subprocess
 import sys
 import textwrap
@@ -13,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from support import LIBRARIES, TRANCHE
+from support import pool as c_abi
 
 PRELUDE = """
 import os, sys, warnings, tranche
@@ -50,7 +54,7 @@ def take(size):
     start()
     return ctypes.c_void_p(xla.take(ctypes.c_size_t(size)))
 """
-STAND_INS = {
+FAKE_FRAMEWORKS = {
     "jax/__init__.py": USES_XLA.format(library="xla_cuda_plugin.so")
     + "from ._src import xla_bridge\ndef start(): xla_bridge._backends['cuda'] = 1",
     "jax/_src/xla_bridge.py": "_backends = {}",
@@ -82,7 +86,7 @@ XLA_USERS = {
 @pytest.fixture(scope="module")
 def frameworks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frameworks")
-    for name, source in STAND_INS.items():
+    for name, source in FAKE_FRAMEWORKS.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(source)
     for name, (library, *_) in XLA_USERS.items():
@@ -167,7 +171,7 @@ def test_a_buffer_lasts_as_long_as_anything_that_was_made_from_it(python):
 
 @pytest.mark.parametrize("name", XLA_USERS)
 @pytest.mark.parametrize("order", ["install, import", "import, install", "unchanged"])
-def test_xla_is_given_the_pool(python, name, order):
+def test_xla_is_given_the_shared_allocator(python, name, order):
     _, variable, value = XLA_USERS[name]
     steps = {"install": "tranche.install()", "import": f"import {name} as framework"}
     source = "\n".join(steps.get(step, steps["import"]) for step in order.split(", "))
@@ -181,7 +185,7 @@ assert tranche.stats()[1:] == (({name!r},), {{}})
     assert "Warning" not in python(source, *["--allocator=shared"] * (order == "unchanged")).stderr
 
 
-def test_frameworks_off_the_pool_are_named(python):
+def test_frameworks_that_keep_their_own_allocator_are_named(python):
     done = python("""
         import jax, tensorflow
         assert "no such" in raises(ValueError, tranche.install, "no such")
@@ -259,3 +263,73 @@ def test_with_no_driver_install_says_so():
     env = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
     said = subprocess.check_output([sys.executable, "-c", source], env=env, text=True)
     assert "cannot be loaded" in said or "CUDA does not start" in said
+
+
+C_TYPES = {
+    "int": ctypes.c_int,
+    "size_t": ctypes.c_size_t,
+    "enum tranche_backend": ctypes.c_int,
+    "enum tranche_figure": ctypes.c_int,
+    "CUstream": ctypes.c_void_p,
+    "CUmemoryPool": ctypes.c_void_p,
+    "void *": ctypes.c_void_p,
+    "const char *": ctypes.c_char_p,
+    "void **": ctypes.POINTER(ctypes.c_void_p),
+    "CUmemoryPool *": ctypes.POINTER(ctypes.c_void_p),
+    "uint64_t *": ctypes.POINTER(ctypes.c_uint64),
+}
+
+
+@pytest.fixture
+def native(monkeypatch):
+    """The package's table of the library. Importing it does not load the library."""
+    monkeypatch.syspath_prepend(LIBRARIES / "python")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield importlib.import_module("tranche._native")
+    for name in [name for name in sys.modules if name.split(".")[0] == "tranche"]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def header():
+    text = (LIBRARIES / "include/tranche.h").read_text()
+    return re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
+
+
+def test_the_ctypes_table_has_the_types_of_the_header(native, header):
+    prototypes = re.findall(
+        r"^(int|const char \*) ?tranche_(\w+)\((.*?)\);", header, re.MULTILINE | re.DOTALL
+    )
+    declared = {name: (result, arguments) for result, name, arguments in prototypes}
+    table = {name: (ctypes.c_int, arguments) for name, arguments in native._CHECKED.items()}
+    table.update(native._UNCHECKED)
+    public = [name for name in table if not re.match("(python|torch|cupy|buffer)_", name)]
+    assert len(public) > 10
+    for name in public:
+        result, arguments = declared[name]
+        types = [re.sub(r"\w+$", "", argument).strip() for argument in arguments.split(",")]
+        assert table[name] == (C_TYPES[result], [C_TYPES[each] for each in types if each]), name
+
+
+def test_the_package_and_these_tests_have_the_numbers_of_the_header(native, header):
+    def enum(name):
+        body = re.search(rf"enum {name} {{(.*?)}}", header, re.DOTALL)[1]
+        return {word: int(number) for word, number in re.findall(r"TRANCHE_(\w+) = (\d+)", body)}
+
+    def numbered(names, prefix=""):
+        return {prefix + name.upper().replace("-", "_"): i for i, name in enumerate(names)}
+
+    for module in (native, c_abi):
+        assert numbered(module.BACKENDS, "BACKEND_") == enum("tranche_backend")
+        assert numbered(module.FIGURES) == enum("tranche_figure")
+        assert ctypes.c_void_p(-1).value == module.ANY_STREAM
+    assert "#define TRANCHE_ANY_STREAM ((CUstream)-1)\n" in header
+    assert f"#define TRANCHE_ALL_DEVICES {native.ALL_DEVICES}\n" in header
+    statuses = enum("tranche_status")
+    assert {
+        statuses["INVALID"]: ValueError,
+        statuses["OUT_OF_MEMORY"]: native.OutOfMemoryError,
+        statuses["NO_DRIVER"]: native.NoDriverError,
+    } == native._EXCEPTIONS
+    for name in ("INVALID", "OUT_OF_MEMORY", "NO_DRIVER", "NOT_A_BLOCK", "UNSUPPORTED"):
+        assert getattr(c_abi, name) == statuses[name]

@@ -1,4 +1,4 @@
-"""One pool of GPU memory for every framework in a process.
+"""The shared allocator: one heap of GPU memory for every framework in a process.
 
 Call `install()` before the first use of a GPU. Importing this package loads nothing.
 """

@@ -1,4 +1,4 @@
-"""Memory from the pool that belongs to no framework."""
+"""Memory from the shared allocator that belongs to no framework."""
 
 from __future__ import annotations
 
@@ -21,9 +21,11 @@ class Buffer:
     def __init__(self, nbytes: int, device: int | None = None) -> None:
         self.nbytes = operator.index(nbytes)
         if not 0 <= self.nbytes < 2**63:
-            raise ValueError(f"{nbytes} is not a number of bytes")
-        self.device = _native.get("python_current_device") if device is None else ordinal(device)
-        self._owner = _native.take("buffer_new", self.nbytes, self.device)
+            raise ValueError(
+                f"{nbytes} is not a valid size; give a number of bytes from 0 to 2**63 - 1"
+            )
+        self.device = _native.current_device() if device is None else ordinal(device)
+        self._owner = _native.allocate("buffer_new", self.nbytes, self.device)
         self.ptr = ctypes.c_uint64.from_address(self._owner).value
         self._drop = _native.library().tranche_buffer_drop
 
@@ -58,9 +60,10 @@ class Buffer:
         # This kind of function is called with the interpreter's lock held.
         prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_bool)
         make_capsule = prototype(_native.address_of("buffer_capsule"))
-        return make_capsule(self._owner, max_version is not None and max_version[0] >= 1)
+        is_versioned = max_version is not None and max_version[0] >= 1
+        return make_capsule(self._owner, is_versioned)
 
 
 def empty(nbytes: int, device: int | None = None) -> Buffer:
-    """Takes uninitialised memory from the pool, by default on the current device."""
+    """Allocates uninitialised memory, by default on the current device."""
     return Buffer(nbytes, device)

@@ -1,4 +1,4 @@
-"""Looking at the pool, and steering it. A device of None means every device."""
+"""Reading the allocator's figures, and configuring it. A device of None means every device."""
 
 from __future__ import annotations
 
@@ -7,13 +7,11 @@ import operator
 from typing import NamedTuple
 
 from . import _native
-from ._native import library
-
-_BACKENDS = ("virtual", "default-pool", "current-pool", "new-pool", "given-pool", "plain")
+from ._native import BACKENDS, library
 
 
 class DeviceStats(NamedTuple):
-    """One device's pool. Sizes are in bytes."""
+    """What the allocator has on one device. Sizes are in bytes."""
 
     live: int
     """In blocks that have not been freed."""
@@ -22,7 +20,7 @@ class DeviceStats(NamedTuple):
     """Taken from the card."""
     peak_held: int
     limit: int
-    """The lowest of the pool's limit, the pod's and the card's size."""
+    """The lowest of the allocator's limit, the pod's limit and the card's size."""
     headroom: int
     backend: str
 
@@ -33,11 +31,19 @@ class DeviceStats(NamedTuple):
 
 
 def device_stats(device: int) -> DeviceStats:
-    live, peak_live, held, peak_held, limit, headroom, backend = (
-        _native.get("get", device, figure) for figure in range(len(DeviceStats._fields))
-    )
+    figures = {
+        name: _native.call_for_output("get", device, _native.FIGURES.index(name))
+        for name in DeviceStats._fields
+    }
     return DeviceStats(
-        live, peak_live, max(held, live), peak_held, limit, headroom, _BACKENDS[backend]
+        live=figures["live"],
+        peak_live=figures["peak_live"],
+        # The figures are read one by one, and another thread may free memory in between.
+        held=max(figures["held"], figures["live"]),
+        peak_held=figures["peak_held"],
+        limit=figures["limit"],
+        headroom=figures["headroom"],
+        backend=BACKENDS[figures["backend"]],
     )
 
 
@@ -47,7 +53,7 @@ def shrink(device: int | None = None) -> None:
 
 
 def defragment(device: int | None = None) -> None:
-    """Puts the free pages side by side. The pool also does this itself before it runs out."""
+    """Puts the free pages side by side. The allocator also does this before it runs out."""
     library().tranche_defragment(ordinal(device))
 
 
@@ -57,19 +63,20 @@ def reset_peaks(device: int | None = None) -> None:
 
 
 def set_limit(limit: float | str | None, device: int | None = None) -> None:
-    """Caps the pool at so many bytes, at a fraction (0.5), or at "4Gi" or "50%". None lifts it.
+    """Limits the allocator to so many bytes, to a fraction (0.5), or to "4Gi" or "50%".
 
-    A fraction is of the pod's limit, or else of the card. Live blocks are left alone.
+    None lifts the limit. A fraction is of the pod's limit, or else of the card. Live blocks are
+    left alone.
     """
     if limit is None:
         library().tranche_set_limit(ordinal(device), _native.SIZE_MAX)
     else:
-        library().tranche_python_set_limit(ordinal(device), _share(limit))
+        library().tranche_python_set_limit(ordinal(device), _size_text(limit))
 
 
 def set_headroom(headroom: float | str, device: int | None = None) -> None:
-    """Has the pool leave this much free for libraries that do not use it. Written as a limit is."""
-    library().tranche_python_set_headroom(ordinal(device), _share(headroom))
+    """Leaves this much free for libraries that do not use the allocator. Write it as a limit."""
+    library().tranche_python_set_headroom(ordinal(device), _size_text(headroom))
 
 
 def set_backend(backend: str | int, device: int | None = None) -> None:
@@ -78,13 +85,13 @@ def set_backend(backend: str | int, device: int | None = None) -> None:
     It is "virtual", "default-pool", "current-pool", "new-pool", "plain", or a CUmemoryPool handle.
     """
     if not isinstance(backend, str):
-        library().tranche_set_backend(ordinal(device), _BACKENDS.index("given-pool"), int(backend))
+        library().tranche_set_backend(ordinal(device), BACKENDS.index("given-pool"), int(backend))
         return
     name = backend.strip().lower().replace("_", "-")
-    known = [name for name in _BACKENDS if name != "given-pool"]
+    known = [other for other in BACKENDS if other != "given-pool"]
     if name not in known:
         raise ValueError(f"the backend {backend!r} is not one of {', '.join(known)}")
-    library().tranche_set_backend(ordinal(device), _BACKENDS.index(name), None)
+    library().tranche_set_backend(ordinal(device), BACKENDS.index(name), None)
 
 
 def set_stack_reserve(keep: bool) -> None:
@@ -97,14 +104,15 @@ def set_stack_reserve(keep: bool) -> None:
 
 
 def ordinal(device: int | None) -> int:
+    """The library's number for a device argument."""
     if device is None:
         return _native.ALL_DEVICES
     if not 0 <= operator.index(device) < 2**31:
-        raise ValueError(f"there is no GPU {device}")
+        raise ValueError(f"there is no GPU {device}; GPUs are numbered from 0")
     return operator.index(device)
 
 
-def _share(size: object) -> bytes:
+def _size_text(size: object) -> bytes:
     """Writes a size as a pod's annotation would."""
     if isinstance(size, str):
         return size.replace("\0", "\\0").encode(errors="replace")

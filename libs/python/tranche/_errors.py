@@ -10,7 +10,7 @@ class NoDriverError(Error):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """The pool cannot give a block. Frameworks raise their own exceptions instead."""
+    """There is no room for a block. Frameworks raise their own exceptions instead."""
 
 
 class TooLateError(Error):

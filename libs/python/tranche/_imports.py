@@ -9,11 +9,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_waiting: dict[str, Callable[[], None]] = {}
+_callbacks: dict[str, Callable[[], None]] = {}
 
 
-def after_import(name: str, step: Callable[[], None]) -> None:
-    _waiting[name] = step
+def after_import(name: str, callback: Callable[[], None]) -> None:
+    _callbacks[name] = callback
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
 
@@ -21,26 +21,27 @@ def after_import(name: str, step: Callable[[], None]) -> None:
 class _Finder(threading.local):
     """Finds nothing itself. Other finders may ask it again while it is asking them."""
 
-    asking = False
+    is_searching = False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _waiting or self.asking:
+        if name not in _callbacks or self.is_searching:
             return None
-        self.asking = True
+        self.is_searching = True
         try:
             finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(filter(None, (it.find_spec(name, path, target) for it in finders)), None)
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec = next(filter(None, specs), None)
         finally:
-            self.asking = False
+            self.is_searching = False
         if spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(spec)  # type: ignore[assignment]
         return spec
 
 
 class _Loader:
-    """Stands in for a module's loader, until the module runs."""
+    """Wraps a module's loader until the module runs, and then calls its callback."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
@@ -52,8 +53,8 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
-        if step := _waiting.pop(self._spec.name, None):
-            step()
+        if callback := _callbacks.pop(self._spec.name, None):
+            callback()
 
 
 _FINDER = _Finder()

@@ -1,4 +1,4 @@
-"""Putting frameworks on the pool, and telling which are on it."""
+"""Switching frameworks to the shared allocator, and telling which of them use it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import sys
 import warnings
 from typing import NamedTuple, Protocol, cast
 
-from . import _native
+from . import _native, _options
 from ._controls import DeviceStats, device_stats
 from ._errors import TooLateError
 from ._imports import after_import
@@ -33,37 +33,36 @@ class _Adapter(Protocol):
     """A module of `_adapters`. It is imported only once its framework has been."""
 
     def has_started(self) -> bool:
-        """Whether the framework has memory that it could never trade with the pool."""
+        """Whether the framework has memory that it could never give to the shared allocator."""
 
     def attach(self) -> None:
-        """Puts the framework on the pool."""
+        """Switches the framework to the shared allocator."""
 
-    def departure(self) -> str | None:
-        """Why the framework is not on the pool after all."""
+    def off_pool_reason(self) -> str | None:
+        """Why the framework does not use the shared allocator after all."""
 
 
 class Stats(NamedTuple):
-    """The pool of each device, and the frameworks that have been imported."""
+    """The figures of each device, and the frameworks that have been imported."""
 
     devices: tuple[DeviceStats, ...]
     on_pool: tuple[str, ...]
+    """The frameworks that use the shared allocator."""
     off_pool: dict[str, str]
-    """Why each of the others is not on it."""
+    """Why each of the others does not."""
 
 
 _attached: set[str] = set()
 _failures: dict[str, str] = {}
-keep_torch_cache: bool | None = None
 
 
 def install(*frameworks: str, torch_cache: bool | None = None) -> None:
-    """Puts these frameworks, or else all, on the pool: now, or whenever they are imported.
+    """Switches these frameworks, or else all, to the shared allocator: now, or when imported.
 
-    With `torch_cache`, PyTorch keeps its own cache, and fills that from the pool. Raises
-    `TooLateError`, and changes nothing, if one of them has already used a GPU.
+    With `torch_cache`, PyTorch keeps its own cache, and fills that from the shared allocator.
+    Raises `TooLateError`, and changes nothing, if one of them has already used a GPU.
     """
-    global keep_torch_cache
-    names = [_canonical(name) for name in frameworks] or list(FRAMEWORKS)
+    names = [_canonical_name(name) for name in frameworks] or list(FRAMEWORKS)
     _native.library().tranche_python_check()
     new = [name for name in dict.fromkeys(names) if name not in _attached]
     present = [name for name in new if _is_imported(name)]
@@ -74,7 +73,7 @@ def install(*frameworks: str, torch_cache: bool | None = None) -> None:
             "with the annotation `tranche.dev/allocator: shared`"
         )
     if torch_cache is not None:
-        keep_torch_cache = torch_cache
+        _options.torch_cache = torch_cache
         if "torch" in _attached:
             _native.library().tranche_torch_direct(not torch_cache)
     for name in new:
@@ -88,8 +87,8 @@ def install_at_startup() -> None:
 
 
 def stats() -> Stats:
-    """What the pool holds, and who is using it. It starts CUDA, though no context."""
-    reasons = {name: _reason(name) for name in FRAMEWORKS if _is_imported(name)}
+    """What the allocator holds, and who is using it. It starts CUDA, though no context."""
+    reasons = {name: _off_pool_reason(name) for name in FRAMEWORKS if _is_imported(name)}
     return Stats(
         devices=tuple(map(device_stats, _native.devices())),
         on_pool=tuple(name for name, reason in reasons.items() if reason is None),
@@ -97,11 +96,12 @@ def stats() -> Stats:
     )
 
 
-def _canonical(name: object) -> str:
+def _canonical_name(name: object) -> str:
     if not isinstance(name, str):
-        raise TypeError(f"name each framework in a string of its own, not as {name!r}")
+        raise TypeError(f"{name!r} is not a framework's name; write install('torch', 'cupy')")
     word = name.strip().lower()
-    if (word := _ALIASES.get(word, word)) not in _MODULES:
+    word = _ALIASES.get(word, word)
+    if word not in _MODULES:
         raise ValueError(f"the framework {name!r} is not one of {', '.join(FRAMEWORKS)}")
     return word
 
@@ -122,7 +122,7 @@ def _attach_when_imported(name: str) -> None:
 
 
 def _attach(name: str) -> None:
-    """A framework that cannot be put on the pool still works, so its import must not fail."""
+    """A framework that cannot be switched still works, so its import must not fail."""
     try:
         _native.library().tranche_python_check()
         _adapter(name).attach()
@@ -134,7 +134,7 @@ def _attach(name: str) -> None:
         _attached.add(name)
 
 
-def _reason(name: str) -> str | None:
+def _off_pool_reason(name: str) -> str | None:
     if name in _attached:
-        return _adapter(name).departure()
+        return _adapter(name).off_pool_reason()
     return _failures.get(name, "tranche.install() has not put it there")

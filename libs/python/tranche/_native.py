@@ -1,4 +1,4 @@
-"""libtranche.so, through ctypes."""
+"""libtranche.so, through ctypes. A test compares the numbers and types here with tranche.h."""
 
 from __future__ import annotations
 
@@ -15,9 +15,14 @@ ALL_DEVICES = -1
 ANY_STREAM = 2**64 - 1
 SIZE_MAX = 2**64 - 1
 
+# `enum tranche_backend` and `enum tranche_figure`, in the order of their numbers.
+BACKENDS = ("virtual", "default-pool", "current-pool", "new-pool", "given-pool", "plain")
+FIGURES = ("live", "peak_live", "held", "peak_held", "limit", "headroom", "backend", "started")
+
+# By `enum tranche_status`. Any other status is a plain `Error`.
 _EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: OutOfMemoryError, 3: NoDriverError}
 
-# Each of these gives a status, which is raised.
+# The argument types of the functions whose status is raised as an exception.
 _CHECKED: dict[str, list[Any]] = {
     "alloc_aligned": [POINTER(c_void_p), c_size_t, c_size_t, c_int, c_void_p],
     "buffer_new": [POINTER(c_void_p), c_size_t, c_int],
@@ -36,6 +41,7 @@ _CHECKED: dict[str, list[Any]] = {
     "shrink": [c_int],
     "torch_install": [],
 }
+# The result and argument types of the others.
 _UNCHECKED: dict[str, tuple[Any, list[Any]]] = {
     "buffer_drop": (None, [c_void_p]),
     "free": (c_int, [c_void_p, c_void_p]),
@@ -49,17 +55,20 @@ _UNCHECKED: dict[str, tuple[Any, list[Any]]] = {
 def library() -> ctypes.CDLL:
     """Loads it from inside the package, or from where a pod has it."""
     package = os.path.dirname(os.path.abspath(__file__))
-    places = [os.path.join(package, folder, "libtranche.so") for folder in (".", "../..")]
+    paths = [os.path.join(package, folder, "libtranche.so") for folder in (".", "../..")]
+    path = next(filter(os.path.exists, paths), paths[0])
     try:
-        loaded = ctypes.CDLL(next(filter(os.path.exists, places), places[0]))
+        loaded = ctypes.CDLL(path)
     except OSError as error:
         raise Error(f"the allocator's library cannot be loaded: {error}") from error
     for name, arguments in _CHECKED.items():
         function = getattr(loaded, f"tranche_{name}")
-        function.argtypes, function.errcheck = arguments, _raise_status
+        function.argtypes = arguments
+        function.errcheck = _raise_status
     for name, (result, arguments) in _UNCHECKED.items():
         function = getattr(loaded, f"tranche_{name}")
-        function.restype, function.argtypes = result, arguments
+        function.argtypes = arguments
+        function.restype = result
     return loaded
 
 
@@ -74,21 +83,21 @@ def last_error(status: int) -> Exception:
     return _EXCEPTIONS.get(status, Error)(message)
 
 
-def get(function: str, *arguments: object) -> int:
-    """Calls a function whose first argument is its result."""
+def call_for_output(function: str, *arguments: object) -> int:
+    """Calls a function whose first argument is the place for its result, and returns that."""
     found = getattr(library(), f"tranche_{function}")
     result = found.argtypes[0]._type_()
     found(result, *arguments)
     return int(result.value or 0)
 
 
-def take(function: str, *arguments: object) -> int:
-    """The same for an allocation, which may need what unreachable objects still hold."""
+def allocate(function: str, *arguments: object) -> int:
+    """Like `call_for_output`, but it collects garbage and tries again if memory runs out."""
     try:
-        return get(function, *arguments)
+        return call_for_output(function, *arguments)
     except OutOfMemoryError:
         gc.collect()
-    return get(function, *arguments)
+    return call_for_output(function, *arguments)
 
 
 def address_of(function: str) -> int:
@@ -96,9 +105,14 @@ def address_of(function: str) -> int:
 
 
 def has_cuda_started() -> bool:
-    return get("python_device_count", 0) > 0
+    return call_for_output("python_device_count", 0) > 0
+
+
+def current_device() -> int:
+    """The device of the current context, or else the first."""
+    return call_for_output("python_current_device")
 
 
 def devices() -> range:
     """Starts CUDA, though no context."""
-    return range(get("python_device_count", 1))
+    return range(call_for_output("python_device_count", 1))

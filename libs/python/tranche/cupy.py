@@ -1,4 +1,4 @@
-"""The pool, as CuPy's users know one."""
+"""The shared allocator, with the interface of CuPy's own memory pool."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _Method(ctypes.Structure):
 
 
 def _call_python(name: str, result: Any, *arguments: tuple[Any, object]) -> Any:
-    """With a prototype of its own, because `ctypes.pythonapi` is shared with other libraries."""
+    """Calls Python's C API with a new prototype, because `ctypes.pythonapi` is shared."""
     kinds, values = zip(*arguments)
     return PYFUNCTYPE(result, *kinds)((name, ctypes.pythonapi))(*values)
 
@@ -36,11 +36,11 @@ def _current_stream_function() -> int:
     capsule = (py_object, _streams.__pyx_capi__["get_stream_ptr"])
     signature = _call_python("PyCapsule_GetName", c_char_p, capsule)
     if not signature.startswith(b"intptr_t (int)"):
-        raise Error(f"this release of CuPy gives its current stream as {signature!r}")
+        raise Error(f"this release of CuPy is not supported: its get_stream_ptr is {signature!r}")
     return int(_call_python("PyCapsule_GetPointer", c_void_p, capsule, (c_char_p, signature)))
 
 
-_unchecked = cupy.cuda.memory.CFunctionAllocator(
+_unchecked_malloc = cupy.cuda.memory.CFunctionAllocator(
     _current_stream_function(),
     _native.address_of("cupy_malloc"),
     _native.address_of("cupy_free"),
@@ -48,9 +48,9 @@ _unchecked = cupy.cuda.memory.CFunctionAllocator(
 ).malloc
 
 
-def _after_failure(size: int) -> Any:
+def _retry_or_raise(size: int) -> Any:
     gc.collect()
-    if (memory := _unchecked(size)).ptr:
+    if (memory := _unchecked_malloc(size)).ptr:
         return memory
     cause = _native.last_error(0)
     if not str(cause).startswith("out of memory"):
@@ -71,14 +71,14 @@ def _stats() -> _controls.DeviceStats:
 class MemoryPool:
     """The methods of `cupy.cuda.MemoryPool`, for the current device.
 
-    Every instance is the same pool, so its figures and its limit cover every framework.
+    Every instance stands for the shared allocator, so its figures and limit cover every framework.
     """
 
     malloc: Callable[[int], Any] = _call_python(
         "PyCFunction_NewEx",
         py_object,
         (c_void_p, ctypes.addressof(_METHOD)),
-        (py_object, (_unchecked, _after_failure)),
+        (py_object, (_unchecked_malloc, _retry_or_raise)),
         (c_void_p, None),
     )
 
@@ -104,7 +104,7 @@ class MemoryPool:
         return _stats().held
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
-        """As in CuPy, a limit of zero is none."""
+        """As in CuPy, a limit of zero means no limit."""
         if size is not None and fraction is not None:
             raise ValueError("give a size or a fraction, not both")
         if fraction is not None and not 0 <= fraction <= 1:
@@ -113,5 +113,5 @@ class MemoryPool:
         _controls.set_limit(limit or None, cupy.cuda.runtime.getDevice())
 
     def get_limit(self) -> int:
-        """The lowest of the pool's limit, the pod's and the card's size."""
+        """The lowest of the allocator's limit, the pod's limit and the card's size."""
         return _stats().limit

@@ -1,4 +1,4 @@
-"""JAX and TensorFlow are told to use CUDA's default pool, and are given ours when they ask for it."""
+"""JAX and TensorFlow are told to use CUDA's default pool, and get the proxy pool in its place."""
 
 from __future__ import annotations
 
@@ -12,17 +12,19 @@ from .._native import library
 class Xla(NamedTuple):
     """One framework's copy of XLA."""
 
-    number: int
-    """Its place in the library's `XLA_LIBRARIES`."""
+    library_index: int
+    """Its index in the native library's `XLA_LIBRARIES`."""
     variable: str
     allocator: str
 
     def attach(self) -> None:
-        library().tranche_python_serve_xla(self.number)
+        library().tranche_python_serve_xla(self.library_index)
         os.environ[self.variable] = self.allocator
 
-    def departure(self, has_gpu: Callable[[], bool], has_backend: Callable[[], bool]) -> str | None:
-        if library().tranche_python_serve_xla(self.number):
+    def off_pool_reason(
+        self, has_gpu: Callable[[], bool], has_backend: Callable[[], bool]
+    ) -> str | None:
+        if library().tranche_python_serve_xla(self.library_index):
             return None
         if os.environ.get(self.variable) != self.allocator:
             return f"{self.variable} was changed from {self.allocator}"

@@ -1,4 +1,4 @@
-"""CuPy. Its default pool is replaced too, so that code which steers that one steers ours."""
+"""CuPy. Its default memory pool is replaced too, so code that configures that reaches us."""
 
 from __future__ import annotations
 
@@ -17,13 +17,16 @@ def has_started() -> bool:
 
 def attach() -> None:
     if os.environ.get("CUPY_GPU_MEMORY_LIMIT"):
-        raise Error("CUPY_GPU_MEMORY_LIMIT is for its own pool; use TRANCHE_POOL_LIMIT instead")
+        raise Error(
+            "CUPY_GPU_MEMORY_LIMIT is set, and applies only to CuPy's own allocator; "
+            "set TRANCHE_POOL_LIMIT instead"
+        )
     pool = MemoryPool()
     cupy.cuda.set_allocator(pool.malloc)
-    # The old pool gives back what it has cached as it goes.
+    # CuPy's own memory pool gives back what it has cached when it is dropped.
     cupy._default_memory_pool = pool
 
 
-def departure() -> str | None:
+def off_pool_reason() -> str | None:
     allocator = cupy.cuda.get_allocator()
     return None if allocator is MemoryPool.malloc else f"its allocator was set to {allocator!r}"

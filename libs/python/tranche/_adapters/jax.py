@@ -20,5 +20,5 @@ def attach() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
-def departure() -> str | None:
-    return _XLA.departure(has_started, lambda: bool(xla_bridge._backends))
+def off_pool_reason() -> str | None:
+    return _XLA.off_pool_reason(has_started, lambda: bool(xla_bridge._backends))

@@ -16,7 +16,7 @@ _CUDA_ERROR_OUT_OF_MEMORY = 2
 
 
 class Manager(cuda.HostOnlyCUDAMemoryManager):
-    """Numba names no stream, so each block is taken for all of them and freed behind all of them."""
+    """Numba names no stream, so each block is allocated and freed for any stream."""
 
     interface_version = 1
 
@@ -26,16 +26,18 @@ class Manager(cuda.HostOnlyCUDAMemoryManager):
 
     def memalloc(self, size: int) -> Any:
         try:
-            address = _native.take("alloc_aligned", size, 256, self._device, _native.ANY_STREAM)
+            address = _native.allocate("alloc_aligned", size, 256, self._device, _native.ANY_STREAM)
         except OutOfMemoryError as error:
             raise driver.CudaAPIError(_CUDA_ERROR_OUT_OF_MEMORY, str(error)) from None
-        allocations, free = self.allocations, _native.library().tranche_free
+        allocations = self.allocations
+        free = _native.library().tranche_free
 
         def finalizer() -> None:
             allocations.pop(address, None)
             free(address, _native.ANY_STREAM)
 
-        context, pointer = weakref.proxy(self.context), ctypes.c_void_p(address)
+        context = weakref.proxy(self.context)
+        pointer = ctypes.c_void_p(address)
         memory = driver.AutoFreePointer(context, pointer, size, finalizer=finalizer)
         allocations[address] = memory
         return memory.own()
@@ -74,6 +76,6 @@ def attach() -> None:
     driver.config.CUDA_MEMORY_MANAGER = __name__
 
 
-def departure() -> str | None:
+def off_pool_reason() -> str | None:
     manager = driver._memory_manager
     return None if manager is Manager else f"its memory manager was set to {manager!r}"

@@ -1,4 +1,4 @@
-"""RMM, and so cuDF. Its resource for one of CUDA's pools is given a handle that stands for ours."""
+"""RMM, and so cuDF. Its resource for a CUDA pool is given the proxy pool, which stands for us."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ def has_started() -> bool:
 
 def attach() -> None:
     for device in _native.devices():
-        handle = CUmemoryPool(_native.get("cuda_pool", device))
+        handle = CUmemoryPool(_native.call_for_output("cuda_pool", device))
         rmm.mr.set_per_device_resource(device, rmm.mr.CudaAsyncViewMemoryResource(handle))
 
 
-def departure() -> str | None:
+def off_pool_reason() -> str | None:
     for device in _native.devices():
         resource = rmm.mr.get_per_device_resource(device)
         # An adaptor passes each call on, but a pool of RMM's keeps what it is given.
         while type(resource).__name__.endswith("Adaptor"):
             resource = resource.get_upstream()
         is_view = isinstance(resource, rmm.mr.CudaAsyncViewMemoryResource)
-        if not is_view or resource.pool_handle() != _native.get("cuda_pool", device):
+        if not is_view or resource.pool_handle() != _native.call_for_output("cuda_pool", device):
             return f"its resource for GPU {device} was set to a {type(resource).__name__}"
     return None

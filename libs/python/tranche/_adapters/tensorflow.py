@@ -17,8 +17,8 @@ def attach() -> None:
     _XLA.attach()
 
 
-def departure() -> str | None:
-    return _XLA.departure(has_started, _is_initialized)
+def off_pool_reason() -> str | None:
+    return _XLA.off_pool_reason(has_started, _is_initialized)
 
 
 def _is_initialized() -> bool:

@@ -18,8 +18,8 @@ class Allocator(tensorrt.IGpuAsyncAllocator):
         # or 1, which as streams both mean the default one.
         stream = max(int(stream or 0), int(flags or 0))
         try:
-            device = _native.get("python_current_device")
-            return _native.take("alloc_aligned", size, alignment or 256, device, stream)
+            device = _native.current_device()
+            return _native.allocate("alloc_aligned", size, alignment or 256, device, stream)
         except (Error, ValueError) as error:
             print(f"tranche: TensorRT was refused memory: {error}", file=sys.stderr)
             return 0
@@ -39,7 +39,7 @@ def attach() -> None:
         kind.__init__ = _with_allocator(kind.__init__, allocator)
 
 
-def departure() -> str | None:
+def off_pool_reason() -> str | None:
     """The property that would tell can only be written."""
     return None
 

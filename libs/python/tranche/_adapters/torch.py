@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import _install
+from .. import _options
 from .._errors import Error
 from .._native import library
 
@@ -23,13 +23,9 @@ def has_started() -> bool:
 def attach() -> None:
     if torch.version.cuda is None:
         return
-    if reason := departure():
+    if reason := off_pool_reason():
         raise Error(reason)
-    keep_cache = _install.keep_torch_cache
-    if keep_cache is None:
-        text = os.environ.get("TRANCHE_TORCH_CACHE", "")
-        if (keep_cache := _SWITCH.get(text.strip().lower())) is None:
-            raise Error(f"TRANCHE_TORCH_CACHE: {text!r} is neither on nor off")
+    keep_cache = _keeps_cache()
     library().tranche_torch_install()
     library().tranche_torch_direct(not keep_cache)
     for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
@@ -37,12 +33,25 @@ def attach() -> None:
             setattr(torch._C, name, _with_cache(getattr(torch._C, name)))
 
 
-def departure() -> str | None:
+def off_pool_reason() -> str | None:
     if torch.version.cuda is None:
         return "this build has no CUDA"
     if (backend := torch.cuda.get_allocator_backend()) != "native":
-        return f"its allocator is {backend}, and the pool needs the native one"
+        return (
+            f"its allocator backend is {backend}, and Tranche needs the native one; "
+            "remove the backend option from PYTORCH_CUDA_ALLOC_CONF"
+        )
     return None
+
+
+def _keeps_cache() -> bool:
+    if _options.torch_cache is not None:
+        return _options.torch_cache
+    text = os.environ.get("TRANCHE_TORCH_CACHE", "")
+    keep_cache = _SWITCH.get(text.strip().lower())
+    if keep_cache is None:
+        raise Error(f"TRANCHE_TORCH_CACHE: {text!r} is neither on nor off")
+    return keep_cache
 
 
 def _with_cache(record_history: Callable[..., Any]) -> Callable[..., Any]:
