@@ -3,7 +3,7 @@
 use core::fmt;
 
 use tranche_ledger::{
-    Error, LEDGER_FILE, LIMIT_FILE, MAX_POOLS, SHRINK_TIMEOUT,
+    Error, LEDGER_FILE, LIMIT_FILE, MAX_POOLS,
     layout::{SHARED_BLOCKS, SLOTS},
     limit::Uuid,
     sys::{self, Fd},
@@ -13,9 +13,6 @@ use crate::{MIB, text::Text};
 
 /// The least time between two lines of one process, in milliseconds. Frameworks probe for memory.
 const QUIET: u64 = 10_000;
-
-/// The longest that the allocator takes to try a refused call again, in milliseconds.
-pub const RETRY: u64 = 2 * SHRINK_TIMEOUT;
 
 #[derive(Clone, Copy)]
 pub struct Refused {
@@ -115,31 +112,15 @@ impl fmt::Display for Refusal {
 
 pub struct Reporter {
     last_line: Option<u64>,
-    last_first_try: Option<u64>,
 }
 
 impl Reporter {
     pub const fn new() -> Self {
-        Self {
-            last_line: None,
-            last_first_try: None,
-        }
+        Self { last_line: None }
     }
 
-    /// In a process with the allocator, a call that is over the limit gets a second try, with the
-    /// pool's idle memory. Only a refusal of that one is news.
-    pub fn refused(&mut self, Refused { bytes, why }: Refused, has_allocator: bool) {
+    pub fn refused(&mut self, Refused { bytes, why }: Refused) {
         let now = sys::milliseconds();
-        if has_allocator
-            && matches!(why, Refusal::OverLimit { .. })
-            && self
-                .last_first_try
-                .take()
-                .is_none_or(|then| now.wrapping_sub(then) >= RETRY)
-        {
-            self.last_first_try = Some(now);
-            return;
-        }
         if self
             .last_line
             .is_none_or(|then| now.wrapping_sub(then) >= QUIET)

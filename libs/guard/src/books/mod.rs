@@ -29,8 +29,8 @@ pub struct Books {
     objects: Objects,
     pub pools: Pools,
     reporter: Reporter,
-    /// The last refusal, and when it was.
-    last_refusal: Option<(Refused, u64)>,
+    /// When a refusal was last counted.
+    last_refusal: Option<u64>,
     serial: u64,
     managed: Managed,
     unmapped: UnmappedRuns,
@@ -97,7 +97,6 @@ impl Books {
             .map_err(|why| Refused { bytes, why })?;
         self.extend_unmapped_run(parent, bytes)
             .inspect_err(|_| self.pools.release(card, bytes))?;
-        self.granted(bytes);
         Ok(Charge { card, bytes })
     }
 
@@ -178,7 +177,6 @@ impl Books {
         self.pools
             .charge(card, bytes)
             .map_err(|why| Refused { bytes, why })?;
-        self.granted(bytes);
         Ok(Charge { card, bytes })
     }
 

@@ -8,7 +8,7 @@ mod pool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use tranche_ledger::{
-    Account, Import, MAX_POOLS, POD_POOL, POD_ROOT, Request,
+    Import, MAX_POOLS, POD_POOL, POD_ROOT, Request,
     beacon::{Beacons, Lookout},
     limit::Uuid,
     sys::{self, Fd, FileId},
@@ -97,8 +97,8 @@ impl Pools {
         self.all().for_each(|pool| pool.release(card, bytes));
     }
 
-    /// Counts a refusal in the ledger of the pool whose limit was in the way, or takes that back.
-    pub fn count_refusal(&mut self, Refused { bytes, why }: Refused, stands: bool) {
+    /// Counts a refusal in the ledger of the pool whose limit was in the way.
+    pub fn count_refusal(&mut self, Refused { bytes, why }: Refused) {
         let counted = match why {
             Refusal::OverLimit {
                 folder,
@@ -121,11 +121,7 @@ impl Pools {
                 ..
             }) = self.all().find(|it| it.folder == folder)
         {
-            if stands {
-                account.note_refusal(column, bytes, used)
-            } else {
-                account.forget_refusal(column)
-            }
+            account.note_refusal(column, bytes, used);
         }
     }
 
@@ -201,15 +197,6 @@ impl Pools {
                     .zip(*request)
                     .is_some_and(|(it, asked)| it.awaits_lender(asked))
             })
-    }
-
-    /// Whether this process has the allocator.
-    pub fn is_lender(&self) -> bool {
-        self.list
-            .iter()
-            .flatten()
-            .filter_map(|pool| pool.account.as_ref())
-            .any(Account::lends)
     }
 
     pub fn exempt_managed_memory(&mut self) -> bool {

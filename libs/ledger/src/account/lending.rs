@@ -44,14 +44,6 @@ impl Account {
                 && self.fd.lock(Locking::TestAsProcess, Lock::Write, byte) == Ok(true)
         })
     }
-
-    /// Whether this process is a lender.
-    pub fn lends(&self) -> bool {
-        self.ledger().seats().any(|(byte, _)| {
-            self.fd.lock(Locking::Test, Lock::Write, byte) == Ok(true)
-                && self.fd.lock(Locking::TestAsProcess, Lock::Write, byte) == Ok(false)
-        })
-    }
 }
 
 /// A process's place among the lenders of a pool, for as long as the process lives.

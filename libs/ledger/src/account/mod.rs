@@ -139,15 +139,6 @@ impl Account {
         }
     }
 
-    /// Undoes the count of that, for a request that has been granted after all.
-    pub fn forget_refusal(&self, column: usize) {
-        if let Some(history) = self.ledger().history.get(column) {
-            let _ = history
-                .refusals
-                .fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
-        }
-    }
-
     /// Takes back some of this account's charges.
     pub fn release(&self, column: usize, bytes: u64) {
         if let Some(figure) = self.own(column) {
