@@ -7,12 +7,12 @@ use tranche_ledger::sys::{self, Errno};
 use crate::{
     MIB,
     abi::{self, Alloc, Control, Free, Heap, class, escape},
-    borrow::{self, patiently},
     driver::{CONTROL_FD, Client, Ioctl, Request},
     managed,
     memory::Region,
     objects::Key,
-    process::with_books,
+    process::with_state,
+    reclaim::{self, charge_with_reclaim},
     report::{Refusal, Refused},
     sharing, sizes,
 };
@@ -35,8 +35,8 @@ fn guard(call: Ioctl, request: Request) -> Option<sys::Result<usize>> {
     match request {
         Request::Control(number, argument) => control_device(call, number, argument),
         Request::Unknown(number) => {
-            with_books(|books| {
-                books.report(Refused {
+            with_state(|state| {
+                state.report(Refused {
                     bytes: 0,
                     why: Refusal::UnknownCall { number },
                 })
@@ -46,7 +46,7 @@ fn guard(call: Ioctl, request: Request) -> Option<sys::Result<usize>> {
         Request::StartUvm(argument) => managed::start_uvm(call, argument),
         Request::ManagedRange(argument) => managed::validate(call, argument),
         Request::Map => {
-            with_books(|books| books.note_mapping(call.fd));
+            with_state(|state| state.note_mapping(call.fd));
             None
         }
     }
@@ -109,7 +109,7 @@ fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
             };
             creation.charged_then(
                 || Some(CONTEXT_OVERHEAD),
-                || patiently(|books| books.add_context(parent)).is_some(),
+                || charge_with_reclaim(|state| state.add_context(parent)).is_some(),
             )
         }
         class::ADDRESS_SPACE => creation.charged(|| Some(ADDRESS_SPACE_OVERHEAD)),
@@ -124,17 +124,17 @@ fn alloc(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
                     handle: key.client,
                 }
                 .card(instance);
-                with_books(|books| books.add_device(key, card));
+                with_state(|state| state.add_device(key, card));
             }))
         }
         class::SUBDEVICE | class::CHANNEL_GROUP => Some(
-            creation.uncharged(|key| with_books(|books| books.add_parent(key, request.parent))),
+            creation.uncharged(|key| with_state(|state| state.add_parent(key, request.parent))),
         ),
         other if class::CLIENTS.contains(&other) => {
             Some(creation.uncharged(|Key { handle, .. }| {
                 // A new client cannot have the handle of one that is still alive.
-                with_books(|books| {
-                    books.remove(
+                with_state(|state| {
+                    state.remove(
                         Key {
                             client: handle,
                             handle,
@@ -171,13 +171,13 @@ fn heap(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
 
 fn free(call: Ioctl, key: Key, argument: Region, status_offset: usize) -> sys::Result<usize> {
     // Another thread may be given the same handle before this one is back at the books.
-    let newest = with_books(|books| {
-        books.end_unmapped_run();
-        books.newest()
+    let newest = with_state(|state| {
+        state.end_unmapped_run();
+        state.newest()
     });
     let (result, freed) = call.attempt(argument, status_offset);
     if freed {
-        with_books(|books| books.remove(key, newest));
+        with_state(|state| state.remove(key, newest));
     }
     result
 }
@@ -223,19 +223,21 @@ impl Creation {
         let estimate = size()?
             .checked_next_multiple_of(LARGE_PAGE)
             .unwrap_or(u64::MAX);
-        let Some(charge) = patiently(|books| books.reserve(self.call.fd, parent, estimate)) else {
+        let Some(charge) =
+            charge_with_reclaim(|state| state.reserve(self.call.fd, parent, estimate))
+        else {
             return Some(self.argument.refuse(self.status_offset));
         };
         let (result, made) = self.forward();
         let Some(key) = made else {
-            with_books(|books| books.cancel(charge));
+            with_state(|state| state.cancel(charge));
             return Some(result);
         };
         let granted = size().unwrap_or(0);
-        if with_books(|books| books.settle(charge, key, parent.handle, granted)) && may_stay() {
+        if with_state(|state| state.commit(charge, key, parent.handle, granted)) && may_stay() {
             return Some(result);
         }
-        borrow::discard(self.call, parent.handle, key);
+        reclaim::discard(self.call, parent.handle, key);
         Some(self.argument.refuse(self.status_offset))
     }
 }

@@ -14,8 +14,6 @@
 )]
 
 mod abi;
-mod books;
-mod borrow;
 mod driver;
 mod environment;
 #[cfg(all(feature = "exec", not(test)))]
@@ -29,9 +27,11 @@ mod objects;
 mod pools;
 mod process;
 mod python;
+mod reclaim;
 mod report;
 mod sharing;
 mod sizes;
+mod state;
 mod text;
 
 use core::ffi::{c_int, c_ulong, c_void};

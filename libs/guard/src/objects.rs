@@ -4,8 +4,8 @@ use core::{ptr::NonNull, slice};
 
 use tranche_ledger::{
     Import,
-    beacon::Beacons,
     limit::Uuid,
+    reference_lock::ReferenceLocks,
     sys::{self, Fd},
 };
 
@@ -27,7 +27,7 @@ pub enum Role {
     /// The same, at the top. CUDA keeps the first total that it is told of a device.
     Device { first_total: u64, has_context: bool },
     /// It has been charged so many bytes. If it has beacons, others may hold it too.
-    Own { bytes: u64, beacons: Beacons },
+    Own { bytes: u64, beacons: ReferenceLocks },
     /// Another has made it. Where the maker's beacon cannot be lit afresh, `copy` is a copy of the
     /// descriptor that it came through, and otherwise [`NO_COPY`].
     Imported { import: Import, copy: Fd },

@@ -15,7 +15,7 @@ use core::{
 
 use tranche_ledger::sys::{self, Call};
 
-use crate::{books::Books, memory::PAGE};
+use crate::{memory::PAGE, state::ProcessState};
 
 const FREE: u32 = 0;
 /// Set beside the holder's id when a thread may be asleep on the lock.
@@ -27,7 +27,7 @@ struct Shared {
     lock: AtomicU32,
     /// The process that the books belong to.
     owner: AtomicU32,
-    books: UnsafeCell<Books>,
+    state: UnsafeCell<ProcessState>,
 }
 
 // SAFETY: the books are reached only under the lock, and are tied to no thread.
@@ -36,18 +36,18 @@ unsafe impl Sync for Shared {}
 static SHARED: Shared = Shared {
     lock: AtomicU32::new(FREE),
     owner: AtomicU32::new(0),
-    books: UnsafeCell::new(Books::new()),
+    state: UnsafeCell::new(ProcessState::new()),
 };
 
 /// Runs `step` with the books to itself. It must not call the driver, which can take long.
-pub fn with_books<T>(step: impl FnOnce(&mut Books) -> T) -> T {
+pub fn with_state<T>(step: impl FnOnce(&mut ProcessState) -> T) -> T {
     // SAFETY: the lock is held from `acquire` to `release`, and the reference ends in between.
     let result = step(unsafe { &mut *acquire() });
     release();
     result
 }
 
-fn acquire() -> *mut Books {
+fn acquire() -> *mut ProcessState {
     let me = process_id();
     let mut mine = me;
     let previous = loop {
@@ -66,16 +66,16 @@ fn acquire() -> *mut Books {
             mine = wanted;
         }
     };
-    let books = SHARED.books.get();
+    let state = SHARED.state.get();
     let forked = ![0, me].contains(&SHARED.owner.swap(me, Relaxed));
     if previous != FREE {
         // SAFETY: the lock is held. The half-changed books are not read or dropped.
-        unsafe { books.write(Books::new()) };
+        unsafe { state.write(ProcessState::new()) };
     } else if forked {
         // SAFETY: the lock is held, and the books were whole at the fork.
-        unsafe { (*books).start_in_child() };
+        unsafe { (*state).start_in_child() };
     }
-    books
+    state
 }
 
 /// The id is kept on a page that the kernel clears in a child. Before Linux 4.14 it is asked each time.

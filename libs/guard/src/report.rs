@@ -79,8 +79,7 @@ impl fmt::Display for Refusal {
                 write!(f, "{}/{LIMIT_FILE} is missing or damaged", name(folder))
             }
             Self::BadLedger {
-                error: Error::Crowded,
-                ..
+                error: Error::Full, ..
             } => {
                 write!(
                     f,

@@ -10,7 +10,7 @@ use crate::{
     memory::Region,
     objects::Key,
     pools::View,
-    process::with_books,
+    process::with_state,
 };
 
 /// Makes a control call that asks for sizes, and corrects the answer. Others are not for us.
@@ -77,5 +77,5 @@ pub fn heap_info(call: Ioctl, argument: Region) -> sys::Result<usize> {
 }
 
 fn view_of(client: u32, handle: u32) -> View {
-    with_books(|books| books.view(Key { client, handle }))
+    with_state(|state| state.view(Key { client, handle }))
 }

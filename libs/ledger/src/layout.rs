@@ -8,7 +8,7 @@
 //! - A process raises its own figure, and keeps the rise only if it can then advance `turn`. So no
 //!   process waits for another.
 //! - Memory that other processes can hold has a record of its own, which counts until its maker has
-//!   let go and none of its [beacons](crate::beacon) is lit.
+//!   let go and none of its [beacons](crate::reference_lock) is lit.
 //! - A [lender](crate::Shrinker) holds a process lock on the first byte of its seat.
 //! - A guard of release 0.1 can be in the same pool. It makes its changes under a write lock on
 //!   [`MUTEX_BYTE`], and does not advance `turn`.

@@ -11,16 +11,16 @@
 )]
 
 mod account;
-pub mod beacon;
 pub mod layout;
 pub mod limit;
 pub mod reader;
+pub mod reference_lock;
 pub use tranche_sys as sys;
 
 pub use account::{
     Account, Error,
-    lending::{Request, SHRINK_TIMEOUT, Shrinker},
     shared::Import,
+    shrinker::{Request, SHRINK_TIMEOUT, Shrinker},
 };
 
 /// The limit's name in a pool's folder.

@@ -12,10 +12,10 @@ use std::{
 use tempfile::NamedTempFile;
 use tranche_ledger::{
     Account,
-    beacon::{Beacon, Beacons, Lookout},
     layout::{SIGNATURE, SIZE},
     limit::Limit,
     reader,
+    reference_lock::{Probe, ReferenceLock, ReferenceLocks},
 };
 
 static FILE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new_in("/dev/shm").unwrap());
@@ -48,17 +48,17 @@ libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<Write<'_>>)| {
         )
         .unwrap();
     }
-    if account.charge(&path, 0, 10, 100, Lookout::BLIND).is_ok() {
-        let beacons = Beacons {
-            by_handle: Beacon::by_handle(1, 2),
-            ..Beacons::NONE
+    if account.charge(&path, 0, 10, 100, Probe::NONE).is_ok() {
+        let beacons = ReferenceLocks {
+            by_handle: ReferenceLock::by_handle(1, 2),
+            ..ReferenceLocks::NONE
         };
-        let _ = account.share(&path, 0, 10, beacons, Lookout::BLIND);
-        account.let_go(&path, beacons, Lookout::BLIND).unwrap();
+        let _ = account.share(&path, 0, 10, beacons, Probe::NONE);
+        account.release_shared(&path, beacons, Probe::NONE).unwrap();
     }
     // Once the pool has put its figures right, the reader agrees with it.
     let seen_from_outside = reader::read(&path);
-    let used = account.used(&path, 0, Lookout::BLIND).unwrap();
+    let used = account.used(&path, 0, Probe::NONE).unwrap();
     assert!(seen_from_outside.is_none() || reader::read(&path).unwrap()[0].held == used);
 
     drop(account);

@@ -14,10 +14,10 @@ use tranche_sys::loader::Image;
 
 use crate::{
     abi::{ValidateRange, uvm},
-    borrow::patiently,
     driver::Ioctl,
     memory::Region,
-    process::with_books,
+    process::with_state,
+    reclaim::charge_with_reclaim,
 };
 
 const MAP_FIXED: c_int = 0x10;
@@ -39,9 +39,9 @@ unsafe extern "C" {
 /// on any system without HMM, that the card cannot reach pageable memory.
 pub fn start_uvm(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     let flags: u64 = argument.read(0)?;
-    let is_exempt = with_books(|books| {
-        books.pools.expect_new_descriptor();
-        books.pools.exempt_managed_memory()
+    let is_exempt = with_state(|state| {
+        state.pools.expect_new_descriptor();
+        state.pools.exempt_managed_memory()
     });
     if !is_exempt {
         argument.write(0, flags | uvm::DISABLE_HMM);
@@ -54,13 +54,13 @@ pub fn start_uvm(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
 pub fn validate(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     let ValidateRange { start, length, .. } = argument.read(0)?;
     // CUDA ignores a status here, but gives the range up if the call itself fails.
-    if patiently(|books| books.add_range(start, length)).is_none() {
+    if charge_with_reclaim(|state| state.add_range(start, length)).is_none() {
         status::note_refusal();
         return Some(Err(Errno::ENOMEM));
     }
     Some(
         call.forward()
-            .inspect_err(|_| with_books(|books| books.remove_range(start))),
+            .inspect_err(|_| with_state(|state| state.remove_range(start))),
     )
 }
 
@@ -95,7 +95,7 @@ unsafe extern "C" fn watched_mmap(
     offset: i64,
 ) -> *mut c_void {
     if flags & MAP_FIXED != 0 {
-        with_books(|books| books.remove_range(start.addr()));
+        with_state(|state| state.remove_range(start.addr()));
     }
     // SAFETY: the caller's own call.
     unsafe { mmap(start, length, access, flags, fd, offset) }
@@ -103,7 +103,7 @@ unsafe extern "C" fn watched_mmap(
 
 unsafe extern "C" fn watched_munmap(start: *mut c_void, length: usize) -> c_int {
     // Beforehand, because afterwards another thread may already have a new range here.
-    with_books(|books| books.remove_range(start.addr()));
+    with_state(|state| state.remove_range(start.addr()));
     // SAFETY: the caller's own call.
     unsafe { munmap(start, length) }
 }

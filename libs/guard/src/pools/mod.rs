@@ -9,8 +9,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use tranche_ledger::{
     Import, MAX_POOLS, POD_POOL, POD_ROOT, Request,
-    beacon::{Beacons, Lookout},
     limit::Uuid,
+    reference_lock::{Probe, ReferenceLocks},
     sys::{self, Fd, FileId},
 };
 
@@ -60,7 +60,7 @@ impl Pools {
 
     /// Call this when the driver has just answered on its control device.
     pub fn note_control_device(&mut self) {
-        self.control_device = Lookout::through(self.lookout().fd).device;
+        self.control_device = Probe::through(self.probe().fd).device;
         self.expect_new_descriptor();
     }
 
@@ -70,10 +70,10 @@ impl Pools {
     }
 
     /// Call this before memory is taken through a descriptor of the driver's.
-    pub fn tether(&mut self, driver: Fd) {
+    pub fn track_driver_fd(&mut self, driver: Fd) {
         if !self.tethered.contains(&Some(driver))
             && self.discover().is_ok()
-            && self.all().all(|pool| pool.tether(driver).is_ok())
+            && self.all().all(|pool| pool.track_driver_fd(driver).is_ok())
         {
             self.tethered = [Some(driver), self.tethered[0]];
         }
@@ -81,10 +81,10 @@ impl Pools {
 
     pub fn charge(&mut self, card: Uuid, bytes: u64) -> Result<(), Refusal> {
         self.discover()?;
-        let (lookout, mut charged) = (self.lookout(), 0);
+        let (probe, mut charged) = (self.probe(), 0);
         let result = self
             .all()
-            .try_for_each(|pool| pool.charge(card, bytes, lookout).map(|()| charged += 1));
+            .try_for_each(|pool| pool.charge(card, bytes, probe).map(|()| charged += 1));
         if result.is_err() {
             self.all()
                 .take(charged)
@@ -107,9 +107,9 @@ impl Pools {
                 ..
             } => Some((folder, column, used)),
             Refusal::PastFirstTotal { card, .. } => {
-                let lookout = self.lookout();
+                let probe = self.probe();
                 self.all().next().and_then(|pool| {
-                    let View { total, free } = pool.view(card, lookout)?;
+                    let View { total, free } = pool.view(card, probe)?;
                     Some((pool.folder, pool.column(card)?, total - free))
                 })
             }
@@ -126,51 +126,57 @@ impl Pools {
     }
 
     /// Makes a charge one that can outlive this process.
-    pub fn share(&mut self, card: Uuid, bytes: u64, beacons: Beacons) -> Result<(), Refusal> {
-        let (lookout, mut shared) = (self.lookout(), 0);
+    pub fn share(
+        &mut self,
+        card: Uuid,
+        bytes: u64,
+        beacons: ReferenceLocks,
+    ) -> Result<(), Refusal> {
+        let (probe, mut shared) = (self.probe(), 0);
         let result = self.all().try_for_each(|pool| {
-            pool.share(card, bytes, beacons, lookout)
+            pool.share(card, bytes, beacons, probe)
                 .map(|()| shared += 1)
         });
         if result.is_err() {
             self.all()
                 .take(shared)
-                .for_each(|pool| pool.take_back(card, bytes, beacons, lookout));
+                .for_each(|pool| pool.take_back(card, bytes, beacons, probe));
         }
         result
     }
 
-    pub fn add_beacon(&mut self, before: Beacons, after: Beacons) {
+    pub fn add_beacon(&mut self, before: ReferenceLocks, after: ReferenceLocks) {
         self.all().for_each(|pool| pool.add_beacon(before, after));
     }
 
     /// Ends this process's hold on a shared charge.
-    pub fn let_go(&mut self, beacons: Beacons) {
-        let lookout = self.lookout();
-        self.all().for_each(|pool| pool.let_go(beacons, lookout));
+    pub fn release_shared(&mut self, beacons: ReferenceLocks) {
+        let probe = self.probe();
+        self.all()
+            .for_each(|pool| pool.release_shared(beacons, probe));
     }
 
     /// Charges for a block in each pool that does not count it yet. Whatever the result,
     /// [`Self::end_import`] must follow.
     pub fn import(&mut self, card: Uuid, import: Import) -> Result<(), Refusal> {
         self.discover()?;
-        self.tether(import.holder);
-        let lookout = self.lookout();
+        self.track_driver_fd(import.holder);
+        let probe = self.probe();
         self.all()
-            .try_for_each(|pool| pool.import(card, import, lookout))
+            .try_for_each(|pool| pool.import(card, import, probe))
     }
 
     pub fn end_import(&mut self, import: Import) {
-        let lookout = self.lookout();
-        self.all().for_each(|pool| pool.end_import(import, lookout));
+        let probe = self.probe();
+        self.all().for_each(|pool| pool.end_import(import, probe));
     }
 
     pub fn view(&mut self, card: Uuid) -> View {
         let _ = self.discover();
-        let lookout = self.lookout();
+        let probe = self.probe();
         let views = self
             .all()
-            .map(|pool| pool.view(card, lookout).unwrap_or(View::NOTHING));
+            .map(|pool| pool.view(card, probe).unwrap_or(View::NOTHING));
         let lower = |a: View, b: View| View {
             total: a.total.min(b.total),
             free: a.free.min(b.free),
@@ -179,14 +185,14 @@ impl Pools {
     }
 
     /// Asks the lenders of each pool for their idle memory.
-    pub fn ask_lenders(&self) -> [Option<Request>; MAX_POOLS] {
+    pub fn request_shrink(&self) -> [Option<Request>; MAX_POOLS] {
         self.list
             .each_ref()
-            .map(|pool| Some(pool.as_ref()?.account.as_ref()?.ask_lenders()))
+            .map(|pool| Some(pool.as_ref()?.account.as_ref()?.request_shrink()))
     }
 
     /// Whether some lender has yet to answer.
-    pub fn await_lenders(&self, requests: &[Option<Request>; MAX_POOLS]) -> bool {
+    pub fn is_shrink_pending(&self, requests: &[Option<Request>; MAX_POOLS]) -> bool {
         self.list
             .iter()
             .flatten()
@@ -195,7 +201,7 @@ impl Pools {
                 pool.account
                     .as_ref()
                     .zip(*request)
-                    .is_some_and(|(it, asked)| it.awaits_lender(asked))
+                    .is_some_and(|(it, asked)| it.is_shrink_pending(asked))
             })
     }
 
@@ -207,8 +213,8 @@ impl Pools {
         self.list.iter_mut().flatten()
     }
 
-    fn lookout(&self) -> Lookout {
-        Lookout {
+    fn probe(&self) -> Probe {
+        Probe {
             fd: Fd(CONTROL_FD.load(Relaxed)),
             device: self.control_device,
         }

@@ -4,8 +4,8 @@ use core::ffi::CStr;
 
 use tranche_ledger::{
     Account, Error, Import, LEDGER_FILE, LIMIT_FILE, POD_POOL,
-    beacon::{Beacons, Lookout},
     limit::{self, Limit, Uuid},
+    reference_lock::{Probe, ReferenceLocks},
     sys::{self, Errno, Fd},
 };
 
@@ -36,24 +36,24 @@ impl Pool {
         }
     }
 
-    pub fn tether(&mut self, driver: Fd) -> Result<(), Error> {
-        self.with_account(|account, path| account.tether(path, driver))
+    pub fn track_driver_fd(&mut self, driver: Fd) -> Result<(), Error> {
+        self.with_account(|account, path| account.track_driver_fd(path, driver))
     }
 
-    pub fn charge(&mut self, card: Uuid, bytes: u64, lookout: Lookout) -> Result<(), Refusal> {
+    pub fn charge(&mut self, card: Uuid, bytes: u64, probe: Probe) -> Result<(), Refusal> {
         self.within_limit(card, |account, path, column, limit| {
-            account.charge(path, column, bytes, limit, lookout)
+            account.charge(path, column, bytes, limit, probe)
         })
     }
 
-    pub fn import(&mut self, card: Uuid, import: Import, lookout: Lookout) -> Result<(), Refusal> {
+    pub fn import(&mut self, card: Uuid, import: Import, probe: Probe) -> Result<(), Refusal> {
         self.within_limit(card, |account, path, column, limit| {
-            account.import(path, column, import, limit, lookout)
+            account.import(path, column, import, limit, probe)
         })
     }
 
-    pub fn end_import(&mut self, import: Import, lookout: Lookout) {
-        let _ = self.with_account(|account, path| account.end_import(path, import, lookout));
+    pub fn end_import(&mut self, import: Import, probe: Probe) {
+        let _ = self.with_account(|account, path| account.end_import(path, import, probe));
     }
 
     pub fn release(&mut self, card: Uuid, bytes: u64) {
@@ -66,12 +66,12 @@ impl Pool {
         &mut self,
         card: Uuid,
         bytes: u64,
-        beacons: Beacons,
-        lookout: Lookout,
+        beacons: ReferenceLocks,
+        probe: Probe,
     ) -> Result<(), Refusal> {
         let column = self.column(card).ok_or(Refusal::ForeignCard { card })?;
         let result =
-            self.with_account(|account, path| account.share(path, column, bytes, beacons, lookout));
+            self.with_account(|account, path| account.share(path, column, bytes, beacons, probe));
         result.map_err(|error| Refusal::BadLedger {
             folder: self.folder,
             error,
@@ -79,29 +79,28 @@ impl Pool {
     }
 
     /// Undoes [`Self::share`].
-    pub fn take_back(&mut self, card: Uuid, bytes: u64, beacons: Beacons, lookout: Lookout) {
+    pub fn take_back(&mut self, card: Uuid, bytes: u64, beacons: ReferenceLocks, probe: Probe) {
         if let Some(column) = self.column(card) {
-            let _ = self.with_account(|account, path| {
-                account.charge(path, column, bytes, u64::MAX, lookout)
-            });
-            self.let_go(beacons, lookout);
+            let _ = self
+                .with_account(|account, path| account.charge(path, column, bytes, u64::MAX, probe));
+            self.release_shared(beacons, probe);
         }
     }
 
-    pub fn add_beacon(&mut self, before: Beacons, after: Beacons) {
+    pub fn add_beacon(&mut self, before: ReferenceLocks, after: ReferenceLocks) {
         if let Some(account) = &mut self.account {
             account.add_beacon(before, after);
         }
     }
 
     /// If the ledger cannot be used, the charge stays until this process ends.
-    pub fn let_go(&mut self, beacons: Beacons, lookout: Lookout) {
-        let _ = self.with_account(|account, path| account.let_go(path, beacons, lookout));
+    pub fn release_shared(&mut self, beacons: ReferenceLocks, probe: Probe) {
+        let _ = self.with_account(|account, path| account.release_shared(path, beacons, probe));
     }
 
-    pub fn view(&mut self, card: Uuid, lookout: Lookout) -> Option<View> {
+    pub fn view(&mut self, card: Uuid, probe: Probe) -> Option<View> {
         let (column, total) = self.find(card).ok()?;
-        let used = self.with_account(|account, path| account.used(path, column, lookout));
+        let used = self.with_account(|account, path| account.used(path, column, probe));
         Some(View {
             total,
             free: used.map_or(0, |used| total.saturating_sub(used)),

@@ -1,27 +1,27 @@
 //! The ioctls by which memory passes to other processes: through a descriptor, or by its handle.
 //!
 //! Such memory is charged once to the pool that made it, and once to each other pool that holds it.
-//! See `tranche_ledger::beacon`.
+//! See `tranche_ledger::reference_lock`.
 
 mod origin;
 
 use core::mem::offset_of;
 
 use tranche_ledger::{
-    beacon::Lookout,
+    reference_lock::Probe,
     sys::{self, Fd},
 };
 
 use self::origin::Origin;
 use crate::{
     abi::{Control, Duplicate, ExportMany, ExportOne, ImportMany, ImportOne, Share, command},
-    books::Arrival,
-    borrow::{discard, patiently},
     driver::{Client, Ioctl},
     memory::{Plain, Region},
     objects::Key,
-    process::with_books,
+    process::with_state,
+    reclaim::{charge_with_reclaim, discard},
     report::{Refusal, Refused},
+    state::Arrival,
 };
 
 const CONTROL_STATUS: usize = offset_of!(Control, status);
@@ -40,7 +40,7 @@ pub fn control(call: Ioctl, argument: Region, control: Control) -> Option<sys::R
         let why = Refusal::UnknownCall {
             number: control.command,
         };
-        with_books(|books| books.report(Refused { bytes: 0, why }));
+        with_state(|state| state.report(Refused { bytes: 0, why }));
         return Some(argument.refuse(CONTROL_STATUS));
     }
     Some(match control.command {
@@ -112,13 +112,13 @@ fn export(
             .map(|&handle| Key { client, handle })
             .zip(first..=u16::MAX)
     };
-    if !with_books(|books| blocks().all(|(key, place)| books.offer_export(key, place))) {
+    if !with_state(|state| blocks().all(|(key, place)| state.offer_export(key, place))) {
         return argument.refuse(CONTROL_STATUS);
     }
     let (result, exported) = call.attempt(argument, CONTROL_STATUS);
     if exported {
-        with_books(|books| {
-            blocks().for_each(|(key, place)| books.exported(key, place, Fd(fd as usize)))
+        with_state(|state| {
+            blocks().for_each(|(key, place)| state.exported(key, place, Fd(fd as usize)))
         });
     }
     result
@@ -142,7 +142,7 @@ fn import(
 fn take_in(call: Ioctl, client: u32, parent: u32, fd: u32, first: u16, handles: &[u32]) -> bool {
     let (holder, source) = (call.fd, Fd(fd as usize));
     // Each container may have its own file for the control device, and a beacon is on the maker's.
-    let is_other_file = Lookout::through(holder).device != Lookout::through(source).device;
+    let is_other_file = Probe::through(holder).device != Probe::through(source).device;
     let keys = handles.iter().map(|&handle| Key { client, handle });
     let fits = keys.clone().zip(first..=u16::MAX).all(|(key, place)| {
         let Some(bytes) = Client {
@@ -173,7 +173,7 @@ fn take_in(call: Ioctl, client: u32, parent: u32, fd: u32, first: u16, handles: 
                 ..unmarked
             },
         };
-        patiently(|books| books.import(arrival)).is_some()
+        charge_with_reclaim(|state| state.import(arrival)).is_some()
     });
     if !fits {
         keys.filter(|key| key.handle != 0)
@@ -185,7 +185,7 @@ fn take_in(call: Ioctl, client: u32, parent: u32, fd: u32, first: u16, handles: 
 /// Lets other clients open an object by its handle.
 pub fn share(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     let Share { client, handle, .. } = argument.read(0)?;
-    let allowed = with_books(|books| books.offer_by_handle(Key { client, handle }));
+    let allowed = with_state(|state| state.offer_by_handle(Key { client, handle }));
     Some(if allowed {
         call.forward()
     } else {
@@ -201,7 +201,7 @@ pub fn duplicate(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
         client: request.source_client,
         handle: request.source,
     };
-    if !with_books(|books| books.offer_by_handle(source)) {
+    if !with_state(|state| state.offer_by_handle(source)) {
         return Some(argument.refuse(STATUS));
     }
     let (result, opened) = call.attempt(argument, STATUS);
@@ -219,7 +219,7 @@ pub fn duplicate(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
     {
         let (key, origin) = (
             Key { client, handle },
-            with_books(|books| books.origin_of(source)),
+            with_state(|state| state.origin_of(source)),
         );
         let arrival = Arrival {
             key,
@@ -229,7 +229,7 @@ pub fn duplicate(call: Ioctl, argument: Region) -> Option<sys::Result<usize>> {
             origin: Some(origin),
             source: None,
         };
-        if patiently(|books| books.import(arrival)).is_none() {
+        if charge_with_reclaim(|state| state.import(arrival)).is_none() {
             discard(call, parent, key);
             return Some(argument.refuse(STATUS));
         }

@@ -3,7 +3,7 @@
 //! Testing a lock does not say whose it is, but `/proc/self/fdinfo` lists a descriptor's own.
 
 use tranche_ledger::{
-    beacon::Beacon,
+    reference_lock::ReferenceLock,
     sys::{Errno, Fd},
 };
 
@@ -11,7 +11,7 @@ use crate::text::Text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
-    Marked(Beacon),
+    Marked(ReferenceLock),
     /// No guard has exported it, or that could not be found out.
     Unmarked,
     /// This kernel lists no locks, as in gVisor, so the pool's own blocks look like any other.
@@ -47,7 +47,9 @@ impl Origin {
                 if line.starts_with(b"mnt_id:") {
                     origin = Self::Unmarked;
                 }
-                if let Some(beacon) = locked_byte(line).and_then(|at| Beacon::in_place(place, at)) {
+                if let Some(beacon) =
+                    locked_byte(line).and_then(|at| ReferenceLock::in_place(place, at))
+                {
                     return Self::Marked(beacon);
                 }
             }
@@ -76,8 +78,8 @@ mod tests {
     #[test]
     fn a_descriptor_shows_its_own_beacons_and_not_those_of_others() {
         let [ours, theirs] = [(); 2].map(|()| Fd::open(c"/dev/null", true).unwrap());
-        let beacon = |place| Beacon::exported(place, 77);
-        assert!((0..200).all(|place| beacon(place).light(ours, 3)) && beacon(200).light(theirs, 0));
+        let beacon = |place| ReferenceLock::exported(place, 77);
+        assert!((0..200).all(|place| beacon(place).hold(ours, 3)) && beacon(200).hold(theirs, 0));
         for place in 0..200 {
             assert_eq!(Origin::of(ours, place), Origin::Marked(beacon(place)));
         }

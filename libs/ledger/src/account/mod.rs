@@ -1,8 +1,8 @@
 //! Charges and queries. Neither waits for another process of this release, so a stopped process
 //! holds up nobody, and the kernel cannot see a deadlock with the program's own locks.
 
-pub mod lending;
 pub mod shared;
+pub mod shrinker;
 mod slots;
 #[cfg(test)]
 mod tests;
@@ -16,8 +16,8 @@ use core::{
 
 use self::slots::Tethers;
 use crate::{
-    beacon::Lookout,
     layout::{Ledger, MUTEX_BYTE, PEAK_STEP, SIGNATURE, SIZE},
+    reference_lock::Probe,
     sys::{self, Errno, Fd, FileId, Lock, Locking},
 };
 
@@ -48,7 +48,7 @@ pub enum Error {
     /// The file is not a ledger of this version, or is no longer the one that was opened.
     Damaged,
     /// Every slot is taken, or every record of a shared block.
-    Crowded,
+    Full,
     /// A system call failed.
     System(Errno),
 }
@@ -115,18 +115,18 @@ impl Account {
         column: usize,
         bytes: u64,
         limit: u64,
-        lookout: Lookout,
+        probe: Probe,
     ) -> Result<(), Error> {
         self.keep_open(path)?;
         if !self.charge_if_plainly_fits(column, bytes, limit) {
             self.excluding_older_guards(|| {
                 self.add_in_turn(column, bytes, limit, || match self.sum(column) {
                     sum if fits(sum, bytes, limit) => Ok(sum),
-                    _ => Ok(self.count(column, lookout, Effort::Full)?.bytes),
+                    _ => Ok(self.count(column, probe, Effort::Full)?.bytes),
                 })
             })?;
         }
-        self.note_peak(column, limit, lookout);
+        self.note_peak(column, limit, probe);
         Ok(())
     }
 
@@ -148,7 +148,7 @@ impl Account {
 
     /// What the pool's living processes hold on a card. In a pool with many processes or shared
     /// blocks, it can for a moment include some that have just gone. A charge never does.
-    pub fn used(&mut self, path: &CStr, column: usize, lookout: Lookout) -> Result<u64, Error> {
+    pub fn used(&mut self, path: &CStr, column: usize, probe: Probe) -> Result<u64, Error> {
         if self
             .resting_since
             .is_some_and(|then| sys::milliseconds().wrapping_sub(then) < REST)
@@ -156,7 +156,7 @@ impl Account {
             return Ok(self.sum(column));
         }
         self.keep_open(path)?;
-        let count = self.count(column, lookout, Effort::Bounded)?;
+        let count = self.count(column, probe, Effort::Bounded)?;
         self.resting_since = (count.holders >= MANY_HOLDERS).then(sys::milliseconds);
         Ok(count.bytes)
     }
@@ -230,19 +230,19 @@ impl Account {
     }
 
     /// The same, once the dead have been found, and cleared away where possible.
-    fn count(&self, column: usize, lookout: Lookout, effort: Effort) -> Result<Count, Error> {
-        let slots = self.count_slots(column, lookout, effort)?;
-        let blocks = self.count_blocks(column, lookout, effort)?;
+    fn count(&self, column: usize, probe: Probe, effort: Effort) -> Result<Count, Error> {
+        let slots = self.count_slots(column, probe, effort)?;
+        let blocks = self.count_blocks(column, probe, effort)?;
         Ok(Count {
             bytes: slots.bytes.saturating_add(blocks.bytes),
             holders: slots.holders + blocks.holders,
         })
     }
 
-    fn note_peak(&self, column: usize, limit: u64, lookout: Lookout) {
+    fn note_peak(&self, column: usize, limit: u64, probe: Probe) {
         if let Some(history) = self.ledger().history.get(column)
             && self.sum(column) > history.peak.load(SeqCst)
-            && let Ok(Count { bytes, .. }) = self.count(column, lookout, Effort::Bounded)
+            && let Ok(Count { bytes, .. }) = self.count(column, probe, Effort::Bounded)
         {
             let rounded = bytes.checked_next_multiple_of(PEAK_STEP).unwrap_or(limit);
             history.peak.fetch_max(rounded.min(limit), SeqCst);

@@ -8,8 +8,8 @@ use core::{ffi::CStr, sync::atomic::Ordering::SeqCst};
 use super::{Account, Count, Effort, Error, MOST_BEACONS, going_round};
 use crate::{
     MAX_CARDS,
-    beacon::{Beacon, Beacons, Lookout},
     layout::{NO_MAKER, SLOTS, Shared, record_offset},
+    reference_lock::{Probe, ReferenceLock, ReferenceLocks},
     sys::Fd,
 };
 
@@ -18,13 +18,13 @@ use crate::{
 #[repr(C)]
 pub struct Import {
     /// The beacon by which the block's maker knows it.
-    pub origin: Beacon,
+    pub origin: ReferenceLock,
     /// The block's size.
     pub bytes: u64,
     /// The descriptor of the control device through which it is held.
     pub holder: Fd,
     /// What tells this hold from the others of that descriptor.
-    pub ticket: u64,
+    pub holder_id: u64,
 }
 
 impl Account {
@@ -34,15 +34,15 @@ impl Account {
         path: &CStr,
         column: usize,
         bytes: u64,
-        beacons: Beacons,
-        lookout: Lookout,
+        beacons: ReferenceLocks,
+        probe: Probe,
     ) -> Result<(), Error> {
         self.keep_open(path)?;
         self.excluding_older_guards(|| {
             if !self.move_to_record(column, bytes, beacons)? {
-                self.count_blocks(column, lookout, Effort::Full)?;
+                self.count_blocks(column, probe, Effort::Full)?;
                 if !self.move_to_record(column, bytes, beacons)? {
-                    return Err(Error::Crowded);
+                    return Err(Error::Full);
                 }
             }
             self.restate_totals()
@@ -51,23 +51,28 @@ impl Account {
 
     /// Gives one of this account's shared blocks a further beacon. Others leave its record alone
     /// while its maker lives, so this takes no lock.
-    pub fn add_beacon(&mut self, before: Beacons, after: Beacons) {
+    pub fn add_beacon(&mut self, before: ReferenceLocks, after: ReferenceLocks) {
         if let Some((_, record)) = self.own_record(before) {
             record.set_beacons(after);
         }
     }
 
     /// Lets go of a shared block. It stays charged for as long as others hold it.
-    pub fn let_go(&mut self, path: &CStr, beacons: Beacons, lookout: Lookout) -> Result<(), Error> {
+    pub fn release_shared(
+        &mut self,
+        path: &CStr,
+        beacons: ReferenceLocks,
+        probe: Probe,
+    ) -> Result<(), Error> {
         self.keep_open(path)?;
         let Some((index, record)) = self.own_record(beacons) else {
             return Ok(());
         };
         record.maker.store(NO_MAKER, SeqCst);
-        if record.may_be_held(lookout) {
+        if record.may_be_held(probe) {
             return Ok(());
         }
-        self.vacate(index, record, lookout)?;
+        self.vacate(index, record, probe)?;
         self.restate_totals()
     }
 
@@ -79,7 +84,7 @@ impl Account {
         column: usize,
         import: Import,
         limit: u64,
-        lookout: Lookout,
+        probe: Probe,
     ) -> Result<(), Error> {
         self.keep_open(path)?;
         if self
@@ -90,31 +95,26 @@ impl Account {
             return Ok(());
         }
         let beacons = self.beacons_of(import);
-        if beacons.by_handle.light(import.holder, import.ticket) && self.keeps(beacons)? {
+        if beacons.by_handle.hold(import.holder, import.holder_id) && self.keeps(beacons)? {
             // The block may have had no holder a moment ago, when another process counted.
-            return self.charge(path, column, 0, limit, lookout);
+            return self.charge(path, column, 0, limit, probe);
         }
-        self.charge(path, column, import.bytes, limit, lookout)?;
-        let shared = self.share(path, column, import.bytes, beacons, lookout);
+        self.charge(path, column, import.bytes, limit, probe)?;
+        let shared = self.share(path, column, import.bytes, beacons, probe);
         shared.inspect_err(|_| self.release(column, import.bytes))
     }
 
     /// Undoes [`Self::import`].
-    pub fn end_import(
-        &mut self,
-        path: &CStr,
-        import: Import,
-        lookout: Lookout,
-    ) -> Result<(), Error> {
+    pub fn end_import(&mut self, path: &CStr, import: Import, probe: Probe) -> Result<(), Error> {
         let beacons = self.beacons_of(import);
-        beacons.by_handle.put_out(import.holder, import.ticket);
+        beacons.by_handle.release(import.holder, import.holder_id);
         self.keep_open(path)?;
         if self.own_record(beacons).is_some() {
-            return self.let_go(path, beacons, lookout);
+            return self.release_shared(path, beacons, probe);
         }
         let mut records = self.ledger().shared_blocks();
         if let Some((index, record)) = records.find(|(_, record)| record.beacons() == beacons) {
-            self.vacate(index, record, lookout)?;
+            self.vacate(index, record, probe)?;
             self.restate_totals()?;
         }
         Ok(())
@@ -142,7 +142,7 @@ impl Account {
     pub(super) fn count_blocks(
         &self,
         column: usize,
-        lookout: Lookout,
+        probe: Probe,
         effort: Effort,
     ) -> Result<Count, Error> {
         let (ledger, mut count, mut lit) = (self.ledger(), Count::default(), 0);
@@ -157,12 +157,12 @@ impl Account {
                 Some(Some(known)) => *known,
                 Some(unknown) => {
                     count.holders += 1;
-                    *unknown.insert(self.holds_memory(maker, lookout)?)
+                    *unknown.insert(self.holds_memory(maker, probe)?)
                 }
             };
             if !maker_holds && (effort == Effort::Full || lit < MOST_BEACONS) {
-                if !record.may_be_held(lookout) {
-                    self.vacate(index, record, lookout)?;
+                if !record.may_be_held(probe) {
+                    self.vacate(index, record, probe)?;
                     continue;
                 }
                 lit += 1;
@@ -177,7 +177,12 @@ impl Account {
         Ok(count)
     }
 
-    fn move_to_record(&self, column: usize, bytes: u64, beacons: Beacons) -> Result<bool, Error> {
+    fn move_to_record(
+        &self,
+        column: usize,
+        bytes: u64,
+        beacons: ReferenceLocks,
+    ) -> Result<bool, Error> {
         let ledger = self.ledger();
         let total = ledger.shared_total.get(column).ok_or(Error::Damaged)?;
         for (index, record) in ledger.shared.iter().enumerate() {
@@ -203,18 +208,18 @@ impl Account {
     }
 
     /// Clears the record of a block that nobody holds. It may have been filled anew meanwhile.
-    fn vacate(&self, index: usize, record: &Shared, lookout: Lookout) -> Result<(), Error> {
+    fn vacate(&self, index: usize, record: &Shared, probe: Probe) -> Result<(), Error> {
         let clear = || {
             let maker = record.maker.load(SeqCst) as usize;
-            let is_held = (maker < SLOTS && self.holds_memory(maker, lookout)?)
-                || record.may_be_held(lookout);
+            let is_held =
+                (maker < SLOTS && self.holds_memory(maker, probe)?) || record.may_be_held(probe);
             Ok((!is_held).then(|| record.bytes.store(0, SeqCst)))
         };
         self.try_changing(record_offset(index), clear).map(drop)
     }
 
     /// Whether a record has these beacons, and is not being cleared.
-    fn keeps(&self, beacons: Beacons) -> Result<bool, Error> {
+    fn keeps(&self, beacons: ReferenceLocks) -> Result<bool, Error> {
         let matches =
             |record: &Shared| record.bytes.load(SeqCst) != 0 && record.beacons() == beacons;
         let found = self
@@ -255,11 +260,11 @@ impl Account {
     }
 
     /// The beacons of the record that this pool keeps for another's block.
-    fn beacons_of(&self, import: Import) -> Beacons {
+    fn beacons_of(&self, import: Import) -> ReferenceLocks {
         let name = import.origin.0 ^ import.bytes.rotate_left(24);
-        Beacons {
-            by_handle: Beacon::private(self.file, name),
-            ..Beacons::NONE
+        ReferenceLocks {
+            by_handle: ReferenceLock::private(self.file, name),
+            ..ReferenceLocks::NONE
         }
     }
 
@@ -267,7 +272,7 @@ impl Account {
         self.slot.try_into().unwrap_or(NO_MAKER)
     }
 
-    fn own_record(&self, beacons: Beacons) -> Option<(usize, &Shared)> {
+    fn own_record(&self, beacons: ReferenceLocks) -> Option<(usize, &Shared)> {
         self.ledger().shared_blocks().find(|(_, record)| {
             record.maker.load(SeqCst) == self.maker() && record.beacons() == beacons
         })
@@ -284,35 +289,35 @@ impl Shared {
         }
     }
 
-    fn beacons(&self) -> Beacons {
+    fn beacons(&self) -> ReferenceLocks {
         let [exported, by_handle] = self
             .beacons
             .each_ref()
-            .map(|word| Beacon(word.load(SeqCst)));
-        Beacons {
+            .map(|word| ReferenceLock(word.load(SeqCst)));
+        ReferenceLocks {
             exported,
             by_handle,
         }
     }
 
-    fn has(&self, beacon: Beacon) -> bool {
+    fn has(&self, beacon: ReferenceLock) -> bool {
         self.beacons
             .iter()
             .any(|word| word.load(SeqCst) == beacon.0)
     }
 
-    fn set_beacons(&self, beacons: Beacons) {
+    fn set_beacons(&self, beacons: ReferenceLocks) {
         let [exported, by_handle] = &self.beacons;
         exported.store(beacons.exported.0, SeqCst);
         by_handle.store(beacons.by_handle.0, SeqCst);
     }
 
-    fn may_be_held(&self, lookout: Lookout) -> bool {
-        let Beacons {
+    fn may_be_held(&self, probe: Probe) -> bool {
+        let ReferenceLocks {
             exported,
             by_handle,
         } = self.beacons();
-        lookout.may_be_lit(exported) || lookout.may_be_lit(by_handle)
+        probe.may_be_held(exported) || probe.may_be_held(by_handle)
     }
 }
 
@@ -333,21 +338,21 @@ mod tests {
         fn a_block_is_charged_once_until_its_last_holder_goes(steps in vec((0u8..5, 0usize..8), 1..50)) {
             let ((_ledger, path), (_device, device)) = (file_of(SIGNATURE, SIZE), file_of(b"", 0));
             let fd = Fd::open(&device, true).unwrap();
-            let lookout = Lookout { fd, device: Some(fd.stat().unwrap().0) };
+            let probe = Probe { fd, device: Some(fd.stat().unwrap().0) };
             let mut accounts = [(); 2].map(|()| Account::open(&path).unwrap());
             // For each block: its beacons, whether its maker holds it, and who else does.
-            let mut blocks = [(Beacons::NONE, false, None::<Fd>); 8];
+            let mut blocks = [(ReferenceLocks::NONE, false, None::<Fd>); 8];
             for (serial, (step, i)) in (0..).zip(steps) {
                 let (maker, (beacons, made, holder)) = (&mut accounts[i % 2], &mut blocks[i]);
                 match step {
                     0 | 1 if !*made && holder.is_none() => {
-                        *beacons = Beacons { exported: Beacon::exported(0, serial), ..Beacons::NONE };
-                        maker.charge(&path, 1, 1 << i, u64::MAX, lookout).unwrap();
-                        maker.share(&path, 1, 1 << i, *beacons, lookout).unwrap();
-                        beacons.exported.light(*holder.insert(Fd::open(&device, true).unwrap()), 0);
+                        *beacons = ReferenceLocks { exported: ReferenceLock::exported(0, serial), ..ReferenceLocks::NONE };
+                        maker.charge(&path, 1, 1 << i, u64::MAX, probe).unwrap();
+                        maker.share(&path, 1, 1 << i, *beacons, probe).unwrap();
+                        beacons.exported.hold(*holder.insert(Fd::open(&device, true).unwrap()), 0);
                         *made = true;
                     }
-                    2 if std::mem::take(made) => maker.let_go(&path, *beacons, lookout).unwrap(),
+                    2 if std::mem::take(made) => maker.release_shared(&path, *beacons, probe).unwrap(),
                     3 => _ = holder.take().map(Fd::close),
                     4 => {
                         *maker = Account::open(&path).unwrap();
@@ -356,7 +361,7 @@ mod tests {
                     _ => {}
                 }
                 let held = (0..8).filter(|i| blocks[*i].1 || blocks[*i].2.is_some()).map(|i| 1 << i).sum();
-                prop_assert_eq!(accounts[0].used(&path, 1, lookout), Ok(held));
+                prop_assert_eq!(accounts[0].used(&path, 1, probe), Ok(held));
             }
             blocks.iter().filter_map(|block| block.2).chain([fd]).for_each(Fd::close);
         }

@@ -12,8 +12,8 @@ use core::{ffi::CStr, ptr::NonNull, sync::atomic::Ordering::SeqCst};
 
 use super::{Account, Count, Effort, Error, MOST_SLOTS, going_round};
 use crate::{
-    beacon::{Beacon, Lookout, scatter},
     layout::{SLOTS, slot_offset},
+    reference_lock::{Probe, ReferenceLock, scatter},
     sys::{self, Fd, FileId, Lock, Locking},
 };
 
@@ -85,7 +85,7 @@ impl Drop for Tethers {
 
 impl Account {
     /// Notes a descriptor of the driver's, before the process takes memory through it.
-    pub fn tether(&mut self, path: &CStr, driver: Fd) -> Result<(), Error> {
+    pub fn track_driver_fd(&mut self, path: &CStr, driver: Fd) -> Result<(), Error> {
         self.keep_open(path)?;
         let Some(Tethers {
             files: noted @ Some(_),
@@ -94,8 +94,8 @@ impl Account {
         else {
             return Ok(());
         };
-        let is_lit = Beacon::private(self.file, self.slot as u64).light(driver, 0);
-        let file = Lookout::through(driver).device.filter(|_| is_lit);
+        let is_lit = ReferenceLock::private(self.file, self.slot as u64).hold(driver, 0);
+        let file = Probe::through(driver).device.filter(|_| is_lit);
         let files = match *noted {
             _ if file.is_none() => None,
             Some(files) if files.contains(&file) => return Ok(()),
@@ -132,14 +132,14 @@ impl Account {
                 return Ok(slot);
             }
         }
-        Err(Error::Crowded)
+        Err(Error::Full)
     }
 
     /// It takes the slots that it does not test to be alive.
     pub(super) fn count_slots(
         &self,
         column: usize,
-        lookout: Lookout,
+        probe: Probe,
         effort: Effort,
     ) -> Result<Count, Error> {
         let (ledger, mut count) = (self.ledger(), Count::default());
@@ -149,7 +149,7 @@ impl Account {
                 continue;
             }
             let is_tested = effort == Effort::Full || count.holders < MOST_SLOTS;
-            if !is_tested || self.holds_memory(slot, lookout)? {
+            if !is_tested || self.holds_memory(slot, probe)? {
                 count.bytes = count.bytes.saturating_add(bytes);
                 count.holders += 1;
                 if count.holders == MOST_SLOTS {
@@ -157,7 +157,7 @@ impl Account {
                 }
             } else {
                 self.try_changing(byte_of(slot, CHANGING), || {
-                    Ok((!self.holds_memory(slot, lookout)?).then(|| self.clear_slot(slot)))
+                    Ok((!self.holds_memory(slot, probe)?).then(|| self.clear_slot(slot)))
                 })?;
             }
         }
@@ -165,7 +165,7 @@ impl Account {
     }
 
     /// Whether the driver may still keep the memory of a slot's owner.
-    pub(super) fn holds_memory(&self, slot: usize, lookout: Lookout) -> Result<bool, Error> {
+    pub(super) fn holds_memory(&self, slot: usize, probe: Probe) -> Result<bool, Error> {
         if slot == self.slot || self.is_locked(byte_of(slot, LIFE), 1)? {
             return Ok(true);
         }
@@ -178,20 +178,20 @@ impl Account {
         {
             return Ok(true);
         }
-        let beacon = Beacon::private(self.file, slot as u64);
-        if lookout.may_be_lit(beacon) {
+        let beacon = ReferenceLock::private(self.file, slot as u64);
+        if probe.may_be_held(beacon) {
             return Ok(true);
         }
-        if self.is_locked(declaration(slot, [lookout.device, None]), 1)? {
+        if self.is_locked(declaration(slot, [probe.device, None]), 1)? {
             return Ok(false);
         }
         let Ok(fd) = Fd::open(UVM_DEVICE, false) else {
             return Ok(true);
         };
-        let uvm = Lookout::through(fd);
-        let is_lit = uvm.may_be_lit(beacon);
+        let uvm = Probe::through(fd);
+        let is_lit = uvm.may_be_held(beacon);
         fd.close();
-        Ok(is_lit || !self.is_locked(declaration(slot, [lookout.device, uvm.device]), 1)?)
+        Ok(is_lit || !self.is_locked(declaration(slot, [probe.device, uvm.device]), 1)?)
     }
 
     fn clear_slot(&self, slot: usize) {

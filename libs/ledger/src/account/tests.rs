@@ -6,9 +6,9 @@ use tempfile::NamedTempFile;
 use super::*;
 use crate::{
     Import,
-    beacon::{Beacon, Beacons},
     layout::slot_offset,
     reader::{self, GpuUsage},
+    reference_lock::{ReferenceLock, ReferenceLocks},
 };
 
 pub fn file_of(start: &[u8], size: usize) -> (NamedTempFile, CString) {
@@ -31,14 +31,14 @@ fn a_short_or_foreign_file_is_refused() {
 fn a_charge_outlives_its_descriptor() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let mut first = Account::open(&path).unwrap();
-    first.charge(&path, 0, 60, 100, Lookout::BLIND).unwrap();
+    first.charge(&path, 0, 60, 100, Probe::NONE).unwrap();
     std::mem::replace(&mut first.fd, Fd(1)).close();
     assert_eq!(
-        Account::open(&path).unwrap().used(&path, 0, Lookout::BLIND),
+        Account::open(&path).unwrap().used(&path, 0, Probe::NONE),
         Ok(60)
     );
     assert_eq!(
-        first.charge(&path, 0, 41, 100, Lookout::BLIND),
+        first.charge(&path, 0, 41, 100, Probe::NONE),
         Err(Error::OverLimit { used: 60 })
     );
 }
@@ -48,12 +48,12 @@ fn the_history_outlives_processes_and_the_dead_are_no_part_of_a_peak() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let [mut first, mut second] = [(); 2].map(|()| Account::open(&path).unwrap());
     first
-        .charge(&path, 1, 3 * PEAK_STEP, u64::MAX, Lookout::BLIND)
+        .charge(&path, 1, 3 * PEAK_STEP, u64::MAX, Probe::NONE)
         .unwrap();
     first.note_refusal(1, 7, 9);
     drop(first);
     second
-        .charge(&path, 1, 3 * PEAK_STEP + 1, u64::MAX, Lookout::BLIND)
+        .charge(&path, 1, 3 * PEAK_STEP + 1, u64::MAX, Probe::NONE)
         .unwrap();
     second.release(1, 3 * PEAK_STEP);
     let expected = GpuUsage {
@@ -76,7 +76,7 @@ fn racing_charges_never_pass_the_limit() {
     let race = |bytes| {
         let (mut account, mut wins) = (Account::open(&path).unwrap(), 0);
         while wins < 3000 {
-            if account.charge(&path, 0, bytes, 100, Lookout::BLIND).is_ok() {
+            if account.charge(&path, 0, bytes, 100, Probe::NONE).is_ok() {
                 assert!(granted.fetch_add(bytes, SeqCst) + bytes <= 100);
                 granted.fetch_sub(bytes, SeqCst);
                 account.release(0, bytes);
@@ -107,11 +107,11 @@ fn a_charge_that_lands_between_a_count_and_its_turn_is_counted() {
 fn a_process_that_stops_while_it_clears_a_dead_slot_holds_up_nobody() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let [mut dead, stopped, mut other] = [(); 3].map(|()| Account::open(&path).unwrap());
-    dead.charge(&path, 0, 100, 100, Lookout::BLIND).unwrap();
+    dead.charge(&path, 0, 100, 100, Probe::NONE).unwrap();
     drop(dead);
     let meanwhile = || {
-        assert_eq!(other.used(&path, 0, Lookout::BLIND), Ok(0));
-        assert_eq!(other.charge(&path, 0, 100, 100, Lookout::BLIND), Ok(()));
+        assert_eq!(other.used(&path, 0, Probe::NONE), Ok(0));
+        assert_eq!(other.charge(&path, 0, 100, 100, Probe::NONE), Ok(()));
         Ok(Some(Account::open(&path)?.slot))
     };
     assert_eq!(
@@ -133,7 +133,7 @@ fn a_guard_of_release_0_1_is_waited_for_and_counted() {
     // It has taken its lock, and has found that 60 fit.
     lock(Lock::Write);
     thread::scope(|threads| {
-        let charge = threads.spawn(|| newer.charge(&path, 0, 60, 100, Lookout::BLIND));
+        let charge = threads.spawn(|| newer.charge(&path, 0, 60, 100, Probe::NONE));
         while older.ledger().turn.load(SeqCst) == 0 {
             thread::sleep(Duration::from_millis(1));
         }
@@ -150,14 +150,14 @@ fn a_slot_that_only_a_child_keeps_locked_counts_while_the_driver_is_open() {
     let [driver, ours, elsewhere] =
         [&device, &device, &other_device].map(|path| Fd::open(path, true).unwrap());
     let [mut parent, mut other] = [(); 2].map(|()| Account::open(&path).unwrap());
-    parent.tether(&path, driver).unwrap();
-    parent.charge(&path, 0, 60, 100, Lookout::BLIND).unwrap();
+    parent.track_driver_fd(&path, driver).unwrap();
+    parent.charge(&path, 0, 60, 100, Probe::NONE).unwrap();
     // This is all of the account that a child does not inherit.
     parent.tethers = None;
-    assert_eq!(other.used(&path, 0, Lookout::through(ours)), Ok(60));
+    assert_eq!(other.used(&path, 0, Probe::through(ours)), Ok(60));
     driver.close();
-    assert_eq!(other.used(&path, 0, Lookout::through(elsewhere)), Ok(60));
-    assert_eq!(other.used(&path, 0, Lookout::through(ours)), Ok(0));
+    assert_eq!(other.used(&path, 0, Probe::through(elsewhere)), Ok(60));
+    assert_eq!(other.used(&path, 0, Probe::through(ours)), Ok(0));
     assert_eq!(reader::read(&path).unwrap()[0].held, 0);
 }
 
@@ -167,15 +167,15 @@ fn in_a_crowd_a_query_rests_but_a_charge_is_exact() {
     let mut crowd: Vec<_> = (0..100).map(|_| Account::open(&path).unwrap()).collect();
     crowd
         .iter_mut()
-        .for_each(|account| account.charge(&path, 0, 1, 100, Lookout::BLIND).unwrap());
+        .for_each(|account| account.charge(&path, 0, 1, 100, Probe::NONE).unwrap());
     let mut last = crowd.pop().unwrap();
-    assert_eq!(last.used(&path, 0, Lookout::BLIND), Ok(100));
+    assert_eq!(last.used(&path, 0, Probe::NONE), Ok(100));
     assert!(last.resting_since.is_some());
     crowd.pop();
-    assert_eq!(last.charge(&path, 0, 1, 100, Lookout::BLIND), Ok(()));
+    assert_eq!(last.charge(&path, 0, 1, 100, Probe::NONE), Ok(()));
     crowd.pop();
     sys::sleep(REST + 1);
-    assert_eq!(last.used(&path, 0, Lookout::BLIND), Ok(99));
+    assert_eq!(last.used(&path, 0, Probe::NONE), Ok(99));
 }
 
 #[test]
@@ -190,7 +190,7 @@ fn a_query_tests_only_so_many_slots_and_the_next_carries_on() {
     );
     crowd.pop();
     assert_eq!(
-        [0, 1].map(|who| crowd[who].used(&path, 0, Lookout::BLIND)),
+        [0, 1].map(|who| crowd[who].used(&path, 0, Probe::NONE)),
         [Ok(CROWD), Ok(CROWD - 1)]
     );
 }
@@ -203,63 +203,58 @@ fn a_query_tests_few_beacons_and_the_next_carries_on() {
         Account::open(&path).unwrap(),
         Fd::open(&device, true).unwrap(),
     );
-    let (lookout, beacon) = (Lookout::through(holder), |block| {
-        Beacon::exported(0, block + 1)
+    let (probe, beacon) = (Probe::through(holder), |block| {
+        ReferenceLock::exported(0, block + 1)
     });
     for block in 0..BLOCKS {
-        let beacons = Beacons {
+        let beacons = ReferenceLocks {
             exported: beacon(block),
-            ..Beacons::NONE
+            ..ReferenceLocks::NONE
         };
-        maker.charge(&path, 0, 1, BLOCKS, lookout).unwrap();
-        maker.share(&path, 0, 1, beacons, lookout).unwrap();
-        beacons.exported.light(holder, 0);
-        maker.let_go(&path, beacons, lookout).unwrap();
+        maker.charge(&path, 0, 1, BLOCKS, probe).unwrap();
+        maker.share(&path, 0, 1, beacons, probe).unwrap();
+        beacons.exported.hold(holder, 0);
+        maker.release_shared(&path, beacons, probe).unwrap();
     }
-    beacon(BLOCKS - 1).put_out(holder, 0);
+    beacon(BLOCKS - 1).release(holder, 0);
     maker.ledger().next_block.store(0, SeqCst);
-    let queries = [(); 3].map(|()| {
-        Account::open(&path)
-            .unwrap()
-            .used(&path, 0, lookout)
-            .unwrap()
-    });
+    let queries = [(); 3].map(|()| Account::open(&path).unwrap().used(&path, 0, probe).unwrap());
     assert_eq!(queries, [BLOCKS, BLOCKS, BLOCKS - 1]);
-    beacon(BLOCKS - 2).put_out(holder, 0);
-    assert_eq!(maker.charge(&path, 0, 2, BLOCKS, lookout), Ok(()));
+    beacon(BLOCKS - 2).release(holder, 0);
+    assert_eq!(maker.charge(&path, 0, 2, BLOCKS, probe), Ok(()));
 }
 
 #[test]
 fn another_pools_block_is_charged_once_until_its_last_importer_goes() {
     let ((_file, path), (_device, device)) = (file_of(SIGNATURE, SIZE), file_of(b"", 0));
     let [first, second] = [(); 2].map(|()| Fd::open(&device, true).unwrap());
-    let lookout = Lookout::through(first);
+    let probe = Probe::through(first);
     let import = |holder| Import {
-        origin: Beacon::exported(0, 1),
+        origin: ReferenceLock::exported(0, 1),
         bytes: 60,
         holder,
-        ticket: 0,
+        holder_id: 0,
     };
     let [mut one, mut two] = [(); 2].map(|()| Account::open(&path).unwrap());
     assert_eq!(
-        one.import(&path, 0, import(first), 59, lookout),
+        one.import(&path, 0, import(first), 59, probe),
         Err(Error::OverLimit { used: 0 })
     );
-    assert_eq!(one.import(&path, 0, import(first), 100, lookout), Ok(()));
-    assert_eq!(two.import(&path, 0, import(second), 100, lookout), Ok(()));
-    one.end_import(&path, import(first), lookout).unwrap();
+    assert_eq!(one.import(&path, 0, import(first), 100, probe), Ok(()));
+    assert_eq!(two.import(&path, 0, import(second), 100, probe), Ok(()));
+    one.end_import(&path, import(first), probe).unwrap();
     assert_eq!(
         (
-            one.used(&path, 0, lookout),
+            one.used(&path, 0, probe),
             reader::read(&path).unwrap()[0].held
         ),
         (Ok(60), 60)
     );
-    two.end_import(&path, import(second), lookout).unwrap();
+    two.end_import(&path, import(second), probe).unwrap();
     assert_eq!(
         (
             reader::read(&path).unwrap()[0].held,
-            one.used(&path, 0, lookout)
+            one.used(&path, 0, probe)
         ),
         (0, Ok(0))
     );
@@ -285,10 +280,10 @@ proptest! {
                     accounts[who].release(column, bytes);
                     held[who][column] -= bytes;
                 }
-                2 => prop_assert_eq!(accounts[who].used(&path, column, Lookout::BLIND), Ok(used)),
+                2 => prop_assert_eq!(accounts[who].used(&path, column, Probe::NONE), Ok(used)),
                 _ => {
                     let expected = if used + bytes <= 100 { Ok(()) } else { Err(Error::OverLimit { used }) };
-                    prop_assert_eq!(accounts[who].charge(&path, column, bytes, 100, Lookout::BLIND), expected);
+                    prop_assert_eq!(accounts[who].charge(&path, column, bytes, 100, Probe::NONE), expected);
                     held[who][column] += expected.map_or(0, |()| bytes);
                 }
             }

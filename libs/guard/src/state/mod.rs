@@ -5,7 +5,7 @@ mod refusals;
 mod sharing;
 mod totals;
 
-use tranche_ledger::{beacon::Beacons, limit::Uuid, sys::Fd};
+use tranche_ledger::{limit::Uuid, reference_lock::ReferenceLocks, sys::Fd};
 
 pub use self::sharing::Arrival;
 use self::{managed::Managed, totals::UnmappedRuns};
@@ -25,7 +25,7 @@ pub struct Charge {
     bytes: u64,
 }
 
-pub struct Books {
+pub struct ProcessState {
     objects: Objects,
     pub pools: Pools,
     reporter: Reporter,
@@ -36,7 +36,7 @@ pub struct Books {
     unmapped: UnmappedRuns,
 }
 
-impl Books {
+impl ProcessState {
     pub const fn new() -> Self {
         Self {
             objects: Objects::new(),
@@ -91,7 +91,7 @@ impl Books {
             bytes,
             why: Refusal::UnknownCard,
         })?;
-        self.pools.tether(fd);
+        self.pools.track_driver_fd(fd);
         self.pools
             .charge(card, bytes)
             .map_err(|why| Refused { bytes, why })?;
@@ -105,7 +105,7 @@ impl Books {
         self.end_unmapped_run();
         // Other devices may have an ioctl of that number.
         if self.serial != 0 {
-            self.pools.tether(uvm);
+            self.pools.track_driver_fd(uvm);
         }
     }
 
@@ -115,7 +115,7 @@ impl Books {
 
     /// Turns a charge into an object of the size that the driver granted. Fails, with nothing left
     /// charged, if that does not fit after all.
-    pub fn settle(&mut self, mut charge: Charge, key: Key, parent: u32, granted: u64) -> bool {
+    pub fn commit(&mut self, mut charge: Charge, key: Key, parent: u32, granted: u64) -> bool {
         if granted <= charge.bytes {
             self.pools.release(charge.card, charge.bytes - granted);
         } else if let Err(refused) = self.charge(charge.card, granted - charge.bytes) {
@@ -130,7 +130,7 @@ impl Books {
             charge.card,
             Role::Own {
                 bytes: granted,
-                beacons: Beacons::NONE,
+                beacons: ReferenceLocks::NONE,
             },
         );
         if !added {
@@ -146,11 +146,11 @@ impl Books {
             Role::Parent | Role::Device { .. } | Role::Managed { .. } => {}
             Role::Own {
                 bytes,
-                beacons: Beacons::NONE,
+                beacons: ReferenceLocks::NONE,
             } => pools.release(object.card, bytes),
-            Role::Own { beacons, .. } => pools.let_go(beacons),
+            Role::Own { beacons, .. } => pools.release_shared(beacons),
             Role::Imported { import, copy } => {
-                import.origin.put_out(import.holder, import.ticket);
+                import.origin.release(import.holder, import.holder_id);
                 if copy != NO_COPY {
                     copy.close();
                 }

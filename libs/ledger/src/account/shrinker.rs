@@ -31,14 +31,14 @@ impl Request {
 
 impl Account {
     /// Asks every lender to give back its idle memory.
-    pub fn ask_lenders(&self) -> Request {
+    pub fn request_shrink(&self) -> Request {
         let count = self.ledger().requests.fetch_add(1, Relaxed).wrapping_add(1);
         sys::wake_all(&self.ledger().requests);
         Request::of(count)
     }
 
     /// Whether a lender other than this process has yet to answer.
-    pub fn awaits_lender(&self, request: Request) -> bool {
+    pub fn is_shrink_pending(&self, request: Request) -> bool {
         self.ledger().seats().any(|(byte, answered)| {
             request.0.wrapping_sub(answered.load(Acquire)).cast_signed() > 0
                 && self.fd.lock(Locking::TestAsProcess, Lock::Write, byte) == Ok(true)
@@ -111,7 +111,7 @@ impl Shrinker {
             self.seat = seat;
             return Ok(());
         }
-        Err(Error::Crowded)
+        Err(Error::Full)
     }
 
     fn ledger(&self) -> &Ledger {

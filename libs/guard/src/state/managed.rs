@@ -3,7 +3,7 @@
 
 use tranche_ledger::{MAX_CARDS, limit::Uuid};
 
-use super::Books;
+use super::ProcessState;
 use crate::{
     MIB,
     objects::{Key, Object, Role},
@@ -53,7 +53,7 @@ fn key(address: usize) -> Option<Key> {
     })
 }
 
-impl Books {
+impl ProcessState {
     /// Notes a context that has been made under `parent`, unless the ranges do not fit its card.
     pub fn add_context(&mut self, parent: Key) -> Result<(), Refused> {
         if let Some(Object { card, .. }) = self.objects.get(parent)

@@ -2,11 +2,11 @@
 
 use tranche_ledger::{
     Import,
-    beacon::{Beacon, Beacons},
+    reference_lock::{ReferenceLock, ReferenceLocks},
     sys::{self, Fd},
 };
 
-use super::Books;
+use super::ProcessState;
 use crate::{
     objects::{Key, NO_COPY, Object, Role},
     report::{Refusal, Refused},
@@ -25,27 +25,28 @@ pub struct Arrival {
     /// Zero if it is not to be charged.
     pub bytes: u64,
     /// The beacon by which its maker's pool knows it, if one does.
-    pub origin: Option<Beacon>,
+    pub origin: Option<ReferenceLock>,
     /// The descriptor that it came through, if only a copy of that can keep the beacon lit.
     pub source: Option<Fd>,
 }
 
-impl Books {
+impl ProcessState {
     /// Readies a block for export to a place in a descriptor. Fails if it must not be shared.
     pub fn offer_export(&mut self, key: Key, place: u16) -> bool {
         self.offer(key, |beacons, serial| {
-            if beacons.exported == Beacon::NONE {
-                beacons.exported = Beacon::exported(place, u64::from(key.client) << 32 ^ serial);
+            if beacons.exported == ReferenceLock::NONE {
+                beacons.exported =
+                    ReferenceLock::exported(place, u64::from(key.client) << 32 ^ serial);
             }
         })
     }
 
     /// Notes that a place in a descriptor now holds this block, and no longer what it held before.
     pub fn exported(&mut self, key: Key, place: u16, holder: Fd) {
-        Beacon::clear_place(holder, place);
+        ReferenceLock::clear_place(holder, place);
         match self.objects.get(key).map(|object| object.role) {
-            Some(Role::Own { beacons, .. }) => _ = beacons.exported.light(holder, 0),
-            Some(Role::Imported { import, .. }) => _ = import.origin.light(holder, 0),
+            Some(Role::Own { beacons, .. }) => _ = beacons.exported.hold(holder, 0),
+            Some(Role::Imported { import, .. }) => _ = import.origin.hold(holder, 0),
             _ => {}
         }
     }
@@ -53,18 +54,18 @@ impl Books {
     /// Readies a block for being opened by its handle. Fails if it must not be shared.
     pub fn offer_by_handle(&mut self, key: Key) -> bool {
         self.offer(key, |beacons, _| {
-            beacons.by_handle = Beacon::by_handle(key.client, key.handle)
+            beacons.by_handle = ReferenceLock::by_handle(key.client, key.handle)
         })
     }
 
     /// The beacon by which the maker of a block knows it, given a handle to it.
-    pub fn origin_of(&mut self, key: Key) -> Beacon {
+    pub fn origin_of(&mut self, key: Key) -> ReferenceLock {
         match self.objects.get(key) {
             Some(Object {
                 role: Role::Imported { import, .. },
                 ..
             }) => import.origin,
-            _ => Beacon::by_handle(key.client, key.handle),
+            _ => ReferenceLock::by_handle(key.client, key.handle),
         }
     }
 
@@ -89,19 +90,19 @@ impl Books {
                 Err(refused(Refusal::UnknownCard))
             };
         };
-        let origin = origin.unwrap_or(Beacon::by_handle(key.client, key.handle));
+        let origin = origin.unwrap_or(ReferenceLock::by_handle(key.client, key.handle));
         let import = Import {
             origin,
             bytes,
             holder,
-            ticket: self.serial + 1,
+            holder_id: self.serial + 1,
         };
         let copy = source.and_then(copy_out_of_the_way).unwrap_or(NO_COPY);
         if !self.add(key, parent, card, Role::Imported { import, copy }) {
             copy.close();
             return Err(refused(Refusal::NoHostMemory));
         }
-        origin.light(holder, import.ticket);
+        origin.hold(holder, import.holder_id);
         if bytes == 0 {
             return Ok(());
         }
@@ -110,7 +111,7 @@ impl Books {
     }
 
     /// Does nothing for an object that this process was not charged for.
-    fn offer(&mut self, key: Key, add_beacon: impl FnOnce(&mut Beacons, u64)) -> bool {
+    fn offer(&mut self, key: Key, add_beacon: impl FnOnce(&mut ReferenceLocks, u64)) -> bool {
         let Some(
             object @ Object {
                 role:
@@ -126,7 +127,7 @@ impl Books {
         };
         let mut beacons = before;
         add_beacon(&mut beacons, object.serial);
-        if before == Beacons::NONE {
+        if before == ReferenceLocks::NONE {
             if let Err(why) = self.pools.share(object.card, bytes, beacons) {
                 self.report(Refused { bytes, why });
                 return false;

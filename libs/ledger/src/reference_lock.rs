@@ -1,4 +1,4 @@
-//! Beacons: how any process of a pool can tell that a shared block is still held.
+//! ReferenceLocks: how any process of a pool can tell that a shared block is still held.
 //!
 //! The driver keeps a block for as long as some descriptor of its control device refers to it. A
 //! beacon is a range of that device's file. Each such descriptor carries a read lock in the range,
@@ -15,27 +15,27 @@ const BY_HANDLE: u64 = 1 << 62;
 
 /// The start of a range. Zero is no beacon.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Beacon(pub(crate) u64);
+pub struct ReferenceLock(pub(crate) u64);
 
 /// A block's beacons: one for each way in which it has been offered to others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub struct Beacons {
+pub struct ReferenceLocks {
     /// Lit by the descriptors that it was exported to.
-    pub exported: Beacon,
+    pub exported: ReferenceLock,
     /// Lit by those who opened it by its maker's handle.
-    pub by_handle: Beacon,
+    pub by_handle: ReferenceLock,
 }
 
-impl Beacons {
+impl ReferenceLocks {
     /// Those of a block that only its maker can hold.
     pub const NONE: Self = Self {
-        exported: Beacon::NONE,
-        by_handle: Beacon::NONE,
+        exported: ReferenceLock::NONE,
+        by_handle: ReferenceLock::NONE,
     };
 }
 
-impl Beacon {
+impl ReferenceLock {
     /// No beacon.
     pub const NONE: Self = Self(0);
 
@@ -59,24 +59,24 @@ impl Beacon {
         Self(BY_HANDLE + scatter(scatter(ledger.key(), BY_HANDLE) ^ name, BY_HANDLE))
     }
 
-    /// Keeps the beacon lit for as long as `holder` is open anywhere, or until [`Self::put_out`].
+    /// Keeps the beacon lit for as long as `holder` is open anywhere, or until [`Self::release`].
     /// Says whether it could.
-    pub fn light(self, holder: Fd, ticket: u64) -> bool {
+    pub fn hold(self, holder: Fd, holder_id: u64) -> bool {
         holder
             .lock(
                 Locking::TryAsDescription,
                 Lock::Read,
-                self.0 + ticket % WIDTH,
+                self.0 + holder_id % WIDTH,
             )
             .is_ok()
     }
 
-    /// Undoes [`Self::light`].
-    pub fn put_out(self, holder: Fd, ticket: u64) {
+    /// Undoes [`Self::hold`].
+    pub fn release(self, holder: Fd, holder_id: u64) {
         let _ = holder.lock(
             Locking::TryAsDescription,
             Lock::Unlock,
-            self.0 + ticket % WIDTH,
+            self.0 + holder_id % WIDTH,
         );
     }
 
@@ -99,16 +99,16 @@ pub(crate) fn scatter(value: u64, span: u64) -> u64 {
 
 /// A descriptor of the control device, from which beacons can be seen.
 #[derive(Clone, Copy)]
-pub struct Lookout {
+pub struct Probe {
     /// It is the program's, and may have been closed.
     pub fd: Fd,
     /// The file that it must be.
     pub device: Option<FileId>,
 }
 
-impl Lookout {
+impl Probe {
     /// One that sees nothing, and so takes every beacon to be lit.
-    pub const BLIND: Self = Self {
+    pub const NONE: Self = Self {
         fd: Fd(usize::MAX),
         device: None,
     };
@@ -121,7 +121,7 @@ impl Lookout {
         }
     }
 
-    pub(crate) fn may_be_lit(self, beacon: Beacon) -> bool {
+    pub(crate) fn may_be_held(self, beacon: ReferenceLock) -> bool {
         let sees = || {
             self.fd
                 .stat()
@@ -131,6 +131,6 @@ impl Lookout {
             self.fd
                 .lock_range(Locking::TestAsProcess, Lock::Write, beacon.0, WIDTH)
         };
-        beacon != Beacon::NONE && (!sees() || lit() != Ok(false))
+        beacon != ReferenceLock::NONE && (!sees() || lit() != Ok(false))
     }
 }

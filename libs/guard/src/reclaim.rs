@@ -3,11 +3,11 @@
 use tranche_ledger::{SHRINK_TIMEOUT, sys};
 
 use crate::{
-    books::Books,
     driver::{Client, Ioctl},
     objects::Key,
-    process::with_books,
+    process::with_state,
     report::{Refusal, Refused},
+    state::ProcessState,
 };
 
 /// The time between two tries, in milliseconds.
@@ -17,8 +17,10 @@ const LONGEST: u64 = 5 * SHRINK_TIMEOUT;
 
 /// Makes a charge, or says on standard error why not. It holds no lock while it waits.
 #[inline]
-pub fn patiently<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Option<T> {
-    let refused = match with_books(&charge) {
+pub fn charge_with_reclaim<T>(
+    charge: impl Fn(&mut ProcessState) -> Result<T, Refused>,
+) -> Option<T> {
+    let refused = match with_state(&charge) {
         Ok(charged) => return Some(charged),
         Err(refused) => refused,
     };
@@ -27,32 +29,32 @@ pub fn patiently<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Option
         _ => Err(refused),
     };
     result
-        .map_err(|refused| with_books(|books| books.report(refused)))
+        .map_err(|refused| with_state(|state| state.report(refused)))
         .ok()
 }
 
 /// Frees an object that the driver has just made, and that the program is to be refused.
 pub fn discard(call: Ioctl, parent: u32, key: Key) {
-    let newest = with_books(|books| books.newest());
+    let newest = with_state(|state| state.newest());
     Client {
         fd: call.fd,
         handle: key.client,
     }
     .free(parent, key.handle);
-    with_books(|books| books.remove(key, newest));
+    with_state(|state| state.remove(key, newest));
 }
 
 #[cold]
-fn borrow<T>(charge: impl Fn(&mut Books) -> Result<T, Refused>) -> Result<T, Refused> {
+fn borrow<T>(charge: impl Fn(&mut ProcessState) -> Result<T, Refused>) -> Result<T, Refused> {
     let (start, requests) = (
         sys::milliseconds(),
-        with_books(|books| books.pools.ask_lenders()),
+        with_state(|state| state.pools.request_shrink()),
     );
     let (mut least_used, mut progress) = (u64::MAX, start);
     loop {
         // In this order, so that the last try sees all that the last lender gave back.
-        let awaited = with_books(|books| books.pools.await_lenders(&requests));
-        let (result, now) = (with_books(&charge), sys::milliseconds());
+        let awaited = with_state(|state| state.pools.is_shrink_pending(&requests));
+        let (result, now) = (with_state(&charge), sys::milliseconds());
         let Err(Refused {
             why: Refusal::OverLimit { used, .. },
             ..

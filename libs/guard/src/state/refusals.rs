@@ -2,14 +2,14 @@
 
 use tranche_ledger::sys;
 
-use super::Books;
+use super::ProcessState;
 use crate::report::Refused;
 
 /// The driver and the frameworks try a refused request again at once. Within this many milliseconds
 /// it is the same one.
 const AT_ONCE: u64 = 100;
 
-impl Books {
+impl ProcessState {
     /// Says on standard error why memory was refused, and counts it.
     pub fn report(&mut self, refused: Refused) {
         let now = sys::milliseconds();

@@ -2,7 +2,7 @@
 
 use tranche_ledger::{MAX_CARDS, sys};
 
-use super::{Books, DEPTH};
+use super::{DEPTH, ProcessState};
 use crate::{
     MIB,
     objects::{Key, Object, Role},
@@ -43,7 +43,7 @@ impl UnmappedRuns {
     }
 }
 
-impl Books {
+impl ProcessState {
     /// The pool's figures for the card that an object is on.
     pub fn view(&mut self, key: Key) -> View {
         let Some(device) = self.device_of(key) else {
