@@ -31,24 +31,24 @@ def exported_memory_is_charged_once_until_its_last_descriptor_closes():
         assert charged(c) == 0
 
 
-def a_place_that_is_filled_anew_lets_go_of_its_old_block():
+def exporting_at_an_index_again_releases_its_old_block():
     c, fd = rm.Client(), None
-    for place in (0, 1, 0, 0, 1):
+    for index in (0, 1, 0, 0, 1):
         block = c.memory(300 * MIB)
-        fd = c.export(block, fd, place)
+        fd = c.export(block, fd, index)
         c.free(block)
     assert charged(c) == 600
 
 
-def an_import_outlives_the_descriptor_and_the_maker():
+def an_import_outlives_the_descriptor_and_the_creator():
     ours, theirs = socket.socketpair()
 
-    def maker():
+    def creator():
         c = rm.Client()
         socket.send_fds(theirs, [b"x"], [c.export(c.memory(600 * MIB))])
         os.kill(os.getpid(), signal.SIGKILL)
 
-    in_child(maker).join()
+    in_child(creator).join()
     c = rm.Client()
     (fd,) = socket.recv_fds(ours, 1, 1)[1]
     handle = c.import_from(fd)
@@ -151,13 +151,13 @@ def memory_opened_by_its_handle_stays_charged_until_its_holders_go():
     assert charged(c) == 0
 
 
-def a_shared_block_that_nobody_took_goes_with_its_maker():
-    def maker():
+def a_shared_block_that_nobody_took_goes_with_its_creator():
+    def creator():
         c = rm.Client()
         os.close(c.export(c.memory(600 * MIB)))
         assert charged(c) == 600
 
-    finish(in_child(maker))
+    finish(in_child(creator))
     assert free_now() == GIB and charged(rm.Client()) == 0
 
 

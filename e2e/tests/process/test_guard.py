@@ -13,13 +13,19 @@ from support import GUARD, OLD_GLIBC_CC, ROOT, TRANCHE
 from workloads import guarded, guarded_managed, guarded_sharing
 
 MODULES = (guarded, guarded_managed, guarded_sharing)
+HELPERS = ("free_now", "descriptors")
+
+
+def needs_no_argument(function):
+    parameters = inspect.signature(function).parameters.values()
+    return all(parameter.default is not parameter.empty for parameter in parameters)
+
+
 PROGRAMS = [
     name
     for module in MODULES
     for name, program in inspect.getmembers(module, inspect.isfunction)
-    if inspect.getmodule(program) is module
-    and all(it.default is not it.empty for it in inspect.signature(program).parameters.values())
-    and name not in ("free_now", "descriptors")
+    if inspect.getmodule(program) is module and needs_no_argument(program) and name not in HELPERS
 ]
 RECORDINGS = sorted((ROOT / "e2e/fakes/recordings").glob("*.xz"))
 
@@ -96,8 +102,11 @@ def test_a_card_outside_the_share_gives_nothing(machine):
 def test_refusals_get_one_line_and_all_else_is_silent(machine):
     assert python(machine, "Cuda().alloc(MIB)").stderr == ""
     done = python(machine, "cuda = Cuda(); [cuda.alloc(2 * GIB) for _ in range(100)]")
-    line = "tranche: refused 2048 MiB of GPU memory: 72 MiB of the 1024 MiB limit are in use\n"
-    assert done.stderr == line
+    assert done.stderr == (
+        "tranche: refused 2048 MiB of GPU memory: 72 MiB of the 1024 MiB limit are in use. "
+        "The program may free cached memory and carry on. "
+        "If it fails instead, raise the --memory of `tranche run`.\n"
+    )
 
 
 def test_a_guard_with_no_pool_fails_closed(machine):

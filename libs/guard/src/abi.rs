@@ -1,238 +1,425 @@
 //! The kernel driver's numbers and layouts, as far as the guard needs them.
 //!
-//! Each names its counterpart in NVIDIA's open-gpu-kernel-modules. They hold for the releases in
-//! `tranche_node_agent::driver::KNOWN_RELEASES`.
+//! The names are those of NVIDIA's open-gpu-kernel-modules, release 595.45.04, so that they can be
+//! searched for there. The layouts hold for every release in the node agent's `KNOWN_RELEASES`.
+//! *RM* is the driver's resource manager, behind `/dev/nvidiactl`. *UVM* is its unified memory
+//! module, behind `/dev/nvidia-uvm`.
+
+#![allow(non_camel_case_types, non_snake_case, reason = "NVIDIA's own names")]
 
 use core::mem::offset_of;
 
-use crate::memory::Plain;
+use crate::region::Plain;
 
 /// Declares a layout of plain numbers, and asserts its size and the offsets of its fields.
 macro_rules! layout {
-    ($(#[$doc:meta])* $name:ident = $size:literal { $($field:ident: $type:ty = $offset:literal,)* }) => {
+    (
+        $(#[$doc:meta])*
+        $name:ident in $header:literal, size $size:literal {
+            $($field:ident: $type:ty = $offset:literal,)*
+        }
+    ) => {
         $(#[$doc])*
         #[derive(Clone, Copy)]
         #[repr(C)]
         pub struct $name { $(pub $field: $type,)* }
-        const _: () = assert!(size_of::<$name>() == $size $(&& offset_of!($name, $field) == $offset)*);
-        // SAFETY: every field is an integer or an array of them.
+
+        const _: () = assert!(
+            size_of::<$name>() == $size $(&& offset_of!($name, $field) == $offset)*,
+            concat!(stringify!($name), " does not match ", $header),
+        );
+
+        // SAFETY: every field is an integer, an array of them, or another such layout.
         unsafe impl Plain for $name {}
     };
 }
 
-/// The type byte of the driver's ioctls. Framebuffers share it, but not these numbers and sizes.
-pub const IOCTL_TYPE: u8 = b'F';
+// Statuses, from `nvstatuscodes.h`.
 
-/// Ioctl numbers: `NV_ESC_*` in `nv_escape.h` and `nv-ioctl-numbers.h`.
-///
-/// `NV_ESC_RM_ALLOC_MEMORY` is not among them. For video memory it only reports the card's extent.
-pub mod escape {
-    pub const FREE: u32 = 0x29;
-    pub const CONTROL: u32 = 0x2A;
-    pub const ALLOC: u32 = 0x2B;
-    pub const DUPLICATE: u32 = 0x34;
-    pub const SHARE: u32 = 0x35;
-    pub const HEAP: u32 = 0x4A;
-    pub const TRANSFER: u32 = 211;
-}
+pub const NV_OK: u32 = 0;
+pub const NV_ERR_NO_MEMORY: u32 = 0x51;
 
-/// Object classes, from `class/cl*.h`.
-pub mod class {
-    pub const CLIENTS: [u32; 3] = [0x0, 0x1, 0x41];
-    pub const VIDEO_MEMORY: u32 = 0x40;
-    pub const DEVICE: u32 = 0x80;
-    pub const SUBDEVICE: u32 = 0x2080;
-    pub const CONTEXT_SHARE: u32 = 0x9067;
-    pub const ADDRESS_SPACE: u32 = 0x90F1;
-    pub const CHANNEL_GROUP: u32 = 0xA06C;
-}
+// RM's ioctls, from `nv_escape.h` and `nv-ioctl-numbers.h`. `NV_ESC_RM_ALLOC_MEMORY` is not among
+// them: for video memory it only reports the card's extent.
 
-/// Control commands, from `ctrl0000gpu.h`, `ctrl0000unix.h`, `ctrl0041.h` and `ctrl2080fb.h`.
-pub mod command {
-    pub const ATTACHED_IDS: u32 = 0x201;
-    pub const ID_INFO: u32 = 0x205;
-    pub const UUID_FROM_ID: u32 = 0x275;
-    pub const EXPORT_ONE: u32 = 0x3D05;
-    pub const IMPORT_ONE: u32 = 0x3D06;
-    pub const EXPORT_MANY: u32 = 0x3D0B;
-    pub const IMPORT_MANY: u32 = 0x3D0C;
-    pub const SURFACE_INFO: u32 = 0x41_0110;
-    pub const FB_INFO: u32 = 0x2080_1301;
-    pub const FB_INFO_V2: u32 = 0x2080_1303;
-}
-
-/// `NV_OK`
-pub const OK: u32 = 0;
-/// `NV_ERR_NO_MEMORY`
-pub const NO_MEMORY: u32 = 0x51;
+/// The type byte of RM's ioctls. Framebuffers share it, but not these numbers and sizes.
+pub const NV_IOCTL_MAGIC: u8 = b'F';
+pub const NV_ESC_RM_FREE: u32 = 0x29;
+pub const NV_ESC_RM_CONTROL: u32 = 0x2A;
+pub const NV_ESC_RM_ALLOC: u32 = 0x2B;
+pub const NV_ESC_RM_DUP_OBJECT: u32 = 0x34;
+pub const NV_ESC_RM_SHARE: u32 = 0x35;
+pub const NV_ESC_RM_VID_HEAP_CONTROL: u32 = 0x4A;
+pub const NV_ESC_IOCTL_XFER_CMD: u32 = 211;
 
 layout! {
-    /// `nv_ioctl_xfer_t`: another ioctl, wrapped.
-    Transfer = 16 { number: u32 = 0, size: u32 = 4, argument: usize = 8, }
-}
-
-layout! {
-    /// `NVOS00_PARAMETERS`
-    Free = 16 { client: u32 = 0, parent: u32 = 4, handle: u32 = 8, status: u32 = 12, }
-}
-
-layout! {
-    /// What `NVOS21_PARAMETERS` and `NVOS64_PARAMETERS` have in common.
-    Alloc = 24 {
-        client: u32 = 0, parent: u32 = 4, handle: u32 = 8, class: u32 = 12, parameters: usize = 16,
-    }
-}
-
-impl Alloc {
-    /// The offset of the status, given the size of the whole argument.
-    pub fn status_offset(size: usize) -> Option<usize> {
-        match size {
-            32 => Some(28),
-            48 => Some(40),
-            _ => None,
-        }
-    }
-}
-
-/// The offset of `size` in `NV_MEMORY_ALLOCATION_PARAMS`.
-pub const MEMORY_SIZE_OFFSET: usize = 64;
-
-layout! {
-    /// `NVOS32_PARAMETERS`. What follows `flags` depends on the function.
-    Heap = 184 {
-        client: u32 = 0, parent: u32 = 4, function: u32 = 8, space: [u32; 2] = 12, status: u32 = 20,
-        total: u64 = 24, free: u64 = 32,
-        owner: u32 = 40, handle: u32 = 44, kind: u32 = 48, flags: u32 = 52, words: [u64; 16] = 56,
-    }
-}
-
-impl Heap {
-    pub const FREE: u32 = 3;
-    pub const INFO: u32 = 5;
-    const ALLOC_SIZE: u32 = 2;
-    const ALLOC_TILED: u32 = 6;
-    const ALLOC_RANGE: u32 = 14;
-
-    /// The size that an allocating function asks of video memory, or has been given.
-    pub fn video_bytes(&self) -> Option<u64> {
-        const VIRTUAL: u32 = 0x8_0000;
-        const LOCATION: u64 = 3 << 25;
-        let [at_56, at_64, _, at_80, at_88, ..] = self.words;
-        let (attributes, size) = match self.function {
-            Self::ALLOC_SIZE => (at_56, at_88),
-            Self::ALLOC_RANGE => (at_56, at_80),
-            // Height times pitch, until the driver writes the size back.
-            Self::ALLOC_TILED => (at_64, at_88.max((at_56 & 0xFFFF_FFFF) * (at_56 >> 32))),
-            _ => return None,
-        };
-        (self.flags & VIRTUAL == 0 && attributes & LOCATION == 0).then_some(size)
+    /// The argument of `NV_ESC_IOCTL_XFER_CMD`: another ioctl, wrapped.
+    nv_ioctl_xfer_t in "nv-ioctl.h", size 16 {
+        cmd: u32 = 0,
+        size: u32 = 4,
+        ptr: usize = 8,
     }
 }
 
 layout! {
-    /// `NVOS54_PARAMETERS`
-    Control = 32 {
-        client: u32 = 0, object: u32 = 4, command: u32 = 8, flags: u32 = 12,
-        parameters: usize = 16, size: u32 = 24, status: u32 = 28,
+    /// The argument of `NV_ESC_RM_FREE`.
+    NVOS00_PARAMETERS in "nvos.h", size 16 {
+        hRoot: u32 = 0,
+        hObjectParent: u32 = 4,
+        hObjectOld: u32 = 8,
+        status: u32 = 12,
     }
 }
 
 layout! {
-    /// `NV2080_CTRL_FB_GET_INFO_PARAMS`. In the second version the list follows the count.
-    /// `NV0041_CTRL_GET_SURFACE_INFO_PARAMS` is the same.
-    FbInfoList = 16 { count: u32 = 0, list: usize = 8, }
-}
-
-layout! {
-    /// `NV2080_CTRL_FB_INFO`. Sizes are in KiB.
-    FbInfo = 8 { index: u32 = 0, value: u32 = 4, }
-}
-
-impl FbInfo {
-    /// `NV2080_CTRL_FB_INFO_MAX_LIST_SIZE`, at its largest.
-    pub const MAX_COUNT: u32 = 0x80;
-    /// RAM, total RAM, heap, mappable heap and usable RAM.
-    pub const TOTALS: [u32; 5] = [0x7, 0x8, 0x9, 0xA, 0x20];
-    pub const LARGEST_FREE: u32 = 0x12;
-    pub const FREE: u32 = 0x16;
-}
-
-/// Indices of `NV0041_CTRL_SURFACE_INFO`, which has the layout of [`FbInfo`].
-pub mod surface {
-    pub const SIZE: u32 = 7;
-    pub const SIZE_UNIT: u64 = 4096;
-    pub const ADDRESS_SPACE: u32 = 9;
-    /// `NV0000_CTRL_CMD_CLIENT_GET_ADDR_SPACE_TYPE_VIDMEM`
-    pub const VIDEO_MEMORY: u32 = 2;
-}
-
-layout! {
-    /// `NV0000_CTRL_GPU_GET_ATTACHED_IDS_PARAMS`. The list ends at `u32::MAX`.
-    AttachedIds = 128 { ids: [u32; 32] = 0, }
-}
-
-layout! {
-    /// `NV0000_CTRL_GPU_GET_ID_INFO_V2_PARAMS`
-    IdInfo = 32 { id: u32 = 0, flags: u32 = 4, device_instance: u32 = 8, rest: [u32; 5] = 12, }
-}
-
-layout! {
-    /// `NV0000_CTRL_GPU_GET_UUID_FROM_GPU_ID_PARAMS`. No flags means text.
-    UuidFromId = 268 { id: u32 = 0, flags: u32 = 4, text: [u8; 256] = 8, length: u32 = 264, }
-}
-
-layout! {
-    /// `NVOS55_PARAMETERS`
-    Duplicate = 28 {
-        client: u32 = 0, parent: u32 = 4, handle: u32 = 8,
-        source_client: u32 = 12, source: u32 = 16, flags: u32 = 20, status: u32 = 24,
+    /// The shorter argument of `NV_ESC_RM_ALLOC`.
+    NVOS21_PARAMETERS in "nvos.h", size 32 {
+        hRoot: u32 = 0,
+        hObjectParent: u32 = 4,
+        hObjectNew: u32 = 8,
+        hClass: u32 = 12,
+        pAllocParms: usize = 16,
+        paramsSize: u32 = 24,
+        status: u32 = 28,
     }
 }
 
 layout! {
-    /// `NVOS57_PARAMETERS`
-    Share = 24 { client: u32 = 0, handle: u32 = 4, policy: [u32; 3] = 8, status: u32 = 20, }
-}
-
-layout! {
-    /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECT_TO_FD_PARAMS`
-    ExportOne = 24 {
-        kind: u32 = 0, device: u32 = 4, parent: u32 = 8, handle: u32 = 12, fd: u32 = 16, flags: u32 = 20,
+    /// The longer argument of `NV_ESC_RM_ALLOC`. The two agree as far as `pAllocParms`.
+    NVOS64_PARAMETERS in "nvos.h", size 48 {
+        hRoot: u32 = 0,
+        hObjectParent: u32 = 4,
+        hObjectNew: u32 = 8,
+        hClass: u32 = 12,
+        pAllocParms: usize = 16,
+        pRightsRequested: usize = 24,
+        paramsSize: u32 = 32,
+        flags: u32 = 36,
+        status: u32 = 40,
     }
 }
 
 layout! {
-    /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECT_FROM_FD_PARAMS`
-    ImportOne = 20 { fd: u32 = 0, kind: u32 = 4, device: u32 = 8, parent: u32 = 12, handle: u32 = 16, }
-}
-
-layout! {
-    /// `NV0000_CTRL_OS_UNIX_EXPORT_OBJECTS_TO_FD_PARAMS`. It fills the descriptor's places from `first`.
-    ExportMany = 2128 {
-        fd: u32 = 0, device: u32 = 4, places: u16 = 8, metadata: [u8; 64] = 10,
-        handles: [u32; 512] = 76, count: u16 = 2124, first: u16 = 2126,
+    /// The argument of `NV_ESC_RM_CONTROL`.
+    NVOS54_PARAMETERS in "nvos.h", size 32 {
+        hClient: u32 = 0,
+        hObject: u32 = 4,
+        cmd: u32 = 8,
+        flags: u32 = 12,
+        params: usize = 16,
+        paramsSize: u32 = 24,
+        status: u32 = 28,
     }
 }
 
 layout! {
-    /// `NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_FROM_FD_PARAMS`
-    ImportMany = 652 {
-        fd: u32 = 0, parent: u32 = 4, handles: [u32; 128] = 8, kinds: [u8; 128] = 520,
-        count: u16 = 648, first: u16 = 650,
+    /// The argument of `NV_ESC_RM_DUP_OBJECT`.
+    NVOS55_PARAMETERS in "nvos.h", size 28 {
+        hClient: u32 = 0,
+        hParent: u32 = 4,
+        hObject: u32 = 8,
+        hClientSrc: u32 = 12,
+        hObjectSrc: u32 = 16,
+        flags: u32 = 20,
+        status: u32 = 24,
     }
 }
 
-/// Ioctls of `/dev/nvidia-uvm`, from `uvm_ioctl.h` and `uvm_linux_ioctl.h`. Each is the whole
-/// request, with no type or size.
-pub mod uvm {
-    pub const INITIALIZE: u32 = 0x3000_0001;
-    pub const MAP_EXTERNAL_ALLOCATION: u32 = 33;
-    pub const VALIDATE_VA_RANGE: u32 = 72;
-    /// `UVM_INIT_FLAGS_DISABLE_HMM`, in the first word of `UVM_INITIALIZE_PARAMS`.
-    pub const DISABLE_HMM: u64 = 1;
+layout! {
+    /// The argument of `NV_ESC_RM_SHARE`.
+    NVOS57_PARAMETERS in "nvos.h", size 24 {
+        hClient: u32 = 0,
+        hObject: u32 = 4,
+        sharePolicy: [u32; 3] = 8,
+        status: u32 = 20,
+    }
+}
+
+// The classes that `NV_ESC_RM_ALLOC` can make, from `nvos.h` and `class/cl*.h`.
+
+pub const NV01_ROOT: u32 = 0x0;
+pub const NV01_ROOT_NON_PRIV: u32 = 0x1;
+pub const NV01_ROOT_CLIENT: u32 = 0x41;
+/// Video memory.
+pub const NV01_MEMORY_LOCAL_USER: u32 = 0x40;
+pub const NV01_DEVICE_0: u32 = 0x80;
+pub const NV20_SUBDEVICE_0: u32 = 0x2080;
+/// CUDA makes one for each context.
+pub const FERMI_CONTEXT_SHARE_A: u32 = 0x9067;
+/// An address space on a card.
+pub const FERMI_VASPACE_A: u32 = 0x90F1;
+pub const KEPLER_CHANNEL_GROUP_A: u32 = 0xA06C;
+
+layout! {
+    /// The parameters of `NV01_MEMORY_LOCAL_USER`, as far as `size`.
+    NV_MEMORY_ALLOCATION_PARAMS in "nvos.h", size 72 {
+        owner: u32 = 0,
+        r#type: u32 = 4,
+        flags: u32 = 8,
+        width: u32 = 12,
+        height: u32 = 16,
+        pitch: u32 = 20,
+        attr: u32 = 24,
+        attr2: u32 = 28,
+        format: u32 = 32,
+        comprCovg: u32 = 36,
+        zcullCovg: u32 = 40,
+        rangeLo: u64 = 48,
+        rangeHi: u64 = 56,
+        size: u64 = 64,
+    }
 }
 
 layout! {
-    /// `UVM_VALIDATE_VA_RANGE_PARAMS`
-    ValidateRange = 24 { start: usize = 0, length: u64 = 8, status: u32 = 16, }
+    /// The parameters of `NV01_DEVICE_0`, as far as `deviceId`.
+    NV0080_ALLOC_PARAMETERS in "cl0080.h", size 4 {
+        deviceId: u32 = 0,
+    }
+}
+
+// `NV_ESC_RM_VID_HEAP_CONTROL`, the older way to ask for memory, from `nvos.h`.
+
+pub const NVOS32_FUNCTION_ALLOC_SIZE: u32 = 2;
+pub const NVOS32_FUNCTION_FREE: u32 = 3;
+pub const NVOS32_FUNCTION_INFO: u32 = 5;
+pub const NVOS32_FUNCTION_ALLOC_TILED_PITCH_HEIGHT: u32 = 6;
+pub const NVOS32_FUNCTION_ALLOC_SIZE_RANGE: u32 = 14;
+/// The call asks for addresses, and no memory.
+pub const NVOS32_ALLOC_FLAGS_VIRTUAL: u32 = 0x8_0000;
+/// The bits of `attr` that say where the memory is to be.
+pub const NVOS32_ATTR_LOCATION: u32 = 3 << 25;
+pub const NVOS32_ATTR_LOCATION_VIDMEM: u32 = 0;
+
+layout! {
+    /// The argument of `NV_ESC_RM_VID_HEAP_CONTROL`. `data` is a union, chosen by `function`.
+    NVOS32_PARAMETERS in "nvos.h", size 184 {
+        hRoot: u32 = 0,
+        hObjectParent: u32 = 4,
+        function: u32 = 8,
+        hVASpace: u32 = 12,
+        ivcHeapNumber: i16 = 16,
+        status: u32 = 20,
+        total: u64 = 24,
+        free: u64 = 32,
+        data: [u64; 18] = 40,
+    }
+}
+
+layout! {
+    /// `data.AllocSize` of [`NVOS32_PARAMETERS`], as far as `size`.
+    NVOS32_AllocSize in "nvos.h", size 56 {
+        owner: u32 = 0,
+        hMemory: u32 = 4,
+        r#type: u32 = 8,
+        flags: u32 = 12,
+        attr: u32 = 16,
+        format: u32 = 20,
+        comprCovg: u32 = 24,
+        zcullCovg: u32 = 28,
+        partitionStride: u32 = 32,
+        width: u32 = 36,
+        height: u32 = 40,
+        size: u64 = 48,
+    }
+}
+
+layout! {
+    /// `data.AllocTiledPitchHeight` of [`NVOS32_PARAMETERS`], as far as `size`.
+    NVOS32_AllocTiledPitchHeight in "nvos.h", size 56 {
+        owner: u32 = 0,
+        hMemory: u32 = 4,
+        r#type: u32 = 8,
+        flags: u32 = 12,
+        height: u32 = 16,
+        pitch: u32 = 20,
+        attr: u32 = 24,
+        width: u32 = 28,
+        format: u32 = 32,
+        comprCovg: u32 = 36,
+        zcullCovg: u32 = 40,
+        partitionStride: u32 = 44,
+        size: u64 = 48,
+    }
+}
+
+layout! {
+    /// `data.AllocSizeRange` of [`NVOS32_PARAMETERS`], as far as `size`.
+    NVOS32_AllocSizeRange in "nvos.h", size 48 {
+        owner: u32 = 0,
+        hMemory: u32 = 4,
+        r#type: u32 = 8,
+        flags: u32 = 12,
+        attr: u32 = 16,
+        format: u32 = 20,
+        comprCovg: u32 = 24,
+        zcullCovg: u32 = 28,
+        partitionStride: u32 = 32,
+        size: u64 = 40,
+    }
+}
+
+/// Where `hMemory` is in [`NVOS32_PARAMETERS`], for the three members above and for `data.Free`.
+pub const NVOS32_HMEMORY_OFFSET: usize =
+    offset_of!(NVOS32_PARAMETERS, data) + offset_of!(NVOS32_AllocSize, hMemory);
+
+// Controls that say which card a device is, from `ctrl0000gpu.h`.
+
+pub const NV0000_CTRL_CMD_GPU_GET_ATTACHED_IDS: u32 = 0x201;
+pub const NV0000_CTRL_CMD_GPU_GET_ID_INFO_V2: u32 = 0x205;
+pub const NV0000_CTRL_CMD_GPU_GET_UUID_FROM_GPU_ID: u32 = 0x275;
+pub const NV0000_CTRL_GPU_INVALID_ID: u32 = u32::MAX;
+
+layout! {
+    /// The list ends at [`NV0000_CTRL_GPU_INVALID_ID`].
+    NV0000_CTRL_GPU_GET_ATTACHED_IDS_PARAMS in "ctrl0000gpu.h", size 128 {
+        gpuIds: [u32; 32] = 0,
+    }
+}
+
+layout! {
+    #[derive(Default)]
+    NV0000_CTRL_GPU_GET_ID_INFO_V2_PARAMS in "ctrl0000gpu.h", size 32 {
+        gpuId: u32 = 0,
+        gpuFlags: u32 = 4,
+        deviceInstance: u32 = 8,
+        subDeviceInstance: u32 = 12,
+        sliStatus: u32 = 16,
+        boardId: u32 = 20,
+        gpuInstance: u32 = 24,
+        numaId: i32 = 28,
+    }
+}
+
+layout! {
+    /// With no flags, the UUID comes as text.
+    NV0000_CTRL_GPU_GET_UUID_FROM_GPU_ID_PARAMS in "ctrl0000gpu.h", size 268 {
+        gpuId: u32 = 0,
+        flags: u32 = 4,
+        gpuUuid: [u8; 256] = 8,
+        uuidStrLen: u32 = 264,
+    }
+}
+
+// Controls that give a card's sizes, in KiB, from `ctrl2080fb.h`.
+
+pub const NV2080_CTRL_CMD_FB_GET_INFO: u32 = 0x2080_1301;
+/// Its parameters are a count, followed by the list itself.
+pub const NV2080_CTRL_CMD_FB_GET_INFO_V2: u32 = 0x2080_1303;
+/// The largest value in any release.
+pub const NV2080_CTRL_FB_INFO_MAX_LIST_SIZE: u32 = 0x80;
+pub const NV2080_CTRL_FB_INFO_INDEX_RAM_SIZE: u32 = 0x7;
+pub const NV2080_CTRL_FB_INFO_INDEX_TOTAL_RAM_SIZE: u32 = 0x8;
+pub const NV2080_CTRL_FB_INFO_INDEX_HEAP_SIZE: u32 = 0x9;
+pub const NV2080_CTRL_FB_INFO_INDEX_MAPPABLE_HEAP_SIZE: u32 = 0xA;
+pub const NV2080_CTRL_FB_INFO_INDEX_LARGEST_FREE_REGION_SIZE_KB: u32 = 0x12;
+pub const NV2080_CTRL_FB_INFO_INDEX_HEAP_FREE: u32 = 0x16;
+pub const NV2080_CTRL_FB_INFO_INDEX_USABLE_RAM_SIZE: u32 = 0x20;
+
+layout! {
+    NV2080_CTRL_FB_GET_INFO_PARAMS in "ctrl2080fb.h", size 16 {
+        fbInfoListSize: u32 = 0,
+        fbInfoList: usize = 8,
+    }
+}
+
+layout! {
+    /// An entry in a list of questions: `NV2080_CTRL_FB_INFO` or `NV0041_CTRL_SURFACE_INFO`.
+    NVXXXX_CTRL_XXX_INFO in "ctrlxxxx.h", size 8 {
+        index: u32 = 0,
+        data: u32 = 4,
+    }
+}
+
+// The control that describes a block of memory, from `ctrl0041.h` and `ctrl0000client.h`.
+
+pub const NV0041_CTRL_CMD_GET_SURFACE_INFO: u32 = 0x41_0110;
+/// The answer is in units of 4 KiB.
+pub const NV0041_CTRL_SURFACE_INFO_INDEX_PHYS_SIZE: u32 = 7;
+pub const NV0041_CTRL_SURFACE_INFO_INDEX_ADDR_SPACE_TYPE: u32 = 9;
+pub const NV0000_CTRL_CMD_CLIENT_GET_ADDR_SPACE_TYPE_VIDMEM: u32 = 2;
+
+layout! {
+    NV0041_CTRL_GET_SURFACE_INFO_PARAMS in "ctrl0041.h", size 16 {
+        surfaceInfoListSize: u32 = 0,
+        surfaceInfoList: usize = 8,
+    }
+}
+
+// Controls that pass memory through a descriptor, from `ctrl0000unix.h`.
+
+pub const NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECT_TO_FD: u32 = 0x3D05;
+pub const NV0000_CTRL_CMD_OS_UNIX_IMPORT_OBJECT_FROM_FD: u32 = 0x3D06;
+pub const NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECTS_TO_FD: u32 = 0x3D0B;
+pub const NV0000_CTRL_CMD_OS_UNIX_IMPORT_OBJECTS_FROM_FD: u32 = 0x3D0C;
+
+layout! {
+    /// The three handles are `data.rmObject`, the only member of a union.
+    NV0000_CTRL_OS_UNIX_EXPORT_OBJECT in "ctrl0000unix.h", size 16 {
+        r#type: u32 = 0,
+        hDevice: u32 = 4,
+        hParent: u32 = 8,
+        hObject: u32 = 12,
+    }
+}
+
+layout! {
+    NV0000_CTRL_OS_UNIX_EXPORT_OBJECT_TO_FD_PARAMS in "ctrl0000unix.h", size 24 {
+        object: NV0000_CTRL_OS_UNIX_EXPORT_OBJECT = 0,
+        fd: u32 = 16,
+        flags: u32 = 20,
+    }
+}
+
+layout! {
+    NV0000_CTRL_OS_UNIX_IMPORT_OBJECT_FROM_FD_PARAMS in "ctrl0000unix.h", size 20 {
+        fd: u32 = 0,
+        object: NV0000_CTRL_OS_UNIX_EXPORT_OBJECT = 4,
+    }
+}
+
+layout! {
+    /// The objects are exported at consecutive indices of the descriptor, from `index`.
+    NV0000_CTRL_OS_UNIX_EXPORT_OBJECTS_TO_FD_PARAMS in "ctrl0000unix.h", size 2128 {
+        fd: u32 = 0,
+        hDevice: u32 = 4,
+        maxObjects: u16 = 8,
+        metadata: [u8; 64] = 10,
+        objects: [u32; 512] = 76,
+        numObjects: u16 = 2124,
+        index: u16 = 2126,
+    }
+}
+
+layout! {
+    NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_FROM_FD_PARAMS in "ctrl0000unix.h", size 652 {
+        fd: u32 = 0,
+        hParent: u32 = 4,
+        objects: [u32; 128] = 8,
+        objectTypes: [u8; 128] = 520,
+        numObjects: u16 = 648,
+        index: u16 = 650,
+    }
+}
+
+// UVM's ioctls, from `uvm_ioctl.h` and `uvm_linux_ioctl.h`. Each number is the whole request, with
+// no type or size.
+
+pub const UVM_INITIALIZE: u32 = 0x3000_0001;
+pub const UVM_MAP_EXTERNAL_ALLOCATION: u32 = 33;
+pub const UVM_VALIDATE_VA_RANGE: u32 = 72;
+pub const UVM_INIT_FLAGS_DISABLE_HMM: u64 = 1;
+
+layout! {
+    /// The argument of `UVM_INITIALIZE`, as far as `flags`.
+    UVM_INITIALIZE_PARAMS in "uvm_linux_ioctl.h", size 8 {
+        flags: u64 = 0,
+    }
+}
+
+layout! {
+    UVM_VALIDATE_VA_RANGE_PARAMS in "uvm_ioctl.h", size 24 {
+        base: usize = 0,
+        length: u64 = 8,
+        rmStatus: u32 = 16,
+    }
 }

@@ -6,31 +6,39 @@ use core::{ffi::CStr, fmt};
 pub struct Text<const N: usize> {
     bytes: [u8; N],
     length: usize,
-    cut: bool,
+    is_truncated: bool,
 }
 
 impl<const N: usize> Text<N> {
-    pub fn new() -> Self {
+    fn new() -> Self {
         Self {
             bytes: [0; N],
             length: 0,
-            cut: false,
+            is_truncated: false,
         }
     }
 
-    pub fn of(text: fmt::Arguments<'_>) -> Self {
+    pub fn format(text: fmt::Arguments<'_>) -> Self {
         let mut this = Self::new();
         let _ = fmt::write(&mut this, text);
         this
     }
 
-    pub fn push(&mut self, more: &[u8]) {
+    pub fn concat(parts: &[&[u8]]) -> Self {
+        let mut this = Self::new();
+        for part in parts {
+            this.push(part);
+        }
+        this
+    }
+
+    fn push(&mut self, more: &[u8]) {
         let room = self.bytes.get_mut(self.length..N - 1).unwrap_or_default();
-        self.cut |= more.len() > room.len();
+        self.is_truncated |= more.len() > room.len();
         self.length += more.len().min(room.len());
-        room.iter_mut()
-            .zip(more)
-            .for_each(|(place, byte)| *place = *byte);
+        for (target, byte) in room.iter_mut().zip(more) {
+            *target = *byte;
+        }
     }
 
     pub fn as_bytes(&self) -> &[u8] {
@@ -42,7 +50,7 @@ impl<const N: usize> Text<N> {
         let with_nul = self
             .bytes
             .get(..self.length.checked_add(1)?)
-            .filter(|_| !self.cut)?;
+            .filter(|_| !self.is_truncated)?;
         if self.as_bytes().iter().min() == Some(&0) {
             return None;
         }

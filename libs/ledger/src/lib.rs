@@ -1,8 +1,10 @@
 //! The two files of a pool, and the protocol by which processes share them.
 //!
 //! A pool is a folder with a read-only [`limit`] and a ledger (see [`layout`]) in which each
-//! process keeps an [`Account`]. This crate runs inside users' processes, as part of the guard:
-//! it links nothing, allocates nothing and cannot panic.
+//! process keeps an [`Account`]. The node agent reads a ledger from outside with [`reader`].
+//!
+//! This crate runs inside users' processes, as part of the guard: it links nothing, allocates
+//! nothing and cannot panic.
 
 #![cfg_attr(not(test), no_std)]
 #![cfg_attr(
@@ -10,45 +12,25 @@
     warn(clippy::indexing_slicing, clippy::unwrap_used, clippy::panic)
 )]
 
-mod account;
-pub mod layout;
+mod error;
 pub mod limit;
-pub mod reader;
+mod names;
 pub mod reference_lock;
-pub use tranche_sys as sys;
 
-pub use account::{
-    Account, Error,
-    shared::Import,
-    shrinker::{Request, SHRINK_TIMEOUT, Shrinker},
+pub mod layout;
+
+mod file;
+pub mod reader;
+
+mod shrinker;
+
+mod account;
+
+pub use account::{Account, Import};
+pub use error::Error;
+pub use limit::MAX_CARDS;
+pub use names::{
+    GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, LIMIT_FILE, MAX_POOLS, NVIDIA_FOLDER, POD_DRIVER,
+    POD_LIBRARIES, POD_POOL, POD_ROOT, PYTHON_FOLDERS,
 };
-
-/// The limit's name in a pool's folder.
-pub const LIMIT_FILE: &str = "limit";
-/// The ledger's name in a pool's folder.
-pub const LEDGER_FILE: &str = "ledger";
-/// The guard's file name. Each folder from which `LD_PRELOAD` takes it is a pool.
-pub const GUARD_FILE: &str = "libtranche_guard.so";
-
-/// The folder under which a container gets Tranche's files. Its presence marks a pod.
-pub const POD_ROOT: &str = "/.tranche";
-/// Where a container finds its pool.
-pub const POD_POOL: &str = "/.tranche/pool";
-/// Where a container finds the guard.
-pub const POD_LIBRARIES: &str = "/.tranche/lib";
-/// Where a container finds the node's driver, if it is given that as plain mounts.
-pub const POD_DRIVER: &str = "/.tranche/driver";
-/// The same folder, where GKE has the driver. CUDA's images name it in `LD_LIBRARY_PATH`.
-pub const NVIDIA_FOLDER: &str = "/usr/local/nvidia/lib64";
-
-/// The fraction of a share that JAX takes unless the program chooses. `python/sitecustomize.py`
-/// reads it.
-pub const JAX_DEFAULT: &str = "TRANCHE_DEFAULT_XLA_PYTHON_CLIENT_MEM_FRACTION";
-
-/// In a Python process, the guard puts this variable's folders at the front of `PYTHONPATH`.
-pub const PYTHON_FOLDERS: &str = "TRANCHE_PYTHONPATH";
-
-/// The most cards in one pool.
-pub const MAX_CARDS: usize = 16;
-/// The most pools that one process can be in: shares within shares.
-pub const MAX_POOLS: usize = 8;
+pub use shrinker::{SHRINK_TIMEOUT, ShrinkRequest, Shrinker};

@@ -6,19 +6,22 @@
 //! end
 //! ```
 //!
-//! Sizes are in bytes. A card's line number is its column in the ledger, so a rewritten file must
+//! Sizes are in bytes. A card's position is its index in the ledger, so a rewritten file must
 //! keep its cards in order. A card that is not listed gets nothing. The line `managed exempt`,
 //! after the first, leaves managed memory uncharged.
 
 use core::fmt;
 
-use crate::MAX_CARDS;
+/// The most cards in one pool.
+pub const MAX_CARDS: usize = 16;
+/// A buffer of this size holds any valid limit file.
+pub const MAX_SIZE: usize = 2048;
 
 const FIRST_LINE: &str = "tranche-limit 1";
 const EXEMPT_LINE: &str = "managed exempt\n";
 const LAST_LINE: &str = "end";
-/// A buffer of this size holds any valid limit file.
-pub const MAX_SIZE: usize = 2048;
+/// `GPU-`, 32 digits and four dashes.
+const UUID_LENGTH: usize = 40;
 
 /// A physical card.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -86,48 +89,54 @@ impl Limit {
         let body = body
             .strip_suffix(b"\n")?
             .strip_suffix(LAST_LINE.as_bytes())?;
-        let rest = body.strip_prefix(EXEMPT_LINE.as_bytes());
-        let empty = Self {
-            managed_exempt: rest.is_some(),
+        let after_exempt_line = body.strip_prefix(EXEMPT_LINE.as_bytes());
+        let mut limit = Self {
+            managed_exempt: after_exempt_line.is_some(),
             ..Self::default()
         };
-        rest.unwrap_or(body)
-            .split_inclusive(|byte| *byte == b'\n')
-            .try_fold(empty, |limit, line| {
-                let (card, size) = line.strip_suffix(b"\n")?.split_at_checked(40)?;
-                let digits = size
-                    .strip_prefix(b" ")
-                    .filter(|digits| !digits.is_empty())?;
-                let bytes = digits.iter().try_fold(0u64, |value, digit| {
-                    value
-                        .checked_mul(10)?
-                        .checked_add(char::from(*digit).to_digit(10)?.into())
-                })?;
-                limit.with(Uuid::parse(card)?, bytes)
-            })
+        let card_lines = after_exempt_line.unwrap_or(body);
+        for line in card_lines.split_inclusive(|byte| *byte == b'\n') {
+            let (card, size) = line.strip_suffix(b"\n")?.split_at_checked(UUID_LENGTH)?;
+            let bytes = parse_decimal(size.strip_prefix(b" ")?)?;
+            limit = limit.with(Uuid::parse(card)?, bytes)?;
+        }
+        Some(limit)
     }
 
-    /// The cards and their limits, in the order of the ledger's columns.
+    /// The cards and their limits, in the order of the file.
     pub fn cards(&self) -> &[(Uuid, u64)] {
         self.cards.get(..self.count).unwrap_or_default()
     }
 
-    /// A card's column in the ledger and its limit.
+    /// A card's index in the ledger and its limit.
     pub fn find(&self, card: Uuid) -> Option<(usize, u64)> {
-        let mut columns = self.cards().iter().enumerate();
-        columns.find_map(|(column, (listed, bytes))| (*listed == card).then_some((column, *bytes)))
+        let mut cards = self.cards().iter().enumerate();
+        cards.find_map(|(index, (listed, bytes))| (*listed == card).then_some((index, *bytes)))
     }
 }
 
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{FIRST_LINE}")?;
-        f.write_str(if self.managed_exempt { EXEMPT_LINE } else { "" })?;
+        if self.managed_exempt {
+            f.write_str(EXEMPT_LINE)?;
+        }
         for (card, bytes) in self.cards() {
             writeln!(f, "{card} {bytes}")?;
         }
         writeln!(f, "{LAST_LINE}")
     }
+}
+
+/// Reads one or more decimal digits, and nothing else.
+pub fn parse_decimal(digits: &[u8]) -> Option<u64> {
+    if digits.is_empty() {
+        return None;
+    }
+    digits.iter().try_fold(0u64, |value, digit| {
+        let digit = char::from(*digit).to_digit(10)?;
+        value.checked_mul(10)?.checked_add(digit.into())
+    })
 }
 
 #[cfg(test)]

@@ -5,15 +5,16 @@
 
 use core::{ffi::CStr, mem::offset_of};
 
+use tranche_sys::{self as sys, Access, ByteRange, Fd, LockOwner, LockType};
+
 use crate::{
-    MAX_CARDS,
-    layout::{History, Ledger, SIGNATURE, SLOTS, Slot, slot_offset},
-    sys::{self, Fd, Lock, Locking},
+    layout::{CardStatistics, Ledger, SIGNATURE, SLOTS, Slot},
+    limit::MAX_CARDS,
 };
 
-/// Testing a lock takes longer the more locks a file has. After this many milliseconds of that, the
+/// Testing a lock takes longer the more locks a file has. After this long, the owners of the
 /// remaining slots are taken to be alive.
-const EFFORT: u64 = 20;
+const LOCK_TEST_TIMEOUT_MS: u64 = 20;
 
 /// What a pool says of itself on one card, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,7 +23,8 @@ pub struct GpuUsage {
     pub held: u64,
     /// The most that it has held.
     pub peak: u64,
-    /// How many requests have been refused for the limit.
+    /// How many requests have been refused for the limit. The program may have freed memory and
+    /// carried on.
     pub refusals: u64,
     /// The size of the last of those.
     pub last_asked: u64,
@@ -30,60 +32,65 @@ pub struct GpuUsage {
     pub last_held: u64,
 }
 
-/// Each column of a ledger, unless it is missing or damaged.
+/// A ledger's figures for each card, in the order of the limit file, unless it is missing or damaged.
 pub fn read(path: &CStr) -> Option<[GpuUsage; MAX_CARDS]> {
-    let fd = Fd::open(path, false).ok()?;
-    let columns = read_open(fd);
+    let fd = Fd::open(path, Access::ReadOnly).ok()?;
+    let cards = read_open(fd);
     fd.close();
-    columns
+    cards
 }
 
 fn read_open(fd: Fd) -> Option<[GpuUsage; MAX_CARDS]> {
-    let mut header = [0; offset_of!(Ledger, slots)];
-    let header = fd
-        .read_at(0, &mut header)
-        .ok()
-        .filter(|it| it.starts_with(SIGNATURE))?;
-    let mut columns = [GpuUsage::default(); MAX_CARDS];
-    for (at, column) in columns.iter_mut().enumerate() {
-        let [held] = words(header, offset_of!(Ledger, shared_total) + 8 * at)?;
-        let [peak, refusals, last_asked, last_held] = words(
-            header,
-            offset_of!(Ledger, history) + size_of::<History>() * at,
-        )?;
-        *column = GpuUsage {
-            held,
-            peak,
-            refusals,
-            last_asked,
-            last_held,
-        };
+    let mut buffer = [0; offset_of!(Ledger, slots)];
+    let header = fd.read_at(0, &mut buffer).ok()?;
+    if !header.starts_with(SIGNATURE) {
+        return None;
     }
-    let ([seen], began) = (
-        words(header, offset_of!(Ledger, slots_seen))?,
-        sys::milliseconds(),
-    );
-    for offset in (0..SLOTS).zip(0..seen).map(|(slot, _)| slot_offset(slot)) {
-        let slot: [_; MAX_CARDS] = words(fd.read_at(offset, &mut [0; size_of::<Slot>()]).ok()?, 0)?;
-        if slot != [0; MAX_CARDS]
-            && (sys::milliseconds().wrapping_sub(began) > EFFORT
-                || fd.lock(Locking::Test, Lock::Write, offset as u64).ok()?)
+    let mut cards = [GpuUsage::default(); MAX_CARDS];
+    for (card_index, card) in cards.iter_mut().enumerate() {
+        *card = usage_in_header(header, card_index)?;
+    }
+
+    let [slots_used] = words(header, offset_of!(Ledger, slots_used))?;
+    let slots_used = usize::try_from(slots_used).unwrap_or(SLOTS).min(SLOTS);
+    let started = sys::monotonic_ms();
+    for offset in (0..slots_used).map(Ledger::slot_offset) {
+        let mut buffer = [0; size_of::<Slot>()];
+        let figures: [u64; MAX_CARDS] = words(fd.read_at(offset, &mut buffer).ok()?, 0)?;
+        if figures == [0; MAX_CARDS] {
+            continue;
+        }
+        let is_out_of_time = sys::monotonic_ms().wrapping_sub(started) > LOCK_TEST_TIMEOUT_MS;
+        let first_byte = ByteRange::byte(offset as u64);
+        if is_out_of_time
+            || fd
+                .lock_conflicts(LockOwner::Description, LockType::Write, first_byte)
+                .ok()?
         {
-            for (column, bytes) in columns.iter_mut().zip(slot) {
-                column.held = column.held.saturating_add(bytes);
+            for (card, bytes) in cards.iter_mut().zip(figures) {
+                card.held = card.held.saturating_add(bytes);
             }
         }
     }
-    Some(columns)
+    Some(cards)
+}
+
+/// A card's statistics. Its `held` counts only the shared blocks.
+fn usage_in_header(header: &[u8], card_index: usize) -> Option<GpuUsage> {
+    let shared_total = offset_of!(Ledger, shared_totals) + size_of::<u64>() * card_index;
+    let statistics = offset_of!(Ledger, statistics) + size_of::<CardStatistics>() * card_index;
+    let [held] = words(header, shared_total)?;
+    let [peak, refusals, last_asked, last_held] = words(header, statistics)?;
+    Some(GpuUsage {
+        held,
+        peak,
+        refusals,
+        last_asked,
+        last_held,
+    })
 }
 
 fn words<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u64; N]> {
-    Some(
-        bytes
-            .get(offset..)?
-            .as_chunks()
-            .0
-            .first_chunk()?
-            .map(u64::from_le_bytes),
-    )
+    let (words, _) = bytes.get(offset..)?.as_chunks();
+    Some(words.first_chunk()?.map(u64::from_le_bytes))
 }

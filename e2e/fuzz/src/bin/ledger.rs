@@ -20,7 +20,7 @@ use tranche_ledger::{
 
 static FILE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new_in("/dev/shm").unwrap());
 
-/// Where the header's figures, the history, the slots and the shared records start.
+/// Where the header's figures, the statistics, the slots and the shared records start.
 const PARTS: [u64; 5] = [0, 16, 2216, 4096, 135_168];
 
 /// A part, a word within it, and what to write there.
@@ -32,10 +32,8 @@ libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<Write<'_>>)| {
         assert_eq!(Limit::parse(limit.to_string().as_bytes()), Some(limit));
     }
 
-    let (file, path) = (
-        FILE.as_file(),
-        CString::new(FILE.path().as_os_str().as_bytes()).unwrap(),
-    );
+    let file = FILE.as_file();
+    let path = CString::new(FILE.path().as_os_str().as_bytes()).unwrap();
     file.set_len(0)
         .and_then(|()| file.set_len(SIZE as u64))
         .unwrap();
@@ -49,12 +47,12 @@ libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<Write<'_>>)| {
         .unwrap();
     }
     if account.charge(&path, 0, 10, 100, Probe::NONE).is_ok() {
-        let beacons = ReferenceLocks {
+        let locks = ReferenceLocks {
             by_handle: ReferenceLock::by_handle(1, 2),
             ..ReferenceLocks::NONE
         };
-        let _ = account.share(&path, 0, 10, beacons, Probe::NONE);
-        account.release_shared(&path, beacons, Probe::NONE).unwrap();
+        let _ = account.share(&path, 0, 10, locks, Probe::NONE);
+        account.release_shared(&path, locks, Probe::NONE).unwrap();
     }
     // Once the pool has put its figures right, the reader agrees with it.
     let seen_from_outside = reader::read(&path);

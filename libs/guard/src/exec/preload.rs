@@ -5,18 +5,19 @@ use core::{
     ptr, slice,
 };
 
-use tranche_ledger::{GUARD_FILE, sys};
+use tranche_ledger::GUARD_FILE;
+use tranche_sys as sys;
 
 use super::folders;
-use crate::environment::{environ, folders as folders_in, pool_folders};
+use crate::environment::{environ, pool_folders, pool_folders_in};
 
 /// C strings, up to a null. An environment may itself be null.
-pub type List = *const *const c_char;
+pub type CStringList = *const *const c_char;
 
 const VARIABLE: &[u8] = b"LD_PRELOAD=";
 /// What is mapped after `vfork` stays with the parent, so all but huge environments are built on
 /// the stack, in this many words.
-const ON_THE_STACK: usize = 1024;
+const STACK_WORDS: usize = 1024;
 
 unsafe extern "C" {
     fn putenv(entry: *mut c_char) -> c_int;
@@ -26,13 +27,16 @@ unsafe extern "C" {
 ///
 /// # Safety
 ///
-/// `theirs` must be an environment that does not change meanwhile.
-pub unsafe fn with_guards(theirs: List, start: &mut dyn FnMut(List) -> c_int) -> Option<c_int> {
-    folders::await_guards()?;
+/// `environment` must be an environment that does not change meanwhile.
+pub unsafe fn with_guards(
+    environment: CStringList,
+    start: &mut dyn FnMut(CStringList) -> c_int,
+) -> Option<c_int> {
+    folders::wait_for_guards()?;
     // SAFETY: the caller's promise.
-    let entries = unsafe { entries(theirs) };
+    let entries = unsafe { entries(environment) };
     match Preload::lacking_in(entries.clone()) {
-        None => Some(start(theirs)),
+        None => Some(start(environment)),
         Some(preload) => with_entry(entries, preload, start),
     }
 }
@@ -43,12 +47,12 @@ pub unsafe fn with_guards(theirs: List, start: &mut dyn FnMut(List) -> c_int) ->
 ///
 /// No other thread may be changing it.
 pub unsafe fn add_to_own_environment() -> Option<()> {
-    folders::await_guards()?;
+    folders::wait_for_guards()?;
     // SAFETY: the caller's promise.
     let Some(preload) = Preload::lacking_in(unsafe { entries(environ) }) else {
         return Some(());
     };
-    let entry = sys::map(None, preload.size()).ok()?.as_ptr();
+    let entry = sys::map_anonymous(preload.size()).ok()?.as_ptr();
     // SAFETY: the new mapping has that size, and is never unmapped, as `putenv` requires.
     unsafe {
         preload.write(slice::from_raw_parts_mut(entry, preload.size()));
@@ -59,12 +63,15 @@ pub unsafe fn add_to_own_environment() -> Option<()> {
 /// # Safety
 ///
 /// The list must be an environment that lasts, unchanged, for `'a`.
-unsafe fn entries<'a>(list: List) -> impl Iterator<Item = &'a CStr> + Clone {
+unsafe fn entries<'a>(list: CStringList) -> impl Iterator<Item = &'a CStr> + Clone {
     (0..).map_while(move |index| {
+        if list.is_null() {
+            return None;
+        }
         // SAFETY: the caller's promise. Nothing past the first null is read.
-        unsafe { list.as_ref().and_then(|_| list.add(index).read().as_ref()) }
-            // SAFETY: each entry is a C string.
-            .map(|entry| unsafe { CStr::from_ptr(entry) })
+        let entry = unsafe { list.add(index).read() };
+        // SAFETY: each entry before that is a C string.
+        (!entry.is_null()).then(|| unsafe { CStr::from_ptr(entry) })
     })
 }
 
@@ -72,31 +79,31 @@ unsafe fn entries<'a>(list: List) -> impl Iterator<Item = &'a CStr> + Clone {
 fn with_entry<'a>(
     entries: impl Iterator<Item = &'a CStr> + Clone,
     preload: Preload<'_>,
-    start: &mut dyn FnMut(List) -> c_int,
+    start: &mut dyn FnMut(CStringList) -> c_int,
 ) -> Option<c_int> {
     let others = entries.filter(|entry| !entry.to_bytes().starts_with(VARIABLE));
     // The others, ours and a null; and then the text of ours.
     let pointers = others.clone().count() + 2;
     let words = pointers + preload.size().div_ceil(size_of::<usize>());
-    let mut stack = [ptr::null::<c_char>(); ON_THE_STACK];
+    let mut stack = [ptr::null::<c_char>(); STACK_WORDS];
     let mapped_size = words * size_of::<usize>();
-    let mapped = if words > ON_THE_STACK {
-        Some(sys::map(None, mapped_size).ok()?)
+    let mapped = if words > STACK_WORDS {
+        Some(sys::map_anonymous(mapped_size).ok()?)
     } else {
         None
     };
     let list = mapped.map_or(stack.as_mut_ptr(), |mapped| mapped.as_ptr().cast());
     // SAFETY: the list has room for `words` words, all of them zero, and the two parts are apart.
-    let (places, text) = unsafe {
+    let (targets, text) = unsafe {
         let text = slice::from_raw_parts_mut(list.add(pointers).cast(), preload.size());
         (slice::from_raw_parts_mut(list, pointers - 1), text)
     };
     preload.write(text);
-    for (place, entry) in places
+    for (target, entry) in targets
         .iter_mut()
         .zip(others.map(CStr::as_ptr).chain([text.as_ptr().cast()]))
     {
-        *place = entry;
+        *target = entry;
     }
     let result = start(list);
     if let Some(mapped) = mapped {
@@ -121,7 +128,7 @@ impl<'a> Preload<'a> {
     }
 
     fn missing(self) -> impl Iterator<Item = &'static [u8]> {
-        pool_folders().filter(move |ours| folders_in(self.0).all(|folder| folder != *ours))
+        pool_folders().filter(move |ours| pool_folders_in(self.0).all(|folder| folder != *ours))
     }
 
     /// The new entry. The guards come last, because they would skip any `ioctl` after their own.
@@ -142,8 +149,8 @@ impl<'a> Preload<'a> {
     }
 
     fn write(self, text: &mut [u8]) {
-        for (place, byte) in text.iter_mut().zip(self.bytes()) {
-            *place = *byte;
+        for (target, byte) in text.iter_mut().zip(self.bytes()) {
+            *target = *byte;
         }
     }
 }

@@ -3,27 +3,46 @@
 use core::ffi::CStr;
 
 use tranche_ledger::{
-    Account, Error, Import, LEDGER_FILE, LIMIT_FILE, POD_POOL,
+    Account, Error, Import, LEDGER_FILE, LIMIT_FILE, POD_POOL, ShrinkRequest,
     limit::{self, Limit, Uuid},
     reference_lock::{Probe, ReferenceLocks},
-    sys::{self, Errno, Fd},
 };
+use tranche_sys::{self as sys, Access, Errno, Fd};
 
-use super::View;
-use crate::{report::Refusal, text::Text};
+use crate::{refusal::Reason, text::Text};
 
-/// How long a limit is used before its file is read again, in milliseconds.
-const LIMIT_LIFETIME: u64 = 100;
+/// How long a limit is used before its file is read again.
+const LIMIT_LIFETIME_MS: u64 = 100;
 
 type Path = Text<1024>;
 
+/// A card's size as this process is to see it, as in `cuMemGetInfo`.
+#[derive(Clone, Copy)]
+pub struct MemoryInfo {
+    pub total: u64,
+    pub free: u64,
+}
+
+impl MemoryInfo {
+    pub const ZERO: Self = Self { total: 0, free: 0 };
+
+    /// The lower of each figure.
+    pub fn min(self, other: Self) -> Self {
+        Self {
+            total: self.total.min(other.total),
+            free: self.free.min(other.free),
+        }
+    }
+}
+
 pub struct Pool {
-    pub folder: &'static [u8],
-    /// The last limit that could be read. Its columns stay good for releases whatever follows.
+    folder: &'static [u8],
+    /// The last limit that could be read. Its cards' indices stay good for releases whatever follows.
     limit: Option<Limit>,
     /// When the limit was last found sound.
     read_at: Option<u64>,
-    pub account: Option<Account>,
+    /// Opened when it is first needed.
+    account: Option<Account>,
 }
 
 impl Pool {
@@ -36,19 +55,23 @@ impl Pool {
         }
     }
 
+    pub fn folder(&self) -> &'static [u8] {
+        self.folder
+    }
+
     pub fn track_driver_fd(&mut self, driver: Fd) -> Result<(), Error> {
         self.with_account(|account, path| account.track_driver_fd(path, driver))
     }
 
-    pub fn charge(&mut self, card: Uuid, bytes: u64, probe: Probe) -> Result<(), Refusal> {
-        self.within_limit(card, |account, path, column, limit| {
-            account.charge(path, column, bytes, limit, probe)
+    pub fn charge(&mut self, card: Uuid, bytes: u64, probe: Probe) -> Result<(), Reason> {
+        self.within_limit(card, |account, path, card_index, limit| {
+            account.charge(path, card_index, bytes, limit, probe)
         })
     }
 
-    pub fn import(&mut self, card: Uuid, import: Import, probe: Probe) -> Result<(), Refusal> {
-        self.within_limit(card, |account, path, column, limit| {
-            account.import(path, column, import, limit, probe)
+    pub fn import(&mut self, card: Uuid, import: Import, probe: Probe) -> Result<(), Reason> {
+        self.within_limit(card, |account, path, card_index, limit| {
+            account.import(path, card_index, import, limit, probe)
         })
     }
 
@@ -57,8 +80,10 @@ impl Pool {
     }
 
     pub fn release(&mut self, card: Uuid, bytes: u64) {
-        if let (Some(column), Some(account)) = (self.column(card), &mut self.account) {
-            account.release(column, bytes);
+        if let Some(card_index) = self.card_index(card)
+            && let Some(account) = &self.account
+        {
+            account.release(card_index, bytes);
         }
     }
 
@@ -66,45 +91,62 @@ impl Pool {
         &mut self,
         card: Uuid,
         bytes: u64,
-        beacons: ReferenceLocks,
+        locks: ReferenceLocks,
         probe: Probe,
-    ) -> Result<(), Refusal> {
-        let column = self.column(card).ok_or(Refusal::ForeignCard { card })?;
+    ) -> Result<(), Reason> {
+        let card_index = self.card_index(card).ok_or(Reason::UnlistedCard { card })?;
         let result =
-            self.with_account(|account, path| account.share(path, column, bytes, beacons, probe));
-        result.map_err(|error| Refusal::BadLedger {
+            self.with_account(|account, path| account.share(path, card_index, bytes, locks, probe));
+        result.map_err(|error| Reason::BadLedger {
             folder: self.folder,
             error,
         })
     }
 
     /// Undoes [`Self::share`].
-    pub fn take_back(&mut self, card: Uuid, bytes: u64, beacons: ReferenceLocks, probe: Probe) {
-        if let Some(column) = self.column(card) {
-            let _ = self
-                .with_account(|account, path| account.charge(path, column, bytes, u64::MAX, probe));
-            self.release_shared(beacons, probe);
+    pub fn unshare(&mut self, card: Uuid, bytes: u64, locks: ReferenceLocks, probe: Probe) {
+        if let Some(card_index) = self.card_index(card) {
+            let _ = self.with_account(|account, path| {
+                account.charge(path, card_index, bytes, u64::MAX, probe)
+            });
+            self.release_shared(locks, probe);
         }
     }
 
-    pub fn add_beacon(&mut self, before: ReferenceLocks, after: ReferenceLocks) {
+    pub fn replace_locks(&mut self, before: ReferenceLocks, after: ReferenceLocks) {
         if let Some(account) = &mut self.account {
-            account.add_beacon(before, after);
+            account.replace_locks(before, after);
         }
     }
 
     /// If the ledger cannot be used, the charge stays until this process ends.
-    pub fn release_shared(&mut self, beacons: ReferenceLocks, probe: Probe) {
-        let _ = self.with_account(|account, path| account.release_shared(path, beacons, probe));
+    pub fn release_shared(&mut self, locks: ReferenceLocks, probe: Probe) {
+        let _ = self.with_account(|account, path| account.release_shared(path, locks, probe));
     }
 
-    pub fn view(&mut self, card: Uuid, probe: Probe) -> Option<View> {
-        let (column, total) = self.find(card).ok()?;
-        let used = self.with_account(|account, path| account.used(path, column, probe));
-        Some(View {
+    pub fn memory_info(&mut self, card: Uuid, probe: Probe) -> Option<MemoryInfo> {
+        let (card_index, total) = self.find(card).ok()?;
+        let used = self.with_account(|account, path| account.used(path, card_index, probe));
+        Some(MemoryInfo {
             total,
             free: used.map_or(0, |used| total.saturating_sub(used)),
         })
+    }
+
+    pub fn record_refusal(&self, card_index: usize, bytes: u64, used: u64) {
+        if let Some(account) = &self.account {
+            account.record_refusal(card_index, bytes, used);
+        }
+    }
+
+    pub fn request_shrink(&self) -> Option<ShrinkRequest> {
+        self.account.as_ref().map(Account::request_shrink)
+    }
+
+    pub fn is_shrink_pending(&self, request: ShrinkRequest) -> bool {
+        self.account
+            .as_ref()
+            .is_some_and(|account| account.is_shrink_pending(request))
     }
 
     pub fn exempts_managed_memory(&mut self) -> bool {
@@ -112,22 +154,22 @@ impl Pool {
             .is_some_and(|limit| limit.managed_exempt)
     }
 
-    /// Gives `charge` the card's column and limit.
+    /// Gives `charge` the card's index and limit.
     fn within_limit(
         &mut self,
         card: Uuid,
         charge: impl FnOnce(&mut Account, &CStr, usize, u64) -> Result<(), Error>,
-    ) -> Result<(), Refusal> {
-        let (column, limit) = self.find(card)?;
-        let result = self.with_account(|account, path| charge(account, path, column, limit));
+    ) -> Result<(), Reason> {
+        let (card_index, limit) = self.find(card)?;
+        let result = self.with_account(|account, path| charge(account, path, card_index, limit));
         result.map_err(|error| match error {
-            Error::OverLimit { used } => Refusal::OverLimit {
+            Error::OverLimit { used } => Reason::OverLimit {
                 folder: self.folder,
-                column,
+                card_index,
                 used,
                 limit,
             },
-            error => Refusal::BadLedger {
+            error => Reason::BadLedger {
                 folder: self.folder,
                 error,
             },
@@ -147,27 +189,31 @@ impl Pool {
         step(account, path)
     }
 
-    pub fn column(&self, card: Uuid) -> Option<usize> {
-        Some(self.limit.as_ref()?.find(card)?.0)
+    pub fn card_index(&self, card: Uuid) -> Option<usize> {
+        let (card_index, _) = self.limit.as_ref()?.find(card)?;
+        Some(card_index)
     }
 
-    /// A card's column and limit.
-    fn find(&mut self, card: Uuid) -> Result<(usize, u64), Refusal> {
+    /// A card's index and limit.
+    fn find(&mut self, card: Uuid) -> Result<(usize, u64), Reason> {
         let folder = self.folder;
         self.current_limit()
-            .ok_or(Refusal::BadLimit { folder })?
+            .ok_or(Reason::BadLimit { folder })?
             .find(card)
-            .ok_or(Refusal::ForeignCard { card })
+            .ok_or(Reason::UnlistedCard { card })
     }
 
     fn current_limit(&mut self) -> Option<&Limit> {
-        let now = sys::milliseconds();
+        let now = sys::monotonic_ms();
         if self
             .read_at
-            .is_none_or(|then| now.wrapping_sub(then) >= LIMIT_LIFETIME)
+            .is_none_or(|then| now.wrapping_sub(then) >= LIMIT_LIFETIME_MS)
         {
             match self.read_limit() {
-                Ok(Some(limit)) => (self.limit, self.read_at) = (Some(limit), Some(now)),
+                Ok(Some(limit)) => {
+                    self.limit = Some(limit);
+                    self.read_at = Some(now);
+                }
                 // Running short of descriptors says nothing about the file.
                 Err(Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM) => {}
                 // A cleaner of temporary files has been by, and `tranche run` will put the file back.
@@ -179,20 +225,14 @@ impl Pool {
     }
 
     fn read_limit(&self) -> sys::Result<Option<Limit>> {
-        let fd = Fd::open(
-            self.path(LIMIT_FILE).as_c_str().ok_or(Errno::ENOENT)?,
-            false,
-        )?;
+        let path = self.path(LIMIT_FILE);
+        let fd = Fd::open(path.as_c_str().ok_or(Errno::ENOENT)?, Access::ReadOnly)?;
         let limit = fd.read_at(0, &mut [0; limit::MAX_SIZE]).map(Limit::parse);
         fd.close();
         limit
     }
 
     fn path(&self, file: &str) -> Path {
-        let mut path = Path::new();
-        [self.folder, b"/", file.as_bytes()]
-            .into_iter()
-            .for_each(|part| path.push(part));
-        path
+        Path::concat(&[self.folder, b"/", file.as_bytes()])
     }
 }

@@ -1,17 +1,30 @@
-use std::{ffi::CString, fs, os::unix::ffi::OsStrExt, thread, time::Duration};
+use std::{
+    ffi::CString,
+    fs,
+    os::unix::ffi::OsStrExt,
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+    thread,
+    time::Duration,
+};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use tempfile::NamedTempFile;
+use tranche_sys::{self as sys, Access, Fd};
 
-use super::*;
+use super::{
+    charges::{Account, Import, SCAN_BACKOFF_MS},
+    liveness::SlotByte,
+    shared_blocks::MAX_BLOCKS_TESTED,
+    slot::MAX_SLOTS_TESTED,
+};
 use crate::{
-    Import,
-    layout::slot_offset,
+    error::Error,
+    layout::{MUTEX_BYTE, PEAK_STEP, SIGNATURE, SIZE},
     reader::{self, GpuUsage},
-    reference_lock::{ReferenceLock, ReferenceLocks},
+    reference_lock::{Probe, ReferenceLock, ReferenceLocks},
 };
 
-pub fn file_of(start: &[u8], size: usize) -> (NamedTempFile, CString) {
+fn file_of(start: &[u8], size: usize) -> (NamedTempFile, CString) {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, start).unwrap();
     file.as_file().set_len(size as u64).unwrap();
@@ -32,7 +45,7 @@ fn a_charge_outlives_its_descriptor() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let mut first = Account::open(&path).unwrap();
     first.charge(&path, 0, 60, 100, Probe::NONE).unwrap();
-    std::mem::replace(&mut first.fd, Fd(1)).close();
+    std::mem::replace(&mut first.slot.file.fd, Fd(1)).close();
     assert_eq!(
         Account::open(&path).unwrap().used(&path, 0, Probe::NONE),
         Ok(60)
@@ -44,13 +57,13 @@ fn a_charge_outlives_its_descriptor() {
 }
 
 #[test]
-fn the_history_outlives_processes_and_the_dead_are_no_part_of_a_peak() {
+fn statistics_outlive_processes_and_a_peak_leaves_out_dead_ones() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let [mut first, mut second] = [(); 2].map(|()| Account::open(&path).unwrap());
     first
         .charge(&path, 1, 3 * PEAK_STEP, u64::MAX, Probe::NONE)
         .unwrap();
-    first.note_refusal(1, 7, 9);
+    first.record_refusal(1, 7, 9);
     drop(first);
     second
         .charge(&path, 1, 3 * PEAK_STEP + 1, u64::MAX, Probe::NONE)
@@ -74,7 +87,8 @@ fn racing_charges_never_pass_the_limit() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let granted = AtomicU64::new(0);
     let race = |bytes| {
-        let (mut account, mut wins) = (Account::open(&path).unwrap(), 0);
+        let mut account = Account::open(&path).unwrap();
+        let mut wins = 0;
         while wins < 3000 {
             if account.charge(&path, 0, bytes, 100, Probe::NONE).is_ok() {
                 assert!(granted.fetch_add(bytes, SeqCst) + bytes <= 100);
@@ -88,19 +102,19 @@ fn racing_charges_never_pass_the_limit() {
 }
 
 #[test]
-fn a_charge_that_lands_between_a_count_and_its_turn_is_counted() {
+fn a_charge_that_lands_between_a_count_and_its_commit_is_counted() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let [slow, quick] = [(); 2].map(|()| Account::open(&path).unwrap());
     let count_then_be_overtaken = || {
-        let used = slow.sum(0);
-        assert_eq!(quick.charge_if_plainly_fits(0, 60, 100), used == 0);
+        let used = slow.slot.ledger().upper_bound(0);
+        assert_eq!(quick.try_charge_without_scan(0, 60, 100), used == 0);
         Ok(used)
     };
     assert_eq!(
-        slow.add_in_turn(0, 60, 100, count_then_be_overtaken),
+        slow.add_in_sequence(0, 60, 100, count_then_be_overtaken),
         Err(Error::OverLimit { used: 60 })
     );
-    assert_eq!(quick.sum(0), 60);
+    assert_eq!(quick.slot.ledger().upper_bound(0), 60);
 }
 
 #[test]
@@ -112,10 +126,13 @@ fn a_process_that_stops_while_it_clears_a_dead_slot_holds_up_nobody() {
     let meanwhile = || {
         assert_eq!(other.used(&path, 0, Probe::NONE), Ok(0));
         assert_eq!(other.charge(&path, 0, 100, 100, Probe::NONE), Ok(()));
-        Ok(Some(Account::open(&path)?.slot))
+        Ok(Some(Account::open(&path)?.slot.index))
     };
     assert_eq!(
-        stopped.try_changing(slot_offset(0) as u64 + slots::CHANGING, meanwhile),
+        stopped
+            .slot
+            .file
+            .try_changing(SlotByte::Changing.of(0), meanwhile),
         Ok(Some(3))
     );
 }
@@ -124,36 +141,31 @@ fn a_process_that_stops_while_it_clears_a_dead_slot_holds_up_nobody() {
 fn a_guard_of_release_0_1_is_waited_for_and_counted() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
     let [older, mut newer] = [(); 2].map(|()| Account::open(&path).unwrap());
-    let lock = |kind| {
-        older
-            .fd
-            .lock(Locking::TryAsDescription, kind, MUTEX_BYTE)
-            .unwrap()
-    };
     // It has taken its lock, and has found that 60 fit.
-    lock(Lock::Write);
+    older.slot.file.try_lock(MUTEX_BYTE).unwrap();
     thread::scope(|threads| {
         let charge = threads.spawn(|| newer.charge(&path, 0, 60, 100, Probe::NONE));
-        while older.ledger().turn.load(SeqCst) == 0 {
+        while older.slot.ledger().charge_sequence.load(SeqCst) == 0 {
             thread::sleep(Duration::from_millis(1));
         }
-        older.own(0).unwrap().fetch_add(60, SeqCst);
-        lock(Lock::Unlock);
+        older.slot.figure(0).unwrap().fetch_add(60, SeqCst);
+        older.slot.file.unlock(MUTEX_BYTE).unwrap();
         assert_eq!(charge.join().unwrap(), Err(Error::OverLimit { used: 60 }));
     });
 }
 
 #[test]
 fn a_slot_that_only_a_child_keeps_locked_counts_while_the_driver_is_open() {
-    let ((_file, path), (_device, device)) = (file_of(SIGNATURE, SIZE), file_of(b"", 0));
+    let (_file, path) = file_of(SIGNATURE, SIZE);
+    let (_device, device) = file_of(b"", 0);
     let (_other_device, other_device) = file_of(b"", 0);
     let [driver, ours, elsewhere] =
-        [&device, &device, &other_device].map(|path| Fd::open(path, true).unwrap());
+        [&device, &device, &other_device].map(|path| Fd::open(path, Access::ReadWrite).unwrap());
     let [mut parent, mut other] = [(); 2].map(|()| Account::open(&path).unwrap());
     parent.track_driver_fd(&path, driver).unwrap();
     parent.charge(&path, 0, 60, 100, Probe::NONE).unwrap();
     // This is all of the account that a child does not inherit.
-    parent.tethers = None;
+    parent.slot.liveness = None;
     assert_eq!(other.used(&path, 0, Probe::through(ours)), Ok(60));
     driver.close();
     assert_eq!(other.used(&path, 0, Probe::through(elsewhere)), Ok(60));
@@ -162,72 +174,73 @@ fn a_slot_that_only_a_child_keeps_locked_counts_while_the_driver_is_open() {
 }
 
 #[test]
-fn in_a_crowd_a_query_rests_but_a_charge_is_exact() {
+fn with_many_processes_queries_back_off_but_a_charge_is_exact() {
     let (_file, path) = file_of(SIGNATURE, SIZE);
-    let mut crowd: Vec<_> = (0..100).map(|_| Account::open(&path).unwrap()).collect();
-    crowd
-        .iter_mut()
-        .for_each(|account| account.charge(&path, 0, 1, 100, Probe::NONE).unwrap());
-    let mut last = crowd.pop().unwrap();
+    let mut accounts: Vec<_> = (0..100).map(|_| Account::open(&path).unwrap()).collect();
+    for account in &mut accounts {
+        account.charge(&path, 0, 1, 100, Probe::NONE).unwrap();
+    }
+    let mut last = accounts.pop().unwrap();
     assert_eq!(last.used(&path, 0, Probe::NONE), Ok(100));
-    assert!(last.resting_since.is_some());
-    crowd.pop();
+    assert!(last.backoff_since.is_some());
+    accounts.pop();
     assert_eq!(last.charge(&path, 0, 1, 100, Probe::NONE), Ok(()));
-    crowd.pop();
-    sys::sleep(REST + 1);
+    accounts.pop();
+    sys::sleep_ms(SCAN_BACKOFF_MS + 1);
     assert_eq!(last.used(&path, 0, Probe::NONE), Ok(99));
 }
 
 #[test]
 fn a_query_tests_only_so_many_slots_and_the_next_carries_on() {
-    const CROWD: u64 = MOST_SLOTS as u64 + 2;
+    const PROCESSES: u64 = MAX_SLOTS_TESTED as u64 + 2;
     let (_file, path) = file_of(SIGNATURE, SIZE);
-    let mut crowd: Vec<_> = (0..CROWD).map(|_| Account::open(&path).unwrap()).collect();
+    let mut accounts: Vec<_> = (0..PROCESSES)
+        .map(|_| Account::open(&path).unwrap())
+        .collect();
     assert!(
-        crowd
+        accounts
             .iter()
-            .all(|account| account.charge_if_plainly_fits(0, 1, CROWD))
+            .all(|account| account.try_charge_without_scan(0, 1, PROCESSES))
     );
-    crowd.pop();
+    accounts.pop();
     assert_eq!(
-        [0, 1].map(|who| crowd[who].used(&path, 0, Probe::NONE)),
-        [Ok(CROWD), Ok(CROWD - 1)]
+        [0, 1].map(|who| accounts[who].used(&path, 0, Probe::NONE)),
+        [Ok(PROCESSES), Ok(PROCESSES - 1)]
     );
 }
 
 #[test]
-fn a_query_tests_few_beacons_and_the_next_carries_on() {
-    const BLOCKS: u64 = 3 * MOST_BEACONS as u64;
-    let ((_file, path), (_device, device)) = (file_of(SIGNATURE, SIZE), file_of(b"", 0));
-    let (mut maker, holder) = (
-        Account::open(&path).unwrap(),
-        Fd::open(&device, true).unwrap(),
-    );
-    let (probe, beacon) = (Probe::through(holder), |block| {
-        ReferenceLock::exported(0, block + 1)
-    });
+fn a_query_tests_few_locks_and_the_next_carries_on() {
+    const BLOCKS: u64 = 3 * MAX_BLOCKS_TESTED as u64;
+    let (_file, path) = file_of(SIGNATURE, SIZE);
+    let (_device, device) = file_of(b"", 0);
+    let mut creator = Account::open(&path).unwrap();
+    let holder = Fd::open(&device, Access::ReadWrite).unwrap();
+    let probe = Probe::through(holder);
+    let lock = |block| ReferenceLock::exported(0, block + 1);
     for block in 0..BLOCKS {
-        let beacons = ReferenceLocks {
-            exported: beacon(block),
+        let locks = ReferenceLocks {
+            exported: lock(block),
             ..ReferenceLocks::NONE
         };
-        maker.charge(&path, 0, 1, BLOCKS, probe).unwrap();
-        maker.share(&path, 0, 1, beacons, probe).unwrap();
-        beacons.exported.hold(holder, 0);
-        maker.release_shared(&path, beacons, probe).unwrap();
+        creator.charge(&path, 0, 1, BLOCKS, probe).unwrap();
+        creator.share(&path, 0, 1, locks, probe).unwrap();
+        locks.exported.hold(holder, 0);
+        creator.release_shared(&path, locks, probe).unwrap();
     }
-    beacon(BLOCKS - 1).release(holder, 0);
-    maker.ledger().next_block.store(0, SeqCst);
+    lock(BLOCKS - 1).release(holder, 0);
+    creator.slot.ledger().record_cursor.store(0, SeqCst);
     let queries = [(); 3].map(|()| Account::open(&path).unwrap().used(&path, 0, probe).unwrap());
     assert_eq!(queries, [BLOCKS, BLOCKS, BLOCKS - 1]);
-    beacon(BLOCKS - 2).release(holder, 0);
-    assert_eq!(maker.charge(&path, 0, 2, BLOCKS, probe), Ok(()));
+    lock(BLOCKS - 2).release(holder, 0);
+    assert_eq!(creator.charge(&path, 0, 2, BLOCKS, probe), Ok(()));
 }
 
 #[test]
 fn another_pools_block_is_charged_once_until_its_last_importer_goes() {
-    let ((_file, path), (_device, device)) = (file_of(SIGNATURE, SIZE), file_of(b"", 0));
-    let [first, second] = [(); 2].map(|()| Fd::open(&device, true).unwrap());
+    let (_file, path) = file_of(SIGNATURE, SIZE);
+    let (_device, device) = file_of(b"", 0);
+    let [first, second] = [(); 2].map(|()| Fd::open(&device, Access::ReadWrite).unwrap());
     let probe = Probe::through(first);
     let import = |holder| Import {
         origin: ReferenceLock::exported(0, 1),
@@ -268,25 +281,63 @@ proptest! {
         let (_file, path) = file_of(SIGNATURE, SIZE);
         let mut accounts: Vec<_> = (0..4).map(|_| Account::open(&path).unwrap()).collect();
         let mut held = [[0u64; 2]; 4];
-        for (step, who, column, bytes) in steps {
-            let used: u64 = held.iter().map(|slot| slot[column]).sum();
+        for (step, who, card_index, bytes) in steps {
+            let used: u64 = held.iter().map(|slot| slot[card_index]).sum();
             match step {
                 0 => {
                     accounts[who] = Account::open(&path).unwrap();
                     held[who] = [0; 2];
                 }
                 1 => {
-                    let bytes = bytes.min(held[who][column]);
-                    accounts[who].release(column, bytes);
-                    held[who][column] -= bytes;
+                    let bytes = bytes.min(held[who][card_index]);
+                    accounts[who].release(card_index, bytes);
+                    held[who][card_index] -= bytes;
                 }
-                2 => prop_assert_eq!(accounts[who].used(&path, column, Probe::NONE), Ok(used)),
+                2 => prop_assert_eq!(accounts[who].used(&path, card_index, Probe::NONE), Ok(used)),
                 _ => {
                     let expected = if used + bytes <= 100 { Ok(()) } else { Err(Error::OverLimit { used }) };
-                    prop_assert_eq!(accounts[who].charge(&path, column, bytes, 100, Probe::NONE), expected);
-                    held[who][column] += expected.map_or(0, |()| bytes);
+                    prop_assert_eq!(accounts[who].charge(&path, card_index, bytes, 100, Probe::NONE), expected);
+                    held[who][card_index] += expected.map_or(0, |()| bytes);
                 }
             }
         }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_block_is_charged_once_until_its_last_holder_goes(steps in vec((0u8..5, 0usize..8), 1..50)) {
+        let (_file, path) = file_of(SIGNATURE, SIZE);
+        let (_device, device) = file_of(b"", 0);
+        let fd = Fd::open(&device, Access::ReadWrite).unwrap();
+        let probe = Probe::through(fd);
+        let mut accounts = [(); 2].map(|()| Account::open(&path).unwrap());
+        // For each block: its locks, whether its creator holds it, and who else does.
+        let mut blocks = [(ReferenceLocks::NONE, false, None::<Fd>); 8];
+        for (serial, (step, i)) in (0..).zip(steps) {
+            let creator = &mut accounts[i % 2];
+            let (locks, made, holder) = &mut blocks[i];
+            match step {
+                0 | 1 if !*made && holder.is_none() => {
+                    *locks = ReferenceLocks { exported: ReferenceLock::exported(0, serial), ..ReferenceLocks::NONE };
+                    creator.charge(&path, 1, 1 << i, u64::MAX, probe).unwrap();
+                    creator.share(&path, 1, 1 << i, *locks, probe).unwrap();
+                    locks.exported.hold(*holder.insert(Fd::open(&device, Access::ReadWrite).unwrap()), 0);
+                    *made = true;
+                }
+                2 if std::mem::take(made) => creator.release_shared(&path, *locks, probe).unwrap(),
+                3 => _ = holder.take().map(Fd::close),
+                4 => {
+                    *creator = Account::open(&path).unwrap();
+                    blocks.iter_mut().skip(i % 2).step_by(2).for_each(|block| block.1 = false);
+                }
+                _ => {}
+            }
+            let held = (0..8).filter(|i| blocks[*i].1 || blocks[*i].2.is_some()).map(|i| 1 << i).sum();
+            prop_assert_eq!(accounts[0].used(&path, 1, probe), Ok(held));
+        }
+        blocks.iter().filter_map(|block| block.2).chain([fd]).for_each(Fd::close);
     }
 }

@@ -99,12 +99,16 @@ fn ioctl<T>(control: &File, number: u32, size: u32, argument: &mut T) {
 fn make(control: &File, exports: &File, (call, kind, words, flags, own, more): Step<'_>) {
     let (number, size) = CALLS[usize::from(call) % CALLS.len()];
     let kind = KINDS[usize::from(kind) % KINDS.len()];
-    let (mut argument, mut parameters, mut list) = ([0u8; 256], [0u8; 4096], [0u8; 4096]);
-    argument
+    let mut argument = [0u8; 256];
+    let mut parameters = [0u8; 4096];
+    let mut list = [0u8; 4096];
+    for (target, byte) in argument
         .iter_mut()
         .zip(own)
         .chain(parameters.iter_mut().zip(more))
-        .for_each(|(place, byte)| *place = *byte);
+    {
+        *target = *byte;
+    }
     let [at, parameters_at, list_at] = [
         argument.as_mut_ptr(),
         parameters.as_mut_ptr(),
@@ -114,10 +118,9 @@ fn make(control: &File, exports: &File, (call, kind, words, flags, own, more): S
     // SAFETY: both buffers are larger than any layout.
     let (call, inner) = unsafe { (Raw::new(at), Raw::new(parameters_at)) };
 
-    words
-        .into_iter()
-        .enumerate()
-        .for_each(|(i, word)| call.set(4 * i, u32::from(word % 8)));
+    for (index, word) in words.into_iter().enumerate() {
+        call.set(4 * index, u32::from(word % 8));
+    }
     call.set(0, u32::from(words[0] % 2 + 1));
     match number {
         0x27 | 0x2B => call.set(12, kind),
