@@ -1,7 +1,7 @@
 //! Which pod is the kubelet admitting? Its calls to a plugin do not say.
 //!
 //! It admits one pod at a time, and asks for that pod's containers in order. So the pod is the only
-//! active one with a container that asks for slices and has not been served.
+//! active one with a container that asks for slices and has not been allocated any.
 
 use std::collections::VecDeque;
 
@@ -10,80 +10,122 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::{containers, names::SLICES};
 
-use crate::proto::PodResources;
+use crate::proto::{ContainerResources, PodResources};
 
-/// A pod, and its containers that are still to be served, with the slices that each asks for.
+/// A pod that the kubelet is admitting.
 #[derive(Debug)]
 pub struct Admission {
     pub pod: Pod,
-    pub remaining: VecDeque<(String, u64)>,
+    /// The containers that the kubelet has yet to ask about, in order.
+    pub remaining: VecDeque<SliceRequest>,
 }
 
-/// Finds the pod, or fails rather than guess. `assigned` takes a pod's UID and a container.
+/// How many slices a container asks for.
+#[derive(Debug)]
+pub struct SliceRequest {
+    pub container: String,
+    pub count: u64,
+}
+
+/// Finds the pod, or fails rather than guess. `is_allocated` takes a pod's UID and a container.
 pub fn identify(
     pods: &[Pod],
     active: &[PodResources],
-    assigned: impl Fn(&str, &str) -> bool,
+    is_allocated: impl Fn(&str, &str) -> bool,
 ) -> Result<Admission> {
-    let mut found = unserved(pods, active, assigned, true);
-    if found.is_empty() {
-        // A kubelet that has lost its checkpoint asks again for pods that were served before.
-        found = unserved(pods, active, |_, _| false, false);
+    let mut candidates: Vec<_> = pods
+        .iter()
+        .filter_map(|pod| Candidate::of(pod, active, &is_allocated))
+        // The init containers of a running pod finished long ago.
+        .filter(|candidate| !(candidate.only_init_remains && is_running(candidate.pod)))
+        .collect();
+    if candidates.is_empty() {
+        // A kubelet that has lost its checkpoint asks again for pods that were allocated before.
+        candidates = pods
+            .iter()
+            .filter_map(|pod| Candidate::of(pod, active, |_, _| false))
+            .filter(|candidate| !candidate.only_init_remains)
+            .collect();
     }
-    match <[Admission; 1]>::try_from(found) {
-        Ok([admission]) => Ok(admission),
-        Err(found) => bail!(
-            "cannot tell which pod is being admitted: {} could be",
-            found.len()
+    match <[Candidate; 1]>::try_from(candidates) {
+        Ok([candidate]) => Ok(Admission {
+            pod: candidate.pod.clone(),
+            remaining: candidate.remaining,
+        }),
+        Err(candidates) => bail!(
+            "cannot tell which pod the kubelet is admitting, because {} pods are waiting for \
+             slices; create the pod again",
+            candidates.len()
         ),
     }
 }
 
-fn unserved(
-    pods: &[Pod],
-    active: &[PodResources],
-    assigned: impl Fn(&str, &str) -> bool,
-    even_started: bool,
-) -> Vec<Admission> {
-    let admission = |pod: &Pod| {
-        let named = |other: &&PodResources| {
-            other.name == pod.name_any()
-                && Some(&other.namespace) == pod.metadata.namespace.as_ref()
-        };
-        let listed = &active.iter().find(named)?.containers;
-        let holds = |name: &str| {
-            let holdings = listed
-                .iter()
-                .filter(|holder| holder.name == name)
-                .flat_map(|holder| &holder.devices);
-            holdings
-                .filter(|holding| holding.resource_name == SLICES)
-                .any(|holding| !holding.device_ids.is_empty())
-        };
-        let asking = containers::all(pod.spec.as_ref()?)
-            .map(|c| (c.name.clone(), containers::count(c, SLICES)));
-        let mut remaining: VecDeque<_> = asking.filter(|(_, slices)| *slices > 0).collect();
-        // The list never shows ordinary init containers, but they come before those that it does.
+/// An active pod with containers that have not been allocated their slices.
+struct Candidate<'a> {
+    pod: &'a Pod,
+    remaining: VecDeque<SliceRequest>,
+    /// Whether they are all ordinary init containers, which the kubelet's list never shows.
+    only_init_remains: bool,
+}
+
+impl<'a> Candidate<'a> {
+    fn of(
+        pod: &'a Pod,
+        active: &[PodResources],
+        is_allocated: impl Fn(&str, &str) -> bool,
+    ) -> Option<Self> {
         let uid = pod.uid()?;
-        let served = remaining
+        let listed_pod = active.iter().find(|listed| {
+            listed.name == pod.name_any()
+                && Some(&listed.namespace) == pod.metadata.namespace.as_ref()
+        })?;
+        let listed = |name: &str| {
+            let mut containers = listed_pod.containers.iter();
+            containers.find(|container| container.name == name)
+        };
+
+        let mut remaining: VecDeque<_> = containers::all(pod.spec.as_ref()?)
+            .map(|container| SliceRequest {
+                container: container.name.clone(),
+                count: containers::count(container, SLICES),
+            })
+            .filter(|request| request.count > 0)
+            .collect();
+        // The list never shows ordinary init containers, but they come before those that it does.
+        let last_allocated = remaining.iter().rposition(|request| {
+            listed(&request.container).is_some_and(holds_slices)
+                || is_allocated(&uid, &request.container)
+        });
+        if let Some(last) = last_allocated {
+            remaining.drain(..=last);
+        }
+        if remaining.is_empty() {
+            return None;
+        }
+        let only_init_remains = remaining
             .iter()
-            .rposition(|(name, _)| holds(name) || assigned(&uid, name));
-        remaining.drain(..served.map_or(0, |last| last + 1));
-        let only_init = remaining
-            .iter()
-            .all(|(name, _)| listed.iter().all(|holder| holder.name != *name));
-        let running = pod
-            .status
-            .as_ref()
-            .and_then(|status| status.phase.as_deref())
-            == Some("Running");
-        let long_done = only_init && (running || !even_started);
-        (!remaining.is_empty() && !long_done).then(|| Admission {
-            pod: pod.clone(),
+            .all(|request| listed(&request.container).is_none());
+        Some(Self {
+            pod,
             remaining,
+            only_init_remains,
         })
-    };
-    pods.iter().filter_map(admission).collect()
+    }
+}
+
+fn holds_slices(container: &ContainerResources) -> bool {
+    container
+        .devices
+        .iter()
+        .any(|devices| devices.resource_name == SLICES && !devices.device_ids.is_empty())
+}
+
+fn is_running(pod: &Pod) -> bool {
+    let phase = pod
+        .status
+        .as_ref()
+        .and_then(|status| status.phase.as_deref());
+    phase == Some("Running")
 }
 
 #[cfg(test)]
@@ -91,7 +133,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::proto::{ContainerDevices, ContainerResources};
+    use crate::proto::ContainerDevices;
 
     fn pod(name: &str) -> Pod {
         let container = |name| json!({"name": name, "resources": {"limits": {SLICES: "4"}}});
@@ -118,12 +160,12 @@ mod tests {
         }
     }
 
-    fn next(active: &[PodResources], assigned: impl Fn(&str, &str) -> bool) -> Result<String> {
-        let admission = identify(&["old", "rejected", "new"].map(pod), active, assigned)?;
+    fn next(active: &[PodResources], is_allocated: impl Fn(&str, &str) -> bool) -> Result<String> {
+        let admission = identify(&["old", "rejected", "new"].map(pod), active, is_allocated)?;
         Ok(format!(
             "{}/{}",
             admission.pod.name_any(),
-            admission.remaining[0].0
+            admission.remaining[0].container
         ))
     }
 

@@ -10,38 +10,38 @@ use prost::Message;
 use serde::Deserialize;
 use tranche_api::names::SLICES;
 
-use crate::{ContainerAllocateResponse, Slices};
+use crate::{proto::ContainerAllocateResponse, provider::Slices};
 
 const FILE: &str = "kubelet_internal_checkpoint";
 
 /// What the kubelet will give a container each time that it starts.
 #[derive(Debug)]
-pub struct Allocation {
+pub struct CheckpointEntry {
     /// Its pod's UID.
     pub pod_uid: String,
     /// Its name.
     pub container: String,
     /// The slices that it holds.
     pub slices: Slices,
-    /// What is added to it.
-    pub edit: ContainerAllocateResponse,
+    /// What the plugin answered when it was allocated them.
+    pub response: ContainerAllocateResponse,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Checkpoint {
-    data: Data,
+    data: CheckpointData,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Data {
-    pod_device_entries: Option<Vec<Entry>>,
+struct CheckpointData {
+    pod_device_entries: Option<Vec<PodDevicesEntry>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Entry {
+struct PodDevicesEntry {
     #[serde(rename = "PodUID")]
     pod_uid: String,
     container_name: String,
@@ -52,30 +52,34 @@ struct Entry {
     alloc_resp: Option<ByteString>,
 }
 
-/// Those that the kubelet with this folder of plugins knows of, which may include pods that have
-/// ended. There are none if its record cannot be read.
-pub fn allocations(folder: &Path) -> Vec<Allocation> {
+/// Our entries in the checkpoint of the kubelet with this folder of plugins. They may include pods
+/// that have ended. There are none if the file cannot be read.
+pub fn read_checkpoint(folder: &Path) -> Vec<CheckpointEntry> {
     parse(&fs::read(folder.join(FILE)).unwrap_or_default())
 }
 
-fn parse(file: &[u8]) -> Vec<Allocation> {
+fn parse(file: &[u8]) -> Vec<CheckpointEntry> {
     let Ok(Checkpoint { data }) = serde_json::from_slice(file) else {
         return Vec::new();
     };
-    let entries = data.pod_device_entries.into_iter().flatten();
-    let allocation = |entry: Entry| {
-        let ids = entry.device_ids.values().flatten();
-        Some(Allocation {
-            slices: ids.map(|id| id.parse().ok()).collect::<Option<_>>()?,
-            edit: ContainerAllocateResponse::decode(entry.alloc_resp?.0.as_slice()).ok()?,
-            pod_uid: entry.pod_uid,
-            container: entry.container_name,
-        })
-    };
-    entries
+    data.pod_device_entries
+        .unwrap_or_default()
+        .into_iter()
         .filter(|entry| entry.resource_name == SLICES)
-        .filter_map(allocation)
+        .filter_map(decode)
         .collect()
+}
+
+fn decode(entry: PodDevicesEntry) -> Option<CheckpointEntry> {
+    let ids = entry.device_ids.values().flatten();
+    let slices = ids.map(|id| id.parse().ok()).collect::<Option<_>>()?;
+    let ByteString(response) = entry.alloc_resp?;
+    Some(CheckpointEntry {
+        pod_uid: entry.pod_uid,
+        container: entry.container_name,
+        slices,
+        response: ContainerAllocateResponse::decode(response.as_slice()).ok()?,
+    })
 }
 
 #[cfg(test)]
@@ -83,7 +87,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::Mount;
+    use crate::proto::Mount;
 
     #[test]
     fn our_allocations_are_read_from_among_those_of_other_plugins() {
@@ -92,13 +96,13 @@ mod tests {
             host_path: "/b".into(),
             read_only: true,
         };
-        let edit = ContainerAllocateResponse {
+        let response = ContainerAllocateResponse {
             mounts: vec![mount],
             ..ContainerAllocateResponse::default()
         };
         let entry = |resource| {
             json!({"PodUID": "uid", "ContainerName": "init", "ResourceName": resource,
-                "DeviceIDs": {"-1": ["10", "9"]}, "AllocResp": ByteString(edit.encode_to_vec())})
+                "DeviceIDs": {"-1": ["10", "9"]}, "AllocResp": ByteString(response.encode_to_vec())})
         };
         let file = json!({"Data": {"PodDeviceEntries": [entry("nvidia.com/gpu"), entry(SLICES)]}});
         let [found] = parse(file.to_string().as_bytes()).try_into().unwrap();
@@ -106,7 +110,7 @@ mod tests {
             (found.pod_uid.as_str(), found.container.as_str()),
             ("uid", "init")
         );
-        assert_eq!((found.slices, found.edit), ([9, 10].into(), edit));
+        assert_eq!((found.slices, found.response), ([9, 10].into(), response));
         assert!(parse(br#"{"Data": {"PodDeviceEntries": null}}"#).is_empty());
         assert!(parse(b"another format").is_empty());
     }

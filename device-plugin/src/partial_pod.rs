@@ -14,20 +14,20 @@ use serde::Deserialize;
 use tranche_api::names::{LIMITED, VISIBLE_DEVICES, is_ours};
 
 #[derive(Deserialize)]
-pub struct List {
+pub struct PartialPodList {
     pub items: Option<Vec<PartialPod>>,
 }
 
 #[derive(Deserialize)]
 pub struct PartialPod {
-    metadata: Metadata,
-    spec: Spec,
+    metadata: PartialMetadata,
+    spec: PartialSpec,
     #[serde(default)]
-    status: Status,
+    status: PartialStatus,
 }
 
 #[derive(Deserialize)]
-struct Metadata {
+struct PartialMetadata {
     namespace: Option<String>,
     name: Option<String>,
     uid: Option<String>,
@@ -36,15 +36,15 @@ struct Metadata {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Spec {
+struct PartialSpec {
     init_containers: Option<Vec<PartialContainer>>,
     containers: Vec<PartialContainer>,
-    volumes: Option<Vec<Storage>>,
+    volumes: Option<Vec<PartialVolume>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Storage {
+struct PartialVolume {
     name: String,
     host_path: Option<HostPathVolumeSource>,
 }
@@ -56,95 +56,104 @@ struct PartialContainer {
     resources: Option<ResourceRequirements>,
     restart_policy: Option<String>,
     volume_mounts: Option<Vec<VolumeMount>>,
-    env: Option<Vec<Variable>>,
+    env: Option<Vec<PartialEnvVar>>,
 }
 
 #[derive(Deserialize)]
-struct Variable {
+struct PartialEnvVar {
     name: String,
 }
 
 #[derive(Default, Deserialize)]
-struct Status {
+struct PartialStatus {
     phase: Option<String>,
     conditions: Option<Vec<PodCondition>>,
 }
 
 impl From<PartialPod> for Pod {
-    fn from(
-        PartialPod {
-            metadata,
-            spec,
-            status,
-        }: PartialPod,
-    ) -> Self {
-        let Metadata {
-            namespace,
-            name,
-            uid,
-            mut annotations,
-        } = metadata;
-        let Status {
-            phase,
-            mut conditions,
-        } = status;
-        annotations
-            .iter_mut()
-            .for_each(|all| all.retain(|key, _| is_ours(key)));
-        conditions
-            .iter_mut()
-            .for_each(|all| all.retain(|it| it.type_ == LIMITED));
-        let of_cards = |variables: Vec<Variable>| {
-            let kept = variables
-                .into_iter()
-                .filter(|variable| variable.name == VISIBLE_DEVICES);
-            kept.map(|Variable { name }| EnvVar {
-                name,
-                ..EnvVar::default()
-            })
-            .collect()
-        };
-        let whole = |PartialContainer {
-                         name,
-                         resources,
-                         restart_policy,
-                         volume_mounts,
-                         env,
-                     }| Container {
-            name,
-            resources,
-            restart_policy,
-            volume_mounts,
-            env: env.map(of_cards),
-            ..Container::default()
-        };
-        let all = |members: Vec<_>| members.into_iter().map(whole).collect();
-        let volume = |Storage { name, host_path }| Volume {
-            name,
-            host_path,
-            ..Volume::default()
-        };
+    fn from(pod: PartialPod) -> Self {
         Self {
-            metadata: ObjectMeta {
-                namespace,
-                name,
-                uid,
-                annotations,
-                ..ObjectMeta::default()
-            },
-            spec: Some(PodSpec {
-                init_containers: spec.init_containers.map(all),
-                containers: all(spec.containers),
-                volumes: spec
-                    .volumes
-                    .map(|volumes| volumes.into_iter().map(volume).collect()),
-                ..PodSpec::default()
-            }),
-            status: Some(PodStatus {
-                phase,
-                conditions,
-                ..PodStatus::default()
-            }),
+            metadata: pod.metadata.into(),
+            spec: Some(pod.spec.into()),
+            status: Some(pod.status.into()),
         }
     }
+}
+
+impl From<PartialMetadata> for ObjectMeta {
+    fn from(mut metadata: PartialMetadata) -> Self {
+        if let Some(annotations) = &mut metadata.annotations {
+            annotations.retain(|key, _| is_ours(key));
+        }
+        Self {
+            namespace: metadata.namespace,
+            name: metadata.name,
+            uid: metadata.uid,
+            annotations: metadata.annotations,
+            ..Self::default()
+        }
+    }
+}
+
+impl From<PartialSpec> for PodSpec {
+    fn from(spec: PartialSpec) -> Self {
+        Self {
+            init_containers: spec.init_containers.map(convert_all),
+            containers: convert_all(spec.containers),
+            volumes: spec.volumes.map(convert_all),
+            ..Self::default()
+        }
+    }
+}
+
+impl From<PartialVolume> for Volume {
+    fn from(volume: PartialVolume) -> Self {
+        Self {
+            name: volume.name,
+            host_path: volume.host_path,
+            ..Self::default()
+        }
+    }
+}
+
+impl From<PartialContainer> for Container {
+    fn from(mut container: PartialContainer) -> Self {
+        if let Some(env) = &mut container.env {
+            env.retain(|variable| variable.name == VISIBLE_DEVICES);
+        }
+        Self {
+            name: container.name,
+            resources: container.resources,
+            restart_policy: container.restart_policy,
+            volume_mounts: container.volume_mounts,
+            env: container.env.map(convert_all),
+            ..Self::default()
+        }
+    }
+}
+
+impl From<PartialEnvVar> for EnvVar {
+    fn from(variable: PartialEnvVar) -> Self {
+        Self {
+            name: variable.name,
+            ..Self::default()
+        }
+    }
+}
+
+impl From<PartialStatus> for PodStatus {
+    fn from(mut status: PartialStatus) -> Self {
+        if let Some(conditions) = &mut status.conditions {
+            conditions.retain(|condition| condition.type_ == LIMITED);
+        }
+        Self {
+            phase: status.phase,
+            conditions: status.conditions,
+            ..Self::default()
+        }
+    }
+}
+
+fn convert_all<Partial: Into<Whole>, Whole>(partial: Vec<Partial>) -> Vec<Whole> {
+    partial.into_iter().map(Into::into).collect()
 }

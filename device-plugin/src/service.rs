@@ -7,21 +7,23 @@ use futures::{StreamExt, stream};
 use kube::ResourceExt;
 use tokio::{
     sync::{Mutex, watch},
+    task::spawn_blocking,
     time::{Instant, sleep},
 };
 use tonic::{Request, Response, Status};
 use tranche_api::names::SLICES;
 
 use crate::{
-    Kubelet, NotYet, Provider, Slices,
     admission::{Admission, identify},
+    kubelet::Kubelet,
     proto::{
         AllocateRequest, AllocateResponse, ContainerAllocateResponse,
-        ContainerPreferredAllocationResponse, Device, DevicePluginOptions, Empty,
-        ListAndWatchResponse, PodResources, PreStartContainerRequest, PreStartContainerResponse,
-        PreferredAllocationRequest, PreferredAllocationResponse,
+        ContainerPreferredAllocationRequest, ContainerPreferredAllocationResponse, Device,
+        DevicePluginOptions, Empty, ListAndWatchResponse, PodResources, PreStartContainerRequest,
+        PreStartContainerResponse, PreferredAllocationRequest, PreferredAllocationResponse,
         device_plugin_server::DevicePlugin,
     },
+    provider::{Provider, Retryable, Slices},
 };
 
 /// How long to keep asking who is being admitted. A kubelet that has just started admits pods
@@ -38,15 +40,15 @@ pub const OPTIONS: DevicePluginOptions = DevicePluginOptions {
     get_preferred_allocation_available: true,
 };
 
-type Answer<T> = Result<Response<T>, Status>;
+type RpcResult<T> = Result<Response<T>, Status>;
 
 pub struct Service {
-    pub kubelet: Kubelet,
-    pub provider: Arc<dyn Provider>,
-    pub slices: watch::Receiver<u64>,
+    kubelet: Kubelet,
+    provider: Arc<dyn Provider>,
+    slices: watch::Receiver<u64>,
     /// How many `ListAndWatch` streams the kubelet has open.
-    pub watchers: watch::Sender<usize>,
-    pub admission: Mutex<Option<Admission>>,
+    watchers: watch::Sender<usize>,
+    admission: Mutex<Option<Admission>>,
 }
 
 /// Counts as a watcher for as long as it lives.
@@ -62,19 +64,19 @@ impl Drop for WatcherGuard {
 impl DevicePlugin for Service {
     type ListAndWatchStream = stream::BoxStream<'static, Result<ListAndWatchResponse, Status>>;
 
-    async fn get_device_plugin_options(&self, _: Request<Empty>) -> Answer<DevicePluginOptions> {
+    async fn get_device_plugin_options(&self, _: Request<Empty>) -> RpcResult<DevicePluginOptions> {
         Ok(Response::new(OPTIONS))
     }
 
-    async fn list_and_watch(&self, _: Request<Empty>) -> Answer<Self::ListAndWatchStream> {
+    async fn list_and_watch(&self, _: Request<Empty>) -> RpcResult<Self::ListAndWatchStream> {
         let mut slices = self.slices.clone();
         slices.mark_changed();
         self.watchers.send_modify(|count| *count += 1);
-        let watching = WatcherGuard(self.watchers.clone());
-        let updates = stream::unfold((slices, watching), async |(mut slices, watching)| {
+        let watcher = WatcherGuard(self.watchers.clone());
+        let updates = stream::unfold((slices, watcher), async |(mut slices, watcher)| {
             slices.changed().await.ok()?;
             let count = *slices.borrow_and_update();
-            Some((Ok(device_list(count)), (slices, watching)))
+            Some((Ok(device_list(count)), (slices, watcher)))
         });
         Ok(Response::new(updates.boxed()))
     }
@@ -84,94 +86,84 @@ impl DevicePlugin for Service {
     async fn get_preferred_allocation(
         &self,
         request: Request<PreferredAllocationRequest>,
-    ) -> Answer<PreferredAllocationResponse> {
-        let active = self.find_admission().await.map_err(refusal)?;
+    ) -> RpcResult<PreferredAllocationResponse> {
+        let active = self.find_admission().await.map_err(to_status)?;
         // Other programs' questions can make the kubelet offer slices that are held.
-        let devices = active
+        let held: HashSet<_> = active
             .iter()
             .flat_map(|pod| &pod.containers)
-            .flat_map(|container| &container.devices);
-        let held: HashSet<_> = devices
+            .flat_map(|container| &container.devices)
             .filter(|devices| devices.resource_name == SLICES)
             .flat_map(|devices| &devices.device_ids)
             .collect();
-        let containers = request
-            .into_inner()
-            .container_requests
-            .into_iter()
-            .map(|mut request| {
-                let required: HashSet<_> = request.must_include_device_ids.iter().collect();
-                request
-                    .available_device_ids
-                    .retain(|id| !required.contains(id));
-                request
-                    .available_device_ids
-                    .sort_by_cached_key(|id| (held.contains(id), id.len(), id.clone()));
-                let ids = request
-                    .must_include_device_ids
-                    .into_iter()
-                    .chain(request.available_device_ids);
-                ContainerPreferredAllocationResponse {
-                    device_ids: ids
-                        .take(request.allocation_size.try_into().unwrap_or(0))
-                        .collect(),
-                }
-            });
+        let requests = request.into_inner().container_requests.into_iter();
         Ok(Response::new(PreferredAllocationResponse {
-            container_responses: containers.collect(),
+            container_responses: requests.map(|request| prefer(request, &held)).collect(),
         }))
     }
 
-    async fn allocate(&self, request: Request<AllocateRequest>) -> Answer<AllocateResponse> {
+    async fn allocate(&self, request: Request<AllocateRequest>) -> RpcResult<AllocateResponse> {
         let mut admission = self.admission.lock().await;
-        let edits = request
-            .get_ref()
-            .container_requests
-            .iter()
-            .map(|container| self.assign(admission.as_mut(), &container.devices_ids));
+        let mut container_responses = Vec::new();
+        for container in request.into_inner().container_requests {
+            let response = self.allocate_next(admission.as_mut(), &container.devices_ids);
+            container_responses.push(response.await.map_err(to_status)?);
+        }
         Ok(Response::new(AllocateResponse {
-            container_responses: edits.collect::<Result<_>>().map_err(refusal)?,
+            container_responses,
         }))
     }
 
     async fn pre_start_container(
         &self,
         request: Request<PreStartContainerRequest>,
-    ) -> Answer<PreStartContainerResponse> {
-        let slices = slice_numbers(&request.get_ref().devices_ids).map_err(refusal)?;
+    ) -> RpcResult<PreStartContainerResponse> {
+        let slices = slice_numbers(&request.get_ref().devices_ids).map_err(to_status)?;
         let deadline = Instant::now() + PRE_START_TIMEOUT;
         loop {
-            match self.provider.prepare(&slices) {
+            match self.pre_start(slices.clone()).await {
                 Ok(()) => return Ok(Response::new(PreStartContainerResponse {})),
-                Err(error) if error.is::<NotYet>() && Instant::now() < deadline => {
+                Err(error) if error.is::<Retryable>() && Instant::now() < deadline => {
                     sleep(PRE_START_RETRY_INTERVAL).await;
                 }
-                Err(error) => return Err(refusal(error)),
+                Err(error) => return Err(to_status(error)),
             }
         }
     }
 }
 
 impl Service {
-    /// Notes the pod that is being admitted, and gives all that are active.
+    pub fn new(
+        kubelet: Kubelet,
+        provider: Arc<dyn Provider>,
+        slices: watch::Receiver<u64>,
+    ) -> Self {
+        Self {
+            kubelet,
+            provider,
+            slices,
+            watchers: watch::Sender::new(0),
+            admission: Mutex::new(None),
+        }
+    }
+
+    /// How many `ListAndWatch` streams the kubelet has open.
+    pub fn watchers(&self) -> watch::Receiver<usize> {
+        self.watchers.subscribe()
+    }
+
+    /// Notes the pod that is being admitted, and returns all that are active.
     async fn find_admission(&self) -> Result<Vec<PodResources>> {
         let mut current = self.admission.lock().await;
-        let before = current.take().filter(|before| !before.remaining.is_empty());
+        let unfinished = current.take().filter(|last| !last.remaining.is_empty());
         let deadline = Instant::now() + IDENTIFY_TIMEOUT;
         loop {
-            let attempt = async {
-                let (pods, active) =
-                    tokio::try_join!(self.kubelet.pods(), self.kubelet.active_pods())?;
-                let found = identify(&pods, &active, |uid, container| {
-                    self.provider.has_assigned(uid, container)
-                })?;
-                anyhow::Ok((found, active))
-            };
-            match attempt.await {
+            match self.ask_kubelet().await {
                 Ok((found, active)) => {
-                    *current = before
-                        .filter(|before| before.pod.uid() == found.pod.uid())
-                        .or(Some(found));
+                    *current = match unfinished {
+                        Some(last) if last.pod.uid() == found.pod.uid() => Some(last),
+                        _ => Some(found),
+                    };
                     return Ok(active);
                 }
                 Err(error) if Instant::now() >= deadline => return Err(error),
@@ -180,24 +172,58 @@ impl Service {
         }
     }
 
-    fn assign(
+    async fn ask_kubelet(&self) -> Result<(Admission, Vec<PodResources>)> {
+        let (pods, active) = tokio::try_join!(self.kubelet.pods(), self.kubelet.active_pods())?;
+        let admission = identify(&pods, &active, |uid, container| {
+            self.provider.is_allocated(uid, container)
+        })?;
+        Ok((admission, active))
+    }
+
+    /// Allocates these devices to the next container of the pod that is being admitted.
+    async fn allocate_next(
         &self,
         admission: Option<&mut Admission>,
         device_ids: &[String],
     ) -> Result<ContainerAllocateResponse> {
-        let Admission { pod, remaining } =
-            admission.context("no pod is known to be in admission")?;
-        let (container, expected) = remaining
+        let admission =
+            admission.context("the plugin does not know which pod the kubelet is admitting")?;
+        let request = admission
+            .remaining
             .pop_front()
-            .context("the pod has no container left to serve")?;
+            .context("every container of the pod has been allocated its slices already")?;
         let slices = slice_numbers(device_ids)?;
         ensure!(
-            slices.len() as u64 == expected,
-            "{container} asks for {expected} slices, not {}",
+            slices.len() as u64 == request.count,
+            "container {} asks for {} slices, but the kubelet has given it {}",
+            request.container,
+            request.count,
             slices.len()
         );
-        self.provider.assign(pod, &container, &slices)
+        let provider = self.provider.clone();
+        let pod = admission.pod.clone();
+        spawn_blocking(move || provider.allocate(&pod, &request.container, &slices)).await?
     }
+
+    async fn pre_start(&self, slices: Slices) -> Result<()> {
+        let provider = self.provider.clone();
+        spawn_blocking(move || provider.pre_start(&slices)).await?
+    }
+}
+
+/// Takes the required slices, and then the lowest numbers among those that no container holds.
+fn prefer(
+    request: ContainerPreferredAllocationRequest,
+    held: &HashSet<&String>,
+) -> ContainerPreferredAllocationResponse {
+    let mut device_ids = request.must_include_device_ids;
+    let required: HashSet<_> = device_ids.iter().collect();
+    let mut available = request.available_device_ids;
+    available.retain(|id| !required.contains(id));
+    available.sort_by_cached_key(|id| (held.contains(id), id.len(), id.clone()));
+    device_ids.extend(available);
+    device_ids.truncate(request.allocation_size.try_into().unwrap_or(0));
+    ContainerPreferredAllocationResponse { device_ids }
 }
 
 fn device_list(slices: u64) -> ListAndWatchResponse {
@@ -214,13 +240,16 @@ fn device_list(slices: u64) -> ListAndWatchResponse {
 fn slice_numbers(device_ids: &[String]) -> Result<Slices> {
     device_ids
         .iter()
-        .map(|id| id.parse().with_context(|| format!("{id:?} is not a slice")))
+        .map(|id| {
+            id.parse()
+                .with_context(|| format!("the device ID {id:?} is not a slice's number"))
+        })
         .collect()
 }
 
-fn refusal(error: anyhow::Error) -> Status {
+fn to_status(error: anyhow::Error) -> Status {
     let message = format!("{error:#}");
-    tracing::warn!(message, "refused the kubelet");
+    tracing::warn!(message, "refused a request from the kubelet");
     Status::failed_precondition(message)
 }
 

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use tranche_api::RefusedRequest;
+use tranche_api::{RefusedRequest, names::GPU_MEMORY};
 use tranche_core::{Bytes, Share};
 
 /// Why the agent holds back a container for a reason that passes by itself. It reaches the pod
@@ -56,7 +56,8 @@ impl fmt::Display for RefusalEvent {
             f,
             "the pod has hit its GPU memory limit, now {limit}: a request for {asked} more was \
              refused while the pod held {held}. That request needs a share of at least {needed} \
-             (refusals so far: {count})",
+             (refusals so far: {count}). This is harmless if the program freed cached memory and \
+             carried on. If it ran out of memory, raise the pod's {GPU_MEMORY}",
             limit = self.limit,
             asked = round_up(self.request.asked_bytes),
             held = round_up(self.request.held_bytes),

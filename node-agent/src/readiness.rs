@@ -1,134 +1,194 @@
-//! Keeps what the node offers in step with the administrator, other plugins, the kubelet and the
-//! state folder's disk.
+//! Whether pods can be placed on the node, and on which cards. It keeps that in step with the
+//! administrator, other plugins, the kubelet and the state folder's disk.
 
-use std::{
-    convert::Infallible,
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use tokio::{sync::watch, time::sleep};
-use tranche_api::{WithheldCard, names::NODE_CARDS};
+use tranche_api::{
+    Card, StuckResize, WithheldCard,
+    names::NODE_CARDS,
+    reasons::{ReadyReason, WithheldReason},
+};
 use tranche_device_plugin::Kubelet;
 
 use crate::{
-    Options,
-    driver_trial::{DriverTrial, TESTING},
-    neighbours::Neighbours,
-    own_node::{OwnNode, PLUGIN_LABEL},
-    provider::Pools,
-    report::{Finding, Reporter, Unready},
+    allocations::Manager,
+    blocking::unblock,
+    channels::{changed, publish},
+    conditions::NotReady,
+    inventory::{Inventory, Tracker},
+    node::{NodeInfo, PLUGIN_LABEL},
 };
 
 /// Far less than the kubelet takes to tell the scheduler of another plugin's devices.
-const PERIOD: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// The same while the kubelet does not answer.
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-pub async fn run(
-    pools: &Arc<Pools>,
-    node: watch::Receiver<Option<OwnNode>>,
-    kubelet: &Kubelet,
-    options: &Options,
-    reporter: &Reporter,
-    mut connected: watch::Receiver<bool>,
-) -> Infallible {
-    let node = || node.borrow().clone().unwrap_or_default();
-    let cards = &pools.installation.driver.cards;
-    let mut neighbours =
-        Neighbours::recall(&options.state_dir, cards, node().runs_plugin == Some(true));
-    let (mut is_checked, mut applied, mut trial) = (false, None, DriverTrial::default());
-    loop {
-        let is_connected = *connected.borrow_and_update();
-        let OwnNode {
-            runs_plugin,
-            annotations,
-            ..
-        } = node();
-        let chosen = options.choice().with(&annotations, cards, &pools.absent);
-        let is_patient = runs_plugin != Some(false)
-            && options.cards.is_empty()
-            && !annotations.contains_key(NODE_CARDS);
-        let look = async {
-            if !is_connected {
-                return Ok(());
-            } else if !is_checked {
-                kubelet.check().await?;
-            }
-            neighbours
-                .look(kubelet, cards, !is_checked, is_patient)
-                .await
-        };
-        let looked = look.await;
-        is_checked = is_connected && looked.is_ok();
-        pools.allotment.lock().contested = neighbours.contested();
-        let chosen = chosen.map(|choice| pools.allotment.lock().choice = choice);
-        let allotment = pools.allotment.lock().clone();
-        if applied.replace(allotment) != applied || !pools.stuck_resizes().is_empty() {
-            pools.reconcile(&mut pools.store.lock());
-        }
-        reporter.found_stuck_resizes(pools.stuck_resizes());
-        let (offer, disk) = (pools.offer(), pools.store.lock().check());
-        let unready = match (chosen, looked, disk) {
-            (Err(message), ..) => Some(Unready {
-                reason: "InvalidSetting",
-                message,
-            }),
-            _ if !is_connected => Some(Unready {
-                reason: "NotRegistered",
-                message: "the kubelet has not taken the device plugin".into(),
-            }),
-            (_, Err(error), _) => Some(Unready::because("KubeletUnreachable")(error)),
-            (.., Err(error)) => Some(Unready::because("StateUnusable")(error)),
-            _ if offer.cards.is_empty() => Some(all_withheld(&offer.withheld, &options.node_name)),
-            _ => trial.poll(pools).await,
-        };
-        let is_trusted = pools.trusts_driver.load(Ordering::Relaxed);
-        let offer = Some(offer).filter(|offer| is_trusted || offer.cards.is_empty());
-        let is_final = is_checked && unready.as_ref().is_none_or(|why| why.reason != TESTING);
-        reporter.found(Finding {
-            offer,
-            unready,
-            is_final,
-        });
-        tokio::select! {
-            () = sleep(if is_checked { PERIOD } else { PERIOD / 4 }) => {}
-            Ok(()) = connected.changed() => is_checked = false,
+#[derive(Clone, PartialEq)]
+pub struct NodeStatus {
+    /// `None` until there is a driver that the guard is known to work with.
+    pub allocatable: Option<Allocatable>,
+    pub not_ready: Option<NotReady>,
+    pub stuck_resizes: Vec<StuckResize>,
+    /// Whether the agent has done all that it can.
+    pub is_settled: bool,
+}
+
+/// What the node offers to pods.
+#[derive(Clone, PartialEq)]
+pub struct Allocatable {
+    pub driver_version: String,
+    pub injection: &'static str,
+    pub cards: Vec<Card>,
+    pub withheld: Vec<WithheldCard>,
+}
+
+impl NodeStatus {
+    /// That of a node whose driver the agent cannot use, or must not.
+    pub fn without_driver(why: NotReady) -> Self {
+        Self {
+            allocatable: None,
+            not_ready: Some(why),
+            stuck_resizes: Vec::new(),
+            is_settled: true,
         }
     }
 }
 
-/// What to do about contested cards, if there are any.
-pub fn contest(withheld: &[WithheldCard], node: &str) -> Option<String> {
-    let contested = withheld
+pub struct ReadinessCheck {
+    pub node_name: String,
+    pub driver_version: String,
+    pub injection: &'static str,
+    pub tracker: Tracker,
+    pub manager: Arc<Manager>,
+    pub kubelet: Kubelet,
+}
+
+impl ReadinessCheck {
+    pub async fn run(
+        mut self,
+        node: watch::Receiver<Option<NodeInfo>>,
+        mut registration: watch::Receiver<bool>,
+        status: &watch::Sender<Option<NodeStatus>>,
+    ) -> Infallible {
+        loop {
+            let is_registered = *registration.borrow_and_update();
+            let node = node.borrow().clone().unwrap_or_default();
+            let kubelet_check = if is_registered {
+                let scanned = self.tracker.scan_plugins(&self.kubelet, &node).await;
+                scanned.map_err(NotReady::because(ReadyReason::KubeletUnreachable))
+            } else {
+                self.tracker.forget_kubelet();
+                Err(NotReady::new(
+                    ReadyReason::NotRegistered,
+                    "the device plugin has not registered with the kubelet yet",
+                ))
+            };
+            let pause = match kubelet_check {
+                Ok(()) => CHECK_INTERVAL,
+                Err(_) => RETRY_INTERVAL,
+            };
+            publish(status, Some(self.check(&node, kubelet_check).await));
+            tokio::select! {
+                () = sleep(pause) => {}
+                () = changed(&mut registration) => self.tracker.forget_kubelet(),
+            }
+        }
+    }
+
+    async fn check(&mut self, node: &NodeInfo, kubelet_check: Result<(), NotReady>) -> NodeStatus {
+        let kubelet_answers = kubelet_check.is_ok();
+        let selection_check = self.tracker.select(node);
+        let disk_check = self.maintain_allocations().await;
+        let allocatable = self.allocatable(&self.tracker.inventory());
+        let allocations = self.manager.snapshot();
+
+        let readiness = match selection_check.and(kubelet_check).and(disk_check) {
+            Err(why) => Err(why),
+            Ok(()) if allocatable.cards.is_empty() => {
+                Err(why_no_cards(&allocatable.withheld, &self.node_name))
+            }
+            Ok(()) => self.tracker.test_driver(allocations.booked()).await,
+        };
+        let not_ready = readiness.err();
+        let is_testing = not_ready
+            .as_ref()
+            .is_some_and(|why| why.reason == ReadyReason::SelfTesting);
+        let may_publish =
+            self.tracker.inventory().is_driver_trusted() || allocatable.cards.is_empty();
+        NodeStatus {
+            allocatable: may_publish.then_some(allocatable),
+            not_ready,
+            stuck_resizes: allocations.stuck_resizes(),
+            is_settled: kubelet_answers && !is_testing,
+        }
+    }
+
+    /// Tries again whatever could not be written, and fails if the disk is not usable.
+    async fn maintain_allocations(&self) -> Result<(), NotReady> {
+        let manager = self.manager.clone();
+        let repaired = unblock(move || {
+            if !manager.snapshot().stuck_resizes().is_empty() {
+                manager.retry_resizes();
+            }
+            manager.repair_state_dir()
+        });
+        repaired
+            .await
+            .map_err(NotReady::because(ReadyReason::StateUnusable))
+    }
+
+    fn allocatable(&self, inventory: &Inventory) -> Allocatable {
+        let cards = inventory.shared_cards().map(|card| Card {
+            uuid: card.uuid.to_string(),
+            model: card.model.clone(),
+            total_bytes: card.total.0,
+            capacity_bytes: inventory.capacity(card).0,
+            ..Card::default()
+        });
+        Allocatable {
+            driver_version: self.driver_version.clone(),
+            injection: self.injection,
+            cards: cards.collect(),
+            withheld: inventory.all_withheld(),
+        }
+    }
+}
+
+/// Which cards another plugin has, and what to do about that, if there are any.
+pub fn describe_contested(withheld: &[WithheldCard], node: &str) -> Option<String> {
+    let contested: Vec<_> = withheld
         .iter()
-        .filter(|card| card.reason == WithheldCard::CONTESTED);
-    let each: Vec<_> = contested.map(|card| card.message.as_str()).collect();
-    (!each.is_empty()).then(|| format!(
-        "{}. To share these, stop the other device plugin here; under NVIDIA's GPU Operator, run: kubectl label \
-         node {node} {PLUGIN_LABEL}=false --overwrite. Without that label, a plugin that is away \
-         keeps its cards for two minutes. To leave them to it, list the \
-         cards to share in the node's annotation {NODE_CARDS}, or write none there",
-        each.join("; ")
+        .filter(|card| card.known_reason() == Some(WithheldReason::Contested))
+        .map(|card| card.message.as_str())
+        .collect();
+    if contested.is_empty() {
+        return None;
+    }
+    Some(format!(
+        "{}. To share these, stop the other device plugin here; under NVIDIA's GPU Operator, run: \
+         kubectl label node {node} {PLUGIN_LABEL}=false --overwrite. Without that label, a plugin \
+         that has stopped keeps its cards for two minutes. To leave them to the other plugin, list \
+         the cards to share in the node's annotation {NODE_CARDS}, or write none there",
+        contested.join("; ")
     ))
 }
 
-fn all_withheld(withheld: &[WithheldCard], node: &str) -> Unready {
-    let failed: Vec<_> = withheld
-        .iter()
-        .filter(|it| it.has_failed())
-        .map(|it| &*it.message)
-        .collect();
-    match contest(withheld, node) {
-        Some(message) => Unready {
-            reason: "CardsContested",
-            message,
-        },
-        None if !failed.is_empty() => Unready {
-            reason: "CardsFailed",
-            message: failed.join("; "),
-        },
-        None => Unready {
-            reason: "NoCardsChosen",
-            message: "no card of this node is to be shared".into(),
-        },
+fn why_no_cards(withheld: &[WithheldCard], node: &str) -> NotReady {
+    if let Some(message) = describe_contested(withheld, node) {
+        return NotReady::new(ReadyReason::CardsContested, message);
     }
+    let failures: Vec<_> = withheld
+        .iter()
+        .filter(|card| card.has_failed())
+        .map(|card| card.message.as_str())
+        .collect();
+    if !failures.is_empty() {
+        return NotReady::new(ReadyReason::CardsFailed, failures.join("; "));
+    }
+    let message = format!(
+        "no card of this node is chosen for sharing; list some in the node's annotation {NODE_CARDS}"
+    );
+    NotReady::new(ReadyReason::NoCardsChosen, message)
 }

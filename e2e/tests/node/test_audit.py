@@ -128,8 +128,8 @@ def test_a_pod_with_no_share_is_named_and_is_evicted_only_from_booked_memory(tea
     ]
     assert "DaemonSet" in found["daemon"]["exemption"] and "exemption" not in found["small"]
     assert found["small"]["usedBytes"] // GIB == 1
-    team.event("small", "it has no share, and holds")
-    team.event("critical", "it is not evicted, as it has a system priority class")
+    team.event("small", "the pod has no share, and holds")
+    team.event("critical", "it is not evicted, because it has a system priority class")
 
     team.apply(plain("large", "node2", "30Gi"))
     team.event("large", "evicted for staying on other pods' GPU memory")
@@ -140,7 +140,7 @@ def test_a_pod_with_no_share_is_named_and_is_evicted_only_from_booked_memory(tea
 
 
 @pytest.mark.slow
-def test_an_eviction_that_is_forbidden_is_told_of_and_tried_again(team):
+def test_an_eviction_that_is_forbidden_is_reported_and_tried_again(team):
     group = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": team.name}}
     rule = {
         "apiGroups": [""],
@@ -189,7 +189,7 @@ def test_a_pod_is_audited_whatever_has_become_of_its_record(kubernetes, team):
         node.shell(f"set -e; cd {STATE}/pods/{uid}; {command}")
     send_signal(agent, "KILL", "agent")
     node.replace_agent()
-    assert "has lost its pool's files" in verdict(team, "wiped", "NoPool")["message"]
+    assert "has lost the files of the pod's pool" in verdict(team, "wiped", "NoPool")["message"]
     for name in damage:
         team.run_in(name, "touch", "/tmp/go")
     for name in damage:

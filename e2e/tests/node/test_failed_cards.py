@@ -24,7 +24,7 @@ def test_a_fatal_error_withdraws_its_card_alone_until_it_is_reset(kubernetes, no
         node.shows(withheld=[(0, "Unhealthy")])["withheld"][0]["message"]
         == "GPU 0 had the fatal error XID 79"
     )
-    team.event("victim", "its card has been withdrawn")
+    team.event("victim", "the pod's card has been withdrawn")
     team.why("victim", "is on a card that has failed")
     metrics = scrape(kubernetes)
     assert len(counters(metrics, "tranche_card_xid_errors_total")) == 9

@@ -104,7 +104,7 @@ def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(p
             set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= series["metric"].keys()
         )
     named = (
-        dashboard + (FILES / "alerts.yaml").read_text() + (ROOT / "docs/operations.md").read_text()
+        dashboard + (FILES / "alerts.yaml").read_text() + (ROOT / "docs/monitoring.md").read_text()
     )
     # Only a failing card has those two, and test_failed_cards.py looks at them.
     for name in set(re.findall(r"\btranche_\w+", named)) - {

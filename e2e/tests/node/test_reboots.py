@@ -20,7 +20,7 @@ def test_after_a_reboot_workloads_return_and_bare_pods_hold_nothing(kubernetes, 
     cluster("reboot", "node2")
 
     until(lambda: team.phase("bare") == "Failed", 120)
-    assert "it holds no GPU memory" in team.why("bare", "was failed by the kubelet")
+    assert "it holds no GPU memory" in team.why("bare", "was rejected by the kubelet")
     running = "--field-selector=status.phase=Running"
     (new,) = until(lambda: team.pods(running).keys() - {old}, 180)
     assert team.held(new) == (49 * 1024, 50 * 1024) and placement(team.get("pod", new)) == before

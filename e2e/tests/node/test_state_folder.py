@@ -43,7 +43,7 @@ def test_a_folder_with_files_of_its_own_is_refused_and_left_alone(nodes):
     assert node.shell(LISTING) == before
 
 
-def test_a_full_disk_closes_the_node_and_a_cut_is_done_only_once_applied(nodes, team):
+def test_a_full_disk_makes_the_node_not_ready_and_a_shrink_is_done_only_once_applied(nodes, team):
     _, node, _ = nodes
 
     def resized():

@@ -1,78 +1,99 @@
-//! Clearing away the files of pods that have ended, and the libraries that only they used.
+//! Garbage collection: the files of pods that have ended, and the libraries that only they used.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
 use tokio::time::sleep;
 use tranche_api::has_ended;
 use tranche_device_plugin::Kubelet;
 
-use crate::{placements::pods_with_processes, provider::Pools, store::PodRecord};
+use super::{manager::Manager, record::PodRecord, snapshot::Snapshot};
+use crate::{blocking::unblock, host::cgroup::pods_with_processes};
 
-const PERIOD: Duration = Duration::from_secs(5);
+const INTERVAL: Duration = Duration::from_secs(5);
 /// The kubelet makes a pod's folder a little after it admits the pod.
-const YOUTH: Duration = Duration::from_secs(5);
-/// Long enough for the audit to tell of a pod's last refusal.
-const WAKE: Duration = Duration::from_secs(8);
+const MIN_AGE: Duration = Duration::from_secs(5);
+/// How long an ended pod's files are kept, so that the audit can report its last refusal.
+const RETENTION: Duration = Duration::from_secs(8);
 
-pub async fn run(pools: &Pools, kubelet: &Kubelet) -> Infallible {
+/// A pod that may have gone.
+struct Candidate {
+    uid: String,
+    has_kubelet_folder: bool,
+}
+
+pub async fn run(manager: &Arc<Manager>, kubelet: &Kubelet) -> Infallible {
     loop {
-        sleep(PERIOD).await;
-        if let Err(error) = sweep(pools, kubelet).await {
-            tracing::warn!(error = format!("{error:#}"), "cannot clear away ended pods");
+        sleep(INTERVAL).await;
+        if let Err(error) = collect(manager.clone(), kubelet).await {
+            let error = format!("{error:#}");
+            tracing::warn!(error, "cannot remove the files of ended pods");
         }
     }
 }
 
-/// A kubelet that has just started knows of no pods, and one that is still setting a pod up has no
-/// folder for it. So a pod has gone if the kubelet says that it has ended, or if both signs agree,
-/// and it has no process left.
-async fn sweep(pools: &Pools, kubelet: &Kubelet) -> Result<()> {
-    let is_old = |pod: &PodRecord| {
-        pod.containers
-            .values()
-            .all(|it| !it.at.elapsed().is_ok_and(|age| age < YOUTH))
-    };
-    let mut due = Vec::new();
-    for (uid, pod) in pools
-        .store
-        .lock()
-        .pods
-        .iter()
-        .filter(|(_, pod)| is_old(pod))
-    {
-        let has_folder = pools.kubelet_pods.join(uid).exists();
-        if pod
-            .ended
-            .map_or(!has_folder, |then| then.elapsed() >= WAKE || !has_folder)
-        {
-            due.push((uid.clone(), has_folder));
+async fn collect(manager: Arc<Manager>, kubelet: &Kubelet) -> Result<()> {
+    let candidates = candidates(&manager.snapshot(), kubelet.pods_folder());
+    let mut ended = Vec::new();
+    if !candidates.is_empty() {
+        let listed = kubelet.pods().await?;
+        ended.extend(candidates.into_iter().filter(|pod| pod.has_ended(&listed)));
+    }
+    unblock(move || {
+        release(&manager, &ended);
+        manager.remove_unused_libraries()
+    })
+    .await
+}
+
+fn candidates(snapshot: &Snapshot, kubelet_pods: &Path) -> Vec<Candidate> {
+    let mut candidates = Vec::new();
+    for (uid, record) in &snapshot.records {
+        if is_recently_allocated(record) {
+            continue;
+        }
+        let has_kubelet_folder = kubelet_pods.join(uid).exists();
+        let is_past_retention = record.ended_at.is_some_and(|at| at.elapsed() >= RETENTION);
+        if is_past_retention || !has_kubelet_folder {
+            candidates.push(Candidate {
+                uid: uid.clone(),
+                has_kubelet_folder,
+            });
         }
     }
-    if !due.is_empty() {
-        let pods = kubelet.pods().await?;
-        let listed = |uid| {
-            pods.iter()
-                .find(|pod| pod.metadata.uid.as_ref() == Some(uid))
-        };
-        let running = pods_with_processes();
-        let mut store = pools.store.lock();
-        for (uid, has_folder) in &due {
-            if listed(uid).map_or(!has_folder, has_ended)
-                && !running.contains(uid)
-                && let Err(error) = store.remove(uid)
-            {
-                tracing::warn!(
-                    error = format!("{error:#}"),
-                    "cannot clear away an ended pod"
-                );
-            }
+    candidates
+}
+
+fn is_recently_allocated(record: &PodRecord) -> bool {
+    record.containers.values().any(|allocation| {
+        let age = allocation.allocated_at.elapsed();
+        age.is_ok_and(|age| age < MIN_AGE)
+    })
+}
+
+impl Candidate {
+    /// A kubelet that has just started lists no pods, and one that is still setting a pod up has no
+    /// folder for it. So a pod has ended if the kubelet says so, or if both signs agree.
+    fn has_ended(&self, listed: &[Pod]) -> bool {
+        let uid = Some(&self.uid);
+        match listed.iter().find(|pod| pod.metadata.uid.as_ref() == uid) {
+            Some(pod) => has_ended(pod),
+            None => !self.has_kubelet_folder,
         }
-        pools.reconcile(&mut store);
     }
-    let store = pools.store.lock();
-    if store.has_every_pod {
-        store.remove_unused_libraries()?;
+}
+
+/// Releases those that have no process left.
+fn release(manager: &Manager, ended: &[Candidate]) {
+    if ended.is_empty() {
+        return;
     }
-    Ok(())
+    let running = pods_with_processes();
+    for pod in ended.iter().filter(|pod| !running.contains(&pod.uid)) {
+        if let Err(error) = manager.release(&pod.uid) {
+            let error = format!("{error:#}");
+            tracing::warn!(error, "cannot remove the files of an ended pod");
+        }
+    }
 }

@@ -5,8 +5,10 @@ use std::{collections::HashMap, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::{Choice, Injection};
-use crate::{driver::Card, host::Host};
+use crate::{
+    config::InjectionMode,
+    host::{driver::Card, root::HostRoot},
+};
 
 const CDI_KIND: &str = "nvidia.com/gpu";
 const CDI_FOLDERS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
@@ -22,22 +24,47 @@ const TOOLKIT_SETTINGS: [&str; 2] = [
     "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml",
 ];
 
+/// How a container gets its cards and the driver's libraries.
+#[derive(Debug, PartialEq)]
+pub enum Injection {
+    Mounts,
+    Toolkit,
+    /// The CDI name of each card, by its index.
+    Cdi(HashMap<u32, String>),
+}
+
+impl Injection {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Mounts => "mounts",
+            Self::Toolkit => "toolkit",
+            Self::Cdi(_) => "cdi",
+        }
+    }
+}
+
 /// `runtime` is as the node reports it, such as `containerd://2.1.4`.
-pub fn choose(choice: Choice, host: &Host, runtime: &str, cards: &[Card]) -> Result<Injection> {
-    match choice {
-        Choice::Mounts => Ok(Injection::Mounts),
-        Choice::Toolkit => Ok(Injection::Toolkit),
-        Choice::Cdi => {
+pub fn choose(
+    mode: InjectionMode,
+    host: &HostRoot,
+    runtime: &str,
+    cards: &[Card],
+) -> Result<Injection> {
+    match mode {
+        InjectionMode::Mounts => Ok(Injection::Mounts),
+        InjectionMode::Toolkit => Ok(Injection::Toolkit),
+        InjectionMode::Cdi => {
             // Such a runtime would start the container all the same, with no card.
             ensure!(
                 may_have_cdi(runtime),
                 "{runtime} ignores CDI devices; set node.injection to auto"
             );
             cdi(host, cards).with_context(|| {
-                format!("no {CDI_KIND} specification in {CDI_FOLDERS:?} has every card")
+                format!("no CDI specification for {CDI_KIND} in {CDI_FOLDERS:?} has every card; write one with nvidia-ctk \
+                     cdi generate, or set node.injection to auto")
             })
         }
-        Choice::Auto => {
+        InjectionMode::Auto => {
             let drop_ins = RUNTIME_DROP_INS.iter().flat_map(|folder| host.list(folder));
             let settings = Settings::read(
                 host,
@@ -54,10 +81,11 @@ pub fn choose(choice: Choice, host: &Host, runtime: &str, cards: &[Card]) -> Res
             let default_runtime = settings
                 .last("default_runtime_name")
                 .or(settings.last("default_runtime"));
-            let toolkit_listens = default_runtime.is_some_and(|name| name.starts_with("nvidia"))
+            let toolkit_reads_variable = default_runtime
+                .is_some_and(|name| name.starts_with("nvidia"))
                 && toolkit.last("accept-nvidia-visible-devices-envvar-when-unprivileged")
                     != Some("false");
-            let plain = if toolkit_listens {
+            let plain = if toolkit_reads_variable {
                 Injection::Toolkit
             } else {
                 Injection::Mounts
@@ -77,7 +105,7 @@ fn may_have_cdi(runtime: &str) -> bool {
     }
 }
 
-fn cdi(host: &Host, cards: &[Card]) -> Option<Injection> {
+fn cdi(host: &HostRoot, cards: &[Card]) -> Option<Injection> {
     #[derive(Deserialize)]
     struct Specification {
         kind: String,
@@ -110,7 +138,7 @@ fn cdi(host: &Host, cards: &[Card]) -> Option<Injection> {
 struct Settings(Vec<toml::Table>);
 
 impl Settings {
-    fn read(host: &Host, files: impl IntoIterator<Item = PathBuf>) -> Self {
+    fn read(host: &HostRoot, files: impl IntoIterator<Item = PathBuf>) -> Self {
         Self(
             files
                 .into_iter()
@@ -140,7 +168,7 @@ mod tests {
     use tranche_ledger::limit::Uuid;
 
     use super::*;
-    use crate::host::tests::node_with;
+    use crate::host::root::tests::node_with;
 
     const SPEC: (&str, &str) = (
         "/etc/cdi/nvidia.yaml",
@@ -151,7 +179,7 @@ mod tests {
         "[plugins.\"a.b\".containerd]\ndefault_runtime_name = 'nvidia' # yes\n",
     );
 
-    fn chosen(choice: Choice, runtime: &str, files: &[(&str, &str)]) -> Result<Injection> {
+    fn chosen(mode: InjectionMode, runtime: &str, files: &[(&str, &str)]) -> Result<Injection> {
         let size = Bytes::gib(1);
         let card = Card {
             index: 0,
@@ -162,7 +190,8 @@ mod tests {
             usable: size,
             free: size,
         };
-        choose(choice, &node_with(files).1, runtime, &[card])
+        let (_root, host) = node_with(files);
+        choose(mode, &host, runtime, &[card])
     }
 
     #[test]
@@ -171,7 +200,7 @@ mod tests {
             "/etc/containerd/config.toml",
             "[plugins.cri]\nenable_cdi = true",
         );
-        let deaf = (
+        let ignores_variable = (
             TOOLKIT_SETTINGS[0],
             "accept-nvidia-visible-devices-envvar-when-unprivileged = false",
         );
@@ -183,11 +212,15 @@ mod tests {
             ("containerd://1.7.27", &[SPEC, cdi_on], "cdi"),
             ("containerd://1.6.20~ds1", &[SPEC, cdi_on], "mounts"),
             ("containerd://1.7.27", &[SPEC, NVIDIA_BY_DEFAULT], "toolkit"),
-            ("containerd://1.7.27", &[NVIDIA_BY_DEFAULT, deaf], "mounts"),
+            (
+                "containerd://1.7.27",
+                &[NVIDIA_BY_DEFAULT, ignores_variable],
+                "mounts",
+            ),
         ];
         for (runtime, files, expected) in cases {
             assert_eq!(
-                chosen(Choice::Auto, runtime, files).unwrap().name(),
+                chosen(InjectionMode::Auto, runtime, files).unwrap().name(),
                 expected,
                 "{runtime} {files:?}"
             );
@@ -198,10 +231,10 @@ mod tests {
     fn cdi_names_cards_by_uuid_and_is_refused_where_it_cannot_work() {
         let name = "nvidia.com/gpu=GPU-00000000-0000-0000-0000-000000000001".into();
         assert_eq!(
-            chosen(Choice::Cdi, "containerd://2.0.0", &[SPEC]).unwrap(),
+            chosen(InjectionMode::Cdi, "containerd://2.0.0", &[SPEC]).unwrap(),
             Injection::Cdi([(0, name)].into())
         );
-        assert!(chosen(Choice::Cdi, "containerd://2.0.0", &[]).is_err());
-        assert!(chosen(Choice::Cdi, "containerd://1.6.20", &[SPEC]).is_err());
+        assert!(chosen(InjectionMode::Cdi, "containerd://2.0.0", &[]).is_err());
+        assert!(chosen(InjectionMode::Cdi, "containerd://1.6.20", &[SPEC]).is_err());
     }
 }

@@ -13,26 +13,26 @@ use std::{
 
 use sha2::{Digest, Sha256};
 
-use super::{LIBRARY_FOLDERS, links::FOLDER, names_in_use};
-use crate::pool_files::make_folder;
+use super::driver_libraries::{LIBRARY_FOLDERS, names_in_use};
+use crate::{
+    host::{installation::DriverLibrary, pool_files::make_folder},
+    state_dir::layout::DRIVER_LINKS,
+};
 
 /// The folder, under the agent's folder `root`.
-pub fn path(root: &Path, libraries: &[(String, PathBuf)]) -> PathBuf {
+pub fn path(root: &Path, libraries: &[DriverLibrary]) -> PathBuf {
     let mut hash = Sha256::new();
     for (name, target) in links(libraries) {
-        hash.update(
-            [
-                name.as_os_str().as_bytes(),
-                target.as_os_str().as_bytes(),
-                b"",
-            ]
-            .join(&0),
-        );
+        for path in [name, target] {
+            hash.update(path.as_os_str().as_bytes());
+            hash.update([0]);
+        }
     }
-    root.join(FOLDER).join(format!("{:.8x}.d", hash.finalize()))
+    root.join(DRIVER_LINKS)
+        .join(format!("{:.8x}.d", hash.finalize()))
 }
 
-pub fn make(root: &Path, libraries: &[(String, PathBuf)]) -> io::Result<()> {
+pub fn make(root: &Path, libraries: &[DriverLibrary]) -> io::Result<()> {
     let folder = path(root, libraries);
     make_folder(&folder)?;
     for (name, target) in links(libraries) {
@@ -47,13 +47,15 @@ pub fn make(root: &Path, libraries: &[(String, PathBuf)]) -> io::Result<()> {
 }
 
 /// As in NVIDIA's own folders, each name leads to the file's full one, which shows its release.
-fn links(libraries: &[(String, PathBuf)]) -> BTreeMap<PathBuf, PathBuf> {
+fn links(libraries: &[DriverLibrary]) -> BTreeMap<PathBuf, PathBuf> {
     let full_name = |file: &Path| PathBuf::from(file.file_name().unwrap_or_default());
     let aliases = libraries
         .iter()
-        .map(|(name, file)| (name.into(), full_name(file)));
-    let mounted = names_in_use(libraries)
-        .map(|(name, file)| (full_name(file), Path::new(LIBRARY_FOLDERS[0]).join(name)));
+        .map(|library| (PathBuf::from(&library.name), full_name(&library.file)));
+    let mounted = names_in_use(libraries).map(|library| {
+        let mount_point = Path::new(LIBRARY_FOLDERS[0]).join(&library.name);
+        (full_name(&library.file), mount_point)
+    });
     aliases.chain(mounted).collect()
 }
 
@@ -61,10 +63,13 @@ fn links(libraries: &[(String, PathBuf)]) -> BTreeMap<PathBuf, PathBuf> {
 mod tests {
     use super::*;
 
-    fn driver(release: &str) -> Vec<(String, PathBuf)> {
+    fn driver(release: &str) -> Vec<DriverLibrary> {
         let file = PathBuf::from(format!("/d/libcuda.so.{release}"));
         ["libcuda.so", "libcuda.so.1"]
-            .map(|name| (name.into(), file.clone()))
+            .map(|name| DriverLibrary {
+                name: name.into(),
+                file: file.clone(),
+            })
             .into()
     }
 

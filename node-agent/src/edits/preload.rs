@@ -15,21 +15,20 @@ use k8s_openapi::api::core::v1::Pod;
 use rustix::fs::{CWD, FileType, Mode, OFlags, fstat, openat};
 use serde::{Deserialize, Serialize};
 use tranche_api::names::{NIX_PRELOAD_FILE, POD_PRELOAD_FILE, PRELOAD_FILE};
-use tranche_device_plugin::Mount;
 use tranche_ledger::{GUARD_FILE, POD_LIBRARIES};
 
-use super::{mount, volume_mounts};
-use crate::{
-    host::Host,
+use super::{container_edits::Mount, container_spec::volume_mounts};
+use crate::host::{
     pool_files::{self, make_folder},
+    root::HostRoot,
 };
 
-const LONGEST_LIST: u64 = 64 << 10;
+const MAX_LIST_BYTES: u64 = 64 << 10;
 
 /// Where a container's own list is.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct PodList {
+pub struct PreloadSource {
     container: String,
     volume: String,
     /// The volume's path on the node, unless it is in the kubelet's folder for the pod.
@@ -38,22 +37,25 @@ pub struct PodList {
 }
 
 /// `guard_only` is the node's list, and `pod_folder` the agent's folder for the pod.
-pub fn preload_mounts(guard_only: &Path, pod_folder: &Path, own: Option<&PodList>) -> [Mount; 2] {
+pub fn preload_mounts(
+    guard_only: &Path,
+    pod_folder: &Path,
+    own: Option<&PreloadSource>,
+) -> [Mount; 2] {
     let list = own.map_or_else(|| guard_only.into(), |own| own.file(pod_folder));
     [
-        mount(&list, PRELOAD_FILE, true),
-        mount(guard_only, NIX_PRELOAD_FILE, true),
+        Mount::read_only(&list, PRELOAD_FILE),
+        Mount::read_only(guard_only, NIX_PRELOAD_FILE),
     ]
 }
 
-impl PodList {
+impl PreloadSource {
     pub fn of(pod: &Pod, container: &str) -> Option<Self> {
-        let moved = volume_mounts(pod, container).find(|at| at.mount_path == POD_PRELOAD_FILE)?;
-        let mut volumes = pod
-            .spec
+        let moved = volume_mounts(pod, container)
             .iter()
-            .flat_map(|spec| spec.volumes.iter().flatten());
-        let volume = volumes.find(|volume| volume.name == moved.name);
+            .find(|mount| mount.mount_path == POD_PRELOAD_FILE)?;
+        let volumes = pod.spec.as_ref()?.volumes.as_deref().unwrap_or_default();
+        let volume = volumes.iter().find(|volume| volume.name == moved.name);
         Some(Self {
             container: container.into(),
             volume: moved.name.clone(),
@@ -71,7 +73,7 @@ impl PodList {
 
     /// Writes the container's list from the pod's, as that is now. `kubelet_folder` is where the
     /// agent finds the kubelet's folder for the pod.
-    pub fn write(&self, host: &Host, kubelet_folder: &Path, pod_folder: &Path) -> Result<()> {
+    pub fn write(&self, host: &HostRoot, kubelet_folder: &Path, pod_folder: &Path) -> Result<()> {
         self.write_guard_only(pod_folder)?;
         let own = self.read(host, kubelet_folder).with_context(|| {
             format!(
@@ -90,7 +92,7 @@ impl PodList {
         pod_folder.join(format!("{}.preload", self.container))
     }
 
-    fn read(&self, host: &Host, kubelet_folder: &Path) -> Result<Vec<u8>> {
+    fn read(&self, host: &HostRoot, kubelet_folder: &Path) -> Result<Vec<u8>> {
         let found = match open_within(&self.volume_path(host, kubelet_folder)?, &self.sub_path) {
             // The kubelet makes a folder in place of a missing file, and the loader ignores that.
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -111,17 +113,17 @@ impl PodList {
         )?;
         let mut list = Vec::new();
         File::from(file)
-            .take(LONGEST_LIST + 1)
+            .take(MAX_LIST_BYTES + 1)
             .read_to_end(&mut list)?;
         ensure!(
-            list.len() as u64 <= LONGEST_LIST,
+            list.len() as u64 <= MAX_LIST_BYTES,
             "it is over {} KiB",
-            LONGEST_LIST >> 10
+            MAX_LIST_BYTES >> 10
         );
         Ok(list)
     }
 
-    fn volume_path(&self, host: &Host, kubelet_folder: &Path) -> Result<PathBuf> {
+    fn volume_path(&self, host: &HostRoot, kubelet_folder: &Path) -> Result<PathBuf> {
         if let Some(path) = &self.host_path {
             return Ok(host.view(path));
         }
@@ -142,7 +144,7 @@ impl PodList {
 fn open_within(volume: &Path, path: &Path) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let mut found = openat(CWD, volume, flags, Mode::empty())?;
-    for part in Host::new(volume).resolve(path).components() {
+    for part in HostRoot::new(volume).resolve(path).components() {
         if let Component::Normal(name) = part {
             found = openat(&found, name, flags, Mode::empty())?;
         }
@@ -171,21 +173,21 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::host::tests::node_with;
+    use crate::host::root::tests::node_with;
 
     const GUARD: &str = "/.tranche/lib/libtranche_guard.so\n";
     const VOLUME: &str = "/kubelet/volumes/kubernetes.io~empty-dir/etc";
 
-    fn list_of(volume: Value, sub_path: Option<&str>) -> PodList {
+    fn list_of(volume: Value, sub_path: Option<&str>) -> PreloadSource {
         let moved = json!({"name": "etc", "mountPath": POD_PRELOAD_FILE, "subPath": sub_path});
         let containers = json!([{"name": "other"}, {"name": "app", "volumeMounts": [moved]}]);
         let pod = json!({"spec": {"containers": containers, "volumes": [volume]}});
         let pod = serde_json::from_value(pod).unwrap();
-        assert_eq!(PodList::of(&pod, "other"), None);
-        PodList::of(&pod, "app").unwrap()
+        assert_eq!(PreloadSource::of(&pod, "other"), None);
+        PreloadSource::of(&pod, "app").unwrap()
     }
 
-    fn written(list: &PodList, host: &Host) -> Result<String> {
+    fn written(list: &PreloadSource, host: &HostRoot) -> Result<String> {
         list.write(host, &host.view("/kubelet"), &host.view("/state"))?;
         Ok(host.read("/state/app.preload").unwrap())
     }
@@ -198,7 +200,7 @@ mod tests {
         let mut all: Vec<_> = paths
             .iter()
             .zip(files)
-            .map(|(path, file)| (&**path, file.1))
+            .map(|(path, (_, contents))| (path.as_str(), *contents))
             .collect();
         all.push(("/secret", "password"));
         let (_root, host) = node_with(&all);

@@ -1,65 +1,88 @@
 //! Which pod a process is in, from its `/proc/<pid>/cgroup`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    fs,
+    path::{Path, PathBuf},
+};
 
 const UID_LENGTH: usize = 36;
+/// A static pod's UID has no dashes.
+const STATIC_UID_LENGTH: usize = 32;
 
+/// The cgroups of a process that is in a pod.
 #[derive(Debug, PartialEq)]
-pub struct Membership {
+pub struct PodCgroup {
     pub pod_uid: String,
     /// The folders of the pod's cgroup and, within it, the container's.
     pub folders: Vec<PathBuf>,
 }
 
-pub fn of_process(pid: u32) -> Option<Membership> {
-    parse(&String::from_utf8_lossy(
-        &std::fs::read(format!("/proc/{pid}/cgroup")).ok()?,
-    ))
+pub fn of_process(pid: u32) -> Option<PodCgroup> {
+    let file = fs::read(format!("/proc/{pid}/cgroup")).ok()?;
+    parse(&String::from_utf8_lossy(&file))
 }
 
-fn parse(file: &str) -> Option<Membership> {
-    // Under cgroup v1 the kubelet may leave some hierarchies alone, but never this one.
-    let hierarchies = file
-        .lines()
-        .filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let mut hierarchies =
-        hierarchies.filter(|(controllers, _)| ["", "memory"].contains(controllers));
-    hierarchies.find_map(|(controllers, path)| {
-        let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
-        // The outermost counts: a pod that can make cgroups could give one a neighbour's name.
-        let (depth, pod_uid) = parts
-            .iter()
-            .enumerate()
-            .find_map(|(i, part)| Some((i, pod_uid(part)?)))?;
-        let folder = |length| {
-            Some(
-                Path::new("/sys/fs/cgroup")
-                    .join(controllers)
-                    .join(parts.get(..length)?.join("/")),
-            )
-        };
-        Some(Membership {
-            pod_uid,
-            folders: [depth + 1, depth + 2]
-                .into_iter()
-                .filter_map(folder)
-                .collect(),
-        })
-    })
+/// The UIDs of the pods that have a process on the node. A pod's sandbox is one, and outlasts its
+/// containers.
+pub fn pods_with_processes() -> HashSet<String> {
+    let Ok(entries) = fs::read_dir("/proc") else {
+        return HashSet::new();
+    };
+    entries
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter_map(pod_of_live_process)
+        .collect()
+}
+
+fn pod_of_live_process(pid: u32) -> Option<String> {
+    let uid = of_process(pid)?.pod_uid;
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let is_zombie = String::from_utf8_lossy(&status).contains("\nState:\tZ");
+    (!is_zombie).then_some(uid)
+}
+
+fn parse(file: &str) -> Option<PodCgroup> {
+    file.lines().find_map(parse_hierarchy)
+}
+
+/// Reads one line, which is `<number>:<controllers>:<path>`.
+fn parse_hierarchy(line: &str) -> Option<PodCgroup> {
+    let (_number, rest) = line.split_once(':')?;
+    let (controllers, path) = rest.split_once(':')?;
+    // Under cgroup v1 the kubelet may leave some hierarchies alone, but never that of memory.
+    if !["", "memory"].contains(&controllers) {
+        return None;
+    }
+    let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
+    // The outermost counts: a pod that can make cgroups could give one another pod's name.
+    let (depth, pod_uid) = parts
+        .iter()
+        .enumerate()
+        .find_map(|(depth, part)| Some((depth, pod_uid(part)?)))?;
+    let hierarchy = Path::new("/sys/fs/cgroup").join(controllers);
+    let folders = [depth, depth + 1]
+        .into_iter()
+        .filter_map(|last| Some(hierarchy.join(parts.get(..=last)?.join("/"))))
+        .collect();
+    Some(PodCgroup { pod_uid, folders })
 }
 
 /// Reads cgroupfs's `pod<uid>`, or systemd's `kubepods-<class>-pod<uid with underscores>.slice`.
 fn pod_uid(name: &str) -> Option<String> {
     let uid = match name.split_once(".slice") {
         Some((unit, _)) if unit.contains("kubepods") => {
-            unit.rsplit_once("-pod")?.1.replace('_', "-")
+            let (_, uid) = unit.rsplit_once("-pod")?;
+            uid.replace('_', "-")
         }
         _ => name.strip_prefix("pod")?.to_owned(),
     };
-    // A static pod's UID has no dashes.
-    let plausible = [32, UID_LENGTH].contains(&uid.len())
-        && uid.chars().all(|c| c == '-' || c.is_ascii_hexdigit());
-    plausible.then_some(uid)
+    let is_plausible = [STATIC_UID_LENGTH, UID_LENGTH].contains(&uid.len())
+        && uid
+            .bytes()
+            .all(|byte| byte == b'-' || byte.is_ascii_hexdigit());
+    is_plausible.then_some(uid)
 }
 
 #[cfg(test)]
@@ -71,7 +94,7 @@ mod tests {
     #[test]
     fn every_layout_gives_the_pod() {
         let unit = UID.replace('-', "_");
-        let neighbour = UID.replace('0', "1");
+        let other_pod = UID.replace('0', "1");
         for file in [
             format!("0::/kubepods/burstable/pod{UID}/abc"),
             format!("0::/../../pod{UID}/abc"),
@@ -80,8 +103,8 @@ mod tests {
             format!(
                 "0::/system.slice/containerd.service/kubepods-burstable-pod{unit}.slice:cri-containerd:abc"
             ),
-            format!("9:name=own:/pod{neighbour}\n4:memory:/kubepods/pod{UID}/abc\n0::/"),
-            format!("0::/kubepods/pod{UID}/abc/kubepods/pod{neighbour}/def"),
+            format!("9:name=own:/pod{other_pod}\n4:memory:/kubepods/pod{UID}/abc\n0::/"),
+            format!("0::/kubepods/pod{UID}/abc/kubepods/pod{other_pod}/def"),
         ] {
             assert_eq!(parse(&file).unwrap().pod_uid, UID, "{file}");
         }

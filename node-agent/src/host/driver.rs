@@ -1,13 +1,28 @@
-//! The NVIDIA driver and its cards, through NVML.
+//! The NVIDIA driver and its cards. [`Driver`] holds the only connection to NVML.
 
-use std::{collections::HashMap, ops::RangeInclusive, path::Path};
+use std::{collections::HashMap, fs, ops::RangeInclusive, path::Path};
 
-use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory, error::NvmlError};
+use anyhow::{Context, ensure};
+use nvml_wrapper::{
+    Device, EventSet, Nvml,
+    bitmasks::event::EventTypes,
+    enums::{
+        device::{SampleValue, UsedGpuMemory},
+        event::XidError,
+    },
+    error::NvmlError,
+    structs::device::FieldId,
+    sys_exports::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
+};
 use tranche_core::Bytes;
 use tranche_ledger::limit::Uuid;
 
 /// The driver releases for which the guard's layouts are known to hold.
 pub const KNOWN_RELEASES: RangeInclusive<u32> = 535..=595;
+/// The most XID events that are read at a time. A faulting program can raise them without end.
+const MAX_XID_EVENTS: usize = 1024;
+/// Of `nvmlDeviceGpuRecoveryAction_t`: reset, reboot, and drain and then reset.
+const RESET_ACTIONS: [u32; 3] = [1, 2, 4];
 
 /// Why the guard cannot work on this machine.
 #[derive(Debug, thiserror::Error)]
@@ -17,31 +32,31 @@ pub enum Unsupported {
     NoDriver(#[from] NvmlError),
     /// The driver speaks another protocol there.
     #[error(
-        "under WSL2 GPU memory is not asked of the NVIDIA kernel driver, so it cannot be limited"
+        "Tranche cannot limit GPU memory under WSL2, where programs do not use the NVIDIA kernel driver"
     )]
     Wsl,
     /// Older than [`KNOWN_RELEASES`], or newer and not tested.
     #[error(
-        "driver {0} is not one whose requests Tranche can read; use a release from {first} to {last}",
+        "driver {0} is not one that Tranche supports; use a release from {first} to {last}",
         first = KNOWN_RELEASES.start(), last = KNOWN_RELEASES.end()
     )]
     UnknownRelease(String),
 }
 
-/// The driver, as it was when asked.
+/// The driver, and its cards as they were when it was probed.
 pub struct Driver {
     /// The connection. The driver cannot be unloaded while it lasts.
-    pub nvml: Nvml,
+    nvml: Nvml,
     /// Such as `580.178.04`.
     pub version: String,
     /// The cards that can be shared.
     pub cards: Vec<Card>,
     /// The others.
-    pub skipped: Vec<Skipped>,
+    pub skipped: Vec<SkippedCard>,
 }
 
 /// A card that cannot be shared.
-pub struct Skipped {
+pub struct SkippedCard {
     /// As `nvidia-smi` counts.
     pub index: u32,
     /// Its lasting name, if it gives one.
@@ -53,7 +68,7 @@ pub struct Skipped {
 }
 
 /// A physical card.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Card {
     /// As `nvidia-smi` counts.
     pub index: u32,
@@ -71,21 +86,46 @@ pub struct Card {
     pub free: Bytes,
 }
 
+/// What a card says of its own health.
+pub(crate) enum HealthReading {
+    /// It does not answer, with this error.
+    Unresponsive(String),
+    Mig,
+    /// Whether the driver says that it needs a reset or a reboot. Older drivers cannot say.
+    NeedsReset(Option<bool>),
+}
+
+/// A subscription to one card's XID errors.
+pub(crate) struct XidEvents<'a>(EventSet<'a>);
+
+impl XidEvents<'_> {
+    /// The errors since the last call. It never waits for one.
+    pub(crate) fn drain(&self) -> Vec<u64> {
+        std::iter::from_fn(|| self.0.wait(0).ok())
+            .take(MAX_XID_EVENTS)
+            .filter_map(|event| match event.event_data {
+                Some(XidError::Value(xid)) => Some(xid),
+                _ => None,
+            })
+            .collect()
+    }
+}
+
 impl Driver {
     /// Asks the NVML at `library`, or the one that the loader finds.
     pub fn probe(library: Option<&Path>) -> Result<Self, Unsupported> {
-        let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        let kernel = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
         if kernel.to_lowercase().contains("microsoft") || Path::new("/dev/dxg").exists() {
             return Err(Unsupported::Wsl);
         }
-        let nvml = Nvml::builder()
-            .lib_path(library.unwrap_or("libnvidia-ml.so.1".as_ref()).as_os_str())
-            .init()?;
+        let library = library.unwrap_or(Path::new("libnvidia-ml.so.1"));
+        let nvml = Nvml::builder().lib_path(library.as_os_str()).init()?;
         let version = nvml.sys_driver_version()?;
         if release(&version) < *KNOWN_RELEASES.start() {
             return Err(Unsupported::UnknownRelease(version));
         }
-        let (mut cards, mut skipped) = (Vec::new(), Vec::new());
+        let mut cards = Vec::new();
+        let mut skipped = Vec::new();
         for index in 0..nvml.device_count()? {
             match read_card(&nvml, index) {
                 Ok(card) => cards.push(card),
@@ -93,7 +133,7 @@ impl Driver {
                     let device = nvml.device_by_index(index).ok();
                     let is_mig = device.as_ref().is_some_and(is_in_mig_mode);
                     let uuid = device.and_then(|device| device.uuid().ok());
-                    skipped.push(Skipped {
+                    skipped.push(SkippedCard {
                         index,
                         uuid,
                         is_mig,
@@ -117,13 +157,11 @@ impl Driver {
 
     /// What each process holds on a card, by its id.
     pub fn processes(&self, card: &Card) -> Result<HashMap<u32, Bytes>, NvmlError> {
-        let device = self.nvml.device_by_index(card.index)?;
-        let both = [
-            crate::processes::computing(&device)?,
-            device.running_graphics_processes().unwrap_or_default(),
-        ];
+        let device = self.device(card)?;
+        let compute = device.running_compute_processes()?;
+        let graphics = device.running_graphics_processes().unwrap_or_default();
         let mut held = HashMap::new();
-        for process in both.into_iter().flatten() {
+        for process in compute.into_iter().chain(graphics) {
             // One that computes and draws is in both lists, with its whole use in each.
             if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory {
                 let entry: &mut Bytes = held.entry(process.pid).or_default();
@@ -133,25 +171,55 @@ impl Driver {
         Ok(held)
     }
 
-    /// What a card has lost to all its users.
+    /// How much of a card's memory is in use, by anything.
     pub fn used(&self, card: &Card) -> Result<Bytes, NvmlError> {
-        Ok(Bytes(
-            self.nvml.device_by_index(card.index)?.memory_info()?.used,
-        ))
+        Ok(Bytes(self.device(card)?.memory_info()?.used))
     }
 
     /// Why each skipped card was skipped, in one line.
     pub fn describe_skipped(&self) -> String {
-        self.excuses()
-    }
-
-    /// Why each skipped card was skipped, in one line.
-    pub fn excuses(&self) -> String {
-        let each = self
+        let sentences: Vec<_> = self
             .skipped
             .iter()
-            .map(|it| format!("GPU {} is skipped: {}", it.index, it.why));
-        each.collect::<Vec<_>>().join("; ")
+            .map(|card| format!("GPU {} is skipped: {}", card.index, card.why))
+            .collect();
+        sentences.join("; ")
+    }
+
+    /// How many cards NVML counts now, if it answers.
+    pub(crate) fn card_count(&self) -> Option<u32> {
+        self.nvml.device_count().ok()
+    }
+
+    /// Whether the first card is in the mode for confidential computing.
+    pub(crate) fn is_confidential(&self) -> bool {
+        let device = self.cards.first().and_then(|card| self.device(card).ok());
+        device.is_some_and(|device| device.is_cc_enabled().unwrap_or(false))
+    }
+
+    /// Each card has an event set of its own, since a card that cannot be added spoils the set.
+    pub(crate) fn subscribe_to_xids(&self, card: &Card) -> anyhow::Result<XidEvents<'_>> {
+        let device = self.device(card)?;
+        let set = self.nvml.create_event_set()?;
+        let set = device.register_events(EventTypes::CRITICAL_XID_ERROR, set)?;
+        Ok(XidEvents(set))
+    }
+
+    pub(crate) fn read_health(&self, card: &Card) -> HealthReading {
+        let read = || {
+            let device = self.device(card)?;
+            if is_in_mig_mode(&device) {
+                return Ok(HealthReading::Mig);
+            }
+            // A card that has fallen off the bus still has a handle, but no figures.
+            device.memory_info()?;
+            Ok(HealthReading::NeedsReset(needs_reset(&device)))
+        };
+        read().unwrap_or_else(|error: NvmlError| HealthReading::Unresponsive(error.to_string()))
+    }
+
+    pub(super) fn device(&self, card: &Card) -> Result<Device<'_>, NvmlError> {
+        self.nvml.device_by_index(card.index)
     }
 }
 
@@ -163,22 +231,53 @@ fn release(version: &str) -> u32 {
         .unwrap_or(0)
 }
 
-pub(crate) fn is_in_mig_mode(device: &Device) -> bool {
+fn is_in_mig_mode(device: &Device) -> bool {
     device.mig_mode().is_ok_and(|mode| mode.current != 0)
+}
+
+fn needs_reset(device: &Device) -> Option<bool> {
+    let wanted = [FieldId(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)];
+    let field = device.field_values_for(&wanted).ok()?.pop()?.ok()?;
+    match field.value {
+        Ok(SampleValue::U32(action)) => Some(RESET_ACTIONS.contains(&action)),
+        _ => None,
+    }
 }
 
 fn read_card(nvml: &Nvml, index: u32) -> anyhow::Result<Card> {
     let device = nvml.device_by_index(index)?;
-    anyhow::ensure!(!is_in_mig_mode(&device), "it is in MIG mode");
-    let (uuid, memory) = (device.uuid()?, device.memory_info()?);
+    ensure!(!is_in_mig_mode(&device), "it is in MIG mode");
+    let uuid = device.uuid()?;
+    let memory = device.memory_info()?;
+    let usable = Bytes(memory.total) - Bytes(memory.reserved);
     Ok(Card {
         index,
         minor: device.minor_number()?,
         uuid: Uuid::parse(uuid.as_bytes())
-            .ok_or_else(|| anyhow::anyhow!("its UUID {uuid:?} has an unknown form"))?,
+            .with_context(|| format!("its UUID {uuid:?} has an unknown form"))?,
         model: device.name()?,
         total: Bytes(memory.total),
-        usable: Bytes::mib((Bytes(memory.total) - Bytes(memory.reserved)).whole_mib()),
+        usable: Bytes::mib(usable.whole_mib()),
         free: Bytes(memory.free),
     })
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    /// Three cards of 80 GiB.
+    pub fn cards() -> Vec<Card> {
+        let size = Bytes::gib(80);
+        let card = |index| Card {
+            index,
+            minor: index + 1,
+            uuid: Uuid(index.into()),
+            model: String::new(),
+            total: size,
+            usable: size,
+            free: size,
+        };
+        (0..3).map(card).collect()
+    }
 }

@@ -1,16 +1,13 @@
-//! Where the node keeps the driver's libraries, programs and device files, and the kubelet's.
+//! Where the node keeps the driver's libraries, programs and device files.
 
 use std::{
     os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
-use tranche_device_plugin::Kubelet;
-
-use crate::{
+use super::{
     driver::{Driver, Unsupported},
-    host::{Host, under},
-    report::Unready,
+    root::{HostRoot, under},
 };
 
 /// The GPU Operator's driver container, GKE, other self-contained installs, and system packages.
@@ -37,13 +34,6 @@ const PROGRAM_FOLDERS: [&str; 4] = [
     "/usr/libexec/nvidia/tesla/bin",
     "/usr/local/bin",
 ];
-/// Nearly every distribution, k3s and RKE2 too; then older k3s, k0s and MicroK8s.
-const KUBELET_FOLDERS: [&str; 4] = [
-    "/var/lib/kubelet",
-    "/var/lib/rancher/k3s/agent/kubelet",
-    "/var/lib/k0s/kubelet",
-    "/var/snap/microk8s/common/var/lib/kubelet",
-];
 const NVML: &str = "libnvidia-ml.so.1";
 /// CUDA loads these only for confidential computing.
 const CONFIDENTIAL: &str = "libnvidia-pkcs11";
@@ -68,102 +58,116 @@ const LIBRARIES: [&str; 12] = [
     "libnvidia-tileiras.so",
 ];
 
+/// One name of one of the driver's libraries.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DriverLibrary {
+    pub name: String,
+    /// The file that the name stands for.
+    pub file: PathBuf,
+}
+
 /// All paths are the node's, with no links left in them.
 #[derive(Debug)]
-pub struct Files {
-    /// Each name of each library, and the file that it stands for.
-    pub libraries: Vec<(String, PathBuf)>,
+pub struct DriverFiles {
+    pub libraries: Vec<DriverLibrary>,
     pub nvidia_smi: Option<PathBuf>,
     /// The folder of the device files.
     pub devices: PathBuf,
     pub nvml: PathBuf,
 }
 
+/// The node's driver, and its files.
 pub struct Installation {
+    pub host: HostRoot,
     pub driver: Driver,
-    pub files: Files,
+    pub files: DriverFiles,
 }
 
-pub fn find(host: &Host, root: Option<&Path>) -> Result<Installation, Unready> {
-    let roots = root.map_or_else(|| ROOTS.map(Path::new).to_vec(), |root| vec![root]);
-    let mut files = roots.iter().find_map(|root| files_under(host, root)).ok_or_else(|| Unready {
-        reason: "NoDriver",
-        message: format!(
-            "{NVML} is not under any of {roots:?}; if the driver is elsewhere, set node.driverRoot"
-        ),
-    })?;
-    // NVML opens /dev, which in a container lacks what the driver made later or elsewhere.
-    for device in host.list(&files.devices) {
-        if let Some(name) = device
-            .file_name()
-            .filter(|name| name.as_encoded_bytes().starts_with(b"nvidia"))
+#[derive(Debug, thiserror::Error)]
+pub enum FindError {
+    #[error(
+        "no NVIDIA driver was found: {NVML} is not under any of {0:?}; if the driver is \
+         elsewhere, set node.driverRoot"
+    )]
+    NotInstalled(Vec<PathBuf>),
+    #[error(transparent)]
+    Unsupported(#[from] Unsupported),
+}
+
+impl Installation {
+    /// Looks under `root`, or else in the usual places.
+    pub fn find(host: HostRoot, root: Option<&Path>) -> Result<Self, FindError> {
+        let roots = match root {
+            Some(root) => vec![root.to_owned()],
+            None => ROOTS.map(PathBuf::from).to_vec(),
+        };
+        let Some(mut files) = roots.iter().find_map(|root| files_under(&host, root)) else {
+            return Err(FindError::NotInstalled(roots));
+        };
+        link_devices(&host, &files.devices);
+        let driver = Driver::probe(Some(&host.view(&files.nvml)))?;
+        if !driver.is_confidential() {
+            files
+                .libraries
+                .retain(|library| !library.name.starts_with(CONFIDENTIAL));
+        }
+        Ok(Self {
+            host,
+            driver,
+            files,
+        })
+    }
+
+    /// Where the agent finds NVML.
+    pub fn nvml_path(&self) -> PathBuf {
+        self.host.view(&self.files.nvml)
+    }
+
+    /// Where the agent finds one of the driver's device files.
+    pub fn device_path(&self, name: &str) -> PathBuf {
+        self.host.view(self.files.devices.join(name))
+    }
+}
+
+/// NVML opens `/dev`, which in a container lacks what the driver made later or elsewhere.
+fn link_devices(host: &HostRoot, folder: &Path) {
+    for device in host.list(folder) {
+        if let Some(name) = device.file_name()
+            && name.as_encoded_bytes().starts_with(b"nvidia")
         {
             let _ = symlink(host.view(&device), Path::new("/dev").join(name));
         }
     }
-    let driver = Driver::probe(Some(&host.view(&files.nvml))).map_err(|error| Unready {
-        reason: if matches!(error, Unsupported::NoDriver(_)) {
-            "NoDriver"
-        } else {
-            "UnsupportedDriver"
-        },
-        message: error.to_string(),
-    })?;
-    let card = driver
-        .cards
-        .first()
-        .and_then(|card| driver.nvml.device_by_index(card.index).ok());
-    if !card.is_some_and(|card| card.is_cc_enabled().unwrap_or(false)) {
-        files
-            .libraries
-            .retain(|(name, _)| !name.starts_with(CONFIDENTIAL));
-    }
-    Ok(Installation { driver, files })
 }
 
-/// The kubelet's folder. One that is left from an earlier installation has no kubelet listening.
-pub fn find_kubelet(host: &Host, given: Option<&Path>) -> Result<PathBuf, Unready> {
-    let mut usual = KUBELET_FOLDERS.iter().map(Path::new);
-    let found = given.or_else(|| usual.find(|folder| Kubelet::is_at(&host.view(folder))));
-    found.map(PathBuf::from).ok_or_else(|| Unready {
-        reason: "KubeletUnreachable",
-        message: format!("no kubelet listens in any of {KUBELET_FOLDERS:?}; set node.kubeletDir to its --root-dir"),
-    })
-}
-
-fn files_under(host: &Host, root: &Path) -> Option<Files> {
+fn files_under(host: &HostRoot, root: &Path) -> Option<DriverFiles> {
     // A driver container's links are written for its own root.
-    let (root, inside) = (host.resolve(root), Host::new(&host.view(root)));
-    let real = |path: PathBuf| inside.view(&path).is_file().then(|| inside.resolve(&path));
-    let first = |folders: &[&str], name| {
+    let inside = HostRoot::new(&host.view(root));
+    let root = host.resolve(root);
+    let real_file = |path: &Path| inside.view(path).is_file().then(|| inside.resolve(path));
+    let find_in = |folders: &[&str], name| {
         folders
             .iter()
-            .find_map(|folder| real(Path::new(folder).join(name)))
+            .find_map(|folder| real_file(&Path::new(folder).join(name)))
     };
-    let nvml = first(&LIBRARY_FOLDERS, NVML)?;
-    let libraries = inside.list(nvml.parent()?).into_iter().filter_map(|path| {
-        let name = path.file_name()?.to_str()?.to_owned();
-        LIBRARIES
-            .iter()
-            .any(|start| name.starts_with(start))
-            .then_some(())?;
-        Some((name, under(&root, &real(path)?)))
-    });
-    let mut libraries: Vec<_> = libraries.collect();
-    for plain in PLAIN_NAMES {
-        let file_of = |name: &str| {
-            libraries
-                .iter()
-                .find(|(known, _)| known == name)
-                .map(|(_, file)| file)
-        };
-        if let (None, Some(file)) = (file_of(plain), file_of(&format!("{plain}.1"))) {
-            libraries.push((plain.into(), file.clone()));
+
+    let nvml = find_in(&LIBRARY_FOLDERS, NVML)?;
+    let mut libraries = Vec::new();
+    for path in inside.list(nvml.parent()?) {
+        if let Some(name) = path.file_name().and_then(|name| name.to_str())
+            && LIBRARIES.iter().any(|start| name.starts_with(start))
+            && let Some(file) = real_file(&path)
+        {
+            libraries.push(DriverLibrary {
+                name: name.into(),
+                file: under(&root, &file),
+            });
         }
     }
-    Some(Files {
+    add_plain_names(&mut libraries);
+    Some(DriverFiles {
         libraries,
-        nvidia_smi: first(&PROGRAM_FOLDERS, "nvidia-smi").map(|path| under(&root, &path)),
+        nvidia_smi: find_in(&PROGRAM_FOLDERS, "nvidia-smi").map(|path| under(&root, &path)),
         devices: if inside.has("/dev/nvidiactl") {
             root.join("dev")
         } else {
@@ -173,10 +177,25 @@ fn files_under(host: &Host, root: &Path) -> Option<Files> {
     })
 }
 
+fn add_plain_names(libraries: &mut Vec<DriverLibrary>) {
+    for plain in PLAIN_NAMES {
+        let named = |name: &str| libraries.iter().find(|library| library.name == name);
+        if named(plain).is_none()
+            && let Some(versioned) = named(&format!("{plain}.1"))
+        {
+            let file = versioned.file.clone();
+            libraries.push(DriverLibrary {
+                name: plain.into(),
+                file,
+            });
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::tests::node_with;
+    use crate::host::root::tests::node_with;
 
     #[test]
     fn the_driver_is_found_where_each_cloud_puts_it() {
@@ -197,24 +216,6 @@ mod tests {
     }
 
     #[test]
-    fn the_kubelet_is_found_where_it_listens() {
-        let [stale, .., live, _] =
-            KUBELET_FOLDERS.map(|it| format!("{it}/pod-resources/kubelet.sock"));
-        let (_root, host) = node_with(&[(&stale, ""), (&format!("{live}.lock"), "")]);
-        assert!(
-            find_kubelet(&host, None)
-                .unwrap_err()
-                .message
-                .contains("set node.kubeletDir")
-        );
-        let _kubelet = std::os::unix::net::UnixListener::bind(host.view(live)).unwrap();
-        assert_eq!(
-            find_kubelet(&host, None).unwrap(),
-            Path::new("/var/lib/k0s/kubelet")
-        );
-    }
-
-    #[test]
     fn a_driver_behind_alternatives_in_a_container_is_found() {
         let (_root, host) = node_with(&[
             ("/d/usr/lib64/libnvidia-ml.so.1", "->/etc/alternatives/ml"),
@@ -231,17 +232,13 @@ mod tests {
         assert!(files_under(&host, "/".as_ref()).is_none());
         let files = files_under(&host, "/d".as_ref()).unwrap();
         assert_eq!(files.libraries.len(), 4);
-        assert_eq!(
-            files.libraries[3],
-            ("libcuda.so".into(), files.libraries[0].1.clone())
-        );
-        assert_eq!(
-            files.libraries[0],
-            (
-                "libcuda.so.1".into(),
-                "/d/opt/current/libcuda.so.580".into()
-            )
-        );
+        for (at, name) in [(0, "libcuda.so.1"), (3, "libcuda.so")] {
+            let expected = DriverLibrary {
+                name: name.into(),
+                file: "/d/opt/current/libcuda.so.580".into(),
+            };
+            assert_eq!(files.libraries[at], expected);
+        }
         assert_eq!(files.devices, Path::new("/d/dev"));
     }
 }

@@ -15,7 +15,7 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use tempfile::NamedTempFile;
 use tranche_ledger::{LEDGER_FILE, layout};
 
-use crate::pool_files::{make_folder, write_once};
+use super::pool_files::{make_folder, write_once};
 
 const EXTENSION: &str = "ledger";
 
@@ -59,11 +59,10 @@ pub fn is_volume(path: &Path) -> bool {
 
 /// Unmounts the ledgers in a pod's folder.
 pub fn remove_all(pod: &Path) {
-    let paths = fs::read_dir(pod)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path());
+    let Ok(entries) = fs::read_dir(pod) else {
+        return;
+    };
+    let paths = entries.flatten().map(|entry| entry.path());
     for volume in paths.filter(|path| is_volume(path)) {
         while unmount(&volume, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
     }

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use tranche_api::request::Allocator;
 use tranche_ledger::{GUARD_FILE, PYTHON_FOLDERS};
 
-use crate::pool_files;
+use super::pool_files;
 
 /// Each file's path within a folder of libraries, and its contents.
 #[derive(Clone, Copy)]
@@ -23,11 +23,12 @@ impl Libraries {
 
     /// A name for this build of them.
     pub fn digest(self) -> String {
-        let add = |hash: Sha256, (name, contents): &(&str, &[u8])| {
-            hash.chain_update(name)
-                .chain_update(Sha256::digest(contents))
-        };
-        format!("{:.16x}", self.0.iter().fold(Sha256::new(), add).finalize())
+        let mut hash = Sha256::new();
+        for (name, contents) in self.0 {
+            hash.update(name);
+            hash.update(Sha256::digest(contents));
+        }
+        format!("{:.16x}", hash.finalize())
     }
 
     /// Has `write` put each in its place under a folder, where any user can read it.
@@ -36,20 +37,16 @@ impl Libraries {
         folder: &Path,
         write: impl Fn(&Path, &[u8], u32) -> io::Result<()>,
     ) -> io::Result<()> {
-        self.0.iter().try_for_each(|(name, contents)| {
-            let within = Path::new(name)
-                .ancestors()
-                .skip(1)
-                .filter(|it| *it != Path::new(""));
-            within
-                .map(|it| folder.join(it))
-                .try_for_each(|it| pool_files::make_folder(&it))?;
-            write(
-                &folder.join(name),
-                contents,
-                if name.ends_with(".so") { 0o555 } else { 0o444 },
-            )
-        })
+        for (name, contents) in self.0 {
+            for parent in Path::new(name).ancestors().skip(1) {
+                if parent != Path::new("") {
+                    pool_files::make_folder(&folder.join(parent))?;
+                }
+            }
+            let mode = if name.ends_with(".so") { 0o555 } else { 0o444 };
+            write(&folder.join(name), contents, mode)?;
+        }
+        Ok(())
     }
 }
 

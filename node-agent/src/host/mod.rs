@@ -1,13 +1,24 @@
-//! The machine itself: its driver, its cards and the files of pools. Nothing here knows Kubernetes.
+//! The machine itself: its driver, its cards and the files of pools. Nothing here talks to
+//! Kubernetes, so the commands that run on a bare machine use it too.
 
-mod root;
+pub(crate) mod root;
 
-#[cfg(test)]
-pub(crate) use root::tests;
-pub(crate) use root::{Host, under};
+pub(crate) mod cgroup;
 
-pub use crate::{
-    driver,
-    libraries::{Libraries, python_variables},
-    pool_files, self_test,
-};
+pub mod driver;
+
+pub(crate) mod cgroup_limit;
+
+pub(crate) mod installation;
+
+pub mod pool_files;
+
+pub(crate) mod ledger_volume;
+
+pub(crate) mod libraries;
+
+pub mod self_test;
+
+pub(crate) mod reexec;
+
+pub use libraries::{Libraries, python_variables};

@@ -1,4 +1,4 @@
-//! Starting the agent afresh. Nothing less frees the driver for certain: NVML leaves threads and
+//! Re-executing the agent. Nothing less releases the driver for certain: NVML leaves threads and
 //! libraries behind, and sees new cards only as it starts.
 
 #![expect(
@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use rustix::io::{FdFlags, fcntl_setfd};
 
 /// Runs this program again in this process, which the kubelet does not take for a crash.
-pub fn replace_process() -> Result<Infallible> {
+pub fn reexec() -> Result<Infallible> {
     let names = fs::read_dir("/proc/self/fd")?
         .flatten()
         .map(|entry| entry.file_name());
@@ -31,5 +31,5 @@ pub fn replace_process() -> Result<Infallible> {
     let error = Command::new(env::current_exe()?)
         .args(env::args_os().skip(1))
         .exec();
-    Err(error).context("cannot start afresh")
+    Err(error).context("cannot restart the agent in its own process")
 }

@@ -5,22 +5,24 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+/// The kernel's own limit on the links in one path.
 const MAX_LINKS: u32 = 40;
 
 /// A folder that some other process takes for `/`.
 #[derive(Clone)]
-pub struct Host {
+pub struct HostRoot {
     root: PathBuf,
 }
 
-impl Host {
+impl HostRoot {
     pub fn new(root: &Path) -> Self {
         Self { root: root.into() }
     }
 
     /// Follows links as that process would, so that an absolute one stays inside the root.
     pub fn resolve(&self, path: &Path) -> PathBuf {
-        let (mut resolved, mut links) = (PathBuf::from("/"), 0);
+        let mut resolved = PathBuf::from("/");
+        let mut links = 0;
         self.walk(&mut resolved, path, &mut links);
         resolved
     }
@@ -38,13 +40,13 @@ impl Host {
         fs::read_to_string(self.view(path)).ok()
     }
 
-    /// The node's paths of what is in a folder, in order. None if it is not one.
+    /// The node's paths of what is in a folder, in order. There are none if it is not one.
     pub fn list(&self, folder: impl AsRef<Path>) -> Vec<PathBuf> {
-        let entries = fs::read_dir(self.view(&folder))
-            .into_iter()
-            .flatten()
-            .flatten();
+        let Ok(entries) = fs::read_dir(self.view(&folder)) else {
+            return Vec::new();
+        };
         let mut paths: Vec<_> = entries
+            .flatten()
             .map(|entry| folder.as_ref().join(entry.file_name()))
             .collect();
         paths.sort();
@@ -85,7 +87,7 @@ pub mod tests {
     use super::*;
 
     /// A node with these files. Contents that start with `->` make a link.
-    pub fn node_with(files: &[(&str, &str)]) -> (TempDir, Host) {
+    pub fn node_with(files: &[(&str, &str)]) -> (TempDir, HostRoot) {
         let root = TempDir::new().unwrap();
         for (path, contents) in files {
             let path = under(root.path(), path.as_ref());
@@ -95,7 +97,7 @@ pub mod tests {
                 None => fs::write(path, contents).unwrap(),
             }
         }
-        let host = Host::new(root.path());
+        let host = HostRoot::new(root.path());
         (root, host)
     }
 

@@ -3,7 +3,7 @@
 use std::{
     io::{BufRead, BufReader},
     path::Path,
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
     sync::mpsc,
     thread,
     time::Duration,
@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use tranche_core::Bytes;
 use tranche_ledger::{GUARD_FILE, limit::Limit};
 
-use crate::{
+use super::{
     driver::{Card, Driver},
     pool_files,
 };
@@ -26,10 +26,10 @@ pub const LIMIT: Bytes = Bytes::gib(1);
 /// Enough to be over the limit, with or without a context.
 pub const ENOUGH: Bytes = Bytes::mib(1280);
 /// What must be free on the card.
-pub(crate) const ROOM_NEEDED: Bytes = Bytes::gib(2);
+pub(crate) const FREE_MEMORY_NEEDED: Bytes = Bytes::gib(2);
 /// How far under the limit it may stop.
-const SHORTFALL: Bytes = Bytes::mib(128);
-const PATIENCE: Duration = Duration::from_secs(20);
+const MAX_SHORTFALL: Bytes = Bytes::mib(128);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Runs the test on the card with most room, and gives what the process came to hold. `folder` is
 /// an empty one for its pool. The driver's libraries are found there first, then as usual.
@@ -38,22 +38,20 @@ pub fn run(driver: &Driver, guard: &[u8], folder: &Path) -> Result<Bytes> {
         .cards
         .iter()
         .max_by_key(|card| card.free)
-        .context("there is no card")?;
+        .context("there is no card to run the self-test on")?;
     ensure!(
-        card.free >= ROOM_NEEDED,
-        "the self-test needs {ROOM_NEEDED} free on a card"
+        card.free >= FREE_MEMORY_NEEDED,
+        "the self-test needs {FREE_MEMORY_NEEDED} free on a card"
     );
     run_on(driver, card, guard, folder)
 }
 
 /// The same, on one card.
 pub(crate) fn run_on(driver: &Driver, card: &Card, guard: &[u8], folder: &Path) -> Result<Bytes> {
-    pool_files::create(
-        folder,
-        &Limit::default()
-            .with(card.uuid, LIMIT.0)
-            .context("no limit")?,
-    )?;
+    let limit = Limit::default()
+        .with(card.uuid, LIMIT.0)
+        .context("cannot make the self-test's limit")?;
+    pool_files::create(folder, &limit)?;
     pool_files::write_once(&folder.join(GUARD_FILE), guard, 0o555)?;
 
     let inherited = std::env::var_os("LD_LIBRARY_PATH");
@@ -69,35 +67,36 @@ pub(crate) fn run_on(driver: &Driver, card: &Card, guard: &[u8], folder: &Path) 
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()?;
-    let (output, (send, receive)) = (child.stdout.take(), mpsc::channel());
-    thread::spawn(move || {
-        send.send(output.and_then(|output| BufReader::new(output).lines().next()?.ok()))
-    });
-    let said = receive
-        .recv_timeout(PATIENCE)
-        .ok()
-        .flatten()
-        .unwrap_or_else(|| "no answer".into());
-    let held = driver
-        .processes(card)
-        .map(|all| all.get(&child.id()).copied());
-    let _ = (child.kill(), child.wait());
+    let answer = first_line(&mut child).unwrap_or_else(|| "the process did not answer".into());
+    let processes = driver.processes(card);
+    let _ = child.kill();
+    let _ = child.wait();
 
-    let [seen, _] = read_answer(&said)?;
-    let held = held?.context("NVML does not show the test's process")?;
+    let [seen, _] = read_answer(&answer)?;
+    let held = *processes?
+        .get(&child.id())
+        .context("NVML does not show the self-test's process on the card")?;
     ensure!(
         held <= LIMIT,
-        "under a limit of {LIMIT} a process took {held}"
+        "under a limit of {LIMIT}, a process took {held}"
     );
     ensure!(
-        held >= LIMIT - SHORTFALL,
-        "under a limit of {LIMIT} a process got only {held}"
+        held >= LIMIT - MAX_SHORTFALL,
+        "under a limit of {LIMIT}, a process got only {held}"
     );
     ensure!(
         seen == LIMIT,
-        "under a limit of {LIMIT} a process saw a card of {seen}"
+        "under a limit of {LIMIT}, a process saw a card of {seen}"
     );
     Ok(held)
+}
+
+/// The first line that the child prints, if that comes in time.
+fn first_line(child: &mut Child) -> Option<String> {
+    let output = BufReader::new(child.stdout.take()?);
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(output.lines().next()));
+    receiver.recv_timeout(ANSWER_TIMEOUT).ok()??.ok()
 }
 
 /// The two figures that the subcommand prints.

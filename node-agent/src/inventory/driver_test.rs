@@ -2,38 +2,50 @@
 //! pass before any container starts on it.
 
 use std::{
+    collections::BTreeMap,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
-    sync::{Arc, atomic::Ordering},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use tokio::task::{JoinHandle, spawn_blocking};
+use tranche_api::reasons::ReadyReason;
 use tranche_core::Bytes;
 
+use super::cards::Inventory;
 use crate::{
-    driver::{Card, Driver},
-    pool_files::{make_folder, write_once},
-    provider::Pools,
-    report::Unready,
-    self_test::{self, ROOM_NEEDED},
+    blocking::unblock,
+    conditions::NotReady,
+    host::{
+        driver::{Card, Driver},
+        installation::Installation,
+        pool_files::{make_folder, write_once},
+        self_test::{self, FREE_MEMORY_NEEDED},
+    },
+    state_dir::layout::TESTED_DRIVERS,
 };
 
 /// The pause after a failure, which doubles with each.
-const FIRST_PAUSE: Duration = Duration::from_secs(30);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1800);
-/// The reason of a node whose first test has yet to end.
-pub const TESTING: &str = "SelfTesting";
-const FAILED: &str = "SelfTestFailed";
+const INITIAL_BACKOFF: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(1800);
 
 /// Whether the driver needs no test. A release is tested once, since later pods may leave no room.
 pub fn is_trusted(state: &Path, driver: &Driver) -> bool {
     !driver.is_newer_than_known() || mark(state, driver).exists()
 }
 
+/// What a test is run with.
+#[derive(Clone)]
+pub struct TestSetup {
+    pub installation: Arc<Installation>,
+    pub state: PathBuf,
+    pub guard: &'static [u8],
+}
+
 #[derive(Default)]
-pub struct DriverTrial {
+pub struct DriverTest {
     running: Option<JoinHandle<Result<()>>>,
     failure: Option<Failure>,
 }
@@ -41,109 +53,118 @@ pub struct DriverTrial {
 struct Failure {
     message: String,
     at: Instant,
-    pause: Duration,
+    backoff: Duration,
 }
 
-impl DriverTrial {
-    /// Says why the driver cannot be used yet, and starts a test if one is due. It never waits.
-    /// The pools must know by now which cards other plugins have.
-    pub async fn poll(&mut self, pools: &Arc<Pools>) -> Option<Unready> {
+impl DriverTest {
+    /// Succeeds if a test has just passed. Otherwise it starts one if that is due, and does not
+    /// wait for it. `booked` is by the card's UUID.
+    pub async fn poll(
+        &mut self,
+        setup: &TestSetup,
+        inventory: Arc<Inventory>,
+        booked: BTreeMap<String, Bytes>,
+    ) -> Result<(), NotReady> {
         if let Some(test) = self.running.take_if(|test| test.is_finished()) {
             match test.await.unwrap_or_else(|panic| Err(panic.into())) {
-                Ok(()) => pools.trusts_driver.store(true, Ordering::Relaxed),
+                Ok(()) => return Ok(()),
                 Err(error) => self.note_failure(format!("{error:#}"), Instant::now()),
             }
         }
-        if pools.trusts_driver.load(Ordering::Relaxed) {
-            return None;
-        }
         if self.is_due(Instant::now()) {
-            let Some(card) = card_for_test(pools) else {
-                let message = format!("the self-test needs {ROOM_NEEDED} free on a shared card");
-                return Some(Unready {
-                    reason: FAILED,
-                    message,
-                });
+            let installation = setup.installation.clone();
+            let choose = move || choose_card(&installation.driver, &inventory, &booked);
+            let Some(card) = unblock(choose).await else {
+                let message = format!(
+                    "this driver is newer than Tranche knows, and its self-test needs \
+                     {FREE_MEMORY_NEEDED} free on a shared card"
+                );
+                return Err(NotReady::new(ReadyReason::SelfTestFailed, message));
             };
-            let pools = pools.clone();
-            self.running = Some(spawn_blocking(move || test(&pools, &card)));
+            let setup = setup.clone();
+            self.running = Some(spawn_blocking(move || setup.run_on(&card)));
         }
-        Some(match &self.failure {
-            Some(failure) => Unready {
-                reason: FAILED,
-                message: failure.message.clone(),
-            },
-            None => Unready {
-                reason: TESTING,
-                message: "the guard is being tested with this driver".into(),
-            },
+        Err(match &self.failure {
+            Some(failure) => NotReady::new(ReadyReason::SelfTestFailed, &failure.message),
+            None => NotReady::new(
+                ReadyReason::SelfTesting,
+                "the agent is testing whether limits hold with this driver",
+            ),
         })
     }
 
     fn is_due(&self, now: Instant) -> bool {
-        self.running.is_none()
-            && self
-                .failure
-                .as_ref()
-                .is_none_or(|failure| now - failure.at >= failure.pause)
+        let has_waited = |failure: &Failure| now - failure.at >= failure.backoff;
+        self.running.is_none() && self.failure.as_ref().is_none_or(has_waited)
     }
 
     fn note_failure(&mut self, message: String, at: Instant) {
-        let pause = self
-            .failure
-            .as_ref()
-            .map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
+        let backoff = match &self.failure {
+            Some(last) => MAX_BACKOFF.min(2 * last.backoff),
+            None => INITIAL_BACKOFF,
+        };
         tracing::warn!(
             error = message,
-            retry_in_seconds = pause.as_secs(),
+            retry_in_seconds = backoff.as_secs(),
             "the self-test failed"
         );
-        self.failure = Some(Failure { message, at, pause });
+        self.failure = Some(Failure {
+            message,
+            at,
+            backoff,
+        });
     }
 }
 
 /// The shared card with the most memory that is neither in use nor booked, if that is enough.
-fn card_for_test(pools: &Pools) -> Option<Card> {
-    let (driver, allotment) = (&pools.installation.driver, pools.allotment.lock().clone());
-    let with_room = |card: &Card| {
-        let (uuid, used) = (card.uuid.to_string(), driver.used(card).ok()?);
-        let store = pools.store.lock();
-        let live = store.pods.values().filter(|record| record.is_live());
-        let booked = Bytes(live.filter_map(|record| record.booked.get(&uuid)).sum());
+fn choose_card(
+    driver: &Driver,
+    inventory: &Inventory,
+    booked: &BTreeMap<String, Bytes>,
+) -> Option<Card> {
+    let with_free_memory = |card: &Card| {
+        let used = driver.used(card).ok()?;
+        let booked = booked.get(&card.uuid.to_string()).copied();
         Some(Card {
-            free: card.usable - used.max(booked),
+            free: card.usable - used.max(booked.unwrap_or_default()),
             ..card.clone()
         })
     };
-    let shared = driver
-        .cards
-        .iter()
-        .filter(|card| allotment.withheld(card).is_none());
-    shared
-        .filter_map(with_room)
-        .filter(|card| card.free >= ROOM_NEEDED)
+    inventory
+        .shared_cards()
+        .filter_map(with_free_memory)
+        .filter(|card| card.free >= FREE_MEMORY_NEEDED)
         .max_by_key(|card| card.free)
 }
 
-fn test(pools: &Pools, card: &Card) -> Result<()> {
-    let (state, guard) = {
-        let store = pools.store.lock();
-        (store.root.clone(), store.libraries.guard())
-    };
-    let driver = &pools.installation.driver;
-    make_folder(&state.join("tested"))?;
-    let folder = tempfile::tempdir_in(state.join("tested"))?;
-    // Not the driver's whole folder, which may hold another C library than ours.
-    for (name, file) in &pools.installation.files.libraries {
-        symlink(pools.host.view(file), folder.path().join(name))?;
+impl TestSetup {
+    fn run_on(&self, card: &Card) -> Result<()> {
+        let Installation {
+            host,
+            driver,
+            files,
+        } = &*self.installation;
+        let tested = self.state.join(TESTED_DRIVERS);
+        make_folder(&tested)?;
+        let folder = tempfile::tempdir_in(tested)?;
+        // Not the driver's whole folder, which may hold another C library than ours.
+        for library in &files.libraries {
+            symlink(host.view(&library.file), folder.path().join(&library.name))?;
+        }
+        self_test::run_on(driver, card, self.guard, folder.path()).with_context(|| {
+            format!(
+                "Tranche's self-test did not pass with driver {}",
+                driver.version
+            )
+        })?;
+        Ok(write_once(&mark(&self.state, driver), &[], 0o644)?)
     }
-    self_test::run_on(driver, card, guard, folder.path())
-        .with_context(|| format!("the guard cannot be trusted with driver {}", driver.version))?;
-    Ok(write_once(&mark(&state, driver), &[], 0o644)?)
 }
 
 fn mark(state: &Path, driver: &Driver) -> PathBuf {
-    state.join("tested").join(driver.version.replace('/', "-"))
+    state
+        .join(TESTED_DRIVERS)
+        .join(driver.version.replace('/', "-"))
 }
 
 #[cfg(test)]
@@ -152,11 +173,13 @@ mod tests {
 
     #[test]
     fn a_test_that_keeps_failing_is_run_ever_less_often() {
-        let (mut trial, start, mut runs) = (DriverTrial::default(), Instant::now(), Vec::new());
+        let mut test = DriverTest::default();
+        let start = Instant::now();
+        let mut runs = Vec::new();
         for second in 0..6000 {
             let now = start + Duration::from_secs(second);
-            if trial.is_due(now) {
-                trial.note_failure(String::new(), now);
+            if test.is_due(now) {
+                test.note_failure(String::new(), now);
                 runs.push(second);
             }
         }

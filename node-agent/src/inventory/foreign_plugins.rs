@@ -9,139 +9,173 @@ use std::{
 
 use anyhow::Result;
 use tranche_api::names::WHOLE_CARDS;
-use tranche_device_plugin::{ContainerDevices, Kubelet, has_other_plugins};
+use tranche_device_plugin::{Devices, Kubelet, PLUGIN_FOLDER, has_other_plugins};
 
-use crate::{PLUGIN_FOLDER, driver::Card, pool_files};
+use crate::{
+    blocking::unblock,
+    host::{driver::Card, pool_files},
+    state_dir::layout::{CONTESTED_CHECKPOINT, CONTESTED_SIGNATURE},
+};
 
 /// How long a plugin that is not there keeps its cards. It may be restarting, or yet to start.
-const GRACE: Duration = Duration::from_secs(120);
-const FILE: &str = "contested";
+pub const GRACE_PERIOD: Duration = Duration::from_secs(120);
 const FIRST_LINE: &str = "tranche-contested 1";
 
 /// By the card's index: the resource under which another plugin offers it, or has handed it out.
 pub type Contested = BTreeMap<u32, String>;
 
-/// Whether a path is the record of them, of any version.
-pub fn is_record(path: &Path) -> bool {
-    path.ends_with(FILE)
-        && fs::read_to_string(path).is_ok_and(|text| text.starts_with("tranche-contested "))
+/// How much to ask of the kubelet.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scan {
+    /// Everything, because this kubelet has not been asked before.
+    Full,
+    /// Only what may have changed.
+    Incremental,
 }
 
-pub struct Neighbours {
+/// When another plugin was last seen to have a card.
+struct Sighting {
+    resource: String,
+    at: Instant,
+}
+
+pub struct ForeignPlugins {
     path: PathBuf,
-    /// Each with when it was last seen to be so.
-    seen: BTreeMap<u32, (String, Instant)>,
+    /// By the card's index.
+    seen: BTreeMap<u32, Sighting>,
+    /// What the checkpoint is known to hold.
     saved: Option<String>,
-    /// Whether a later release wrote the record, which is then left for it.
+    /// Whether a later release wrote the checkpoint, which is then left for it.
     is_of_later_version: bool,
 }
 
-impl Neighbours {
-    /// Recalls what the last agent saw. On a new node, `is_expected` says if a plugin is to come.
-    pub fn recall(state: &Path, cards: &[Card], is_expected: bool) -> Self {
-        let (path, now) = (state.join(FILE), Instant::now());
-        let saved = fs::read_to_string(&path)
-            .ok()
-            .filter(|text| text.lines().next() == Some(FIRST_LINE));
-        let resource = |card: &Card| match &saved {
-            Some(text) => text
-                .lines()
-                .find_map(|line| line.strip_prefix(&format!("{} ", card.uuid))),
-            None => is_expected.then_some(WHOLE_CARDS),
-        };
-        let seen = cards
-            .iter()
-            .filter_map(|card| Some((card.index, (resource(card)?.into(), now))))
-            .collect();
+impl ForeignPlugins {
+    /// Reads what the last agent saw. If there is no checkpoint, as on a new node, the `expected`
+    /// cards are taken to be another plugin's.
+    pub fn restore(state: &Path, cards: &[Card], expected: &[Card]) -> Self {
+        let path = state.join(CONTESTED_CHECKPOINT);
+        let text = fs::read_to_string(&path).unwrap_or_default();
+        let is_readable = text.lines().next() == Some(FIRST_LINE);
+        let mut seen = BTreeMap::new();
+        for card in cards {
+            let resource = if is_readable {
+                let prefix = format!("{} ", card.uuid);
+                text.lines().find_map(|line| line.strip_prefix(&prefix))
+            } else {
+                expected.contains(card).then_some(WHOLE_CARDS)
+            };
+            if let Some(resource) = resource {
+                seen.insert(card.index, Sighting::now(resource.into()));
+            }
+        }
         Self {
-            is_of_later_version: saved.is_none() && is_record(&path),
             path,
             seen,
-            saved,
+            is_of_later_version: !is_readable && text.starts_with(CONTESTED_SIGNATURE),
+            saved: is_readable.then_some(text),
         }
     }
 
     pub fn contested(&self) -> Contested {
         self.seen
             .iter()
-            .map(|(card, (resource, _))| (*card, resource.clone()))
+            .map(|(index, sighting)| (*index, sighting.resource.clone()))
             .collect()
     }
 
-    /// Asks the kubelet, if anything may have changed. `is_new` if this one has not been asked before.
-    /// Unless `is_patient`, a plugin that has stopped gets no grace.
-    pub async fn look(
+    /// Asks the kubelet, if anything may have changed. A plugin that has stopped keeps its cards
+    /// for `grace_period`.
+    pub async fn scan(
         &mut self,
         kubelet: &Kubelet,
         cards: &[Card],
-        is_new: bool,
-        is_patient: bool,
+        scan: Scan,
+        grace_period: Duration,
     ) -> Result<()> {
-        if !is_new && self.seen.is_empty() && !has_other_plugins(Path::new(PLUGIN_FOLDER)) {
+        if scan == Scan::Incremental
+            && self.seen.is_empty()
+            && !has_other_plugins(Path::new(PLUGIN_FOLDER))
+        {
             return Ok(());
         }
         let mut found = among(cards, &kubelet.advertised_by_others().await?);
-        if is_new || self.seen.keys().any(|card| !found.contains_key(card)) {
+        if scan == Scan::Full || self.seen.keys().any(|index| !found.contains_key(index)) {
             found.extend(among(cards, &kubelet.held_from_others().await?));
         }
         self.seen
-            .retain(|_, (_, then)| is_patient && then.elapsed() < GRACE);
-        self.seen.extend(
-            found
-                .into_iter()
-                .map(|(card, resource)| (card, (resource, Instant::now()))),
-        );
-        self.save(cards);
+            .retain(|_, sighting| sighting.at.elapsed() < grace_period);
+        for (index, resource) in found {
+            self.seen.insert(index, Sighting::now(resource));
+        }
+        self.save(cards).await;
         Ok(())
     }
 
-    fn save(&mut self, cards: &[Card]) {
-        let lines = cards
-            .iter()
-            .filter_map(|card| Some(format!("{} {}\n", card.uuid, self.seen.get(&card.index)?.0)));
-        let text = format!("{FIRST_LINE}\n{}", lines.collect::<String>());
-        // Without the file, only the grace after a restart is lost.
-        if !self.is_of_later_version
-            && self.saved.as_ref() != Some(&text)
-            && pool_files::replace(&self.path, text.as_bytes(), 0o600).is_ok()
-        {
+    async fn save(&mut self, cards: &[Card]) {
+        let mut text = format!("{FIRST_LINE}\n");
+        for card in cards {
+            if let Some(sighting) = self.seen.get(&card.index) {
+                text += &format!("{} {}\n", card.uuid, sighting.resource);
+            }
+        }
+        if self.is_of_later_version || self.saved.as_ref() == Some(&text) {
+            return;
+        }
+        let path = self.path.clone();
+        let write = move || pool_files::replace(&path, text.as_bytes(), 0o600).map(|()| text);
+        // Without the file, only the grace period after a restart is lost.
+        if let Ok(text) = unblock(write).await {
             self.saved = Some(text);
         }
     }
 }
 
-fn among(cards: &[Card], devices: &[ContainerDevices]) -> Contested {
-    let resource = |card| {
-        devices.iter().find(|it| {
-            it.device_ids
-                .iter()
-                .any(|id| may_be(&it.resource_name, id, card))
-        })
-    };
-    cards
-        .iter()
-        .filter_map(|card| Some((card.index, resource(card)?.resource_name.clone())))
-        .collect()
+impl Sighting {
+    fn now(resource: String) -> Self {
+        Self {
+            resource,
+            at: Instant::now(),
+        }
+    }
 }
 
-/// NVIDIA's plugin and its forks name a card by its UUID, with a suffix for each replica. GKE's names it
-/// by its device file. Any other name under NVIDIA's resource could be any card.
-pub fn may_be(resource: &str, id: &str, card: &Card) -> bool {
-    if id.starts_with("GPU-") || id.starts_with("MIG-") {
-        return id.starts_with(&card.uuid.to_string());
+/// Those of the cards that may be among these devices.
+fn among(cards: &[Card], all_devices: &[Devices]) -> Contested {
+    let mut contested = Contested::new();
+    for card in cards {
+        if let Some(devices) = all_devices
+            .iter()
+            .find(|devices| may_name_card(devices, card))
+        {
+            contested.insert(card.index, devices.resource_name.clone());
+        }
     }
-    let minor = id
-        .strip_prefix("nvidia")
-        .and_then(|rest| rest.split('/').next()?.parse::<u32>().ok());
-    minor.map_or(resource.starts_with(WHOLE_CARDS), |minor| {
-        minor == card.minor
+    contested
+}
+
+/// NVIDIA's plugin and its forks name a card by its UUID, with a suffix for each replica. GKE's
+/// names it by its device file. Any other name under NVIDIA's resource could be any card.
+pub fn may_name_card(devices: &Devices, card: &Card) -> bool {
+    devices.device_ids.iter().any(|id| {
+        if id.starts_with("GPU-") || id.starts_with("MIG-") {
+            return id.starts_with(&card.uuid.to_string());
+        }
+        match device_minor(id) {
+            Some(minor) => minor == card.minor,
+            None => devices.resource_name.starts_with(WHOLE_CARDS),
+        }
     })
+}
+
+/// The N of `nvidiaN` or `nvidiaN/...`.
+fn device_minor(id: &str) -> Option<u32> {
+    id.strip_prefix("nvidia")?.split('/').next()?.parse().ok()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{allotment::tests::cards, host::tests::node_with};
+    use crate::host::{driver::tests::cards, root::tests::node_with};
 
     #[test]
     fn each_plugins_names_for_a_card_are_known() {
@@ -155,7 +189,7 @@ mod tests {
             ("nvidia.com/gpu", "mystery".into(), vec![0, 1, 2]),
             ("nvidia.com/hostdev", "0000:3b:00.0".into(), vec![]),
         ] {
-            let devices = [ContainerDevices {
+            let devices = [Devices {
                 resource_name: resource.into(),
                 device_ids: vec![id],
             }];
@@ -166,31 +200,32 @@ mod tests {
         }
     }
 
-    #[test]
-    fn only_a_record_of_a_later_version_is_kept() {
+    #[tokio::test]
+    async fn only_a_record_of_a_later_version_is_kept() {
         for (before, after) in [
             ("tranche-contested 2", "tranche-contested 2"),
             ("", FIRST_LINE),
         ] {
             let (root, host) = node_with(&[("/contested", before)]);
-            Neighbours::recall(root.path(), &cards(), false).save(&cards());
+            let mut plugins = ForeignPlugins::restore(root.path(), &cards(), &[]);
+            plugins.save(&cards()).await;
             assert_eq!(host.read("/contested").unwrap().trim(), after);
         }
     }
 
     #[test]
     fn a_plugin_is_waited_for_on_a_new_node_and_where_it_was_before() {
-        let waited = |files: &[(&str, &str)], is_expected| {
+        let waited = |files: &[(&str, &str)], expected: &[Card]| {
             let (root, _) = node_with(files);
-            Neighbours::recall(root.path(), &cards(), is_expected)
+            ForeignPlugins::restore(root.path(), &cards(), expected)
                 .contested()
                 .into_keys()
                 .collect::<Vec<_>>()
         };
         let version_1 =
             "tranche-contested 1\nGPU-00000000-0000-0000-0000-000000000002 nvidia.com/gpu\n";
-        assert_eq!(waited(&[("/contested", version_1)], true), [2]);
-        assert_eq!(waited(&[], true), [0, 1, 2]);
-        assert_eq!(waited(&[], false), [0; 0]);
+        assert_eq!(waited(&[("/contested", version_1)], &cards()), [2]);
+        assert_eq!(waited(&[], &cards()), [0, 1, 2]);
+        assert_eq!(waited(&[], &[]), [0; 0]);
     }
 }

@@ -1,217 +1,151 @@
-//! Which of the node's cards are shared, and how much of each.
+//! Which cards the administrator has chosen to share, and how much of each.
 
 use std::collections::BTreeMap;
 
-use tranche_api::{
-    WithheldCard,
-    names::{NODE_CARDS, NODE_RESERVE},
-};
-use tranche_core::{Bytes, Share, excerpt};
+use tranche_api::names::{NODE_CARDS, NODE_RESERVE};
+use tranche_core::{Bytes, Share};
 
 use crate::{
-    driver::Card,
-    health::{self, Absent, Fault},
-    neighbours::Contested,
+    config::{CardName, Options},
+    host::driver::Card,
 };
 
-/// A card as an administrator names it: by its index in `nvidia-smi`, or by its UUID.
 #[derive(Clone, Debug, PartialEq)]
-pub enum CardName {
-    Index(u32),
-    Uuid(String),
+pub struct DeviceSelection {
+    /// `None` for all.
+    cards: Option<Vec<CardName>>,
+    reserve: Share,
+    /// A later entry overrides an earlier one.
+    reserve_by_card: Vec<(CardName, Share)>,
 }
 
-impl CardName {
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        match text.parse() {
-            Ok(index) => Ok(Self::Index(index)),
-            Err(_) if text.len() == 40 && text.to_lowercase().starts_with("gpu-") => {
-                Ok(Self::Uuid(text.into()))
-            }
-            Err(_) => Err(format!(
-                "{:?} is not a card; write its index or UUID from nvidia-smi -L",
-                excerpt(text)
-            )),
+impl DeviceSelection {
+    /// What the chart says.
+    pub fn from_options(options: &Options) -> Self {
+        Self {
+            cards: Some(options.cards.clone()).filter(|cards| !cards.is_empty()),
+            reserve: options.reserve,
+            reserve_by_card: Vec::new(),
         }
     }
 
-    fn is(&self, card: &Card) -> bool {
-        self.names(card.index, &card.uuid.to_string())
-    }
-
-    fn names(&self, index: u32, uuid: &str) -> bool {
-        match self {
-            Self::Index(own) => *own == index,
-            Self::Uuid(own) => own.eq_ignore_ascii_case(uuid),
-        }
-    }
-}
-
-/// What the administrator has chosen.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Choice {
-    /// None for all.
-    pub cards: Option<Vec<CardName>>,
-    pub reserve: Share,
-    pub reserve_by_card: Vec<(CardName, Share)>,
-}
-
-impl Choice {
     /// The same, with what a node's annotations say instead. They must name cards that it has.
-    pub fn with(
+    pub fn with_annotations(
         mut self,
         annotations: &BTreeMap<String, String>,
-        cards: &[Card],
-        absent: &[Absent],
+        is_on_node: impl Fn(&CardName) -> bool,
     ) -> Result<Self, String> {
-        let known = |text: &str| {
+        let parse_card = |text: &str| {
             let name = CardName::parse(text)?;
-            let is_here = cards.iter().any(|card| name.is(card))
-                || absent
-                    .iter()
-                    .any(|card| name.names(card.index, &card.withheld.uuid));
-            is_here
-                .then_some(name)
-                .ok_or_else(|| format!("this node has no card {:?} to share", text.trim()))
-        };
-        let fault = |key: &'static str| move |why| format!("the node's annotation {key}: {why}");
-        if let Some(text) = annotations.get(NODE_CARDS) {
-            let names = text
-                .split([',', ';', ' ', '\n'])
-                .filter(|name| !name.trim().is_empty());
-            self.cards = match text.trim().to_lowercase().as_str() {
-                "all" => None,
-                "none" => Some(Vec::new()),
-                "" => {
-                    return Err(fault(NODE_CARDS)(
-                        "is empty; write all, none or a list".into(),
-                    ));
-                }
-                _ => Some(
-                    names
-                        .map(known)
-                        .collect::<Result<_, _>>()
-                        .map_err(fault(NODE_CARDS))?,
-                ),
-            };
-        }
-        let entries = annotations
-            .get(NODE_RESERVE)
-            .into_iter()
-            .flat_map(|text| text.split([',', ';', '\n']));
-        let share =
-            |text| Share::parse_bound(text).map_err(|why| fault(NODE_RESERVE)(why.to_string()));
-        let mut for_all = None;
-        for entry in entries.filter(|entry| !entry.trim().is_empty()) {
-            match entry.split_once(['=', ':']) {
-                Some((card, size)) => {
-                    self.reserve_by_card
-                        .push((known(card).map_err(fault(NODE_RESERVE))?, share(size)?));
-                }
-                None if for_all.replace(share(entry)?).is_some() => {
-                    return Err(fault(NODE_RESERVE)(
-                        "has two sizes for all cards; write 0.5Gi, or 1Gi, 0=2Gi".into(),
-                    ));
-                }
-                None => {}
+            if !is_on_node(&name) {
+                return Err(format!("this node has no card {:?} to share", text.trim()));
             }
+            Ok(name)
+        };
+        let invalid = |key: &str, why| format!("the node's annotation {key} is invalid: {why}");
+        if let Some(text) = annotations.get(NODE_CARDS) {
+            self.cards = parse_cards(text, parse_card).map_err(|why| invalid(NODE_CARDS, why))?;
         }
-        self.reserve = for_all.unwrap_or(self.reserve);
+        if let Some(text) = annotations.get(NODE_RESERVE) {
+            self.read_reserves(text, parse_card)
+                .map_err(|why| invalid(NODE_RESERVE, why))?;
+        }
         Ok(self)
     }
-}
 
-#[derive(Clone, PartialEq)]
-pub struct Allotment {
-    pub choice: Choice,
-    pub contested: Contested,
-    /// By the card's index.
-    pub faults: BTreeMap<u32, Fault>,
-}
+    /// Whether every card is selected, as it is by default.
+    pub fn selects_all(&self) -> bool {
+        self.cards.is_none()
+    }
 
-impl Allotment {
+    pub fn selects(&self, card: &Card) -> bool {
+        match &self.cards {
+            Some(names) => names.iter().any(|name| names_card(name, card)),
+            None => true,
+        }
+    }
+
+    /// What pods can book of a card.
     pub fn capacity(&self, card: &Card) -> Bytes {
-        let own = self
-            .choice
+        let own_reserve = self
             .reserve_by_card
             .iter()
-            .rev()
-            .find(|(name, _)| name.is(card));
-        let reserve = own.map_or(self.choice.reserve, |(_, share)| *share);
+            .rfind(|(name, _)| names_card(name, card));
+        let reserve = own_reserve.map_or(self.reserve, |(_, share)| *share);
         Bytes::mib((card.usable - reserve.of(card.usable)).whole_mib())
     }
 
-    /// Why a card is not shared, if it is not.
-    pub fn withheld(&self, card: &Card) -> Option<WithheldCard> {
-        if let Some(fault) = self.faults.get(&card.index) {
-            return Some(health::withheld(card.index, card.uuid.to_string(), fault));
+    fn read_reserves(
+        &mut self,
+        text: &str,
+        parse_card: impl Fn(&str) -> Result<CardName, String>,
+    ) -> Result<(), String> {
+        let parse_size = |text| Share::parse_bound(text).map_err(|why| why.to_string());
+        let mut for_all = None;
+        for entry in text.split([',', ';', '\n']) {
+            if let Some((card, size)) = entry.split_once(['=', ':']) {
+                self.reserve_by_card
+                    .push((parse_card(card)?, parse_size(size)?));
+            } else if !entry.trim().is_empty() && for_all.replace(parse_size(entry)?).is_some() {
+                return Err(
+                    "it has two sizes for all cards; write one, such as 0.5Gi, and name any card \
+                     that differs, as in 1Gi, 0=2Gi"
+                        .into(),
+                );
+            }
         }
-        let is_chosen = self
-            .choice
-            .cards
-            .as_ref()
-            .is_none_or(|names| names.iter().any(|it| it.is(card)));
-        let (reason, message) = match self.contested.get(&card.index) {
-            _ if !is_chosen => (
-                "NotChosen",
-                format!("GPU {} is not among the cards to share", card.index),
-            ),
-            Some(resource) => (
-                WithheldCard::CONTESTED,
-                format!("GPU {} is also given out as {resource}", card.index),
-            ),
-            None => return None,
-        };
-        Some(WithheldCard {
-            uuid: card.uuid.to_string(),
-            reason: reason.into(),
-            message,
-        })
+        self.reserve = for_all.unwrap_or(self.reserve);
+        Ok(())
     }
 }
 
+fn parse_cards(
+    text: &str,
+    parse_card: impl Fn(&str) -> Result<CardName, String>,
+) -> Result<Option<Vec<CardName>>, String> {
+    match text.trim().to_lowercase().as_str() {
+        "all" => Ok(None),
+        "none" => Ok(Some(Vec::new())),
+        "" => Err("it is empty; write all, none or a list of cards".into()),
+        _ => {
+            let names = text
+                .split([',', ';', ' ', '\n'])
+                .filter(|name| !name.trim().is_empty());
+            Ok(Some(names.map(parse_card).collect::<Result<_, _>>()?))
+        }
+    }
+}
+
+pub fn names_card(name: &CardName, card: &Card) -> bool {
+    name.matches(card.index, &card.uuid.to_string())
+}
+
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use tranche_ledger::limit::Uuid;
 
     use super::*;
-
-    pub fn cards() -> Vec<Card> {
-        let (model, size) = (String::new(), Bytes::gib(80));
-        let card = |index| Card {
-            index,
-            minor: index + 1,
-            uuid: Uuid(index.into()),
-            model: model.clone(),
-            total: size,
-            usable: size,
-            free: size,
-        };
-        (0..3).map(card).collect()
-    }
+    use crate::host::driver::tests::cards;
 
     /// The GiB that each card offers.
     fn offered(chosen: &str, reserve: &str) -> Result<Vec<u64>, String> {
-        let base = Choice {
+        let of_chart = DeviceSelection {
             cards: Some(Vec::new()),
             reserve: Share::Amount(Bytes::gib(1)),
             reserve_by_card: Vec::new(),
         };
-        let annotations = [
+        let annotations = BTreeMap::from([
             (NODE_CARDS.into(), chosen.into()),
             (NODE_RESERVE.into(), reserve.into()),
-        ]
-        .into();
-        let allotment = Allotment {
-            choice: base.with(&annotations, &cards(), &[])?,
-            contested: BTreeMap::new(),
-            faults: BTreeMap::new(),
-        };
+        ]);
+        let is_on_node = |name: &CardName| cards().iter().any(|card| names_card(name, card));
+        let selection = of_chart.with_annotations(&annotations, is_on_node)?;
         let gib = |card: &Card| {
-            allotment
-                .withheld(card)
-                .map_or(allotment.capacity(card).0 >> 30, |_| 0)
+            if selection.selects(card) {
+                selection.capacity(card).0 >> 30
+            } else {
+                0
+            }
         };
         Ok(cards().iter().map(gib).collect())
     }

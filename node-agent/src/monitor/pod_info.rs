@@ -19,73 +19,54 @@ use tranche_api::{
     containers,
     names::{PLACEMENT, SLICES},
 };
-use tranche_device_plugin::{ContainerDevices, Kubelet};
+use tranche_device_plugin::{Devices, Kubelet};
 use tranche_runtime::ObjectRef;
 
-use crate::{driver::Card, neighbours};
+use crate::{channels::changed, host::driver::Card, inventory::may_name_card};
 
 /// On the API server's copy of a static pod: the UID under which the pod runs.
 const MIRROR_OF: &str = "kubernetes.io/config.mirror";
-const PATIENCE: Duration = Duration::from_secs(5);
-const RETRY: Duration = Duration::from_secs(3);
+const LIST_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(3);
 
-/// By the UID in the pod's cgroup. Nothing in a profile changes while its pod lives.
-pub type Profiles = Mutex<HashMap<String, Profile>>;
+/// By the UID in the pod's cgroup. Nothing in an entry changes while its pod lives.
+pub type PodInfoCache = Mutex<HashMap<String, PodInfo>>;
 
 #[derive(Clone, Debug)]
-pub struct Profile {
+pub struct PodInfo {
     pub id: ObjectRef,
     pub has_placement: bool,
-    /// The cards that another device plugin gave it.
-    pub given: BTreeSet<String>,
+    /// The UUIDs of the cards that another device plugin gave it.
+    pub given_cards: BTreeSet<String>,
     /// Whether it may have been given other cards, which the kubelet does not name.
-    pub may_have_more: bool,
+    pub may_have_more_cards: bool,
     /// Why it is never evicted for using a card without a share.
     pub exemption: Option<&'static str>,
 }
 
-impl Profile {
+impl PodInfo {
     /// `devices` are those that the kubelet lists for the pod.
-    fn of(pod: &Pod, devices: &[ContainerDevices], cards: &[Card]) -> Self {
+    fn of(pod: &Pod, devices: &[Devices], cards: &[Card]) -> Self {
         let no_spec = PodSpec::default();
         let spec = pod.spec.as_ref().unwrap_or(&no_spec);
         let is_given = |card: &&Card| {
-            let mut others = devices.iter().filter(|held| held.resource_name != SLICES);
-            others.any(|held| {
-                held.device_ids
-                    .iter()
-                    .any(|id| neighbours::may_be(&held.resource_name, id, card))
-            })
+            devices
+                .iter()
+                .any(|held| held.resource_name != SLICES && may_name_card(held, card))
         };
-        let has_claims = spec
+        let has_claims = !spec
             .resource_claims
-            .as_ref()
-            .is_some_and(|claims| !claims.is_empty());
-        // The kubelet lists nothing for an ordinary init container, or for a resource that a claim
-        // stands in for.
-        let last_stage = spec.init_containers.as_ref().map_or(0, Vec::len);
-        let has_unlisted = containers::staged(spec).any(|(container, stages)| {
-            let is_listed = |resource: &str| {
-                stages.contains(&last_stage)
-                    && devices.iter().any(|held| held.resource_name == resource)
-            };
-            containers::resources(container).any(|(resource, quantity)| {
-                is_gpu(resource) && containers::whole_number(quantity) > 0 && !is_listed(resource)
-            })
-        });
+            .as_deref()
+            .unwrap_or_default()
+            .is_empty();
+        let has_unlisted = asks_for_unlisted_cards(spec, devices);
+        let priority_class = spec.priority_class_name.as_deref().unwrap_or_default();
+        let mut owners = pod.owner_references().iter();
         let exemption = if pod.annotations().contains_key(MIRROR_OF) {
             Some("it is a static pod")
-        } else if pod
-            .owner_references()
-            .iter()
-            .any(|owner| owner.kind == "DaemonSet")
-        {
+        } else if owners.any(|owner| owner.kind == "DaemonSet") {
             Some("it belongs to a DaemonSet")
-        } else if spec
-            .priority_class_name
-            .as_ref()
-            .is_some_and(|name| name.starts_with("system-"))
-        {
+        } else if priority_class.starts_with("system-") {
             Some("it has a system priority class")
         } else if has_claims {
             Some("a resource claim may have given it the card")
@@ -97,15 +78,30 @@ impl Profile {
         Self {
             id: ObjectRef::of(pod),
             has_placement: pod.annotations().contains_key(PLACEMENT),
-            given: cards
+            given_cards: cards
                 .iter()
                 .filter(is_given)
                 .map(|card| card.uuid.to_string())
                 .collect(),
-            may_have_more: has_claims || has_unlisted,
+            may_have_more_cards: has_claims || has_unlisted,
             exemption,
         }
     }
+}
+
+/// The kubelet lists nothing for an ordinary init container, or for a resource that a claim stands
+/// in for.
+fn asks_for_unlisted_cards(spec: &PodSpec, devices: &[Devices]) -> bool {
+    let last_stage = spec.init_containers.as_ref().map_or(0, Vec::len);
+    containers::staged(spec).any(|(container, stages)| {
+        let is_listed = |resource: &str| {
+            stages.contains(&last_stage)
+                && devices.iter().any(|held| held.resource_name == resource)
+        };
+        containers::resources(container).any(|(resource, quantity)| {
+            is_gpu(resource) && containers::whole_number(quantity) > 0 && !is_listed(resource)
+        })
+    })
 }
 
 /// Whether another device plugin may hand out cards under this resource.
@@ -113,83 +109,76 @@ fn is_gpu(resource: &str) -> bool {
     resource.starts_with("nvidia.com/") || resource.contains("gpu")
 }
 
-/// Makes a profile for each UID in `wanted`.
-pub async fn look_up(
-    client: Client,
+/// Adds to the cache each pod whose UID is in `wanted`.
+pub async fn look_up_pods(
+    client: &Client,
     kubelet: &Kubelet,
     cards: &[Card],
-    profiles: &Profiles,
+    cache: &PodInfoCache,
     mut wanted: watch::Receiver<BTreeSet<String>>,
 ) -> Infallible {
-    while wanted.changed().await.is_ok() {
+    loop {
+        changed(&mut wanted).await;
         let mut missing = wanted.borrow_and_update().clone();
-        missing.retain(|uid| !profiles.lock().contains_key(uid));
+        missing.retain(|uid| !cache.lock().contains_key(uid));
         if missing.is_empty() {
             continue;
         }
         // The API server cannot be asked for a UID, so the kubelet gives the names.
-        let outlines = kubelet.pods().await.unwrap_or_else(|error| {
-            tracing::warn!(
-                error = format!("{error:#}"),
-                "cannot tell which pods hold GPU memory"
-            );
+        let listed = kubelet.pods().await.unwrap_or_else(|error| {
+            let error = format!("{error:#}");
+            tracing::warn!(error, "cannot tell which pods hold GPU memory");
             Vec::new()
         });
-        for id in outlines.iter().map(ObjectRef::of) {
+        for id in listed.iter().map(ObjectRef::of) {
             if !missing.contains(&id.uid) {
                 continue;
             }
-            match fetch(&client, kubelet, &id).await {
-                Ok(Some((pod, devices))) => {
+            match fetch(client, kubelet, cards, &id).await {
+                Ok(Some(info)) => {
                     missing.remove(&id.uid);
-                    profiles
-                        .lock()
-                        .insert(id.uid, Profile::of(&pod, &devices, cards));
+                    cache.lock().insert(id.uid, info);
                 }
                 Ok(None) => {}
                 Err(error) => {
                     let error = format!("{error:#}");
-                    tracing::warn!(id.namespace, id.name, error, "cannot tell a pod's cards");
+                    tracing::warn!(
+                        id.namespace,
+                        id.name,
+                        error,
+                        "cannot tell which cards a pod was given"
+                    );
                 }
             }
         }
         if !missing.is_empty() {
-            sleep(RETRY).await;
+            sleep(RETRY_INTERVAL).await;
         }
     }
-    std::future::pending().await
 }
 
-/// The whole pod and its devices, unless it has been deleted.
+/// It is `None` if the pod has been deleted.
 async fn fetch(
     client: &Client,
     kubelet: &Kubelet,
+    cards: &[Card],
     id: &ObjectRef,
-) -> Result<Option<(Pod, Vec<ContainerDevices>)>> {
+) -> Result<Option<PodInfo>> {
     // The agent may list pods, and not get one.
     let by_name = ListParams::default().fields(&format!("metadata.name={}", id.name));
     let pods = Api::<Pod>::namespaced(client.clone(), &id.namespace);
-    let listed = timeout(PATIENCE, pods.list(&by_name))
+    let listed = timeout(LIST_TIMEOUT, pods.list(&by_name))
         .await
-        .context("no answer")??;
-    let is_it = |pod: &Pod| {
-        pod.annotations()
-            .get(MIRROR_OF)
-            .or(pod.metadata.uid.as_ref())
-            == Some(&id.uid)
+        .context("the API server did not answer")??;
+    let has_uid = |pod: &Pod| {
+        let mirrored_uid = pod.annotations().get(MIRROR_OF);
+        mirrored_uid.or(pod.metadata.uid.as_ref()) == Some(&id.uid)
     };
-    let Some(pod) = listed.into_iter().find(is_it) else {
+    let Some(pod) = listed.into_iter().find(has_uid) else {
         return Ok(None);
     };
-    let asks_others = pod.spec.iter().flat_map(containers::all).any(|container| {
-        containers::resources(container).any(|(name, _)| name.contains('/') && name != SLICES)
-    });
-    let devices = if asks_others {
-        kubelet.devices_of(&id.namespace, &id.name).await?
-    } else {
-        Vec::new()
-    };
-    Ok(Some((pod, devices)))
+    let devices = kubelet.devices_of(&pod).await?;
+    Ok(Some(PodInfo::of(&pod, &devices, cards)))
 }
 
 #[cfg(test)]
@@ -197,11 +186,11 @@ pub mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::allotment::tests::cards;
+    use crate::host::driver::tests::cards;
 
-    pub fn profile(metadata: Value, spec: Value, devices: &[ContainerDevices]) -> Profile {
+    pub fn describe(metadata: Value, spec: Value, devices: &[Devices]) -> PodInfo {
         let pod = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
-        Profile::of(&pod, devices, &cards())
+        PodInfo::of(&pod, devices, &cards())
     }
 
     fn asking(resource: &str, count: &str) -> Value {
@@ -212,22 +201,25 @@ pub mod tests {
     fn only_the_cards_that_the_kubelet_names_are_given() {
         let second = cards()[1].uuid.to_string();
         let devices = [
-            ContainerDevices {
+            Devices {
                 resource_name: "nvidia.com/gpu".into(),
                 device_ids: vec![second.clone()],
             },
-            ContainerDevices {
+            Devices {
                 resource_name: SLICES.into(),
                 device_ids: vec!["0".into()],
             },
         ];
         let app = asking("nvidia.com/gpu", "1");
-        let found = profile(json!({}), json!({"containers": app}), &devices);
-        assert_eq!((found.given, found.may_have_more), ([second].into(), false));
+        let found = describe(json!({}), json!({"containers": app}), &devices);
+        assert_eq!(
+            (found.given_cards, found.may_have_more_cards),
+            ([second].into(), false)
+        );
         assert_eq!(found.exemption, None);
 
         let both = json!({"containers": app, "initContainers": app});
-        assert!(profile(json!({}), both, &devices).may_have_more);
+        assert!(describe(json!({}), both, &devices).may_have_more_cards);
     }
 
     #[test]
@@ -279,7 +271,7 @@ pub mod tests {
             ),
         ] {
             match (
-                profile(metadata.clone(), spec.clone(), &[]).exemption,
+                describe(metadata.clone(), spec.clone(), &[]).exemption,
                 expected,
             ) {
                 (Some(why), Some(word)) => assert!(why.contains(word), "{why}"),

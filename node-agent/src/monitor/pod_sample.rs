@@ -2,18 +2,24 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use tranche_api::placement::Grant;
 use tranche_core::Bytes;
 use tranche_ledger::{limit::Uuid, reader::GpuUsage};
 
-use crate::{ledger_volume, placements::Placed, pool_files, store::PodRecord};
+use crate::{
+    allocations::{PlacedPod, PodRecord},
+    host::{ledger_volume, pool_files},
+};
 
-/// A pod's figures on one card.
+/// A difference of less than this is noise: an idle card, or a context that is being made.
+pub const GRANULARITY: Bytes = Bytes::mib(64);
+
+/// A pod's memory on one card.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Figures {
+pub struct PodMemory {
     pub booked: Bytes,
     pub limit: Bytes,
     /// By NVML.
@@ -24,12 +30,23 @@ pub struct Figures {
     pub counted: Bytes,
 }
 
+/// One card of one pool.
+#[derive(Clone, Debug)]
+pub struct PoolSample {
+    /// The pool's number in the placement.
+    pub number: usize,
+    pub grant: Grant,
+    /// What the pool's ledger says of the card.
+    pub ledger: GpuUsage,
+}
+
+/// The state of all of a pod's pools.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Files {
+pub enum PoolFiles {
     /// None of its containers has started yet.
     #[default]
     NotMade,
-    Sound,
+    Readable,
     Unusable(String),
 }
 
@@ -49,23 +66,25 @@ pub struct PodSample {
     pub source: Source,
     /// Whether its booking counts.
     pub is_live: bool,
-    pub files: Files,
-    pub driver_limited: bool,
-    pub cards: BTreeMap<String, Figures>,
+    pub files: PoolFiles,
+    /// By the card's UUID.
+    pub cards: BTreeMap<String, PodMemory>,
     /// That of the placement which was in force as the sample began.
     pub revision: u32,
-    /// Each card of each pool, with the pool's number and what its ledger says of it.
-    pub grants: Vec<(usize, Grant, GpuUsage)>,
+    /// A pool's cards are together, in the order of its ledger.
+    pub pools: Vec<PoolSample>,
     /// The pools in which a container runs, which must therefore have their files.
     pub running_pools: BTreeSet<usize>,
+    /// The folders of the cgroups whose memory counts against its booking, by the card's UUID.
+    pub cgroups: BTreeMap<String, BTreeSet<PathBuf>>,
 }
 
 impl PodSample {
     /// By the agent's record, or else by the placement. It needs one of them.
-    pub fn of(record: Option<&PodRecord>, placed: Option<&Placed>) -> Option<Self> {
-        let mut sample = match record.filter(|record| !record.name.is_empty()) {
-            Some(record) => Self::recorded(record),
-            None => Self::placed(placed?),
+    pub(super) fn of(record: Option<&PodRecord>, placed: Option<&PlacedPod>) -> Option<Self> {
+        let mut sample = match record {
+            Some(record) if !record.name.is_empty() => Self::from_record(record),
+            _ => Self::from_placement(placed?),
         };
         if let Some(placed) = placed {
             for (number, pool) in placed.placement.pools.iter().enumerate() {
@@ -81,128 +100,137 @@ impl PodSample {
         Some(sample)
     }
 
-    fn recorded(record: &PodRecord) -> Self {
-        let cards = record.booked.iter().map(|(card, bytes)| {
-            let (booked, limit) = (Bytes(*bytes), Bytes(record.limit_on(card)));
-            (
-                card.clone(),
-                Figures {
-                    booked,
-                    limit,
-                    ..Figures::default()
-                },
-            )
-        });
-        let grants = record.pools().into_iter().flat_map(|(pool, grants)| {
-            grants
-                .iter()
-                .map(move |grant| (pool, grant.clone(), GpuUsage::default()))
-        });
-        let refusal = record
+    fn from_record(record: &PodRecord) -> Self {
+        let rejection = record
             .containers
             .values()
-            .find_map(|assignment| assignment.refusal.clone());
-        Self {
+            .find_map(|allocation| allocation.rejection.clone());
+        let mut sample = Self {
             namespace: record.namespace.clone(),
             name: record.name.clone(),
             is_live: record.is_live(),
-            files: refusal.map_or(Files::NotMade, Files::Unusable),
-            cards: cards.collect(),
+            files: rejection.map_or(PoolFiles::NotMade, PoolFiles::Unusable),
             revision: record.revision,
-            grants: grants.collect(),
             ..Self::default()
+        };
+        for (card, booked) in &record.booked {
+            let memory = sample.cards.entry(card.clone()).or_default();
+            memory.booked = Bytes(*booked);
+            memory.limit = record.limit_on(card);
         }
+        for (number, grants) in record.pools() {
+            sample.add_pool(number, grants);
+        }
+        sample
     }
 
-    /// Its revision is 0: nothing shows that a later one was applied, and the operator would give a
-    /// cut's memory away on that word.
-    fn placed(placed: &Placed) -> Self {
-        let cards = placed.booked.iter().map(|(card, bytes)| {
-            (
-                card.clone(),
-                Figures {
-                    booked: Bytes(*bytes),
-                    ..Figures::default()
-                },
-            )
-        });
-        let grants = placed
-            .placement
-            .pools
-            .iter()
-            .enumerate()
-            .flat_map(|(number, pool)| {
-                pool.cards
-                    .iter()
-                    .map(move |grant| (number, grant.clone(), GpuUsage::default()))
-            });
-        Self {
+    /// Its revision is 0: nothing shows that a later one was applied, and the operator would give
+    /// away the memory of a pod that has shrunk on that word.
+    fn from_placement(placed: &PlacedPod) -> Self {
+        let mut sample = Self {
             namespace: placed.id.namespace.clone(),
             name: placed.id.name.clone(),
             source: Source::Placement,
             is_live: !placed.running.is_empty(),
-            cards: cards.collect(),
-            grants: grants.collect(),
             ..Self::default()
+        };
+        for (card, booked) in &placed.booked {
+            sample.cards.entry(card.clone()).or_default().booked = Bytes(*booked);
         }
+        for (number, pool) in placed.placement.pools.iter().enumerate() {
+            sample.add_pool(number, &pool.cards);
+        }
+        sample
     }
 
-    /// Whether the kubelet may have yet to admit it, so that there is nothing to judge.
-    pub fn is_only_bound(&self) -> bool {
+    fn add_pool(&mut self, number: usize, grants: &[Grant]) {
+        self.pools.extend(grants.iter().map(|grant| PoolSample {
+            number,
+            grant: grant.clone(),
+            ledger: GpuUsage::default(),
+        }));
+    }
+
+    /// Whether the kubelet may have yet to admit it, so that there is nothing to measure.
+    pub(super) fn is_only_bound(&self) -> bool {
         self.source == Source::Placement
             && !self.is_live
-            && self.cards.values().all(|figures| figures.processes == 0)
+            && self.cards.values().all(|memory| memory.processes == 0)
     }
 
-    pub fn has_booked(&self, card: &str) -> bool {
+    pub(super) fn has_booked(&self, card: &str) -> bool {
         self.cards
             .get(card)
-            .is_some_and(|figures| figures.booked > Bytes::ZERO)
+            .is_some_and(|memory| memory.booked > Bytes::ZERO)
+    }
+
+    /// Whether its booking and its ledgers both account for what NVML says that it holds.
+    pub(super) fn is_accounted_for(&self) -> bool {
+        self.cards.values().all(|memory| {
+            memory.held <= memory.booked && memory.held <= memory.counted + GRANULARITY
+        })
     }
 
     /// `folder` is the pod's.
-    pub fn read_pools(&mut self, folder: &Path) {
-        for grants in self.grants.chunk_by_mut(|a, b| a.0 == b.0) {
-            let number = grants[0].0;
-            let pool = folder.join(number.to_string());
-            let ledger = ledger_volume::path(&pool);
-            let read = || {
-                (
-                    pool_files::read_limit(&pool),
-                    pool_files::read_ledger(&ledger),
-                )
-            };
-            let trouble = match read() {
-                (Some(limit), Some(columns)) => {
-                    for ((_, grant, place), column) in grants.iter_mut().zip(columns) {
-                        *place = column;
-                        let figures = self.cards.entry(grant.uuid.clone()).or_default();
-                        figures.counted += Bytes(column.held);
-                        if self.source == Source::Placement
-                            && let Some(card) = Uuid::parse(grant.uuid.as_bytes())
-                            && let Some((_, in_force)) = limit.find(card)
-                        {
-                            grant.limit = in_force;
-                            figures.limit = (figures.limit + Bytes(in_force))
-                                .min(figures.booked.max(Bytes(in_force)));
-                        }
-                    }
-                    if self.files == Files::NotMade {
-                        self.files = Files::Sound;
-                    }
-                    continue;
-                }
-                _ if !ledger.exists() && self.running_pools.contains(&number) => {
-                    "the node has lost its pool's files, so it gets no more GPU memory; create the \
-                     pod again"
-                }
-                // It may have been made, or cleared away, between the two readings.
-                _ if !ledger.exists() || matches!(read(), (Some(_), Some(_))) => continue,
-                (None, _) => "its limit file is missing or damaged, so it gets no GPU memory",
-                (_, None) => "its ledger is damaged, so new processes get no GPU memory",
-            };
-            self.files = Files::Unusable(trouble.into());
+    pub(super) fn read_pools(&mut self, folder: &Path) {
+        let numbers: BTreeSet<_> = self.pools.iter().map(|pool| pool.number).collect();
+        for number in numbers {
+            if let Err(problem) = self.read_pool(number, &folder.join(number.to_string())) {
+                self.files = PoolFiles::Unusable(problem.into());
+            }
         }
+    }
+
+    fn read_pool(&mut self, number: usize, folder: &Path) -> Result<(), &'static str> {
+        let ledger = ledger_volume::path(folder);
+        let read = || {
+            (
+                pool_files::read_limit(folder),
+                pool_files::read_ledger(&ledger),
+            )
+        };
+        let (limit, usages) = match read() {
+            (Some(limit), Some(usages)) => (limit, usages),
+            _ if !ledger.exists() && self.running_pools.contains(&number) => {
+                return Err(
+                    "the node has lost the files of the pod's pool, so the pod gets no more \
+                            GPU memory; create it again",
+                );
+            }
+            // It may have been made, or removed, between the two readings.
+            _ if !ledger.exists() || matches!(read(), (Some(_), Some(_))) => return Ok(()),
+            (None, _) => {
+                return Err(
+                    "the pod's limit file is missing or damaged, so the pod gets no GPU \
+                            memory; create it again",
+                );
+            }
+            (_, None) => {
+                return Err(
+                    "the pod's ledger is damaged, so its new processes get no GPU memory; \
+                            create the pod again",
+                );
+            }
+        };
+        let cards_of_pool = self.pools.iter_mut().filter(|pool| pool.number == number);
+        for (pool, usage) in cards_of_pool.zip(usages) {
+            pool.ledger = usage;
+            let memory = self.cards.entry(pool.grant.uuid.clone()).or_default();
+            memory.counted += Bytes(usage.held);
+            // With no record, only the file says which limit is in force.
+            if self.source == Source::Placement
+                && let Some(card) = Uuid::parse(pool.grant.uuid.as_bytes())
+                && let Some((_, in_force)) = limit.find(card)
+            {
+                pool.grant.limit = in_force;
+                let most = memory.booked.max(Bytes(in_force));
+                memory.limit = (memory.limit + Bytes(in_force)).min(most);
+            }
+        }
+        if self.files == PoolFiles::NotMade {
+            self.files = PoolFiles::Readable;
+        }
+        Ok(())
     }
 }
 
@@ -220,8 +248,8 @@ mod tests {
 
     const CARD: Uuid = Uuid(7);
 
-    /// A pod that has been cut from 4 GiB to 2 GiB.
-    fn placed(state: &str) -> Placed {
+    /// A pod that has shrunk from 4 GiB to 2 GiB.
+    fn placed(state: &str) -> PlacedPod {
         let cards = vec![Grant {
             uuid: CARD.to_string(),
             limit: 2 << 30,
@@ -239,7 +267,7 @@ mod tests {
             "spec": {"containers": [{"name": "app"}]},
             "status": {"containerStatuses": [{"name": "app", "state": {state: {}}}]},
         });
-        Placed::of(&serde_json::from_value::<Pod>(pod).unwrap()).unwrap()
+        PlacedPod::of(&serde_json::from_value::<Pod>(pod).unwrap()).unwrap()
     }
 
     #[test]
@@ -253,21 +281,21 @@ mod tests {
                 ("p", Bytes::gib(4))
             );
             assert!(pod.is_live && !pod.is_only_bound());
-            assert!(matches!(&pod.files, Files::Unusable(why) if why.contains("has lost")));
+            assert!(matches!(&pod.files, PoolFiles::Unusable(why) if why.contains("has lost")));
         }
     }
 
     #[test]
-    fn a_pod_that_has_yet_to_start_is_judged_only_if_it_holds_memory() {
+    fn a_pod_that_has_yet_to_start_is_measured_only_if_it_holds_memory() {
         let mut pod = PodSample::of(None, Some(&placed("waiting"))).unwrap();
         pod.read_pools(tempfile::tempdir().unwrap().path());
-        assert!(pod.files == Files::NotMade && pod.is_only_bound());
+        assert!(pod.files == PoolFiles::NotMade && pod.is_only_bound());
         pod.cards.entry(CARD.to_string()).or_default().processes = 1;
         assert!(!pod.is_only_bound());
     }
 
     #[test]
-    fn without_a_record_a_cut_is_not_said_to_be_in_force() {
+    fn without_a_record_a_shrink_is_not_said_to_be_in_force() {
         let folder = tempfile::tempdir().unwrap();
         let pool = folder.path().join("0");
         let ledger = ledger_volume::path(&pool);
@@ -278,8 +306,8 @@ mod tests {
 
         let mut pod = PodSample::of(None, Some(&placed("running"))).unwrap();
         pod.read_pools(folder.path());
-        assert_eq!((&pod.files, pod.revision), (&Files::Sound, 0));
+        assert_eq!((&pod.files, pod.revision), (&PoolFiles::Readable, 0));
         assert_eq!(pod.cards[&CARD.to_string()].limit, Bytes::gib(4));
-        assert_eq!(pod.grants[0].1.limit, 4 << 30);
+        assert_eq!(pod.pools[0].grant.limit, 4 << 30);
     }
 }

@@ -1,12 +1,13 @@
-//! Tells the cluster of verdicts: a condition on each pod, events, and evictions.
+//! Acts on what the audit finds of each pod: sets its condition, warns it, or deletes it.
 
 use std::{
     collections::HashMap,
     convert::Infallible,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, Client, ResourceExt,
@@ -14,29 +15,22 @@ use kube::{
 };
 use serde_json::json;
 use tokio::{sync::watch, time::timeout};
-use tranche_api::{
-    condition,
-    names::{
-        LIMITED,
-        events::{EVICTION_FAILED, OVER_LIMIT, TAKEN_WITHOUT_SHARE, WITHOUT_SHARE},
-    },
-    pod_condition,
-};
+use tranche_api::{condition, names::LIMITED, pod_condition, reasons::EventReason};
 use tranche_device_plugin::Kubelet;
-use tranche_runtime::{EventType, Events, metrics::Counts};
+use tranche_runtime::{EventType, Events};
 
-use super::verdict::Verdict;
-use crate::Options;
+use super::{audit::Evaluation, limit_status::LimitStatus};
+use crate::{channels::next, config::Options};
 
-/// What an evicted pod gets, whatever it asked for: its neighbours are short of memory meanwhile.
+/// What an evicted pod gets, whatever it asked for: other pods are short of memory meanwhile.
 const GRACE_SECONDS: u32 = 5;
-const PATIENCE: Duration = Duration::from_secs(5);
-/// The pause after a failed write. It doubles, up to the longest.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// How long a pod with no verdict is remembered, so that one which uses a card in bursts is not told
-/// each time.
-const MEMORY: Duration = Duration::from_secs(300);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The pause after a failed write, which doubles with each.
+const INITIAL_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+/// How long a pod with no status is remembered, so that one which uses a card in bursts is not
+/// warned each time.
+const HISTORY_RETENTION: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Action {
@@ -47,192 +41,228 @@ enum Action {
 /// Attempts at one action that have failed in a row.
 struct Failures {
     action: Action,
-    pause: Duration,
+    backoff: Duration,
     next_try: Instant,
+}
+
+/// What a pod was last told.
+struct Reported {
+    reason: String,
+    message: String,
 }
 
 /// What has been done about one pod.
 struct History {
-    last_verdict: Instant,
-    /// The reason and the message that it was last given.
-    told: Option<(String, String)>,
+    last_seen: Instant,
+    reported: Option<Reported>,
     /// Whether it has been evicted, or found to be deleted.
     is_gone: bool,
     failures: Option<Failures>,
 }
 
+impl Reported {
+    fn of(pod: &Pod) -> Option<Self> {
+        let condition = pod_condition(pod, LIMITED)?;
+        Some(Self {
+            reason: condition.reason.clone()?,
+            message: condition.message.clone()?,
+        })
+    }
+
+    /// The figures of a violation change all the time. Those of a limit change with a resize.
+    fn covers(&self, status: &LimitStatus) -> bool {
+        self.reason == status.finding.reason()
+            && (!status.finding.is_in_force() || self.message == status.message)
+    }
+}
+
 impl History {
-    fn new(told: Option<(String, String)>) -> Self {
+    fn new(reported: Option<Reported>) -> Self {
         Self {
-            last_verdict: Instant::now(),
-            told,
+            last_seen: Instant::now(),
+            reported,
             is_gone: false,
             failures: None,
         }
     }
 
-    fn is_due(&self, verdict: &Verdict, action: Action, now: Instant) -> bool {
-        // The figures of a fault change all the time. Those of a limit change with a resize.
-        let was_told = self.told.as_ref().is_some_and(|(reason, message)| {
-            reason == verdict.finding.reason()
-                && (!verdict.finding.is_in_force() || *message == verdict.message)
-        });
+    fn is_due(&self, status: &LimitStatus, action: Action, now: Instant) -> bool {
+        let was_reported = self
+            .reported
+            .as_ref()
+            .is_some_and(|last| last.covers(status));
         let must_wait = self
             .failures
             .as_ref()
             .is_some_and(|failures| failures.action == action && now < failures.next_try);
-        !self.is_gone && !must_wait && (action == Action::Evict || !was_told)
+        !self.is_gone && !must_wait && (action == Action::Evict || !was_reported)
     }
 
-    /// Notes a failure, and says whether it is the first in a row.
-    fn fail(&mut self, action: Action, now: Instant) -> bool {
+    fn note_success(&mut self, status: &LimitStatus, action: Action) {
+        self.reported = Some(Reported {
+            reason: status.finding.reason().into(),
+            message: status.message.clone(),
+        });
+        self.is_gone = action == Action::Evict;
+        self.failures = None;
+    }
+
+    /// Says whether the failure is the first in a row.
+    fn note_failure(&mut self, action: Action, now: Instant) -> bool {
         let earlier = self
             .failures
             .take()
             .filter(|failures| failures.action == action);
-        let pause = earlier
-            .as_ref()
-            .map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
+        let backoff = match &earlier {
+            Some(last) => MAX_BACKOFF.min(2 * last.backoff),
+            None => INITIAL_BACKOFF,
+        };
         self.failures = Some(Failures {
             action,
-            pause,
-            next_try: now + pause,
+            backoff,
+            next_try: now + backoff,
         });
         earlier.is_none()
     }
 }
 
-pub struct Notifier<'a> {
+pub struct Enforcer<'a> {
     client: Client,
     events: &'a Events,
-    options: &'a Options,
-    evictions: &'a Counts,
-    /// By UID.
-    pods: HashMap<String, History>,
+    may_evict: bool,
+    eviction_count: &'a watch::Sender<u64>,
+    /// By the pod's UID.
+    histories: HashMap<String, History>,
 }
 
-impl<'a> Notifier<'a> {
+impl<'a> Enforcer<'a> {
     pub fn new(
         client: Client,
         events: &'a Events,
-        options: &'a Options,
-        evictions: &'a Counts,
+        options: &Options,
+        eviction_count: &'a watch::Sender<u64>,
     ) -> Self {
-        evictions.add(&[("node", &options.node_name)], 0);
         Self {
             client,
             events,
-            options,
-            evictions,
-            pods: HashMap::new(),
+            may_evict: options.evict,
+            eviction_count,
+            histories: HashMap::new(),
         }
     }
 
     pub async fn run(
         mut self,
         kubelet: &Kubelet,
-        mut verdicts: watch::Receiver<Vec<Verdict>>,
+        mut evaluations: watch::Receiver<Option<Arc<Evaluation>>>,
     ) -> Infallible {
         // After a restart, most pods have their condition already.
         for pod in kubelet.pods().await.unwrap_or_default() {
-            let said = pod_condition(&pod, LIMITED);
-            let said = said.and_then(|it| it.reason.clone().zip(it.message.clone()));
-            self.pods
-                .extend(pod.uid().map(|uid| (uid, History::new(said))));
+            if let Some(uid) = pod.uid() {
+                self.histories.insert(uid, History::new(Reported::of(&pod)));
+            }
         }
-        while verdicts.changed().await.is_ok() {
-            let current = verdicts.borrow_and_update().clone();
-            self.tell_all(current, Instant::now()).await;
+        loop {
+            let statuses = next(&mut evaluations).await.statuses.clone();
+            self.enforce_all(statuses, Instant::now()).await;
         }
-        std::future::pending().await
     }
 
-    async fn tell_all(&mut self, mut verdicts: Vec<Verdict>, now: Instant) {
-        verdicts.sort_by_key(|verdict| (!verdict.evict, verdict.finding.is_in_force()));
-        for verdict in &verdicts {
-            let uid = &verdict.pod.uid;
-            let mut history = self.pods.remove(uid).unwrap_or_else(|| History::new(None));
-            history.last_verdict = now;
-            self.tell(verdict, &mut history, now).await;
-            self.pods.insert(uid.clone(), history);
+    async fn enforce_all(&mut self, mut statuses: Vec<LimitStatus>, now: Instant) {
+        // The most urgent come first.
+        statuses.sort_by_key(|status| (!status.is_eviction_due, status.finding.is_in_force()));
+        for status in &statuses {
+            let uid = &status.pod.uid;
+            let mut history = self
+                .histories
+                .remove(uid)
+                .unwrap_or_else(|| History::new(None));
+            history.last_seen = now;
+            self.enforce(status, &mut history, now).await;
+            self.histories.insert(uid.clone(), history);
         }
-        self.pods
-            .retain(|_, history| now - history.last_verdict < MEMORY);
+        self.histories
+            .retain(|_, history| now - history.last_seen < HISTORY_RETENTION);
     }
 
-    async fn tell(&self, verdict: &Verdict, history: &mut History, now: Instant) {
-        let action = if verdict.evict && self.options.evict {
+    async fn enforce(&self, status: &LimitStatus, history: &mut History, now: Instant) {
+        let action = if status.is_eviction_due && self.may_evict {
             Action::Evict
         } else {
             Action::Report
         };
-        if !history.is_due(verdict, action, now) {
+        if !history.is_due(status, action, now) {
             return;
         }
-        let write = async {
-            match action {
-                Action::Report => self.write_conditions(verdict, action).await,
-                Action::Evict => self.evict(verdict).await,
-            }
-        };
-        let Verdict {
-            pod,
-            finding,
-            message,
-            ..
-        } = verdict;
-        let answer = timeout(PATIENCE, write)
-            .await
-            .context("the API server did not answer");
-        match answer.and_then(|written| Ok(written?)) {
+        let pod = &status.pod;
+        match self.perform(status, action).await {
             Ok(()) => {
-                history.told = Some((finding.reason().into(), message.clone()));
-                history.is_gone = action == Action::Evict;
-                history.failures = None;
-                self.evictions
-                    .add(&[("node", &self.options.node_name)], history.is_gone.into());
-                if !finding.is_in_force() {
-                    self.warn(verdict, action).await;
+                history.note_success(status, action);
+                if action == Action::Evict {
+                    self.eviction_count.send_modify(|count| *count += 1);
+                }
+                if !status.finding.is_in_force() {
+                    self.warn(status, action).await;
                 }
             }
             Err(error) if means_gone(&error, action) => history.is_gone = true,
+            Err(error) if action == Action::Report => {
+                history.note_failure(action, now);
+                tracing::warn!(pod.namespace, pod.name, %error, "cannot set a pod's condition");
+            }
             Err(error) => {
-                let is_first = history.fail(action, now);
-                if action == Action::Report {
-                    tracing::warn!(pod.namespace, pod.name, %error, "cannot report on a pod");
-                    return;
-                }
                 tracing::warn!(pod.namespace, pod.name, %error, "cannot evict a pod");
-                if is_first {
+                let is_first_failure = history.note_failure(action, now);
+                if is_first_failure {
                     let note = format!(
-                        "the node could not evict the pod, and will try again: {error}. GPU memory: {message}"
+                        "the node could not evict the pod, and will try again: {error}. It is to \
+                         be evicted because {}",
+                        status.message
                     );
+                    let reason = EventReason::EvictionFailed.as_str();
                     self.events
-                        .publish(pod, EventType::Warning, EVICTION_FAILED, &note)
+                        .publish(pod, EventType::Warning, reason, &note)
                         .await;
                 }
             }
         }
     }
 
-    fn pods_beside(&self, verdict: &Verdict) -> Api<Pod> {
-        Api::namespaced(self.client.clone(), &verdict.pod.namespace)
+    async fn perform(&self, status: &LimitStatus, action: Action) -> Result<()> {
+        let write = async {
+            match action {
+                Action::Report => self.write_conditions(status, action).await,
+                Action::Evict => self.evict(status).await,
+            }
+        };
+        let written = timeout(WRITE_TIMEOUT, write).await;
+        Ok(written.context("the API server did not answer")??)
     }
 
-    async fn write_conditions(&self, verdict: &Verdict, action: Action) -> kube::Result<()> {
-        let Verdict {
+    fn api_for(&self, status: &LimitStatus) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &status.pod.namespace)
+    }
+
+    async fn write_conditions(&self, status: &LimitStatus, action: Action) -> kube::Result<()> {
+        let LimitStatus {
             pod,
             finding,
             message,
             ..
-        } = verdict;
+        } = status;
         let mut conditions = Vec::new();
         if finding.has_share() {
-            let (holds, reason) = (finding.is_in_force(), finding.reason());
-            conditions.push(condition(&[], LIMITED, holds, reason, message.clone()));
+            let reason = finding.reason();
+            conditions.push(condition(
+                &[],
+                LIMITED,
+                finding.is_in_force(),
+                reason,
+                message.clone(),
+            ));
         }
         if action == Action::Evict {
-            let reason = event_reason(verdict, action);
+            let reason = event_reason(status, action);
             conditions.push(condition(
                 &[],
                 "DisruptionTarget",
@@ -246,16 +276,16 @@ impl<'a> Notifier<'a> {
         }
         // A UID cannot be changed, so naming it keeps this off a successor of the same name.
         let patch = json!({"metadata": {"uid": pod.uid}, "status": {"conditions": conditions}});
-        let (params, patch) = (PatchParams::default(), Patch::Strategic(patch));
-        self.pods_beside(verdict)
-            .patch_status(&pod.name, &params, &patch)
-            .await
-            .map(drop)
+        self.api_for(status)
+            .patch_status(&pod.name, &PatchParams::default(), &Patch::Strategic(patch))
+            .await?;
+        Ok(())
     }
 
-    /// Not through the eviction API, where a pod could shelter behind its own budget.
-    async fn evict(&self, verdict: &Verdict) -> kube::Result<()> {
-        let (pods, pod) = (self.pods_beside(verdict), &verdict.pod);
+    /// Not through the eviction API, where a pod's own disruption budget could prevent it.
+    async fn evict(&self, status: &LimitStatus) -> kube::Result<()> {
+        let api = self.api_for(status);
+        let pod = &status.pod;
         let this_pod = Preconditions {
             uid: Some(pod.uid.clone()),
             resource_version: None,
@@ -264,21 +294,17 @@ impl<'a> Notifier<'a> {
             .grace_period(GRACE_SECONDS)
             .preconditions(this_pod);
         // A pod that will stay must not be marked as disrupted, which Jobs act on.
-        pods.delete(&pod.name, &params.clone().dry_run()).await?;
-        if let Err(error) = self.write_conditions(verdict, Action::Evict).await {
-            tracing::warn!(pod.namespace, pod.name, %error, "cannot say why a pod is evicted");
+        api.delete(&pod.name, &params.clone().dry_run()).await?;
+        if let Err(error) = self.write_conditions(status, Action::Evict).await {
+            tracing::warn!(pod.namespace, pod.name, %error, "cannot record why a pod is evicted");
         }
-        pods.delete(&pod.name, &params).await.map(drop)
+        api.delete(&pod.name, &params).await?;
+        Ok(())
     }
 
-    async fn warn(&self, verdict: &Verdict, action: Action) {
-        let Verdict {
-            pod,
-            finding,
-            message,
-            ..
-        } = verdict;
-        let reason = event_reason(verdict, action);
+    async fn warn(&self, status: &LimitStatus, action: Action) {
+        let LimitStatus { pod, message, .. } = status;
+        let reason = event_reason(status, action);
         tracing::warn!(
             pod.namespace,
             pod.name,
@@ -286,45 +312,43 @@ impl<'a> Notifier<'a> {
             detail = message,
             "a limit is not in force"
         );
-        let lead = match action {
+        let summary = match action {
             Action::Report => "GPU memory",
-            Action::Evict if finding.has_share() => "evicted for staying over its GPU memory",
+            Action::Evict if status.finding.has_share() => {
+                "evicted for staying over its GPU memory"
+            }
             Action::Evict => "evicted for staying on other pods' GPU memory",
         };
+        let note = format!("{summary}: {message}");
         self.events
-            .publish(
-                pod,
-                EventType::Warning,
-                reason,
-                &format!("{lead}: {message}"),
-            )
+            .publish(pod, EventType::Warning, reason, &note)
             .await;
     }
 }
 
-fn event_reason(verdict: &Verdict, action: Action) -> &'static str {
-    match (action, verdict.finding.has_share()) {
-        (Action::Report, true) => verdict.finding.reason(),
-        (Action::Report, false) => WITHOUT_SHARE,
-        (Action::Evict, true) => OVER_LIMIT,
-        (Action::Evict, false) => TAKEN_WITHOUT_SHARE,
+fn event_reason(status: &LimitStatus, action: Action) -> &'static str {
+    let has_share = status.finding.has_share();
+    match action {
+        Action::Report if has_share => status.finding.reason(),
+        Action::Report => EventReason::WithoutShare.as_str(),
+        Action::Evict if has_share => EventReason::OverLimit.as_str(),
+        Action::Evict => EventReason::TakenWithoutShare.as_str(),
     }
 }
 
 /// Whether the pod has been deleted, or its name has passed to another. An admission policy or a
 /// webhook may refuse with any other status.
 fn means_gone(error: &anyhow::Error, action: Action) -> bool {
-    let Some(kube::Error::Api(status)) = error.downcast_ref() else {
+    let Some(kube::Error::Api(response)) = error.downcast_ref() else {
         return false;
     };
-    match (status.code, action) {
+    match (response.code, action) {
         (404, _) => true,
-        (409, Action::Evict) => status.message.contains("UID"),
-        (422, Action::Report) => status.message.contains("metadata.uid"),
+        (409, Action::Evict) => response.message.contains("UID"),
+        (422, Action::Report) => response.message.contains("metadata.uid"),
         _ => false,
     }
 }
 
 #[cfg(test)]
-#[path = "enforce/tests.rs"]
 mod tests;

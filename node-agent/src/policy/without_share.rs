@@ -9,17 +9,14 @@ use std::{
 use tranche_api::{PodWithoutShare, names::GPU_MEMORY};
 use tranche_core::Bytes;
 
-use super::{
-    judge::{EVICT_AFTER, GRAIN, is_recent},
-    pace::Doubt,
-    profiles::Profile,
-    sample::{Sample, SharedCard},
-    verdict::{Finding, Verdict},
-};
+use super::limit_status::{EVICT_AFTER, Finding, LimitStatus};
+use crate::monitor::{GRANULARITY, PodInfo, Sample, SharedCard};
 
 /// A program that only looks at a card is gone by then.
-const NAME_AFTER: Duration = Duration::from_secs(3);
+const REPORT_AFTER: Duration = Duration::from_secs(3);
 
+/// Since when a pod has held some of a card in every sample.
+#[derive(Clone, Copy)]
 struct Since {
     holding: Instant,
     on_booked_memory: Option<Instant>,
@@ -28,133 +25,129 @@ struct Since {
 /// What one pod holds of one card.
 struct Holding<'a> {
     uid: &'a str,
-    profile: &'a Profile,
+    info: &'a PodInfo,
+    card: &'a str,
     bytes: Bytes,
     on_booked_memory: bool,
 }
 
 #[derive(Default)]
 pub struct WithoutShare {
-    /// By the pod's UID and the card.
+    /// By the pod's UID and the card's.
     since: HashMap<(String, String), Since>,
 }
 
 impl WithoutShare {
-    /// Gives an entry for each pod and card, and a verdict for each pod.
-    pub fn judge(&mut self, sample: &Sample, now: Instant) -> (Vec<PodWithoutShare>, Vec<Verdict>) {
-        let before = std::mem::take(&mut self.since);
-        let (mut listed, mut verdicts) = (Vec::new(), BTreeMap::<&str, Verdict>::new());
+    /// Returns the `GpuNode`'s entry for each pod and card, and the worst status of each pod.
+    pub fn evaluate(
+        &mut self,
+        sample: &Sample,
+        now: Instant,
+    ) -> (Vec<PodWithoutShare>, Vec<LimitStatus>) {
+        let previous = std::mem::take(&mut self.since);
+        let mut entries = Vec::new();
+        let mut statuses = BTreeMap::<&str, LimitStatus>::new();
         for (uuid, card) in &sample.shared {
-            for holding in holdings(card, sample.booked(uuid)) {
+            for holding in holdings(uuid, card, sample.booked(uuid)) {
                 let key = (holding.uid.to_owned(), uuid.clone());
-                let earlier = before.get(&key);
-                let since = Since {
-                    holding: earlier.map_or(now, |since| since.holding),
-                    on_booked_memory: holding.on_booked_memory.then(|| {
-                        earlier
-                            .and_then(|since| since.on_booked_memory)
-                            .unwrap_or(now)
-                    }),
-                };
-                if now - since.holding >= NAME_AFTER {
-                    listed.push(holding.entry(uuid));
-                    let is_due = since
-                        .on_booked_memory
-                        .is_some_and(|then| now - then >= EVICT_AFTER);
-                    let new = holding.verdict(uuid, is_due);
-                    let gravity = |verdict: &Verdict| {
-                        (verdict.evict, verdict.finding == Finding::OnBookedMemory)
-                    };
-                    if verdicts
-                        .get(holding.uid)
-                        .is_none_or(|old| gravity(old) < gravity(&new))
-                    {
-                        verdicts.insert(holding.uid, new);
-                    }
-                }
+                let since = Since::after(previous.get(&key), &holding, now);
                 self.since.insert(key, since);
+                if now - since.holding < REPORT_AFTER {
+                    continue;
+                }
+                entries.push(holding.entry());
+                let status = holding.status(since, now);
+                let worst = statuses.get(holding.uid);
+                if worst.is_none_or(|worst| severity(worst) < severity(&status)) {
+                    statuses.insert(holding.uid, status);
+                }
             }
         }
-        listed.sort_by(|a, b| (&a.uid, &a.uuid).cmp(&(&b.uid, &b.uuid)));
-        (listed, verdicts.into_values().collect())
+        entries.sort_by(|a, b| (&a.uid, &a.uuid).cmp(&(&b.uid, &b.uuid)));
+        (entries, statuses.into_values().collect())
     }
+}
 
-    /// What the samples so far leave open.
-    pub fn doubt(&self) -> Doubt {
-        let doubt = |since: &Since| {
-            if is_recent(since.on_booked_memory, EVICT_AFTER) {
-                Doubt::Grave
-            } else if is_recent(Some(since.holding), NAME_AFTER) {
-                Doubt::Some
-            } else {
-                Doubt::None
-            }
-        };
-        self.since.values().map(doubt).max().unwrap_or(Doubt::None)
+impl Since {
+    fn after(previous: Option<&Self>, holding: &Holding, now: Instant) -> Self {
+        let on_booked_memory = previous.and_then(|since| since.on_booked_memory);
+        Self {
+            holding: previous.map_or(now, |since| since.holding),
+            on_booked_memory: holding
+                .on_booked_memory
+                .then(|| on_booked_memory.unwrap_or(now)),
+        }
     }
+}
+
+fn severity(status: &LimitStatus) -> (bool, bool) {
+    (
+        status.is_eviction_due,
+        status.finding == Finding::OnBookedMemory,
+    )
 }
 
 /// Unbooked memory goes first to what cannot be evicted and then to the smallest pods, so that the
 /// fewest have to go. A pod that is over its own booking is judged for that, and takes none here.
-fn holdings(card: &SharedCard, booked: Bytes) -> Vec<Holding<'_>> {
+fn holdings<'a>(uuid: &'a str, card: &'a SharedCard, booked: Bytes) -> Vec<Holding<'a>> {
     let mut pods: Vec<_> = card
         .without_share
         .iter()
-        .filter(|(_, (_, held))| *held >= GRAIN)
+        .filter(|(_, pod)| pod.held >= GRANULARITY)
         .collect();
-    pods.sort_by_key(|(_, (profile, held))| (profile.exemption.is_none(), *held));
+    pods.sort_by_key(|(_, pod)| (pod.info.exemption.is_none(), pod.held));
     let mut unbooked = card.usable - booked - card.outside;
     let mut holdings = Vec::new();
-    for (uid, (profile, bytes)) in pods {
-        let on_booked_memory = booked > Bytes::ZERO && *bytes > unbooked + GRAIN;
-        unbooked -= *bytes;
+    for (uid, pod) in pods {
         holdings.push(Holding {
             uid,
-            profile,
-            bytes: *bytes,
-            on_booked_memory,
+            info: &pod.info,
+            card: uuid,
+            bytes: pod.held,
+            on_booked_memory: booked > Bytes::ZERO && pod.held > unbooked + GRANULARITY,
         });
+        unbooked -= pod.held;
     }
     holdings
 }
 
 impl Holding<'_> {
-    fn entry(&self, card: &str) -> PodWithoutShare {
-        let id = self.profile.id.clone();
+    fn entry(&self) -> PodWithoutShare {
+        let id = self.info.id.clone();
         PodWithoutShare {
             namespace: id.namespace,
             name: id.name,
             uid: id.uid,
-            uuid: card.into(),
-            used_bytes: self.bytes.0.next_multiple_of(GRAIN.0),
+            uuid: self.card.into(),
+            used_bytes: self.bytes.0.next_multiple_of(GRANULARITY.0),
             on_booked_memory: self.on_booked_memory,
-            exemption: self.profile.exemption.map(Into::into),
+            exemption: self.info.exemption.map(Into::into),
         }
     }
 
-    fn verdict(&self, card: &str, is_due: bool) -> Verdict {
-        let (finding, harm) = match (self.on_booked_memory, self.profile.exemption) {
-            (false, _) => (Finding::WithoutShare, String::new()),
-            (true, None) => (
-                Finding::OnBookedMemory,
-                ", some of which others have booked".into(),
-            ),
-            (true, Some(why)) => (
-                Finding::OnBookedMemory,
-                format!(", some of which others have booked; it is not evicted, as {why}"),
-            ),
-        };
-        let message = format!(
-            "it has no share, and holds {} MiB of {card}{harm}. Give it a share with the annotation \
-             {GPU_MEMORY}",
-            self.bytes.whole_mib()
+    fn status(&self, since: Since, now: Instant) -> LimitStatus {
+        let mut message = format!(
+            "the pod has no share, and holds {} MiB of {}",
+            self.bytes.whole_mib(),
+            self.card
         );
-        let evict = is_due && self.profile.exemption.is_none();
-        Verdict {
-            pod: self.profile.id.clone(),
+        let mut finding = Finding::WithoutShare;
+        if self.on_booked_memory {
+            finding = Finding::OnBookedMemory;
+            message += ", some of which other pods have booked";
+            if let Some(why) = self.info.exemption {
+                message += &format!("; it is not evicted, because {why}");
+            }
+        }
+        message += &format!(". Give it a share with the annotation {GPU_MEMORY}");
+        let has_stayed = since
+            .on_booked_memory
+            .is_some_and(|since| now - since >= EVICT_AFTER);
+        LimitStatus {
+            pod: self.info.id.clone(),
             finding,
             message,
-            evict,
+            is_eviction_due: has_stayed && self.info.exemption.is_none(),
         }
     }
 }
@@ -163,38 +156,33 @@ impl Holding<'_> {
 mod tests {
     use serde_json::json;
 
-    use super::{
-        super::{
-            pod_sample::{Figures, PodSample},
-            profiles::tests::profile,
-        },
-        *,
-    };
+    use super::*;
+    use crate::monitor::{PodMemory, PodSample, UnbookedPod, describe};
 
     /// A card of 80 GiB. Sizes are in GiB, and a pod called `daemon` is exempt.
     fn sample(booked: u64, outside: u64, pods: &[(&str, u64)]) -> Sample {
-        let figures = Figures {
+        let memory = PodMemory {
             booked: Bytes::gib(booked),
-            ..Figures::default()
+            ..PodMemory::default()
         };
-        let cards = [("card".into(), figures)].into();
+        let cards = [("card".into(), memory)].into();
         let sharer = PodSample {
             is_live: true,
             cards,
             ..PodSample::default()
         };
         let pods = pods.iter().map(|(name, gib)| {
-            let plain = profile(json!({"name": name, "uid": name}), json!({}), &[]);
+            let plain = describe(json!({"name": name, "uid": name}), json!({}), &[]);
             let exemption = (*name == "daemon").then_some("it is exempt");
-            (
-                (*name).into(),
-                (Profile { exemption, ..plain }, Bytes::gib(*gib)),
-            )
+            let pod = UnbookedPod {
+                info: PodInfo { exemption, ..plain },
+                held: Bytes::gib(*gib),
+            };
+            ((*name).into(), pod)
         });
-        let (usable, outside) = (Bytes::gib(80), Bytes::gib(outside));
         let card = SharedCard {
-            usable,
-            outside,
+            usable: Bytes::gib(80),
+            outside: Bytes::gib(outside),
             without_share: pods.collect(),
         };
         Sample {
@@ -206,18 +194,19 @@ mod tests {
 
     /// The pods that are named, and those to evict, after samples that are a second apart.
     fn after<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> (String, String) {
-        let (mut judge, start) = (WithoutShare::default(), Instant::now());
+        let mut evaluator = WithoutShare::default();
+        let start = Instant::now();
         let mut last = Default::default();
         for (sample, second) in samples.into_iter().zip(0..) {
-            last = judge.judge(sample, start + Duration::from_secs(second));
+            last = evaluator.evaluate(sample, start + Duration::from_secs(second));
         }
-        let (listed, verdicts) = last;
+        let (listed, statuses) = last;
         let named: Vec<_> = listed.into_iter().map(|pod| pod.name).collect();
-        let evicted = verdicts.into_iter().filter(|verdict| verdict.evict);
+        let evicted = statuses.into_iter().filter(|status| status.is_eviction_due);
         (
             named.join(" "),
             evicted
-                .map(|verdict| verdict.pod.name)
+                .map(|status| status.pod.name)
                 .collect::<Vec<_>>()
                 .join(" "),
         )
@@ -225,7 +214,8 @@ mod tests {
 
     #[test]
     fn a_pod_is_named_and_then_evicted_after_ten_seconds_on_booked_memory() {
-        let (beside, on) = (sample(40, 0, &[("a", 40)]), sample(41, 0, &[("a", 40)]));
+        let beside = sample(40, 0, &[("a", 40)]);
+        let on = sample(41, 0, &[("a", 40)]);
         assert_eq!(after([&on; 3]), (String::new(), String::new()));
         assert_eq!(after([&on; 10]), ("a".into(), String::new()));
         assert_eq!(after([&on; 11]), ("a".into(), "a".into()));

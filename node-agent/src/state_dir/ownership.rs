@@ -1,29 +1,22 @@
-//! Telling the agent's own files from anyone else's, and removing only the former.
+//! Telling the agent's own files from anyone else's, so that it removes only the former.
 //!
-//! [`crate::store`] has the layout. A folder is known by what is in it and not by a marker, so that
-//! every release knows every other's.
+//! A folder is known by what is in it and not by a marker, so that every release knows every other's.
 
 use std::{
     ffi::OsStr,
     fs,
-    io::{self, ErrorKind, Write},
-    os::unix::fs::MetadataExt,
+    io::ErrorKind,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
-use tokio::time::sleep;
 use tranche_ledger::GUARD_FILE;
 
-use crate::{
-    health, ledger_volume, neighbours,
-    store::{ASSIGNMENTS, PRELOAD_LIST},
+use super::layout::{
+    CONTESTED_CHECKPOINT, CONTESTED_SIGNATURE, DRIVER_LINKS, HEALTH_CHECKPOINT, LIBRARIES,
+    POD_CHECKPOINT, PODS, PRELOAD_LIST, TESTED_DRIVERS, version_of,
 };
-
-/// More than the files of a new pod take.
-const ROOM_NEEDED: usize = 64 << 10;
-const LOOK: Duration = Duration::from_secs(5);
+use crate::host::ledger_volume;
 
 /// Fails, having changed nothing, unless the folder is new or an agent has used it.
 pub fn check_owner(root: &Path) -> Result<()> {
@@ -50,61 +43,33 @@ pub fn library_builds(root: &Path) -> Result<Vec<String>> {
             .iter()
             .any(|file| folder.join(file).symlink_metadata().is_ok())
     };
-    let folders = entries(&root.join("lib"))?.into_iter();
+    let folders = entries(&root.join(LIBRARIES))?.into_iter();
     let builds = folders.filter(|folder| is_named_as_build(folder) && has_guard(folder));
     Ok(builds.map(|folder| name(&folder).into()).collect())
 }
 
 /// The UIDs of the pods that have folders of the agent's.
 pub fn pod_uids(root: &Path) -> Result<Vec<String>> {
-    let folders = entries(&root.join("pods"))?.into_iter();
+    let folders = entries(&root.join(PODS))?.into_iter();
     Ok(folders
         .filter(|folder| is_pod_folder(folder))
         .map(|folder| name(&folder).into())
         .collect())
 }
 
-/// Removes a folder and what is in it. It follows no link, and fails at a mount point.
-pub fn remove_tree(path: &Path) -> io::Result<()> {
-    // A mount point is busy whether or not it is empty.
-    match if is_folder(path) {
-        fs::remove_dir(path)
-    } else {
-        fs::remove_file(path)
-    } {
-        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {
-            fs::read_dir(path)?.try_for_each(|entry| remove_tree(&entry?.path()))?;
-            fs::remove_dir(path)
-        }
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        result => result,
-    }
-}
-
-/// Fails if the disk is full or read-only. Only a write shows that for a disk with quotas.
-pub fn check_room(root: &Path) -> Result<()> {
-    let written =
-        tempfile::tempfile_in(root).and_then(|mut file| file.write_all(&[0; ROOM_NEEDED]));
-    written.with_context(|| format!("cannot write to {}; make room on its disk", root.display()))
-}
-
-/// Ends if the folder is deleted. The agent's container keeps the deleted one until it restarts.
-pub async fn until_deleted(root: &Path) {
-    while !fs::metadata(root).is_ok_and(|folder| folder.nlink() == 0) {
-        sleep(LOOK).await;
-    }
-}
-
 /// What no agent would have made, if this entry of the state folder is or holds such a thing.
 fn first_foreign(path: PathBuf) -> Result<Option<PathBuf>> {
     let is_own: fn(&Path) -> bool = match name(&path) {
-        "lib" => is_named_as_build,
-        "pods" => is_pod_folder,
-        "so" => |link| is_hex(name(link).trim_end_matches(".d")),
-        "tested" => |mark| is_temporary(mark) || fs::metadata(mark).is_ok_and(|it| it.len() == 0),
+        LIBRARIES => is_named_as_build,
+        PODS => is_pod_folder,
+        DRIVER_LINKS => |link| is_hex(name(link).trim_end_matches(".d")),
+        TESTED_DRIVERS => |mark| is_temporary(mark) || is_empty_file(mark),
+        HEALTH_CHECKPOINT if version_of(&contents(&path)).is_some() => return Ok(None),
+        CONTESTED_CHECKPOINT if contents(&path).starts_with(CONTESTED_SIGNATURE.as_bytes()) => {
+            return Ok(None);
+        }
         "lost+found" => return Ok(None),
         _ if is_temporary(&path) => return Ok(None),
-        _ if health::memory::is_record(&path) || neighbours::is_record(&path) => return Ok(None),
         _ => return Ok(Some(path)),
     };
     if !is_folder(&path) {
@@ -130,7 +95,7 @@ fn is_pod_folder(path: &Path) -> bool {
     };
     is_uid
         && is_folder(path)
-        && (path.join(ASSIGNMENTS).exists()
+        && (path.join(POD_CHECKPOINT).exists()
             || entries(path).is_ok_and(|all| all.iter().all(is_own)))
 }
 
@@ -141,12 +106,20 @@ fn is_temporary(path: &Path) -> bool {
         .is_some_and(|random| random.len() == 6)
 }
 
+fn is_empty_file(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.len() == 0)
+}
+
+fn contents(path: &Path) -> Vec<u8> {
+    fs::read(path).unwrap_or_default()
+}
+
 fn is_hex(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// A link to a folder is not one.
-fn is_folder(path: &Path) -> bool {
+pub(super) fn is_folder(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|found| found.is_dir())
 }
 
@@ -167,12 +140,12 @@ fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::host::tests::node_with;
+    use crate::host::root::tests::node_with;
 
     pub const UID: &str = "0c9a8d74-9cb7-44dd-b98e-09fd62def2f4";
 
     #[test]
-    fn a_folder_with_anything_of_anothers_is_refused() {
+    fn a_folder_with_any_foreign_file_is_refused() {
         let kubelets = format!("/pods/{UID}/volumes/data");
         for file in [
             ("/lib/mysql/ibdata1", "rows"),
@@ -204,16 +177,5 @@ pub mod tests {
             ("/.tmpAb12Cd", "half"),
         ]);
         check_owner(root.path()).unwrap();
-    }
-
-    #[test]
-    fn a_tree_is_removed_without_what_its_links_lead_to() {
-        let (root, _) = node_with(&[
-            ("/ours/a/b", ""),
-            ("/ours/a/link", "->../../theirs"),
-            ("/theirs/c", ""),
-        ]);
-        remove_tree(&root.path().join("ours")).unwrap();
-        assert!(!root.path().join("ours").exists() && root.path().join("theirs/c").exists());
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps the node's `GpuNode` in step with what the agent finds.
 
-use std::{collections::BTreeMap, convert::Infallible, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::{
@@ -10,266 +10,224 @@ use kube::{
     Api, Client, Resource,
     api::{Patch, PatchParams, PostParams},
 };
+use serde_json::json;
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
 use tranche_api::{
-    AwayCard, Card, GpuNode, GpuNodeSpec, GpuNodeStatus, NodeReadiness, StuckResize, WithheldCard,
-    condition,
+    AwayCard, Card, GpuNode, GpuNodeSpec, GpuNodeStatus, condition, reasons::ReadyReason,
 };
 use tranche_core::Bytes;
-use tranche_runtime::{
-    http::{self, Limits, Server},
-    metrics,
+
+use super::usage::UsageReport;
+use crate::{
+    channels::changed,
+    conditions::NotReady,
+    node::NodeInfo,
+    readiness::{NodeStatus, describe_contested},
 };
 
-use crate::{audit::Uses, metrics::Metrics};
-
 /// How often the `GpuNode` is checked for having been deleted or edited.
-const RESYNC: Duration = Duration::from_secs(30);
-const RETRY: Duration = Duration::from_secs(1);
-/// How long a stop waits for the API server.
-const PATIENCE: Duration = Duration::from_secs(5);
+const RESYNC_INTERVAL: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Why no pod can be placed here.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Unready {
-    pub reason: &'static str,
-    pub message: String,
+/// All that goes into the `GpuNode`.
+#[derive(Clone)]
+pub struct StatusSources {
+    pub node_name: String,
+    pub node_status: watch::Receiver<Option<NodeStatus>>,
+    /// The operator marks the `GpuNode` of a node that is not ready, so any change in the node's
+    /// readiness calls for a write.
+    pub node: watch::Receiver<Option<NodeInfo>>,
+    /// Why the agent is about to stop or restart.
+    pub stopping: watch::Receiver<Option<NotReady>>,
+    pub usage: watch::Receiver<UsageReport>,
+    pub unbooked_use: watch::Receiver<BTreeMap<String, Bytes>>,
 }
 
-impl Unready {
-    pub fn because<E: Into<anyhow::Error>>(reason: &'static str) -> impl FnOnce(E) -> Self {
-        move |error| Self {
-            reason,
-            message: format!("{:#}", error.into()),
-        }
-    }
+/// What the cluster has been told.
+#[derive(Clone, Copy, Default)]
+pub struct Written {
+    /// Either that the node is ready, or why it cannot be.
+    pub is_settled: bool,
+    /// That the agent is about to stop or restart.
+    pub is_stopping: bool,
 }
 
-#[derive(Clone, PartialEq)]
-pub struct Offer {
-    pub driver_version: String,
-    pub injection: &'static str,
-    pub cards: Vec<Card>,
-    pub withheld: Vec<WithheldCard>,
-}
-
-#[derive(Clone, PartialEq)]
-pub struct Finding {
-    pub offer: Option<Offer>,
-    pub unready: Option<Unready>,
-    /// Whether the agent has done all that it can.
-    pub is_final: bool,
-}
-
-#[derive(Clone, Default, PartialEq)]
-struct State {
-    finding: Option<Finding>,
-    /// By card.
+/// The sources at one moment.
+pub struct DesiredStatus {
+    node_name: String,
+    node_status: Option<NodeStatus>,
+    node: Option<NodeInfo>,
+    stopping: Option<NotReady>,
+    usage: UsageReport,
     unbooked_use: BTreeMap<String, Bytes>,
-    uses: Uses,
-    stuck_resizes: Vec<StuckResize>,
-    /// The operator closes a node that is not ready, so any change in this calls for a write.
-    node: NodeReadiness,
-    /// Why the agent is about to go.
-    closed: Option<Unready>,
 }
 
-pub struct Reporter {
-    client: Client,
-    node: String,
-    wanted: watch::Sender<State>,
-    published: watch::Sender<State>,
-    /// Why the agent should start afresh.
-    pub restart: watch::Sender<Option<Unready>>,
-    pub metrics: Metrics,
-}
-
-impl Reporter {
-    pub fn new(client: Client, node: &str) -> Self {
-        Self {
-            client,
-            node: node.into(),
-            wanted: Default::default(),
-            published: Default::default(),
-            restart: Default::default(),
-            metrics: Metrics::default(),
+impl StatusSources {
+    pub fn read(&mut self) -> DesiredStatus {
+        DesiredStatus {
+            node_name: self.node_name.clone(),
+            node_status: latest(&mut self.node_status),
+            node: latest(&mut self.node),
+            stopping: latest(&mut self.stopping),
+            usage: latest(&mut self.usage),
+            unbooked_use: latest(&mut self.unbooked_use),
         }
     }
 
-    pub fn found(&self, finding: Finding) {
-        self.wanted
-            .send_if_modified(|state| state.finding.replace(finding) != state.finding);
-    }
-
-    pub fn found_unbooked_use(&self, found: BTreeMap<String, Bytes>) {
-        self.wanted.send_if_modified(|state| {
-            std::mem::replace(&mut state.unbooked_use, found) != state.unbooked_use
-        });
-    }
-
-    pub fn found_use(&self, uses: Uses) {
-        self.wanted.send_modify(|state| state.uses = uses);
-    }
-
-    pub fn found_stuck_resizes(&self, found: Vec<StuckResize>) {
-        self.wanted.send_if_modified(|state| {
-            std::mem::replace(&mut state.stuck_resizes, found) != state.stuck_resizes
-        });
-    }
-
-    pub fn found_node(&self, found: NodeReadiness) {
-        self.wanted
-            .send_if_modified(|state| std::mem::replace(&mut state.node, found) != state.node);
-    }
-
-    pub fn start_afresh(&self, why: Unready) {
-        self.restart.send_replace(Some(why));
-    }
-
-    /// Has the operator stop placing pods here, since the kubelet fails them while we are away.
-    pub async fn close(&self, why: Unready) {
-        self.wanted.send_modify(|state| state.closed = Some(why));
-        let _ = timeout(
-            PATIENCE,
-            self.published
-                .subscribe()
-                .wait_for(|state| state.closed.is_some()),
-        )
-        .await;
-    }
-
-    pub async fn publish(&self) -> Infallible {
-        let mut wanted = self.wanted.subscribe();
-        loop {
-            let state = wanted.borrow_and_update().clone();
-            if let Err(error) = self.write(&state).await {
-                tracing::warn!(error = format!("{error:#}"), "cannot write the GpuNode");
-                sleep(RETRY).await;
-                continue;
-            }
-            self.published.send_replace(state);
-            let _ = timeout(RESYNC, wanted.changed()).await;
+    async fn changed(&mut self) {
+        tokio::select! {
+            () = changed(&mut self.node_status) => {}
+            () = changed(&mut self.node) => {}
+            () = changed(&mut self.stopping) => {}
+            () = changed(&mut self.usage) => {}
+            () = changed(&mut self.unbooked_use) => {}
         }
-    }
-
-    /// The agent is ready once it has told the cluster either that the node is, or why it cannot
-    /// be. A node with no GPU must not hold up a rollout.
-    pub async fn serve_status(&self, address: SocketAddr) -> Result<()> {
-        let published = self.published.subscribe();
-        let is_ready = move || {
-            published
-                .borrow()
-                .finding
-                .as_ref()
-                .is_some_and(|it| it.is_final)
-        };
-        let (node, wanted, figures) = (
-            self.node.clone(),
-            self.wanted.subscribe(),
-            self.metrics.clone(),
-        );
-        let scrape = metrics::route(move |page| {
-            let state = wanted.borrow().clone();
-            let found = state
-                .finding
-                .as_ref()
-                .map(|finding| status(&node, finding, &state, &[]));
-            figures.fill(page, &node, &found.unwrap_or_default());
-        });
-        Server::open(address, Limits::STATUS)?
-            .serve(http::health(is_ready).merge(scrape))
-            .await
-    }
-
-    async fn write(&self, state: &State) -> Result<()> {
-        let Some(finding) = &state.finding else {
-            return Ok(());
-        };
-        let api = Api::<GpuNode>::all(self.client.clone());
-        let mut object = match api.get_opt(&self.node).await? {
-            Some(object) => object,
-            None => {
-                let node = Api::<Node>::all(self.client.clone())
-                    .get(&self.node)
-                    .await?;
-                let mut object = GpuNode::new(&self.node, GpuNodeSpec {});
-                object.metadata.owner_references = node.owner_ref(&()).map(|owner| vec![owner]);
-                api.create(&PostParams::default(), &object).await?
-            }
-        };
-        let before = object.status.take().unwrap_or_default();
-        let mut status = status(&self.node, finding, state, &before.conditions);
-        status.away = AwayCard::list(&before, &status, Timestamp::now());
-        if status != before {
-            let ready = &status.conditions[0];
-            if status.conditions != before.conditions {
-                tracing::info!(
-                    ready = ready.status,
-                    reason = ready.reason,
-                    detail = ready.message,
-                    "the node's state"
-                );
-            }
-            let whole = serde_json::json!([{"op": "add", "path": "/status", "value": status}]);
-            api.patch_status(
-                &self.node,
-                &PatchParams::default(),
-                &Patch::<()>::Json(serde_json::from_value(whole)?),
-            )
-            .await?;
-        }
-        Ok(())
     }
 }
 
-fn status(node: &str, finding: &Finding, state: &State, before: &[Condition]) -> GpuNodeStatus {
-    let offer = finding.offer.as_ref();
-    let (ready, reason, message) = match state.closed.as_ref().or(finding.unready.as_ref()) {
-        Some(Unready { reason, message }) => (false, *reason, message.clone()),
-        None => match &state.node.complaint {
-            Some(message) => (false, GpuNode::NODE_NOT_READY, message.clone()),
-            None => (true, "Ready", String::new()),
-        },
-    };
-    let mut cards = offer.map(|offer| offer.cards.clone()).unwrap_or_default();
-    for card in &mut cards {
-        card.unbooked_use_bytes = state
-            .unbooked_use
-            .get(&card.uuid)
-            .map_or(0, |bytes| bytes.0);
-        (card.booked_bytes, card.used_bytes) = state
-            .uses
+fn latest<T: Clone>(receiver: &mut watch::Receiver<T>) -> T {
+    receiver.borrow_and_update().clone()
+}
+
+impl DesiredStatus {
+    /// `before` are the conditions that the `GpuNode` has. The status is empty until the agent has
+    /// found anything.
+    pub fn to_status(&self, before: &[Condition]) -> GpuNodeStatus {
+        let Some(node_status) = &self.node_status else {
+            return GpuNodeStatus::default();
+        };
+        let mut status = GpuNodeStatus {
+            conditions: vec![self.ready_condition(node_status, before)],
+            pods: self.usage.pods.clone(),
+            pods_without_share: self.usage.pods_without_share.clone(),
+            stuck_resizes: node_status.stuck_resizes.clone(),
+            ..GpuNodeStatus::default()
+        };
+        let Some(allocatable) = &node_status.allocatable else {
+            return status;
+        };
+        status.driver_version = Some(allocatable.driver_version.clone());
+        status.injection = Some(allocatable.injection.into());
+        status.summary = Some(summarize(&allocatable.cards));
+        status.cards = allocatable
+            .cards
+            .iter()
+            .map(|card| self.with_usage(card))
+            .collect();
+        status.withheld = allocatable.withheld.clone();
+        let exclusive = match describe_contested(&allocatable.withheld, &self.node_name) {
+            Some(message) => {
+                let reason = ReadyReason::CardsContested.as_str();
+                condition(before, GpuNode::EXCLUSIVE, false, reason, message)
+            }
+            None => condition(before, GpuNode::EXCLUSIVE, true, "Exclusive", String::new()),
+        };
+        status.conditions.push(exclusive);
+        status
+    }
+
+    fn ready_condition(&self, node_status: &NodeStatus, before: &[Condition]) -> Condition {
+        let of_agent = self.stopping.as_ref().or(node_status.not_ready.as_ref());
+        let of_node = self
+            .node
+            .as_ref()
+            .and_then(|node| node.readiness.complaint.as_ref());
+        let (reason, message) = match (of_agent, of_node) {
+            (Some(why), _) => (why.reason, why.message.clone()),
+            (None, Some(message)) => (ReadyReason::NodeNotReady, message.clone()),
+            (None, None) => (ReadyReason::Ready, String::new()),
+        };
+        let is_ready = reason == ReadyReason::Ready;
+        condition(before, GpuNode::READY, is_ready, reason.as_str(), message)
+    }
+
+    fn with_usage(&self, card: &Card) -> Card {
+        let usage = self
+            .usage
             .cards
             .get(&card.uuid)
             .copied()
             .unwrap_or_default();
+        let unbooked_use = self
+            .unbooked_use
+            .get(&card.uuid)
+            .copied()
+            .unwrap_or_default();
+        Card {
+            booked_bytes: usage.booked.0,
+            used_bytes: usage.used.0,
+            unbooked_use_bytes: unbooked_use.0,
+            ..card.clone()
+        }
     }
-    let runs = cards.chunk_by(|a, b| a.capacity_bytes == b.capacity_bytes);
-    let summary = runs
+}
+
+/// Such as `2x24Gi,1x80Gi`.
+fn summarize(cards: &[Card]) -> String {
+    let runs: Vec<_> = cards
+        .chunk_by(|a, b| a.capacity_bytes == b.capacity_bytes)
         .map(|run| format!("{}x{}", run.len(), run[0].capacity()))
-        .collect::<Vec<_>>()
-        .join(",");
-    let withheld = offer
-        .map(|offer| offer.withheld.clone())
-        .unwrap_or_default();
-    let exclusive = offer.map(|_| match crate::offer::contest(&withheld, node) {
-        Some(message) => condition(before, "Exclusive", false, "CardsContested", message),
-        None => condition(before, "Exclusive", true, "Exclusive", String::new()),
-    });
-    let ready = condition(before, GpuNode::READY, ready, reason, message);
-    GpuNodeStatus {
-        driver_version: offer.map(|offer| offer.driver_version.clone()),
-        injection: offer.map(|offer| offer.injection.into()),
-        summary: offer.map(|_| summary),
-        cards,
-        pods: state.uses.pods.clone(),
-        pods_without_share: state.uses.pods_without_share.clone(),
-        away: Vec::new(),
-        stuck_resizes: state.stuck_resizes.clone(),
-        withheld,
-        conditions: [ready].into_iter().chain(exclusive).collect(),
+        .collect();
+    runs.join(",")
+}
+
+pub async fn run(
+    client: &Client,
+    mut sources: StatusSources,
+    written: &watch::Sender<Written>,
+) -> Infallible {
+    loop {
+        let desired = sources.read();
+        if let Err(error) = write(client, &desired).await {
+            tracing::warn!(error = format!("{error:#}"), "cannot write the GpuNode");
+            sleep(RETRY_INTERVAL).await;
+            continue;
+        }
+        written.send_replace(Written {
+            is_settled: desired.node_status.is_some_and(|status| status.is_settled),
+            is_stopping: desired.stopping.is_some(),
+        });
+        let _ = timeout(RESYNC_INTERVAL, sources.changed()).await;
     }
+}
+
+async fn write(client: &Client, desired: &DesiredStatus) -> Result<()> {
+    if desired.node_status.is_none() {
+        return Ok(());
+    }
+    let name = &desired.node_name;
+    let api = Api::<GpuNode>::all(client.clone());
+    let object = match api.get_opt(name).await? {
+        Some(object) => object,
+        None => {
+            let node = Api::<Node>::all(client.clone()).get(name).await?;
+            let mut object = GpuNode::new(name, GpuNodeSpec {});
+            object.metadata.owner_references = node.owner_ref(&()).map(|owner| vec![owner]);
+            api.create(&PostParams::default(), &object).await?
+        }
+    };
+    let before = object.status.unwrap_or_default();
+    let mut status = desired.to_status(&before.conditions);
+    status.away = AwayCard::list(&before, &status, Timestamp::now());
+    if status == before {
+        return Ok(());
+    }
+    if status.conditions != before.conditions
+        && let Some(ready) = status.conditions.first()
+    {
+        tracing::info!(
+            ready = ready.status,
+            reason = ready.reason,
+            detail = ready.message,
+            "the GpuNode's conditions have changed"
+        );
+    }
+    let replace_status = json!([{"op": "add", "path": "/status", "value": status}]);
+    let patch = Patch::<()>::Json(serde_json::from_value(replace_status)?);
+    api.patch_status(name, &PatchParams::default(), &patch)
+        .await?;
+    Ok(())
 }

@@ -1,156 +1,288 @@
 //! The agent's metrics. Each series has the label `node`.
 
-use std::{sync::Arc, time::Instant};
+use std::{fmt::Debug, hash::Hash, sync::Arc};
 
-use parking_lot::Mutex;
+use prometheus_client::{
+    encoding::EncodeLabelSet,
+    metrics::{counter::Counter, family::Family},
+    registry::Registry,
+};
+use tokio::sync::watch;
 use tranche_api::{GpuNodeStatus, PodUse};
-use tranche_runtime::metrics::{Counts, Page};
+use tranche_runtime::metrics::register_gauge;
 
-use crate::audit::{Sample, Verdict};
+use super::gpu_node::StatusSources;
+use crate::{inventory::XidCounts, policy::Evaluation};
 
-/// What the audit last found.
-pub struct Audited {
-    pub at: Instant,
-    pub sample: Sample,
-    pub pods: Vec<PodUse>,
-    pub verdicts: Vec<Verdict>,
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct NodeLabels {
+    node: String,
 }
 
-#[derive(Clone, Default)]
-pub struct Metrics {
-    pub audited: Arc<Mutex<Option<Audited>>>,
-    pub xids: Counts,
-    pub evictions: Counts,
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct ReadyLabels {
+    node: String,
+    reason: String,
 }
 
-impl Metrics {
-    pub fn fill(&self, page: &mut Page, node: &str, status: &GpuNodeStatus) {
-        page.counts("card_xid_errors", "XID errors, fatal or not", &self.xids);
-        page.counts(
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct CardLabels {
+    node: String,
+    card: String,
+    model: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct WithheldLabels {
+    node: String,
+    card: String,
+    reason: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct XidLabels {
+    node: String,
+    card: String,
+    xid: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct PoolLabels {
+    node: String,
+    namespace: String,
+    pod: String,
+    pool: usize,
+    card: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct PodCardLabels {
+    node: String,
+    namespace: String,
+    pod: String,
+    card: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct LimitLabels {
+    node: String,
+    namespace: String,
+    pod: String,
+    reason: &'static str,
+}
+
+/// All that goes into a scrape.
+#[derive(Clone)]
+pub struct MetricSources {
+    pub status: StatusSources,
+    pub evaluation: watch::Receiver<Option<Arc<Evaluation>>>,
+    pub pods: watch::Receiver<Vec<PodUse>>,
+    pub xid_counts: watch::Receiver<XidCounts>,
+    pub eviction_count: watch::Receiver<u64>,
+}
+
+impl MetricSources {
+    /// Fills the registry of one scrape.
+    pub fn collect(&self, registry: &mut Registry) {
+        let status = self.status.clone().read().to_status(&[]);
+        let evaluation = self.evaluation.borrow().clone();
+        self.collect_health(registry, &status);
+        self.collect_cards(registry, &status, evaluation.as_deref());
+        self.collect_pools(registry);
+        if let Some(evaluation) = evaluation {
+            self.collect_audit(registry, &evaluation);
+        }
+    }
+
+    fn node(&self) -> String {
+        self.status.node_name.clone()
+    }
+
+    fn collect_health(&self, registry: &mut Registry, status: &GpuNodeStatus) {
+        let ready = register_gauge(
+            registry,
+            "node_ready",
+            "Whether pods can be placed on the node",
+        );
+        if let Some(condition) = status.conditions.first() {
+            let labels = ReadyLabels {
+                node: self.node(),
+                reason: condition.reason.clone(),
+            };
+            ready
+                .get_or_create(&labels)
+                .set(gauge_value(condition.status == "True"));
+        }
+
+        let withheld = register_gauge(
+            registry,
+            "card_withheld",
+            "A card on which no pod is placed",
+        );
+        for card in &status.withheld {
+            let labels = WithheldLabels {
+                node: self.node(),
+                card: card.uuid.clone(),
+                reason: card.reason.clone(),
+            };
+            withheld.get_or_create(&labels).set(1);
+        }
+
+        let xids = register_counter(registry, "card_xid_errors", "XID errors, fatal or not");
+        for ((card, xid), count) in self.xid_counts.borrow().iter() {
+            let labels = XidLabels {
+                node: self.node(),
+                card: card.clone(),
+                xid: *xid,
+            };
+            xids.get_or_create(&labels).inc_by(*count);
+        }
+    }
+
+    fn collect_cards(
+        &self,
+        registry: &mut Registry,
+        status: &GpuNodeStatus,
+        evaluation: Option<&Evaluation>,
+    ) {
+        let capacity = register_gauge(
+            registry,
+            "card_capacity_bytes",
+            "How much of a card pods can book",
+        );
+        let unbooked_use = register_gauge(
+            registry,
+            "card_unbooked_use_bytes",
+            "How much of a card is in use outside any booking",
+        );
+        let booked = register_gauge(
+            registry,
+            "card_booked_bytes",
+            "How much of a card is booked by pods that have started",
+        );
+        let used = register_gauge(registry, "card_used_bytes", "How much of a card is in use");
+        for card in &status.cards {
+            let labels = CardLabels {
+                node: self.node(),
+                card: card.uuid.clone(),
+                model: card.model.clone(),
+            };
+            capacity.get_or_create(&labels).set(card.capacity_bytes);
+            unbooked_use
+                .get_or_create(&labels)
+                .set(card.unbooked_use_bytes);
+            if let Some(Evaluation { sample, .. }) = evaluation
+                && let Some(bytes) = sample.used.get(&card.uuid)
+            {
+                booked
+                    .get_or_create(&labels)
+                    .set(sample.booked(&card.uuid).0);
+                used.get_or_create(&labels).set(bytes.0);
+            }
+        }
+    }
+
+    fn collect_pools(&self, registry: &mut Registry) {
+        let limit = register_gauge(registry, "pool_limit_bytes", "A pool's limit on a card");
+        let used = register_gauge(
+            registry,
+            "pool_used_bytes",
+            "How much of a card a pool holds",
+        );
+        let peak = register_gauge(
+            registry,
+            "pool_peak_bytes",
+            "The most that a pool has held of a card",
+        );
+        let refusals = register_counter(
+            registry,
+            "pool_refusals",
+            "Requests that hit a pool's limit, including those after which the program freed cached \
+             memory and carried on",
+        );
+        for pod in self.pods.borrow().iter() {
+            for grant in &pod.grants {
+                let labels = PoolLabels {
+                    node: self.node(),
+                    namespace: pod.namespace.clone(),
+                    pod: pod.name.clone(),
+                    pool: grant.pool,
+                    card: grant.uuid.clone(),
+                };
+                limit.get_or_create(&labels).set(grant.limit_bytes);
+                used.get_or_create(&labels).set(grant.used_bytes);
+                peak.get_or_create(&labels).set(grant.peak_bytes);
+                refusals.get_or_create(&labels).inc_by(grant.refusals);
+            }
+        }
+    }
+
+    fn collect_audit(&self, registry: &mut Registry, evaluation: &Evaluation) {
+        let labels = NodeLabels { node: self.node() };
+        let age = register_gauge(
+            registry,
+            "audit_age_seconds",
+            "The time since the audit's last sample",
+        );
+        age.get_or_create(&labels)
+            .set(evaluation.at.elapsed().as_secs());
+        let evictions = register_counter(
+            registry,
             "audit_evictions",
             "Pods that were deleted for staying over their booking, or on booked memory with no share",
-            &self.evictions,
         );
-        let (node, audited) = (("node", node), self.audited.lock());
-        if let Some(ready) = status.conditions.first() {
-            page.gauge(
-                "node_ready",
-                "Whether pods can be placed on the node",
-                &[node, ("reason", &ready.reason)],
-                ready.status == "True",
-            );
-        }
-        for card in &status.withheld {
-            page.gauge(
-                "card_withheld",
-                "A card on which no pod is placed",
-                &[node, ("card", &card.uuid), ("reason", &card.reason)],
-                1,
-            );
-        }
-        for card in &status.cards {
-            let labels = [node, ("card", &card.uuid), ("model", &card.model)];
-            let mut gauge = |name, help, value: u64| page.gauge(name, help, &labels, value);
-            gauge(
-                "card_capacity_bytes",
-                "What pods can book of a card",
-                card.capacity_bytes,
-            );
-            gauge(
-                "card_unbooked_use_bytes",
-                "What is in use outside any booking",
-                card.unbooked_use_bytes,
-            );
-            if let Some(Audited { sample, .. }) = &*audited
-                && let Some(used) = sample.used.get(&card.uuid)
-            {
-                gauge(
-                    "card_booked_bytes",
-                    "What the pods that have started have booked",
-                    sample.booked(&card.uuid).0,
-                );
-                gauge("card_used_bytes", "What is in use in all", used.0);
+        evictions
+            .get_or_create(&labels)
+            .inc_by(*self.eviction_count.borrow());
+
+        let drift = register_gauge(
+            registry,
+            "audit_drift_bytes",
+            "How much more a pod holds, according to the driver, than its guard has counted",
+        );
+        for pod in evaluation.sample.pods.values().filter(|pod| pod.is_live) {
+            for (card, memory) in &pod.cards {
+                let labels = PodCardLabels {
+                    node: self.node(),
+                    namespace: pod.namespace.clone(),
+                    pod: pod.name.clone(),
+                    card: card.clone(),
+                };
+                drift
+                    .get_or_create(&labels)
+                    .set((memory.held - memory.counted).0);
             }
         }
-        audited.iter().for_each(|audited| audited.fill(page, node));
+
+        let in_force = register_gauge(
+            registry,
+            "pod_limit_in_force",
+            "Whether a pod's limit is in force",
+        );
+        for status in &evaluation.statuses {
+            let labels = LimitLabels {
+                node: self.node(),
+                namespace: status.pod.namespace.clone(),
+                pod: status.pod.name.clone(),
+                reason: status.finding.reason(),
+            };
+            in_force
+                .get_or_create(&labels)
+                .set(gauge_value(status.finding.is_in_force()));
+        }
     }
 }
 
-impl Audited {
-    fn fill(&self, page: &mut Page, node: (&'static str, &str)) {
-        page.gauge(
-            "audit_age_seconds",
-            "The time since the audit last looked",
-            &[node],
-            self.at.elapsed().as_secs(),
-        );
-        for pod in &self.pods {
-            for grant in &pod.grants {
-                let pool = grant.pool.to_string();
-                let labels = [
-                    node,
-                    ("namespace", &pod.namespace),
-                    ("pod", &pod.name),
-                    ("pool", &pool),
-                    ("card", &grant.uuid),
-                ];
-                page.gauge(
-                    "pool_limit_bytes",
-                    "A pool's limit on a card",
-                    &labels,
-                    grant.limit_bytes,
-                );
-                page.gauge(
-                    "pool_used_bytes",
-                    "What it holds",
-                    &labels,
-                    grant.used_bytes,
-                );
-                page.gauge(
-                    "pool_peak_bytes",
-                    "The most that it has held",
-                    &labels,
-                    grant.peak_bytes,
-                );
-                page.counter(
-                    "pool_refusals",
-                    "Requests that were refused for its limit",
-                    &labels,
-                    grant.refusals,
-                );
-            }
-        }
-        for pod in self.sample.pods.values().filter(|pod| pod.is_live) {
-            for (card, figures) in &pod.cards {
-                let labels = [
-                    node,
-                    ("namespace", &pod.namespace),
-                    ("pod", &pod.name),
-                    ("card", card),
-                ];
-                let help =
-                    "What a pod holds by the driver's word beyond what its guard has counted";
-                page.gauge(
-                    "audit_drift_bytes",
-                    help,
-                    &labels,
-                    (figures.held - figures.counted).0,
-                );
-            }
-        }
-        for Verdict { pod, finding, .. } in &self.verdicts {
-            let labels = [
-                node,
-                ("namespace", &pod.namespace),
-                ("pod", &pod.name),
-                ("reason", finding.reason()),
-            ];
-            page.gauge(
-                "pod_limit_in_force",
-                "Whether a pod's limit is in force",
-                &labels,
-                finding.is_in_force(),
-            );
-        }
-    }
+fn register_counter<L>(registry: &mut Registry, name: &str, help: &str) -> Family<L, Counter>
+where
+    L: EncodeLabelSet + Clone + Debug + Eq + Hash + Send + Sync + 'static,
+{
+    let counter = Family::default();
+    registry.register(name, help, counter.clone());
+    counter
+}
+
+/// Prometheus has no booleans.
+fn gauge_value(is_true: bool) -> u64 {
+    is_true.into()
 }

@@ -3,77 +3,79 @@
 use std::{
     collections::HashMap,
     convert::Infallible,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use tokio::sync::watch;
-use tranche_api::{PodUse, names::events::REFUSED};
+use tranche_api::{PodUse, reasons::EventReason};
 use tranche_core::Bytes;
 use tranche_runtime::{EventType, Events, ObjectRef};
 
-use crate::provider::Pools;
+use crate::{allocations::Manager, blocking::unblock, channels::changed, messages::RefusalEvent};
 
-/// The least time between two of one pod's.
-const QUIET: Duration = Duration::from_secs(300);
+/// The least time between two events of one pod.
+const MIN_INTERVAL: Duration = Duration::from_secs(300);
 
-/// `refused` has the pods that have ever been refused.
-pub async fn tell(
-    pools: &Pools,
+/// The manager stores the count in each event, so that a later agent does not repeat it.
+pub async fn run(
     events: &Events,
-    mut refused: watch::Receiver<Vec<PodUse>>,
+    manager: &Arc<Manager>,
+    mut pods: watch::Receiver<Vec<PodUse>>,
 ) -> Infallible {
-    let mut told = HashMap::<String, Instant>::new();
-    while refused.changed().await.is_ok() {
-        told.retain(|_, then| then.elapsed() < QUIET);
-        let pods = refused.borrow_and_update().clone();
-        for PodUse {
-            namespace,
-            name,
-            uid,
-            grants,
-            ..
-        } in pods
-        {
-            let count = grants
-                .iter()
-                .fold(0, |sum: u64, grant| sum.saturating_add(grant.refusals));
-            let worst = grants.iter().max_by_key(|grant| grant.refusals);
-            if let Some((limit, last)) =
-                worst.and_then(|it| Some((Bytes(it.limit_bytes), it.last_refusal?)))
-                && !told.contains_key(&uid)
-                && is_news(pools, &uid, count)
+    let mut published_at = HashMap::<String, Instant>::new();
+    loop {
+        changed(&mut pods).await;
+        published_at.retain(|_, then| then.elapsed() < MIN_INTERVAL);
+        let refused: Vec<_> = pods
+            .borrow_and_update()
+            .iter()
+            .filter_map(last_refusal)
+            .collect();
+        for (pod, event) in refused {
+            if published_at.contains_key(&pod.uid)
+                || !mark_reported(manager, &pod.uid, event.count).await
             {
-                told.insert(uid.clone(), Instant::now());
-                let note = format!(
-                    "the pod has hit its GPU memory limit, now {limit}: it was refused {last} (refusals so far: {count})"
-                );
-                events
-                    .publish(
-                        &ObjectRef {
-                            namespace,
-                            name,
-                            uid,
-                        },
-                        EventType::Warning,
-                        REFUSED,
-                        &note,
-                    )
-                    .await;
+                continue;
             }
+            published_at.insert(pod.uid.clone(), Instant::now());
+            let reason = EventReason::Refused.as_str();
+            events
+                .publish(&pod, EventType::Warning, reason, &event.to_string())
+                .await;
         }
     }
-    std::future::pending().await
 }
 
-fn is_news(pools: &Pools, uid: &str, count: u64) -> bool {
-    let mut store = pools.store.lock();
-    let is_news = store
-        .pods
-        .get_mut(uid)
-        .is_some_and(|it| std::mem::replace(&mut it.refusals_told, count) != count);
-    if is_news {
-        // At worst the next agent tells of them again.
-        let _ = store.save(uid);
+/// That of the pool which has been refused most often.
+fn last_refusal(pod: &PodUse) -> Option<(ObjectRef, RefusalEvent)> {
+    let worst = pod.grants.iter().max_by_key(|grant| grant.refusals)?;
+    let counts = pod.grants.iter().map(|grant| grant.refusals);
+    let event = RefusalEvent {
+        limit: Bytes(worst.limit_bytes),
+        request: worst.last_refusal?,
+        count: counts.fold(0, u64::saturating_add),
+    };
+    let id = ObjectRef {
+        namespace: pod.namespace.clone(),
+        name: pod.name.clone(),
+        uid: pod.uid.clone(),
+    };
+    Some((id, event))
+}
+
+/// Says whether the count is a new one.
+async fn mark_reported(manager: &Arc<Manager>, uid: &str, count: u64) -> bool {
+    // Most counts are old ones, and the snapshot shows that without waiting for the lock.
+    let reported = manager
+        .snapshot()
+        .records
+        .get(uid)
+        .map(|record| record.refusals_reported);
+    if reported == Some(count) {
+        return false;
     }
-    is_news
+    let manager = manager.clone();
+    let uid = uid.to_owned();
+    unblock(move || manager.mark_refusals_reported(&uid, count)).await
 }

@@ -1,63 +1,161 @@
-//! What each pod uses, for the `GpuNode`. The operator gives a cut's memory to others on this word.
+//! What each pod uses, for the `GpuNode`. After a pod shrinks, the operator gives its memory to
+//! others on this word.
 
 use std::{
     collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use tokio::sync::watch;
 use tranche_api::{GrantUse, PodUse, PodWithoutShare, RefusedRequest};
 use tranche_core::Bytes;
 
-use super::{judge::GRAIN, pod_sample::PodSample, sample::Sample};
+use crate::{
+    channels::{next, publish},
+    monitor::{GRANULARITY, PodSample, PoolSample, Sample},
+    policy::Evaluation,
+};
 
-/// The least time between reports. It is shorter for a new pod, peak or first refusal, and nothing for
-/// a resize or a cut that waits.
-const PERIOD: Duration = Duration::from_secs(15);
-const SOON: Duration = Duration::from_secs(3);
 /// A pod can write any figure in its ledger, and the API server takes only some.
-const MOST: u64 = 1 << 50;
+const MAX_FIGURE: u64 = 1 << 50;
 
+/// The figures that the `GpuNode` shows.
 #[derive(Clone, Default, PartialEq)]
-pub struct Uses {
+pub struct UsageReport {
     pub pods: Vec<PodUse>,
     pub pods_without_share: Vec<PodWithoutShare>,
-    /// What is booked and what is used of each card.
-    pub cards: BTreeMap<String, (u64, u64)>,
+    /// By the card's UUID.
+    pub cards: BTreeMap<String, CardUsage>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct CardUsage {
+    pub booked: Bytes,
+    pub used: Bytes,
+}
+
+/// What this module publishes.
 #[derive(Default)]
 pub struct Usage {
-    /// Of each pod in the last sample. A process goes by an old limit for less than one period of
-    /// the audit, so a revision is in force once two samples have had it.
-    revisions: HashMap<String, u32>,
-    pods: BTreeMap<String, PodUse>,
-    without_share: Vec<PodWithoutShare>,
-    cards: BTreeMap<String, (u64, u64)>,
-    /// How long after the last report the next is due, if anything has changed.
-    due_after: Option<Duration>,
-    reported_at: Option<Instant>,
+    /// It changes seldom, because each change is a write to the API server.
+    pub report: watch::Sender<UsageReport>,
+    /// By the card's UUID. It changes at once, because the operator places pods by it.
+    pub unbooked_use: watch::Sender<BTreeMap<String, Bytes>>,
+    /// It is sent with every sample.
+    pub pods: watch::Sender<Vec<PodUse>>,
 }
 
 impl Usage {
-    pub fn note(&mut self, sample: &Sample, without_share: Vec<PodWithoutShare>) {
-        let mut changed =
-            |wait: Duration| self.due_after = Some(self.due_after.unwrap_or(PERIOD).min(wait));
-        let before = std::mem::replace(&mut self.without_share, without_share);
-        if before != self.without_share {
-            let apart_from_size = |pod: &PodWithoutShare| PodWithoutShare {
-                used_bytes: 0,
-                ..pod.clone()
-            };
-            let only_sizes = before
-                .iter()
-                .map(apart_from_size)
-                .eq(self.without_share.iter().map(apart_from_size));
-            changed(if only_sizes { PERIOD } else { SOON });
+    pub async fn run(
+        &self,
+        mut evaluations: watch::Receiver<Option<Arc<Evaluation>>>,
+    ) -> Infallible {
+        let mut tracker = UsageTracker::default();
+        loop {
+            let evaluation = next(&mut evaluations).await;
+            publish(&self.unbooked_use, evaluation.unbooked_use.clone());
+            tracker.observe(&evaluation.sample, evaluation.pods_without_share.clone());
+            self.pods.send_replace(tracker.pods());
+            if let Some(report) = tracker.take_report(Instant::now()) {
+                publish(&self.report, report);
+            }
         }
-        let count = self.pods.len();
+    }
+}
+
+/// How soon a change must be reported.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Urgency {
+    /// Only sizes have changed.
+    Routine,
+    /// There is a new pod, peak or first refusal, or a pod has gone.
+    Soon,
+    /// The operator waits for it, to finish a resize.
+    Immediate,
+}
+
+impl Urgency {
+    /// The least time since the last report.
+    fn min_interval(self) -> Duration {
+        match self {
+            Self::Routine => Duration::from_secs(15),
+            Self::Soon => Duration::from_secs(3),
+            Self::Immediate => Duration::ZERO,
+        }
+    }
+}
+
+#[derive(Default)]
+struct UsageTracker {
+    /// Of each pod in the last sample. A process goes by an old limit for less than the time between
+    /// samples, so a revision is in force once two have had it.
+    revisions: HashMap<String, u32>,
+    pods: BTreeMap<String, PodUse>,
+    without_share: Vec<PodWithoutShare>,
+    cards: BTreeMap<String, CardUsage>,
+    /// That of the most urgent change since the last report.
+    urgency: Option<Urgency>,
+    reported_at: Option<Instant>,
+}
+
+impl UsageTracker {
+    fn observe(&mut self, sample: &Sample, without_share: Vec<PodWithoutShare>) {
+        self.observe_without_share(without_share);
+        self.observe_pods(sample);
+        self.observe_cards(sample);
+    }
+
+    fn pods(&self) -> Vec<PodUse> {
+        self.pods.values().cloned().collect()
+    }
+
+    /// All the figures, if it is time to publish them.
+    fn take_report(&mut self, now: Instant) -> Option<UsageReport> {
+        let min_interval = self.urgency?.min_interval();
+        if self
+            .reported_at
+            .is_some_and(|then| now - then < min_interval)
+        {
+            return None;
+        }
+        self.urgency = None;
+        self.reported_at = Some(now);
+        Some(UsageReport {
+            pods: self.pods(),
+            pods_without_share: self.without_share.clone(),
+            cards: self.cards.clone(),
+        })
+    }
+
+    fn note_change(&mut self, urgency: Urgency) {
+        self.urgency = self.urgency.max(Some(urgency));
+    }
+
+    fn observe_without_share(&mut self, pods: Vec<PodWithoutShare>) {
+        if pods == self.without_share {
+            return;
+        }
+        let apart_from_size = |pod: &PodWithoutShare| PodWithoutShare {
+            used_bytes: 0,
+            ..pod.clone()
+        };
+        let before = self.without_share.iter().map(apart_from_size);
+        let only_sizes_changed = before.eq(pods.iter().map(apart_from_size));
+        self.note_change(if only_sizes_changed {
+            Urgency::Routine
+        } else {
+            Urgency::Soon
+        });
+        self.without_share = pods;
+    }
+
+    fn observe_pods(&mut self, sample: &Sample) {
+        let count_before = self.pods.len();
         self.pods.retain(|uid, _| sample.pods.contains_key(uid));
-        if self.pods.len() < count {
-            changed(SOON);
+        if self.pods.len() < count_before {
+            self.note_change(Urgency::Soon);
         }
         for (uid, pod) in &sample.pods {
             let cards_answered = pod.cards.keys().all(|card| sample.used.contains_key(card));
@@ -65,42 +163,11 @@ impl Usage {
                 continue;
             }
             let before = self.pods.get(uid);
-            let found = pod_use(uid, pod, sample, before);
-            if before != Some(&found) {
-                let gist = |it: &PodUse| {
-                    it.grants
-                        .iter()
-                        .map(|it| (it.limit_bytes, it.peak_bytes, it.refusals > 0))
-                        .collect::<Vec<_>>()
-                };
-                let is_resized = before.map_or(0, |old| old.revision) != found.revision;
-                let is_cut = pod
-                    .grants
-                    .iter()
-                    .any(|(_, grant, _)| grant.booked > grant.limit);
-                changed(if is_resized || is_cut {
-                    Duration::ZERO
-                } else if before.map(gist) != Some(gist(&found)) {
-                    SOON
-                } else {
-                    PERIOD
-                });
-                self.pods.insert(uid.clone(), found);
+            let current = pod_use(uid, pod, sample, before);
+            if before != Some(&current) {
+                self.note_change(urgency_of(pod, before, &current));
+                self.pods.insert(uid.clone(), current);
             }
-        }
-        let figures = |(card, used): (&String, &Bytes)| {
-            (
-                card.clone(),
-                (
-                    sample.booked(card).0,
-                    (used.0 + GRAIN.0 / 2) / GRAIN.0 * GRAIN.0,
-                ),
-            )
-        };
-        if std::mem::replace(&mut self.cards, sample.used.iter().map(figures).collect())
-            != self.cards
-        {
-            changed(PERIOD);
         }
         self.revisions = sample
             .pods
@@ -109,88 +176,114 @@ impl Usage {
             .collect();
     }
 
-    pub fn pods(&self) -> Vec<PodUse> {
-        self.pods.values().cloned().collect()
-    }
-
-    /// All the figures, if it is time to publish them.
-    pub fn news(&mut self, now: Instant) -> Option<Uses> {
-        self.due_after
-            .take_if(|wait| self.reported_at.is_none_or(|then| now - then >= *wait))?;
-        self.reported_at = Some(now);
-        Some(Uses {
-            pods: self.pods(),
-            pods_without_share: self.without_share.clone(),
-            cards: self.cards.clone(),
-        })
+    fn observe_cards(&mut self, sample: &Sample) {
+        let mut cards = BTreeMap::new();
+        for (uuid, used) in &sample.used {
+            let nearest_step = (used.0 + GRANULARITY.0 / 2) / GRANULARITY.0;
+            let usage = CardUsage {
+                booked: sample.booked(uuid),
+                used: Bytes(nearest_step * GRANULARITY.0),
+            };
+            cards.insert(uuid.clone(), usage);
+        }
+        if cards != self.cards {
+            self.note_change(Urgency::Routine);
+            self.cards = cards;
+        }
     }
 }
 
+fn urgency_of(pod: &PodSample, before: Option<&PodUse>, current: &PodUse) -> Urgency {
+    let is_resized = before.map_or(0, |before| before.revision) != current.revision;
+    if is_resized || pod.pools.iter().any(is_shrinking) {
+        return Urgency::Immediate;
+    }
+    let milestones = |pod: &PodUse| -> Vec<_> {
+        pod.grants
+            .iter()
+            .map(|grant| (grant.limit_bytes, grant.peak_bytes, grant.refusals > 0))
+            .collect()
+    };
+    if before.map(milestones) == Some(milestones(current)) {
+        Urgency::Routine
+    } else {
+        Urgency::Soon
+    }
+}
+
+fn is_shrinking(pool: &PoolSample) -> bool {
+    pool.grant.booked > pool.grant.limit
+}
+
 fn pod_use(uid: &str, pod: &PodSample, sample: &Sample, before: Option<&PodUse>) -> PodUse {
-    let grants = pod
-        .grants
-        .iter()
-        .enumerate()
-        .map(|(at, (pool, grant, column))| {
-            // NVML knows only the pod. What no ledger explains goes to the pools that are being cut, or
-            // else to the first on the card.
-            let mut beside = pod
-                .grants
-                .iter()
-                .enumerate()
-                .filter(|(_, other)| other.1.uuid == grant.uuid);
-            let is_first = beside.clone().next().is_some_and(|(first, _)| first == at);
-            let any_cut = beside.any(|(_, other)| other.1.booked > other.1.limit);
-            let bears = if any_cut {
-                grant.booked > grant.limit
-            } else {
-                is_first
-            };
-            let figures = pod.cards.get(&grant.uuid).filter(|_| bears);
-            let used = Bytes(column.held) + figures.map_or(Bytes::ZERO, |it| it.held - it.counted);
-            let most = sample
-                .used
-                .get(&grant.uuid)
-                .map_or(0, |card| card.0)
-                .max(grant.booked);
-            let rounded = used.0.min(most).next_multiple_of(GRAIN.0);
-            let used_bytes = if used.0 <= grant.limit {
-                rounded.min(grant.limit)
-            } else {
-                rounded
-            };
-            let mut earlier = before.iter().flat_map(|pod| &pod.grants);
-            let earlier = earlier.find(|it| it.pool == *pool && it.uuid == grant.uuid);
-            let (asked_bytes, held_bytes) =
-                (column.last_asked.min(MOST), column.last_held.min(MOST));
-            GrantUse {
-                pool: *pool,
-                uuid: grant.uuid.clone(),
-                limit_bytes: grant.limit,
-                used_bytes,
-                peak_bytes: column
-                    .peak
-                    .min(MOST)
-                    .max(used_bytes)
-                    .max(earlier.map_or(0, |it| it.peak_bytes)),
-                // The guard takes a count back if the allocator then makes room.
-                refusals: column
-                    .refusals
-                    .min(MOST)
-                    .max(earlier.map_or(0, |it| it.refusals)),
-                last_refusal: (column.refusals > 0).then_some(RefusedRequest {
-                    asked_bytes,
-                    held_bytes,
-                }),
-            }
-        });
-    let (namespace, name) = (pod.namespace.clone(), pod.name.clone());
+    let earlier_grants = before.map_or(&[][..], |before| &before.grants);
+    let grants = pod.pools.iter().map(|pool| {
+        let earlier = earlier_grants
+            .iter()
+            .find(|earlier| earlier.pool == pool.number && earlier.uuid == pool.grant.uuid);
+        grant_use(pool, used_bytes(pool, pod, sample), earlier)
+    });
     PodUse {
-        namespace,
-        name,
+        namespace: pod.namespace.clone(),
+        name: pod.name.clone(),
         uid: uid.into(),
         revision: pod.revision,
         grants: grants.collect(),
+    }
+}
+
+/// Peaks and counts never fall, whatever becomes of the ledger.
+fn grant_use(pool: &PoolSample, used_bytes: u64, earlier: Option<&GrantUse>) -> GrantUse {
+    let ledger = &pool.ledger;
+    let earlier_peak = earlier.map_or(0, |earlier| earlier.peak_bytes);
+    let earlier_refusals = earlier.map_or(0, |earlier| earlier.refusals);
+    GrantUse {
+        pool: pool.number,
+        uuid: pool.grant.uuid.clone(),
+        limit_bytes: pool.grant.limit,
+        used_bytes,
+        peak_bytes: ledger
+            .peak
+            .min(MAX_FIGURE)
+            .max(used_bytes)
+            .max(earlier_peak),
+        refusals: ledger.refusals.min(MAX_FIGURE).max(earlier_refusals),
+        last_refusal: (ledger.refusals > 0).then_some(RefusedRequest {
+            asked_bytes: ledger.last_asked.min(MAX_FIGURE),
+            held_bytes: ledger.last_held.min(MAX_FIGURE),
+        }),
+    }
+}
+
+/// It is rounded up, but never past a limit that the pool is within.
+fn used_bytes(pool: &PoolSample, pod: &PodSample, sample: &Sample) -> u64 {
+    let grant = &pool.grant;
+    let Bytes(used) = Bytes(pool.ledger.held) + uncounted_part(pool, pod);
+    let used_of_card = sample.used.get(&grant.uuid).map_or(0, |bytes| bytes.0);
+    let most_plausible = used_of_card.max(grant.booked);
+    let rounded = used.min(most_plausible).next_multiple_of(GRANULARITY.0);
+    if used <= grant.limit {
+        rounded.min(grant.limit)
+    } else {
+        rounded
+    }
+}
+
+/// NVML knows only the pod. What no ledger explains goes to the pools that are shrinking, or else to
+/// the first on the card.
+fn uncounted_part(pool: &PoolSample, pod: &PodSample) -> Bytes {
+    let card = &pool.grant.uuid;
+    let mut on_card = pod.pools.iter().filter(|other| other.grant.uuid == *card);
+    let takes_it = if on_card.clone().any(is_shrinking) {
+        is_shrinking(pool)
+    } else {
+        on_card
+            .next()
+            .is_some_and(|first| first.number == pool.number)
+    };
+    match pod.cards.get(card) {
+        Some(memory) if takes_it => memory.held - memory.counted,
+        _ => Bytes::ZERO,
     }
 }
 
@@ -199,7 +292,8 @@ mod tests {
     use tranche_api::placement::Grant;
     use tranche_ledger::reader::GpuUsage;
 
-    use super::{super::pod_sample::Figures, *};
+    use super::*;
+    use crate::monitor::PodMemory;
 
     /// A pod that has booked 8 GiB. Sizes are in MiB.
     fn sample(revision: u32, limit: u64, held: u64, counted: u64) -> Sample {
@@ -211,24 +305,24 @@ mod tests {
         };
         let cards = [(
             "card".into(),
-            Figures {
+            PodMemory {
                 held,
                 counted,
-                ..Figures::default()
+                ..PodMemory::default()
             },
         )]
         .into();
         let pod = PodSample {
             revision,
             cards,
-            grants: vec![(
-                0,
+            pools: vec![PoolSample {
+                number: 0,
                 grant,
-                GpuUsage {
+                ledger: GpuUsage {
                     held: counted.0,
                     ..GpuUsage::default()
                 },
-            )],
+            }],
             ..PodSample::default()
         };
         Sample {
@@ -239,36 +333,41 @@ mod tests {
     }
 
     #[test]
-    fn a_raise_is_reported_as_soon_as_it_is_in_force() {
-        let (mut usage, now) = (Usage::default(), Instant::now());
+    fn growth_is_reported_as_soon_as_it_is_in_force() {
+        let mut usage = UsageTracker::default();
+        let now = Instant::now();
         let revisions = [0, 0, 1, 1].map(|revision| {
-            usage.note(&sample(revision, 8192, 1000, 1000), Vec::new());
-            Some(usage.news(now)?.pods.pop()?.revision)
+            usage.observe(&sample(revision, 8192, 1000, 1000), Vec::new());
+            Some(usage.take_report(now)?.pods.pop()?.revision)
         });
         assert_eq!(revisions, [None, None, None, Some(1)]);
     }
 
     #[test]
-    fn a_cut_is_reported_at_once_but_only_when_in_force_and_by_the_larger_figure() {
-        let (mut usage, now) = (Usage::default(), Instant::now());
-        let mut tell = |sample: Sample| {
-            usage.note(&sample, Vec::new());
-            let pod = usage.news(now)?.pods.pop()?;
+    fn a_shrink_is_reported_at_once_but_only_when_in_force_and_by_the_larger_figure() {
+        let mut usage = UsageTracker::default();
+        let now = Instant::now();
+        let mut report = |sample: Sample| {
+            usage.observe(&sample, Vec::new());
+            let pod = usage.take_report(now)?.pods.pop()?;
             Some((pod.revision, pod.grants[0].used_bytes >> 20))
         };
-        assert_eq!(tell(sample(0, 8192, 1000, 1000)), None);
-        assert_eq!(tell(sample(0, 8192, 1000, 1000)), None);
-        assert_eq!(tell(sample(0, 8192, 6000, 6000)), None);
-        assert_eq!(tell(sample(1, 2048, 1000, 1000)), None);
+        assert_eq!(report(sample(0, 8192, 1000, 1000)), None);
+        assert_eq!(report(sample(0, 8192, 1000, 1000)), None);
+        assert_eq!(report(sample(0, 8192, 6000, 6000)), None);
+        assert_eq!(report(sample(1, 2048, 1000, 1000)), None);
         assert_eq!(
-            tell(Sample {
+            report(Sample {
                 used: BTreeMap::new(),
                 ..sample(1, 2048, 0, 0)
             }),
             None
         );
-        assert_eq!(tell(sample(1, 2048, 6000, 0)), Some((1, 6016)));
-        assert_eq!(tell(sample(1, 2048, 600, 4096)), Some((1, 4096)));
-        assert_eq!(tell(sample(1, 2048, 600, u64::MAX >> 20)), Some((1, 8192)));
+        assert_eq!(report(sample(1, 2048, 6000, 0)), Some((1, 6016)));
+        assert_eq!(report(sample(1, 2048, 600, 4096)), Some((1, 4096)));
+        assert_eq!(
+            report(sample(1, 2048, 600, u64::MAX >> 20)),
+            Some((1, 8192))
+        );
     }
 }

@@ -5,108 +5,107 @@ use std::{collections::BTreeMap, fs, path::Path};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{pool_files, store::version_of};
+use crate::{
+    host::pool_files,
+    state_dir::layout::{HEALTH_CHECKPOINT, version_of},
+};
 
-const FILE: &str = "cards.json";
 const VERSION: u32 = 1;
 
 /// By UUID.
-pub type Cards = BTreeMap<String, Remembered>;
+pub type KnownCards = BTreeMap<String, KnownCard>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-pub struct Remembered {
+pub struct KnownCard {
     pub index: u32,
     pub xid: Option<u64>,
 }
 
 #[derive(Deserialize, Serialize)]
-struct File {
+struct Checkpoint {
     version: u32,
     boot: String,
-    cards: Cards,
+    cards: KnownCards,
 }
 
-fn boot() -> String {
+fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id")
         .unwrap_or_default()
         .trim()
         .into()
 }
 
-fn read(state: &Path) -> Option<File> {
-    let file: File = serde_json::from_slice(&fs::read(state.join(FILE)).ok()?).ok()?;
+fn read(state: &Path) -> Option<Checkpoint> {
+    let file: Checkpoint =
+        serde_json::from_slice(&fs::read(state.join(HEALTH_CHECKPOINT)).ok()?).ok()?;
     (file.version == VERSION).then_some(file)
 }
 
-pub fn recall(state: &Path) -> Cards {
+pub fn load(state: &Path) -> KnownCards {
     read(state)
-        .filter(|file| file.boot == boot())
+        .filter(|file| file.boot == boot_id())
         .map(|file| file.cards)
         .unwrap_or_default()
 }
 
-/// Whether a path is this record, of any version.
-pub fn is_record(path: &Path) -> bool {
-    let contents = || fs::read(path).unwrap_or_default();
-    path.ends_with(FILE) && version_of(&contents()).is_some()
-}
-
-/// A later release's record is left for that release.
-pub fn keep(state: &Path, cards: Cards) -> anyhow::Result<()> {
-    if version_of(&fs::read(state.join(FILE)).unwrap_or_default()) > Some(VERSION.into()) {
+/// A later release's checkpoint is left for that release.
+pub fn save(state: &Path, cards: KnownCards) -> anyhow::Result<()> {
+    let path = state.join(HEALTH_CHECKPOINT);
+    let existing = fs::read(&path).unwrap_or_default();
+    if version_of(&existing) > Some(VERSION.into()) {
         return Ok(());
     }
-    let contents = serde_json::to_vec(&File {
+    let contents = serde_json::to_vec(&Checkpoint {
         version: VERSION,
-        boot: boot(),
+        boot: boot_id(),
         cards,
     })?;
-    Ok(pool_files::replace(&state.join(FILE), &contents, 0o600)?)
+    Ok(pool_files::replace(&path, &contents, 0o600)?)
 }
 
-/// Gives every card a fresh start, as befits one that may have been reset or replaced.
+/// Forgets every card and its errors, because it may be reset or replaced.
 pub fn forget(state: &Path) {
     // The folder may be one that the agent has refused.
     if read(state).is_some() {
-        let _ = fs::remove_file(state.join(FILE));
+        let _ = fs::remove_file(state.join(HEALTH_CHECKPOINT));
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::tests::node_with;
+    use crate::host::root::tests::node_with;
 
     #[test]
-    fn version_1_is_read_until_a_reboot() {
-        let recalled = |boot: &str| {
+    fn version_1_is_read_until_a_reboot_id() {
+        let loaded = |boot: &str| {
             let file = format!(
                 r#"{{"version":1,"boot":"{boot}","cards":{{"GPU-1":{{"index":2,"xid":79}}}}}}"#
             );
-            recall(node_with(&[("/cards.json", &file)]).0.path())
+            load(node_with(&[("/cards.json", &file)]).0.path())
         };
         assert_eq!(
-            recalled(&boot())["GPU-1"],
-            Remembered {
+            loaded(&boot_id())["GPU-1"],
+            KnownCard {
                 index: 2,
                 xid: Some(79)
             }
         );
-        assert!(recalled("another").is_empty());
+        assert!(loaded("another").is_empty());
     }
 
     #[test]
     fn only_our_own_version_is_overwritten_or_removed() {
         let later = r#"{"version":2,"boot":"","cards":{}}"#;
         let (root, host) = node_with(&[("/cards.json", later), ("/game/cards.json", "[]")]);
-        keep(root.path(), Cards::new()).unwrap();
+        save(root.path(), KnownCards::new()).unwrap();
         forget(root.path());
         forget(&root.path().join("game"));
         assert_eq!(host.read("/cards.json").unwrap(), later);
         assert!(host.has("/game/cards.json"));
 
         let (root, host) = node_with(&[]);
-        keep(root.path(), Cards::new()).unwrap();
+        save(root.path(), KnownCards::new()).unwrap();
         assert!(host.has("/cards.json"));
         forget(root.path());
         assert!(!host.has("/cards.json"));

@@ -2,64 +2,81 @@
 
 use std::time::{Duration, Instant};
 
-use tranche_api::WithheldCard;
+use tranche_api::reasons::WithheldReason;
 
-/// The XIDs that leave a card unfit until it is reset. A program's own mistakes raise others, such as
-/// 13, 31, 43 and 45, which end only that program.
+use crate::{host::driver::HealthReading, inventory::fault::Fault};
+
+/// The XIDs that leave a card unfit until it is reset. A program's own mistakes raise others, such
+/// as 13, 31, 43 and 45, which end only that program.
 const FATAL_XIDS: [u64; 10] = [48, 62, 64, 74, 79, 95, 119, 120, 140, 143];
 /// How long a fatal XID stands, if the driver has never said that the card needs a reset.
-const PROBATION: Duration = Duration::from_secs(300);
-
-/// One look at a card.
-pub enum Reading {
-    Silent(String),
-    Mig,
-    /// Whether the driver says that it needs a reset or a reboot. Older drivers cannot say.
-    NeedsReset(Option<bool>),
-}
-
-/// Why a card is withheld, and what to tell people after "GPU N".
-pub type Fault = (&'static str, String);
+const FATAL_XID_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
-pub struct Chart {
-    pub xid: Option<(u64, Instant)>,
-    pub fault: Option<Fault>,
-    was_silent: bool,
+pub struct HealthState {
+    /// The fatal XID that stands, and when it was heard of.
+    xid: Option<(u64, Instant)>,
+    fault: Option<Fault>,
+    was_unresponsive: bool,
     needed_reset: bool,
 }
 
-impl Chart {
-    pub fn note_xid(&mut self, xid: u64, now: Instant) {
+impl HealthState {
+    /// That of a card whose checkpoint may hold a fatal XID.
+    pub fn restore(xid: Option<u64>, now: Instant) -> Self {
+        Self {
+            xid: xid.map(|xid| (xid, now)),
+            ..Self::default()
+        }
+    }
+
+    pub fn fault(&self) -> Option<&Fault> {
+        self.fault.as_ref()
+    }
+
+    pub fn fatal_xid(&self) -> Option<u64> {
+        self.xid.map(|(xid, _)| xid)
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.fault()
+            .is_some_and(|fault| fault.reason == WithheldReason::Lost)
+    }
+
+    pub fn observe_xid(&mut self, xid: u64, now: Instant) {
         if FATAL_XIDS.contains(&xid) {
             self.xid = Some((xid, now));
         }
     }
 
-    pub fn note(&mut self, reading: Reading, now: Instant) {
-        let is_silent = matches!(reading, Reading::Silent(_));
-        let was_silent = std::mem::replace(&mut self.was_silent, is_silent);
-        self.fault = match reading {
-            Reading::Silent(why) if was_silent => {
-                Some((WithheldCard::LOST, format!("does not answer ({why})")))
+    pub fn observe(&mut self, reading: HealthReading, now: Instant) {
+        let is_unresponsive = matches!(reading, HealthReading::Unresponsive(_));
+        let was_unresponsive = std::mem::replace(&mut self.was_unresponsive, is_unresponsive);
+        match reading {
+            HealthReading::Unresponsive(error) if was_unresponsive => {
+                self.fault = Some(Fault::unresponsive(&error));
             }
-            Reading::Silent(_) => return,
-            Reading::Mig => Some((WithheldCard::MIG, "is in MIG mode".into())),
-            Reading::NeedsReset(needs) => {
-                let is_served =
-                    |(_, then): &mut (_, Instant)| self.needed_reset || now - *then >= PROBATION;
-                self.xid
-                    .take_if(|xid| needs == Some(false) && is_served(xid));
-                self.needed_reset = needs == Some(true);
-                match self.xid {
-                    Some((xid, _)) => Some(format!("had the fatal error XID {xid}")),
-                    None => self
-                        .needed_reset
-                        .then(|| "needs a reset, the driver says".into()),
-                }
-                .map(|what| (WithheldCard::UNHEALTHY, what))
-            }
+            // One missed answer changes nothing.
+            HealthReading::Unresponsive(_) => {}
+            HealthReading::Mig => self.fault = Some(Fault::mig()),
+            HealthReading::NeedsReset(needs_reset) => self.observe_reset(needs_reset, now),
+        }
+    }
+
+    fn observe_reset(&mut self, needs_reset: Option<bool>, now: Instant) {
+        if let Some((_, since)) = self.xid
+            && needs_reset == Some(false)
+            && (self.needed_reset || now - since >= FATAL_XID_TIMEOUT)
+        {
+            self.xid = None;
+        }
+        self.needed_reset = needs_reset == Some(true);
+        let description = match self.fatal_xid() {
+            Some(xid) => Some(format!("had the fatal error XID {xid}")),
+            None if self.needed_reset => Some("needs a reset, according to the driver".into()),
+            None => None,
         };
+        self.fault = description.map(|text| Fault::new(WithheldReason::Unhealthy, text));
     }
 }
 
@@ -69,15 +86,16 @@ mod tests {
 
     /// Whether a card is withheld after an XID, and then readings that are 200 s apart.
     fn withheld(xid: u64, readings: &[Option<bool>]) -> bool {
-        let (mut chart, start) = (Chart::default(), Instant::now());
-        chart.note_xid(xid, start);
+        let mut health = HealthState::default();
+        let start = Instant::now();
+        health.observe_xid(xid, start);
         for (needs, at) in readings.iter().zip(0..) {
-            chart.note(
-                Reading::NeedsReset(*needs),
+            health.observe(
+                HealthReading::NeedsReset(*needs),
                 start + Duration::from_secs(200 * at),
             );
         }
-        chart.fault.is_some()
+        health.fault.is_some()
     }
 
     #[test]
@@ -91,7 +109,8 @@ mod tests {
 
     #[test]
     fn a_fatal_error_stands_until_the_driver_clears_the_card() {
-        let (needs, fine) = (Some(true), Some(false));
+        let needs = Some(true);
+        let fine = Some(false);
         assert!(withheld(79, &[None; 9]) && withheld(79, &[needs; 9]) && withheld(31, &[needs]));
         assert!(!withheld(79, &[needs, fine]));
         assert!(withheld(48, &[fine; 2]) && !withheld(48, &[fine; 3]));
@@ -99,18 +118,18 @@ mod tests {
 
     #[test]
     fn one_missed_answer_loses_no_card() {
-        let mut chart = Chart::default();
+        let mut health = HealthState::default();
         let mut is_lost = |reading| {
-            chart.note(reading, Instant::now());
-            chart.fault.is_some()
+            health.observe(reading, Instant::now());
+            health.fault.is_some()
         };
-        let silent = || Reading::Silent(String::new());
+        let unresponsive = || HealthReading::Unresponsive(String::new());
         let readings = [
-            silent(),
-            Reading::NeedsReset(None),
-            silent(),
-            silent(),
-            Reading::NeedsReset(None),
+            unresponsive(),
+            HealthReading::NeedsReset(None),
+            unresponsive(),
+            unresponsive(),
+            HealthReading::NeedsReset(None),
         ];
         assert_eq!(
             readings.map(&mut is_lost),

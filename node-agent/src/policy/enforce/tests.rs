@@ -8,9 +8,13 @@ use axum::{
 use clap::{Args, Command, FromArgMatches};
 use parking_lot::Mutex;
 use serde_json::Value;
+use tranche_api::reasons::LimitReason;
 use tranche_runtime::ObjectRef;
 
-use super::{super::verdict::Finding, *};
+use super::*;
+use crate::policy::limit_status::Finding;
+
+const OVER_LIMIT: Finding = Finding::WithShare(LimitReason::OverLimit);
 
 /// An API server that lists what it is asked to write.
 #[derive(Default)]
@@ -33,7 +37,7 @@ async fn answer(
         _ => {
             let conditions = body["status"]["conditions"].as_array().unwrap().iter();
             let reasons: Vec<_> = conditions
-                .map(|each| each["reason"].as_str().unwrap())
+                .map(|condition| condition["reason"].as_str().unwrap())
                 .collect();
             format!("conditions {}", reasons.join(" "))
         }
@@ -50,16 +54,16 @@ async fn answer(
     (StatusCode::from_u16(code).unwrap(), Json(body))
 }
 
-struct Bench {
+struct Fixture {
     server: Arc<Mutex<Server>>,
     client: Client,
     events: Events,
     options: Options,
-    evictions: Counts,
+    evictions: watch::Sender<u64>,
     now: Cell<Instant>,
 }
 
-impl Bench {
+impl Fixture {
     fn new(flag: &str, refusal: Option<(Method, u16)>) -> Self {
         let server = Arc::new(Mutex::new(Server {
             refusal,
@@ -72,15 +76,15 @@ impl Bench {
         Self {
             events: Events::new(client.clone(), "tranche.dev/node", "n"),
             options: Options::from_arg_matches(&matches).unwrap(),
-            evictions: Counts::default(),
+            evictions: watch::Sender::new(0),
             now: Instant::now().into(),
             server,
             client,
         }
     }
 
-    fn notifier(&self) -> Notifier<'_> {
-        Notifier::new(
+    fn enforcer(&self) -> Enforcer<'_> {
+        Enforcer::new(
             self.client.clone(),
             &self.events,
             &self.options,
@@ -88,11 +92,16 @@ impl Bench {
         )
     }
 
-    /// What is written while the same verdict comes each second.
-    async fn writes(&self, notifier: &mut Notifier<'_>, verdict: &Verdict, seconds: u32) -> String {
+    /// What is written while the same status comes each second.
+    async fn writes(
+        &self,
+        enforcer: &mut Enforcer<'_>,
+        status: &LimitStatus,
+        seconds: u32,
+    ) -> String {
         for _ in 0..seconds {
-            notifier
-                .tell_all(vec![verdict.clone()], self.now.get())
+            enforcer
+                .enforce_all(vec![status.clone()], self.now.get())
                 .await;
             self.now.set(self.now.get() + Duration::from_secs(1));
         }
@@ -100,39 +109,40 @@ impl Bench {
     }
 }
 
-fn reported(finding: Finding) -> Verdict {
+fn reported(finding: Finding) -> LimitStatus {
     let pod = ObjectRef {
         namespace: "team".into(),
         name: "p".into(),
         uid: "u".into(),
     };
-    Verdict {
+    LimitStatus {
         pod,
         finding,
         message: "figures".into(),
-        evict: false,
+        is_eviction_due: false,
     }
 }
 
-fn evicted(finding: Finding) -> Verdict {
-    Verdict {
-        evict: true,
+fn evicted(finding: Finding) -> LimitStatus {
+    LimitStatus {
+        is_eviction_due: true,
         ..reported(finding)
     }
 }
 
 #[tokio::test]
-async fn a_refused_eviction_is_told_of_and_tried_until_it_is_taken() {
+async fn a_refused_eviction_is_reported_and_tried_until_it_succeeds() {
     for code in [400, 403, 409, 422, 500] {
-        let bench = Bench::new("--evict=true", Some((Method::DELETE, code)));
-        let (mut notifier, verdict) = (bench.notifier(), evicted(Finding::OverLimit));
+        let fixture = Fixture::new("--evict=true", Some((Method::DELETE, code)));
+        let mut enforcer = fixture.enforcer();
+        let status = evicted(OVER_LIMIT);
         assert_eq!(
-            bench.writes(&mut notifier, &verdict, 4).await,
+            fixture.writes(&mut enforcer, &status, 4).await,
             "may I delete, event GpuMemoryEvictionFailed, may I delete, may I delete"
         );
-        bench.server.lock().refusal = None;
+        fixture.server.lock().refusal = None;
         assert_eq!(
-            bench.writes(&mut notifier, &verdict, 60).await,
+            fixture.writes(&mut enforcer, &status, 60).await,
             "may I delete, conditions OverLimit GpuMemoryOverLimit, delete, event GpuMemoryOverLimit"
         );
     }
@@ -140,15 +150,13 @@ async fn a_refused_eviction_is_told_of_and_tried_until_it_is_taken() {
 
 #[tokio::test]
 async fn a_refused_condition_is_tried_again_and_does_not_hold_up_an_eviction() {
-    let bench = Bench::new("--evict=true", Some((Method::PATCH, 403)));
-    let mut notifier = bench.notifier();
-    let tries = bench
-        .writes(&mut notifier, &reported(Finding::OverLimit), 8)
+    let fixture = Fixture::new("--evict=true", Some((Method::PATCH, 403)));
+    let mut enforcer = fixture.enforcer();
+    let tries = fixture
+        .writes(&mut enforcer, &reported(OVER_LIMIT), 8)
         .await;
     assert_eq!(tries, ["conditions OverLimit"; 4].join(", "));
-    let writes = bench
-        .writes(&mut notifier, &evicted(Finding::OverLimit), 1)
-        .await;
+    let writes = fixture.writes(&mut enforcer, &evicted(OVER_LIMIT), 1).await;
     assert!(
         writes.ends_with(", delete, event GpuMemoryOverLimit"),
         "{writes}"
@@ -156,10 +164,10 @@ async fn a_refused_condition_is_tried_again_and_does_not_hold_up_an_eviction() {
 }
 
 #[tokio::test]
-async fn a_pod_that_has_gone_is_left_in_silence() {
-    let bench = Bench::new("--evict=true", Some((Method::DELETE, 404)));
-    let writes = bench
-        .writes(&mut bench.notifier(), &evicted(Finding::OverLimit), 60)
+async fn a_pod_that_has_gone_gets_no_event() {
+    let fixture = Fixture::new("--evict=true", Some((Method::DELETE, 404)));
+    let writes = fixture
+        .writes(&mut fixture.enforcer(), &evicted(OVER_LIMIT), 60)
         .await;
     assert_eq!(writes, "may I delete");
 }
@@ -167,13 +175,13 @@ async fn a_pod_that_has_gone_is_left_in_silence() {
 #[tokio::test]
 async fn with_eviction_off_no_deletion_is_even_tried() {
     for (finding, expected) in [
-        (Finding::OverLimit, "conditions OverLimit, event OverLimit"),
+        (OVER_LIMIT, "conditions OverLimit, event OverLimit"),
         (Finding::OnBookedMemory, "event GpuMemoryWithoutShare"),
     ] {
-        let bench = Bench::new("--evict=false", None);
+        let fixture = Fixture::new("--evict=false", None);
         assert_eq!(
-            bench
-                .writes(&mut bench.notifier(), &evicted(finding), 60)
+            fixture
+                .writes(&mut fixture.enforcer(), &evicted(finding), 60)
                 .await,
             expected
         );
@@ -182,10 +190,14 @@ async fn with_eviction_off_no_deletion_is_even_tried() {
 
 #[tokio::test]
 async fn a_pod_with_no_share_gets_no_condition_about_a_limit() {
-    let bench = Bench::new("--evict=true", None);
+    let fixture = Fixture::new("--evict=true", None);
     assert_eq!(
-        bench
-            .writes(&mut bench.notifier(), &evicted(Finding::OnBookedMemory), 60)
+        fixture
+            .writes(
+                &mut fixture.enforcer(),
+                &evicted(Finding::OnBookedMemory),
+                60
+            )
             .await,
         "may I delete, conditions GpuMemoryTakenWithoutShare, delete, event GpuMemoryTakenWithoutShare"
     );

@@ -1,0 +1,12 @@
+//! The kubelet's protocols, generated from the files in `proto/`.
+
+#![allow(
+    clippy::all,
+    clippy::cast_possible_wrap,
+    missing_docs,
+    dead_code,
+    reason = "generated"
+)]
+
+tonic::include_proto!("v1beta1");
+tonic::include_proto!("v1");

@@ -1,0 +1,102 @@
+//! Making and updating the files that a pod's containers mount.
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result};
+use tranche_api::placement::Grant;
+use tranche_ledger::{LIMIT_FILE, limit::Limit};
+
+use super::record::Allocation;
+use crate::{
+    config::ManagedMemory,
+    edits::{CONTROL_DEVICE, PreloadSource},
+    host::{installation::Installation, ledger_volume, pool_files},
+    inventory::Inventory,
+    state_dir::layout::StateDir,
+};
+
+/// What became of an attempt to change a pool's limit file.
+pub enum LimitUpdate {
+    Applied,
+    Missing,
+    Damaged,
+}
+
+pub struct PodFiles {
+    pub state: StateDir,
+    pub installation: Arc<Installation>,
+    /// Where the agent finds the kubelet's folder for each pod.
+    pub kubelet_pods: PathBuf,
+    /// For new pools. An existing one keeps what it was made with.
+    pub managed_memory: ManagedMemory,
+}
+
+impl PodFiles {
+    /// Makes whatever is missing of a container's pool, and its list of libraries to preload.
+    pub fn create(&self, uid: &str, allocation: &Allocation, inventory: &Inventory) -> Result<()> {
+        let mut limit = limit_of(&allocation.cards, inventory)?;
+        limit.managed_exempt = self.managed_memory == ManagedMemory::Exempt;
+        let folder = self.state.pool(uid, allocation.pool);
+        pool_files::make_folder(&folder)?;
+        if let Some(source) = &allocation.preload_source {
+            let kubelet_folder = self.kubelet_pods.join(uid);
+            source.write(
+                &self.installation.host,
+                &kubelet_folder,
+                &self.state.pod(uid),
+            )?;
+        }
+        if allocation.own_control_device {
+            let original = self.installation.device_path(CONTROL_DEVICE);
+            pool_files::copy_device(&original, &folder.join(CONTROL_DEVICE))
+                .with_context(|| format!("cannot make the pool's own /dev/{CONTROL_DEVICE}"))?;
+        }
+        // The ledger comes last, so that a pool with one is complete.
+        pool_files::create_limit(&folder, &limit)
+            .and_then(|()| ledger_volume::create(&folder))
+            .with_context(|| format!("cannot make a pool in {}", folder.display()))
+    }
+
+    /// An earlier release would start the container without making its list of libraries to
+    /// preload, so it gets one with the guard as soon as it is allocated.
+    pub fn create_fallback_preload_list(&self, uid: &str, source: &PreloadSource) {
+        // `create` tries again, and reports a failure.
+        let _ = source.write_guard_only(&self.state.pod(uid));
+    }
+
+    /// Gives an existing pool these limits.
+    pub fn update_limit(
+        &self,
+        uid: &str,
+        pool: usize,
+        grants: &[Grant],
+        inventory: &Inventory,
+    ) -> Result<LimitUpdate> {
+        let folder = self.state.pool(uid, pool);
+        let file = folder.join(LIMIT_FILE);
+        let Some(current) = pool_files::read_limit(&folder) else {
+            return Ok(if file.exists() {
+                LimitUpdate::Damaged
+            } else {
+                LimitUpdate::Missing
+            });
+        };
+        let mut limit = limit_of(grants, inventory)?;
+        limit.managed_exempt = current.managed_exempt;
+        if limit != current {
+            pool_files::replace(&file, limit.to_string().as_bytes(), 0o444)
+                .with_context(|| format!("cannot write {}", file.display()))?;
+        }
+        Ok(LimitUpdate::Applied)
+    }
+}
+
+fn limit_of(grants: &[Grant], inventory: &Inventory) -> Result<Limit> {
+    let mut limit = Limit::default();
+    for grant in grants {
+        limit = limit
+            .with(inventory.card(&grant.uuid)?.uuid, grant.limit)
+            .context("the pod's placement has more cards than a pool can have")?;
+    }
+    Ok(limit)
+}

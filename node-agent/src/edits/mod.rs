@@ -1,0 +1,26 @@
+//! What is added to a container: its cards, the driver's files, the guard and its pool.
+//!
+//! The [`Injector`] describes those as [`ContainerEdits`], which a front end translates for the
+//! kubelet.
+
+mod container_edits;
+
+mod container_spec;
+
+mod detect;
+
+mod links;
+
+mod driver_libraries;
+
+mod driver_folder;
+
+mod driver_edits;
+
+mod preload;
+
+mod injector;
+
+pub use container_edits::{ContainerEdits, DeviceNode, Mount};
+pub use injector::{CONTROL_DEVICE, ContainerRequest, Injector};
+pub use preload::PreloadSource;
