@@ -1,11 +1,13 @@
 //! The operator: admits pods that ask for GPU memory, places them, and keeps the quotas.
 //!
 //! Every replica serves the webhook. The one whose `kube-scheduler` holds the Lease is the `leader`.
-//! It feeds what it watches to [`tranche_scheduler`], which makes the decisions. The `extender` passes
-//! on `kube-scheduler`'s questions and binds pods, and the `controllers` make all the other writes.
+//! It feeds what it watches through the `index` to [`tranche_scheduler`], which makes the decisions. The
+//! `extender` passes on `kube-scheduler`'s questions and binds pods, and the `controllers` make all the
+//! other writes.
 
 #![forbid(unsafe_code)]
 
+mod index;
 mod metrics;
 mod pods;
 mod scheduler_probe;
@@ -23,6 +25,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use kube::{Client, Config};
+use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 use tranche_core::Policy;
 use tranche_runtime::http::{self, Limits, Server};
@@ -114,14 +117,14 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let collect_metrics = {
         let metrics = metrics.clone();
         let current_leader = current_leader.clone();
-        move |page: &mut tranche_runtime::metrics::Page| {
-            metrics.register(page.registry());
-            leader::register_metrics(&current_leader, page);
+        move |registry: &mut Registry| {
+            metrics.register(registry);
+            leader::register_metrics(&current_leader, registry);
         }
     };
     let status = http::health(move || *ready.borrow())
         .merge(scheduler_probe::route(options.scheduler_address)?)
-        .merge(tranche_runtime::metrics::route(collect_metrics));
+        .merge(tranche_runtime::metrics::router(collect_metrics));
     let webhook_config = options.webhook_config();
     let leader_config = options.leader_config();
     let controllers_config = options.controllers_config();

@@ -18,7 +18,6 @@ pub mod share;
 
 pub mod fit;
 pub mod unschedulable;
-pub mod victims;
 
 pub use advice::{CUDA_CONTEXT, context_warning, jax_fraction};
 pub use bytes::Bytes;

@@ -1,257 +1,214 @@
-//! Why a pod does not fit, in the words that reach its events.
+//! Why a pod does not fit. There is one reason for all of the nodes, because kube-scheduler lists each
+//! distinct reason that it is given.
 
-use std::collections::BTreeSet;
+use std::{cmp::Reverse, collections::BTreeSet};
 
-use tranche_core::{Bytes, Share, fit::Fit};
-
-use super::{
-    Books, Claim,
-    fleet::Slot,
-    grid::Cell,
-    holds::Hold,
-    reasons::{Lack, Reason},
-    search::{Search, Terms},
+use tranche_core::{
+    Bytes, Share,
+    unschedulable::{Diagnosis, Unschedulable},
 };
 
-impl Terms<'_> {
-    pub fn describe_left(&self) -> String {
-        let (name, tally, limit) = (&self.quota.id.name, &self.quota.tally, self.limit);
-        let held = match tally.held {
-            Bytes::ZERO => String::new(),
-            held => format!(", {held} held for waiting pods"),
-        };
-        format!(
-            "quota {name} has {} left ({} of {limit} booked{held})",
-            limit - self.taken,
-            tally.booked
-        )
+use crate::{
+    cache::{node_info::NodeIndex, store::Nomination},
+    filter::{Occupancy, Search, Spot},
+    quota::QuotaHeadroom,
+};
+
+/// `nomination` is the one that the pod is to have from now on.
+pub fn diagnose(
+    search: &Search,
+    nodes: &[NodeIndex],
+    nomination: Option<&Nomination>,
+) -> Diagnosis {
+    if let Some(nomination) = nomination
+        && nomination.is_after_eviction()
+    {
+        return Diagnosis::from(Unschedulable::WaitingForEvictions {
+            demand: search.pod.demand(),
+            node: search.snapshot.nodes()[nomination.node].name.clone(),
+        });
+    }
+    let reason = quota_shortage(search, nodes)
+        .unwrap_or_else(|| card_shortage(&search.without_quotas(), nodes));
+    Diagnosis {
+        reason,
+        is_nominated: nomination.is_some(),
     }
 }
 
-impl Books {
-    /// One reason for all of the nodes: the scheduler lists each distinct reason that it is given.
-    pub(super) fn explain(&self, claim: &Claim, slots: &[Slot], hold: Option<&Hold>) -> Reason {
-        let asked = claim.describe();
-        if let Some(hold) = hold.filter(|hold| hold.is_for_eviction()) {
-            let node = &self.fleet.sites[hold.slot].name;
-            let text = format!(
-                "the pod needs {asked}, which is held for it on {node} while other pods leave"
-            );
-            return Reason {
-                lack: Lack::Time,
-                text,
+/// Blames a quota if the pod would fit without any, or if no amount of room on cards would help.
+pub fn quota_shortage(search: &Search, nodes: &[NodeIndex]) -> Option<Unschedulable> {
+    let first = search.quotas.first()?;
+    let mut unbounded = search.without_quotas();
+    let spot = match smallest_booking(&unbounded, nodes) {
+        Some(spot) => spot,
+        None if search
+            .with_occupancy(Occupancy::Empty)
+            .first(nodes)
+            .is_some() =>
+        {
+            return None;
+        }
+        None => {
+            unbounded.occupancy = Occupancy::Empty;
+            smallest_booking(&unbounded, nodes)?
+        }
+    };
+    let refuses_alone = |quota: &&QuotaHeadroom| {
+        let alone = unbounded.with_quotas(vec![(*quota).clone()]);
+        alone.fit(spot.node).is_none()
+    };
+    let refusing = search.quotas.iter().filter(refuses_alone);
+    let tightest = refusing.min_by_key(|quota| quota.room(Bytes::ZERO));
+    let blamed = tightest.unwrap_or(first);
+    let needed = spot.fit.booked;
+    Some(match blamed.quota.spec.max_per_pod {
+        Some(max) if needed <= blamed.left() => Unschedulable::PodMaximumExceeded {
+            needed,
+            quota: blamed.quota.key.name.clone(),
+            max,
+        },
+        _ => Unschedulable::QuotaExceeded {
+            needed,
+            quota: blamed.balance(),
+        },
+    })
+}
+
+/// Where the pod would book least. A fraction comes to less on a smaller card.
+fn smallest_booking(search: &Search, nodes: &[NodeIndex]) -> Option<Spot> {
+    let mut requests = search.pod.requests.iter();
+    if requests.all(|request| matches!(request.share, Share::Amount(_))) {
+        return search.first(nodes);
+    }
+    let card_types = &search.snapshot.nodes().card_types;
+    let capacities: BTreeSet<_> = card_types.capacities().collect();
+    capacities.into_iter().find_map(|most| {
+        let mut narrowed = search.clone();
+        let entries = narrowed
+            .accepted_types
+            .iter_mut()
+            .zip(card_types.by_index());
+        for (is_accepted, card_type) in entries {
+            *is_accepted &= card_type.is_some_and(|card_type| card_type.capacity <= most);
+        }
+        narrowed.first(nodes)
+    })
+}
+
+fn card_shortage(search: &Search, nodes: &[NodeIndex]) -> Unschedulable {
+    let pod = search.pod;
+    let all_nodes = search.snapshot.nodes();
+    let demand = pod.demand();
+    let Some(closest) = closest_card(search, nodes) else {
+        return missing_cards(search, nodes);
+    };
+    let Closest { free, capacity, .. } = closest;
+
+    let mut requests = pod.requests.iter();
+    if requests.all(|request| request.share.of(Bytes::ZERO) <= free) {
+        if let Some(spot) = search
+            .with_occupancy(Occupancy::IgnoringSlices)
+            .first(nodes)
+        {
+            let node = &all_nodes[spot.node];
+            return Unschedulable::InsufficientSlices {
+                needed: pod.slices,
+                free: node.free_slices(),
+                node: node.name.clone(),
             };
         }
-        let search = self.search(claim);
-        let mut reason = search.over_quota(slots).unwrap_or_else(|| {
-            let mut search = search.clone();
-            search.terms.clear();
-            search.no_room(slots)
-        });
-        if hold.is_some() {
-            reason.text += "; later pods are leaving room for it";
+        if let [request] = pod.requests.as_slice()
+            && request.size_on(capacity).is_some_and(|size| size <= free)
+        {
+            return Unschedulable::AntiAffinity { demand };
         }
-        reason
+    }
+    match largest_card_if_too_small(search) {
+        Some(largest) => Unschedulable::CardsTooSmall { demand, largest },
+        None => Unschedulable::InsufficientGpuMemory {
+            demand,
+            most_free: free,
+            capacity,
+            node: all_nodes[closest.node].name.clone(),
+        },
     }
 }
 
-impl Search<'_> {
-    /// Blames a quota if the pod would fit without any, or if no amount of room on cards would help.
-    pub fn over_quota(&self, slots: &[Slot]) -> Option<Reason> {
-        let first = self.terms.first()?;
-        let mut free = self.clone();
-        free.terms.clear();
-        let (slot, fit) = free.smallest(slots).or_else(|| {
-            (free.on_empty_nodes, free.heed_slices) = (true, false);
-            let mut bounded = free.clone();
-            bounded.terms.clone_from(&self.terms);
-            let fits = bounded.all(slots).next().is_some();
-            (!fits).then(|| free.smallest(slots)).flatten()
-        })?;
-        let bars = |terms: &&Terms| {
-            let mut alone = free.clone();
-            alone.terms.push((*terms).clone());
-            alone.fit(slot).is_none()
-        };
-        let terms = self
-            .terms
-            .iter()
-            .filter(bars)
-            .min_by_key(|terms| terms.room(Bytes::ZERO));
-        let (terms, needed) = (terms.unwrap_or(first), fit.booked);
-        let (lack, why) = match terms.quota.rules.max {
-            Some(most) if needed <= terms.limit - terms.taken => (
-                Lack::Permission,
-                format!("quota {} allows a pod at most {most}", terms.quota.id.name),
-            ),
-            _ => (Lack::Quota, terms.describe_left()),
-        };
-        Some(Reason {
-            lack,
-            text: format!("the pod needs {needed} of GPU memory and {why}"),
+/// The fullest of the cards that a pod would take on a node.
+#[derive(Clone, Copy)]
+struct Closest {
+    node: NodeIndex,
+    free: Bytes,
+    capacity: Bytes,
+}
+
+/// That of the node where it has most free. None if no node has enough cards that the pod accepts.
+fn closest_card(search: &Search, nodes: &[NodeIndex]) -> Option<Closest> {
+    let mut accepted = Vec::new();
+    let on_each_node = nodes.iter().filter_map(|&index| {
+        let node = search.snapshot.node(index);
+        if !node.is_schedulable() {
+            return None;
+        }
+        let cards = (0..node.cards.len()).filter(|card| search.accepts(&node, *card));
+        accepted.clear();
+        accepted.extend(cards.map(|card| Closest {
+            node: index,
+            free: node.free(card),
+            capacity: node.cards[card].capacity,
+        }));
+        accepted.sort_by_key(|card| card.free.whole_mib());
+        let position = accepted.len().checked_sub(search.pod.card_count())?;
+        accepted.get(position).copied()
+    });
+    on_each_node.min_by_key(|card| Reverse(card.free.whole_mib()))
+}
+
+/// Why no node has enough cards that the pod accepts.
+fn missing_cards(search: &Search, nodes: &[NodeIndex]) -> Unschedulable {
+    let demand = search.pod.demand();
+    let nodes = nodes.iter().map(|index| &search.snapshot.nodes()[*index]);
+    let most_accepted = nodes
+        .filter(|node| node.is_schedulable() && !node.cards.is_empty())
+        .map(|node| {
+            (0..node.cards.len())
+                .filter(|card| search.accepts(node, *card))
+                .count()
         })
+        .max();
+    match most_accepted {
+        None => Unschedulable::NoCardsAvailable { demand },
+        Some(0) => Unschedulable::NoMatchingCards { demand },
+        Some(most) => Unschedulable::TooFewCards { demand, most },
     }
+}
 
-    /// Where the pod would book least.
-    fn smallest(&self, slots: &[Slot]) -> Option<(Slot, Fit)> {
-        if self
-            .claim
-            .needs
-            .iter()
-            .all(|need| matches!(need.share, Share::Amount(_)))
+/// The largest card that the pod accepts, if one of its pools is larger. Cards that are away count, and
+/// so do nodes that kube-scheduler has passed over: both may be usable later.
+fn largest_card_if_too_small(search: &Search) -> Option<Bytes> {
+    let selector = &search.pod.selector;
+    let requests = search.pod.requests.iter();
+    let size = requests
+        .map(|request| request.share.of(Bytes::ZERO))
+        .max()?;
+    let reports = search
+        .snapshot
+        .nodes()
+        .all()
+        .iter()
+        .map(|node| &node.report);
+    let mut largest = Bytes::ZERO;
+    for card in reports.flat_map(|report| report.cards.iter().chain(&report.away)) {
+        if card.capacity > largest
+            && selector.accepts_model(&card.model)
+            && selector.accepts_uuid(&card.uuid)
         {
-            return self.all(slots).next();
+            largest = card.capacity;
         }
-        let kinds = &self.fleet.grid.kinds;
-        let capacities: BTreeSet<_> = kinds.iter().map(|(_, capacity)| *capacity).collect();
-        capacities.into_iter().find_map(|most| {
-            let mut narrow = self.clone();
-            narrow
-                .kinds
-                .iter_mut()
-                .zip(kinds)
-                .for_each(|(will_do, kind)| *will_do &= kind.1 <= most);
-            narrow.all(slots).next()
-        })
-    }
-
-    /// The node with most room on the fullest of the cards that the pod would take, and that card.
-    /// Failing that, the most cards that will do on any one node.
-    fn roomiest(&self, slots: &[Slot]) -> Result<(Slot, usize), usize> {
-        let (wanted, avoids) = (
-            self.claim.cards(),
-            !self.claim.request.selector.uuids.avoided.is_empty(),
-        );
-        let (mut best, mut most_cards) = (None, 0);
-        for &slot in slots {
-            let row = self.fleet.grid.row(slot, 0);
-            let is_roomier = |cell: &Cell| best.is_none_or(|(most, _)| cell.free_mib > most);
-            if best.is_some() && !row.iter().nth_back(wanted - 1).is_some_and(is_roomier) {
-                continue;
-            }
-            let mut accepted = row.iter().filter(|cell| {
-                self.may_accept(**cell)
-                    && (!avoids || self.accepts(&self.fleet.sites[slot], cell.card.into()))
-            });
-            most_cards = most_cards.max(accepted.clone().count());
-            if let Some(cell) = accepted
-                .nth_back(wanted - 1)
-                .filter(|cell| is_roomier(cell))
-            {
-                best = Some((cell.free_mib, (slot, cell.card.into())));
-            }
-        }
-        best.map(|(_, place)| place).ok_or(most_cards)
-    }
-
-    /// The largest card that the pod accepts, if one of its pools is larger. Cards that are away count,
-    /// and so do nodes that the scheduler has passed over: both may be usable later.
-    fn largest_if_too_small(&self) -> Option<Bytes> {
-        let wishes = &self.claim.request.selector;
-        let size = self
-            .claim
-            .needs
-            .iter()
-            .map(|need| need.share.of(Bytes::ZERO))
-            .max()?;
-        let mut largest = Bytes::ZERO;
-        for card in self
-            .fleet
-            .sites
-            .iter()
-            .flat_map(|site| site.cards.iter().chain(&site.away))
-        {
-            if card.capacity() > largest
-                && wishes.accepts_model(&card.model)
-                && wishes.accepts_uuid(&card.uuid)
-            {
-                largest = card.capacity();
-            }
-            if largest >= size {
-                return None;
-            }
-        }
-        Some(largest)
-    }
-
-    fn no_room(mut self, slots: &[Slot]) -> Reason {
-        let (claim, fleet) = (self.claim, self.fleet);
-        let (asked, wanted) = (claim.describe(), claim.cards());
-        let of_its_kind = if claim.request.selector.is_choosy() {
-            " that it accepts"
-        } else {
-            ""
-        };
-        let reason = |lack, why: &str| Reason {
-            lack,
-            text: format!("the pod needs {asked} and {why}"),
-        };
-        let (slot, card) = match self.roomiest(slots) {
-            Ok(place) => place,
-            Err(0)
-                if slots
-                    .iter()
-                    .any(|slot| !fleet.grid.row(*slot, 0).is_empty()) =>
-            {
-                return reason(
-                    Lack::Cards,
-                    "no card on offer has its gpu-model and gpu-uuids (see kubectl get gpunodes -o yaml)",
-                );
-            }
-            Err(0) => {
-                return reason(
-                    Lack::Cards,
-                    "no card is on offer (see kubectl get gpunodes)",
-                );
-            }
-            Err(most) => {
-                return reason(
-                    Lack::Cards,
-                    &format!("no node has more than {most}{of_its_kind}"),
-                );
-            }
-        };
-        let (node, room) = (&fleet.sites[slot].name, fleet.sites[slot].rooms[card]);
-        let (free, capacity) = (room.free(), room.capacity);
-        if claim
-            .needs
-            .iter()
-            .all(|need| need.share.of(Bytes::ZERO) <= free)
-        {
-            self.heed_slices = false;
-            if let Some(site) = self.all(slots).next().map(|(slot, _)| &fleet.sites[slot]) {
-                let (node, free) = (&site.name, site.free_slices());
-                let text = format!(
-                    "the pod needs {} slices and {node} has {free} free",
-                    claim.slices
-                );
-                return Reason {
-                    lack: Lack::Room,
-                    text,
-                };
-            }
-            if let [need] = claim.needs.as_slice()
-                && need.size_on(capacity).is_some_and(|size| size <= free)
-            {
-                let why = "each card with room has a pod that it must be apart from";
-                return reason(Lack::Room, why);
-            }
-        }
-        let place = if wanted == 1 {
-            "one card".into()
-        } else {
-            format!("each of {wanted} cards")
-        };
-        let most_free =
-            format!("the most free on {place}{of_its_kind} is {free} (of {capacity}, on {node})");
-        match self.largest_if_too_small() {
-            Some(largest) => reason(
-                Lack::Cards,
-                &format!(
-                    "{most_free}; no card is that large (the largest{of_its_kind} has {largest})"
-                ),
-            ),
-            None => reason(Lack::Room, &most_free),
+        if largest >= size {
+            return None;
         }
     }
+    Some(largest)
 }

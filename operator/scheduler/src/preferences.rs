@@ -3,252 +3,170 @@
 //! A pod first keeps off cards that others need, then away from its fellow replicas, and only then
 //! follows its policy.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use tranche_core::{
     Bytes,
-    fit::{self, Fit, Mask},
+    fit::{self, Mask},
 };
 
-use super::{
-    Books, Time,
-    booking::Booking,
-    claim::Claim,
-    fleet::Slot,
-    search::{Search, Without},
+use crate::{
+    cache::node_info::NodeIndex,
+    filter::{Search, Spot, Without},
+    queue::waiting::Queue,
+    types::{object::Timestamp, pod::PodInfo},
 };
 
 /// How many places a pod passes over for the sake of others.
-const DETOURS: usize = 4;
+const MAX_PLACES_PASSED_OVER: usize = 4;
 /// How many kinds of waiting pod are considered for each place.
-const WAITERS: usize = 32;
+const MAX_WAITING_KINDS: usize = 32;
 /// How many nodes that already have a replica are compared.
-const NODES: usize = 64;
+const MAX_NODES: usize = 64;
 
-/// How many replicas each ReplicaSet or StatefulSet has on each node.
-#[derive(Default)]
-pub struct Replicas(HashMap<String, BTreeMap<Slot, usize>>);
-
-impl Replicas {
-    pub fn add(&mut self, slot: Slot, booking: &Booking) {
-        if let Some(owner) = staying_replica_of(booking) {
-            *self
-                .0
-                .entry(owner.clone())
-                .or_default()
-                .entry(slot)
-                .or_default() += 1;
-        }
+/// The place that a pod should take on these nodes, given the one that its policy has found.
+pub fn preferred(
+    search: &Search,
+    queue: &Queue,
+    nodes: &[NodeIndex],
+    found: Spot,
+    now: Timestamp,
+) -> Spot {
+    let first = match replicas_by_node(search) {
+        Some(_) => best_for_replica(search, nodes).unwrap_or(found),
+        None => found,
+    };
+    let needed = cards_needed_by_others(search, queue, &first, now);
+    if needed == 0 {
+        return first;
     }
-
-    pub fn remove(&mut self, slot: Slot, booking: &Booking) {
-        let Some(owner) = staying_replica_of(booking) else {
-            return;
+    let mut search = search.clone();
+    search.avoided_cards.push((first.node, needed));
+    for _ in 0..MAX_PLACES_PASSED_OVER {
+        let Some(next) = best_for_replica(&search, nodes) else {
+            break;
         };
-        let Some(nodes) = self.0.get_mut(owner) else {
-            return;
-        };
-        match nodes.get_mut(&slot) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => _ = nodes.remove(&slot),
-        }
-        if nodes.is_empty() {
-            self.0.remove(owner);
+        match cards_needed_by_others(&search, queue, &next, now) {
+            0 => return next,
+            needed => search.avoided_cards.push((next.node, needed)),
         }
     }
+    first
+}
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+/// How many of the pod's fellow replicas each node has, if any has one.
+fn replicas_by_node<'a>(search: &Search<'a>) -> Option<&'a BTreeMap<NodeIndex, usize>> {
+    let owner = search.pod.meta.replica_of.as_ref()?;
+    search.snapshot.cache.indexes().replicas.get(owner)
+}
+
+/// The policy's choice among the nodes that have none of the pod's fellow replicas. Failing that, the
+/// cards that have fewest, on the node that has fewest.
+fn best_for_replica(search: &Search, nodes: &[NodeIndex]) -> Option<Spot> {
+    let Some(replicas) = replicas_by_node(search) else {
+        return search.best(nodes);
+    };
+    let (mut with_replicas, others): (Vec<_>, Vec<_>) =
+        nodes.iter().partition(|node| replicas.contains_key(node));
+    if let Some(spot) = search.best(&others) {
+        return Some(spot);
     }
+    with_replicas.sort_by_key(|node| replicas[node]);
+    let (_, spot) = search
+        .scores(&with_replicas)
+        .filter_map(|(node, _)| beside_fewest_replicas(search, node))
+        .take(MAX_NODES)
+        .min_by_key(|(on_card, spot)| {
+            let by_policy = search.policy.rank(spot.fit.leftover);
+            (*on_card, replicas[&spot.node], by_policy)
+        })?;
+    Some(spot)
+}
 
-    fn beside(&self, claim: &Claim) -> Option<&BTreeMap<Slot, usize>> {
-        self.0.get(claim.who.replica_of.as_ref()?)
+/// The most of its fellow replicas that the pod must share a card with on a node, and its place there.
+fn beside_fewest_replicas(search: &Search, index: NodeIndex) -> Option<(usize, Spot)> {
+    let node = &search.snapshot.nodes()[index];
+    let owner = search.pod.meta.replica_of.as_ref();
+    let fellows = node.bookings().filter(|pod| pod.replica_of() == owner);
+    let mut counts = vec![0; node.cards.len()];
+    for (card, _) in fellows.flat_map(|pod| node.parts(pod)) {
+        counts[card] += 1;
+    }
+    let levels: BTreeSet<usize> = counts.iter().copied().collect();
+    levels.into_iter().find_map(|most| {
+        let within = (0..counts.len()).filter(|card| counts[*card] <= most);
+        let cards = within.fold(0, |cards, card| cards | 1 << card);
+        Some((most, search.on_cards(cards).fit(index)?))
+    })
+}
+
+/// The cards of a place that a deleted pod may still be using, or else all of them if they would keep
+/// out a waiting pod.
+fn cards_needed_by_others(search: &Search, queue: &Queue, spot: &Spot, now: Timestamp) -> Mask {
+    let node = &search.snapshot.nodes()[spot.node];
+    let deleted = node.force_deleted.iter();
+    let in_use = deleted.fold(0, |cards, pod| cards | node.cards_of(pod));
+    match in_use & spot.fit.cards() {
+        0 if keeps_out_a_waiting_pod(search, queue, spot, now) => spot.fit.cards(),
+        cards => cards,
     }
 }
 
-fn staying_replica_of(booking: &Booking) -> Option<&String> {
-    booking
-        .who
-        .replica_of
-        .as_ref()
-        .filter(|_| !booking.is_held() && booking.leaves_by.is_none())
-}
-
-impl Books {
-    /// The place that a pod should take on these nodes, given the one that its policy has found.
-    pub(super) fn preferred(
-        &self,
-        claim: &Claim,
-        slots: &[Slot],
-        found: (Slot, Fit),
-        now: Time,
-    ) -> (Slot, Fit) {
-        let first = match self.replicas.beside(claim) {
-            Some(_) => self
-                .best_for_replica(&self.search(claim), slots)
-                .unwrap_or(found),
-            None => found,
-        };
-        let mut needed = self.needed_by_others(claim, &first, now);
-        if needed == 0 {
-            return first;
-        }
-        let (mut search, mut slot) = (self.search(claim), first.0);
-        for _ in 0..DETOURS {
-            search.avoided.push((slot, needed));
-            let Some(next) = self.best_for_replica(&search, slots) else {
-                break;
-            };
-            (slot, needed) = (next.0, self.needed_by_others(claim, &next, now));
-            if needed == 0 {
-                return next;
-            }
-        }
-        first
+/// Whether a waiting pod fits on the node once those that are leaving have left, but not beside this one.
+fn keeps_out_a_waiting_pod(search: &Search, queue: &Queue, spot: &Spot, now: Timestamp) -> bool {
+    if queue.queued().next().is_none() {
+        return false;
     }
-
-    /// The policy's choice among the nodes that have none of the pod's fellow replicas. Failing that,
-    /// the cards that have fewest, on the node that has fewest.
-    fn best_for_replica(&self, search: &Search, slots: &[Slot]) -> Option<(Slot, Fit)> {
-        let Some(nodes) = self.replicas.beside(search.claim) else {
-            return search.best(slots);
-        };
-        let (mut shared, others): (Vec<_>, Vec<_>) =
-            slots.iter().partition(|slot| nodes.contains_key(slot));
-        search.best(&others).or_else(|| {
-            shared.sort_by_key(|slot| nodes[slot]);
-            let places = search.scores(&shared).filter_map(|(slot, _)| {
-                let (on_card, fit) = self.beside_fewest_replicas(search, slot)?;
-                Some((
-                    (on_card, nodes[&slot], search.policy.rank(fit.leftover)),
-                    slot,
-                    fit,
-                ))
-            });
-            let (_, slot, fit) = places.take(NODES).min_by_key(|(rank, ..)| *rank)?;
-            Some((slot, fit))
+    let snapshot = search.snapshot;
+    let node = snapshot.node(spot.node);
+    let leaving: Vec<_> = node.bookings().filter(|pod| pod.is_leaving(now)).collect();
+    let without = Without::Everywhere(&leaving);
+    // Each of the pod's cards, with what will be free on it.
+    let contested: Vec<_> = (0..node.cards.len())
+        .filter(|card| fit::has(spot.fit.cards(), *card))
+        .map(|card| {
+            let uuid = node.uuid(card);
+            let freed: Bytes = leaving.iter().map(|pod| pod.requested.on(uuid)).sum();
+            (card, node.cards[card].capacity - (node.taken(card) - freed))
         })
-    }
-
-    /// The pod's place on a node, and the most of its fellow replicas that any of those cards has.
-    fn beside_fewest_replicas(&self, search: &Search, slot: Slot) -> Option<(usize, Fit)> {
-        let (site, owner) = (
-            &self.fleet.sites[slot],
-            search.claim.who.replica_of.as_ref(),
-        );
-        let mut counts = vec![0; site.rooms.len()];
-        let fellows = site
-            .bookings
-            .iter()
-            .filter(|pod| staying_replica_of(pod) == owner);
-        for (card, _) in fellows.flat_map(|pod| site.loads(pod)) {
-            counts[card] += 1;
-        }
-        let levels: BTreeSet<usize> = counts.iter().copied().collect();
-        levels.into_iter().find_map(|most| {
-            let within = counts
-                .iter()
-                .enumerate()
-                .filter(|(_, count)| **count <= most);
-            let cards = within.fold(0, |cards, (card, _)| cards | 1 << card);
-            Some((
-                most,
-                Search {
-                    cards,
-                    ..search.clone()
-                }
-                .fit(slot)?,
-            ))
+        .collect();
+    let may_compete = |other: &PodInfo| {
+        contested.iter().any(|&(card, free)| {
+            let capacity = node.cards[card].capacity;
+            let mut requests = other.requests.iter();
+            requests.any(|request| request.share.of(capacity) <= free)
+                && other.least_booking(capacity) > free - spot.fit.on(card)
         })
-    }
-
-    /// The cards of a place that a deleted pod may still be using, or else all of them if they would
-    /// keep out a waiting pod.
-    fn needed_by_others(&self, claim: &Claim, (slot, fit): &(Slot, Fit), now: Time) -> Mask {
-        let site = &self.fleet.sites[*slot];
-        let in_use = site
-            .lingering
-            .iter()
-            .fold(0, |cards, pod| cards | site.cards_of(pod));
-        match in_use & fit.cards() {
-            0 if self.would_keep_out_a_waiter(claim, *slot, fit, now) => fit.cards(),
-            cards => cards,
-        }
-    }
-
-    /// Whether a waiting pod fits on the node once those that are leaving have left, but not beside
-    /// this one.
-    fn would_keep_out_a_waiter(&self, claim: &Claim, slot: Slot, fit: &Fit, now: Time) -> bool {
-        if self.waiting.waiters.is_empty() {
+    };
+    let is_kept_out = |other: &PodInfo| {
+        let search = Search::new(snapshot, other);
+        let Some(theirs) = search.fit_without(spot.node, without) else {
             return false;
-        }
-        let site = &self.fleet.sites[slot];
-        let leaving: Vec<_> = site
-            .bookings
-            .iter()
-            .filter(|pod| pod.is_leaving(now))
-            .collect();
-        let without = Without {
-            pods: &leaving,
-            in_quotas: true,
         };
-        let freed = |card: usize| -> Bytes {
-            leaving
-                .iter()
-                .map(|pod| pod.load.on(&site.cards[card].uuid))
-                .sum()
-        };
-        // Each of the pod's cards, with what will be free on it.
-        let ours = (0..site.rooms.len()).filter(|card| fit::has(fit.cards(), *card));
-        let ours: Vec<_> = ours
-            .map(|card| {
-                (
-                    card,
-                    site.rooms[card].capacity - (site.rooms[card].taken - freed(card)),
-                )
-            })
-            .collect();
-        let competes = |other: &Claim| {
-            ours.iter().any(|&(card, free)| {
-                let capacity = site.rooms[card].capacity;
-                other
-                    .needs
-                    .iter()
-                    .any(|need| need.share.of(capacity) <= free)
-                    && other.least(capacity) > free - fit.on(card)
-            })
-        };
+        let collides =
+            |&(card, free): &(usize, Bytes)| theirs.fit.on(card) + spot.fit.on(card) > free;
+        let on_other_cards = search.on_cards(!spot.fit.cards());
+        contested.iter().any(collides) && on_other_cards.fit_without(spot.node, without).is_none()
+    };
 
-        let mut tried = Vec::new();
-        for waiter in self.waiting.waiters.values() {
-            let other = &*waiter.claim;
-            let kind = (&other.who.id.namespace, &other.needs);
-            if !competes(other)
-                || !waiter.may_use(slot, &self.fleet)
-                || other.uid() == claim.uid()
-                || tried.contains(&kind)
-            {
-                continue;
-            }
-            let search = self.search(other);
-            if let Some(theirs) = search.fit_without(slot, without)
-                && ours
-                    .iter()
-                    .any(|&(card, free)| theirs.on(card) + fit.on(card) > free)
-                && (Search {
-                    cards: !fit.cards(),
-                    ..search
-                })
-                .fit_without(slot, without)
-                .is_none()
-            {
-                return true;
-            }
-            tried.push(kind);
-            if tried.len() == WAITERS {
-                break;
-            }
+    let mut kinds_tried = Vec::new();
+    for queued in queue.queued() {
+        let other = &*queued.pod;
+        let kind = (&other.meta.key.namespace, &other.requests);
+        if !may_compete(other)
+            || !queued.feasible.contains(spot.node, snapshot.nodes())
+            || other.uid() == search.pod.uid()
+            || kinds_tried.contains(&kind)
+        {
+            continue;
         }
-        false
+        if is_kept_out(other) {
+            return true;
+        }
+        kinds_tried.push(kind);
+        if kinds_tried.len() == MAX_WAITING_KINDS {
+            break;
+        }
     }
+    false
 }

@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use tranche_api::reasons::EventReason;
 
 use super::evacuation::{self, Candidate, Evacuation};
-use crate::leader::Context;
+use crate::{index, leader::Context};
 
 /// Which pods are evicted for a driver upgrade.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -35,8 +35,9 @@ impl Evacuation for DriverUpgrades {
     const CAUSE: &str = "its node's GPU driver is being upgraded";
 
     fn candidates(&mut self, ctx: &Context) -> Vec<Candidate> {
-        let pods = ctx.scheduler.lock().in_way_of_upgrades();
-        pods.into_iter()
+        let pods = ctx.scheduler.lock().pods_blocking_upgrades();
+        pods.iter()
+            .map(index::object_ref)
             .map(|pod| Candidate { pod, is_due: true })
             .collect()
     }

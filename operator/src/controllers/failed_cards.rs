@@ -11,9 +11,10 @@ use std::{
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::ResourceExt;
 use tranche_api::reasons::EventReason;
+use tranche_scheduler::PodOnFailedCard;
 
 use super::evacuation::{self, Candidate, Evacuation};
-use crate::leader::Context;
+use crate::{index, leader::Context};
 
 /// The label that a Deployment gives its ReplicaSets' pods.
 pub const TEMPLATE_HASH: &str = "pod-template-hash";
@@ -43,13 +44,14 @@ impl Evacuation for FailedCards {
     const CAUSE: &str = "its GPU has failed and has not recovered";
 
     fn candidates(&mut self, ctx: &Context) -> Vec<Candidate> {
-        let pods = ctx.scheduler.lock().on_failed_cards();
+        let pods = ctx.scheduler.lock().pods_on_failed_cards();
         // A card that has recovered is forgotten, so its next failure gets the whole grace period.
         let earlier = std::mem::take(&mut self.failed_since);
         let mut candidates = Vec::new();
-        for (pod, card) in pods {
-            let since = earlier.get(&card).copied().unwrap_or_else(Instant::now);
-            self.failed_since.insert(card, since);
+        for PodOnFailedCard { pod, uuid } in pods {
+            let pod = index::object_ref(&pod);
+            let since = earlier.get(&uuid).copied().unwrap_or_else(Instant::now);
+            self.failed_since.insert(uuid, since);
             let is_due = since.elapsed() >= self.grace;
             candidates.push(Candidate { pod, is_due });
         }

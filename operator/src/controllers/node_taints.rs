@@ -10,32 +10,28 @@ use kube::{
 };
 use serde_json::json;
 use tranche_runtime::Lenient;
+use tranche_scheduler::{TaintAction, TaintChange};
 
 use super::trigger::Trigger;
-use crate::leader::Context;
+use crate::{index, leader::Context};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Action {
-    Add,
-    Remove,
-}
 
 pub async fn run(ctx: &Context) {
     let mut trigger = Trigger::new(&ctx.scheduler_changed, MIN_INTERVAL);
     loop {
-        let stale = ctx.scheduler.lock().stale_taints();
+        let stale = ctx.scheduler.lock().taint_changes();
         if stale.is_empty() {
             trigger.next_change().await;
             continue;
         }
-        for (node, key, is_wanted) in stale {
-            let action = if is_wanted {
-                Action::Add
-            } else {
-                Action::Remove
-            };
+        for TaintChange {
+            node,
+            taint,
+            action,
+        } in stale
+        {
+            let key = index::taint_key(taint);
             match change_taint(ctx, &node, key, action).await {
                 Ok(()) => tracing::info!(node, key, ?action, "changed a node's taint"),
                 Err(error) => tracing::warn!(node, key, %error, "cannot change a node's taint"),
@@ -45,14 +41,19 @@ pub async fn run(ctx: &Context) {
     }
 }
 
-async fn change_taint(ctx: &Context, name: &str, key: &str, action: Action) -> kube::Result<()> {
+async fn change_taint(
+    ctx: &Context,
+    name: &str,
+    key: &str,
+    action: TaintAction,
+) -> kube::Result<()> {
     let nodes = Lenient::api(Api::<Node>::all(ctx.client.clone()));
     let Some(node) = nodes.get(name).await?.into_readable() else {
         return Ok(());
     };
     let mut taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
     taints.retain(|taint| taint.key != key);
-    if action == Action::Add {
+    if action == TaintAction::Add {
         taints.push(Taint {
             key: key.into(),
             effect: "NoSchedule".into(),

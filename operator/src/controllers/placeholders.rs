@@ -16,10 +16,10 @@ use kube::{
 };
 use serde_json::{Value, json};
 use tranche_api::{condition, names::SHARER};
-use tranche_scheduler::{INSTANCE_TYPE, Stranded};
+use tranche_scheduler::{FragmentedPod, INSTANCE_TYPE};
 
 use super::trigger::Trigger;
-use crate::leader::Context;
+use crate::{index, leader::Context};
 
 const MIN_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_PLACEHOLDERS: usize = 100;
@@ -39,7 +39,7 @@ pub async fn run(ctx: &Context, placeholders: Placeholders) {
     let mut some_may_exist = true;
     loop {
         let blocked = match placeholders {
-            Placeholders::Enabled => ctx.scheduler.lock().stranded(MAX_PLACEHOLDERS),
+            Placeholders::Enabled => ctx.scheduler.lock().fragmented_pods(MAX_PLACEHOLDERS),
             Placeholders::Disabled => Vec::new(),
         };
         if blocked.is_empty() && !some_may_exist {
@@ -60,7 +60,7 @@ pub async fn run(ctx: &Context, placeholders: Placeholders) {
 }
 
 /// Leaves exactly one placeholder for each pod of `blocked`.
-async fn reconcile(ctx: &Context, blocked: &[Stranded]) -> Result<()> {
+async fn reconcile(ctx: &Context, blocked: &[FragmentedPod]) -> Result<()> {
     let pods = Api::<Pod>::default_namespaced(ctx.client.clone());
     let mut missing: HashMap<_, _> = blocked
         .iter()
@@ -93,7 +93,7 @@ async fn reconcile(ctx: &Context, blocked: &[Stranded]) -> Result<()> {
 }
 
 /// The name changes with the number of excluded instance types, so an outdated placeholder is replaced.
-fn placeholder_name(blocked: &Stranded) -> String {
+fn placeholder_name(blocked: &FragmentedPod) -> String {
     format!(
         "stand-in-{}-{}",
         blocked.pod.uid,
@@ -101,8 +101,8 @@ fn placeholder_name(blocked: &Stranded) -> String {
     )
 }
 
-async fn create(ctx: &Context, name: &str, blocked: &Stranded) -> Result<()> {
-    let Some(pod) = ctx.pods.get(&blocked.pod).await? else {
+async fn create(ctx: &Context, name: &str, blocked: &FragmentedPod) -> Result<()> {
+    let Some(pod) = ctx.pods.get(&index::object_ref(&blocked.pod)).await? else {
         return Ok(());
     };
     // The chart owns this Secret, so uninstalling the chart deletes the placeholders.
@@ -134,7 +134,7 @@ async fn create(ctx: &Context, name: &str, blocked: &Stranded) -> Result<()> {
 }
 
 /// Copies only what decides where the pod could run.
-fn placeholder_spec(spec: &PodSpec, blocked: &Stranded) -> Value {
+fn placeholder_spec(spec: &PodSpec, blocked: &FragmentedPod) -> Value {
     let containers: Vec<_> = spec.containers.iter().map(placeholder_container).collect();
     let init_containers: Vec<_> = spec
         .init_containers
@@ -184,7 +184,7 @@ fn placeholder_container(container: &Container) -> Value {
 }
 
 /// The pod's required node affinity, less the instance types that it could not use even if they were empty.
-fn node_selector_terms(spec: &PodSpec, blocked: &Stranded) -> Vec<NodeSelectorTerm> {
+fn node_selector_terms(spec: &PodSpec, blocked: &FragmentedPod) -> Vec<NodeSelectorTerm> {
     let required = spec.affinity.as_ref().and_then(|affinity| {
         let node_affinity = affinity.node_affinity.as_ref()?;
         node_affinity

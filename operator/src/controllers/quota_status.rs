@@ -13,14 +13,14 @@ use kube::{
 use serde_json::json;
 use tranche_api::{GpuMemoryQuota, GpuMemoryQuotaStatus};
 use tranche_runtime::ObjectRef;
-use tranche_scheduler::Time;
+use tranche_scheduler::Seconds;
 
 use super::trigger::Trigger;
 use crate::leader::{Context, now};
 
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
 /// The least time between two writes of one quota's status, unless its spec has changed.
-const SECONDS_BETWEEN_WRITES: Time = 5;
+const SECONDS_BETWEEN_WRITES: Seconds = 5;
 /// A status is less urgent than the other controllers' writes, so fewer are sent at once.
 const MAX_PARALLEL_STATUS_WRITES: usize = 4;
 
@@ -29,7 +29,8 @@ pub async fn run(ctx: &Context) {
     // By the quota's UID and the generation of its spec.
     let mut written_at = HashMap::new();
     loop {
-        let stale = ctx.scheduler.lock().stale_quotas();
+        let reports = ctx.scheduler.lock().quota_reports();
+        let stale = ctx.quota_statuses.lock().stale(&reports);
         if stale.is_empty() {
             trigger.next_change().await;
             continue;

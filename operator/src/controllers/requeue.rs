@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::sleep;
-use tranche_runtime::ObjectRef;
-use tranche_scheduler::WakeFailure;
+use tranche_scheduler::{ObjectKey, RequeueFailure};
 
-use crate::leader::{Context, MAX_PARALLEL_WRITES, now};
+use crate::{
+    index,
+    leader::{Context, MAX_PARALLEL_WRITES, now},
+};
 
 const PERIOD: Duration = Duration::from_millis(200);
 /// About how long one pass may hold the scheduler's lock.
@@ -24,19 +26,21 @@ pub async fn run(ctx: &Context) {
         let due = ctx
             .scheduler
             .lock()
-            .due_to_wake(MAX_PARALLEL_WRITES, TIME_BUDGET, now());
+            .pods_to_requeue(MAX_PARALLEL_WRITES, TIME_BUDGET, now());
         join_all(due.iter().map(|pod| requeue(ctx, pod))).await;
     }
 }
 
-async fn requeue(ctx: &Context, pod: &ObjectRef) {
-    let Err(error) = ctx.pods.bump_version(pod).await else {
+async fn requeue(ctx: &Context, pod: &ObjectKey) {
+    let Err(error) = ctx.pods.bump_version(&index::object_ref(pod)).await else {
         return;
     };
     tracing::warn!(pod.namespace, pod.name, %error, "cannot update a waiting pod to have it scheduled again");
     let failure = match error {
-        kube::Error::Api(status) if REFUSAL_CODES.contains(&status.code) => WakeFailure::Refused,
-        _ => WakeFailure::Passing,
+        kube::Error::Api(status) if REFUSAL_CODES.contains(&status.code) => RequeueFailure::Refused,
+        _ => RequeueFailure::Transient,
     };
-    ctx.scheduler.lock().wake_failed(&pod.uid, failure, now());
+    ctx.scheduler
+        .lock()
+        .requeue_failed(&pod.uid, failure, now());
 }

@@ -10,9 +10,13 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tranche_api::{names::QUOTA_GATE, reasons::EventReason};
 use tranche_runtime::{EventType, ObjectRef};
+use tranche_scheduler::GatedPod;
 
 use super::trigger::Trigger;
-use crate::leader::{Context, MAX_PARALLEL_WRITES, now};
+use crate::{
+    index,
+    leader::{Context, MAX_PARALLEL_WRITES, now},
+};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(500);
 /// Events are written one after another, so a long queue must not hold up the next pass.
@@ -25,11 +29,13 @@ pub async fn run(ctx: &Context) {
     loop {
         let mut admitted = HashSet::new();
         let mut blocked = HashSet::new();
-        for (pod, has_room) in ctx.scheduler.lock().gated(now()) {
-            if has_room {
-                admitted.insert(pod.clone());
+        let gated = ctx.scheduler.lock().gated_pods(now());
+        for GatedPod { pod, may_pass } in gated {
+            let pod = index::object_ref(&pod);
+            if may_pass {
+                admitted.insert(pod);
             } else {
-                blocked.insert(pod.clone());
+                blocked.insert(pod);
             }
         }
         notified.retain(|pod| admitted.contains(pod) || blocked.contains(pod));

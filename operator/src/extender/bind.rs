@@ -5,16 +5,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result};
 use backon::Retryable;
 use kube::api::PostParams;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::json;
 use tranche_api::names::PLACEMENT;
 use tranche_runtime::ObjectRef;
-use tranche_scheduler::Claim;
+use tranche_scheduler::{BindOutcome, PodInfo};
 
-use crate::leader::{Context, Timing, now};
+use crate::{
+    index,
+    leader::{Context, Timing, now},
+};
 
 /// After this long a bind can no longer land. It is twice the time for which an API server works on a
 /// request.
@@ -38,9 +41,9 @@ pub async fn bind(ctx: Arc<Context>, args: BindingArgs) -> Result<()> {
         uid: args.pod_uid,
     };
     // The version that `filter` saw is nearly always the latest, which saves reading the pod.
-    let reserved = ctx.scheduler.lock().reserved_claim(&id.uid);
-    if let Some(claim) = reserved {
-        let result = try_bind(&ctx, &id, &claim, &args.node).await;
+    let reserved = ctx.scheduler.lock().reserved_pod(&id.uid);
+    if let Some(info) = reserved {
+        let result = try_bind(&ctx, &id, &info, &args.node).await;
         if !result.as_ref().is_err_and(is_conflict) {
             return result;
         }
@@ -50,26 +53,29 @@ pub async fn bind(ctx: Arc<Context>, args: BindingArgs) -> Result<()> {
         .get(&id)
         .await?
         .context("the pod has been deleted or replaced")?;
-    let claim = Claim::of(&pod)?;
-    try_bind(&ctx, &id, &claim, &args.node).await
+    let info = index::pod_info(&pod)?;
+    try_bind(&ctx, &id, &info, &args.node).await
 }
 
 fn is_conflict(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 409)
 }
 
-async fn try_bind(ctx: &Arc<Context>, id: &ObjectRef, claim: &Claim, node: &str) -> Result<()> {
+async fn try_bind(ctx: &Arc<Context>, id: &ObjectRef, info: &PodInfo, node: &str) -> Result<()> {
     let (placement, seen) = {
         let mut scheduler = ctx.scheduler.lock();
-        let placement = scheduler
-            .begin_bind(claim, node, now())
-            .map_err(|why| anyhow!(why))?;
-        let seen = scheduler.seen_at(&id.uid, claim.version());
-        (placement, seen.unwrap_or_else(Instant::now))
+        let assignment = scheduler.begin_bind(info, node, now())?;
+        let seen = scheduler.seen_at(&id.uid, &info.version);
+        (
+            index::placement(&assignment),
+            seen.unwrap_or_else(Instant::now),
+        )
     };
     let _permit = ctx.bind_permits.acquire().await;
     if let Err(error) = ctx.fence.confirm(seen).await {
-        ctx.scheduler.lock().bind_ended(&id.uid, false);
+        ctx.scheduler
+            .lock()
+            .finish_bind(&id.uid, BindOutcome::Failed);
         return Err(error);
     }
     let binding = json!({
@@ -78,7 +84,7 @@ async fn try_bind(ctx: &Arc<Context>, id: &ObjectRef, claim: &Claim, node: &str)
         "metadata": {
             "name": id.name,
             "uid": id.uid,
-            "resourceVersion": claim.version(),
+            "resourceVersion": info.version,
             "annotations": {PLACEMENT: placement.to_annotation()},
         },
         "target": {"kind": "Node", "name": node},
@@ -88,9 +94,14 @@ async fn try_bind(ctx: &Arc<Context>, id: &ObjectRef, claim: &Claim, node: &str)
         .create_subresource::<_, IgnoredAny>("binding", &id.name, &PostParams::default(), &binding)
         .await;
     match &result {
-        Ok(_) => ctx.scheduler.lock().bind_ended(&id.uid, true),
+        Ok(_) => ctx
+            .scheduler
+            .lock()
+            .finish_bind(&id.uid, BindOutcome::Bound),
         Err(kube::Error::Api(status)) if (400..500).contains(&status.code) => {
-            ctx.scheduler.lock().bind_ended(&id.uid, false);
+            ctx.scheduler
+                .lock()
+                .finish_bind(&id.uid, BindOutcome::Failed);
         }
         Err(_) => {
             let timing = ctx.config.timing;
@@ -120,8 +131,11 @@ async fn resolve_unknown_outcome(session: Weak<Context>, id: ObjectRef, timing: 
             result => result?,
         };
         let node = pod.and_then(|pod| pod.spec?.node_name);
-        let is_bound = node.is_some_and(|node| !node.is_empty());
-        ctx.scheduler.lock().bind_ended(&id.uid, is_bound);
+        let outcome = match node {
+            Some(node) if !node.is_empty() => BindOutcome::Bound,
+            _ => BindOutcome::Failed,
+        };
+        ctx.scheduler.lock().finish_bind(&id.uid, outcome);
         Ok(())
     };
     let log = |error: &kube::Error, _| {

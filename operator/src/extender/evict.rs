@@ -4,9 +4,10 @@ use std::{sync::Arc, time::Instant};
 
 use anyhow::Result;
 use tranche_runtime::{EventType, ObjectRef};
-use tranche_scheduler::{Cause, Eviction};
+use tranche_scheduler::{Eviction, EvictionCause};
 
 use crate::{
+    index,
     leader::{Context, now},
     pods::Mode,
 };
@@ -14,19 +15,20 @@ use crate::{
 /// Evicts all of the victims. If a dry run shows that one would be refused, it evicts none.
 pub async fn evict_victims(ctx: Arc<Context>, eviction: Eviction) {
     let planned_at = Instant::now();
-    let preemptor = &eviction.claimant;
+    let preemptor = &eviction.preemptor;
     for mode in [Mode::DryRun, Mode::Real] {
-        for (index, (victim, cause)) in eviction.victims.iter().enumerate() {
+        for (position, (victim, cause)) in eviction.victims.iter().enumerate() {
+            let victim = &index::object_ref(victim);
             if let Err(error) = evict(&ctx, victim, planned_at, mode).await {
                 let error = format!("{error:#}");
                 tracing::warn!(victim.namespace, victim.name, error, "cannot evict a pod");
-                let first_spared = match mode {
+                let evicted = match mode {
                     Mode::DryRun => 0,
-                    Mode::Real => index,
+                    Mode::Real => position,
                 };
                 ctx.scheduler
                     .lock()
-                    .eviction_failed(&eviction, first_spared, index, now());
+                    .eviction_failed(&eviction, evicted, Some(position), now());
                 ctx.scheduler_changed.send_replace(());
                 return;
             }
@@ -50,17 +52,17 @@ async fn evict(ctx: &Context, victim: &ObjectRef, planned_at: Instant, mode: Mod
     Ok(ctx.pods.evict(victim, mode).await?)
 }
 
-async fn report(ctx: &Context, victim: &ObjectRef, cause: Cause) {
+async fn report(ctx: &Context, victim: &ObjectRef, cause: EvictionCause) {
     // The pod that needs the room is not named, because it may be another team's.
     let note = match cause {
-        Cause::Reclaimed => {
+        EvictionCause::Reclaimed => {
             "evicted because its GPU memory was borrowed, and a pod within its quota's guarantee now needs it"
         }
-        Cause::Preempted => "evicted because a pod of higher priority needs its GPU memory",
-        Cause::DriverUpgrade => "evicted because its node's GPU driver is being upgraded",
+        EvictionCause::Preempted => "evicted because a pod of higher priority needs its GPU memory",
     };
-    ctx.metrics.evictions(cause.reason()).inc();
+    let reason = index::eviction_reason(cause).as_str();
+    ctx.metrics.evictions(reason).inc();
     ctx.events
-        .publish(victim, EventType::Warning, cause.reason(), note)
+        .publish(victim, EventType::Warning, reason, note)
         .await;
 }

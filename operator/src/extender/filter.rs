@@ -1,14 +1,18 @@
 //! `filter`: on which of the nodes that `kube-scheduler` offers does the pod's share fit?
 
-use std::{borrow::Cow, collections::HashMap, sync::Arc};
+use std::{borrow::Cow, collections::HashMap, fmt::Display, sync::Arc};
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tranche_scheduler::{Claim, Refusal};
+use tranche_core::unschedulable::NODES_REFUSED;
+use tranche_scheduler::Candidates;
 
 use super::evict::evict_victims;
-use crate::leader::{Context, now};
+use crate::{
+    index,
+    leader::{Context, now},
+};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -33,25 +37,33 @@ pub async fn filter(ctx: Arc<Context>, args: ExtenderArgs<'_>) -> Value {
     let ExtenderArgs { pod, node_names } = args;
     // Without this wait, `kube-scheduler` could run any distance ahead of the API server.
     drop(ctx.bind_permits.acquire().await);
-    let wants_all_nodes = pod.spec.as_ref().is_some_and(has_node_preferences);
-    let result = match Claim::of(&pod) {
-        Ok(claim) => ctx
-            .scheduler
-            .lock()
-            .reserve(&claim, &node_names, wants_all_nodes, now()),
-        Err(problems) => Err(problems.to_string().into()),
+    let info = match index::pod_info(&pod) {
+        Ok(info) => info,
+        Err(problems) => return refuse(&node_names, problems),
     };
-    let Refusal { why, eviction } = match result {
+    let candidates = if pod.spec.as_ref().is_some_and(has_node_preferences) {
+        Candidates::All
+    } else {
+        Candidates::Best
+    };
+    let result = ctx
+        .scheduler
+        .lock()
+        .filter(&info, &node_names, candidates, now());
+    let failure = match result {
         Ok(nodes) => return json!({"NodeNames": nodes}),
-        Err(refusal) => refusal,
+        Err(failure) => failure,
     };
     ctx.scheduler_changed.send_replace(());
-    if let Some(eviction) = eviction {
+    if let Some(eviction) = failure.eviction {
         tokio::spawn(evict_victims(ctx, eviction));
     }
-    // `kube-scheduler` puts the number of nodes in front, and `tranche why` looks for this prefix.
-    let message = format!("node(s) refused: {why}");
-    let failed: HashMap<_, _> = node_names.iter().map(|node| (&node.0, &message)).collect();
+    refuse(&node_names, failure.diagnosis)
+}
+
+fn refuse(nodes: &[NodeName], why: impl Display) -> Value {
+    let message = format!("{NODES_REFUSED}{why}");
+    let failed: HashMap<_, _> = nodes.iter().map(|node| (&node.0, &message)).collect();
     // On a node that is merely "failed", `kube-scheduler` would evict pods without freeing any one card.
     json!({"NodeNames": [], "FailedAndUnresolvableNodes": failed})
 }

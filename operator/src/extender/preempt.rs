@@ -6,9 +6,12 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tranche_scheduler::Claim;
+use tranche_scheduler::NodeVictims;
 
-use crate::leader::{Context, now};
+use crate::{
+    index,
+    leader::{Context, now},
+};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -33,20 +36,25 @@ struct MetaPod {
 
 /// Keeps only the nodes on which the pod would also find a card, and adds the pods that must go for that.
 pub fn preempt(ctx: &Context, args: PreemptionArgs) -> Result<Value> {
-    let claim = Claim::of(&args.pod)?;
+    let info = index::pod_info(&args.pod)?;
     let mut proposed = args.node_name_to_meta_victims;
     let mut plans = Vec::new();
     for (node, victims) in &mut proposed {
         let pods = victims.pods.take().unwrap_or_default();
-        plans.push((node.clone(), pods.into_iter().map(|pod| pod.uid).collect()));
+        plans.push(NodeVictims {
+            node: node.clone(),
+            victims: pods.into_iter().map(|pod| pod.uid).collect(),
+        });
     }
 
-    ctx.scheduler
-        .lock()
-        .complete_victims(&claim, &mut plans, now());
+    let plans = ctx.scheduler.lock().preempt(&info, plans, now());
 
     let mut accepted = HashMap::new();
-    for (node, uids) in plans {
+    for NodeVictims {
+        node,
+        victims: uids,
+    } in plans
+    {
         if let Some(mut victims) = proposed.remove(&node) {
             victims.pods = Some(uids.into_iter().map(|uid| MetaPod { uid }).collect());
             accepted.insert(node, victims);

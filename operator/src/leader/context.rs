@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff;
 use kube::Client;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tranche_runtime::Events;
-use tranche_scheduler::{Books, Time};
+use tranche_scheduler::{Scheduler, Timestamp};
 
 use super::{
     config::Config,
     fence::{Fence, LeaseEpoch},
 };
-use crate::{metrics::Metrics, pods::Pods};
+use crate::{index::QuotaStatuses, metrics::Metrics, pods::Pods};
 
 /// How many writes one controller has in flight.
 pub const MAX_PARALLEL_WRITES: usize = 16;
@@ -31,7 +31,8 @@ pub struct Context {
     pub metrics: Metrics,
     pub fence: Fence,
     /// The one lock under which cards and quotas are checked and booked.
-    pub scheduler: Mutex<Books>,
+    pub scheduler: Mutex<Scheduler>,
+    pub quota_statuses: Mutex<QuotaStatuses>,
     /// Wakes the controllers. It is sent after each watch event, and after the extender refuses a pod.
     pub scheduler_changed: watch::Sender<()>,
     pub bind_permits: Semaphore,
@@ -43,7 +44,8 @@ impl Context {
             pods: Pods::new(client.clone()),
             events: Events::new(client.clone(), "tranche.dev/operator", &config.identity),
             fence: Fence::new(client.clone(), &config, epoch),
-            scheduler: Mutex::new(Books::new(config.pod_policy)),
+            scheduler: Mutex::new(Scheduler::new(config.pod_policy)),
+            quota_statuses: Mutex::default(),
             scheduler_changed: watch::Sender::new(()),
             bind_permits: Semaphore::new(MAX_PARALLEL_BINDS),
             config,
@@ -54,6 +56,6 @@ impl Context {
 }
 
 /// The time as the scheduler counts it. It reads no wall clock of its own.
-pub fn now() -> Time {
-    Timestamp::now().as_second()
+pub fn now() -> Timestamp {
+    jiff::Timestamp::now().as_second()
 }

@@ -5,11 +5,12 @@ use std::{fmt::Debug, sync::Arc};
 use kube::{Api, Resource, runtime::watcher};
 use serde::de::DeserializeOwned;
 use tokio::sync::{SetOnce, watch};
-use tranche_api::names::SCHEDULER;
+use tranche_api::{names::SCHEDULER, reasons::EventReason};
 use tranche_runtime::{Change, watch_objects};
-use tranche_scheduler::{Books, Cause};
+use tranche_scheduler::Event;
 
 use super::{context::Context, takeover::fence_off_old_leader};
+use crate::index;
 
 /// Set once the first list of one kind of object has reached the scheduler.
 type Synced = SetOnce<()>;
@@ -21,15 +22,20 @@ pub async fn run(
     leader: &watch::Sender<Option<Arc<Context>>>,
     controllers: impl AsyncFn(&Context),
 ) {
-    for cause in Cause::ALL {
-        ctx.metrics.evictions(cause.reason());
+    // A counter must exist at zero for its first rise to be seen as one.
+    for reason in [
+        EventReason::Reclaimed,
+        EventReason::Preempted,
+        EventReason::DriverUpgrade,
+    ] {
+        ctx.metrics.evictions(reason.as_str());
     }
     let [quotas, nodes, gpu_nodes, pdbs, pods] = std::array::from_fn(|_| Synced::new());
     let watch_pods = async {
         // A quota that arrives after the pods has to go through all of them, so quotas come first.
         quotas.wait().await;
         let ours = watcher::Config::default().fields(&format!("spec.schedulerName={SCHEDULER}"));
-        feed_scheduler(&ctx, ours, Books::pod_changed, &pods).await;
+        feed_scheduler(&ctx, ours, index::pod_event, &pods).await;
     };
     let lead = async {
         for synced in [&nodes, &gpu_nodes, &pdbs, &pods] {
@@ -40,12 +46,16 @@ pub async fn run(
         leader.send_replace(Some(ctx.clone()));
         controllers(&ctx).await;
     };
+    let quota_event = |change: &Change<_>| {
+        ctx.quota_statuses.lock().observe(change);
+        index::quota_event(change)
+    };
     let all = watcher::Config::default;
     tokio::join!(
-        feed_scheduler(&ctx, all(), Books::quota_changed, &quotas),
-        feed_scheduler(&ctx, all(), Books::node_changed, &nodes),
-        feed_scheduler(&ctx, all(), Books::cards_changed, &gpu_nodes),
-        feed_scheduler(&ctx, all(), Books::budget_changed, &pdbs),
+        feed_scheduler(&ctx, all(), quota_event, &quotas),
+        feed_scheduler(&ctx, all(), index::node_event, &nodes),
+        feed_scheduler(&ctx, all(), index::gpu_node_event, &gpu_nodes),
+        feed_scheduler(&ctx, all(), index::pdb_event, &pdbs),
         watch_pods,
         lead,
     );
@@ -55,16 +65,17 @@ pub async fn run(
 async fn feed_scheduler<K>(
     ctx: &Context,
     config: watcher::Config,
-    apply: fn(&mut Books, Change<K>),
+    to_event: impl Fn(&Change<K>) -> Option<Event>,
     synced: &Synced,
 ) where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let on_change = |change| {
-        let ends_list = matches!(change, Change::InitDone { .. });
-        apply(&mut ctx.scheduler.lock(), change);
+        if let Some(event) = to_event(&change) {
+            ctx.scheduler.lock().apply(event);
+        }
         ctx.scheduler_changed.send_replace(());
-        if ends_list {
+        if matches!(change, Change::InitDone { .. }) {
             // Later lists find it set already.
             let _ = synced.set(());
         }

@@ -16,6 +16,7 @@ use tranche_api::reasons::EventReason;
 use tranche_runtime::{EventType, ObjectRef};
 
 use super::context::{Context, MAX_PARALLEL_WRITES};
+use crate::index;
 
 /// The status codes of an API server that is busy, and has nothing against the pod.
 const BUSY_CODES: [u16; 3] = [429, 503, 504];
@@ -31,10 +32,10 @@ enum Failure {
 pub async fn fence_off_old_leader(ctx: &Context) {
     let timing = ctx.config.timing;
     let deadline = Instant::now() + timing.confirmation_ttl + timing.retry_interval;
-    let exposed = ctx.scheduler.lock().exposed();
-    let updated: Vec<_> = stream::iter(&exposed)
+    let unfenced = ctx.scheduler.lock().pods_to_fence();
+    let updated: Vec<_> = stream::iter(&unfenced)
         .map(async |(pod, version)| {
-            let is_updated = fence_pod(ctx, pod, version, deadline).await;
+            let is_updated = fence_pod(ctx, &index::object_ref(pod), version, deadline).await;
             is_updated.then_some((pod, version))
         })
         .buffer_unordered(MAX_PARALLEL_WRITES)
@@ -43,7 +44,7 @@ pub async fn fence_off_old_leader(ctx: &Context) {
 
     let mut changes = ctx.scheduler_changed.subscribe();
     for (pod, version) in updated.into_iter().flatten() {
-        while ctx.scheduler.lock().is_exposed(&pod.uid, version) {
+        while ctx.scheduler.lock().is_unfenced(&pod.uid, version) {
             // This cannot fail, because the context owns the sender.
             let _ = changes.changed().await;
         }
@@ -75,7 +76,7 @@ async fn fence_pod(ctx: &Context, pod: &ObjectRef, version: &str, deadline: Inst
 }
 
 async fn leave_version(ctx: &Context, pod: &ObjectRef, version: &str) -> Result<(), Failure> {
-    if !ctx.scheduler.lock().is_exposed(&pod.uid, version) {
+    if !ctx.scheduler.lock().is_unfenced(&pod.uid, version) {
         return Ok(());
     }
     match ctx.pods.invalidate_writes(pod).await {

@@ -5,13 +5,13 @@ use std::time::Instant;
 use serde_json::json;
 use tokio::time::sleep;
 use tranche_api::{names::TOUCHED, reasons::EventReason};
-use tranche_scheduler::Claim;
+use tranche_scheduler::Candidates;
 
 use super::{
     fixtures::{TIMING, cluster, context, lead, locally, placed_pod, start, waiting_pod},
     mock::until,
 };
-use crate::leader::now;
+use crate::{index, leader::now};
 
 #[test]
 fn every_waiting_pod_is_changed_first_if_need_be_by_a_condition() {
@@ -101,10 +101,10 @@ fn an_unreadable_object_or_a_missing_crd_costs_only_itself() {
             let mut pod = waiting_pod();
             json_patch::merge(&mut pod, &json!({"metadata": {"uid": share}}));
             pod["metadata"]["annotations"][tranche_api::names::GPU_MEMORY] = share.into();
-            let claim = Claim::of(&serde_json::from_value(pod).unwrap()).unwrap();
+            let info = index::pod_info(&serde_json::from_value(pod).unwrap()).unwrap();
             ctx.scheduler
                 .lock()
-                .reserve(&claim, &["a", "b"], true, now())
+                .filter(&info, &["a", "b"], Candidates::All, now())
                 .unwrap_or_default()
         };
         assert!(nodes_for("8Gi").is_empty());

@@ -2,9 +2,8 @@
 //!
 //! [`crate::names`] lists the steps to add an annotation.
 
-// Each module imports only from those above it.
+// Each group imports only from the groups above it.
 mod selector;
-
 mod types;
 
 mod keys;
@@ -13,7 +12,6 @@ mod reader;
 
 pub use self::{
     keys::near_misses,
-    selector::{Choice, DeviceSelector},
     types::{Allocator, MAX_GPUS, MAX_HOLDERS, Pool, Request},
 };
 pub use crate::problems::Problems;

@@ -6,11 +6,10 @@ use k8s_openapi::{
     api::core::v1::{Container, PodSpec},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use tranche_core::{Share, excerpt, fit::DeviceRequest, slices};
+use tranche_core::{Share, excerpt, fit::DeviceRequest, selector::DeviceSelector, slices};
 
 use super::{
-    keys,
-    selector::{self, DeviceSelector},
+    keys, selector,
     types::{MAX_GPUS, MAX_HOLDERS, Pool, Request},
 };
 use crate::{

@@ -2,9 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use tranche_core::{excerpt, fit::DeviceRequest};
-
-use super::selector::DeviceSelector;
+use tranche_core::{excerpt, fit::DeviceRequest, selector::DeviceSelector};
 
 /// The most containers of one pod that can hold a share.
 pub const MAX_HOLDERS: usize = 32;

@@ -1,18 +1,19 @@
-//! Seeded runs of a queue of pods that drains, with the scheduler's part played beside the API server's.
+//! Seeded runs of a queue of pods that drains, with kube-scheduler's part played beside the API server's.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use fastrand::Rng;
-use serde_json::json;
-use tranche_api::placement::Placement;
-use tranche_scheduler::Time;
+use tranche_scheduler::{Seconds, Timestamp};
 
-use crate::world::*;
+use crate::{
+    objects::{Pod, pod, quota, uuid},
+    world::{World, assert_nothing_leaked},
+};
 
 /// The cards of each node, in GiB.
 const NODES: [(&str, &[u64]); 2] = [("a", &[24, 24]), ("b", &[40])];
-/// How long a pod waits before room may be held for it.
-const STARVATION: Time = 10;
+/// How long a pod waits before it may be nominated.
+const STARVATION_TIMEOUT: Seconds = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Pods {
@@ -25,9 +26,9 @@ enum Pods {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Scheduler {
-    /// It asks about a waiting pod only when that is woken.
-    Woken,
+enum KubeScheduler {
+    /// It asks about a waiting pod only when that is requeued.
+    Lazy,
     /// It also asks about them all, in any order, whenever a pod ends.
     Eager,
 }
@@ -36,9 +37,9 @@ struct Job {
     team: &'static str,
     gib: u64,
     priority: i32,
-    created: Time,
-    life: Time,
-    ends: Option<Time>,
+    created: Timestamp,
+    life: Seconds,
+    ends: Option<Timestamp>,
     /// The reason for waiting that its condition gives.
     told: String,
 }
@@ -48,46 +49,45 @@ struct Queue {
     jobs: BTreeMap<String, Job>,
     /// Of the team `t`, in GiB. The team `u` has no limit, and `g` has a guarantee.
     limit: u64,
-    wakes: usize,
+    requeues: usize,
     rewordings: usize,
 }
 
 impl Queue {
     fn new(limit: u64) -> Self {
         let mut world = World::new(&NODES);
-        world.quota("t/q", json!({"limit": format!("{limit}Gi")}));
-        world.quota("g/q", json!({"guaranteed": "20Gi"}));
+        world.quota(quota("t/q").limit(&format!("{limit}Gi")));
+        world.quota(quota("g/q").guaranteed("20Gi"));
         Self {
             world,
             jobs: BTreeMap::new(),
             limit,
-            wakes: 0,
+            requeues: 0,
             rewordings: 0,
         }
     }
 
-    fn add(&mut self, serial: usize, pods: Pods, chance: &mut Rng) {
+    fn add(&mut self, serial: usize, pods: Pods, rng: &mut Rng) {
         let (team, gib, priority) = match pods {
             Pods::Equal | Pods::Tied => ("t", 10, 0),
             Pods::Mixed => (
-                chance.choice(["t", "t", "u", "g"]).unwrap(),
-                chance.choice([4, 10, 10, 20, 30]).unwrap(),
-                chance.choice([0, 0, 0, 1]).unwrap(),
+                rng.choice(["t", "t", "u", "g"]).unwrap(),
+                rng.choice([4, 10, 10, 20, 30]).unwrap(),
+                rng.choice([0, 0, 0, 1]).unwrap(),
             ),
         };
-        let (id, created, life) = (
-            format!("{team}/{serial}"),
-            self.world.now,
-            chance.i64(12..40),
+        let id = format!("{team}/{serial}");
+        self.world.create(
+            pod(&id, &format!("{gib}Gi"))
+                .priority(priority)
+                .never_preempting(),
         );
-        let spec = json!({"spec": {"priority": priority, "preemptionPolicy": "Never"}});
-        self.world.create(&id, &format!("{gib}Gi"), spec);
         let job = Job {
             team,
             gib,
             priority,
-            created,
-            life,
+            created: self.world.now,
+            life: rng.i64(12..40),
             ends: None,
             told: String::new(),
         };
@@ -99,11 +99,12 @@ impl Queue {
         let job = self.jobs.get_mut(id).unwrap();
         match self.world.schedule(id) {
             Ok(_) => job.ends = Some(self.world.now + job.life),
-            Err(refusal) => {
-                if !job.told.is_empty() && job.told != refusal.why {
+            Err(failure) => {
+                let why = failure.diagnosis.to_string();
+                if !job.told.is_empty() && job.told != why {
                     self.rewordings += 1;
                 }
-                job.told = refusal.why;
+                job.told = why;
             }
         }
     }
@@ -112,7 +113,7 @@ impl Queue {
         self.jobs.iter().filter(|(_, job)| job.ends.is_none())
     }
 
-    fn end_pods(&mut self, scheduler: Scheduler, chance: &mut Rng) {
+    fn end_pods(&mut self, scheduler: KubeScheduler, rng: &mut Rng) {
         let now = self.world.now;
         let ended: Vec<_> = self
             .jobs
@@ -121,9 +122,9 @@ impl Queue {
         for (id, _) in &ended {
             self.world.delete(id);
         }
-        if scheduler == Scheduler::Eager && !ended.is_empty() {
+        if scheduler == KubeScheduler::Eager && !ended.is_empty() {
             let mut waiting: Vec<_> = self.waiting().map(|(id, _)| id.clone()).collect();
-            chance.shuffle(&mut waiting);
+            rng.shuffle(&mut waiting);
             for id in waiting {
                 self.ask(&id);
             }
@@ -131,13 +132,13 @@ impl Queue {
     }
 
     /// The leader's five looks at the queue in a second.
-    fn wake_pods(&mut self, chance: &mut Rng) {
+    fn requeue_pods(&mut self, rng: &mut Rng) {
         for _ in 0..5 {
-            let mut woken = self.world.wake();
-            self.wakes += woken.len();
-            woken.sort();
-            chance.shuffle(&mut woken);
-            for id in woken {
+            let mut requeued = self.world.requeue();
+            self.requeues += requeued.len();
+            requeued.sort();
+            rng.shuffle(&mut requeued);
+            for id in requeued {
                 self.ask(&id);
             }
         }
@@ -154,16 +155,10 @@ impl Queue {
                     .map(|(card, gib)| (uuid(node, card), *gib)),
             );
         }
-        for placement in self
-            .world
-            .pods
-            .values()
-            .filter_map(|pod| Placement::of(pod).ok())
-        {
-            let grant = &placement.pools[0].cards[0];
-            let left = free.get_mut(&grant.uuid).unwrap();
+        for card in self.world.pods.values().flat_map(Pod::assigned_cards) {
+            let left = free.get_mut(&card.uuid).unwrap();
             *left = left
-                .checked_sub(grant.booked >> 30)
+                .checked_sub(card.resources.allocated.0 >> 30)
                 .expect("a card is overbooked");
         }
         free.into_values().max().unwrap()
@@ -176,7 +171,8 @@ impl Queue {
             .values()
             .filter(|job| job.team == "t" && job.ends.is_some());
         let booked: u64 = running.map(|job| job.gib).sum();
-        let (free, now) = (self.most_free(), self.world.now);
+        let free = self.most_free();
+        let now = self.world.now;
         let left = self
             .limit
             .checked_sub(booked)
@@ -188,7 +184,7 @@ impl Queue {
             .filter(|(_, job)| job.gib <= free && !lacks_quota(job))
         {
             let yields_to = |other: &Job| {
-                now - other.created >= STARVATION
+                now - other.created >= STARVATION_TIMEOUT
                     && (turn(other) >= turn(job) || other.team == "g")
                     && (other.gib > free || (lacks_quota(other) && job.team == "t"))
             };
@@ -202,34 +198,34 @@ impl Queue {
     }
 }
 
-fn drain(count: usize, pods: Pods, scheduler: Scheduler, seed: u64) -> Queue {
+fn drain(count: usize, pods: Pods, scheduler: KubeScheduler, seed: u64) -> Queue {
     println!("{pods:?} pods, {scheduler:?} scheduler, seed {seed}");
-    let chance = &mut Rng::with_seed(seed);
+    let rng = &mut Rng::with_seed(seed);
     // The quota is the tighter bound, or the cards are.
     let mut queue = Queue::new(if seed.is_multiple_of(2) { 40 } else { 400 });
     let mut serials = 0..count;
     while !(serials.is_empty() && queue.jobs.is_empty()) {
         assert!(queue.world.now < 5_000, "the queue does not drain");
-        queue.end_pods(scheduler, chance);
+        queue.end_pods(scheduler, rng);
         let arrivals = match pods {
             Pods::Equal => 1,
             Pods::Tied => count,
-            Pods::Mixed => chance.choice([0, 0, 0, 1, 6]).unwrap(),
+            Pods::Mixed => rng.choice([0, 0, 0, 1, 6]).unwrap(),
         };
         for serial in serials.by_ref().take(arrivals) {
-            queue.add(serial, pods, chance);
+            queue.add(serial, pods, rng);
         }
-        queue.wake_pods(chance);
+        queue.requeue_pods(rng);
         queue.check();
         queue.world.now += 1;
     }
-    assert!(queue.world.books.is_blank());
+    assert_nothing_leaked(&queue.world.scheduler);
     queue
 }
 
 fn drain_many(pods: Pods, seeds: u64) {
     for seed in 0..seeds {
-        for scheduler in [Scheduler::Woken, Scheduler::Eager] {
+        for scheduler in [KubeScheduler::Lazy, KubeScheduler::Eager] {
             drain(30, pods, scheduler, seed);
         }
     }
@@ -254,15 +250,17 @@ fn no_room_stays_free_while_a_pod_that_may_have_it_waits_among_others() {
 fn a_queue_costs_writes_in_proportion_to_the_pods_that_start() {
     const COUNT: usize = 80;
     for (pods, scheduler, seed) in [
-        (Pods::Tied, Scheduler::Woken, 0),
-        (Pods::Tied, Scheduler::Eager, 1),
-        (Pods::Mixed, Scheduler::Woken, 2),
-        (Pods::Mixed, Scheduler::Eager, 3),
+        (Pods::Tied, KubeScheduler::Lazy, 0),
+        (Pods::Tied, KubeScheduler::Eager, 1),
+        (Pods::Mixed, KubeScheduler::Lazy, 2),
+        (Pods::Mixed, KubeScheduler::Eager, 3),
     ] {
         let Queue {
-            wakes, rewordings, ..
+            requeues,
+            rewordings,
+            ..
         } = drain(COUNT, pods, scheduler, seed);
-        println!("{wakes} wakes, {rewordings} rewordings");
-        assert!(wakes <= COUNT * 5 / 4 && rewordings <= COUNT * 2);
+        println!("{requeues} requeues, {rewordings} rewordings");
+        assert!(requeues <= COUNT * 5 / 4 && rewordings <= COUNT * 2);
     }
 }

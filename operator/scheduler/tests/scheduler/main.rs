@@ -1,13 +1,16 @@
-//! The books, driven as the leader drives them, with the API server's part played by the tests.
+//! The scheduler, driven as the leader drives it, with the API server's part played by the tests.
+
+mod objects;
+mod world;
 
 mod autoscaling;
 mod draining;
-mod evicting;
-mod holding;
 mod leaders;
+mod maintenance;
 mod placing;
+mod preempting;
 mod preferences;
 mod quotas;
+mod requeueing;
 mod resizing;
-mod waking;
-mod world;
+mod starvation;

@@ -1,127 +1,23 @@
-//! Objects as the API server would send them, and one leader that is told of each at once.
+//! One leader that is told of each change at once.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, convert::identity, time::Duration};
 
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
-use tranche_api::{
-    GpuNode, PodUse,
-    names::{GPU_MEMORY, PLACEMENT, RESIZED, SLICES},
-    placement::Placement,
+use tranche_scheduler::{
+    BindOutcome, Candidates, CardReport, Event, FilterFailure, QuotaReport, Scheduler, Timestamp,
 };
-use tranche_runtime::{Change, ObjectRef};
-use tranche_scheduler::{Amendment, Books, Claim, Refusal, Time};
 
-/// `id` is a name, or `namespace/name`. It is the UID too.
-pub fn object<K: DeserializeOwned>(id: &str, mut body: Value) -> K {
-    let (namespace, name) = id.split_once('/').unwrap_or(("", id));
-    json_patch::merge(
-        &mut body,
-        &json!({"metadata": {"namespace": namespace, "name": name, "uid": id}}),
-    );
-    serde_json::from_value(body).unwrap()
-}
+use crate::objects::{Pod, Quota, add_node, key, pod};
 
-pub fn patched(pod: &Pod, patch: &Value) -> Pod {
-    let mut pod = json!(pod);
-    json_patch::merge(&mut pod, patch);
-    serde_json::from_value(pod).unwrap()
-}
-
-pub fn time(at: Time) -> Value {
-    json!(Timestamp::from_second(at).unwrap())
-}
-
-pub fn uuid(node: &str, card: usize) -> String {
-    let node = node.bytes().fold(0u32, |sum, byte| {
-        sum.wrapping_mul(131).wrapping_add(byte.into())
-    });
-    format!("GPU-{node:08x}-0000-0000-0000-{card:012}")
-}
-
-/// Cards are given in GiB. One of 80 is the model `Sim 80GB`.
-pub fn gpu_node(name: &str, cards: &[u64], uses: &[PodUse]) -> GpuNode {
-    let cards = cards.iter().enumerate().map(|(at, gib)| {
-        json!({"uuid": uuid(name, at), "model": format!("Sim {gib}GB"), "totalBytes": gib << 30, "capacityBytes": gib << 30})
-    });
-    let ready = tranche_api::condition(&[], "Ready", true, "Ready", String::new());
-    let status = json!({"cards": cards.collect::<Vec<_>>(), "pods": uses, "conditions": [ready]});
-    object(name, json!({"spec": {}, "status": status}))
-}
-
-/// Each node has the label `name`.
-pub fn add_node(books: &mut Books, name: &str, cards: &[u64]) {
-    books.cards_changed(Change::Apply(gpu_node(name, cards, &[])));
-    let status = json!({"allocatable": {SLICES: (cards.iter().sum::<u64>() * 4).to_string()}});
-    let node = json!({"metadata": {"labels": {"name": name}}, "status": status});
-    books.node_changed(Change::Apply(object(name, node)));
-}
-
-pub fn pod(id: &str, share: &str, created: Time, extra: &Value) -> Pod {
-    let container = json!({"name": "app", "resources": {"limits": {SLICES: "1"}}});
-    let refused = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
-    let mut pod = json!({
-        "metadata": {"annotations": {GPU_MEMORY: share}, "creationTimestamp": time(created)},
-        "spec": {"containers": [container]},
-        "status": {"conditions": [refused]},
-    });
-    json_patch::merge(&mut pod, extra);
-    object(id, pod)
-}
-
-pub fn annotations(annotations: Value) -> Value {
-    json!({"metadata": {"annotations": annotations}})
-}
-
-pub fn priority(priority: i32) -> Value {
-    json!({"spec": {"priority": priority}})
-}
-
-/// The slices that the webhook would give a share of so many GiB.
-pub fn sized(gib: u64) -> Value {
-    let limits = json!({SLICES: (gib * 4).to_string()});
-    json!({"spec": {"containers": [{"name": "app", "resources": {"limits": limits}}]}})
-}
-
-pub fn labels(labels: Value) -> Value {
-    json!({"metadata": {"labels": labels}})
-}
-
-/// What deleting a pod with a grace period does to it.
-pub fn deleted(now: Time, grace: Time) -> Value {
-    json!({"metadata": {"deletionTimestamp": time(now + grace), "deletionGracePeriodSeconds": grace}})
-}
-
-/// What a bind does to a pod.
-pub fn binding(node: &str, placement: &Placement, now: Time) -> Value {
-    json!({
-        "metadata": {"annotations": {PLACEMENT: placement.to_annotation()}},
-        "spec": {"nodeName": node},
-        "status": {"conditions": [{"type": "PodScheduled", "status": "True", "lastTransitionTime": time(now)}]},
-    })
-}
-
-/// What an amendment does to one.
-pub fn amending(amendment: &Amendment) -> Value {
-    let mut patch = json!({});
-    if let Some(placement) = &amendment.placement {
-        patch = annotations(json!({PLACEMENT: placement.to_annotation()}));
-    }
-    if let Some(news) = amendment.news.clone() {
-        let condition =
-            tranche_api::condition(&[], RESIZED, news.is_granted, news.reason, news.message);
-        patch["status"] = json!({"conditions": [condition]});
-    }
-    patch
-}
+/// The node on which a pod was placed, or why it must wait.
+pub type Attempt = Result<String, Box<FilterFailure>>;
 
 #[derive(Default)]
 pub struct World {
-    pub books: Books,
+    pub scheduler: Scheduler,
     pub pods: BTreeMap<String, Pod>,
+    /// Those that pass kube-scheduler's own filters.
     pub nodes: Vec<String>,
-    pub now: Time,
+    pub now: Timestamp,
     version: u64,
 }
 
@@ -129,7 +25,7 @@ impl World {
     pub fn new(nodes: &[(&str, &[u64])]) -> Self {
         let mut world = Self::default();
         for (name, cards) in nodes {
-            add_node(&mut world.books, name, cards);
+            add_node(&mut world.scheduler, name, cards);
             world.nodes.push(name.to_string());
         }
         world
@@ -140,85 +36,112 @@ impl World {
         Self::new(&[("a", &[24, 24]), ("b", &[80])])
     }
 
-    pub fn quota(&mut self, id: &str, spec: Value) {
-        self.books
-            .quota_changed(Change::Apply(object(id, json!({"spec": spec}))));
+    pub fn apply(&mut self, event: Event) {
+        self.scheduler.apply(event);
+        self.scheduler.check_invariants().unwrap();
     }
 
-    pub fn create(&mut self, id: &str, share: &str, extra: Value) {
-        self.pods
-            .insert(id.into(), pod(id, share, self.now, &extra));
-        self.patch(id, json!({}));
+    pub fn quota(&mut self, quota: Quota) {
+        self.apply(quota.event());
     }
 
-    pub fn patch(&mut self, id: &str, mut patch: Value) {
-        self.version += 1;
-        patch["metadata"]["resourceVersion"] = self.version.to_string().into();
-        let pod = patched(&self.pods[id], &patch);
-        self.pods.insert(id.into(), pod.clone());
-        self.books.pod_changed(Change::Apply(pod));
+    pub fn report(&mut self, node: &str, report: CardReport) {
+        self.apply(Event::GpuNodeApplied(key(node), Some(report)));
+    }
+
+    pub fn create(&mut self, mut pod: Pod) {
+        pod.info.created = self.now;
+        self.store(pod);
+    }
+
+    pub fn update(&mut self, id: &str, change: impl FnOnce(Pod) -> Pod) {
+        self.store(change(self.pods[id].clone()));
     }
 
     pub fn delete(&mut self, id: &str) {
-        self.books.pod_changed(Change::Delete(ObjectRef::of(
-            &self.pods.remove(id).unwrap(),
-        )));
+        self.pods.remove(id).unwrap();
+        self.apply(Event::PodDeleted(id.into()));
     }
 
-    /// One turn of the scheduler. Gives the node.
-    pub fn schedule(&mut self, id: &str) -> Result<String, Refusal> {
-        let claim = Claim::of(&self.pods[id]).unwrap();
+    /// One turn of kube-scheduler.
+    pub fn schedule(&mut self, id: &str) -> Attempt {
+        let info = self.pods[id].shared_info();
+        let now = self.now;
         let node = self
-            .books
-            .reserve(&claim, &self.nodes, false, self.now)?
+            .scheduler
+            .filter(&info, &self.nodes, Candidates::Best, now)?
             .remove(0);
-        let placement = self.books.begin_bind(&claim, &node, self.now).unwrap();
-        self.books.bind_ended(id, true);
-        self.patch(id, binding(&node, &placement, self.now));
+        let assignment = self.scheduler.begin_bind(&info, &node, now).unwrap();
+        self.scheduler.finish_bind(id, BindOutcome::Bound);
+        self.update(id, |pod| pod.bound(&node, assignment, now));
         Ok(node)
     }
 
-    pub fn submit(&mut self, id: &str, share: &str, extra: Value) -> Result<String, Refusal> {
-        self.create(id, share, extra);
-        self.schedule(id)
+    pub fn submit(&mut self, pod: Pod) -> Attempt {
+        let id = pod.id().to_owned();
+        self.create(pod);
+        self.schedule(&id)
     }
 
-    /// Places pods in a namespace, named after it and numbered from 0.
-    pub fn fill(&mut self, namespace: &str, shares: &[&str], extra: Value) {
+    /// Places pods in a namespace. Their names are numbers, from 0.
+    pub fn fill(&mut self, namespace: &str, shares: &[&str]) {
+        self.fill_with(namespace, shares, identity);
+    }
+
+    pub fn fill_with(&mut self, namespace: &str, shares: &[&str], change: impl Fn(Pod) -> Pod) {
+        let prefix = format!("{namespace}/");
         for share in shares {
             let number = self
                 .pods
                 .keys()
-                .filter(|id| id.starts_with(&format!("{namespace}/")))
+                .filter(|id| id.starts_with(&prefix))
                 .count();
-            self.submit(&format!("{namespace}/{number}"), share, extra.clone())
+            self.submit(change(pod(&format!("{prefix}{number}"), share)))
                 .unwrap();
         }
     }
 
     /// Why a new pod must wait. It must evict nobody, and is deleted again.
-    pub fn why_not(&mut self, id: &str, share: &str, extra: Value) -> String {
-        let refusal = self.submit(id, share, extra).unwrap_err();
-        assert!(refusal.eviction.is_none(), "{refusal:?}");
-        self.delete(id);
-        refusal.why
+    pub fn why_not(&mut self, pod: Pod) -> String {
+        let id = pod.id().to_owned();
+        let failure = self.submit(pod).unwrap_err();
+        assert!(failure.eviction.is_none(), "{failure:?}");
+        self.delete(&id);
+        failure.diagnosis.to_string()
     }
 
-    pub fn wake(&mut self) -> Vec<String> {
-        self.books
-            .due_to_wake(99, Duration::MAX, self.now)
-            .into_iter()
-            .map(|id| id.uid)
-            .collect()
+    /// What a pod that exists is told when kube-scheduler asks again.
+    pub fn why_still(&mut self, id: &str) -> String {
+        self.schedule(id).unwrap_err().diagnosis.to_string()
+    }
+
+    pub fn requeue(&mut self) -> Vec<String> {
+        let pods = self.scheduler.pods_to_requeue(99, Duration::MAX, self.now);
+        pods.into_iter().map(|pod| pod.uid).collect()
     }
 
     /// The numbers of the cards of a pod's first pool.
     pub fn cards(&self, id: &str) -> Vec<u64> {
-        let pools = Placement::of(&self.pods[id]).unwrap().pools;
-        pools[0]
-            .cards
-            .iter()
-            .map(|grant| grant.uuid[28..].parse().unwrap())
-            .collect()
+        let cards = self.pods[id].assigned_cards().iter();
+        cards.map(|card| card.uuid[28..].parse().unwrap()).collect()
     }
+
+    pub fn quota_report(&self, id: &str) -> QuotaReport {
+        let mut reports = self.scheduler.quota_reports().into_iter();
+        reports.find(|report| report.key.uid == id).unwrap()
+    }
+
+    fn store(&mut self, mut pod: Pod) {
+        self.version += 1;
+        pod.info.version = self.version.to_string();
+        self.apply(pod.event());
+        self.pods.insert(pod.id().into(), pod);
+    }
+}
+
+/// Checks that nothing is booked, nominated or noted for any pod.
+#[track_caller]
+pub fn assert_nothing_leaked(scheduler: &Scheduler) {
+    scheduler.check_invariants().unwrap();
+    assert!(scheduler.is_empty());
 }

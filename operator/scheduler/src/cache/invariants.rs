@@ -1,0 +1,75 @@
+//! Checking every total and index against a recount.
+
+use super::{
+    indexes::Indexes, node_info::NodeInfo, quotas::QuotaUsage, selection::Selection, store::Cache,
+};
+
+impl Cache {
+    /// Says what is wrong, if anything is. It goes through the whole cache.
+    pub fn check_invariants(&self) -> Result<(), String> {
+        let nodes = self.nodes();
+        let mut indexes = Indexes::default();
+        for (index, node) in nodes.all().iter().enumerate() {
+            check_totals(node)?;
+            if node.is_vacant() == (nodes.index_of(&node.name) == Some(index)) {
+                return Err(format!(
+                    "node {:?} is leaked or has lost its name",
+                    node.name
+                ));
+            }
+            for allocation in &node.allocations {
+                if indexes.node_of.contains_key(allocation.uid()) {
+                    return Err(format!("pod {} has two allocations", allocation.uid()));
+                }
+                indexes.add(index, allocation);
+            }
+        }
+        if indexes != *self.indexes() {
+            return Err("the indexes do not match the allocations".into());
+        }
+
+        for (index, card_type) in nodes.card_types.by_index().enumerate() {
+            let cards = nodes.all().iter().flat_map(|node| &node.cards);
+            let count = cards.filter(|card| card.card_type == index).count();
+            if count != card_type.map_or(0, |card_type| card_type.count) {
+                return Err(format!("card type {index} is miscounted"));
+            }
+        }
+
+        for (selector, selection) in &nodes.selections {
+            let is_used = self
+                .quotas()
+                .all()
+                .any(|quota| quota.spec.cards == *selector);
+            if !is_used || *selection != Selection::of(selector, nodes.all()) {
+                return Err(format!("the selection of {selector:?} is leaked or wrong"));
+            }
+        }
+        for quota in self.quotas().all() {
+            let recounted = QuotaUsage::count(&quota.spec, nodes);
+            if quota.usage != recounted {
+                return Err(format!(
+                    "quota {:?} has {:?}, and its pods come to {recounted:?}",
+                    quota.key, quota.usage
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_totals(node: &NodeInfo) -> Result<(), String> {
+    let requests = || node.bookings().map(|pod| &pod.requested);
+    for (card, info) in node.report.cards.iter().zip(&node.cards) {
+        let booked = requests().map(|requested| requested.on(&card.uuid)).sum();
+        if info.taken != card.unbooked_use.min(card.capacity) + booked {
+            return Err(format!("the total of card {} is wrong", card.uuid));
+        }
+    }
+    let slices: u64 = requests().map(|requested| requested.slices).sum();
+    let unknown = requests().filter(|requested| requested.is_unknown).count();
+    if slices != node.booked_slices || unknown != node.unknown_placements {
+        return Err(format!("the totals of node {} are wrong", node.name));
+    }
+    Ok(())
+}

@@ -1,0 +1,178 @@
+//! One node: its cards, and who has booked them.
+
+use tranche_core::{Bytes, fit::Mask, selector::CardSelector};
+
+use super::{
+    allocation::{Allocation, NominationScope},
+    card_types::{CardTypeIndex, CardTypes},
+};
+use crate::types::{
+    labels::Labels,
+    node::{CardReport, NodeSpec, PodUsage},
+};
+
+/// A node's position in the cache. It passes to another node once this one has gone.
+pub type NodeIndex = usize;
+
+/// The most cards of one node that are used.
+pub const MAX_CARDS: usize = Mask::BITS as usize;
+
+/// The totals of one card.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CardInfo {
+    pub capacity: Bytes,
+    /// Booked, or used outside any booking. It can pass the capacity.
+    pub taken: Bytes,
+    pub card_type: CardTypeIndex,
+}
+
+#[derive(Default)]
+pub struct NodeInfo {
+    pub name: String,
+    /// The UID of the `Node` that `spec` is from.
+    pub node_uid: Option<String>,
+    pub spec: Option<NodeSpec>,
+    /// The UID of the `GpuNode` that `report` is from.
+    pub gpu_node_uid: Option<String>,
+    pub report: CardReport,
+    /// One for each card of the report.
+    pub cards: Vec<CardInfo>,
+    pub allocations: Vec<Allocation>,
+    pub booked_slices: u64,
+    /// How many pods here have a placement that cannot be read.
+    pub unknown_placements: usize,
+    /// Pods that were deleted without waiting for their processes, and that the agent still reports.
+    pub force_deleted: Vec<Allocation>,
+    /// The nodes' revision at which kube-scheduler can last have learnt of this one.
+    pub appeared_at: u64,
+}
+
+impl NodeInfo {
+    /// Whether a pod that is bound here now would be admitted.
+    pub fn is_schedulable(&self) -> bool {
+        self.report.is_ready && self.slices() > 0 && self.unknown_placements == 0
+    }
+
+    pub fn labels(&self) -> Option<&Labels> {
+        self.spec.as_ref().map(|spec| &spec.labels)
+    }
+
+    pub fn slices(&self) -> u64 {
+        self.spec.as_ref().map_or(0, |spec| spec.slices)
+    }
+
+    pub fn free_slices(&self) -> u64 {
+        self.slices().saturating_sub(self.booked_slices)
+    }
+
+    pub fn uuid(&self, card: usize) -> &str {
+        &self.report.cards[card].uuid
+    }
+
+    pub fn card_index(&self, uuid: &str) -> Option<usize> {
+        self.report.cards.iter().position(|card| card.uuid == uuid)
+    }
+
+    /// What an allocation takes of each card that is in service.
+    pub fn parts<'a>(
+        &'a self,
+        allocation: &'a Allocation,
+    ) -> impl Iterator<Item = (usize, Bytes)> + 'a {
+        let cards = match allocation.nomination() {
+            Some((_, NominationScope::QuotasOnly)) => &[][..],
+            _ => &allocation.requested.cards,
+        };
+        cards
+            .iter()
+            .filter_map(|(uuid, bytes)| Some((self.card_index(uuid)?, *bytes)))
+    }
+
+    pub fn cards_of(&self, allocation: &Allocation) -> Mask {
+        self.parts(allocation)
+            .fold(0, |mask, (card, _)| mask | 1 << card)
+    }
+
+    /// Whether a quota with this selector counts a card, which may be away or unknown.
+    pub fn is_selected(&self, selector: &CardSelector, uuid: &str) -> bool {
+        if selector.selects_all() {
+            return true;
+        }
+        let mut cards = self.report.cards.iter().chain(&self.report.away);
+        let card = cards.find(|card| card.uuid == uuid);
+        selector.selects(self.labels(), card.map(|card| card.model.as_str()))
+    }
+
+    pub fn allocation(&self, uid: &str) -> Option<&Allocation> {
+        self.allocations.iter().find(|pod| pod.uid() == uid)
+    }
+
+    /// The allocations that are in the totals: all but the nominations.
+    pub fn bookings(&self) -> impl Iterator<Item = &Allocation> {
+        self.allocations.iter().filter(|pod| !pod.is_nominated())
+    }
+
+    pub fn usage_of(&self, uid: &str) -> Option<&PodUsage> {
+        self.report.pods.iter().find(|pod| pod.uid == uid)
+    }
+
+    /// Whether nothing is left of the node.
+    pub(super) fn is_vacant(&self) -> bool {
+        self.node_uid.is_none() && self.gpu_node_uid.is_none() && self.allocations.is_empty()
+    }
+
+    pub(super) fn add(&mut self, allocation: Allocation) {
+        if !allocation.is_nominated() {
+            let requested = &allocation.requested;
+            for (uuid, bytes) in &requested.cards {
+                if let Some(card) = self.card_index(uuid) {
+                    self.cards[card].taken += *bytes;
+                }
+            }
+            self.booked_slices = self.booked_slices.saturating_add(requested.slices);
+            if requested.is_unknown {
+                self.unknown_placements += 1;
+            }
+        }
+        self.allocations.push(allocation);
+    }
+
+    pub(super) fn remove(&mut self, uid: &str) -> Option<Allocation> {
+        let index = self.allocations.iter().position(|pod| pod.uid() == uid)?;
+        let allocation = self.allocations.swap_remove(index);
+        if !allocation.is_nominated() {
+            let requested = &allocation.requested;
+            for (uuid, bytes) in &requested.cards {
+                if let Some(card) = self.card_index(uuid) {
+                    self.cards[card].taken -= *bytes;
+                }
+            }
+            self.booked_slices = self.booked_slices.saturating_sub(requested.slices);
+            if requested.is_unknown {
+                self.unknown_placements -= 1;
+            }
+        }
+        Some(allocation)
+    }
+
+    /// Works the totals out again, after a change of the report.
+    pub(super) fn recount(&mut self, card_types: &mut CardTypes) {
+        self.report.cards.truncate(MAX_CARDS);
+        let cards = self.report.cards.iter().map(|card| CardInfo {
+            capacity: card.capacity,
+            taken: card.unbooked_use.min(card.capacity),
+            card_type: card_types.add(card),
+        });
+        // The old cards go only once the new ones are in, so that a type which stays keeps its index.
+        for old in std::mem::replace(&mut self.cards, cards.collect()) {
+            card_types.remove(old.card_type);
+        }
+        self.booked_slices = 0;
+        self.unknown_placements = 0;
+        for allocation in std::mem::take(&mut self.allocations) {
+            self.add(allocation);
+        }
+        let reported = &self.report.pods;
+        self.force_deleted
+            .retain(|pod| reported.iter().any(|usage| usage.uid == pod.uid()));
+    }
+}

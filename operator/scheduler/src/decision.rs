@@ -1,0 +1,88 @@
+//! What can be done for a pod: place it, evict for it, keep room for it, or nothing.
+
+use crate::{
+    cache::{allocation::NominationScope, node_info::NodeIndex, store::Nomination},
+    filter::{Search, Spot},
+    nomination::{nominate, rank_after_eviction, rank_in_queue, without_outranked},
+    preemption::{self, Plan},
+    queue::waiting::Queue,
+    starvation,
+    types::object::Timestamp,
+};
+
+pub enum Decision {
+    Fits(Spot),
+    /// The plan has victims.
+    Evict(Plan),
+    Nominate(Nomination),
+    Wait,
+}
+
+/// `current` is the pod's own nomination, which the search's snapshot must leave out.
+pub fn decide(
+    search: &Search,
+    queue: &Queue,
+    nodes: &[NodeIndex],
+    current: Option<&Nomination>,
+    now: Timestamp,
+) -> Decision {
+    if let Some(spot) = search.best(nodes) {
+        return Decision::Fits(spot);
+    }
+    let current_if_feasible = current.filter(|current| nodes.contains(&current.node));
+    if let Some(current) = current_if_feasible
+        && current.is_after_eviction()
+        && let Some(spot) = fit_on_nominated_cards(search, current)
+    {
+        return Decision::Fits(spot);
+    }
+
+    // The rank is taken with every nomination in place, since that is how others will weigh the pod.
+    let queue_rank = rank_in_queue(search, queue);
+    let snapshot = without_outranked(search, queue, current);
+    let outranks_some = snapshot.nomination_count() < search.snapshot.nomination_count();
+    let search = Search::new(&snapshot, search.pod);
+    if outranks_some && let Some(spot) = search.best(nodes) {
+        return Decision::Fits(spot);
+    }
+
+    // The node on which it already waits comes first, so that it is not moved without need.
+    let mut nodes = nodes.to_vec();
+    if let Some(current) = current_if_feasible {
+        nodes.sort_by_key(|node| *node != current.node);
+    }
+    match preemption::plan(&search, &nodes, now) {
+        Some(plan) if plan.victims.is_empty() => {
+            let has_evicted = current.is_some_and(Nomination::is_after_eviction);
+            let rank = if has_evicted || search.may_be_guaranteed() {
+                rank_after_eviction(&search)
+            } else {
+                queue_rank
+            };
+            let scope = NominationScope::CardsAndQuotas;
+            Decision::Nominate(nominate(&search, &plan.spot, scope, rank, now))
+        }
+        Some(plan) => Decision::Evict(plan),
+        None => {
+            if let Some(queued) = queue.get(search.pod.uid())
+                && let Some((spot, scope)) =
+                    starvation::plan(&search, &nodes, current_if_feasible, queued.queued_at, now)
+            {
+                Decision::Nominate(nominate(&search, &spot, scope, queue_rank, now))
+            } else {
+                Decision::Wait
+            }
+        }
+    }
+}
+
+/// The pod's place on the cards that are kept for it. Its equals have made their plans around that
+/// nomination, so the pod need not wait until their victims have left too.
+fn fit_on_nominated_cards(search: &Search, current: &Nomination) -> Option<Spot> {
+    let (own, _) = current.allocation.nomination()?;
+    let cards = search.snapshot.nodes()[current.node].cards_of(&current.allocation);
+    let snapshot = search.snapshot.without_ranks(|theirs| theirs <= own);
+    Search::new(&snapshot, search.pod)
+        .on_cards(cards)
+        .fit(current.node)
+}

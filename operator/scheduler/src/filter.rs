@@ -1,0 +1,283 @@
+//! Whether a pod fits on one node, and on which of its cards.
+//!
+//! This works out what each card and each quota has for the pod. `tranche_core::fit` then arranges the
+//! pod's pools within that.
+
+use tranche_core::{
+    Bytes, Policy, Resources,
+    fit::{self, Fit, Headroom, Mask},
+};
+
+use crate::{
+    cache::{
+        allocation::Allocation,
+        node_info::{NodeIndex, NodeInfo},
+    },
+    quota::{self, QuotaHeadroom},
+    snapshot::{NodeView, Snapshot},
+    types::{
+        assignment::{AssignedCard, AssignedPool, Assignment},
+        pod::PodInfo,
+    },
+};
+
+/// A node, and the cards that a pod would have there.
+pub struct Spot {
+    pub node: NodeIndex,
+    pub fit: Fit,
+}
+
+impl Spot {
+    pub fn assignment(&self, snapshot: &Snapshot, pod: &PodInfo) -> Assignment {
+        let node = &snapshot.nodes()[self.node];
+        let assigned_card = |&(card, size): &(usize, Bytes)| AssignedCard {
+            uuid: node.uuid(card).into(),
+            resources: Resources::new(size),
+        };
+        let pools = pod
+            .requests
+            .iter()
+            .zip(&pod.containers)
+            .zip(&self.fit.pools);
+        let pools = pools.map(|((request, containers), cards)| AssignedPool {
+            containers: containers.clone(),
+            share: request.share.to_string(),
+            cards: cards.iter().map(assigned_card).collect(),
+        });
+        Assignment {
+            revision: 0,
+            pools: pools.collect(),
+        }
+    }
+}
+
+/// What a search takes to be on the nodes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occupancy {
+    Actual,
+    /// The cards as they are, with no bound on slices.
+    IgnoringSlices,
+    /// No pods and no bound on slices. Quotas still count what they have.
+    Empty,
+}
+
+/// Pods to be thought of as gone from a node.
+#[derive(Clone, Copy)]
+pub enum Without<'a> {
+    /// They free their cards, but their quotas get nothing back.
+    OnCards(&'a [&'a Allocation]),
+    /// They free their cards and their quotas.
+    Everywhere(&'a [&'a Allocation]),
+}
+
+impl<'a> Without<'a> {
+    fn on_cards(self) -> &'a [&'a Allocation] {
+        match self {
+            Self::OnCards(pods) | Self::Everywhere(pods) => pods,
+        }
+    }
+
+    fn in_quotas(self) -> &'a [&'a Allocation] {
+        match self {
+            Self::OnCards(_) => &[],
+            Self::Everywhere(pods) => pods,
+        }
+    }
+}
+
+/// A pod, and the terms on which room is sought for it.
+#[derive(Clone)]
+pub struct Search<'a> {
+    pub snapshot: &'a Snapshot<'a>,
+    pub pod: &'a PodInfo,
+    pub policy: Policy,
+    pub quotas: Vec<QuotaHeadroom<'a>>,
+    /// The cards of each node that may be used.
+    pub allowed_cards: Mask,
+    /// Cards of single nodes that may not.
+    pub avoided_cards: Vec<(NodeIndex, Mask)>,
+    /// Whether the pod accepts each type of card, by the type's index.
+    pub accepted_types: Vec<bool>,
+    /// Whether the pod must stay within its guarantees.
+    pub within_guarantees: bool,
+    pub occupancy: Occupancy,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(snapshot: &'a Snapshot<'a>, pod: &'a PodInfo) -> Self {
+        let card_types = snapshot.nodes().card_types.by_index();
+        let accepted_types = card_types.map(|entry| {
+            entry.is_some_and(|card_type| pod.selector.accepts_model(&card_type.model))
+        });
+        Self {
+            snapshot,
+            pod,
+            policy: pod
+                .selector
+                .policy
+                .unwrap_or(snapshot.cache.default_policy()),
+            quotas: quota::headrooms(snapshot, &pod.meta),
+            allowed_cards: Mask::MAX,
+            avoided_cards: Vec::new(),
+            accepted_types: accepted_types.collect(),
+            within_guarantees: false,
+            occupancy: Occupancy::Actual,
+        }
+    }
+
+    pub fn on_cards(&self, allowed_cards: Mask) -> Self {
+        Self {
+            allowed_cards,
+            ..self.clone()
+        }
+    }
+
+    pub fn with_occupancy(&self, occupancy: Occupancy) -> Self {
+        Self {
+            occupancy,
+            ..self.clone()
+        }
+    }
+
+    pub fn with_quotas(&self, quotas: Vec<QuotaHeadroom<'a>>) -> Self {
+        Self {
+            quotas,
+            ..self.clone()
+        }
+    }
+
+    pub fn without_quotas(&self) -> Self {
+        self.with_quotas(Vec::new())
+    }
+
+    /// The policy's choice of cards on a node, if the pod fits there.
+    pub fn fit(&self, node: NodeIndex) -> Option<Spot> {
+        self.fit_without(node, Without::OnCards(&[]))
+    }
+
+    pub fn fit_without(&self, index: NodeIndex, without: Without) -> Option<Spot> {
+        let node = self.snapshot.node(index);
+        if !node.is_schedulable() || !self.has_slices(&node, without.on_cards()) {
+            return None;
+        }
+        let cards = self.cards_on(index, node, without.on_cards());
+        let headrooms: Vec<_> = self
+            .quotas
+            .iter()
+            .map(|quota| Headroom {
+                cards: quota.masks[index],
+                room: self.room_in(quota, &node, without.in_quotas()),
+            })
+            .collect();
+        let fit = fit::best(&cards, &self.pod.requests, &headrooms, self.policy)?;
+        Some(Spot { node: index, fit })
+    }
+
+    /// Whether the pod's selector allows a card.
+    pub fn accepts(&self, node: &NodeInfo, card: usize) -> bool {
+        let selector = &self.pod.selector;
+        self.accepted_types[node.cards[card].card_type]
+            && (selector.uuids.is_empty() || selector.accepts_uuid(node.uuid(card)))
+    }
+
+    /// Whether the kubelet would count enough free slices, once these pods have gone.
+    pub fn has_slices(&self, node: &NodeInfo, gone: &[&Allocation]) -> bool {
+        let freed: u64 = gone.iter().map(|pod| pod.requested.slices).sum();
+        let needed = node.booked_slices.saturating_sub(freed) + self.pod.slices;
+        self.occupancy != Occupancy::Actual || needed <= node.slices()
+    }
+
+    pub fn allowed_on(&self, node: NodeIndex) -> Mask {
+        let avoided = self
+            .avoided_cards
+            .iter()
+            .filter(|(index, _)| *index == node);
+        avoided.fold(self.allowed_cards, |cards, (_, avoided)| cards & !avoided)
+    }
+
+    /// The sets of a node's cards on which to look for room in turn: each card alone, if one will do.
+    pub fn card_sets(&self, node: NodeIndex) -> Vec<Mask> {
+        if self.pod.requests.len() > 1 || self.pod.card_count() > 1 {
+            return vec![Mask::MAX];
+        }
+        let node = &self.snapshot.nodes()[node];
+        (0..node.cards.len())
+            .filter(|card| self.accepts(node, *card))
+            .map(|card| 1 << card)
+            .collect()
+    }
+
+    /// The least that the pod would book on the cluster's smallest cards, and never nothing.
+    pub fn least_booking(&self) -> Bytes {
+        let smallest = self.snapshot.nodes().card_types.capacities().min();
+        let least = self.pod.least_booking(smallest.unwrap_or_default());
+        least.max(Bytes(1))
+    }
+
+    /// Whether one of the pod's guarantees has room for it.
+    pub fn may_be_guaranteed(&self) -> bool {
+        let least = self.least_booking();
+        let mut quotas = self.quotas.iter();
+        quotas.any(|quota| quota.guarantee_taken() + least <= quota.guarantee)
+    }
+
+    /// What the pod may book of each card of a node.
+    fn cards_on(&self, index: NodeIndex, node: NodeView, gone: &[&Allocation]) -> Vec<fit::Card> {
+        let mut taken = vec![Bytes::ZERO; node.cards.len()];
+        if self.occupancy != Occupancy::Empty {
+            for (card, total) in taken.iter_mut().enumerate() {
+                *total = node.taken(card);
+            }
+            for (card, bytes) in gone.iter().flat_map(|pod| node.parts(pod)) {
+                taken[card] -= bytes;
+            }
+        }
+        let usable = self.usable_cards(index, node, gone);
+        let cards = node.cards.iter().enumerate().map(|(card, info)| {
+            let capacity = info.capacity;
+            let mut free = Bytes::ZERO;
+            if fit::has(usable, card) && self.accepts(&node, card) {
+                let quotas = self.quotas.iter();
+                free = quotas
+                    .filter(|quota| fit::has(quota.masks[index], card))
+                    .map(|quota| quota.max_on_card(capacity))
+                    .fold(capacity - taken[card], Bytes::min);
+            }
+            fit::Card { capacity, free }
+        });
+        cards.collect()
+    }
+
+    /// The allowed cards, less those outside the pod's guarantees and those of pods that it avoids.
+    fn usable_cards(&self, index: NodeIndex, node: NodeView, gone: &[&Allocation]) -> Mask {
+        let mut usable = self.allowed_on(index);
+        if self.within_guarantees {
+            let guaranteeing = self.quotas.iter().filter(|quota| quota.has_guarantee());
+            usable &= guaranteeing.fold(0, |cards, quota| cards | quota.masks[index]);
+        }
+        if self.occupancy != Occupancy::Empty {
+            for other in node.occupants() {
+                if self.pod.meta.must_be_apart_from(&other.meta)
+                    && !gone.iter().any(|pod| std::ptr::eq(*pod, other))
+                {
+                    usable &= !node.cards_of(other);
+                }
+            }
+        }
+        usable
+    }
+
+    /// What the pod may book against a quota, once these pods have gone.
+    fn room_in(&self, headroom: &QuotaHeadroom, node: &NodeInfo, gone: &[&Allocation]) -> Bytes {
+        let quota = headroom.quota;
+        let covered = || gone.iter().filter(|pod| quota.spec.covers(&pod.meta));
+        let room = headroom.room(covered().map(|pod| quota.charge(node, pod)).sum());
+        if !(self.within_guarantees && headroom.has_guarantee()) {
+            return room;
+        }
+        // Pods that are terminating already are not counted against the guarantee.
+        let evicted = covered().filter(|pod| pod.leaves_by.is_none());
+        let freed = evicted.map(|pod| quota.charge(node, pod)).sum();
+        room.min(headroom.guarantee - (headroom.guarantee_taken() - freed))
+    }
+}

@@ -1,0 +1,72 @@
+//! Ranking a waiting pod against others, and describing the room that is kept for it.
+//!
+//! A pod is nominated while others are evicted for it, or while later pods starve it.
+
+use std::cmp::Reverse;
+
+use crate::{
+    cache::{
+        allocation::{Allocation, NominationScope, PodState, Rank, Seniority},
+        store::Nomination,
+    },
+    filter::{Search, Spot},
+    queue::waiting::Queue,
+    snapshot::Snapshot,
+    types::{assignment::Requested, object::Timestamp},
+};
+
+/// The rank of a pod for which others are leaving.
+pub fn rank_after_eviction(search: &Search) -> Rank {
+    Rank {
+        is_guaranteed: search.may_be_guaranteed(),
+        priority: search.pod.meta.priority,
+        seniority: Seniority::AfterEviction,
+    }
+}
+
+/// The rank of a pod that only waits.
+pub fn rank_in_queue(search: &Search, queue: &Queue) -> Rank {
+    Rank {
+        seniority: Seniority::Queued(Reverse(queue.position(search.pod))),
+        ..rank_after_eviction(search)
+    }
+}
+
+/// The rank of a pod that has this nomination.
+pub fn rank(search: &Search, queue: &Queue, current: Option<&Nomination>) -> Rank {
+    if current.is_some_and(Nomination::is_after_eviction) {
+        rank_after_eviction(search)
+    } else {
+        rank_in_queue(search, queue)
+    }
+}
+
+/// The search's snapshot without the nominations that its pod outranks.
+pub fn without_outranked<'a>(
+    search: &Search<'a>,
+    queue: &Queue,
+    current: Option<&Nomination>,
+) -> Snapshot<'a> {
+    let own = rank(search, queue, current);
+    search.snapshot.without_ranks(|theirs| theirs < own)
+}
+
+pub fn nominate(
+    search: &Search,
+    spot: &Spot,
+    scope: NominationScope,
+    rank: Rank,
+    now: Timestamp,
+) -> Nomination {
+    let pod = search.pod;
+    // With slices, a nomination that overlaps the pods of one card would keep others off the next.
+    let requested = Requested {
+        slices: 0,
+        ..pod.requested(&spot.assignment(search.snapshot, pod))
+    };
+    let state = PodState::Nominated { rank, scope };
+    Nomination {
+        node: spot.node,
+        allocation: Allocation::new(pod.meta.clone(), requested, state, now),
+    }
+}

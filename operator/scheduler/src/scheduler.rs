@@ -1,0 +1,275 @@
+//! The scheduler's whole interface.
+
+use std::{
+    cmp::Reverse,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tranche_core::{Policy, unschedulable::Unschedulable};
+
+use crate::{
+    autoscaling::{self, FragmentedPod, GatedPod},
+    cache::{
+        allocation::PodState,
+        store::{BindOutcome, Cache},
+    },
+    maintenance::{self, PodOnFailedCard, TaintChange},
+    placement::{self, Candidates, FilterFailure, NodeVictims},
+    preemption::Eviction,
+    queue::waiting::{Queue, RequeueFailure},
+    reports::{self, QuotaReport, Stats},
+    requeue,
+    resize::{self, ResizePatch},
+    snapshot::Snapshot,
+    types::{
+        assignment::Assignment,
+        event::Event,
+        object::{ObjectKey, Seconds, Timestamp},
+        pod::{Gate, PodInfo},
+    },
+};
+
+/// How long a resize's patch is given before it is made again.
+const RESIZE_PATCH_TIMEOUT: Seconds = 2;
+/// How often the figures in a resize's reason for waiting are brought up to date.
+const RESIZE_MESSAGE_PERIOD: Seconds = 10;
+
+/// One leader's view of the cluster.
+#[derive(Default)]
+pub struct Scheduler {
+    cache: Cache,
+    queue: Queue,
+}
+
+impl Scheduler {
+    /// One that knows of nothing yet. The policy is for pods that name none.
+    pub fn new(default_policy: Policy) -> Self {
+        Self {
+            cache: Cache::new(default_policy),
+            queue: Queue::default(),
+        }
+    }
+
+    /// Takes in a change in the cluster.
+    pub fn apply(&mut self, event: Event) {
+        let Self { cache, queue } = self;
+        match event {
+            Event::PodPending(pod) => queue.observe(pod),
+            Event::PodBound(pod) => {
+                queue.forget(&pod.meta.key.uid);
+                cache.apply_bound_pod(pod);
+            }
+            Event::PodEnded(uid) => {
+                queue.forget(&uid);
+                cache.release(&uid);
+            }
+            Event::PodDeleted(uid) => {
+                queue.forget(&uid);
+                cache.delete_pod(&uid);
+            }
+            Event::PodsListed(began) => cache.release_assumed_before(began),
+            Event::NodeApplied(key, spec) => cache.apply_node(key, spec),
+            Event::NodeDeleted(key) => cache.delete_node(&key),
+            Event::GpuNodeApplied(key, report) => cache.apply_gpu_node(key, report),
+            Event::GpuNodeDeleted(key) => cache.delete_gpu_node(&key),
+            Event::QuotaApplied(key, spec) => cache.apply_quota(key, spec),
+            Event::QuotaDeleted(key) => cache.delete_quota(&key),
+            Event::PdbApplied(spec) => cache.apply_pdb(spec),
+            Event::PdbDeleted(key) => cache.delete_pdb(&key),
+        }
+    }
+
+    /// Whether it knows of no pod.
+    pub fn is_empty(&self) -> bool {
+        self.cache.indexes().node_of.is_empty() && self.queue.is_empty()
+    }
+
+    /// Counts everything again, and says which total or index disagrees, if any does.
+    pub fn check_invariants(&self) -> Result<(), String> {
+        self.cache.check_invariants()?;
+        self.queue.check_invariants()
+    }
+}
+
+/// Placing a pod.
+impl Scheduler {
+    /// The names of those nodes that the pod should be offered. The first is reserved for it for a few
+    /// seconds, so that the pods of a burst do not all choose the same gap.
+    ///
+    /// A pod that does not fit is queued. The caller must carry out the failure's eviction, or report
+    /// [`Self::eviction_failed`].
+    pub fn filter(
+        &mut self,
+        pod: &Arc<PodInfo>,
+        nodes: &[impl AsRef<str>],
+        candidates: Candidates,
+        now: Timestamp,
+    ) -> Result<Vec<String>, Box<FilterFailure>> {
+        placement::filter(
+            &mut self.cache,
+            &mut self.queue,
+            pod,
+            nodes,
+            candidates,
+            now,
+        )
+    }
+
+    /// The version of a pod for which room is reserved, if any is.
+    pub fn reserved_pod(&self, uid: &str) -> Option<Arc<PodInfo>> {
+        match self.cache.state(uid)? {
+            PodState::Reserved { pod, .. } => Some(pod.clone()),
+            _ => None,
+        }
+    }
+
+    /// Chooses cards on a node and books them, against the quotas, until [`Self::finish_bind`].
+    ///
+    /// It needs no earlier [`Self::filter`], so the node may have been chosen by anyone.
+    pub fn begin_bind(
+        &mut self,
+        pod: &PodInfo,
+        node: &str,
+        now: Timestamp,
+    ) -> Result<Assignment, Unschedulable> {
+        placement::begin_bind(&mut self.cache, &mut self.queue, pod, node, now)
+    }
+
+    /// Records the API server's answer to a bind.
+    pub fn finish_bind(&mut self, uid: &str, outcome: BindOutcome) {
+        self.cache.finish_bind(uid, outcome);
+    }
+
+    /// To the pods that kube-scheduler would evict from each node for their CPU or memory, adds those
+    /// that must also go to free a card. A node on which that cannot be done is dropped.
+    pub fn preempt(
+        &self,
+        pod: &PodInfo,
+        proposals: Vec<NodeVictims>,
+        now: Timestamp,
+    ) -> Vec<NodeVictims> {
+        placement::complete_victims(&self.cache, &self.queue, pod, proposals, now)
+    }
+
+    /// Takes back an eviction of which only the first `evicted` victims went, and ends the preemptor's
+    /// nomination. `refused` is the index of the victim that the API server would not evict, which is
+    /// then left alone for a while.
+    pub fn eviction_failed(
+        &mut self,
+        eviction: &Eviction,
+        evicted: usize,
+        refused: Option<usize>,
+        now: Timestamp,
+    ) {
+        placement::eviction_failed(&mut self.cache, eviction, evicted, refused, now);
+    }
+}
+
+/// The writes that the controllers should make.
+impl Scheduler {
+    /// Looks at the queued pods that are due, for about `time_limit`, and keeps their nominations up to
+    /// date. Gives up to `most` for which room can now be found or made.
+    ///
+    /// This is also what ends reservations, so it must be called about once a second.
+    pub fn pods_to_requeue(
+        &mut self,
+        most: usize,
+        time_limit: Duration,
+        now: Timestamp,
+    ) -> Vec<ObjectKey> {
+        requeue::pods_to_requeue(&mut self.cache, &mut self.queue, most, time_limit, now)
+    }
+
+    /// Lets the pods behind one that could not be requeued have their turn.
+    pub fn requeue_failed(&mut self, uid: &str, failure: RequeueFailure, now: Timestamp) {
+        self.queue.record_failure(uid, failure, now);
+    }
+
+    /// The writes that resizes now call for. The growth that they grant is booked from now on, until
+    /// the watch shows the pod in any later version.
+    pub fn resize_patches(&mut self, now: Timestamp) -> Vec<ResizePatch> {
+        let due = self.cache.resizes().filter(|resize| resize.retry_at <= now);
+        let mut due: Vec<_> = due
+            .map(|resize| (resize.pod.clone(), resize.seen))
+            .collect();
+        due.sort_by_key(|(pod, seen)| (Reverse(pod.meta.priority), *seen));
+
+        let mut patches = Vec::new();
+        for (pod, _) in due {
+            let uid = pod.uid();
+            let Some(patch) = resize::plan(&Snapshot::of(&self.cache), uid, now) else {
+                continue;
+            };
+            if let Some(assignment) = &patch.assignment {
+                self.cache.book_growth(uid, &pod.requested(assignment));
+            }
+            self.cache
+                .defer_resize(uid, now + RESIZE_PATCH_TIMEOUT, now + RESIZE_MESSAGE_PERIOD);
+            patches.push(patch);
+        }
+        patches
+    }
+
+    /// Each pod that has only the quota gate left, and whether its quotas now have room for it.
+    pub fn gated_pods(&self, now: Timestamp) -> Vec<GatedPod> {
+        autoscaling::gated_pods(&Snapshot::of(&self.cache), &self.queue, now)
+    }
+
+    /// Up to `most` of the pods that a node autoscaler would wrongly think to fit.
+    pub fn fragmented_pods(&self, most: usize) -> Vec<FragmentedPod> {
+        autoscaling::fragmented_pods(&Snapshot::of(&self.cache), &self.queue, most)
+    }
+
+    /// The taints that nodes lack, or should no longer have.
+    pub fn taint_changes(&self) -> Vec<TaintChange> {
+        maintenance::taint_changes(self.cache.nodes())
+    }
+
+    /// The pods that have yet to be told to leave nodes whose drivers are to be replaced.
+    pub fn pods_blocking_upgrades(&self) -> Vec<ObjectKey> {
+        maintenance::pods_blocking_upgrades(self.cache.nodes())
+    }
+
+    /// The pods that have yet to be told to leave a card that has failed.
+    pub fn pods_on_failed_cards(&self) -> Vec<PodOnFailedCard> {
+        maintenance::pods_on_failed_cards(self.cache.nodes())
+    }
+
+    /// Where each quota stands.
+    pub fn quota_reports(&self) -> Vec<QuotaReport> {
+        reports::quota_reports(&self.cache, &self.queue)
+    }
+
+    /// How many pods are booked, and how many wait.
+    pub fn stats(&self, now: Timestamp) -> Stats {
+        reports::stats(&self.cache, &self.queue, now)
+    }
+}
+
+/// What a new leader needs, to fence off the writes of an earlier one.
+impl Scheduler {
+    /// The pods for which an earlier leader may have a bind or a growth on its way, each with the
+    /// version that such a write would name.
+    pub fn pods_to_fence(&self) -> Vec<(ObjectKey, String)> {
+        let pending = self.queue.pending().filter(|pod| pod.gate == Gate::Open);
+        let resizing = self.cache.resizes().filter(|resize| resize.is_due());
+        pending
+            .map(|pod| (&pod.meta, &pod.version))
+            .chain(resizing.map(|resize| (&resize.pod.meta, &resize.pod.version)))
+            .map(|(meta, version)| (meta.key.clone(), version.clone()))
+            .collect()
+    }
+
+    /// Whether one of those pods is still in that version.
+    pub fn is_unfenced(&self, uid: &str, version: &str) -> bool {
+        let resize = self.cache.resize(uid);
+        self.seen_at(uid, version).is_some()
+            || resize.is_some_and(|resize| resize.pod.version == version)
+    }
+
+    /// When the watch showed a pending pod in this version, unless it has shown another since.
+    pub fn seen_at(&self, uid: &str, version: &str) -> Option<Instant> {
+        self.queue.seen_at(uid, version)
+    }
+}

@@ -1,0 +1,168 @@
+//! Choosing among nodes. Every node gets a cheap score by the pod's largest pool, and only one that
+//! beats the best so far is worked out in full.
+
+use tranche_core::{
+    Bytes, Policy,
+    fit::{self, DeviceRequest, Mask},
+};
+
+use crate::{
+    cache::node_info::NodeIndex,
+    filter::{Occupancy, Search, Spot},
+};
+
+/// The card on which an amount and a fraction are compared, to find a pod's largest pool.
+const TYPICAL_CAPACITY: Bytes = Bytes::gib(80);
+
+/// Lower is better. Both parts are ranked by the pod's policy.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Score {
+    left_on_cards: u64,
+    /// It breaks ties, so that packing keeps whole nodes free too.
+    free_on_node: u64,
+}
+
+impl<'a> Search<'a> {
+    /// The policy's choice among these nodes.
+    pub fn best(&self, nodes: &[NodeIndex]) -> Option<Spot> {
+        let mut best: Option<(Score, Spot)> = None;
+        for (node, score) in self.scores(nodes) {
+            if best.as_ref().is_none_or(|(to_beat, _)| score < *to_beat)
+                && let Some(spot) = self.fit(node)
+            {
+                best = Some((score, spot));
+            }
+        }
+        best.map(|(_, spot)| spot)
+    }
+
+    /// Each of these nodes on which the pod fits.
+    pub fn all(&self, nodes: &[NodeIndex]) -> impl Iterator<Item = Spot> {
+        self.scores(nodes).filter_map(|(node, _)| self.fit(node))
+    }
+
+    pub fn first(&self, nodes: &[NodeIndex]) -> Option<Spot> {
+        self.all(nodes).next()
+    }
+
+    /// Each of these nodes that may have room. The pod fits on none of the others.
+    pub fn scores(&self, nodes: &[NodeIndex]) -> impl Iterator<Item = (NodeIndex, Score)> {
+        let mut scorer = Scorer::new(self);
+        let fits_some_type = scorer.by_type.iter().any(Option::is_some);
+        let nodes = if fits_some_type { nodes } else { &[] };
+        nodes
+            .iter()
+            .filter_map(move |&node| Some((node, scorer.score(node)?)))
+    }
+}
+
+/// What a pod's largest pool comes to on one type of card.
+struct PoolOnType<'a> {
+    size_mib: u64,
+    /// The cards of each quota that has no room for it, by node index.
+    barred: Vec<&'a [Mask]>,
+}
+
+impl<'a> PoolOnType<'a> {
+    /// None if no card of this capacity will do.
+    fn new(search: &Search<'a>, request: &DeviceRequest, capacity: Bytes) -> Option<Self> {
+        let size = request.size_on(capacity).filter(|size| *size <= capacity)?;
+        let mut barred = Vec::new();
+        for quota in &search.quotas {
+            // Where every card counts, all that the pod books does.
+            let charge = if quota.counts_every_card() {
+                search.pod.least_booking(Bytes::ZERO).max(size)
+            } else {
+                size
+            };
+            if charge > quota.room(Bytes::ZERO) || size > quota.max_on_card(capacity) {
+                if quota.counts_every_card() {
+                    return None;
+                }
+                barred.push(quota.masks);
+            }
+        }
+        Some(Self {
+            size_mib: size.whole_mib(),
+            barred,
+        })
+    }
+}
+
+/// A card that may have room for the pool.
+struct Opening {
+    free_mib: u64,
+    left_mib: u64,
+}
+
+/// It works in whole MiB, rounded down, so it can only rule a node out.
+struct Scorer<'s, 'a> {
+    search: &'s Search<'a>,
+    by_type: Vec<Option<PoolOnType<'a>>>,
+    least_mib: u64,
+    /// Kept from node to node, so that scoring allocates nothing.
+    openings: Vec<Opening>,
+}
+
+impl<'s, 'a> Scorer<'s, 'a> {
+    fn new(search: &'s Search<'a>) -> Self {
+        let requests = search.pod.requests.iter();
+        let largest = requests.max_by_key(|request| request.share.of(TYPICAL_CAPACITY));
+        let card_types = search.snapshot.nodes().card_types.by_index();
+        let by_type = card_types
+            .zip(&search.accepted_types)
+            .map(|(card_type, is_accepted)| {
+                let card_type = card_type.filter(|_| *is_accepted)?;
+                PoolOnType::new(search, largest?, card_type.capacity)
+            });
+        Self {
+            search,
+            by_type: by_type.collect(),
+            least_mib: search.pod.least_booking(Bytes::ZERO).whole_mib(),
+            openings: Vec::new(),
+        }
+    }
+
+    fn score(&mut self, index: NodeIndex) -> Option<Score> {
+        let search = self.search;
+        let node = search.snapshot.node(index);
+        if !node.is_schedulable() || !search.has_slices(&node, &[]) {
+            return None;
+        }
+        let allowed = search.allowed_on(index);
+        let mut free_on_node = Bytes::ZERO;
+        self.openings.clear();
+        for (card, info) in node.cards.iter().enumerate() {
+            let free = match search.occupancy {
+                Occupancy::Empty => info.capacity,
+                Occupancy::Actual | Occupancy::IgnoringSlices => node.free(card),
+            };
+            free_on_node += free;
+            let free_mib = free.whole_mib();
+            if let Some(pool) = &self.by_type[info.card_type]
+                && pool.size_mib <= free_mib
+                && fit::has(allowed, card)
+                && search.accepts(&node, card)
+                && !pool.barred.iter().any(|masks| fit::has(masks[index], card))
+            {
+                let left_mib = free_mib - pool.size_mib;
+                self.openings.push(Opening { free_mib, left_mib });
+            }
+        }
+
+        let wanted = search.pod.card_count();
+        if self.openings.len() < wanted || free_on_node.whole_mib() < self.least_mib {
+            return None;
+        }
+        self.openings.sort_by_key(|opening| opening.free_mib);
+        let chosen = match search.policy {
+            Policy::Pack => &self.openings[..wanted],
+            Policy::Spread => &self.openings[self.openings.len() - wanted..],
+        };
+        let left_mib = chosen.iter().map(|opening| opening.left_mib).sum();
+        Some(Score {
+            left_on_cards: search.policy.rank(Bytes::mib(left_mib)),
+            free_on_node: search.policy.rank(Bytes::mib(free_on_node.whole_mib())),
+        })
+    }
+}

@@ -1,0 +1,27 @@
+//! Translates between API objects and the scheduler's plain types, in both directions.
+//!
+//! A `*_event` function turns one step of a watch into an event for the scheduler. It runs outside the
+//! scheduler's lock. The rest turns the scheduler's plans back into what the API server stores.
+
+mod objects;
+mod placements;
+
+mod nodes;
+mod pdbs;
+mod pods;
+mod quotas;
+
+mod quota_statuses;
+
+#[cfg(test)]
+mod tests;
+
+pub use self::{
+    nodes::{gpu_node_event, node_event, taint_key},
+    objects::object_ref,
+    pdbs::pdb_event,
+    placements::placement,
+    pods::{eviction_reason, pod_event, pod_info, resize_reason},
+    quota_statuses::QuotaStatuses,
+    quotas::quota_event,
+};
