@@ -55,5 +55,5 @@ pub struct Relocation {
 }
 
 const _: () = assert!(
-    pub size_of::<Segment>() == 56 && size_of::<Symbol>() == 24 && size_of::<Relocation>() == 24
+    size_of::<Segment>() == 56 && size_of::<Symbol>() == 24 && size_of::<Relocation>() == 24
 );

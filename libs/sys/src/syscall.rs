@@ -74,6 +74,6 @@ pub unsafe fn syscall<const N: usize>(call: Syscall, arguments: [usize; N]) -> R
 }
 
 /// The address of `value`, for a call that fills it in.
-pub fn out<T: ?Sized>(value: &mut T) -> usize {
+pub fn out_address<T: ?Sized>(value: &mut T) -> usize {
     core::ptr::from_mut(value).cast::<u8>().expose_provenance()
 }
