@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from ctypes import byref, c_void_p
 
 from support import GIB, TRANCHE
@@ -22,7 +23,7 @@ def write_out_of_bounds():
 
 
 def count_with_the_allocator():
-    """A request for which the pool makes room is no refusal. One for which it cannot is one."""
+    """A refusal counts whether or not the allocator can then make room."""
     import tranche
 
     def refusals():
@@ -31,5 +32,6 @@ def count_with_the_allocator():
 
     tranche.empty(3 * GIB)
     cuda = Cuda()
-    assert cuda.alloc(3 * GIB) and refusals() == 0
-    assert not cuda.alloc(3 * GIB) and refusals() == 1
+    assert cuda.alloc(3 * GIB) and refusals() == 1
+    time.sleep(0.2)  # Refusals within 0.1 s count as one.
+    assert not cuda.alloc(3 * GIB) and refusals() > 1

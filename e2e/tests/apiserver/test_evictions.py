@@ -25,7 +25,7 @@ def test_an_idle_guarantee_is_borrowed_and_then_reclaimed(team, rival):
     before = rival.staying()
 
     team.apply(pod("owner", "30Gi", node="node2"))
-    team.event("owner", "held for it on node2 while other pods leave")
+    team.event("owner", "reserved for it on node node2 while other pods leave")
     # It has a higher priority, and would fit as soon as the first of them has gone.
     rival.apply({**priority_class("polite", 9), "preemptionPolicy": "Never"})
     rival.apply(pod("cuts-in", "15Gi", node="node2", priorityClassName="polite"))

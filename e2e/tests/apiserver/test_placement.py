@@ -17,7 +17,7 @@ def test_a_pod_that_fits_no_one_card_waits_and_is_then_placed(team):
     team.apply(pod("a", "14Gi", node="node1"), pod("b", "14Gi", node="node1"))
     assert team.placed("a") == team.placed("b") == 14336
     team.apply(pod("big", "16Gi", node="node1"))
-    team.event("big", "needs 16Gi of GPU memory and the most free on one card is 10Gi (of 24Gi")
+    team.event("big", "needs 16Gi of GPU memory, but the most free on one card is 10Gi (of 24Gi")
     # Past the time after which memory may be reserved for it.
     time.sleep(12)
     big = team.get("pod", "big")
@@ -113,7 +113,7 @@ def test_annotations_choose_the_cards(plane, team):
 def test_rounding_never_grants_more_than_the_card(team):
     """The slices of all 24 pods fit the node, but their shares do not fit its card."""
     team.apply(*(pod(f"p{i}", "3500Mi", node="node2") for i in range(24)))
-    team.event("p23", "needs 3500Mi of GPU memory and the most free on one card is 1420Mi")
+    team.event("p23", "needs 3500Mi of GPU memory, but the most free on one card is 1420Mi")
     assert list(booked(team.pods().values()).values()) == [23 * 3500 * MIB]
 
 

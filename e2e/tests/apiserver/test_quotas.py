@@ -8,7 +8,7 @@ def test_a_pod_over_quota_waits_and_starts_when_the_quota_rises(team):
     team.apply(quota("tight", "6Gi", guaranteed="3Gi"), pod("first", "4Gi"))
     team.placed("first")
     team.apply(pod("second", "4Gi"))
-    team.event("second", "needs 4Gi of GPU memory and quota tight has 2Gi left (4Gi of 6Gi booked)")
+    team.event("second", 'but quota "tight" has only 2Gi left (limit: 6Gi, booked: 4Gi)')
 
     def table():
         return [line.split()[:-1] for line in team.kubectl("get", "gmq").stdout.splitlines()]
@@ -33,7 +33,7 @@ def test_each_card_of_a_pod_is_charged(team):
     team.placed("two")
     team.quota_shows("team", booked="4Gi")
     team.apply(pod("more", "256Mi"))
-    team.event("more", "quota team has 0 left")
+    team.event("more", 'quota "team" has none left')
 
 
 def test_all_quotas_apply_in_any_order_and_after_a_restart(plane, team, rival):
@@ -41,7 +41,7 @@ def test_all_quotas_apply_in_any_order_and_after_a_restart(plane, team, rival):
     quotas = [quota("tight", "1000Mi"), quota("loose", "5000Mi")]
     for each, order in ((team, quotas), (rival, quotas[::-1])):
         each.apply(*order, pod("p", "3000Mi"))
-        each.event("p", "quota tight has 1000Mi left")
+        each.event("p", 'quota "tight" has only 1000Mi left')
     team.kubectl("delete", "gmq", "loose")
     plane.restart_operator()
     for each in (team, rival):
@@ -57,7 +57,7 @@ def test_fractions_are_charged_in_bytes_of_their_card(team):
     init = container("init", command=["true"])
     team.apply(quota("q", "48Gi"), pod("plain", **both), pod("init", initContainers=[init], **both))
     for name in ("plain", "init"):
-        team.event(name, "needs 64Gi of GPU memory and quota q has 48Gi left")
+        team.event(name, 'needs 64Gi of GPU memory, but quota "q" has only 48Gi left')
     assert not team.staying()
 
 
@@ -67,7 +67,7 @@ def test_selectors_choose_what_counts(team):
     large = quota("large", "50%", gpuSelector={"nodeLabels": {"kubernetes.io/hostname": "node2"}})
     team.apply(batch, small, large, pod("a", "4Gi"), pod("b", "4Gi"))
     team.apply(labelled(pod("c", "4Gi"), batch="true"))
-    team.event("c", "quota batch has 2Gi left")
+    team.event("c", 'quota "batch" has only 2Gi left')
     team.quota_shows("small", limit="6Gi", booked="4Gi")
     team.quota_shows("large", limit="40Gi", booked="4Gi")
     team.quota_shows("batch", booked="0", waitingPods=1)
@@ -90,7 +90,7 @@ def test_a_default_and_a_maximum_for_each_pod(team):
     for large in (pod("p", "11Gi"), pod("p", "6Gi", annotations=ours(gpus="2")), pod("p", "50%")):
         assert "quota all allows a pod at most 10Gi" in team.refusal(large)
     team.apply(pod("fraction", "25%", node="node2"), quota("other", perPod={"default": "1Gi"}))
-    team.event("fraction", "needs 20Gi of GPU memory and quota all allows a pod at most 10Gi")
+    team.event("fraction", 'needs 20Gi of GPU memory, but quota "all" allows a pod at most 10Gi')
     team.quota_shows("other", observedGeneration=1)
     assert "3Gi by quota all and 1Gi by quota other" in team.refusal(pod("p", "default"))
 

@@ -32,7 +32,7 @@ def test_top_and_doctor_with_no_cluster():
             running.terminate()
 
 
-def test_a_request_for_which_the_allocator_makes_room_is_no_refusal():
+def test_a_refusal_is_counted_even_if_the_allocator_then_makes_room():
     program = "import gpu.commands as it; it.count_with_the_allocator()"
     subprocess.run(
         [TRANCHE, "run", "--memory=4Gi", "--", sys.executable, "-c", program], check=True
@@ -50,7 +50,7 @@ def test_top_why_and_doctor_on_a_cluster(needs, team, image):
     )
     report_of(team, "torch")
     print(team.event("torch", "has hit its GPU memory limit"))
-    print(team.why("torch", "has hit its limit"), team.why("server", "quota team has"), sep="\n")
+    print(team.why("torch", "has hit its limit"), team.why("server", 'quota "team" has'), sep="\n")
     until(lambda: "server" in (shown := team.tranche("top").stdout) and " - " not in shown)
     until(lambda: int(team.get("gmq", "team")["status"]["used"].rstrip("GMi")) > 12_000)
     print(team.tranche("top", "--suggest-after=1s").stdout)

@@ -75,7 +75,7 @@ def test_a_restart_disturbs_no_running_container(kubernetes, team, disturb):
     )
     assert team.held("fits") == (1, 4096)
     team.event("card", "the most free on one card is 4Gi")
-    team.event("quota", "quota team has")
+    team.event("quota", 'quota "team" has')
     team.kubectl("wait", "--for=condition=Ready", "pod/a", "pod/b", "pod/c")
     assert running() == before
     for name in "abc":
@@ -103,5 +103,5 @@ def test_a_node_that_cannot_be_used_says_why_and_gets_no_pod(kubernetes, team):
         until(lambda: team.kubectl("get", "gpunodes").stdout.count("NoDriver") == 2)
         assert "set node.driverRoot" in json.dumps(team.get("gpunode", "node1"))
         team.apply(pod("p", "1Gi"))
-        team.event("p", "no card is on offer")
+        team.event("p", "no card is available")
     assert team.held("p") == (1, 1024)

@@ -32,7 +32,7 @@ def test_a_pod_that_fits_no_one_card_waits_and_then_starts(team):
     team.apply(pod("a", "14Gi", node="node1"), pod("b", "14Gi", node="node1"))
     assert team.held("a") == team.held("b") == (1, 14336)
     team.apply(pod("big", "16Gi", hold="15Gi", node="node1"))
-    team.event("big", "needs 16Gi of GPU memory and the most free on one card is 10Gi (of 24Gi")
+    team.event("big", "needs 16Gi of GPU memory, but the most free on one card is 10Gi (of 24Gi")
     big = team.get("pod", "big")
     assert big["status"]["phase"] == "Pending" and "nodeName" not in big["spec"]
     starts_soon(team, "big", lambda: team.kubectl("delete", "pod", "a"))

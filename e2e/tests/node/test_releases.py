@@ -147,7 +147,7 @@ def test_an_uninstall_leaves_no_webhook_and_keeps_quotas_and_limits(kubernetes, 
         helm("install", "tranche", chart(), "--wait", "--timeout=3m")
         settle(kubernetes)
     team.apply(pod("over", "3Gi"))
-    team.event("over", "quota q has 2Gi left")
+    team.event("over", 'quota "q" has only 2Gi left')
 
 
 def open_kind(group, kind):

@@ -57,7 +57,7 @@ def test_a_raise_reaches_a_running_process_or_waits_with_a_reason(team, rival):
     until(lambda: "limited to 10Gi" in team.limited("p")["message"])
 
     team.resize("p", "50Gi")
-    waits_because(team, "keeps 10Gi, because it needs 40Gi more and quota q has 30Gi left")
+    waits_because(team, 'keeps 10Gi, because it needs 40Gi more and quota "q" has only 30Gi left')
     team.resize("p", "50%")
     waits_because(team, "it needs 30Gi more and its card has 20Gi free")
     team.event("p", "its card has 20Gi free")
@@ -114,7 +114,7 @@ def test_the_node_holds_back_a_placement_that_overbooks_a_card(kubernetes, team)
     team.apply(pod("first", "60Gi"))
     team.held("first")
     team.apply(quota("none", 0), pod("second", "1Gi", node="node2"))
-    team.event("second", "quota none")
+    team.event("second", 'quota "none"')
     (pool,) = pools(team.get("pod", "first"))
     forged = json.dumps({"version": 1, "pools": [{**pool, "share": "1Gi"}]})
     metadata = {"name": "second", "annotations": {"tranche.dev/placement": forged}}
