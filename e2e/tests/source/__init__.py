@@ -1,0 +1,1 @@
+"""Checks of the source itself. They need nothing built."""
