@@ -82,7 +82,7 @@ def test_jax_and_cupy_each_have_most_of_a_share_in_turn(needs, team, image):
 
 
 def test_a_running_pod_is_resized(needs, card, team, image):
-    """A PyTorch process takes all that it can, through a raise and then a cut."""
+    """A PyTorch process takes all that it can, while its pod grows and then shrinks."""
     needs("torch")
     name = "elastic"
 
@@ -107,19 +107,19 @@ def test_a_running_pod_is_resized(needs, card, team, image):
 
     team.apply(framework_pod(name, "2Gi", image, "elastic.py"))
     reaches(2048, 1024)
-    show("before a raise")
+    show("before growing")
     began = time.time()
     team.resize(name, "10Gi")
     took = reaches(10240, 2048) - began
     reaches(10240, 9216)
-    show(f"a raise was in use after {took:.2f} s")
+    show(f"the higher limit was in use after {took:.2f} s")
     assert took < 2
 
     began = time.time()
     team.resize(name, "3Gi")
     took = reaches(3072, 0) - began
     time.sleep(12)
-    show(f"a cut was seen after {took:.2f} s, and 12 s later")
+    show(f"the lower limit was seen after {took:.2f} s, and 12 s later")
     assert took < 2 and figures()[2] > 9216 and name in team.staying()
     began = time.time()
     team.run_in(name, "touch", "/tmp/drop")

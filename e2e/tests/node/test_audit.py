@@ -25,7 +25,7 @@ EVERY_CARD = [
 ]
 
 
-def verdict(team, name, reason):
+def limit_condition(team, name, reason):
     return until(lambda: (found := team.limited(name)) and found["reason"] == reason and found)
 
 
@@ -56,12 +56,12 @@ def test_a_pod_that_stays_over_is_evicted_and_its_neighbour_is_not(team):
     team.apply(pod("good", "4Gi", "4024Mi", node="node2"))
     team.held("good")
     team.apply(unguarded_pod("cheat", "4Gi", "60Gi", node="node2"))
-    over = verdict(team, "cheat", "OverLimit")
+    over = limit_condition(team, "cheat", "OverLimit")
     assert over["status"] == "False" and "holds 61510 MiB" in over["message"]
     until(lambda: unbooked(team) > 56 * GIB)
     until(lambda: "cheat" not in team.pods())
     assert {"OverLimit", "GpuMemoryOverLimit"} <= reasons(team, "cheat")
-    good = verdict(team, "good", "Guard")
+    good = limit_condition(team, "good", "Guard")
     assert good["status"] == "True" and "limited to 4Gi of GPU-" in good["message"]
     until(lambda: unbooked(team) == 0)
 
@@ -179,7 +179,7 @@ def test_a_pod_is_audited_whatever_has_become_of_its_record(kubernetes, team):
     waiting = [container(command=["sh", "-c", script])]
     team.apply(*(pod(name, "2Gi", node="node2", containers=waiting) for name in damage))
     for name in damage:
-        verdict(team, name, "Guard")
+        limit_condition(team, name, "Guard")
     node = Node(kubernetes, "node2")
     agent = node.agent()
     # Stopped, so that it cannot mend a file from memory.
@@ -189,7 +189,10 @@ def test_a_pod_is_audited_whatever_has_become_of_its_record(kubernetes, team):
         node.shell(f"set -e; cd {STATE}/pods/{uid}; {command}")
     send_signal(agent, "KILL", "agent")
     node.replace_agent()
-    assert "has lost the files of the pod's pool" in verdict(team, "wiped", "NoPool")["message"]
+    assert (
+        "has lost the files of the pod's pool"
+        in limit_condition(team, "wiped", "NoPool")["message"]
+    )
     for name in damage:
         team.run_in(name, "touch", "/tmp/go")
     for name in damage:
@@ -201,18 +204,18 @@ def test_a_limit_that_is_not_in_force_is_shown(team):
     team.held("damaged")
     team.run_in("damaged", "sh", "-c", "echo junk 1<>/.tranche/pool/ledger")
     assert "ledger is damaged" in team.run_in("damaged", "gpu-hold", "1Mi").stderr
-    assert "ledger is damaged" in verdict(team, "damaged", "NoPool")["message"]
-    assert "the guard has counted 0 MiB" in verdict(team, "slipped", "Uncounted")["message"]
+    assert "ledger is damaged" in limit_condition(team, "damaged", "NoPool")["message"]
+    assert "the guard has counted 0 MiB" in limit_condition(team, "slipped", "Uncounted")["message"]
 
 
 def test_a_pod_whose_limit_has_gone_gets_no_memory(team):
     team.apply(pod("p", "1Gi", node="node2"))
-    verdict(team, "p", "Guard")
+    limit_condition(team, "p", "Guard")
     team.held("p")
     uid = team.get("pod", "p")["metadata"]["uid"]
     cluster("on", "node2", "rm", f"/var/lib/tranche/pods/{uid}/0/limit")
     assert "limit is missing or damaged" in team.run_in("p", "gpu-hold", "1Mi").stderr
-    assert verdict(team, "p", "NoPool")["status"] == "False"
+    assert limit_condition(team, "p", "NoPool")["status"] == "False"
 
 
 def test_memory_outside_any_pool_is_shown_and_not_offered(team):
@@ -248,7 +251,7 @@ def test_a_newer_driver_is_tested_first_and_its_own_limit_is_set(kubernetes, tea
         assert failed and "cards" not in team.get("gpunode", "node1")["status"]
 
         team.apply(pod("p", "4Gi"), unguarded_pod("cheat", "1Gi", "2Gi"))
-        verdict(team, "p", "GuardAndDriver")
+        limit_condition(team, "p", "GuardAndDriver")
         uid = team.get("pod", "p")["metadata"]["uid"]
         logs = kubernetes.kubectl("logs", "-l", AGENT, "--tail=-1").stdout
         assert (
@@ -257,7 +260,7 @@ def test_a_newer_driver_is_tested_first_and_its_own_limit_is_set(kubernetes, tea
         )
         assert "managed exempt" in team.run_in("p", "cat", "/.tranche/pool/limit").stdout
 
-        verdict(team, "cheat", "OverLimit")
+        limit_condition(team, "cheat", "OverLimit")
         team.run_in("p", "sleep", "13")
         assert "deletionTimestamp" not in team.get("pod", "cheat")["metadata"]
         # The agent has no right to delete here, so an attempt would show only in this way.

@@ -166,7 +166,7 @@ def test_forty_pods_at_once_each_get_their_own_and_overbook_nothing(team):
     }
 
     def placed():
-        """The pods that have a card, once the books have been checked from outside."""
+        """The pods that have a card, once their bookings have been checked against the cards."""
         pods, taken = team.pods(), Counter()
         for each in pods.values():
             assert each["status"]["phase"] != "Failed", each["status"]
