@@ -19,7 +19,7 @@ webhooks:
     matchConditions:
       - name: mentions-tranche
         expression: {{ include "tranche.cel.isOurPod" (dict "root" $ "pod" "object") | quote }}
-      - name: not-a-stand-in
+      - name: not-a-placeholder
         expression: request.userInfo.username != '{{ include "tranche.operatorUser" . }}'
   {{- if .Values.jobs.writeSlices }}
   - name: jobs.tranche.dev

@@ -31,7 +31,7 @@ pub struct Headroom {
 
 /// What one pool asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DeviceRequest {
+pub struct PoolRequest {
     /// Its size on each card.
     pub share: Share,
     /// How many distinct cards.
@@ -43,7 +43,7 @@ pub struct DeviceRequest {
     pub stages: RangeInclusive<usize>,
 }
 
-impl DeviceRequest {
+impl PoolRequest {
     /// The pool's size on a card of this capacity, unless it would be too small there.
     pub fn size_on(&self, capacity: Bytes) -> Option<Bytes> {
         Some(self.share.of(capacity)).filter(|size| *size >= slices::size(self.containers))
@@ -105,11 +105,11 @@ pub fn has(cards: Mask, card: usize) -> bool {
 /// The policy's choice among the arrangements that overbook no card and no quota's headroom.
 pub fn best(
     cards: &[Card],
-    requests: &[DeviceRequest],
+    requests: &[PoolRequest],
     headrooms: &[Headroom],
     policy: Policy,
 ) -> Option<Fit> {
-    let mut search = Search {
+    let mut search = FitSearch {
         cards,
         requests,
         headrooms,
@@ -123,9 +123,9 @@ pub fn best(
     search.best
 }
 
-struct Search<'a> {
+struct FitSearch<'a> {
     cards: &'a [Card],
-    requests: &'a [DeviceRequest],
+    requests: &'a [PoolRequest],
     headrooms: &'a [Headroom],
     policy: Policy,
     chosen: Vec<Vec<(usize, Bytes)>>,
@@ -135,7 +135,7 @@ struct Search<'a> {
     steps_left: u32,
 }
 
-impl Search<'_> {
+impl FitSearch<'_> {
     /// Finds cards for this pool and those after it.
     fn place(&mut self, pool: usize) {
         let Some(request) = self.requests.get(pool) else {
@@ -212,7 +212,7 @@ impl Search<'_> {
     }
 
     /// The pod's load on a card, if one more pool were put there.
-    fn load(&self, card: usize, added: &DeviceRequest, size: Bytes) -> Bytes {
+    fn load(&self, card: usize, added: &PoolRequest, size: Bytes) -> Bytes {
         if self.loads[card] == Bytes::ZERO {
             return size;
         }
@@ -238,7 +238,7 @@ mod tests {
 
     const ANY: Bytes = Bytes::MAX;
 
-    fn tightest(cards: &[Card], requests: &[DeviceRequest], room: Bytes) -> Option<Fit> {
+    fn tightest(cards: &[Card], requests: &[PoolRequest], room: Bytes) -> Option<Fit> {
         best(
             cards,
             requests,
@@ -266,8 +266,8 @@ mod tests {
         }
     }
 
-    fn request(share: &str, stages: RangeInclusive<usize>) -> DeviceRequest {
-        DeviceRequest {
+    fn request(share: &str, stages: RangeInclusive<usize>) -> PoolRequest {
+        PoolRequest {
             share: share.parse().unwrap(),
             cards: 1,
             containers: 1,
@@ -276,7 +276,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pool_never_spans_cards() {
+    fn a_share_is_never_split_across_cards() {
         assert_eq!(
             tightest(
                 &[card(24, 10), card(24, 10)],
@@ -342,7 +342,7 @@ mod tests {
     fn several_cards_are_distinct_and_follow_the_policy() {
         let cards = [card(24, 24), card(24, 3), card(24, 5), card(24, 9)];
         let on = |count| {
-            [DeviceRequest {
+            [PoolRequest {
                 cards: count,
                 ..request("4Gi", 0..=0)
             }]
@@ -356,7 +356,7 @@ mod tests {
     #[test]
     fn a_headroom_counts_only_its_own_cards() {
         let cards = [card(24, 4), card(24, 5), card(24, 24)];
-        let requests = [DeviceRequest {
+        let requests = [PoolRequest {
             cards: 2,
             ..request("4Gi", 0..=0)
         }];

@@ -14,7 +14,7 @@ pub struct Resources {
     pub limit: Bytes,
     /// What is booked, and so kept from other pods. It is never below the request. After a shrink it
     /// stays above the request until the node has seen the memory freed.
-    pub allocated: Bytes,
+    pub booked: Bytes,
 }
 
 impl Resources {
@@ -23,7 +23,7 @@ impl Resources {
         Self {
             request: share,
             limit: share,
-            allocated: share,
+            booked: share,
         }
     }
 
@@ -31,16 +31,16 @@ impl Resources {
     pub fn resize(&mut self, share: Bytes) {
         self.request = share;
         self.limit = share;
-        self.allocated = self.allocated.max(share);
+        self.booked = self.booked.max(share);
     }
 
     /// Whether memory from before a shrink is still booked.
     pub fn is_shrinking(&self) -> bool {
-        self.allocated > self.request
+        self.booked > self.request
     }
 
     /// Frees what is booked beyond both the request and what the pool was seen to use.
     pub fn release_unused(&mut self, used: Bytes) {
-        self.allocated = self.allocated.min(used).max(self.request);
+        self.booked = self.booked.min(used).max(self.request);
     }
 }

@@ -8,7 +8,7 @@
 //!
 //! 1. `ioctl.rs` decodes the call, and `hooks/dispatch.rs` picks its hook.
 //! 2. `hooks/allocate.rs` asks for a charge, and **refuses the call** if it gets none.
-//! 3. `hooks/reclaim.rs` tries the charge, and tries again once other processes have freed memory.
+//! 3. `hooks/charge.rs` tries the charge, and tries again once other processes have freed memory.
 //! 4. `state/` knows which card the call is for, and remembers the charge until the object is freed.
 //! 5. `pools/` reads the limit, which `tranche_ledger::Account::charge` compares with the pool's use.
 //!

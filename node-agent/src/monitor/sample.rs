@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use tranche_core::Bytes;
 
-use super::{pod_info::PodInfo, pod_sample::PodSample};
+use super::{pod_sample::PodSample, unbooked_pods::PodInfo};
 
 #[derive(Debug, Default)]
 pub struct Sample {
@@ -127,7 +127,7 @@ mod tests {
     use serde_json::json;
 
     use super::{
-        super::{pod_info::tests::describe, pod_sample::PodMemory},
+        super::{pod_sample::PodMemory, unbooked_pods::tests::describe},
         *,
     };
 

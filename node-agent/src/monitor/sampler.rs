@@ -17,9 +17,9 @@ use tranche_core::Bytes;
 use tranche_device_plugin::Kubelet;
 
 use super::{
-    pod_info::{PodInfoCache, look_up_pods},
     pod_sample::PodSample,
     sample::{Sample, SharedCard},
+    unbooked_pods::{PodInfoCache, look_up_pods},
 };
 use crate::{
     allocations::Snapshot,

@@ -11,9 +11,9 @@ use tranche_core::{Bytes, Share};
 use crate::{
     cache::node_info::{NodeIndex, NodeInfo},
     explain::quota_shortage,
-    filter::{Occupancy, Search},
     preemption,
     queue::waiting::Queue,
+    search::{Occupancy, Search},
     snapshot::Snapshot,
     types::{
         object::{ObjectKey, Timestamp},
@@ -109,7 +109,7 @@ fn admission_order<'a>(snapshot: &Snapshot<'a>, queue: &'a Queue) -> Vec<(&'a Po
             Gate::Open => !quotas.is_empty() && quotas_of(pod).any(|quota| quotas.contains(quota)),
             Gate::Other => false,
         })
-        .filter(|(pod, _)| cache.allocation(pod.uid()).is_none())
+        .filter(|(pod, _)| cache.booking(pod.uid()).is_none())
         .collect();
     pods.sort_by_key(|(pod, gate)| {
         let is_gated = *gate == Gate::Quota;
@@ -183,7 +183,7 @@ pub fn fragmented_pods(snapshot: &Snapshot, queue: &Queue, most: usize) -> Vec<F
         // The pod's own nomination is no reason for its quotas to refuse it.
         if let Some(own) = &own {
             for headroom in &mut search.quotas {
-                headroom.taken -= headroom.quota.charge(&all_nodes[own.node], &own.allocation);
+                headroom.taken -= headroom.quota.charge(&all_nodes[own.node], &own.booking);
             }
         }
         if quota_shortage(&search, &nodes).is_none() {

@@ -1,11 +1,11 @@
 //! What can be done for a pod: place it, evict for it, keep room for it, or nothing.
 
 use crate::{
-    cache::{allocation::NominationScope, node_info::NodeIndex, store::Nomination},
-    filter::{Search, Spot},
+    cache::{booking::NominationScope, node_info::NodeIndex, store::Nomination},
     nomination::{nominate, rank_after_eviction, rank_in_queue, without_outranked},
     preemption::{self, Plan},
     queue::waiting::Queue,
+    search::{Search, Spot},
     starvation,
     types::object::Timestamp,
 };
@@ -79,8 +79,8 @@ pub fn decide(
 /// The pod's place on the cards that are kept for it. Its equals have made their plans around that
 /// nomination, so the pod need not wait until their victims have left too.
 fn fit_on_nominated_cards(search: &Search, current: &Nomination) -> Option<Spot> {
-    let (own, _) = current.allocation.nomination()?;
-    let cards = search.snapshot.nodes()[current.node].cards_of(&current.allocation);
+    let (own, _) = current.booking.nomination()?;
+    let cards = search.snapshot.nodes()[current.node].cards_of(&current.booking);
     let snapshot = search.snapshot.without_ranks(|theirs| theirs <= own);
     Search::new(&snapshot, search.pod)
         .on_cards(cards)

@@ -10,8 +10,8 @@ use tranche_core::{
 
 use crate::{
     cache::{node_info::NodeIndex, store::Nomination},
-    filter::{Occupancy, Search, Spot},
     quota::QuotaHeadroom,
+    search::{Occupancy, Search, Spot},
 };
 
 /// `nomination` is the one that the pod is to have from now on.

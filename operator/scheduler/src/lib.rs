@@ -21,9 +21,9 @@ mod cache;
 mod queue;
 
 // Where a pod fits.
-mod filter;
 mod quota;
 mod score;
+mod search;
 mod snapshot;
 
 // Functions of a snapshot that return a plan or a report.
@@ -40,7 +40,7 @@ mod starvation;
 mod victims;
 
 // The steps that act on a plan.
-mod placement;
+mod cycle;
 mod requeue;
 
 // The entry points.
@@ -49,8 +49,8 @@ mod scheduler;
 pub use self::{
     autoscaling::{FragmentedPod, GatedPod, INSTANCE_TYPE},
     cache::store::BindOutcome,
+    cycle::{Candidates, FilterFailure, NodeVictims},
     maintenance::{PodOnFailedCard, TaintAction, TaintChange},
-    placement::{Candidates, FilterFailure, NodeVictims},
     preemption::{Eviction, EvictionCause},
     queue::waiting::RequeueFailure,
     reports::{Backing, QuotaReport, Stats},
@@ -63,6 +63,6 @@ pub use self::{
         node::{Card, CardReport, CardUsage, NodeSpec, PodUsage, StuckResize, Taint},
         object::{ObjectKey, PodUid, Seconds, Timestamp},
         pod::{BoundPod, Deletion, Gate, PendingPod, PodInfo, PodMeta},
-        policy::{PdbSpec, QuotaScope, QuotaSpec},
+        specs::{PdbSpec, QuotaScope, QuotaSpec},
     },
 };

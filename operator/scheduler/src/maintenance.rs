@@ -70,7 +70,7 @@ pub fn taint_changes(nodes: &Nodes) -> Vec<TaintChange> {
 fn has_contested_shares(node: &NodeInfo) -> Option<bool> {
     let contested = &node.report.contested;
     // An agent that is not ready may not have looked yet.
-    if contested.is_empty() && !node.report.is_ready && !node.allocations.is_empty() {
+    if contested.is_empty() && !node.report.is_ready && !node.bookings.is_empty() {
         return None;
     }
     let has_shares = |uuid: &String| {

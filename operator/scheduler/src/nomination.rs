@@ -6,11 +6,11 @@ use std::cmp::Reverse;
 
 use crate::{
     cache::{
-        allocation::{Allocation, NominationScope, PodState, Rank, Seniority},
+        booking::{Booking, NominationScope, PodState, Rank, Seniority},
         store::Nomination,
     },
-    filter::{Search, Spot},
     queue::waiting::Queue,
+    search::{Search, Spot},
     snapshot::Snapshot,
     types::{assignment::Requested, object::Timestamp},
 };
@@ -67,6 +67,6 @@ pub fn nominate(
     let state = PodState::Nominated { rank, scope };
     Nomination {
         node: spot.node,
-        allocation: Allocation::new(pod.meta.clone(), requested, state, now),
+        booking: Booking::new(pod.meta.clone(), requested, state, now),
     }
 }

@@ -5,8 +5,8 @@
 use tranche_core::{Bytes, fit::Mask};
 
 use crate::{
-    cache::{allocation::Allocation, node_info::NodeIndex, pdbs::Pdb, quotas::Quota},
-    filter::{Search, Spot, Without},
+    cache::{booking::Booking, node_info::NodeIndex, pdbs::Pdb, quotas::Quota},
+    search::{Search, Spot, Without},
     types::object::{ObjectKey, PodUid, Timestamp},
     victims::{self, Cost, Outcome, Victim},
 };
@@ -100,7 +100,7 @@ impl Reach {
 
 /// A pod that may be evicted, and what bounds that.
 struct Candidate<'a> {
-    allocation: &'a Allocation,
+    booking: &'a Booking,
     cause: EvictionCause,
     protections: Vec<Protection<'a>>,
     pdb: Option<&'a Pdb>,
@@ -187,8 +187,8 @@ impl Planner<'_> {
         &mut self,
         search: &Search,
         index: NodeIndex,
-        leaving: &[&Allocation],
-        staying: &[&Allocation],
+        leaving: &[&Booking],
+        staying: &[&Booking],
     ) -> bool {
         let node = &search.snapshot.nodes()[index];
         let candidates: Vec<_> = staying
@@ -201,7 +201,7 @@ impl Planner<'_> {
         let mut try_on = |cards: Mask| {
             let on_cards: Vec<_> = candidates
                 .iter()
-                .filter(|candidate| node.cards_of(candidate.allocation) & cards != 0)
+                .filter(|candidate| node.cards_of(candidate.booking) & cards != 0)
                 .collect();
             self.try_victims(search, index, leaving, &on_cards)
         };
@@ -220,11 +220,11 @@ impl Planner<'_> {
         &mut self,
         search: &Search,
         index: NodeIndex,
-        leaving: &[&Allocation],
+        leaving: &[&Booking],
         candidates: &[&Candidate],
     ) -> bool {
         let fit_without = |set: &[usize]| {
-            let evicted = set.iter().map(|chosen| candidates[*chosen].allocation);
+            let evicted = set.iter().map(|chosen| candidates[*chosen].booking);
             let gone: Vec<_> = leaving.iter().copied().chain(evicted).collect();
             search.fit_without(index, Without::Everywhere(&gone))
         };
@@ -244,10 +244,10 @@ impl Planner<'_> {
         };
         let harms: Vec<_> = candidates
             .iter()
-            .map(|Candidate { allocation, .. }| Victim {
-                priority: allocation.meta.priority,
-                size: allocation.requested.total(),
-                placed_at: allocation.placed_at,
+            .map(|Candidate { booking, .. }| Victim {
+                priority: booking.meta.priority,
+                size: booking.requested.total(),
+                placed_at: booking.placed_at,
             })
             .collect();
         let to_beat = self.best.as_ref().map(|plan| plan.cost);
@@ -256,7 +256,7 @@ impl Planner<'_> {
             && let Some(spot) = fit_without(&set)
         {
             let chosen = set.iter().map(|chosen| candidates[*chosen]);
-            let victims = chosen.map(|victim| (victim.allocation.meta.key.clone(), victim.cause));
+            let victims = chosen.map(|victim| (victim.booking.meta.key.clone(), victim.cause));
             self.best = Some(Plan {
                 spot,
                 victims: victims.collect(),
@@ -272,18 +272,18 @@ impl Planner<'_> {
 fn candidate<'a>(
     search: &Search<'a>,
     index: NodeIndex,
-    allocation: &'a Allocation,
+    booking: &'a Booking,
     reach: Reach,
     now: Timestamp,
 ) -> Option<Candidate<'a>> {
     let cache = search.snapshot.cache;
     let node = &cache.nodes()[index];
-    let meta = &allocation.meta;
+    let meta = &booking.meta;
     let is_outranked = meta.priority < search.pod.meta.priority;
     if !(is_outranked || search.within_guarantees)
-        || !allocation.is_staying()
+        || !booking.is_staying()
         || meta.priority >= CRITICAL_PRIORITY
-        || now < allocation.eviction_backoff_until
+        || now < booking.eviction_backoff_until
     {
         return None;
     }
@@ -300,7 +300,7 @@ fn candidate<'a>(
     let mut shared_guarantees = 0;
     for quota in cache.quotas().covering(meta) {
         let guarantee = quota.guarantee(cache.nodes());
-        let charge = quota.charge(node, allocation);
+        let charge = quota.charge(node, booking);
         if guarantee == Bytes::ZERO || charge == Bytes::ZERO {
             continue;
         }
@@ -339,7 +339,7 @@ fn candidate<'a>(
         return None;
     }
     Some(Candidate {
-        allocation,
+        booking,
         cause,
         protections,
         pdb,

@@ -12,8 +12,8 @@ use tranche_core::{
 
 use crate::{
     cache::node_info::NodeIndex,
-    filter::{Search, Spot, Without},
     queue::waiting::Queue,
+    search::{Search, Spot, Without},
     types::{object::Timestamp, pod::PodInfo},
 };
 

@@ -8,12 +8,12 @@ use std::{
 };
 
 use crate::{
-    cache::{allocation::NominationScope, store::Cache},
+    cache::{booking::NominationScope, store::Cache},
     decision::{Decision, decide},
-    filter::Search,
     nomination::{nominate, rank},
     preemption::Plan,
     queue::waiting::Queue,
+    search::Search,
     snapshot::Snapshot,
     types::{
         object::{ObjectKey, Seconds, Timestamp},

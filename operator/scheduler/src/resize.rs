@@ -5,10 +5,10 @@
 
 use std::time::Instant;
 
-use tranche_core::{Bytes, Share, fit::DeviceRequest, slices};
+use tranche_core::{Bytes, Share, fit::PoolRequest, slices};
 
 use crate::{
-    cache::allocation::{Allocation, Resize},
+    cache::booking::{Booking, Resize},
     quota,
     snapshot::{NodeView, Snapshot},
     types::{
@@ -64,12 +64,12 @@ pub struct ResizePatch {
 
 /// The write that a pod's resize now calls for, if any.
 pub fn plan(snapshot: &Snapshot, uid: &str, now: Timestamp) -> Option<ResizePatch> {
-    let (node, allocation) = snapshot.cache.allocation(uid)?;
+    let (node, booking) = snapshot.cache.booking(uid)?;
     let planner = Planner {
         snapshot,
         node: snapshot.node(node),
-        allocation,
-        resize: allocation.resize()?,
+        booking,
+        resize: booking.resize()?,
     };
     planner.patch(now)
 }
@@ -100,7 +100,7 @@ struct Growth<'a> {
 struct Planner<'a> {
     snapshot: &'a Snapshot<'a>,
     node: NodeView<'a>,
-    allocation: &'a Allocation,
+    booking: &'a Booking,
     resize: &'a Resize,
 }
 
@@ -109,7 +109,7 @@ impl Planner<'_> {
         let resize = self.resize;
         let written = &resize.assignment;
         let mut assignment = written.clone();
-        if let Some(usage) = self.node.usage_of(self.allocation.uid()) {
+        if let Some(usage) = self.node.usage_of(self.booking.uid()) {
             release_unused(&mut assignment, usage);
         }
         let mut condition = None;
@@ -165,7 +165,7 @@ impl Planner<'_> {
         &self,
         assignment: &Assignment,
         pool: usize,
-        request: &DeviceRequest,
+        request: &PoolRequest,
     ) -> Result<Assignment, Obstacle> {
         let mut resized = assignment.clone();
         let mut grows = false;
@@ -204,7 +204,7 @@ impl Planner<'_> {
                     uuid,
                     card: self.node.card_index(uuid)?,
                     total: *total,
-                    more: *total - self.allocation.requested.on(uuid),
+                    more: *total - self.booking.requested.on(uuid),
                 })
             })
             .collect();
@@ -252,7 +252,7 @@ impl Planner<'_> {
 
     /// How far the node has got with the limits that are written on the pod.
     fn progress_on_node(&self) -> ResizeCondition {
-        let uid = self.allocation.uid();
+        let uid = self.booking.uid();
         let revision = self.resize.assignment.revision;
         // A pod starts with the assignment that it was bound with, or a later one.
         let applied = self.node.usage_of(uid).map_or(0, |usage| usage.revision);

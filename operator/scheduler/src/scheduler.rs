@@ -11,11 +11,11 @@ use tranche_core::{Policy, unschedulable::Unschedulable};
 use crate::{
     autoscaling::{self, FragmentedPod, GatedPod},
     cache::{
-        allocation::PodState,
+        booking::PodState,
         store::{BindOutcome, Cache},
     },
+    cycle::{self, Candidates, FilterFailure, NodeVictims},
     maintenance::{self, PodOnFailedCard, TaintChange},
-    placement::{self, Candidates, FilterFailure, NodeVictims},
     preemption::Eviction,
     queue::waiting::{Queue, RequeueFailure},
     reports::{self, QuotaReport, Stats},
@@ -106,7 +106,7 @@ impl Scheduler {
         candidates: Candidates,
         now: Timestamp,
     ) -> Result<Vec<String>, Box<FilterFailure>> {
-        placement::filter(
+        cycle::filter(
             &mut self.cache,
             &mut self.queue,
             pod,
@@ -133,7 +133,7 @@ impl Scheduler {
         node: &str,
         now: Timestamp,
     ) -> Result<Assignment, Unschedulable> {
-        placement::begin_bind(&mut self.cache, &mut self.queue, pod, node, now)
+        cycle::begin_bind(&mut self.cache, &mut self.queue, pod, node, now)
     }
 
     /// Records the API server's answer to a bind.
@@ -149,7 +149,7 @@ impl Scheduler {
         proposals: Vec<NodeVictims>,
         now: Timestamp,
     ) -> Vec<NodeVictims> {
-        placement::complete_victims(&self.cache, &self.queue, pod, proposals, now)
+        cycle::complete_victims(&self.cache, &self.queue, pod, proposals, now)
     }
 
     /// Takes back an eviction of which only the first `evicted` victims went, and ends the preemptor's
@@ -162,7 +162,7 @@ impl Scheduler {
         refused: Option<usize>,
         now: Timestamp,
     ) {
-        placement::eviction_failed(&mut self.cache, eviction, evicted, refused, now);
+        cycle::eviction_failed(&mut self.cache, eviction, evicted, refused, now);
     }
 }
 

@@ -3,12 +3,12 @@
 
 use tranche_core::{
     Bytes, Policy,
-    fit::{self, DeviceRequest, Mask},
+    fit::{self, Mask, PoolRequest},
 };
 
 use crate::{
     cache::node_info::NodeIndex,
-    filter::{Occupancy, Search, Spot},
+    search::{Occupancy, Search, Spot},
 };
 
 /// The card on which an amount and a fraction are compared, to find a pod's largest pool.
@@ -65,7 +65,7 @@ struct PoolOnType<'a> {
 
 impl<'a> PoolOnType<'a> {
     /// None if no card of this capacity will do.
-    fn new(search: &Search<'a>, request: &DeviceRequest, capacity: Bytes) -> Option<Self> {
+    fn new(search: &Search<'a>, request: &PoolRequest, capacity: Bytes) -> Option<Self> {
         let size = request.size_on(capacity).filter(|size| *size <= capacity)?;
         let mut barred = Vec::new();
         for quota in &search.quotas {

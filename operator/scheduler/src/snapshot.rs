@@ -8,7 +8,7 @@ use std::{collections::HashSet, ops::Deref};
 use tranche_core::Bytes;
 
 use crate::cache::{
-    allocation::{Allocation, Rank},
+    booking::{Booking, Rank},
     node_info::{NodeIndex, NodeInfo},
     nodes::Nodes,
     quotas::Quota,
@@ -19,14 +19,14 @@ use crate::cache::{
 pub struct Snapshot<'a> {
     pub cache: &'a Cache,
     /// In order of node.
-    nominations: Vec<(NodeIndex, &'a Allocation)>,
+    nominations: Vec<(NodeIndex, &'a Booking)>,
 }
 
 impl<'a> Snapshot<'a> {
     /// The cache with all of its nominations.
     pub fn of(cache: &'a Cache) -> Self {
         let uids = cache.indexes().nominated.iter();
-        let mut nominations: Vec<_> = uids.filter_map(|uid| cache.allocation(uid)).collect();
+        let mut nominations: Vec<_> = uids.filter_map(|uid| cache.booking(uid)).collect();
         nominations.sort_by_key(|(node, _)| *node);
         Self { cache, nominations }
     }
@@ -47,7 +47,7 @@ impl<'a> Snapshot<'a> {
 
     /// With more nominations, each in place of any that its pod has.
     pub fn with(mut self, added: impl Iterator<Item = &'a Nomination>) -> Self {
-        let added: Vec<_> = added.map(|added| (added.node, &added.allocation)).collect();
+        let added: Vec<_> = added.map(|added| (added.node, &added.booking)).collect();
         let uids: HashSet<_> = added.iter().map(|(_, pod)| pod.uid()).collect();
         self.nominations
             .retain(|(_, pod)| !uids.contains(pod.uid()));
@@ -88,7 +88,7 @@ impl<'a> Snapshot<'a> {
 #[derive(Clone, Copy)]
 pub struct NodeView<'a> {
     info: &'a NodeInfo,
-    nominations: &'a [(NodeIndex, &'a Allocation)],
+    nominations: &'a [(NodeIndex, &'a Booking)],
 }
 
 impl Deref for NodeView<'_> {
@@ -115,7 +115,7 @@ impl<'a> NodeView<'a> {
     }
 
     /// The bookings and the nominations.
-    pub fn occupants(&self) -> impl Iterator<Item = &'a Allocation> + use<'a> {
+    pub fn occupants(&self) -> impl Iterator<Item = &'a Booking> + use<'a> {
         let nominated = self.nominations.iter().map(|(_, pod)| *pod);
         self.info.bookings().chain(nominated)
     }

@@ -7,8 +7,8 @@
 use tranche_core::{Bytes, fit::Mask};
 
 use crate::{
-    cache::{allocation::NominationScope, node_info::NodeIndex, store::Nomination},
-    filter::{Search, Spot, Without},
+    cache::{booking::NominationScope, node_info::NodeIndex, store::Nomination},
+    search::{Search, Spot, Without},
     types::object::{Seconds, Timestamp},
 };
 
@@ -47,7 +47,7 @@ pub fn plan(
     }
 
     let kept = current.and_then(|current| {
-        let cards = search.snapshot.nodes()[current.node].cards_of(&current.allocation);
+        let cards = search.snapshot.nodes()[current.node].cards_of(&current.booking);
         nearest_to_free(&search, current.node, overtaken_after, || vec![cards])
     });
     let (_, spot) = kept.or_else(|| {

@@ -78,7 +78,7 @@ pub fn cheapest(
             Reverse(candidates[*index].size),
         )
     });
-    let mut search = Search {
+    let mut search = VictimSearch {
         candidates,
         evaluate,
         steps,
@@ -90,7 +90,7 @@ pub fn cheapest(
     search.best.zip(search.to_beat)
 }
 
-struct Search<'a, E> {
+struct VictimSearch<'a, E> {
     candidates: &'a [Victim],
     evaluate: E,
     steps: &'a mut u32,
@@ -99,7 +99,7 @@ struct Search<'a, E> {
     best: Option<Vec<usize>>,
 }
 
-impl<E: FnMut(&[usize]) -> Outcome> Search<'_, E> {
+impl<E: FnMut(&[usize]) -> Outcome> VictimSearch<'_, E> {
     fn extend(&mut self, rest: &[usize], cost: Cost) {
         for (at, index) in rest.iter().enumerate() {
             let cost = cost.with(self.candidates[*index]);

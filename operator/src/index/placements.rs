@@ -12,7 +12,7 @@ pub fn assignment(placement: &Placement) -> Assignment {
         resources: Resources {
             request: Bytes(grant.limit),
             limit: Bytes(grant.limit),
-            allocated: Bytes(grant.booked),
+            booked: Bytes(grant.booked),
         },
     };
     let pool = |pool: &PlacedPool| AssignedPool {
@@ -30,7 +30,7 @@ pub fn placement(assignment: &Assignment) -> Placement {
     let grant = |card: &AssignedCard| Grant {
         uuid: card.uuid.clone(),
         limit: card.resources.limit.0,
-        booked: card.resources.allocated.0,
+        booked: card.resources.booked.0,
     };
     let pool = |pool: &AssignedPool| PlacedPool {
         containers: pool.containers.clone(),

@@ -6,7 +6,7 @@ use k8s_openapi::{
     api::core::v1::{Container, PodSpec},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use tranche_core::{Share, excerpt, fit::DeviceRequest, selector::DeviceSelector, slices};
+use tranche_core::{Share, excerpt, fit::PoolRequest, selector::DeviceSelector, slices};
 
 use super::{
     keys, selector,
@@ -263,7 +263,7 @@ impl Reader<'_> {
     }
 
     fn add_pool(&mut self, source: &str, share: Share, containers: Vec<String>) {
-        let need = DeviceRequest {
+        let need = PoolRequest {
             share,
             cards: self.gpus,
             containers: containers.len() as u64,

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use tranche_core::{excerpt, fit::DeviceRequest, selector::DeviceSelector};
+use tranche_core::{excerpt, fit::PoolRequest, selector::DeviceSelector};
 
 /// The most containers of one pod that can hold a share.
 pub const MAX_HOLDERS: usize = 32;
@@ -22,7 +22,7 @@ pub struct Request {
 
 impl Request {
     /// What each pool needs.
-    pub fn needs(&self) -> Vec<DeviceRequest> {
+    pub fn needs(&self) -> Vec<PoolRequest> {
         self.pools.iter().map(|pool| pool.need.clone()).collect()
     }
 
@@ -45,7 +45,7 @@ pub struct Pool {
     /// The containers' names.
     pub containers: Vec<String>,
     /// The pool's size and lifetime.
-    pub need: DeviceRequest,
+    pub need: PoolRequest,
 }
 
 /// Where a program's frameworks get their GPU memory.

@@ -3,9 +3,9 @@
 use core::mem::offset_of;
 
 use super::{
+    charge::{charge_or_report, charge_or_shrink},
     free::free_refused_object,
     managed,
-    reclaim::{charge_or_report, charge_with_reclaim},
 };
 use crate::{
     abi::{
@@ -48,7 +48,7 @@ impl NewObject<'_> {
         let estimate = size()?
             .checked_next_multiple_of(LARGE_PAGE)
             .unwrap_or(u64::MAX);
-        let Some(reservation) = charge_with_reclaim(|state| state.reserve(fd, parent, estimate))
+        let Some(reservation) = charge_or_shrink(|state| state.reserve(fd, parent, estimate))
         else {
             return Some(call.refuse());
         };
@@ -121,7 +121,7 @@ pub fn rm_alloc(call: &RmCall) -> Option<Reply> {
         abi::FERMI_CONTEXT_SHARE_A => {
             managed::hook_cuda_libraries();
             let managed_memory_fits =
-                || charge_with_reclaim(|state| state.add_context(parent)).is_some();
+                || charge_or_shrink(|state| state.add_context(parent)).is_some();
             object.create_charged(|| Some(CONTEXT_OVERHEAD), managed_memory_fits)
         }
         abi::FERMI_VASPACE_A => object.create_charged(|| Some(ADDRESS_SPACE_OVERHEAD), || true),

@@ -5,8 +5,8 @@
 //! driver unchanged. A hook also gives that for an argument that it cannot read, so that the program
 //! gets the driver's own error.
 
+mod charge;
 mod free;
-mod reclaim;
 mod sizes;
 
 mod managed;

@@ -1,16 +1,16 @@
-//! Ways to find allocations without going through every node.
+//! Ways to find bookings without going through every node.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{
-    allocation::{Allocation, PodState, QuotaCharge},
+    booking::{Booking, PodState, QuotaCharge},
     node_info::NodeIndex,
 };
 use crate::types::object::{PodUid, Timestamp};
 
 #[derive(Default, PartialEq)]
 pub struct Indexes {
-    /// The node of each allocation.
+    /// The node of each booking.
     pub node_of: HashMap<PodUid, NodeIndex>,
     pub nominated: BTreeSet<PodUid>,
     /// The pods that are reserved, being bound or assumed.
@@ -25,37 +25,37 @@ pub struct Indexes {
 }
 
 impl Indexes {
-    pub(super) fn add(&mut self, node: NodeIndex, allocation: &Allocation) {
-        let uid = allocation.uid();
+    pub(super) fn add(&mut self, node: NodeIndex, booking: &Booking) {
+        let uid = booking.uid();
         self.node_of.insert(uid.into(), node);
-        if let Some(set) = self.set_for(&allocation.state) {
+        if let Some(set) = self.set_for(&booking.state) {
             set.insert(uid.into());
         }
-        if let QuotaCharge::Until(until) = allocation.quota_charge {
+        if let QuotaCharge::Until(until) = booking.quota_charge {
             self.charge_ends.insert((until, uid.into()));
         }
-        if allocation.is_bound() {
-            *self.priorities.entry(allocation.meta.priority).or_default() += 1;
+        if booking.is_bound() {
+            *self.priorities.entry(booking.meta.priority).or_default() += 1;
         }
-        if let Some(owner) = allocation.replica_of() {
+        if let Some(owner) = booking.replica_of() {
             let nodes = self.replicas.entry(owner.clone()).or_default();
             *nodes.entry(node).or_default() += 1;
         }
     }
 
-    pub(super) fn remove(&mut self, node: NodeIndex, allocation: &Allocation) {
-        let uid = allocation.uid();
+    pub(super) fn remove(&mut self, node: NodeIndex, booking: &Booking) {
+        let uid = booking.uid();
         self.node_of.remove(uid);
-        if let Some(set) = self.set_for(&allocation.state) {
+        if let Some(set) = self.set_for(&booking.state) {
             set.remove(uid);
         }
-        if let QuotaCharge::Until(until) = allocation.quota_charge {
+        if let QuotaCharge::Until(until) = booking.quota_charge {
             self.charge_ends.remove(&(until, uid.into()));
         }
-        if allocation.is_bound() {
-            decrement(&mut self.priorities, allocation.meta.priority);
+        if booking.is_bound() {
+            decrement(&mut self.priorities, booking.meta.priority);
         }
-        if let Some(owner) = allocation.replica_of()
+        if let Some(owner) = booking.replica_of()
             && let Some(nodes) = self.replicas.get_mut(owner)
         {
             decrement(nodes, node);

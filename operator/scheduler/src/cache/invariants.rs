@@ -17,15 +17,15 @@ impl Cache {
                     node.name
                 ));
             }
-            for allocation in &node.allocations {
-                if indexes.node_of.contains_key(allocation.uid()) {
-                    return Err(format!("pod {} has two allocations", allocation.uid()));
+            for booking in &node.bookings {
+                if indexes.node_of.contains_key(booking.uid()) {
+                    return Err(format!("pod {} has two bookings", booking.uid()));
                 }
-                indexes.add(index, allocation);
+                indexes.add(index, booking);
             }
         }
         if indexes != *self.indexes() {
-            return Err("the indexes do not match the allocations".into());
+            return Err("the indexes do not match the bookings".into());
         }
 
         for (index, card_type) in nodes.card_types.by_index().enumerate() {

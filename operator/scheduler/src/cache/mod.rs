@@ -1,11 +1,11 @@
 //! Who has booked what.
 //!
-//! Each pod that has anything on a node has one [`Allocation`](allocation::Allocation), kept with that
-//! node, and its [`PodState`](allocation::PodState) says how far the pod has got. Everything else here
-//! is a total or an index over the allocations. Only the methods of [`Cache`](store::Cache) change
+//! Each pod that has anything on a node has one [`Booking`](booking::Booking), kept with that
+//! node, and its [`PodState`](booking::PodState) says how far the pod has got. Everything else here
+//! is a total or an index over the bookings. Only the methods of [`Cache`](store::Cache) change
 //! them, and `invariants` checks them against a recount.
 
-pub mod allocation;
+pub mod booking;
 pub mod card_types;
 pub mod pdbs;
 

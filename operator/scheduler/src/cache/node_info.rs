@@ -3,7 +3,7 @@
 use tranche_core::{Bytes, fit::Mask, selector::CardSelector};
 
 use super::{
-    allocation::{Allocation, NominationScope},
+    booking::{Booking, NominationScope},
     card_types::{CardTypeIndex, CardTypes},
 };
 use crate::types::{
@@ -37,12 +37,12 @@ pub struct NodeInfo {
     pub report: CardReport,
     /// One for each card of the report.
     pub cards: Vec<CardInfo>,
-    pub allocations: Vec<Allocation>,
+    pub bookings: Vec<Booking>,
     pub booked_slices: u64,
     /// How many pods here have a placement that cannot be read.
     pub unknown_placements: usize,
     /// Pods that were deleted without waiting for their processes, and that the agent still reports.
-    pub force_deleted: Vec<Allocation>,
+    pub force_deleted: Vec<Booking>,
     /// The nodes' revision at which kube-scheduler can last have learnt of this one.
     pub appeared_at: u64,
 }
@@ -73,22 +73,19 @@ impl NodeInfo {
         self.report.cards.iter().position(|card| card.uuid == uuid)
     }
 
-    /// What an allocation takes of each card that is in service.
-    pub fn parts<'a>(
-        &'a self,
-        allocation: &'a Allocation,
-    ) -> impl Iterator<Item = (usize, Bytes)> + 'a {
-        let cards = match allocation.nomination() {
+    /// What a booking takes of each card that is in service.
+    pub fn parts<'a>(&'a self, booking: &'a Booking) -> impl Iterator<Item = (usize, Bytes)> + 'a {
+        let cards = match booking.nomination() {
             Some((_, NominationScope::QuotasOnly)) => &[][..],
-            _ => &allocation.requested.cards,
+            _ => &booking.requested.cards,
         };
         cards
             .iter()
             .filter_map(|(uuid, bytes)| Some((self.card_index(uuid)?, *bytes)))
     }
 
-    pub fn cards_of(&self, allocation: &Allocation) -> Mask {
-        self.parts(allocation)
+    pub fn cards_of(&self, booking: &Booking) -> Mask {
+        self.parts(booking)
             .fold(0, |mask, (card, _)| mask | 1 << card)
     }
 
@@ -102,13 +99,13 @@ impl NodeInfo {
         selector.selects(self.labels(), card.map(|card| card.model.as_str()))
     }
 
-    pub fn allocation(&self, uid: &str) -> Option<&Allocation> {
-        self.allocations.iter().find(|pod| pod.uid() == uid)
+    pub fn booking(&self, uid: &str) -> Option<&Booking> {
+        self.bookings.iter().find(|pod| pod.uid() == uid)
     }
 
-    /// The allocations that are in the totals: all but the nominations.
-    pub fn bookings(&self) -> impl Iterator<Item = &Allocation> {
-        self.allocations.iter().filter(|pod| !pod.is_nominated())
+    /// The bookings that are in the totals: all but the nominations.
+    pub fn bookings(&self) -> impl Iterator<Item = &Booking> {
+        self.bookings.iter().filter(|pod| !pod.is_nominated())
     }
 
     pub fn usage_of(&self, uid: &str) -> Option<&PodUsage> {
@@ -117,12 +114,12 @@ impl NodeInfo {
 
     /// Whether nothing is left of the node.
     pub(super) fn is_vacant(&self) -> bool {
-        self.node_uid.is_none() && self.gpu_node_uid.is_none() && self.allocations.is_empty()
+        self.node_uid.is_none() && self.gpu_node_uid.is_none() && self.bookings.is_empty()
     }
 
-    pub(super) fn add(&mut self, allocation: Allocation) {
-        if !allocation.is_nominated() {
-            let requested = &allocation.requested;
+    pub(super) fn add(&mut self, booking: Booking) {
+        if !booking.is_nominated() {
+            let requested = &booking.requested;
             for (uuid, bytes) in &requested.cards {
                 if let Some(card) = self.card_index(uuid) {
                     self.cards[card].taken += *bytes;
@@ -133,14 +130,14 @@ impl NodeInfo {
                 self.unknown_placements += 1;
             }
         }
-        self.allocations.push(allocation);
+        self.bookings.push(booking);
     }
 
-    pub(super) fn remove(&mut self, uid: &str) -> Option<Allocation> {
-        let index = self.allocations.iter().position(|pod| pod.uid() == uid)?;
-        let allocation = self.allocations.swap_remove(index);
-        if !allocation.is_nominated() {
-            let requested = &allocation.requested;
+    pub(super) fn remove(&mut self, uid: &str) -> Option<Booking> {
+        let index = self.bookings.iter().position(|pod| pod.uid() == uid)?;
+        let booking = self.bookings.swap_remove(index);
+        if !booking.is_nominated() {
+            let requested = &booking.requested;
             for (uuid, bytes) in &requested.cards {
                 if let Some(card) = self.card_index(uuid) {
                     self.cards[card].taken -= *bytes;
@@ -151,7 +148,7 @@ impl NodeInfo {
                 self.unknown_placements -= 1;
             }
         }
-        Some(allocation)
+        Some(booking)
     }
 
     /// Works the totals out again, after a change of the report.
@@ -168,8 +165,8 @@ impl NodeInfo {
         }
         self.booked_slices = 0;
         self.unknown_placements = 0;
-        for allocation in std::mem::take(&mut self.allocations) {
-            self.add(allocation);
+        for booking in std::mem::take(&mut self.bookings) {
+            self.add(booking);
         }
         let reported = &self.report.pods;
         self.force_deleted

@@ -84,7 +84,7 @@ impl Nodes {
         &self.selections[selector]
     }
 
-    /// For changing a node's allocations. Any other change goes through [`Self::update`].
+    /// For changing a node's bookings. Any other change goes through [`Self::update`].
     pub(super) fn get_mut(&mut self, index: NodeIndex) -> &mut NodeInfo {
         &mut self.nodes[index]
     }

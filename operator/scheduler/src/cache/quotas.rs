@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, HashMap};
 use tranche_core::Bytes;
 
 use super::{
-    allocation::{Allocation, QuotaCharge},
+    booking::{Booking, QuotaCharge},
     node_info::NodeInfo,
     nodes::Nodes,
 };
 use crate::types::{
     object::{ObjectKey, Timestamp},
     pod::PodMeta,
-    policy::{QuotaScope, QuotaSpec},
+    specs::{QuotaScope, QuotaSpec},
 };
 
 #[derive(Clone, Copy)]
@@ -47,8 +47,8 @@ impl QuotaUsage {
     pub(super) fn count(spec: &QuotaSpec, nodes: &Nodes) -> Self {
         let mut usage = Self::default();
         for node in nodes.all() {
-            for allocation in &node.allocations {
-                usage.adjust(spec, node, allocation, Adjustment::Add);
+            for booking in &node.bookings {
+                usage.adjust(spec, node, booking, Adjustment::Add);
             }
         }
         usage
@@ -68,26 +68,26 @@ impl QuotaUsage {
         &mut self,
         spec: &QuotaSpec,
         node: &NodeInfo,
-        allocation: &Allocation,
+        booking: &Booking,
         adjustment: Adjustment,
     ) {
-        if allocation.is_nominated()
-            || allocation.quota_charge == QuotaCharge::Ended
-            || !spec.covers(&allocation.meta)
+        if booking.is_nominated()
+            || booking.quota_charge == QuotaCharge::Ended
+            || !spec.covers(&booking.meta)
         {
             return;
         }
-        let charge = charge(spec, node, allocation);
+        let charge = charge(spec, node, booking);
         adjustment.apply(&mut self.booked, charge);
-        if allocation.leaves_by.is_some() {
+        if booking.leaves_by.is_some() {
             adjustment.apply(&mut self.terminating, charge);
         }
-        let placed_together = self.by_time.entry(allocation.placed_at).or_default();
+        let placed_together = self.by_time.entry(booking.placed_at).or_default();
         adjustment.apply(placed_together, charge);
         if *placed_together == Bytes::ZERO {
-            self.by_time.remove(&allocation.placed_at);
+            self.by_time.remove(&booking.placed_at);
         }
-        let Some(reported) = node.usage_of(allocation.uid()) else {
+        let Some(reported) = node.usage_of(booking.uid()) else {
             return;
         };
         for usage in &reported.cards {
@@ -101,11 +101,11 @@ impl QuotaUsage {
     }
 }
 
-fn charge(spec: &QuotaSpec, node: &NodeInfo, allocation: &Allocation) -> Bytes {
-    if allocation.quota_charge == QuotaCharge::Ended {
+fn charge(spec: &QuotaSpec, node: &NodeInfo, booking: &Booking) -> Bytes {
+    if booking.quota_charge == QuotaCharge::Ended {
         return Bytes::ZERO;
     }
-    let cards = allocation.requested.cards.iter();
+    let cards = booking.requested.cards.iter();
     cards
         .filter(|(uuid, _)| node.is_selected(&spec.cards, uuid))
         .map(|(_, bytes)| *bytes)
@@ -135,9 +135,9 @@ impl Quota {
         share.of(whole).min(self.limit(nodes))
     }
 
-    /// What it counts of the allocation of a pod that it covers.
-    pub fn charge(&self, node: &NodeInfo, allocation: &Allocation) -> Bytes {
-        charge(&self.spec, node, allocation)
+    /// What it counts of the booking of a pod that it covers.
+    pub fn charge(&self, node: &NodeInfo, booking: &Booking) -> Bytes {
+        charge(&self.spec, node, booking)
     }
 }
 
@@ -160,15 +160,10 @@ impl Quotas {
         in_scope.iter().filter(|quota| quota.spec.covers(pod))
     }
 
-    pub(super) fn adjust(
-        &mut self,
-        node: &NodeInfo,
-        allocation: &Allocation,
-        adjustment: Adjustment,
-    ) {
-        if let Some(in_scope) = self.by_namespace.get_mut(&allocation.meta.key.namespace) {
+    pub(super) fn adjust(&mut self, node: &NodeInfo, booking: &Booking, adjustment: Adjustment) {
+        if let Some(in_scope) = self.by_namespace.get_mut(&booking.meta.key.namespace) {
             for Quota { spec, usage, .. } in in_scope {
-                usage.adjust(spec, node, allocation, adjustment);
+                usage.adjust(spec, node, booking, adjustment);
             }
         }
     }

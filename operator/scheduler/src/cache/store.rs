@@ -5,7 +5,7 @@ use std::time::Instant;
 use tranche_core::{Policy, fit::Mask};
 
 use super::{
-    allocation::{Allocation, PodState, QuotaCharge, Resize},
+    booking::{Booking, PodState, QuotaCharge, Resize},
     indexes::Indexes,
     node_info::{NodeIndex, NodeInfo},
     nodes::Nodes,
@@ -17,7 +17,7 @@ use crate::types::{
     node::{CardReport, NodeSpec},
     object::{ObjectKey, Timestamp},
     pod::BoundPod,
-    policy::{PdbSpec, QuotaSpec},
+    specs::{PdbSpec, QuotaSpec},
 };
 
 /// What became of a bind.
@@ -29,16 +29,16 @@ pub enum BindOutcome {
     Failed,
 }
 
-/// Room that is kept for a waiting pod. The allocation's state is [`PodState::Nominated`].
+/// Room that is kept for a waiting pod. The booking's state is [`PodState::Nominated`].
 #[derive(Clone)]
 pub struct Nomination {
     pub node: NodeIndex,
-    pub allocation: Allocation,
+    pub booking: Booking,
 }
 
 impl Nomination {
     pub fn is_after_eviction(&self) -> bool {
-        let nomination = self.allocation.nomination();
+        let nomination = self.booking.nomination();
         nomination.is_some_and(|(rank, _)| rank.is_after_eviction())
     }
 }
@@ -51,7 +51,7 @@ pub struct Cache {
     quotas: Quotas,
     pdbs: Pdbs,
     indexes: Indexes,
-    /// Rises whenever an allocation may have made way for another.
+    /// Rises whenever a booking may have made way for another.
     releases: u64,
 }
 
@@ -89,27 +89,27 @@ impl Cache {
         self.releases + self.nodes.revision + self.quotas.revision + self.pdbs.revision
     }
 
-    pub fn allocation(&self, uid: &str) -> Option<(NodeIndex, &Allocation)> {
+    pub fn booking(&self, uid: &str) -> Option<(NodeIndex, &Booking)> {
         let node = *self.indexes.node_of.get(uid)?;
-        Some((node, self.nodes[node].allocation(uid)?))
+        Some((node, self.nodes[node].booking(uid)?))
     }
 
     pub fn state(&self, uid: &str) -> Option<&PodState> {
-        let (_, allocation) = self.allocation(uid)?;
-        Some(&allocation.state)
+        let (_, booking) = self.booking(uid)?;
+        Some(&booking.state)
     }
 
     pub fn nomination(&self, uid: &str) -> Option<Nomination> {
-        let (node, allocation) = self.allocation(uid)?;
-        allocation.is_nominated().then(|| Nomination {
+        let (node, booking) = self.booking(uid)?;
+        booking.is_nominated().then(|| Nomination {
             node,
-            allocation: allocation.clone(),
+            booking: booking.clone(),
         })
     }
 
     pub fn resize(&self, uid: &str) -> Option<&Resize> {
-        let (_, allocation) = self.allocation(uid)?;
-        allocation.resize()
+        let (_, booking) = self.booking(uid)?;
+        booking.resize()
     }
 
     pub fn resizes(&self) -> impl Iterator<Item = &Resize> {
@@ -185,28 +185,28 @@ impl Cache {
             return;
         }
         let node = self.nodes.index_or_insert(&pod.node);
-        let earlier = self.allocation(&pod.meta.key.uid);
-        let allocation = Allocation::of_bound(pod, earlier.map(|(_, earlier)| earlier));
+        let earlier = self.booking(&pod.meta.key.uid);
+        let booking = Booking::of_bound(pod, earlier.map(|(_, earlier)| earlier));
         let has_changed = earlier.is_some_and(|(earlier_node, earlier)| {
             earlier_node != node
-                || earlier.requested != allocation.requested
-                || earlier.meta != allocation.meta
-                || earlier.leaves_by.is_some() != allocation.leaves_by.is_some()
+                || earlier.requested != booking.requested
+                || earlier.meta != booking.meta
+                || earlier.leaves_by.is_some() != booking.leaves_by.is_some()
         });
         if has_changed {
             self.releases += 1;
         }
-        self.replace(node, allocation);
+        self.replace(node, booking);
     }
 
     /// A kubelet marks a pod as ended before it lets it go. One that goes while it is still booked was
     /// deleted by force, and may be running.
     pub fn delete_pod(&mut self, uid: &str) {
-        if let Some((node, allocation)) = self.allocation(uid)
+        if let Some((node, booking)) = self.booking(uid)
             && self.nodes[node].usage_of(uid).is_some()
         {
-            let allocation = allocation.clone();
-            self.nodes.get_mut(node).force_deleted.push(allocation);
+            let booking = booking.clone();
+            self.nodes.get_mut(node).force_deleted.push(booking);
         }
         self.release(uid);
     }
@@ -223,8 +223,8 @@ impl Cache {
 /// What the scheduler decides.
 impl Cache {
     /// Books a pod, in place of its nomination if it has one.
-    pub fn book(&mut self, node: NodeIndex, allocation: Allocation) {
-        if self.replace(node, allocation).is_some() {
+    pub fn book(&mut self, node: NodeIndex, booking: Booking) {
+        if self.replace(node, booking).is_some() {
             self.releases += 1;
         }
     }
@@ -242,8 +242,8 @@ impl Cache {
         if !matches!(self.state(uid)?, PodState::Reserved { .. }) {
             return None;
         }
-        let (node, allocation) = self.remove(uid)?;
-        let cards = self.nodes[node].cards_of(&allocation);
+        let (node, booking) = self.remove(uid)?;
+        let cards = self.nodes[node].cards_of(&booking);
         self.nodes.remove_if_vacant(node);
         Some((node, cards))
     }
@@ -255,18 +255,16 @@ impl Cache {
 
     /// Gives a pod that has booked nothing a nomination, in place of any that it had.
     pub fn nominate(&mut self, nomination: Nomination) {
-        let Nomination { node, allocation } = nomination;
-        let has_changed = self
-            .allocation(allocation.uid())
-            .is_some_and(|(old_node, old)| {
-                old_node != node
-                    || old.nomination() != allocation.nomination()
-                    || old.requested != allocation.requested
-            });
+        let Nomination { node, booking } = nomination;
+        let has_changed = self.booking(booking.uid()).is_some_and(|(old_node, old)| {
+            old_node != node
+                || old.nomination() != booking.nomination()
+                || old.requested != booking.requested
+        });
         if has_changed {
             self.releases += 1;
         }
-        self.replace(node, allocation);
+        self.replace(node, booking);
     }
 
     pub fn clear_nomination(&mut self, uid: &str) {
@@ -281,8 +279,8 @@ impl Cache {
             return;
         }
         match outcome {
-            BindOutcome::Bound => self.update(uid, |allocation| {
-                allocation.state = PodState::Assumed { at: Instant::now() };
+            BindOutcome::Bound => self.update(uid, |booking| {
+                booking.state = PodState::Assumed { at: Instant::now() };
             }),
             BindOutcome::Failed => self.release(uid),
         }
@@ -290,21 +288,21 @@ impl Cache {
 
     /// Counts a pod as leaving from now on, so that no other plan counts on evicting it or evicts more.
     pub fn mark_for_eviction(&mut self, uid: &str, now: Timestamp) {
-        if let Some((_, allocation)) = self.allocation(uid) {
-            let meta = allocation.meta.clone();
+        if let Some((_, booking)) = self.booking(uid) {
+            let meta = booking.meta.clone();
             self.pdbs.count_eviction(&meta);
-            self.update(uid, |allocation| allocation.leaves_by = Some(now));
+            self.update(uid, |booking| booking.leaves_by = Some(now));
         }
     }
 
     /// Undoes that, for an eviction that did not happen.
     pub fn unmark_for_eviction(&mut self, uid: &str, backoff_until: Timestamp) {
-        if let Some((_, allocation)) = self.allocation(uid) {
-            let meta = allocation.meta.clone();
+        if let Some((_, booking)) = self.booking(uid) {
+            let meta = booking.meta.clone();
             self.pdbs.uncount_eviction(&meta);
-            self.update(uid, |allocation| {
-                allocation.leaves_by = None;
-                allocation.eviction_backoff_until = backoff_until;
+            self.update(uid, |booking| {
+                booking.leaves_by = None;
+                booking.eviction_backoff_until = backoff_until;
             });
         }
     }
@@ -312,8 +310,8 @@ impl Cache {
     /// Raises what a bound pod books of each card to `wanted`, and lowers nothing. That lasts until the
     /// watch shows another version of the pod.
     pub fn book_growth(&mut self, uid: &str, wanted: &Requested) {
-        self.update(uid, |allocation| {
-            for (uuid, bytes) in &mut allocation.requested.cards {
+        self.update(uid, |booking| {
+            for (uuid, bytes) in &mut booking.requested.cards {
                 *bytes = wanted.on(uuid).max(*bytes);
             }
         });
@@ -321,10 +319,10 @@ impl Cache {
 
     /// Sets the times before which a resize is not patched again.
     pub fn defer_resize(&mut self, uid: &str, retry_at: Timestamp, refresh_message_at: Timestamp) {
-        self.update(uid, |allocation| {
+        self.update(uid, |booking| {
             if let PodState::Bound {
                 resize: Some(resize),
-            } = &mut allocation.state
+            } = &mut booking.state
             {
                 resize.retry_at = retry_at;
                 resize.refresh_message_at = refresh_message_at;
@@ -344,45 +342,43 @@ impl Cache {
             .cloned()
             .collect();
         for (_, uid) in overdue {
-            self.update(&uid, |allocation| {
-                allocation.quota_charge = QuotaCharge::Ended
-            });
+            self.update(&uid, |booking| booking.quota_charge = QuotaCharge::Ended);
             self.releases += 1;
         }
     }
 }
 
-/// Every change of an allocation comes down to `insert` and `remove`, which keep the totals in step.
+/// Every change of a booking comes down to `insert` and `remove`, which keep the totals in step.
 impl Cache {
-    fn insert(&mut self, node: NodeIndex, allocation: Allocation) {
+    fn insert(&mut self, node: NodeIndex, booking: Booking) {
         self.quotas
-            .adjust(&self.nodes[node], &allocation, Adjustment::Add);
-        self.indexes.add(node, &allocation);
-        self.nodes.get_mut(node).add(allocation);
+            .adjust(&self.nodes[node], &booking, Adjustment::Add);
+        self.indexes.add(node, &booking);
+        self.nodes.get_mut(node).add(booking);
     }
 
-    fn remove(&mut self, uid: &str) -> Option<(NodeIndex, Allocation)> {
+    fn remove(&mut self, uid: &str) -> Option<(NodeIndex, Booking)> {
         let node = *self.indexes.node_of.get(uid)?;
-        let allocation = self.nodes.get_mut(node).remove(uid)?;
-        self.indexes.remove(node, &allocation);
+        let booking = self.nodes.get_mut(node).remove(uid)?;
+        self.indexes.remove(node, &booking);
         self.quotas
-            .adjust(&self.nodes[node], &allocation, Adjustment::Subtract);
-        Some((node, allocation))
+            .adjust(&self.nodes[node], &booking, Adjustment::Subtract);
+        Some((node, booking))
     }
 
-    /// Gives the allocation that the pod had before.
-    fn replace(&mut self, node: NodeIndex, allocation: Allocation) -> Option<Allocation> {
-        let old = self.remove(allocation.uid());
-        self.insert(node, allocation);
+    /// Gives the booking that the pod had before.
+    fn replace(&mut self, node: NodeIndex, booking: Booking) -> Option<Booking> {
+        let old = self.remove(booking.uid());
+        self.insert(node, booking);
         let (old_node, old) = old?;
         self.nodes.remove_if_vacant(old_node);
         Some(old)
     }
 
-    fn update(&mut self, uid: &str, change: impl FnOnce(&mut Allocation)) {
-        if let Some((node, mut allocation)) = self.remove(uid) {
-            change(&mut allocation);
-            self.insert(node, allocation);
+    fn update(&mut self, uid: &str, change: impl FnOnce(&mut Booking)) {
+        if let Some((node, mut booking)) = self.remove(uid) {
+            change(&mut booking);
+            self.insert(node, booking);
         }
     }
 
@@ -394,7 +390,7 @@ impl Cache {
         }
     }
 
-    /// Which quotas an allocation counts against depends on its node's labels and cards.
+    /// Which quotas a booking counts against depends on its node's labels and cards.
     fn update_node(&mut self, index: NodeIndex, change: impl FnOnce(&mut NodeInfo)) {
         self.adjust_quotas(index, Adjustment::Subtract);
         self.nodes.update(index, change);
@@ -404,8 +400,8 @@ impl Cache {
 
     fn adjust_quotas(&mut self, index: NodeIndex, adjustment: Adjustment) {
         let node = &self.nodes[index];
-        for allocation in &node.allocations {
-            self.quotas.adjust(node, allocation, adjustment);
+        for booking in &node.bookings {
+            self.quotas.adjust(node, booking, adjustment);
         }
     }
 }

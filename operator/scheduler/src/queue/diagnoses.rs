@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use tranche_core::{
-    fit::DeviceRequest,
+    fit::PoolRequest,
     unschedulable::{Diagnosis, Unschedulable},
 };
 
@@ -54,7 +54,7 @@ impl Shortage {
 
 struct LastAnswer {
     diagnosis: Diagnosis,
-    requests: Vec<DeviceRequest>,
+    requests: Vec<PoolRequest>,
     at: Timestamp,
     backoff: Seconds,
 }

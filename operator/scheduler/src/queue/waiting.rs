@@ -10,7 +10,7 @@ use tranche_core::unschedulable::Diagnosis;
 
 use super::diagnoses::Diagnoses;
 use crate::{
-    cache::{allocation::QueuePosition, node_info::NodeIndex, nodes::Nodes, store::Nomination},
+    cache::{booking::QueuePosition, node_info::NodeIndex, nodes::Nodes, store::Nomination},
     types::{
         object::{PodUid, Seconds, Timestamp},
         pod::{Gate, PendingPod, PodInfo, PodMeta},

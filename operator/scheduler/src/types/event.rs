@@ -6,7 +6,7 @@ use super::{
     node::{CardReport, NodeSpec},
     object::{ObjectKey, PodUid},
     pod::{BoundPod, PendingPod},
-    policy::{PdbSpec, QuotaSpec},
+    specs::{PdbSpec, QuotaSpec},
 };
 
 /// One change in the cluster. An object may be repeated unchanged, and a deletion may follow the

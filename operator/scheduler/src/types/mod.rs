@@ -6,6 +6,6 @@ pub mod object;
 pub mod assignment;
 pub mod node;
 pub mod pod;
-pub mod policy;
+pub mod specs;
 
 pub mod event;

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use tranche_core::{
     Bytes,
-    fit::{self, DeviceRequest},
+    fit::{self, PoolRequest},
     selector::DeviceSelector,
     unschedulable::{Demand, Unschedulable},
 };
@@ -52,7 +52,7 @@ pub struct PodInfo {
     /// When it was created.
     pub created: Timestamp,
     /// What each of its pools needs.
-    pub requests: Vec<DeviceRequest>,
+    pub requests: Vec<PoolRequest>,
     /// The containers of each pool, in the same order.
     pub containers: Vec<Vec<String>>,
     /// The cards that it accepts.
@@ -93,7 +93,7 @@ impl PodInfo {
     }
 
     /// What it now asks for a pool that it was given.
-    pub(crate) fn request_for(&self, pool: &AssignedPool) -> Option<&DeviceRequest> {
+    pub(crate) fn request_for(&self, pool: &AssignedPool) -> Option<&PoolRequest> {
         let index = self
             .containers
             .iter()
@@ -113,7 +113,7 @@ impl PodInfo {
         }
         let peak_on = |uuid: &String| {
             let on_card = parts.iter().filter(|(card, _)| card.uuid == *uuid);
-            let sizes = on_card.map(|(card, stages)| (*stages, card.resources.allocated));
+            let sizes = on_card.map(|(card, stages)| (*stages, card.resources.booked));
             (uuid.clone(), fit::peak(sizes))
         };
         let uuids: BTreeSet<_> = assignment.cards().map(|card| &card.uuid).collect();

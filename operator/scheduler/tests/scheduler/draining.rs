@@ -158,7 +158,7 @@ impl Queue {
         for card in self.world.pods.values().flat_map(Pod::assigned_cards) {
             let left = free.get_mut(&card.uuid).unwrap();
             *left = left
-                .checked_sub(card.resources.allocated.0 >> 30)
+                .checked_sub(card.resources.booked.0 >> 30)
                 .expect("a card is overbooked");
         }
         free.into_values().max().unwrap()

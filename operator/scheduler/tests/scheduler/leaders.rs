@@ -149,7 +149,7 @@ impl<'a> Run<'a> {
         let pods = self.pods.values().filter(|pod| is_counted(pod));
         pods.flat_map(Pod::assigned_cards)
             .filter(|assigned| assigned.uuid == card.uuid)
-            .map(|assigned| assigned.resources.allocated)
+            .map(|assigned| assigned.resources.booked)
             .sum()
     }
 
@@ -188,7 +188,7 @@ impl<'a> Run<'a> {
                 pool: 0,
                 uuid: card.uuid.clone(),
                 limit: card.resources.limit,
-                used: Bytes(self.rng.u64(..=card.resources.allocated.0)),
+                used: Bytes(self.rng.u64(..=card.resources.booked.0)),
             };
             usages.push(PodUsage {
                 uid: uid.clone(),
@@ -271,7 +271,7 @@ impl<'a> Run<'a> {
             );
         }
         for assigned in self.pods.values().flat_map(Pod::assigned_cards) {
-            assert!(assigned.resources.limit <= assigned.resources.allocated);
+            assert!(assigned.resources.limit <= assigned.resources.booked);
         }
     }
 }

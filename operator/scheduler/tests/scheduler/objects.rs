@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tranche_core::{Bytes, Policy, Share, fit::DeviceRequest, selector::CardSelector};
+use tranche_core::{Bytes, Policy, Share, fit::PoolRequest, selector::CardSelector};
 use tranche_scheduler::{
     AssignedCard, Assignment, BoundPod, Card, CardReport, Deletion, Event, Gate, LabelRequirement,
     LabelSelector, NodeSpec, ObjectKey, PendingPod, PodInfo, PodMeta, QuotaScope, QuotaSpec,
@@ -164,7 +164,7 @@ pub fn pod(id: &str, share: &str) -> Pod {
 impl Pod {
     pub fn pool(mut self, container: &str, share: &str) -> Self {
         self.info.containers.push(vec![container.into()]);
-        self.info.requests.push(DeviceRequest {
+        self.info.requests.push(PoolRequest {
             share: share.parse().unwrap(),
             cards: 1,
             containers: 1,

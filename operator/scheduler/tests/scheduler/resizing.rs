@@ -28,7 +28,7 @@ fn ask(world: &mut World, share: &str) -> String {
 /// The limit and the booking, in GiB.
 fn sizes(world: &World) -> (u64, u64) {
     let resources = world.pods["t/0"].assigned_cards()[0].resources;
-    (resources.limit.0 >> 30, resources.allocated.0 >> 30)
+    (resources.limit.0 >> 30, resources.booked.0 >> 30)
 }
 
 fn report(world: &mut World, revision: u32, limit_gib: u64, used_gib: u64) -> String {

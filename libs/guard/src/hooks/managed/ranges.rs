@@ -7,7 +7,7 @@ use tranche_sys::{Errno, loader};
 use super::error_code;
 use crate::{
     abi::{self, UVM_INITIALIZE_PARAMS, UVM_VALIDATE_VA_RANGE_PARAMS},
-    hooks::reclaim::charge_with_reclaim,
+    hooks::charge::charge_or_shrink,
     ioctl::{Ioctl, Reply},
     region::Region,
     state::with_state,
@@ -52,7 +52,7 @@ pub fn initialize_uvm(ioctl: Ioctl, argument: Region) -> Option<Reply> {
 /// `UVM_VALIDATE_VA_RANGE`, where managed memory is charged or refused.
 pub fn validate_range(ioctl: Ioctl, argument: Region) -> Option<Reply> {
     let range: UVM_VALIDATE_VA_RANGE_PARAMS = argument.read(0)?;
-    if charge_with_reclaim(|state| state.add_managed_range(range.base, range.length)).is_none() {
+    if charge_or_shrink(|state| state.add_managed_range(range.base, range.length)).is_none() {
         error_code::note_refusal();
         // CUDA ignores a status here, but gives the range up if the call itself fails.
         return Some(Err(Errno::ENOMEM));

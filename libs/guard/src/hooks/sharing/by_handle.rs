@@ -4,8 +4,8 @@ use crate::{
     abi::{NVOS55_PARAMETERS, NVOS57_PARAMETERS},
     client::RmClient,
     hooks::{
+        charge::{charge_or_report, charge_or_shrink},
         free::free_refused_object,
-        reclaim::{charge_or_report, charge_with_reclaim},
     },
     ioctl::{Reply, RmCall},
     state::{
@@ -46,7 +46,7 @@ pub fn open_by_handle(call: &RmCall) -> Option<Reply> {
             origin: Some(origin),
             source: None,
         };
-        if charge_with_reclaim(|state| sharing::import(&mut state.tracker, block)).is_none() {
+        if charge_or_shrink(|state| sharing::import(&mut state.tracker, block)).is_none() {
             free_refused_object(fd, block.parent, block.key);
             return Some(call.refuse());
         }

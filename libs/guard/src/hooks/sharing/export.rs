@@ -8,7 +8,7 @@ use crate::{
         NV0000_CTRL_OS_UNIX_EXPORT_OBJECT_TO_FD_PARAMS,
         NV0000_CTRL_OS_UNIX_EXPORT_OBJECTS_TO_FD_PARAMS, NVOS54_PARAMETERS,
     },
-    hooks::reclaim::charge_or_report,
+    hooks::charge::charge_or_report,
     ioctl::{Reply, RmCall},
     state::{sharing, with_state},
 };

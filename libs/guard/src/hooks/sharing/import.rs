@@ -13,7 +13,7 @@ use crate::{
         NV0000_CTRL_OS_UNIX_IMPORT_OBJECTS_FROM_FD_PARAMS, NVOS54_PARAMETERS,
     },
     client::RmClient,
-    hooks::{free::free_refused_object, reclaim::charge_with_reclaim},
+    hooks::{charge::charge_or_shrink, free::free_refused_object},
     ioctl::{Reply, RmCall},
     state::sharing::{self, ImportedBlock},
 };
@@ -94,7 +94,7 @@ fn charge_or_free(holder: Fd, source: Fd, parent: u32, blocks: Blocks<'_>) -> bo
                 block.source = Some(source);
             }
         }
-        charge_with_reclaim(|state| sharing::import(&mut state.tracker, block)).is_some()
+        charge_or_shrink(|state| sharing::import(&mut state.tracker, block)).is_some()
     });
     if !all_fit {
         for key in blocks.keys().filter(|key| key.handle != 0) {

@@ -10,7 +10,7 @@ use tranche_core::{
 
 use crate::{
     cache::{
-        allocation::Allocation,
+        booking::Booking,
         node_info::{NodeIndex, NodeInfo},
     },
     quota::{self, QuotaHeadroom},
@@ -65,19 +65,19 @@ pub enum Occupancy {
 #[derive(Clone, Copy)]
 pub enum Without<'a> {
     /// They free their cards, but their quotas get nothing back.
-    OnCards(&'a [&'a Allocation]),
+    OnCards(&'a [&'a Booking]),
     /// They free their cards and their quotas.
-    Everywhere(&'a [&'a Allocation]),
+    Everywhere(&'a [&'a Booking]),
 }
 
 impl<'a> Without<'a> {
-    fn on_cards(self) -> &'a [&'a Allocation] {
+    fn on_cards(self) -> &'a [&'a Booking] {
         match self {
             Self::OnCards(pods) | Self::Everywhere(pods) => pods,
         }
     }
 
-    fn in_quotas(self) -> &'a [&'a Allocation] {
+    fn in_quotas(self) -> &'a [&'a Booking] {
         match self {
             Self::OnCards(_) => &[],
             Self::Everywhere(pods) => pods,
@@ -181,7 +181,7 @@ impl<'a> Search<'a> {
     }
 
     /// Whether the kubelet would count enough free slices, once these pods have gone.
-    pub fn has_slices(&self, node: &NodeInfo, gone: &[&Allocation]) -> bool {
+    pub fn has_slices(&self, node: &NodeInfo, gone: &[&Booking]) -> bool {
         let freed: u64 = gone.iter().map(|pod| pod.requested.slices).sum();
         let needed = node.booked_slices.saturating_sub(freed) + self.pod.slices;
         self.occupancy != Occupancy::Actual || needed <= node.slices()
@@ -222,7 +222,7 @@ impl<'a> Search<'a> {
     }
 
     /// What the pod may book of each card of a node.
-    fn cards_on(&self, index: NodeIndex, node: NodeView, gone: &[&Allocation]) -> Vec<fit::Card> {
+    fn cards_on(&self, index: NodeIndex, node: NodeView, gone: &[&Booking]) -> Vec<fit::Card> {
         let mut taken = vec![Bytes::ZERO; node.cards.len()];
         if self.occupancy != Occupancy::Empty {
             for (card, total) in taken.iter_mut().enumerate() {
@@ -249,7 +249,7 @@ impl<'a> Search<'a> {
     }
 
     /// The allowed cards, less those outside the pod's guarantees and those of pods that it avoids.
-    fn usable_cards(&self, index: NodeIndex, node: NodeView, gone: &[&Allocation]) -> Mask {
+    fn usable_cards(&self, index: NodeIndex, node: NodeView, gone: &[&Booking]) -> Mask {
         let mut usable = self.allowed_on(index);
         if self.within_guarantees {
             let guaranteeing = self.quotas.iter().filter(|quota| quota.has_guarantee());
@@ -268,7 +268,7 @@ impl<'a> Search<'a> {
     }
 
     /// What the pod may book against a quota, once these pods have gone.
-    fn room_in(&self, headroom: &QuotaHeadroom, node: &NodeInfo, gone: &[&Allocation]) -> Bytes {
+    fn room_in(&self, headroom: &QuotaHeadroom, node: &NodeInfo, gone: &[&Booking]) -> Bytes {
         let quota = headroom.quota;
         let covered = || gone.iter().filter(|pod| quota.spec.covers(&pod.meta));
         let room = headroom.room(covered().map(|pod| quota.charge(node, pod)).sum());

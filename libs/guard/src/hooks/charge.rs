@@ -10,7 +10,7 @@ use crate::{
 
 const RETRY_INTERVAL_MS: u64 = 1;
 /// The longest wait while memory keeps coming back, as it does slowly from a busy driver.
-const RECLAIM_TIMEOUT_MS: u64 = 5 * SHRINK_TIMEOUT;
+const TOTAL_SHRINK_TIMEOUT_MS: u64 = 5 * SHRINK_TIMEOUT;
 
 /// Makes a charge at the first try, or reports why not.
 #[inline]
@@ -20,12 +20,10 @@ pub fn charge_or_report<T>(
     with_state(|state| charge(state).map_err(|refusal| state.report(refusal)).ok())
 }
 
-/// Makes a charge, reclaiming memory if that could help, or reports why not. It holds no lock while
+/// Makes a charge, having other processes shrink if that could help, or reports why not. It holds no lock while
 /// it waits.
 #[inline]
-pub fn charge_with_reclaim<T>(
-    charge: impl Fn(&mut ProcessState) -> Result<T, Refusal>,
-) -> Option<T> {
+pub fn charge_or_shrink<T>(charge: impl Fn(&mut ProcessState) -> Result<T, Refusal>) -> Option<T> {
     let mut result = with_state(&charge);
     if let Err(refusal) = &result
         && let Reason::OverLimit { limit, .. } = refusal.reason
@@ -63,7 +61,7 @@ fn retry_while_shrinking<T>(
             last_progress = now;
         }
         let has_timed_out = now.wrapping_sub(last_progress) >= SHRINK_TIMEOUT
-            || now.wrapping_sub(started) >= RECLAIM_TIMEOUT_MS;
+            || now.wrapping_sub(started) >= TOTAL_SHRINK_TIMEOUT_MS;
         if !is_pending || has_timed_out {
             return result;
         }

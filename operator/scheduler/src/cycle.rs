@@ -9,17 +9,17 @@ use tranche_core::{
 
 use crate::{
     cache::{
-        allocation::{Allocation, NominationScope, PodState},
+        booking::{Booking, NominationScope, PodState},
         node_info::NodeIndex,
         store::Cache,
     },
     decision::{Decision, decide},
     explain::diagnose,
-    filter::{Search, Spot},
     nomination::{nominate, rank_after_eviction, without_outranked},
     preemption::{self, Eviction},
     preferences::preferred,
     queue::waiting::{FeasibleNodes, Queue},
+    search::{Search, Spot},
     snapshot::Snapshot,
     types::{
         assignment::Assignment,
@@ -251,10 +251,7 @@ fn book(
     now: Timestamp,
 ) {
     let requested = pod.requested(assignment);
-    cache.book(
-        node,
-        Allocation::new(pod.meta.clone(), requested, state, now),
-    );
+    cache.book(node, Booking::new(pod.meta.clone(), requested, state, now));
     queue.dequeue(pod.uid());
 }
 

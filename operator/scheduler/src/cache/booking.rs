@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc, time::Instant};
 
-use tranche_core::fit::DeviceRequest;
+use tranche_core::fit::PoolRequest;
 
 use crate::types::{
     assignment::{AssignedPool, Assignment, Requested},
@@ -68,7 +68,7 @@ impl Rank {
     }
 }
 
-/// For how long an allocation counts against its quotas. It stays on its cards until the pod has gone.
+/// For how long a booking counts against its quotas. It stays on its cards until the pod has gone.
 #[derive(Clone, Copy, PartialEq)]
 pub enum QuotaCharge {
     Lasting,
@@ -79,7 +79,7 @@ pub enum QuotaCharge {
 }
 
 #[derive(Clone)]
-pub struct Allocation {
+pub struct Booking {
     pub meta: Arc<PodMeta>,
     pub requested: Requested,
     pub state: PodState,
@@ -91,7 +91,7 @@ pub struct Allocation {
     pub quota_charge: QuotaCharge,
 }
 
-impl Allocation {
+impl Booking {
     pub fn new(
         meta: Arc<PodMeta>,
         requested: Requested,
@@ -115,22 +115,22 @@ impl Allocation {
         let state = PodState::Bound {
             resize: resize.map(Box::new),
         };
-        let mut allocation = Self::new(pod.meta, pod.requested, state, pod.placed_at);
+        let mut booking = Self::new(pod.meta, pod.requested, state, pod.placed_at);
         if let Some(deletion) = pod.deletion {
-            allocation.leaves_by = Some(deletion.deadline);
+            booking.leaves_by = Some(deletion.deadline);
             if let Some(grace_period) = deletion.grace_period {
                 let until = deletion.deadline.saturating_add(grace_period);
-                allocation.quota_charge = QuotaCharge::Until(until);
+                booking.quota_charge = QuotaCharge::Until(until);
             }
         }
         if let Some(earlier) = earlier {
-            allocation.leaves_by = allocation.leaves_by.or(earlier.leaves_by);
-            allocation.eviction_backoff_until = earlier.eviction_backoff_until;
+            booking.leaves_by = booking.leaves_by.or(earlier.leaves_by);
+            booking.eviction_backoff_until = earlier.eviction_backoff_until;
             if earlier.quota_charge == QuotaCharge::Ended {
-                allocation.quota_charge = QuotaCharge::Ended;
+                booking.quota_charge = QuotaCharge::Ended;
             }
         }
-        allocation
+        booking
     }
 
     pub fn uid(&self) -> &str {
@@ -224,7 +224,7 @@ impl Resize {
     }
 
     /// What the pod asks for a pool, if that is not what the pool has.
-    pub fn changed_request(&self, pool: &AssignedPool) -> Option<&DeviceRequest> {
+    pub fn changed_request(&self, pool: &AssignedPool) -> Option<&PoolRequest> {
         let request = self.pod.request_for(pool)?;
         (request.share.to_string() != pool.share).then_some(request)
     }
