@@ -9,6 +9,9 @@
 //!    `edits` describes what is added to it.
 //! 4. `monitor` measures what it holds, and `policy` decides what that means and acts on it.
 //! 5. `status` tells the cluster.
+//!
+//! `agent` also watches the node's pods, and passes each change to `allocations`. That is how a
+//! running pod gets a new size.
 
 #![deny(unsafe_code)]
 

@@ -18,91 +18,18 @@ mod webhook;
 mod controllers;
 mod extender;
 
+mod options;
+
 #[cfg(test)]
 mod tests;
-
-use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use kube::{Client, Config};
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
-use tranche_core::Policy;
 use tranche_runtime::http::{self, Limits, Server};
 
-/// The options of `tranche operator`.
-#[derive(Clone, Debug, clap::Args)]
-pub struct Options {
-    /// Name of the webhook's Service, Secret and configurations, and of the scheduler's Lease
-    #[arg(long, default_value = "tranche")]
-    name: String,
-    /// This pod's host name, which its scheduler writes in the Lease as the holder
-    #[arg(long, env = "HOSTNAME")]
-    identity: String,
-    /// Where the webhook listens
-    #[arg(long, default_value = "0.0.0.0:10250")]
-    webhook_address: SocketAddr,
-    /// Where the scheduler's extender listens; it has no authentication, so keep it on loopback
-    #[arg(long, default_value = "127.0.0.1:8888")]
-    extender_address: SocketAddr,
-    /// Where /metrics, /livez and /readyz are served
-    #[arg(long, default_value = "0.0.0.0:8080")]
-    health_address: SocketAddr,
-    /// Where this replica's scheduler serves /livez, which /livez/scheduler passes on
-    #[arg(long, default_value = "127.0.0.1:10259")]
-    scheduler_address: SocketAddr,
-    /// How long each of the webhook's certificates lasts
-    #[arg(long, default_value = "90days", value_parser = webhook::parse_lifetime)]
-    certificate_lifetime: Duration,
-    /// Serve the certificate in this Secret of type kubernetes.io/tls instead of making one. Another
-    /// program, such as cert-manager, must renew it and set the webhook's caBundle
-    #[arg(long, value_name = "NAME")]
-    tls_secret: Option<String>,
-    #[command(flatten)]
-    driver_upgrades: controllers::DriverUpgrades,
-    /// How long a card is Unhealthy or Lost before its Deployment and StatefulSet pods are evicted
-    #[arg(long, default_value = "6m", value_parser = humantime::parse_duration)]
-    evict_from_failed_card_after: Duration,
-    /// The policy of a pod that does not choose one: pack or spread
-    #[arg(long, default_value_t)]
-    pod_policy: Policy,
-    #[command(flatten)]
-    admission: webhook::Settings,
-}
-
-impl Options {
-    fn webhook_config(&self) -> webhook::Config {
-        webhook::Config {
-            name: self.name.clone(),
-            address: self.webhook_address,
-            certificate_lifetime: self.certificate_lifetime,
-            tls_secret: self.tls_secret.clone(),
-            admission: self.admission.clone(),
-        }
-    }
-
-    fn leader_config(&self) -> leader::Config {
-        leader::Config {
-            name: self.name.clone(),
-            identity: self.identity.clone(),
-            pod_policy: self.pod_policy,
-            timing: leader::Timing::default(),
-        }
-    }
-
-    fn controllers_config(&self) -> controllers::Config {
-        let placeholders = if self.admission.autoscaler {
-            controllers::Placeholders::Enabled
-        } else {
-            controllers::Placeholders::Disabled
-        };
-        controllers::Config {
-            driver_upgrades: self.driver_upgrades,
-            failed_card_grace: self.evict_from_failed_card_after,
-            placeholders,
-        }
-    }
-}
+pub use self::options::Options;
 
 /// Runs until `stop`, or until a part cannot go on.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {

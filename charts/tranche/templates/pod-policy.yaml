@@ -27,8 +27,8 @@ spec:
         (variables.after.filter(key, {{ include "tranche.cel.isOurKey" . }})
         + variables.before.filter(key, {{ include "tranche.cel.isOurKey" . }}))
         .filter(key, key != 'tranche.dev/touched' && variables.after[?key] != variables.before[?key])
-    # The changed keys that may not change. A size may, where the webhook gets to check it, which is
-    # not on a subresource.
+    # The keys that have changed and must not. Sizes may change, except through a subresource, which
+    # the webhook does not see.
     - name: fixed
       expression: >-
         request.kind.kind == 'Pod' && request.?subResource.orValue('') == ''

@@ -6,11 +6,20 @@
 //!    does not know, and suggests the known ones for a typo.
 //! 2. Give it a field in `Request` (`request/types.rs`), and parse it in `request/reader.rs`. The
 //!    webhook, the operator and the command line all read pods through `Request::read`.
-//! 3. Use that field where the annotation takes effect.
-//! 4. Test its spellings and its mistakes in `tests/request.rs`, and describe it in `docs/pods.md`.
+//! 3. Use that field. For the scheduler, copy it into `PodInfo` in `operator/src/index/pods.rs`.
+//! 4. Test its spellings and its mistakes in `tests/request.rs`. Check that `request/keys.rs` gives no
+//!    advice that it makes untrue. Describe it in `docs/pods.md` and in the changelog.
 //!
-//! The chart needs no change. It sends the webhook every pod with a `tranche.dev/` key, and its
-//! `pod-policy.yaml` lets only sizes be changed once the pod exists.
+//! **If it can change on a running pod,** the chart must allow that in two places, which now allow
+//! only sizes: the variable `fixed` in `pod-policy.yaml`, and the match condition of
+//! `resizes.tranche.dev` in `webhook-mutating.yaml`. Without the second, nothing checks the new value.
+//!
+//! **If the agent needs it,** note that the agent reads a pod's placement, and not its `Request`. Add
+//! a field to `PlacedPod` in `node-agent/src/allocations/placed_pod.rs`, which is read again at each
+//! change of the pod. What `node-agent/src/edits/injector.rs` puts in a container is fixed for good.
+//!
+//! After a rollback, the older operator does not know the annotation. It neither places nor resizes
+//! a pod that has it.
 
 // The pod annotations that users write.
 
@@ -54,36 +63,6 @@ pub const QUOTA_GATE: &str = "tranche.dev/quota";
 pub const LIMITED: &str = "tranche.dev/GpuMemoryLimited";
 /// The pod condition that says whether a new size is in force, and if not, why.
 pub const RESIZED: &str = "tranche.dev/GpuMemoryResized";
-
-/// The reasons of events on pods.
-pub mod events {
-    /// A request was refused for the pod's limit.
-    pub const REFUSED: &str = "GpuMemoryRefused";
-    /// The pod's card has failed.
-    pub const CARD_FAILED: &str = "GpuFailed";
-    /// The pod was evicted for staying over its booking.
-    pub const OVER_LIMIT: &str = "GpuMemoryOverLimit";
-    /// It was evicted for a guarantee.
-    pub const RECLAIMED: &str = "GpuMemoryReclaimed";
-    /// It was evicted for a higher priority.
-    pub const PREEMPTED: &str = "GpuMemoryPreempted";
-    /// It was evicted so that its node's driver could be replaced.
-    pub const DRIVER_UPGRADE: &str = "GpuDriverUpgrade";
-    /// It keeps its node's driver from being replaced.
-    pub const DRIVER_UPGRADE_BLOCKED: &str = "GpuDriverUpgradeBlocked";
-    /// It was evicted because its card had been failed for a while.
-    pub const CARD_EVICTED: &str = "GpuFailedEviction";
-    /// It is left on such a card.
-    pub const CARD_NOT_EVICTED: &str = "GpuFailedNotEvicted";
-    /// The API server refuses the operator's every change to it.
-    pub const NOT_WRITABLE: &str = "GpuMemoryPodNotWritable";
-    /// It has no share, and holds memory of a card that is shared.
-    pub const WITHOUT_SHARE: &str = "GpuMemoryWithoutShare";
-    /// It had no share, and was evicted from memory that others had booked.
-    pub const TAKEN_WITHOUT_SHARE: &str = "GpuMemoryTakenWithoutShare";
-    /// The audit's eviction of it was not accepted, and will be tried again.
-    pub const EVICTION_FAILED: &str = "GpuMemoryEvictionFailed";
-}
 
 // Nodes.
 

@@ -20,10 +20,6 @@ const VERSION: u32 = 1;
 /// The most bytes that Kubernetes allows in a pod's annotations, keys and values together.
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
-/// The reason of the condition [`RESIZED`](crate::names::RESIZED) while the new size has been
-/// granted, and the node has yet to report it in force.
-pub const APPLYING: &str = "Applying";
-
 /// A pod's annotations leave too little room for those that the operator adds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(

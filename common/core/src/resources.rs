@@ -1,18 +1,18 @@
-//! The three sizes of a pool on a card, named as in Kubernetes' in-place resize.
+//! The three sizes of a pool on a card.
 
 use crate::bytes::Bytes;
 
 /// What one pool has of one card.
 ///
 /// A pod's share is both its request and its limit. Code that decides what is booked reads
-/// `request`, and code that is about enforcement reads `limit`, so that neither depends on that.
+/// `request`, and code that is about enforcement reads `limit`, so that they can differ later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resources {
     /// What the pool is guaranteed.
     pub request: Bytes,
     /// What the guard enforces.
     pub limit: Bytes,
-    /// What is booked, and so kept from other pods. It is never below the request. After a shrink it
+    /// What is kept from other pods. It is never below the request. After a shrink it
     /// stays above the request until the node has seen the memory freed.
     pub booked: Bytes,
 }

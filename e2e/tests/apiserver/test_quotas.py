@@ -92,7 +92,7 @@ def test_a_default_and_a_maximum_for_each_pod(team):
     team.apply(pod("fraction", "25%", node="node2"), quota("other", perPod={"default": "1Gi"}))
     team.event("fraction", 'needs 20Gi of GPU memory, but quota "all" allows a pod at most 10Gi')
     team.quota_shows("other", observedGeneration=1)
-    assert "3Gi by quota all and 1Gi by quota other" in team.refusal(pod("p", "default"))
+    assert "3Gi in quota all but 1Gi in quota other" in team.refusal(pod("p", "default"))
 
 
 def test_bad_quotas_are_refused(team):

@@ -11,6 +11,10 @@
 //! 3. `hooks/charge.rs` tries the charge, and tries again once other processes have freed memory.
 //! 4. `state/` knows which card the call is for, and remembers the charge until the object is freed.
 //! 5. `pools/` reads the limit, which `tranche_ledger::Account::charge` compares with the pool's use.
+//! 6. `RmCall::refuse` in `ioctl.rs` answers as the driver does when the card is full, and CUDA turns
+//!    that into its out-of-memory error. *RM* is the driver's resource manager.
+//!
+//! Managed memory is refused in `hooks/managed/`, and imported memory in `hooks/sharing/`.
 //!
 //! As shipped (the `hook` profile) it has no standard library and needs no other, so that one file
 //! loads under any C library.

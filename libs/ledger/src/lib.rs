@@ -3,6 +3,9 @@
 //! A pool is a folder with a read-only [`limit`] and a ledger (see [`layout`]) in which each
 //! process keeps an [`Account`]. The node agent reads a ledger from outside with [`reader`].
 //!
+//! A ledger can be shared with an *older guard*, which is one of release 0.1. It makes each change
+//! under one exclusive lock, so later guards must watch for that lock.
+//!
 //! This crate runs inside users' processes, as part of the guard: it links nothing, allocates
 //! nothing and cannot panic.
 

@@ -1,4 +1,4 @@
-//! A pod's way from kube-scheduler's question to its bind: deciding, and then booking what was decided.
+//! One pod's scheduling cycle and binding cycle: deciding where it goes, and then booking that.
 
 use std::sync::Arc;
 
@@ -192,7 +192,7 @@ pub fn begin_bind(
     Ok(assignment)
 }
 
-/// The cards that were reserved on the node, if any were and they still do, or else the best.
+/// The cards that were reserved on the node, if the pod still fits on them. Otherwise the best.
 fn spot_for_bind(
     search: &Search,
     queue: &Queue,

@@ -8,8 +8,21 @@
 //! the only code that changes a total. The queue has the pods that wait. Every question, such as
 //! "would this pod fit if those were gone?", is asked of a read-only snapshot of the cache.
 //!
-//! A card is chosen in `score` (which node) and `filter` (which of its cards). Each group of modules
-//! below imports only from itself and the groups above it.
+//! A card is chosen along this path:
+//!
+//! 1. kube-scheduler's `/filter` call reaches `cycle::filter`, which asks `decision::decide`.
+//! 2. `score` ranks the nodes, and `search` works out what each card of one has free for the pod.
+//! 3. `tranche_core::fit::best` **picks the cards** of that node, by the pod's policy.
+//! 4. `preferences` may move the pod, to spread replicas or to leave a card to a waiting pod.
+//! 5. The choice is *reserved* for a few seconds. A pod with node preferences of its own is offered
+//!    every node that fits, so kube-scheduler may take another.
+//! 6. The `/bind` call reaches `cycle::begin_bind`. It keeps the reserved cards if it can, and
+//!    otherwise chooses again on the node that it is given.
+//!
+//! A pod that does not fit may get a *nomination*, as in kube-scheduler: memory on one node that is
+//! kept for it while other pods leave. Messages to users call that memory reserved too.
+//!
+//! Each group of modules below imports only from itself and the groups above it.
 
 #![forbid(unsafe_code)]
 

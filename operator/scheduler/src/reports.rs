@@ -9,7 +9,7 @@ use crate::{
     queue::waiting::Queue,
     types::{
         object::{ObjectKey, Seconds, Timestamp},
-        policy::QuotaScope,
+        specs::QuotaScope,
     },
 };
 

@@ -1,4 +1,5 @@
-//! The calls that make objects. [`NewObject::create_charged`] is where an allocation is refused.
+//! The calls that make objects. [`NewObject::create_charged`] is where an ordinary allocation is
+//! refused.
 
 use core::mem::offset_of;
 

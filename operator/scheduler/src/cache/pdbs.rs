@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use crate::types::{object::ObjectKey, pod::PodMeta, policy::PdbSpec};
+use crate::types::{object::ObjectKey, pod::PodMeta, specs::PdbSpec};
 
 pub struct Pdb {
     spec: PdbSpec,
