@@ -94,9 +94,12 @@ impl Limit {
             managed_exempt: after_exempt_line.is_some(),
             ..Self::default()
         };
-        let card_lines = after_exempt_line.unwrap_or(body);
-        for line in card_lines.split_inclusive(|byte| *byte == b'\n') {
-            let (card, size) = line.strip_suffix(b"\n")?.split_at_checked(UUID_LENGTH)?;
+        // Not `split_inclusive`, whose bounds check would leave a way to panic in the guard.
+        let mut rest = after_exempt_line.unwrap_or(body);
+        while !rest.is_empty() {
+            let line_end = rest.iter().position(|byte| *byte == b'\n')?;
+            let (card, size) = rest.get(..line_end)?.split_at_checked(UUID_LENGTH)?;
+            rest = rest.get(line_end + 1..)?;
             let bytes = parse_decimal(size.strip_prefix(b" ")?)?;
             limit = limit.with(Uuid::parse(card)?, bytes)?;
         }
