@@ -33,7 +33,7 @@ def test_top_and_doctor_with_no_cluster():
 
 
 def test_a_refusal_is_counted_even_if_the_allocator_then_makes_room():
-    program = "import gpu.commands as it; it.count_with_the_allocator()"
+    program = "from gpu import commands; commands.count_with_the_allocator()"
     subprocess.run(
         [TRANCHE, "run", "--memory=4Gi", "--", sys.executable, "-c", program], check=True
     )
@@ -58,7 +58,7 @@ def test_top_why_and_doctor_on_a_cluster(needs, team, image):
 
 def test_a_programs_fault_withdraws_no_card(kubernetes, team):
     subprocess.run(
-        [sys.executable, "-c", "import gpu.commands as it; it.write_out_of_bounds()"],
+        [sys.executable, "-c", "from gpu import commands; commands.write_out_of_bounds()"],
         check=True,
     )
     errors = until(lambda: counters(scrape(kubernetes), "tranche_card_xid_errors_total"))

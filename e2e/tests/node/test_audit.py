@@ -232,7 +232,7 @@ def test_a_pools_containers_share_a_control_device_that_no_other_pod_has(team):
     shared = {"annotations": {"tranche.dev/containers": "app,peer"}, "containers": pair}
     team.apply(*(pod(name, "1Gi", node="node2", **shared) for name in "ab"))
     places = [(name, member) for name in "ab" for member in ("app", "peer")]
-    a, a_peer, b, b_peer = (team.held(*it) and team.logs(*it).split()[0] for it in places)
+    a, a_peer, b, b_peer = (team.held(*place) and team.logs(*place).split()[0] for place in places)
     assert a == a_peer != b == b_peer
 
 

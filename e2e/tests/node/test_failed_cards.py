@@ -44,7 +44,7 @@ def test_a_fatal_error_withdraws_its_card_alone_until_it_is_reset(kubernetes, no
     assert "XID 79" in node.shows(withheld=[(0, "Unhealthy")])["withheld"][0]["message"]
     node.tell_nvml()
     team.held("waits")
-    assert {it["status"]["phase"] for it in team.pods().values()} <= {"Running", "Pending"}
+    assert {each["status"]["phase"] for each in team.pods().values()} <= {"Running", "Pending"}
 
 
 @pytest.mark.slow

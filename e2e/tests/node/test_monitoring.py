@@ -35,10 +35,14 @@ def prometheus(kubernetes, tmp_path):
     def targets(job):
         slices = kubernetes.get("endpointslices", "-l", f"kubernetes.io/service-name={job}")
         for each in slices["items"]:
-            for it in each["endpoints"]:
-                labels = {"job": job, "namespace": kubernetes.name, "pod": it["targetRef"]["name"]}
+            for endpoint in each["endpoints"]:
+                labels = {
+                    "job": job,
+                    "namespace": kubernetes.name,
+                    "pod": endpoint["targetRef"]["name"],
+                }
                 yield {
-                    "targets": [f"{it['addresses'][0]}:{each['ports'][0]['port']}"],
+                    "targets": [f"{endpoint['addresses'][0]}:{each['ports'][0]['port']}"],
                     "labels": labels,
                 }
 
@@ -64,7 +68,7 @@ def prometheus(kubernetes, tmp_path):
 @pytest.mark.slow
 def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(prometheus, team):
     def value(expression):
-        return [float(it["value"][1]) for it in prometheus(expression)]
+        return [float(series["value"][1]) for series in prometheus(expression)]
 
     greedy = container(command=["sh", "-c", "gpu-hold 5Gi; exec gpu-hold 1Gi"])
     team.apply(quota("team", "8Gi", guaranteed="1Gi"))
@@ -85,7 +89,7 @@ def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(p
         "sum(tranche_leader)": 1,
         'count(up{job="tranche-node-metrics"})': 2,
     }.items():
-        until(lambda it=(expression, expected): value(it[0]) == [it[1]] or print(it))
+        until(lambda case=(expression, expected): value(case[0]) == [case[1]] or print(case))
     (alert,) = until(
         lambda: prometheus("ALERTS{severity!='info', alertname!='TrancheHasNoLeader'}")
     )
@@ -95,11 +99,13 @@ def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(p
     )
 
     dashboard = (FILES / "dashboard.json").read_text()
-    for target in (it for panel in json.loads(dashboard)["panels"] for it in panel["targets"]):
+    for target in (
+        target for panel in json.loads(dashboard)["panels"] for target in panel["targets"]
+    ):
         expression = re.sub(r"\$(node|namespace)", ".*", target["expr"]).replace(
             "$__rate_interval", "1m"
         )
-        (series, *_) = until(lambda it=expression: prometheus(it) or print(it), 10)
+        (series, *_) = until(lambda query=expression: prometheus(query) or print(query), 10)
         assert (
             set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= series["metric"].keys()
         )
@@ -120,10 +126,12 @@ def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(p
 def test_logs_are_json_and_say_nothing_of_a_pod_that_goes_well(kubernetes, team):
     def logs(*since):
         flags = ["--tail=-1", *since]
-        each = (kubernetes.kubectl("logs", "-l", it, *flags).stdout for it in (AGENT, OPERATOR))
+        each = (
+            kubernetes.kubectl("logs", "-l", label, *flags).stdout for label in (AGENT, OPERATOR)
+        )
         return [json.loads(line) for line in "".join(each).splitlines()]
 
-    assert all({"timestamp", "level", "message"} <= it.keys() for it in logs()) and logs()
+    assert all({"timestamp", "level", "message"} <= line.keys() for line in logs()) and logs()
     time.sleep(1)
     since = datetime.now(UTC).strftime("--since-time=%Y-%m-%dT%H:%M:%SZ")
     team.apply(quota("team", "8Gi"), pod("p", "4Gi", "1Gi"))
@@ -145,7 +153,8 @@ def answer(connection, request=b""):
 @pytest.mark.slow
 def test_the_ports_limit_size_time_and_connections(kubernetes, team):
     operator, agent = (
-        kubernetes.get("pods", "-l", it)["items"][0]["status"]["podIP"] for it in (OPERATOR, AGENT)
+        kubernetes.get("pods", "-l", label)["items"][0]["status"]["podIP"]
+        for label in (OPERATOR, AGENT)
     )
 
     def probe(opened):
@@ -177,8 +186,8 @@ def test_the_ports_limit_size_time_and_connections(kubernetes, team):
         assert answer(connect(agent, source="10.96.0.1"), get + b"\r\n") == 200
         for _ in range(4):
             team.apply(pod("p", "1Gi"), dry_run=True)
-        assert {answer(it) for it in slow_bodies} == {408}
-        assert {answer(it) for it in silent} <= {None, 408}
+        assert {answer(connection) for connection in slow_bodies} == {408}
+        assert {answer(connection) for connection in silent} <= {None, 408}
         assert answer(connect(agent), get + b"\r\n") == 200
 
     with ThreadPoolExecutor(1) as thread, ExitStack() as opened:

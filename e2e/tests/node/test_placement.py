@@ -66,7 +66,6 @@ def test_a_pod_on_two_cards_has_both_devices_and_its_limits_in_the_order_of_its_
 
 @pytest.mark.slow
 def test_a_pod_gets_its_own_limit_while_a_neighbour_restarts(team):
-    """Field report 13."""
     brief = container(command=["sh", "-c", "timeout 1 gpu-hold 1Mi"])
     team.apply(*(pod(f"large{i}", "30480Mi", node="node2", containers=[brief]) for i in range(2)))
 
@@ -84,7 +83,6 @@ def test_a_pod_gets_its_own_limit_while_a_neighbour_restarts(team):
 
 
 def test_init_containers_count_as_their_largest_and_sidecars_beside_them(team):
-    """Field report 15."""
     team.apply(quota("team", "16Gi"))
     step = {"image": IMAGE, "command": ["sh", "-c", "timeout 1 gpu-hold 9Gi; true"]}
     steps = [{"name": f"init{i}", **step} for i in range(3)]
@@ -99,7 +97,6 @@ def test_init_containers_count_as_their_largest_and_sidecars_beside_them(team):
 
 @pytest.mark.slow
 def test_eight_large_cards_are_advertised_whole(kubernetes, team):
-    """Field report 16."""
     for node in ("node1", "node2"):
         cluster("on", node, "rm", "-rf", "/run/large")
         cluster("on", node, ROOT / "e2e/simulate-gpus", "/run/large", *["143360"] * 8)

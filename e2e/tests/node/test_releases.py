@@ -30,7 +30,9 @@ while True:
     assert cuda.alloc(2 << 30) is None
     time.sleep(0.05)
 """
-EVERYTHING = [f"monitoring.{it}.enabled=true" for it in ("serviceMonitors", "alerts", "dashboard")]
+EVERYTHING = [
+    f"monitoring.{part}.enabled=true" for part in ("serviceMonitors", "alerts", "dashboard")
+]
 
 
 def chart():
@@ -133,9 +135,9 @@ def test_an_uninstall_leaves_no_webhook_and_keeps_quotas_and_limits(kubernetes, 
         kinds = "mutatingwebhookconfigurations,validatingwebhookconfigurations,validatingadmissionpolicies"
         kinds += ",validatingadmissionpolicybindings,clusterroles,clusterrolebindings,crds,services,secrets,pods"
         left = [
-            it
-            for it in kubernetes.kubectl("get", kinds, "-o", "name").stdout.split()
-            if "tranche" in it
+            name
+            for name in kubernetes.kubectl("get", kinds, "-o", "name").stdout.split()
+            if "tranche" in name
         ]
         assert left == ["customresourcedefinition.apiextensions.k8s.io/gpumemoryquotas.tranche.dev"]
         assert "exit code 3" in team.run_in("p", "gpu-hold", "4Gi").stderr
@@ -182,7 +184,7 @@ def test_cert_manager_and_monitoring_objects(kubernetes, team, tmp_path):
         subprocess.run(
             [*request, "-subj", f"/CN={name}", *files, *more], check=True, capture_output=True
         )
-        return {it: (tmp_path / f"{name}.{it}").read_text() for it in ("crt", "key")}
+        return {suffix: (tmp_path / f"{name}.{suffix}").read_text() for suffix in ("crt", "key")}
 
     def renew(authority):
         spec = kubernetes.get("certificate", "tranche")["spec"]
@@ -200,7 +202,8 @@ def test_cert_manager_and_monitoring_objects(kubernetes, team, tmp_path):
             bundle = {"caBundle": base64.b64encode(trusted.encode()).decode()}
             patch = {
                 "webhooks": [
-                    {"name": it["name"], "clientConfig": bundle} for it in config["webhooks"]
+                    {"name": webhook["name"], "clientConfig": bundle}
+                    for webhook in config["webhooks"]
                 ]
             }
             kubernetes.kubectl("patch", kind, "tranche", "-p", json.dumps(patch))
@@ -212,7 +215,7 @@ def test_cert_manager_and_monitoring_objects(kubernetes, team, tmp_path):
         "cert-manager.io": ["Issuer", "Certificate"],
         "monitoring.coreos.com": ["ServiceMonitor", "PrometheusRule"],
     }
-    kubernetes.apply(*(open_kind(group, it) for group, names in kinds.items() for it in names))
+    kubernetes.apply(*(open_kind(group, kind) for group, names in kinds.items() for kind in names))
     with settings(kubernetes, "webhook.certManager.enabled=true", *EVERYTHING):
         renew("first")
         settle(kubernetes)

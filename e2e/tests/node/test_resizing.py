@@ -35,7 +35,9 @@ def comes_to(team, total, held):
 
     def find():
         last = re.findall(r"has (\d+) (\d+) (\S+)", team.logs("p"))[-1:]
-        return next((float(it[2]) for it in last if it[:2] == (str(total), str(held))), None)
+        return next(
+            (float(words[2]) for words in last if words[:2] == (str(total), str(held))), None
+        )
 
     return until(find)
 
@@ -45,8 +47,7 @@ def waits_because(team, text):
     assert team.condition("p", RESIZED)["status"] == "False"
 
 
-def test_a_raise_reaches_a_running_process_or_waits_with_a_reason(team, rival):
-    """Field report 26."""
+def test_a_higher_limit_reaches_a_running_process_or_waits_with_a_reason(team, rival):
     team.apply(quota("q", "40Gi"), python_pod("p", GREEDY, "2Gi", node="node2"))
     rival.apply(pod("neighbour", "50Gi"))
     comes_to(team, 2, 1), rival.held("neighbour")
@@ -69,7 +70,7 @@ def test_a_raise_reaches_a_running_process_or_waits_with_a_reason(team, rival):
 
 
 @pytest.mark.slow
-def test_a_cut_evicts_nobody_and_is_offered_once_it_is_free(team, rival):
+def test_shrinking_evicts_nobody_and_is_offered_once_it_is_free(team, rival):
     def hold_at_most(count):
         team.run_in("p", "sh", "-c", f"echo {count} >/tmp/most")
 
@@ -101,7 +102,7 @@ def test_each_pool_keeps_its_new_size_through_restarts(kubernetes, team):
     team.held("p"), team.held("p", "own")
     kubernetes.kubectl("delete", "pods", "-l", AGENT, "--wait=false")
     team.resize("p", "8Gi"), team.resize("p", "1Gi", key=own)
-    until(lambda: [it["share"] for it in pools(team.get("pod", "p"))] == ["1Gi", "8Gi"])
+    until(lambda: [pool["share"] for pool in pools(team.get("pod", "p"))] == ["1Gi", "8Gi"])
     settle(kubernetes)
     for name, total in (("app", 8192), ("own", 1024)):
         team.kubectl("exec", "p", "-c", name, "--", "kill", "1")

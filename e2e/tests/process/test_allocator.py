@@ -125,7 +125,7 @@ until(lambda: (pool.figure("held"), pool.figure("limit")) == (0, 512 * MIB), 30)
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_after_a_raise_one_block_can_be_larger_than_the_first_limit(machine, order):
+def test_after_growing_one_block_can_be_larger_than_the_first_limit(machine, order):
     source = f"""
 from support.limit import change_limit
 pool, gpu = start("virtual", "{order}")

@@ -63,7 +63,7 @@ def test_another_pods_memory_is_charged_to_its_importers_too_and_once(machine):
         assert pod.returncode == 0, errors
 
 
-def test_a_tensor_that_would_crash_pytorch_after_a_raise_gets_advice(machine):
+def test_a_tensor_that_would_crash_pytorch_after_growing_gets_advice(machine):
     said = python(machine, "after_a_raise_no_expandable_segment_is_filled_at_once()").stderr
     assert "no tensor over the 1024 MiB that the process started with; restart it" in said
 

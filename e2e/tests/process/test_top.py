@@ -28,7 +28,7 @@ def test_it_shows_each_tranche_run(machine):
 
 
 def test_a_refusal_is_counted_even_if_the_allocator_then_makes_room(machine):
-    program = "import gpu.commands as it; it.count_with_the_allocator()"
+    program = "from gpu import commands; commands.count_with_the_allocator()"
     # The program finds the build by these.
     build = {key: os.environ[key] for key in ("PROFILE", "CARGO_TARGET_DIR") if key in os.environ}
     done = machine.run("--memory=4Gi", "--", sys.executable, "-c", program, env=build)
