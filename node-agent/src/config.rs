@@ -54,7 +54,7 @@ pub struct Options {
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     pub(crate) evict: bool,
     /// Where /metrics, /livez and /readyz are served
-    #[arg(long, default_value = "0.0.0.0:8080")]
+    #[arg(long, default_value = "[::]:8080")]
     pub(crate) health_address: SocketAddr,
 }
 

@@ -16,13 +16,13 @@ pub struct Options {
     #[arg(long, env = "HOSTNAME")]
     identity: String,
     /// Where the webhook listens
-    #[arg(long, default_value = "0.0.0.0:10250")]
+    #[arg(long, default_value = "[::]:10250")]
     webhook_address: SocketAddr,
     /// Where the scheduler's extender listens; it has no authentication, so keep it on loopback
     #[arg(long, default_value = "127.0.0.1:8888")]
     pub(crate) extender_address: SocketAddr,
     /// Where /metrics, /livez and /readyz are served
-    #[arg(long, default_value = "0.0.0.0:8080")]
+    #[arg(long, default_value = "[::]:8080")]
     pub(crate) health_address: SocketAddr,
     /// Where this replica's scheduler serves /livez, which /livez/scheduler passes on
     #[arg(long, default_value = "127.0.0.1:10259")]

@@ -66,7 +66,7 @@ spec:
             terminationGracePeriodSeconds: 2
           args:
             - operator
-            - --webhook-address=0.0.0.0:{{ .Values.webhook.port }}
+            - "--webhook-address=[::]:{{ .Values.webhook.port }}"
             - --certificate-lifetime={{ .Values.webhook.certificateLifetime }}
             {{- if .Values.webhook.certManager.enabled }}
             - --tls-secret=tranche-tls

@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import ssl
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from harness.cluster import (
     cluster,
     container,
     pod,
+    process_of,
     quota,
     running_on,
     scrape,
@@ -148,6 +150,20 @@ def answer(connection, request=b""):
         return int(connection.recv(4096)[9:12] or 0) or None
     except (ConnectionError, ssl.SSLError):
         return None
+
+
+@pytest.mark.parametrize(
+    ("label", "ports"),
+    [(AGENT, [8080]), (OPERATOR, [8080, 10250, 10259])],
+)
+def test_every_port_that_kubernetes_calls_is_open_on_ipv4_and_ipv6(kubernetes, label, ports):
+    if not socket.has_dualstack_ipv6():
+        pytest.skip("this machine has no IPv6")
+    process = process_of(kubernetes.get("pods", "-l", label)["items"][0])
+    for address in ("127.0.0.1", "::1"):
+        for port in ports:
+            connect = ["bash", "-c", f": </dev/tcp/{address}/{port}"]
+            subprocess.run(["nsenter", f"--net=/proc/{process}/ns/net", *connect], check=True)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 mod connection_limit;
 mod health;
 mod limits;
+mod listener;
 mod server;
 
 pub use self::{health::health, limits::Limits, server::Server};

@@ -1,9 +1,6 @@
 //! A server for plain HTTP or TLS.
 
-use std::{
-    net::{SocketAddr, TcpListener},
-    time::Duration,
-};
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, Result};
 use axum::{
@@ -23,6 +20,7 @@ use tokio::{sync::watch, time::sleep};
 use super::{
     connection_limit::ConnectionLimiter,
     limits::{Limits, MAX_HEADER_BYTES, limit_requests},
+    listener::listen,
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -48,8 +46,7 @@ impl Server {
             },
         )
         .context("cannot raise the limit on open files")?;
-        let listener =
-            TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        let listener = listen(address).with_context(|| format!("cannot listen on {address}"))?;
         listener.set_nonblocking(true)?;
         let server =
             axum_server::from_tcp(listener)?.acceptor(ConnectionLimiter::new(limits.connections));
@@ -113,7 +110,10 @@ impl Server {
 
 #[cfg(test)]
 mod tests {
-    use std::io::{Read, Write};
+    use std::{
+        io::{Read, Write},
+        net::TcpListener,
+    };
 
     use axum::{body::Bytes, routing::post};
     use tokio::net::TcpSocket;
