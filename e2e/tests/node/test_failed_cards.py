@@ -67,3 +67,12 @@ def test_a_card_that_vanishes_or_turns_to_mig_is_withdrawn_and_returns(node, tea
     node.shows("CardsFailed", [(0, "Lost"), (1, "Lost")])
     node.replace_agent()
     node.shows("CardsFailed", [(0, "Lost"), (1, "Lost")])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("action", ["bus-reset", "reboot"])
+def test_a_card_is_withdrawn_while_the_driver_asks_for_any_kind_of_reset(node, action):
+    node.tell_nvml(f"0 {action}", "1 drain-p2p")
+    node.shows(withheld=[(0, "Unhealthy")])
+    node.tell_nvml()
+    node.shows()

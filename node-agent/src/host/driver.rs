@@ -21,8 +21,9 @@ use tranche_ledger::limit::Uuid;
 pub const KNOWN_RELEASES: RangeInclusive<u32> = 535..=595;
 /// The most XID events that are read at a time. A faulting program can raise them without end.
 const MAX_XID_EVENTS: usize = 1024;
-/// Of `nvmlDeviceGpuRecoveryAction_t`: reset, reboot, and drain and then reset.
-const RESET_ACTIONS: [u32; 3] = [1, 2, 4];
+/// Of `nvmlDeviceGpuRecoveryAction_t`: `GPU_RESET`, `NODE_REBOOT`, `DRAIN_AND_RESET`, `BUS_RESET`
+/// and `SYSTEM_REBOOT`. The others concern only the links between cards.
+const RESET_ACTIONS: [u32; 5] = [1, 2, 4, 6, 7];
 
 /// Why the guard cannot work on this machine.
 #[derive(Debug, thiserror::Error)]

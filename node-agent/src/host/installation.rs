@@ -10,10 +10,11 @@ use super::{
     root::{HostRoot, under},
 };
 
-/// The GPU Operator's driver container, GKE, other self-contained installs, and system packages.
-const ROOTS: [&str; 4] = [
+/// The GPU Operator's driver container, GKE's two installers, other self-contained installs, and system packages.
+const ROOTS: [&str; 5] = [
     "/run/nvidia/driver",
     "/home/kubernetes/bin/nvidia",
+    "/opt/nvidia",
     "/usr/local/nvidia",
     "/",
 ];
@@ -201,6 +202,7 @@ mod tests {
     fn the_driver_is_found_where_each_cloud_puts_it() {
         for folder in [
             "/home/kubernetes/bin/nvidia/lib64",
+            "/opt/nvidia/lib64",
             "/usr/lib64",
             "/usr/lib/nvidia/tesla",
             "/usr/local/nvidia/lib64",

@@ -13,7 +13,8 @@
 //! `SIMULATED_GPU_DEV` names another folder than `/dev`.
 //!
 //! Each line of the file `faults` beside it, if there is one, is a card's number and what NVML is to say
-//! of that card: `lost`, `reset`, `mig`, or `xid` and a number.
+//! of that card: `lost`, `mig`, `xid` and a number, or the action that the driver asks for: `reset`,
+//! `bus-reset`, `reboot` or `drain-p2p`.
 //!
 //! A process holds memory by holding a read lock of that length on the file. Locks work through
 //! read-only mounts, end with their process, and tell the reader whose they are.

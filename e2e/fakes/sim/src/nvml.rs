@@ -210,7 +210,15 @@ pub extern "C" fn nvmlDeviceGetFieldValues(
     assert_eq!(count, 1);
     with_device(handle, |_, device, _| {
         let is_known = field.id == 230 && TABLE.version.as_str() >= "565";
-        (field.kind, field.value) = (1, has(device, "reset").into());
+        let actions = [
+            ("reset", 1),
+            ("drain-p2p", 3),
+            ("bus-reset", 6),
+            ("reboot", 7),
+        ];
+        let action = actions.into_iter().find(|(fault, _)| has(device, fault));
+        field.kind = 1;
+        field.value = action.map_or(0, |(_, number)| number);
         give(&mut field.status, if is_known { 0 } else { NOT_SUPPORTED })
     })
 }
