@@ -60,6 +60,9 @@ enforcement:
   # Whether to delete a pod that keeps using more GPU memory than it has booked, or that has no share
   # and keeps using memory that other pods have booked. If false, such pods are only reported.
   evict: true
+  # Whether to also set NVIDIA's own limit on each pod's cgroups, from driver 615. This is experimental,
+  # and can limit the wrong pod. See docs/enforcement.md.
+  driverLimit: false
 
 # The node agent, which includes the device plugin. It runs privileged, and can see the node's files
 # and processes.

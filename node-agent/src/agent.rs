@@ -32,7 +32,7 @@ use crate::{
     inventory::{XidCounts, forget_health},
     monitor::Sampler,
     node::{NodeInfo, watch_node},
-    policy::{Enforcer, Evaluation, audit},
+    policy::{DriverLimits, Enforcer, Evaluation, audit},
     readiness::{NodeStatus, ReadinessCheck},
     startup::{Components, find_kubelet},
     state_dir::{disk::until_deleted, layout::StateDir},
@@ -160,7 +160,12 @@ impl Agent {
             inventory.clone(),
             manager.subscribe(),
         );
-        let audit = audit::run(installation, samples.subscribe(), &channels.evaluation);
+        let driver_limits = if options.driver_limit {
+            DriverLimits::new(installation)
+        } else {
+            None
+        };
+        let audit = audit::run(driver_limits, samples.subscribe(), &channels.evaluation);
         let enforcer = Enforcer::new(client.clone(), &events, options, &channels.eviction_count);
 
         tokio::select! {

@@ -36,6 +36,9 @@ spec:
             - --injection={{ .Values.node.injection }}
             - --managed-memory={{ .Values.enforcement.managedMemory }}
             - --evict={{ .Values.enforcement.evict }}
+            {{- if .Values.enforcement.driverLimit }}
+            - --driver-limit
+            {{- end }}
             - {{ print "--reserve=" .Values.node.reserve | quote }}
             - {{ print "--state-dir=" .Values.node.stateDir | quote }}
             {{- range .Values.node.cards }}

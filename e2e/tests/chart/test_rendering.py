@@ -9,7 +9,11 @@ from support import CHART
 
 VERSION = "--kube-version=1.34.3"
 # What 0.1.0 did not have, and so `helm upgrade --reuse-values` from it leaves out.
-NEWER_VALUES = ["operator.driverUpgrade", "operator.evictFromFailedCardAfter"]
+NEWER_VALUES = [
+    "operator.driverUpgrade",
+    "operator.evictFromFailedCardAfter",
+    "enforcement.driverLimit",
+]
 
 
 def template(*arguments):

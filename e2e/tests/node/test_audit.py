@@ -237,13 +237,21 @@ def test_a_pools_containers_share_a_control_device_that_no_other_pod_has(team):
 
 
 @pytest.mark.slow
-def test_a_newer_driver_is_tested_first_and_its_own_limit_is_set(kubernetes, team):
+def test_a_newer_driver_is_tested_first_and_its_own_limit_is_set_only_if_asked(kubernetes, team):
     for node, version in (("node1", "999.1"), ("node2", "615.1")):
         install = [ROOT / "e2e/simulate-gpus", "/run/newer", "81920"]
         cluster("on", node, "sh", "-c", "rm -rf /run/newer")
         cluster("on", node, *install, env={"DRIVER_VERSION": version})
     values = "node.driverRoot=/run/newer", "enforcement.evict=false"
-    with settings(kubernetes, *values, "enforcement.managedMemory=exempt"):
+    with settings(kubernetes, *values):
+        kubernetes.kubectl("rollout", "status", "daemonset/tranche-node")
+        team.apply(pod("default", "4Gi"))
+        limit_condition(team, "default", "Guard")
+        assert "simulated limit" not in kubernetes.kubectl("logs", "-l", AGENT, "--tail=-1").stdout
+        team.kubectl("delete", "pod", "default")
+
+    values += "enforcement.managedMemory=exempt", "enforcement.driverLimit=true"
+    with settings(kubernetes, *values):
         kubernetes.kubectl("rollout", "status", "daemonset/tranche-node")
         failed = until(
             lambda: re.search("a process took.*", team.kubectl("describe", "gpunode/node1").stdout)

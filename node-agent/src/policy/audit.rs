@@ -19,7 +19,6 @@ use super::{
 use crate::{
     blocking::unblock,
     channels::next,
-    host::installation::Installation,
     monitor::{Sample, TimedSample},
 };
 
@@ -35,11 +34,11 @@ pub struct Evaluation {
 }
 
 pub async fn run(
-    installation: Arc<Installation>,
+    driver_limits: Option<DriverLimits>,
     mut samples: watch::Receiver<Option<TimedSample>>,
     evaluations: &watch::Sender<Option<Arc<Evaluation>>>,
 ) -> Infallible {
-    let driver_limits = DriverLimits::new(installation).map(|limits| Arc::new(Mutex::new(limits)));
+    let driver_limits = driver_limits.map(|limits| Arc::new(Mutex::new(limits)));
     let mut evaluator = Evaluator::default();
     let mut without_share = WithoutShare::default();
     let mut unbooked_use = UnbookedUse::default();

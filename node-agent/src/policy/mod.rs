@@ -19,4 +19,5 @@ pub mod audit;
 mod enforce;
 
 pub use audit::Evaluation;
+pub use driver_limits::DriverLimits;
 pub use enforce::Enforcer;
