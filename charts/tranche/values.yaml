@@ -82,8 +82,8 @@ node:
   kubeletDir: ""
   # The directory on each node where the agent keeps the files that enforce limits. It must be new or
   # empty, because the agent refuses one that holds anything else. Its mount must have shared
-  # propagation, as it does under systemd, and must not be noexec. Do not change this while any pod
-  # has a share.
+  # propagation, as it does under systemd. If it is noexec, the agent mounts this directory on itself
+  # with exec. Do not change this while any pod has a share.
   stateDir: /var/lib/tranche
   # The nodes that run the agent, and so share their cards. If empty, all Linux amd64 nodes do.
   nodeSelector: {}

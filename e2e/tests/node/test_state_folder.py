@@ -1,4 +1,4 @@
-"""A state folder that is someone else's on node1, and on a small disk of its own on node2."""
+"""A state folder that is someone else's on node1, and on a small noexec disk on node2."""
 
 import pytest
 
@@ -9,7 +9,8 @@ from support import GIB, until
 pytestmark = pytest.mark.slow
 
 # Each node has a /var/lib of its own.
-FOLDER = "/var/lib/test-state"
+DISK = "/var/lib/test-disk"
+FOLDER = f"{DISK}/state"
 THEIRS = ["lib/mysql/ibdata1", "pods/notes/today", "cards.json"]
 LISTING = f"find {FOLDER} -printf '%p %m %s\\n' | sort"
 
@@ -20,15 +21,15 @@ def nodes(kubernetes):
     taken, small = Node(kubernetes, "node1"), Node(kubernetes, "node2")
     for file in THEIRS:
         taken.shell(f"install -D /etc/passwd {FOLDER}/{file}")
-    small.shell(f"mkdir {FOLDER} && mount -t tmpfs -o size=200m small {FOLDER}")
+    small.shell(f"mkdir {DISK} && mount -t tmpfs -o size=200m,noexec,nodev small {DISK}")
     before = taken.shell(LISTING)
     try:
         with settings(kubernetes, f"node.stateDir={FOLDER}"):
             kubernetes.kubectl("rollout", "status", "daemonset/tranche-node", "--timeout=120s")
             yield taken, small, before
     finally:
-        taken.shell(f"rm -r {FOLDER}")
-        small.shell(f"umount --lazy {FOLDER} && rmdir {FOLDER}")
+        taken.shell(f"rm -r {DISK}")
+        small.shell(f"umount --lazy {DISK} && rmdir {DISK}")
 
 
 def test_a_folder_with_files_of_its_own_is_refused_and_left_alone(nodes):
@@ -41,6 +42,22 @@ def test_a_folder_with_files_of_its_own_is_refused_and_left_alone(nodes):
     finally:
         node.kubectl("annotate", "tranche.dev/maintenance-")
     assert node.shell(LISTING) == before
+
+
+def test_on_a_noexec_disk_the_folder_alone_is_mounted_with_exec_and_only_once(nodes, team):
+    _, node, _ = nodes
+
+    def options(path):
+        lines = node.shell(f"findmnt --noheadings --output=VFS-OPTIONS --mountpoint={path}")
+        return [{"noexec", "nodev"} & set(line.split(",")) for line in lines.split()]
+
+    team.apply(pod("before", "2Gi", node="node2"))
+    assert team.held("before") == (1, 2048)
+    node.replace_agent()
+    team.apply(pod("after", "3Gi", node="node2"))
+    assert team.held("after") == (1, 3072)
+    assert "out of memory" in team.run_in("before", "gpu-hold", "2Gi").stderr
+    assert options(FOLDER) == [set()] and options(DISK) == [{"noexec", "nodev"}]
 
 
 def test_a_full_disk_makes_the_node_not_ready_and_a_shrink_is_done_only_once_applied(nodes, team):

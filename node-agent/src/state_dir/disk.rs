@@ -8,12 +8,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use tokio::time::sleep;
 
 use super::{
     layout::StateDir,
     ownership::{check_owner, is_folder},
+    remount::allow_libraries_and_devices,
 };
 use crate::host::pool_files::{can_execute, make_folder};
 
@@ -28,12 +29,15 @@ pub fn initialize(state: &StateDir) -> Result<()> {
     make_folder(&state.pods())?;
     // Ledgers are writable by all who can reach them, which is to be their own pods only.
     fs::set_permissions(root, Permissions::from_mode(0o700))?;
-    ensure!(
-        can_execute(root),
-        "{} is mounted noexec, so containers could not load the guard from it; set node.stateDir \
-         to another folder",
-        root.display()
-    );
+    if !can_execute(root) {
+        allow_libraries_and_devices(root).with_context(|| {
+            format!(
+                "{} is mounted noexec, so containers could not load the guard from it. Set \
+                 node.stateDir to another folder, because it cannot be mounted again with exec",
+                root.display()
+            )
+        })?;
+    }
     Ok(())
 }
 

@@ -20,4 +20,6 @@ pub mod layout;
 
 pub mod ownership;
 
+mod remount;
+
 pub mod disk;
