@@ -8,6 +8,9 @@ image:
 # Secrets for a private registry, each written as {name: ...}.
 imagePullSecrets: []
 
+# Labels to add to every object and pod of the chart, except the CRDs.
+commonLabels: {}
+
 # How much the operator and the agent log: error, warn, info or debug.
 logLevel: info
 
@@ -90,6 +93,16 @@ node:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
     - {key: sku, operator: Equal, value: gpu, effect: NoSchedule}
+  # A Kubernetes affinity for the agent's pods, which can narrow those nodes further.
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  # How agents are replaced: RollingUpdate or OnDelete. A node starts no new pod with a share while its
+  # agent is being replaced.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 10%
   priorityClassName: system-node-critical
   resources:
     requests: {cpu: 10m, memory: 64Mi}
@@ -111,6 +124,20 @@ operator:
   evictFromFailedCardAfter: 6m
   nodeSelector: {}
   tolerations: []
+  # A Kubernetes affinity for the operator's pods. If this is set, and a drain leaves every replica on
+  # one node, the operator does not move them apart again.
+  affinity: {}
+  # The replicas are always spread over nodes. These constraints are added to that, for example
+  # {topologyKey: topology.kubernetes.io/zone, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}. One with
+  # no labelSelector selects the operator's pods.
+  topologySpreadConstraints: []
+  podLabels: {}
+  podAnnotations: {}
+  # How replicas are replaced. While none is ready, no pod with a share can be created.
+  updateStrategy:
+    rollingUpdate:
+      maxSurge: 25%
+      maxUnavailable: 25%
   priorityClassName: system-cluster-critical
   resources:
     requests: {cpu: 20m, memory: 64Mi}

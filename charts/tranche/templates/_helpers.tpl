@@ -5,12 +5,45 @@ called tranche, so it can have only one release.
 A template that takes several arguments takes them as a dict, in which "root" is the chart's $.
 */}}
 
+{{/* A map of labels or annotations, in which YAML may have read a value as a number or a boolean. */}}
+{{- define "tranche.stringMap" -}}
+{{- $strings := dict -}}
+{{- range $key, $value := . -}}
+  {{- /* toJson prints a number without an exponent. */ -}}
+  {{- $_ := set $strings $key (kindIs "string" $value | ternary $value (toJson $value)) -}}
+{{- end -}}
+{{ toYaml $strings }}
+{{- end }}
+
 {{/* The labels of every object. */}}
 {{- define "tranche.labels" -}}
-app.kubernetes.io/name: tranche
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{ include "tranche.labelsWith" (dict "root" . "more" dict) }}
+{{- end }}
+
+{{/* The same with more labels, which override commonLabels. Takes "root" and "more". */}}
+{{- define "tranche.labelsWith" -}}
+{{- $own := dict
+  "app.kubernetes.io/name" "tranche"
+  "app.kubernetes.io/instance" .root.Release.Name
+  "app.kubernetes.io/version" .root.Chart.AppVersion
+  "app.kubernetes.io/managed-by" .root.Release.Service
+-}}
+{{ include "tranche.stringMap" (mergeOverwrite dict (.root.Values.commonLabels | default dict) (.more | default dict) $own) }}
+{{- end }}
+
+{{/*
+The metadata of a component's pods. Takes "root", "component" ("operator" or "node") and "annotations"
+(added to those in the values).
+*/}}
+{{- define "tranche.podMetadata" -}}
+{{- $values := get .root.Values .component -}}
+{{- $selector := include "tranche.selectorLabels" .component | fromYaml -}}
+labels:
+  {{- include "tranche.stringMap" (mergeOverwrite dict (.root.Values.commonLabels | default dict) ($values.podLabels | default dict) $selector) | nindent 2 }}
+{{- with mergeOverwrite dict ($values.podAnnotations | default dict) .annotations }}
+annotations:
+  {{- include "tranche.stringMap" . | nindent 2 }}
+{{- end }}
 {{- end }}
 
 {{/* The labels that select a component's pods. Takes the component: "operator" or "node". */}}
@@ -38,6 +71,9 @@ nodeSelector: {{ toJson $nodeSelector }}
 tolerations: {{ toJson (concat (.values.tolerations | default list) .tolerations) }}
 priorityClassName: {{ .values.priorityClassName | quote }}
 enableServiceLinks: false
+{{- with .values.affinity }}
+affinity: {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* The fields that the operator's container and the agent's have in common. */}}

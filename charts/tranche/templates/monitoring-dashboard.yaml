@@ -6,10 +6,7 @@ metadata:
   name: tranche-dashboard
   namespace: {{ $.Release.Namespace | quote }}
   labels:
-    {{- include "tranche.labels" $ | nindent 4 }}
-    {{- range $key, $value := .labels }}
-    {{ quote $key }}: {{ quote $value }}
-    {{- end }}
+    {{- include "tranche.labelsWith" (dict "root" $ "more" .labels) | nindent 4 }}
 data:
   tranche.json: {{ $.Files.Get "files/dashboard.json" | toJson }}
 {{- end }}

@@ -6,10 +6,7 @@ metadata:
   name: tranche
   namespace: {{ $.Release.Namespace | quote }}
   labels:
-    {{- include "tranche.labels" $ | nindent 4 }}
-    {{- range $key, $value := .labels }}
-    {{ quote $key }}: {{ quote $value }}
-    {{- end }}
+    {{- include "tranche.labelsWith" (dict "root" $ "more" .labels) | nindent 4 }}
 spec: {{ $.Files.Get "files/alerts.yaml" | fromYaml | toJson }}
 {{- end }}
 {{- end }}

@@ -7,10 +7,7 @@ metadata:
   name: tranche-{{ $component }}
   namespace: {{ $.Release.Namespace | quote }}
   labels:
-    {{- include "tranche.labels" $ | nindent 4 }}
-    {{- range $key, $value := $.Values.monitoring.serviceMonitors.labels }}
-    {{ quote $key }}: {{ quote $value }}
-    {{- end }}
+    {{- include "tranche.labelsWith" (dict "root" $ "more" $.Values.monitoring.serviceMonitors.labels) | nindent 4 }}
 spec:
   selector:
     matchLabels:

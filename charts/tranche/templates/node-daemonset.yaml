@@ -1,5 +1,6 @@
 {{- $contested := dict "key" "tranche.dev/contested" "operator" "Exists" }}
 {{- $startup := dict "key" "startup-taint.cluster-autoscaler.kubernetes.io/tranche" "operator" "Exists" }}
+{{- $updateType := dig "updateStrategy" "type" "RollingUpdate" .Values.node }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -12,12 +13,16 @@ spec:
     matchLabels:
       {{- include "tranche.selectorLabels" "node" | nindent 6 }}
   updateStrategy:
-    # Two agents on one node would compete for the device plugin's socket.
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+    type: {{ $updateType }}
+    {{- if eq $updateType "RollingUpdate" }}
+    # Two agents on one node would compete for the device plugin's socket, so there is no surge.
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: {{ dig "updateStrategy" "rollingUpdate" "maxUnavailable" "10%" .Values.node | toJson }}
+    {{- end }}
   template:
     metadata:
-      labels:
-        {{- include "tranche.selectorLabels" "node" | nindent 8 }}
+      {{- include "tranche.podMetadata" (dict "root" $ "component" "node" "annotations" dict) | nindent 6 }}
     spec:
       {{- include "tranche.podSettings" (dict "root" $ "values" .Values.node "tolerations" (list $contested $startup)) | nindent 6 }}
       serviceAccountName: tranche-node

@@ -14,6 +14,15 @@ release.
 {{- end }}
 {{- $schedulerTag := .Values.scheduler.image.tag | default $defaultTag }}
 {{- $contested := dict "key" "tranche.dev/contested" "operator" "Exists" }}
+{{- $annotations := dict
+  "kubectl.kubernetes.io/default-container" "operator"
+  "checksum/scheduler" (include (print .Template.BasePath "/scheduler-configmap.yaml") . | sha256sum)
+}}
+{{- $maxSurge := dig "updateStrategy" "rollingUpdate" "maxSurge" "25%" .Values.operator }}
+{{- $maxUnavailable := dig "updateStrategy" "rollingUpdate" "maxUnavailable" "25%" .Values.operator }}
+{{- if and (has (toJson $maxSurge) (list "0" "\"0%\"")) (has (toJson $maxUnavailable) (list "0" "\"0%\"")) }}
+  {{- fail "operator.updateStrategy.rollingUpdate: maxSurge and maxUnavailable cannot both be 0" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -26,13 +35,14 @@ spec:
   selector:
     matchLabels:
       {{- include "tranche.selectorLabels" "operator" | nindent 6 }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: {{ $maxSurge | toJson }}
+      maxUnavailable: {{ $maxUnavailable | toJson }}
   template:
     metadata:
-      labels:
-        {{- include "tranche.selectorLabels" "operator" | nindent 8 }}
-      annotations:
-        kubectl.kubernetes.io/default-container: operator
-        checksum/scheduler: {{ include (print .Template.BasePath "/scheduler-configmap.yaml") . | sha256sum }}
+      {{- include "tranche.podMetadata" (dict "root" $ "component" "operator" "annotations" $annotations) | nindent 6 }}
     spec:
       {{- include "tranche.podSettings" (dict "root" $ "values" .Values.operator "tolerations" (list $contested)) | nindent 6 }}
       serviceAccountName: tranche-operator
@@ -52,6 +62,10 @@ spec:
           labelSelector:
             matchLabels:
               {{- include "tranche.selectorLabels" "operator" | nindent 14 }}
+        {{- $ownPods := dict "matchLabels" (include "tranche.selectorLabels" "operator" | fromYaml) }}
+        {{- range .Values.operator.topologySpreadConstraints }}
+        - {{ set (deepCopy .) "labelSelector" (.labelSelector | default $ownPods) | toJson }}
+        {{- end }}
       containers:
         - name: operator
           {{- include "tranche.containerSettings" . | nindent 10 }}

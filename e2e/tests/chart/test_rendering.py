@@ -10,9 +10,13 @@ from support import CHART
 VERSION = "--kube-version=1.34.3"
 # What 0.1.0 did not have, and so `helm upgrade --reuse-values` from it leaves out.
 NEWER_VALUES = [
-    "operator.driverUpgrade",
-    "operator.evictFromFailedCardAfter",
-    "enforcement.driverLimit",
+    *("commonLabels", "enforcement.driverLimit", "operator.driverUpgrade"),
+    *("operator.evictFromFailedCardAfter", "operator.topologySpreadConstraints"),
+    *(
+        f"{component}.{value}"
+        for component in ("node", "operator")
+        for value in ("affinity", "podLabels", "podAnnotations", "updateStrategy")
+    ),
 ]
 
 

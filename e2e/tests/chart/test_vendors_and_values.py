@@ -28,7 +28,21 @@ def test_the_chart_suits_a_vendors_version_and_a_private_cluster(version):
         "nodes.reserve=1Gi",
         "webhook.port=80",
         "enforcement.evict=null",
+        "commonLabels.team=two words",
+        "commonLabels.two words=a",
+        r"node.podLabels.app\.kubernetes\.io/name=mine",
+        "node.affinity.nodeAfinity.x=y",
+        "node.updateStrategy.rollingUpdate.maxSurge=1",
+        "node.updateStrategy.rollingUpdate.maxUnavailable=0%",
+        "operator.updateStrategy.type=Recreate",
+        "operator.topologySpreadConstraints[0].topologyKey=zone",
     ],
 )
 def test_bad_chart_values_are_refused(setting):
     assert "don't meet the specifications of the schema" in template("--set", setting).stderr
+
+
+def test_a_rolling_update_that_could_never_start_is_refused():
+    prefix = "--set=operator.updateStrategy.rollingUpdate"
+    done = template(f"{prefix}.maxSurge=0", f"{prefix}.maxUnavailable=0%")
+    assert "cannot both be 0" in done.stderr

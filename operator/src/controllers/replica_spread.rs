@@ -80,7 +80,7 @@ pub async fn reconcile(ctx: &Context) -> Result<()> {
 
 /// A node that is cordoned or not ready has a taint for that, which the replicas do not tolerate.
 fn would_take(node: &Node, pod: &PodSpec) -> bool {
-    // The chart sets no affinity, so it is another webhook's, and the replica might come straight back.
+    // An affinity is not evaluated here, so the replica might come straight back.
     if pod.affinity.is_some() {
         return false;
     }
