@@ -47,6 +47,15 @@ fn the_share_goes_to_the_application() {
 }
 
 #[test]
+fn a_sidecar_that_istio_has_made_the_default_container_gets_no_share() {
+    let annotations = json!({
+        "tranche.dev/gpu-memory": "4Gi",
+        "kubectl.kubernetes.io/default-container": "istio-proxy",
+    });
+    assert_eq!(read(&pod(annotations)).unwrap(), ["app 4Gi 2..=2"]);
+}
+
+#[test]
 fn lists_are_read_however_they_are_spaced() {
     for list in [
         "fetch,app",

@@ -195,13 +195,13 @@ impl Reader<'_> {
     }
 
     /// The container that gets the pod's pool when none is listed: kubectl's default container, or
-    /// else the first that is not a known sidecar.
+    /// else the first. Known sidecars come last, because Istio makes whichever is first the default.
     fn default_container(&mut self) -> Option<String> {
         let preferred = self.annotations.get(DEFAULT_CONTAINER);
         let rank = |container: &&Container| {
             let is_preferred = Some(&container.name) == preferred;
             let is_sidecar = SIDECARS.contains(&container.name.as_str());
-            (!is_preferred, is_sidecar)
+            (is_sidecar, !is_preferred)
         };
         let containers = self.spec.containers.iter();
         let without_pool = containers.filter(|container| !self.request.includes(&container.name));
