@@ -13,7 +13,7 @@ const MAX_IGNORED_KEY_WARNINGS: usize = 16;
 pub fn translate(translation: &mut Translation, peer: Peer) {
     let mut remaining = translation.original_annotations.clone();
     remaining.retain(|key, _| peer.owns_key(key));
-    translate_card_lists(translation, &mut remaining);
+    translate_card_lists(translation, peer, &mut remaining);
     translate_policy(translation, &mut remaining);
 
     let labels = entries(&translation.pod["metadata"]["labels"]);
@@ -36,19 +36,27 @@ pub fn translate(translation: &mut Translation, peer: Peer) {
     reset_scheduler(translation, peer);
 }
 
-/// HAMi has an allow list and a deny list, which become one list in which `!` marks the denied.
-fn translate_card_lists(translation: &mut Translation, remaining: &mut BTreeMap<String, String>) {
+/// HAMi and Volcano have an allow list and a deny list, which become one list in which `!` marks the
+/// denied.
+fn translate_card_lists(
+    translation: &mut Translation,
+    peer: Peer,
+    remaining: &mut BTreeMap<String, String>,
+) {
+    let (allow_uuids, deny_uuids) = match peer {
+        Peer::Volcano => (
+            "volcano.sh/vgpu-use-gpuuuid",
+            "volcano.sh/vgpu-nouse-gpuuuid",
+        ),
+        _ => ("nvidia.com/use-gpuuuid", "nvidia.com/nouse-gpuuuid"),
+    };
     for (ours, allow_key, deny_key) in [
         (
             GPU_MODEL,
             "nvidia.com/use-gputype",
             "nvidia.com/nouse-gputype",
         ),
-        (
-            GPU_UUIDS,
-            "nvidia.com/use-gpuuuid",
-            "nvidia.com/nouse-gpuuuid",
-        ),
+        (GPU_UUIDS, allow_uuids, deny_uuids),
     ] {
         let mut merged = Vec::new();
         for (key, mark) in [(allow_key, ""), (deny_key, "!")] {

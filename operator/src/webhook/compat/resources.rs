@@ -31,9 +31,17 @@ struct ResourceNames {
     amount: &'static str,
     /// The memory on each card, as a percentage.
     percent: Option<&'static str>,
+    /// Which of those two counts if a container has both.
+    precedence: Precedence,
     /// The resources that have no equivalent in Tranche.
     compute: &'static [&'static str],
     unit_mib: u32,
+}
+
+#[derive(Clone, Copy)]
+enum Precedence {
+    Amount,
+    Percent,
 }
 
 impl ResourceNames {
@@ -51,6 +59,7 @@ pub fn translate_hami(translation: &mut Translation, settings: &CompatSettings) 
         count: Some(WHOLE_CARDS),
         amount: "nvidia.com/gpumem",
         percent: Some("nvidia.com/gpumem-percentage"),
+        precedence: Precedence::Amount,
         compute: &["nvidia.com/gpucores", "nvidia.com/priority"],
         unit_mib: settings.hami_memory_factor,
     };
@@ -72,6 +81,7 @@ pub fn translate_volcano(translation: &mut Translation, settings: &CompatSetting
         count: Some("volcano.sh/vgpu-number"),
         amount: "volcano.sh/vgpu-memory",
         percent: Some("volcano.sh/vgpu-memory-percentage"),
+        precedence: Precedence::Percent,
         compute: &["volcano.sh/vgpu-cores"],
         unit_mib: settings.volcano_memory_factor,
     };
@@ -83,6 +93,7 @@ pub fn translate_aliyun(translation: &mut Translation, settings: &CompatSettings
         count: None,
         amount: "aliyun.com/gpu-mem",
         percent: None,
+        precedence: Precedence::Amount,
         compute: &["aliyun.com/gpu-core.percentage", "aliyun.com/gpu-count"],
         unit_mib: settings.aliyun_memory_factor,
     };
@@ -163,27 +174,42 @@ fn translate_container(
     let count = resources
         .count
         .and_then(|name| plain_number(translation, container, name));
-    let amount = plain_number(translation, container, resources.amount);
-    let percent = resources
-        .percent
-        .and_then(|name| plain_number(translation, container, name));
-    let size = match amount {
-        Some(units) => {
-            let unit = Bytes::mib(resources.unit_mib.into());
-            Bytes(unit.0.saturating_mul(units)).to_string()
-        }
-        None => format!("{}%", percent.unwrap_or(100).min(100)),
-    };
-    if let Some(percent_resource) = resources.percent
-        && amount.is_some()
-        && percent.is_some()
-    {
-        let reason = format!("{} is also set, and takes precedence", resources.amount);
-        translation.ignore(percent_resource, &reason);
-    }
+    let size = translate_size(translation, resources, container);
     let key = format!("{CONTAINER_GPU_MEMORY}{}", container["name"].as_str()?);
     translation.annotate(&key, &size, resources.amount);
     Some(count.unwrap_or(1))
+}
+
+/// A container's size as an annotation gives it. With no size, it has the whole card.
+fn translate_size(
+    translation: &mut Translation,
+    resources: &ResourceNames,
+    container: &Value,
+) -> String {
+    let unit = Bytes::mib(resources.unit_mib.into());
+    let amount = plain_number(translation, container, resources.amount).map(|units| {
+        let size = Bytes(unit.0.saturating_mul(units));
+        (resources.amount, size.to_string())
+    });
+    let percent = resources.percent.and_then(|resource| {
+        let percent = plain_number(translation, container, resource)?;
+        Some((resource, format!("{}%", percent.min(100))))
+    });
+    let sizes = match resources.precedence {
+        Precedence::Amount => [amount, percent],
+        Precedence::Percent => [percent, amount],
+    };
+    let mut sizes = sizes.into_iter().flatten();
+    let Some((used, size)) = sizes.next() else {
+        return "100%".into();
+    };
+    if let Some((ignored, _)) = sizes.next() {
+        translation.ignore(
+            ignored,
+            &format!("{used} is also set, and takes precedence"),
+        );
+    }
+    size
 }
 
 /// How many units of a resource a container asks for. A quantity with a unit is refused.

@@ -30,6 +30,8 @@ impl Peer {
                 "volcano.sh/",
                 "scheduling.volcano.sh/",
                 "scheduling.k8s.io/group-name",
+                "nvidia.com/use-gpu",
+                "nvidia.com/nouse-gpu",
             ],
             Self::Aliyun => &["aliyun.com/gpu"],
         };

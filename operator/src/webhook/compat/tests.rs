@@ -156,3 +156,30 @@ fn no_key_is_dropped_in_silence() {
         );
     }
 }
+
+/// As in Volcano's `pkg/scheduler/api/devices/nvidia/vgpu`, of August 2026.
+#[test]
+fn volcano_has_lists_of_cards_and_prefers_a_percentage() {
+    let annotations = json!({
+        "nvidia.com/use-gputype": "H100",
+        "volcano.sh/vgpu-nouse-gpuuuid": "GPU-1",
+        "nvidia.com/use-gpuuuid": "GPU-2",
+    });
+    let limits =
+        json!({"volcano.sh/vgpu-memory": "1024", "volcano.sh/vgpu-memory-percentage": "5"});
+    let (ours, warnings) = translated("--peer=volcano", annotations, &[limits]).unwrap();
+    let expected = json!({
+        "gpu-memory.tranche.dev/a": "5%",
+        "tranche.dev/gpu-model": "H100",
+        "tranche.dev/gpu-uuids": "!GPU-1",
+    });
+    assert_eq!(ours, expected);
+    let ignored: Vec<_> = warnings
+        .lines()
+        .filter_map(|line| line.split(' ').next())
+        .collect();
+    assert_eq!(
+        ignored,
+        ["volcano.sh/vgpu-memory", "nvidia.com/use-gpuuuid"]
+    );
+}
