@@ -90,6 +90,25 @@ def test_a_pod_that_fits_no_card_has_a_placeholder_that_needs_a_new_node(kuberne
     until(lambda: not placeholders())
 
 
+def test_a_placeholder_has_the_pods_priority_overhead_and_own_resources(kubernetes, team):
+    def placeholders():
+        return kubernetes.pods("-l", "app.kubernetes.io/component=tranche-stand-in")
+
+    team.kubectl("create", "priorityclass", team.name, "--value=-20")
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "sandbox"}
+    team.apply(
+        {**runtime, "metadata": {"name": team.name}, "overhead": {"podFixed": {"cpu": "7m"}}}
+    )
+    classes = {"priorityClassName": team.name, "runtimeClassName": team.name}
+    team.apply(pod("big", "30Gi", node="node1", resources={"requests": {"cpu": "300m"}}, **classes))
+    (placeholder,) = until(placeholders).values()
+    spec = placeholder["spec"]
+    assert (spec["priority"], spec["overhead"]) == (-20, {"cpu": "7m"})
+    assert spec["resources"]["requests"]["cpu"] == "300m"
+    team.kubectl("delete", "pod", "big")
+    until(lambda: not placeholders())
+
+
 def test_shares_wait_for_the_first_gpu_node_which_loses_its_startup_taint(plane, team):
     taint = "startup-taint.cluster-autoscaler.kubernetes.io/tranche"
     offers = {node: team.get("gpunode", node)["status"] for node in ("node1", "node2")}

@@ -133,7 +133,7 @@ async fn create(ctx: &Context, name: &str, blocked: &FragmentedPod) -> Result<()
     Ok(())
 }
 
-/// Copies only what decides where the pod could run.
+/// Copies only what decides where the pod could run, and whether an autoscaler adds a node for it.
 fn placeholder_spec(spec: &PodSpec, blocked: &FragmentedPod) -> Value {
     let containers: Vec<_> = spec.containers.iter().map(placeholder_container).collect();
     let init_containers: Vec<_> = spec
@@ -156,6 +156,10 @@ fn placeholder_spec(spec: &PodSpec, blocked: &FragmentedPod) -> Value {
         "automountServiceAccountToken": false,
         "containers": containers,
         "initContainers": init_containers,
+        "resources": spec.resources,
+        // The API server works out the priority and the overhead from these.
+        "priorityClassName": spec.priority_class_name,
+        "runtimeClassName": spec.runtime_class_name,
         "nodeSelector": spec.node_selector,
         "tolerations": spec.tolerations,
         "affinity": {
