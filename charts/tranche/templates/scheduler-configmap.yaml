@@ -21,6 +21,16 @@ data:
     clientConnection: {qps: {{ .Values.scheduler.qps }}, burst: {{ mul 2 .Values.scheduler.qps }}}
     profiles:
       - schedulerName: tranche
+        plugins:
+          score:
+            # The pod's policy, pack or spread, takes the place of these.
+            disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}, {name: ImageLocality}]
+            # 100 times the usual weights, so that the extender's scores only break ties.
+            enabled:
+              - {name: TaintToleration, weight: 300}
+              - {name: NodeAffinity, weight: 200}
+              - {name: InterPodAffinity, weight: 200}
+              - {name: PodTopologySpread, weight: 200}
     # A sample of the nodes could miss the one card with room.
     percentageOfNodesToScore: 100
     # Bounds how long a requeued pod waits for its next attempt.
@@ -28,6 +38,8 @@ data:
     extenders:
       - urlPrefix: http://127.0.0.1:8888
         filterVerb: filter
+        prioritizeVerb: prioritize
+        weight: 1
         preemptVerb: preempt
         bindVerb: bind
         nodeCacheCapable: true

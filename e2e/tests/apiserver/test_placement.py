@@ -80,6 +80,33 @@ def test_a_preference_and_a_node_name_are_followed(team):
     assert team.get("pod", "likes")["spec"]["nodeName"] == "node2"
 
 
+@pytest.mark.parametrize(
+    ("policy", "liked", "expected"),
+    [
+        # JupyterHub gives every pod such a preference, whether or not any node meets it.
+        ("pack", ["none"], "b"),
+        ("spread", ["none"], "node2"),
+        # The policy's first choice is not among these.
+        ("pack", ["a", "node1", "node2"], "a"),
+        ("spread", ["a", "b", "node1"], "node1"),
+    ],
+)
+def test_the_policy_chooses_among_the_nodes_that_a_pod_likes_equally(
+    plane, team, policy, liked, expected
+):
+    term = {"key": "kubernetes.io/hostname", "operator": "In", "values": liked}
+    preferred = [{"weight": 1, "preference": {"matchExpressions": [term]}}]
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+    plane.add_node("a", [16])
+    plane.add_node("b", [8])
+    team.apply(pod("first", "1Gi", node="b"))
+    team.placed("first")
+    for name in ("p0", "p1", "p2", "p3"):
+        team.apply(pod(name, "1Gi", annotations=ours(policy=policy), affinity=affinity))
+        team.placed(name)
+        assert team.get("pod", name)["spec"]["nodeName"] == expected
+
+
 def test_annotations_choose_the_cards(plane, team):
     def cards(name):
         return [grant["uuid"] for grant in pools(team.get("pod", name))[0]["cards"]]

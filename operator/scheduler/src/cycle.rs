@@ -38,7 +38,7 @@ const EVICTION_BACKOFF: Seconds = 30;
 pub enum Candidates {
     /// Only the best.
     Best,
-    /// The best and then the others, for a pod that has preferences of its own.
+    /// The best and then the others in order, for a pod that has preferences of its own.
     All,
 }
 
@@ -146,7 +146,7 @@ fn offered_nodes(
 ) -> Vec<String> {
     let mut offered = vec![best];
     if candidates == Candidates::All {
-        let fitting = search.all(nodes).map(|spot| spot.node);
+        let fitting = search.ranked(nodes).into_iter();
         offered.extend(fitting.filter(|node| *node != best));
     }
     let name = |node: NodeIndex| search.snapshot.nodes()[node].name.clone();

@@ -36,13 +36,18 @@ impl<'a> Search<'a> {
         best.map(|(_, spot)| spot)
     }
 
-    /// Each of these nodes on which the pod fits.
-    pub fn all(&self, nodes: &[NodeIndex]) -> impl Iterator<Item = Spot> {
-        self.scores(nodes).filter_map(|(node, _)| self.fit(node))
+    /// Those of these nodes on which the pod fits, from the policy's first choice to its last.
+    pub fn ranked(&self, nodes: &[NodeIndex]) -> Vec<NodeIndex> {
+        let scores = self.scores(nodes);
+        let mut fitting: Vec<_> = scores
+            .filter(|(node, _)| self.fit(*node).is_some())
+            .collect();
+        fitting.sort_by_key(|(_, score)| *score);
+        fitting.into_iter().map(|(node, _)| node).collect()
     }
 
     pub fn first(&self, nodes: &[NodeIndex]) -> Option<Spot> {
-        self.all(nodes).next()
+        self.scores(nodes).find_map(|(node, _)| self.fit(node))
     }
 
     /// Each of these nodes that may have room. The pod fits on none of the others.

@@ -8,6 +8,7 @@ mod evict;
 mod bind;
 mod filter;
 mod preempt;
+mod prioritize;
 
 mod server;
 

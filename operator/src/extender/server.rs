@@ -12,6 +12,7 @@ use super::{
     bind::{BindingArgs, bind},
     filter::filter,
     preempt::{PreemptionArgs, preempt},
+    prioritize::prioritize,
 };
 use crate::{
     leader::{Context, CurrentLeader},
@@ -35,6 +36,10 @@ pub async fn serve(address: SocketAddr, leader: CurrentLeader, metrics: &Metrics
         .route(
             "/filter",
             post(async |State(leader), body: Bytes| respond(on_filter(leader, &body).await)),
+        )
+        .route(
+            "/prioritize",
+            post(async |Json(args)| Json(prioritize(&args))),
         )
         .route(
             "/preempt",
