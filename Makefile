@@ -47,9 +47,9 @@ bench: ## Measure placement at scale, a queue's writes, and what the agent costs
 	@scripts/setup cluster
 	scripts/dist
 	cargo bench --locked --workspace --quiet --bench decisions
-	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.placement
 	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.draining
 	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.agent
+	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.placement
 
 chaos: ## Run PODS pods (1000) through the local cluster while its parts are killed at random, from SEED
 	@scripts/setup cluster

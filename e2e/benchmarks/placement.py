@@ -1,11 +1,13 @@
-"""Binds plain pods and then pods with shares, each on a new control plane, and compares the rates.
+"""Binds three kinds of pod, each on a new control plane, and compares the rates.
 
-NODES and PODS set the size.
+Plain pods ask for no device. Those with a device ask for one unit of an extended resource, as pods do
+from NVIDIA's device plugin. The others have shares. NODES and PODS set the size.
 """
 
 import os
 import random
 import time
+from enum import Enum
 
 from benchmarks.requests import writes
 from harness.cluster import OURS, Namespace, booked, pod, quota
@@ -14,12 +16,17 @@ from support import GIB, MIB, until
 
 NODES, PODS = int(os.environ.get("NODES", "1000")), int(os.environ.get("PODS", "10000"))
 TEAMS = [f"team{number}" for number in range(10)]
+DEVICE = "nvidia.com/gpu"
+Kind = Enum("Kind", "PLAIN DEVICE SHARE")
 
 
-def add_pod(plane, number, shared, **spec):
+def add_pod(plane, number, kind, **spec):
+    shared = kind is Kind.SHARE
     share = f"{random.Random(number).choice([2, 4, 8, 10, 16, 20, 24, 40])}Gi"
     each = pod(f"p{number}", share, **spec) if shared else pod(f"p{number}", schedulerName="plain")
     each["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "1", "memory": "1Gi"}}
+    if kind is Kind.DEVICE:
+        each["spec"]["containers"][0]["resources"]["limits"] = {DEVICE: "1"}
     path = f"/api/v1/namespaces/{TEAMS[number % len(TEAMS)]}/pods"
     plane.call("POST", path, each)
     return f"{path}/p{number}"
@@ -28,7 +35,7 @@ def add_pod(plane, number, shared, **spec):
 def hand_over(plane):
     """How long after the leader is killed another replica places a pod."""
     plane.stop("scheduler0")
-    path = add_pod(plane, PODS, True, schedulingGates=[{"name": "example.com/wait"}])
+    path = add_pod(plane, PODS, Kind.SHARE, schedulingGates=[{"name": "example.com/wait"}])
     plane.start_scheduler(0, elected=True)
     until(lambda: plane.terms(0) == 2)
     plane.start_operator(1)
@@ -41,12 +48,17 @@ def hand_over(plane):
     return time.monotonic() - began
 
 
-def measure(plane, shared):
+def measure(plane, kind):
+    shared = kind is Kind.SHARE
     plane.install("scheduler.qps=100000")
     for team in TEAMS:
         Namespace(team).create()
     plane.stop_controllers()
     plane.each(lambda number: plane.add_node(f"node-{number}", [80] * 8), range(NODES))
+    if kind is Kind.DEVICE:
+        status = {"status": {"capacity": {DEVICE: "110"}, "allocatable": {DEVICE: "110"}}}
+        paths = [f"/api/v1/nodes/node-{number}/status" for number in range(NODES)]
+        plane.each(lambda path: plane.call("PATCH", path, status), paths)
     if shared:
         for team in TEAMS:
             plane.call("POST", f"{OURS}/namespaces/{team}/gpumemoryquotas", quota("q", "10%"))
@@ -55,7 +67,7 @@ def measure(plane, shared):
         plane.call("POST", LEASES, lease)
         plane.start_operator(0)
         until(lambda: plane.terms(0))
-    plane.each(lambda number: add_pod(plane, number, shared), range(PODS))
+    plane.each(lambda number: add_pod(plane, number, kind), range(PODS))
 
     before = writes(plane)
     plane.start_scheduler(0, elected=False)
@@ -73,23 +85,26 @@ def measure(plane, shared):
     return figures
 
 
-def on_a_new_plane(shared):
+def on_a_new_plane(kind):
     with running_plane("-bench") as plane:
-        return measure(plane, shared)
+        return measure(plane, kind)
 
 
 def main():
-    plain = on_a_new_plane(shared=False)
+    plain = on_a_new_plane(Kind.PLAIN)
     print(f"{PODS} pods on {NODES} nodes. Plain: {plain['rate']:.0f} a second")
-    ours = on_a_new_plane(shared=True)
+    device = on_a_new_plane(Kind.DEVICE)
+    print(f"With a device: {device['rate']:.0f} a second")
+    ours = on_a_new_plane(Kind.SHARE)
     ratio = ours["rate"] / plain["rate"]
-    print(f"With shares: {ours['rate']:.0f} a second, a ratio of {ratio:.2f}")
+    print(f"With shares: {ours['rate']:.0f} a second")
+    print(f"That is {ratio:.2f} of plain, and {ours['rate'] / device['rate']:.2f} of with a device")
     print(f"Writes: {ours['writes']}")
     print(f"The operator's peak memory: {ours['memory'] // MIB} MiB")
     print(f"A new leader placed a pod {ours['hand_over']:.1f} s after the old one was killed")
     to_pods = sum(count for name, count in ours["writes"].items() if " pods" in name)
-    assert ratio >= 0.85 and to_pods == PODS
-    assert ours["memory"] < 200 * MIB and ours["hand_over"] < 20
+    assert to_pods == PODS and ours["memory"] < 200 * MIB and ours["hand_over"] < 20
+    assert ratio >= 0.85, "pods with shares should be bound at 0.85 of the plain rate"
 
 
 main()
