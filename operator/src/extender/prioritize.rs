@@ -7,8 +7,9 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-/// `MaxExtenderPriority`
-const MAX_SCORE: u32 = 10;
+/// A node scores one for each of these that its rank is within. The protocol allows scores only up to
+/// 10, so most of them go to telling the first nodes apart.
+const RANKS: [usize; 10] = [1, 2, 3, 4, 6, 9, 16, 32, 64, 128];
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -17,9 +18,9 @@ pub struct PrioritizeArgs {
 }
 
 pub fn prioritize(args: &PrioritizeArgs) -> Value {
-    let by_rank = args.node_names.iter().zip(1u32..);
-    // There are few scores, so most of them go to telling the first nodes apart.
+    let score = |rank| RANKS.iter().filter(|last| rank <= **last).count();
+    let by_rank = args.node_names.iter().zip(1..);
     by_rank
-        .map(|(node, rank)| json!({"Host": node, "Score": MAX_SCORE.saturating_sub(rank.ilog2())}))
+        .map(|(node, rank)| json!({"Host": node, "Score": score(rank)}))
         .collect()
 }
