@@ -58,6 +58,9 @@ def test_on_a_noexec_disk_the_folder_alone_is_mounted_with_exec_and_only_once(no
     assert team.held("after") == (1, 3072)
     assert "out of memory" in team.run_in("before", "gpu-hold", "2Gi").stderr
     assert options(FOLDER) == [set()] and options(DISK) == [{"noexec", "nodev"}]
+    # If their files went later, that would make room on the disk that the next test fills.
+    team.kubectl("delete", "pods", "--all")
+    until(lambda: not node.shell(f"ls {FOLDER}/pods"))
 
 
 def test_a_full_disk_makes_the_node_not_ready_and_a_shrink_is_done_only_once_applied(nodes, team):
