@@ -12,6 +12,20 @@ pub type Shutdown = Pin<Box<dyn Future<Output = ()>>>;
 /// Tokio would start one for each core. A node can have hundreds, and this work needs few.
 const WORKER_THREADS: usize = 2;
 
+/// Has glibc keep one heap for all threads, and return large blocks to the system at once. Call it
+/// before any thread starts. With 100 pools, this takes the agent's working set from 22 MiB to
+/// 11.5, before the 15 that the real NVML adds (`make bench`).
+pub fn keep_heap_small() {
+    const LARGE_BLOCK: libc::c_int = 128 << 10;
+    for (setting, value) in [
+        (libc::M_ARENA_MAX, 1),
+        (libc::M_MMAP_THRESHOLD, LARGE_BLOCK),
+    ] {
+        // SAFETY: these settings take a plain number, and no other thread is allocating.
+        unsafe { libc::mallopt(setting, value) };
+    }
+}
+
 /// Runs a daemon to its end, and logs its error if it fails.
 pub fn run<F: Future<Output = Result<()>>>(daemon: impl FnOnce(Shutdown) -> F) -> ExitCode {
     init_logging();

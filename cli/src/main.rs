@@ -57,6 +57,7 @@ fn main() -> ExitCode {
             daemon::run(|shutdown| tranche_operator::run(options, shutdown))
         }
         Command::Node(options) => {
+            daemon::keep_heap_small();
             daemon::run(|shutdown| tranche_node_agent::run(options, LIBRARIES, shutdown))
         }
     }
