@@ -59,15 +59,6 @@ pub struct WithheldCard {
 }
 
 impl WithheldCard {
-    /// The reason of a card that another device plugin offers or has handed out.
-    pub const CONTESTED: &str = "Contested";
-    /// The reason of a card that is divided by the driver.
-    pub const MIG: &str = "Mig";
-    /// The reason of a card that has had a fatal error.
-    pub const UNHEALTHY: &str = "Unhealthy";
-    /// The reason of a card that does not answer.
-    pub const LOST: &str = "Lost";
-
     /// The reason, unless it is one that only a later release knows.
     pub fn known_reason(&self) -> Option<WithheldReason> {
         WithheldReason::parse(&self.reason)

@@ -99,10 +99,6 @@ impl GpuNode {
     pub const READY: &str = "Ready";
     /// The type of the condition that is false while another device plugin offers a shared card.
     pub const EXCLUSIVE: &str = "Exclusive";
-    /// Its reason while the `Node` is not ready. The rest of the status may be old.
-    pub const NODE_NOT_READY: &str = "NodeNotReady";
-    /// Its reason once the kubelet has lost the agent. The rest of the status is old.
-    pub const AGENT_AWAY: &str = "AgentAway";
 
     /// The cards that are shared.
     pub fn cards(&self) -> &[Card] {
