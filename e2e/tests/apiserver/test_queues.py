@@ -58,10 +58,14 @@ def test_a_pod_that_waits_for_quota_is_hidden_however_full_the_cluster(team):
     assert scheduling(team, "c") == "SchedulingGated"
 
 
-def test_a_pod_that_fits_no_card_has_a_placeholder_that_needs_a_new_node(kubernetes, team):
-    def placeholders():
-        return kubernetes.pods("-l", "app.kubernetes.io/component=tranche-stand-in")
+@pytest.fixture
+def placeholders(kubernetes):
+    return lambda: kubernetes.pods("-l", "app.kubernetes.io/component=tranche-stand-in")
 
+
+def test_a_pod_that_fits_no_card_has_a_placeholder_that_needs_a_new_node(
+    kubernetes, team, placeholders
+):
     def add_node(name, kind):
         sizes = {"cpu": "8", "pods": "9", OTHER_SLICES: "192"}
         labels = {"kubernetes.io/hostname": name, TYPE: kind, "pool": "gpu"}
@@ -90,10 +94,7 @@ def test_a_pod_that_fits_no_card_has_a_placeholder_that_needs_a_new_node(kuberne
     until(lambda: not placeholders())
 
 
-def test_a_placeholder_has_the_pods_priority_overhead_and_own_resources(kubernetes, team):
-    def placeholders():
-        return kubernetes.pods("-l", "app.kubernetes.io/component=tranche-stand-in")
-
+def test_a_placeholder_has_the_pods_priority_overhead_and_own_resources(team, placeholders):
     team.kubectl("create", "priorityclass", team.name, "--value=-20")
     runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "sandbox"}
     team.apply(
