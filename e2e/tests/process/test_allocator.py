@@ -16,6 +16,11 @@ LIBRARY = LIBRARIES / "libtranche.so"
 CONDA = ROOT / ".cache/conda"
 ORDERS = ["early", "late"]
 NO_VIRTUAL_MEMORY, NO_POOLS = 102, 115
+# As on a busy machine, a new thread begins a second late. Rust's threads first name themselves.
+LATE_THREADS = """
+#include <unistd.h>
+int pthread_setname_np(unsigned long thread, const char *name) { return sleep(1); }
+"""
 
 
 def run(machine, *command, share="2Gi", **options):
@@ -122,6 +127,22 @@ change_limit(2 * GIB, GIB)
 until(lambda: (pool.figure("held"), pool.figure("limit")) == (0, 512 * MIB), 30)
 """
     python(machine, source)
+
+
+def test_a_limit_that_is_lowered_before_the_allocators_thread_runs_is_followed(machine, tmp_path):
+    source, late_threads = tmp_path / "late.c", tmp_path / "late.so"
+    source.write_text(LATE_THREADS)
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", late_threads, source], check=True)
+    program = """
+from support.limit import change_limit
+pool, gpu = Pool(), Gpu()
+pool.must("set_limit_fraction", 0, 0.5)
+pool.free(pool.alloc(400 * MIB))
+change_limit(2 * GIB, GIB)
+until(lambda: (pool.figure("held"), pool.figure("limit")) == (0, 512 * MIB), 30)
+"""
+    command = (sys.executable, "-c", f"from workloads.pooled import *\n{program}")
+    run(machine, "sh", "-c", f'LD_PRELOAD=$LD_PRELOAD:{late_threads} exec "$@"', "-", *command)
 
 
 @pytest.mark.parametrize("order", ORDERS)

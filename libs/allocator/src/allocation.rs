@@ -35,7 +35,8 @@ pub fn alloc(ordinal: c_int, size: u64, alignment: u64, stream: usize) -> Result
 
 #[cold]
 fn start(ordinal: c_int) -> Result<&'static Device> {
-    let device = device::start(ordinal)?;
+    // A process that has no such device gets no thread.
+    device::index(ordinal)?;
     trim_thread::start();
-    Ok(device)
+    device::start(ordinal)
 }

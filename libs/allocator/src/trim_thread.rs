@@ -4,7 +4,7 @@
 use std::{ffi::CString, os::unix::ffi::OsStringExt, path::Path, sync::Once, time::Duration};
 
 use parking_lot::Mutex;
-use tranche_ledger::{LEDGER_FILE, SHRINK_TIMEOUT, Shrinker};
+use tranche_ledger::{LEDGER_FILE, SHRINK_TIMEOUT, Shrinker, limit::Uuid};
 
 use crate::{config::MAX_DEVICES, device, error::warn, limits, panic_boundary, threads};
 
@@ -14,10 +14,14 @@ const LIMIT_POLL_MILLISECONDS: u64 = 500;
 /// other process waits, because unmapping takes time too.
 const TRIM_TIMEOUT: Duration = Duration::from_millis(SHRINK_TIMEOUT / 4);
 
+/// Each card of a pool, with its limit in bytes.
+type CardLimits = Vec<(Uuid, u64)>;
+
 /// Whether the process is exiting, after which other libraries may be gone. It is held while trimming.
 static IS_EXITING: Mutex<bool> = Mutex::new(false);
 
-/// Starts a thread for each pool that the process is in, unless that has been done.
+/// Starts a thread for each pool that the process is in, unless that has been done. The threads
+/// follow every change to a limit from this call on, so it must come before a device starts.
 pub fn start() {
     static STARTED: Once = Once::new();
     STARTED.call_once(|| {
@@ -46,17 +50,24 @@ extern "C" fn at_exit() {
 fn start_for_pool(folder: &'static Path) -> Option<()> {
     let ledger = CString::new(folder.join(LEDGER_FILE).into_os_string().into_vec()).ok()?;
     let shrinker = Shrinker::open(&ledger).ok()?;
-    threads::spawn("tranche-trim", move || serve(folder, shrinker)).ok()
+    // The thread may not run for a while, and would take a changed limit for the first one.
+    let first_limits = read_limits(folder).unwrap_or_default();
+    threads::spawn("tranche-trim", move || {
+        serve(folder, shrinker, first_limits)
+    })
+    .ok()
 }
 
-fn serve(folder: &Path, mut shrinker: Shrinker) {
-    let read_limits = || limits::read(folder).map(|limit| limit.cards().to_vec());
+fn read_limits(folder: &Path) -> Option<CardLimits> {
+    limits::read(folder).map(|limit| limit.cards().to_vec())
+}
+
+fn serve(folder: &Path, mut shrinker: Shrinker, mut known_limits: CardLimits) {
     let on_request = || unless_exiting(|| _ = device::trim_all_within(TRIM_TIMEOUT));
-    let mut known_limits = read_limits().unwrap_or_default();
     // After a limit is lowered, trimming goes on until the streams have caught up.
     let mut must_trim = false;
     while shrinker.serve(LIMIT_POLL_MILLISECONDS, on_request).is_ok() {
-        let new_limits = read_limits().filter(|limits| *limits != known_limits);
+        let new_limits = read_limits(folder).filter(|limits| *limits != known_limits);
         if let Some(new_limits) = &new_limits {
             let mut cards = new_limits.iter().zip(&known_limits);
             must_trim |= cards.any(|((_, new), (_, old))| new < old);
