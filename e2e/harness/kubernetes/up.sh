@@ -83,6 +83,8 @@ inside_host() { # first process of a host, in its new namespaces
     [ -e "/proc/sys/$c" ] || continue
     cat "/proc/sys/$c" >"/run/${c##*/}" && mount --bind "/run/${c##*/}" "/proc/sys/$c"
   done
+  # A pod in a user namespace may mount /proc only if the node has one with nothing mounted in it.
+  mkdir /run/proc && mount -t proc none /run/proc
   mount --make-rshared /
   echo $$ >"$1/pid"
   exec sleep infinity
