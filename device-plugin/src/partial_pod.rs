@@ -40,6 +40,8 @@ struct PartialSpec {
     init_containers: Option<Vec<PartialContainer>>,
     containers: Vec<PartialContainer>,
     volumes: Option<Vec<PartialVolume>>,
+    host_users: Option<bool>,
+    runtime_class_name: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -101,6 +103,8 @@ impl From<PartialSpec> for PodSpec {
             init_containers: spec.init_containers.map(convert_all),
             containers: convert_all(spec.containers),
             volumes: spec.volumes.map(convert_all),
+            host_users: spec.host_users,
+            runtime_class_name: spec.runtime_class_name,
             ..Self::default()
         }
     }

@@ -368,3 +368,9 @@ class Namespace:
 
     def run_in(self, name, *command):
         return self.kubectl("exec", name, "-c", "app", "--", *command, check=False)
+
+    def shell(self, name, script):
+        """The output of a script in a pod, which must succeed."""
+        done = self.run_in(name, "sh", "-ec", script)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout

@@ -1,6 +1,7 @@
 """Images with a loader cache that a real ldconfig has written, as nearly all users' images have."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,6 +14,14 @@ LDCONFIG = next(filter(Path.exists, map(Path, ["/sbin/ldconfig.real", "/sbin/ldc
 COMPAT = "/usr/local/cuda-12.9/compat"
 # CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, which NVIDIA's own answers on a driver that is newer than it.
 MISMATCH = 803
+CUDA_IMAGES_PATH = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"
+LINKED = """#include <stdio.h>
+int cuInit(unsigned);
+int main(int count, char **arguments) {
+    printf("cuInit %d", cuInit(0));
+    for (int i = 0; i < count; i++) printf(" [%s]", arguments[i]);
+    puts("");
+}"""
 
 
 def compile_c(source, output, *flags):
@@ -46,10 +55,22 @@ class Image:
         copy.unlink(missing_ok=True)
         shutil.copy(file, copy)
 
-    def add_compat(self, release):
-        """A fake of the driver that CUDA's images carry, laid out as they have it."""
+    def add_compat(self, release, works_on=None):
+        """A fake of the driver that CUDA's images carry, laid out as they have it.
+
+        `works_on` are the branches of the node's driver that its note lists.
+        """
         library = self.path(f"{COMPAT}/libcuda.so.{release}")
         source = f"int cuInit(unsigned flags) {{ return {MISMATCH}; }}"
+        if works_on:
+            text = json.dumps({"Format": 1, "Driver": works_on})
+            note = [
+                '.section .note.cuda.fwd_compatibility,"a",@note',
+                f".balign 4; .long 19, {len(text) + 1}, 1",
+                f'.asciz "NVIDIA Corporation"; .balign 4; .asciz {json.dumps(text)}; .balign 4',
+                ".text",
+            ]
+            source += f"asm({json.dumps(chr(10).join(note))});"
         compile_c(source, library, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")
         library.with_name("libcuda.so.1").symlink_to(library.name)
         library.with_name("libcuda.so").symlink_to("libcuda.so.1")
@@ -61,10 +82,18 @@ class Image:
 
     def load(self, name, **variables):
         """Puts it on every node, with these variables of its own, and gives its name."""
-        if not self.path("/etc/ld.so.cache").exists():
+        if not os.path.lexists(self.path("/etc/ld.so.cache")):
             subprocess.run(self.ldconfig(), check=True)
         variables = {"PATH": "/usr/local/bin:/usr/bin:/bin:/sbin", **variables}
         settings = [f"{key}={value}" for key, value in variables.items()]
         name = f"localhost/{name}:test"
         cluster("image", name, self.folder, f'"Env": {json.dumps(settings)}')
         return name
+
+
+def image_with_compat(folder, release, works_on=None):
+    """Its program `linked` prints what `cuInit` returns, and its own arguments."""
+    image = Image(folder)
+    image.add_compat(release, works_on)
+    compile_c(LINKED, image.path("/usr/bin/linked"), f"-L{image.path(COMPAT)}", "-lcuda")
+    return image

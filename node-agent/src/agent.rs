@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    path::Path,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -27,6 +28,7 @@ use crate::{
     channels::{changed, current, next, publish},
     conditions::NotReady,
     config::Options,
+    edits::CDI_FOLDER,
     frontends::device_plugin::{DevicePlugin, read_delivered},
     host::{libraries::Libraries, reexec::reexec},
     inventory::{XidCounts, forget_health},
@@ -272,7 +274,7 @@ impl Agent {
 
     /// Waits for a reason to stop or restart, and then does so. The other parts run meanwhile.
     async fn shut_down(&self, stop: impl Future<Output = ()>) -> Result<()> {
-        let state_dir = &self.options.state_dir;
+        let mounted_folders = [&self.options.state_dir, Path::new(CDI_FOLDER)];
         let restart = async {
             let why = current(&mut self.channels.restart.subscribe()).await;
             self.drain(why).await;
@@ -282,8 +284,8 @@ impl Agent {
             biased;
             () = stop => {}
             result = restart => match result? {},
-            () = until_deleted(state_dir) => {
-                let message = format!("the state folder {} has been deleted", state_dir.display());
+            deleted = until_deleted(&mounted_folders) => {
+                let message = format!("the folder {} has been deleted", deleted.display());
                 self.drain(NotReady::new(ReadyReason::StateUnusable, &message)).await;
                 bail!("{message}; it is made again as the agent's container restarts");
             }

@@ -71,7 +71,7 @@ pub enum InjectionMode {
     Mounts,
     /// The NVIDIA container toolkit
     Toolkit,
-    /// The Container Device Interface
+    /// The agent's own specification for the Container Device Interface
     Cdi,
 }
 

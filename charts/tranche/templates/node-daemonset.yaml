@@ -65,6 +65,8 @@ spec:
             # The agent opens every card itself, without the NVIDIA container runtime.
             privileged: true
             runAsUser: 0
+            # Its files then have no SELinux category, so other containers can read them.
+            seLinuxOptions: {level: s0}
             readOnlyRootFilesystem: true
           volumeMounts:
             # A driver container may mount its files after the agent has started.
@@ -72,10 +74,12 @@ spec:
             # The agent passes cgroups to NVML by their paths on the node.
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             - {name: plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: cdi, mountPath: /var/run/cdi}
             # The agent mounts a small file system for each ledger, which the container runtime must see.
             - {name: state, mountPath: {{ .Values.node.stateDir | quote }}, mountPropagation: Bidirectional}
       volumes:
         - {name: host, hostPath: {path: /}}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup}}
         - {name: plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: {{ .Values.node.stateDir | quote }}, type: DirectoryOrCreate}}

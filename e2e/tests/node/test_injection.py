@@ -1,19 +1,15 @@
-"""How ordinary images find the driver and the guard, on nodes that give them as mounts."""
+"""How ordinary images get the driver and the guard, through the agent's CDI specification."""
+
+import json
+import os
 
 import pytest
 
-from harness.cluster import container, pod
-from harness.images import COMPAT, MISMATCH, Image, compile_c
+from harness.cluster import container, ours, pod, send_signal
+from harness.images import COMPAT, CUDA_IMAGES_PATH, MISMATCH, Image, compile_c, image_with_compat
+from harness.node import STATE, Node
 from support import until
 
-CUDA_IMAGES_PATH = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"
-LINKED = """#include <stdio.h>
-int cuInit(unsigned);
-int main(int count, char **arguments) {
-    printf("cuInit %d", cuInit(0));
-    for (int i = 0; i < count; i++) printf(" [%s]", arguments[i]);
-    puts("");
-}"""
 TRACER = """#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <unistd.h>
@@ -22,24 +18,6 @@ int ioctl(int fd, unsigned long request, void *argument) {
     if ((request >> 8 & 255) == 'F' && !told++) write(1, "traced\\n", 7);
     return ((int (*)(int, unsigned long, void *))dlsym(RTLD_NEXT, "ioctl"))(fd, request, argument);
 }"""
-
-
-def image_with_compat(folder, release):
-    image = Image(folder)
-    image.add_compat(release)
-    compile_c(LINKED, image.path("/usr/bin/linked"), f"-L{image.path(COMPAT)}", "-lcuda")
-    return image
-
-
-@pytest.fixture(scope="module")
-def older(kubernetes, tmp_path_factory):
-    """Its cache lists a driver of its own that is older than the node's, and it sets its own path."""
-    image = image_with_compat(tmp_path_factory.mktemp("older"), "575.57.08")
-    image.add(image.path("/usr/bin/linked"), "/usr/bin/setuid")
-    image.path("/usr/bin/setuid").chmod(0o4755)
-    image.path("/usr/bin/script").write_text('#!/bin/sh\nexec linked "$0" "$@"\n')
-    image.path("/usr/bin/script").chmod(0o755)
-    return image.load("older-compat", LD_LIBRARY_PATH="/opt/own")
 
 
 @pytest.fixture(scope="module")
@@ -57,50 +35,119 @@ def plain(kubernetes, tmp_path_factory):
     return image.load("plain-cache", LD_LIBRARY_PATH="/opt/own")
 
 
-def shell(team, name, script):
-    done = team.run_in(name, "sh", "-ec", script)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def test_triton_is_told_where_the_driver_is_and_the_images_path_is_left_alone(team, plain):
-    team.apply(pod("p", "2Gi", containers=[container(image=plain)]))
-    assert team.held("p") == (1, 2048)
-    assert "libc.so.6" in (cache := shell(team, "p", "ldconfig -p")) and "libcuda" not in cache
-    assert shell(team, "p", "echo $LD_LIBRARY_PATH") == "/opt/own\n"
-    for folder in ("$TRITON_LIBCUDA_PATH", "/usr/local/nvidia/lib64"):
-        for name in ("libcuda.so", "libcuda.so.1"):
-            shell(team, "p", f"cmp {folder}/{name} /usr/lib/libcuda.so.1")
-
-
-def test_the_nodes_driver_wins_over_an_older_one_in_the_images_cache(team, older):
+def test_a_container_gets_the_driver_in_its_cache_with_graphics_and_only_its_own_card(
+    kubernetes, team, plain
+):
+    node = Node(kubernetes)
     locked = {"runAsUser": 1000, "readOnlyRootFilesystem": True}
-    team.apply(pod("p", "2Gi", containers=[container(image=older, securityContext=locked)]))
-    assert team.held("p") == (1, 2048)
-    assert f"=> {COMPAT}/libcuda.so.1" in shell(team, "p", "ldconfig -p")
+    app = container(image=plain, securityContext=locked)
+    team.apply(pod("p", "2Gi", containers=[app], annotations=ours(gpu_uuids=node.cards[1])))
+    assert team.held("p") == (1, 2048) and node.status()["injection"] == "cdi"
 
-    def output(*command):
-        return team.run_in("p", *command).stdout
+    cache = team.shell("p", "ldconfig -p")
+    assert "=> /usr/lib/x86_64-linux-gnu/libc.so.6" in cache
+    icd_files = [
+        "/etc/vulkan/icd.d/nvidia_icd.json",
+        "/usr/share/glvnd/egl_vendor.d/10_nvidia.json",
+    ]
+    graphics = [json.loads(team.shell("p", f"cat {f}"))["ICD"]["library_path"] for f in icd_files]
+    for name in ("libcuda.so", "libcuda.so.1", "libnvcuvid.so.1", *graphics):
+        assert f"{name} (libc6,x86-64) => /usr/lib/{name}\n" in cache
+        for folder in ("/usr/lib64", "$TRITON_LIBCUDA_PATH", "/usr/local/nvidia/lib64"):
+            team.shell("p", f"test -s /usr/lib/{name}; cmp {folder}/{name} /usr/lib/{name}")
+    assert team.shell("p", "echo $LD_LIBRARY_PATH $NVIDIA_VISIBLE_DEVICES") == "/opt/own void\n"
+    assert team.shell("p", "echo /dev/nvidia*") == "/dev/nvidia-uvm /dev/nvidia1 /dev/nvidiactl\n"
+    profile = json.loads(team.shell("p", "cat /etc/nvidia/nvidia-application-profiles-rc.d/*"))
+    assert profile["profiles"][0]["settings"] == ["EGLVisibleDGPUDevices", 0b10]
 
-    assert output("linked", "", "a b") == "cuInit 0 [linked] [] [a b]\n"
-    assert output("script", "x") == "cuInit 0 [linked] [/usr/bin/script] [x]\n"
-    for setting in ("-i", "LD_LIBRARY_PATH=", f"LD_LIBRARY_PATH={CUDA_IMAGES_PATH}"):
-        assert output("env", setting, "/usr/bin/linked").startswith("cuInit 0 ")
-    assert output("/lib64/ld-linux-x86-64.so.2", "/usr/bin/linked").startswith("cuInit 0 ")
-    # A program's own choice stands, as it does under NVIDIA's toolkit.
-    assert output("env", f"LD_LIBRARY_PATH={COMPAT}", "linked").startswith(f"cuInit {MISMATCH} ")
-    # The loader ignores the variable here, so starting again would never end.
-    assert output("timeout", "20", "setuid").startswith("cuInit ")
 
-
-def test_a_newer_compat_driver_in_the_images_cache_is_kept(team, tmp_path):
-    image = image_with_compat(tmp_path, "590.48.01")
-    name = image.load("newer-compat", LD_LIBRARY_PATH=CUDA_IMAGES_PATH)
-    command = ["sh", "-c", "linked; LD_LIBRARY_PATH=/opt/own linked"]
-    app = container(image=name, command=command)
+@pytest.mark.parametrize(
+    ("release", "works_on", "is_cached", "status"),
+    [
+        ("575.57.08", None, True, 0),
+        ("590.48.01", [535, 580], False, MISMATCH),
+        ("590.48.01", [535, 570], True, 0),
+    ],
+    ids=["older", "newer", "newer-for-other-branches"],
+)
+def test_an_images_compat_driver_is_used_only_if_it_is_newer_and_suits_the_node(
+    team, tmp_path, release, works_on, is_cached, status
+):
+    image = image_with_compat(tmp_path, release, works_on)
+    if not is_cached:
+        # As in NVIDIA's own images.
+        image.path("/usr/local/cuda").symlink_to(os.path.dirname(COMPAT))
+        image.path("/etc/ld.so.cache").touch()
+        image.path("/etc/ld.so.conf").write_text("include /etc/ld.so.conf.d/*.conf\n")
+    name = image.load(f"compat-{team.name}", LD_LIBRARY_PATH=CUDA_IMAGES_PATH)
+    script = "linked; env -i /usr/bin/linked"
+    if not is_cached:
+        script += "; ldconfig -X 2>/dev/null; env -i /usr/bin/linked"
+    app = container(image=name, command=["sh", "-c", script])
     team.apply(pod("p", "2Gi", containers=[app], restartPolicy="Never"))
     until(lambda: team.phase("p") in ("Succeeded", "Failed"))
-    assert team.logs("p") == f"cuInit {MISMATCH} [linked]\n" * 2
+    results = [line.split(" [")[0] for line in team.logs("p").splitlines()]
+    assert results == [f"cuInit {status}"] * script.count("linked")
+
+
+def test_the_images_own_preload_list_is_kept_before_the_guard(team, tmp_path):
+    image = Image(tmp_path)
+    compile_c(TRACER, image.path("/opt/tracer.so"), "-shared", "-fPIC")
+    image.path("/etc/ld.so.preload").write_text("/opt/tracer.so # and no newline")
+    team.apply(pod("p", "2Gi", containers=[container(hold="1Gi", image=image.load("traced"))]))
+    assert team.held("p") == (1024, 2048) and "traced" in team.logs("p")
+    expected = "/opt/tracer.so\n/.tranche/lib/libtranche_guard.so\n"
+    assert team.shell("p", "cat /etc/ld.so.preload") == expected
+    assert "out of memory" in team.run_in("p", "env", "-i", "/usr/bin/gpu-hold", "2Gi").stderr
+    assert "Read-only" in team.run_in("p", "sh", "-c", "echo >/etc/ld.so.preload").stderr
+
+
+def test_links_and_pipes_in_an_image_lead_the_hook_to_nothing_of_the_nodes(
+    kubernetes, team, tmp_path
+):
+    node, outside = Node(kubernetes), "/var/lib/not-in-the-image"
+    node.shell(f"mkdir -p {outside} && echo kept >{outside}/cache")
+    linked, piped = Image(tmp_path / "linked"), Image(tmp_path / "piped")
+    linked.path(outside).mkdir(parents=True)
+    linked.path(f"{outside}/cache").touch()
+    linked.path("/etc/nvidia").symlink_to(f"../../../../../../../../..{outside}")
+    linked.path("/etc/ld.so.cache").symlink_to(f"{outside}/cache")
+    os.mkfifo(piped.path("/etc/ld.so.cache"))
+    piped.path("/etc/nvidia").write_text("a file")
+    for name, image, command in (("linked", linked, "1Mi"), ("piped", piped, None)):
+        # The container's own loader would wait for the pipe too, so that one runs a static program.
+        fields = {"hold": command} if command else {"command": ["echo", "started"]}
+        app = container(image=image.load(name), **fields)
+        team.apply(pod(name, "1Gi", node="node1", containers=[app], restartPolicy="Never"))
+    assert team.held("linked") == (1, 1024)
+    assert "libcuda.so.1" in team.shell("linked", f"cat {outside}/cache | strings")
+    until(lambda: team.logs("piped") == "started\n")
+    assert node.shell(f"ls {outside}; cat {outside}/cache") == "cache\nkept\n"
+
+
+def test_a_pod_in_a_user_namespace_of_its_own_is_limited(team, plain):
+    apps = [container(image=plain, hold="1Gi"), container("other", hold="512Mi")]
+    shared = ours(containers="app,other")
+    team.apply(pod("p", "2Gi", containers=apps, hostUsers=False, annotations=shared))
+    assert (team.held("p"), team.held("p", "other")) == ((1024, 2048), (512, 2048))
+    assert team.shell("p", "cat /proc/self/uid_map").split()[1] != "0"
+    assert "libcuda.so.1" in team.shell("p", "ldconfig -p")
+    assert "out of memory" in team.run_in("p", "gpu-hold", "1Gi").stderr
+
+
+def test_a_container_restarts_after_the_specification_and_the_hook_are_deleted(kubernetes, team):
+    team.apply(pod("p", "2Gi", node="node1"))
+    team.held("p")
+    Node(kubernetes).shell(f"rm /var/run/cdi/tranche.dev-gpu.json {STATE}/tranche-cdi-hook")
+    team.kubectl("wait", "--for=condition=Ready", "pod/p")
+    send_signal(team.get("pod", "p"), "KILL", "app")
+
+    def has_restarted():
+        (status,) = team.get("pod", "p")["status"]["containerStatuses"]
+        return status["restartCount"] and "running" in status["state"]
+
+    until(has_restarted)
+    assert team.held("p") == (1, 2048)
 
 
 def test_a_read_only_volume_where_gke_has_the_driver_does_not_stop_a_pod(team):

@@ -96,7 +96,7 @@ def check_examples(first_release, team):
 
 
 def test_pods_and_quotas_go_through_an_upgrade_and_a_rollback(
-    first_release, kubernetes, team, rival
+    first_release, kubernetes, team, rival, new_team
 ):
     version = CHART.stem.removeprefix("tranche-")
     (old_chart,) = first_release.glob("dist/*.tgz")
@@ -132,12 +132,14 @@ def test_pods_and_quotas_go_through_an_upgrade_and_a_rollback(
     assert guard_of(team, "old") == guard_of(team, "restarts") == old_guard
 
     team.apply(python_pod("new", GREEDY, "4Gi", node="node2"))
+    rival.apply(pod("restarts", "2Gi"))
+    rival.held("restarts")
     comes_to(team, "new", 4)
     new_guard = cluster("on", "control", "sha256sum", GUARD).stdout.split()[0]
     assert guard_of(team, "new") == new_guard != old_guard
     shown = json.loads(team.tranche("top", "--output=json").stdout)
     assert {each["name"] for each in shown["pools"]} == {"old", "new", "restarts"}
-    check_examples(first_release, rival)
+    check_examples(first_release, new_team())
     # Every value that the old chart had is still accepted.
     values = first_release / "charts/tranche/values.yaml"
     cluster("helm", "-n", kubernetes.name, "upgrade", "tranche", CHART, "-f", values, "--dry-run")
@@ -148,6 +150,9 @@ def test_pods_and_quotas_go_through_an_upgrade_and_a_rollback(
         comes_to(team, name, before)
         resize(team, name, before + 2)
         assert (team.phase(name), restarts(team, name)) == ("Running", 0)
+    send_signal(rival.get("pod", "restarts"), "KILL", "app")
+    until(lambda: restarts(rival, "restarts") == 1)
+    assert rival.held("restarts") == (1, 2048)
     team.apply(pod("after", "2Gi"))
     assert team.held("after") == (1, 2048)
 

@@ -13,7 +13,7 @@ pub const POD_ROOT: &str = "/.tranche";
 pub const POD_POOL: &str = "/.tranche/pool";
 /// Where a container finds the guard.
 pub const POD_LIBRARIES: &str = "/.tranche/lib";
-/// Where a container finds the node's driver, if it is given that as plain mounts.
+/// Where a container finds the node's driver, unless NVIDIA's toolkit gives it that.
 pub const POD_DRIVER: &str = "/.tranche/driver";
 /// The same folder, where GKE has the driver. CUDA's images name it in `LD_LIBRARY_PATH`.
 pub const NVIDIA_FOLDER: &str = "/usr/local/nvidia/lib64";

@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use tranche_api::placement::Grant;
 use tranche_ledger::{LIMIT_FILE, limit::Limit};
 
-use super::record::Allocation;
+use super::record::{Allocation, ContainerKey};
 use crate::{
     config::ManagedMemory,
-    edits::{CONTROL_DEVICE, PreloadSource},
+    edits::{CONTROL_DEVICE, reset_image_list},
     host::{installation::Installation, ledger_volume, pool_files},
     inventory::Inventory,
     state_dir::layout::StateDir,
@@ -33,35 +33,48 @@ pub struct PodFiles {
 
 impl PodFiles {
     /// Makes whatever is missing of a container's pool, and its list of libraries to preload.
-    pub fn create(&self, uid: &str, allocation: &Allocation, inventory: &Inventory) -> Result<()> {
+    pub fn create(
+        &self,
+        key: &ContainerKey,
+        allocation: &Allocation,
+        inventory: &Inventory,
+    ) -> Result<()> {
+        let uid = &key.pod_uid;
         let mut limit = limit_of(&allocation.cards, inventory)?;
         limit.managed_exempt = self.managed_memory == ManagedMemory::Exempt;
         let folder = self.state.pool(uid, allocation.pool);
         pool_files::make_folder(&folder)?;
+        let pod_folder = self.state.pod(uid);
         if let Some(source) = &allocation.preload_source {
             let kubelet_folder = self.kubelet_pods.join(uid);
-            source.write(
-                &self.installation.host,
-                &kubelet_folder,
-                &self.state.pod(uid),
-            )?;
+            source.write(&self.installation.host, &kubelet_folder, &pod_folder)?;
+        } else if allocation.uses_cdi {
+            reset_image_list(&pod_folder, &key.container)?;
         }
-        if allocation.own_control_device {
-            let original = self.installation.device_path(CONTROL_DEVICE);
-            pool_files::copy_device(&original, &folder.join(CONTROL_DEVICE))
-                .with_context(|| format!("cannot make the pool's own /dev/{CONTROL_DEVICE}"))?;
-        }
-        // The ledger comes last, so that a pool with one is complete.
+        // The ledger comes after the limit, so that a pool with one is complete.
         pool_files::create_limit(&folder, &limit)
             .and_then(|()| ledger_volume::create(&folder))
-            .with_context(|| format!("cannot make a pool in {}", folder.display()))
+            .with_context(|| format!("cannot make a pool in {}", folder.display()))?;
+        if allocation.own_control_device {
+            let original = self.installation.device_path(CONTROL_DEVICE);
+            let copy =
+                ledger_volume::device_folder(&folder, self.state.root()).join(CONTROL_DEVICE);
+            pool_files::copy_device(&original, &copy)
+                .with_context(|| format!("cannot make the pool's own /dev/{CONTROL_DEVICE}"))?;
+        }
+        Ok(())
     }
 
     /// An earlier release would start the container without making its list of libraries to
     /// preload, so it gets one with the guard as soon as it is allocated.
-    pub fn create_fallback_preload_list(&self, uid: &str, source: &PreloadSource) {
+    pub fn create_fallback_preload_list(&self, uid: &str, container: &str, of: &Allocation) {
+        let pod_folder = self.state.pod(uid);
         // `create` tries again, and reports a failure.
-        let _ = source.write_guard_only(&self.state.pod(uid));
+        if let Some(source) = &of.preload_source {
+            let _ = source.write_guard_only(&pod_folder);
+        } else if of.uses_cdi {
+            let _ = reset_image_list(&pod_folder, container);
+        }
     }
 
     /// Gives an existing pool these limits.

@@ -26,7 +26,10 @@ use crate::{
     edits::{ContainerEdits, ContainerRequest, Injector},
     host::{installation::Installation, libraries::Libraries},
     inventory::Inventory,
-    state_dir::layout::StateDir,
+    state_dir::{
+        layout::{CDI_HOOK, DRIVER_LINKS, LIBRARIES, StateDir},
+        selinux::label_for_containers,
+    },
 };
 
 /// Reading its snapshot never waits. Every other method may wait for the disk, so async code must
@@ -48,6 +51,8 @@ struct State {
     placements: HashMap<String, PlacedPod>,
     /// Whether the API server has listed the node's pods, so that lost records have been rebuilt.
     has_listed_pods: bool,
+    /// Whether this agent has made the files that all containers share.
+    has_prepared_node: bool,
 }
 
 impl Manager {
@@ -83,6 +88,7 @@ impl Manager {
                 checkpoint,
                 placements: HashMap::new(),
                 has_listed_pods: false,
+                has_prepared_node: false,
             }),
             snapshot: watch::Sender::new(Arc::new(snapshot)),
         })
@@ -137,8 +143,9 @@ impl Manager {
             rejection,
             digest: self.libraries.digest().into(),
             own_control_device: injected.own_control_device,
+            uses_cdi: injected.uses_cdi,
             mounted_driver: injected.mounted_driver,
-            preload_source: injected.preload_source.clone(),
+            preload_source: injected.preload_source,
         };
 
         self.update(|state| {
@@ -153,12 +160,13 @@ impl Manager {
                 record.revision = placed.placement.revision;
                 record.booked = placed.booked;
             }
-            record.containers.insert(container.into(), allocation);
+            record
+                .containers
+                .insert(container.into(), allocation.clone());
             // `prepare` tries again, where a failure can be borne.
             let _ = state.checkpoint.save(&uid);
-            if let Some(source) = &injected.preload_source {
-                self.files.create_fallback_preload_list(&uid, source);
-            }
+            self.files
+                .create_fallback_preload_list(&uid, container, &allocation);
             self.apply_resizes(state);
         });
         injected.edits
@@ -180,10 +188,10 @@ impl Manager {
                 .clone();
             admit(&mut state.checkpoint.records, &inventory, uid)?;
             state.checkpoint.save(uid)?;
-            self.libraries.install()?;
-            self.injector.link_driver()?;
+            self.prepare_node(allocation.uses_cdi)?;
             self.check_can_start(&allocation)?;
-            self.files.create(uid, &allocation, &inventory)
+            self.files.create(key, &allocation, &inventory)?;
+            label_for_containers(self.state_dir.root(), &self.state_dir.pod(uid))
         })
     }
 
@@ -242,7 +250,13 @@ impl Manager {
 
     /// Fails if the state folder could not take a new pod. Otherwise it writes whatever is missing.
     pub fn repair_state_dir(&self) -> Result<()> {
-        self.state.lock().checkpoint.repair(&self.libraries)
+        let mut state = self.state.lock();
+        state.checkpoint.repair(&self.libraries)?;
+        if !state.has_prepared_node {
+            self.prepare_node(self.injector.uses_cdi())?;
+            state.has_prepared_node = true;
+        }
+        Ok(())
     }
 
     /// Removes the builds of the libraries that no pod uses, once every pod is known.
@@ -293,6 +307,22 @@ impl Manager {
             &inventory,
             &self.files,
         );
+    }
+
+    /// Makes whatever is missing of the files that all containers share.
+    fn prepare_node(&self, with_cdi: bool) -> Result<()> {
+        self.libraries.install()?;
+        self.injector.link_driver()?;
+        if with_cdi {
+            self.injector.write_cdi_specification()?;
+        }
+        let root = self.state_dir.root();
+        for name in [LIBRARIES, DRIVER_LINKS, CDI_HOOK] {
+            if root.join(name).exists() {
+                label_for_containers(root, &root.join(name))?;
+            }
+        }
+        Ok(())
     }
 
     fn check_can_start(&self, allocation: &Allocation) -> Result<()> {

@@ -44,6 +44,9 @@ pub struct Allocation {
     pub digest: String,
     /// Whether it gets its pool's own file for the driver's control device.
     pub own_control_device: bool,
+    /// Whether it gets its cards from the agent's CDI specification.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub uses_cdi: bool,
     /// The driver's release, if its files are mounted one by one.
     pub mounted_driver: Option<String>,
     /// Where its own list of libraries to preload is, if it has one.

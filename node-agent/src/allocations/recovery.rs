@@ -13,10 +13,7 @@ use super::{
     placed_pod::PlacedPod,
     record::{Allocation, PodRecord, Slices},
 };
-use crate::edits::{CONTROL_DEVICE, ContainerEdits, Injector, PreloadSource};
-
-/// Stands for the release of a driver whose files are gone. It equals no real one.
-const UNKNOWN_DRIVER: &str = "unknown";
+use crate::edits::{CONTROL_DEVICE, ContainerEdits, Injector, PreloadSource, is_own_device};
 
 /// What the kubelet remembers being told to give a container.
 pub struct DeliveredEdits {
@@ -40,11 +37,7 @@ pub fn rebuild(
     }
     for delivered in read_delivered(&placed.id.uid) {
         if let Some(allocation) = record.containers.get_mut(&delivered.container) {
-            allocation.mounted_driver = if injector.has_driver_files(&delivered.edits) {
-                injector.mounted_driver(pod, &delivered.container)
-            } else {
-                Some(UNKNOWN_DRIVER.into())
-            };
+            allocation.mounted_driver = injector.mounted_driver(&delivered.edits);
             complete(allocation, delivered, libraries);
         }
     }
@@ -73,6 +66,7 @@ fn from_placement(pod: &Pod, placed: &PlacedPod) -> Option<PodRecord> {
                 rejection: None,
                 digest: String::new(),
                 own_control_device: false,
+                uses_cdi: false,
                 mounted_driver: None,
                 preload_source: PreloadSource::of(pod, container),
             };
@@ -87,7 +81,14 @@ fn from_placement(pod: &Pod, placed: &PlacedPod) -> Option<PodRecord> {
 fn complete(allocation: &mut Allocation, delivered: DeliveredEdits, libraries: &Path) {
     let DeliveredEdits { slices, edits, .. } = delivered;
     allocation.slices = slices;
-    allocation.own_control_device = edits.source_of(&format!("/dev/{CONTROL_DEVICE}")).is_some();
+    allocation.own_control_device = edits
+        .source_of(&format!("/dev/{CONTROL_DEVICE}"))
+        .is_some_and(|source| {
+            libraries
+                .parent()
+                .is_some_and(|root| source.starts_with(root))
+        });
+    allocation.uses_cdi = edits.cdi_devices.iter().any(|name| is_own_device(name));
     if let Some(build) = edits.source_of(POD_LIBRARIES)
         && let Ok(digest) = build.strip_prefix(libraries)
     {

@@ -11,7 +11,7 @@ pub struct ContainerEdits {
     pub env: BTreeMap<String, String>,
     pub device_nodes: Vec<DeviceNode>,
     pub mounts: Vec<Mount>,
-    /// The qualified names of devices that another CDI specification on the node describes.
+    /// The qualified names of devices that a CDI specification on the node describes.
     pub cdi_devices: Vec<String>,
 }
 

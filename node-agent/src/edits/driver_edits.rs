@@ -4,179 +4,142 @@ use std::path::Path;
 
 use k8s_openapi::api::core::v1::{Pod, VolumeMount};
 use tranche_api::names::{NO_DEVICES, VISIBLE_DEVICES};
-use tranche_ledger::{NVIDIA_FOLDER, POD_DRIVER};
+use tranche_ledger::POD_DRIVER;
 
 use super::{
-    container_edits::{ContainerEdits, DeviceNode, Mount},
+    cdi,
+    container_edits::{ContainerEdits, Mount},
     container_spec::{sets_variable, volume_mounts},
     detect::Injection,
-    driver_folder,
-    driver_libraries::{LIBRARY_FOLDERS, names_in_use},
+    driver_mounts::{GKE_PATHS, device_nodes, driver_mounts},
     links,
 };
-use crate::host::{
-    driver::Card,
-    installation::{DriverFiles, Installation},
-};
+use crate::host::{driver::Card, installation::Installation};
 
-/// The second is where GKE has it, and manifests that were written there name it.
-const NVIDIA_SMI: [&str; 2] = ["/usr/bin/nvidia-smi", "/usr/local/nvidia/bin/nvidia-smi"];
 /// Without this, Triton looks for the driver in the loader's cache, which mounts cannot change.
 const TRITON_FOLDER: &str = "TRITON_LIBCUDA_PATH";
-const SHARED_DEVICES: [&str; 4] = [
-    "nvidiactl",
-    "nvidia-uvm",
-    "nvidia-uvm-tools",
-    "nvidia-modeset",
-];
 
 /// The node's way, unless this container needs another. The toolkit gives nothing to a container
 /// whose own variable overrides the one that names its cards.
-pub fn for_container<'a>(of_node: &'a Injection, pod: &Pod, container: &str) -> &'a Injection {
+pub fn for_container(of_node: Injection, pod: &Pod, container: &str) -> Injection {
+    let spec = pod.spec.as_ref();
+    let has_runtime_class = spec.is_some_and(|spec| spec.runtime_class_name.is_some());
     match of_node {
-        Injection::Toolkit if sets_variable(pod, container, VISIBLE_DEVICES) => &Injection::Mounts,
-        _ => of_node,
+        Injection::Cdi | Injection::Mounts => of_node,
+        Injection::ToolkitByRuntimeClass if !has_runtime_class => Injection::Mounts,
+        _ if sets_variable(pod, container, VISIBLE_DEVICES) => Injection::Mounts,
+        Injection::Toolkit | Injection::ToolkitByRuntimeClass => Injection::Toolkit,
     }
 }
 
 /// What gives a container these cards and no others. `root` is the state folder.
 pub fn driver_edits(
-    injection: &Injection,
+    injection: Injection,
     installation: &Installation,
     root: &Path,
     cards: &[&Card],
+    pod: &Pod,
+    container: &str,
 ) -> ContainerEdits {
+    let has_room = |path: &str| has_room(volume_mounts(pod, container), path);
+    let has_user_namespace = pod.spec.as_ref().and_then(|spec| spec.host_users) == Some(false);
     let mut edits = ContainerEdits::default();
     let mut visible = NO_DEVICES.to_owned();
     match injection {
         _ if cards.is_empty() => {}
         Injection::Mounts => {
+            let files = &installation.files;
+            let link = |file: &Path| links::path(root, file);
             edits.device_nodes = device_nodes(installation, cards);
-            edits.mounts = driver_mounts(&installation.files, root);
+            edits.mounts = driver_mounts(files, &files.libraries, root, link);
+            edits.mounts.retain(|mount| has_room(&mount.container_path));
             edits.env.insert(TRITON_FOLDER.into(), POD_DRIVER.into());
         }
-        Injection::Toolkit => {
+        Injection::Toolkit | Injection::ToolkitByRuntimeClass => {
             // The runtime forgets devices that only the toolkit added when it updates a cgroup.
             edits.device_nodes = device_nodes(installation, cards);
             let uuids: Vec<_> = cards.iter().map(|card| card.uuid.to_string()).collect();
             visible = uuids.join(",");
         }
-        Injection::Cdi(names) => {
-            edits.cdi_devices = cards
-                .iter()
-                .filter_map(|card| names.get(&card.index).cloned())
-                .collect();
+        Injection::Cdi => {
+            if has_user_namespace {
+                edits.device_nodes = device_nodes(installation, cards);
+                edits.cdi_devices = cdi::device_names(&[], has_room);
+            } else {
+                edits.cdi_devices = cdi::device_names(cards, has_room);
+            }
+            edits.env.insert(TRITON_FOLDER.into(), POD_DRIVER.into());
         }
+    }
+    if has_user_namespace {
+        keep_host_paths(&mut edits);
     }
     edits.env.insert(VISIBLE_DEVICES.into(), visible);
     edits
 }
 
-/// Drops the mounts that are only a second place for something, where the container has a volume.
-/// The runtime would have to make their mount points in it, and fails if it is read-only.
-pub fn leave_room_for_volumes(edits: &mut ContainerEdits, pod: &Pod, container: &str) {
-    for optional in [NVIDIA_FOLDER, NVIDIA_SMI[1]] {
-        let overlaps = |volume: &VolumeMount| {
-            let path = Path::new("/").join(&volume.mount_path);
-            Path::new(optional).starts_with(&path) || path.starts_with(optional)
-        };
-        if volume_mounts(pod, container).iter().any(overlaps) {
+/// A path that is only a second place for something is left out where the container has a volume.
+/// The runtime would have to make the mount point in it, and fails if it is read-only.
+fn has_room(volumes: &[VolumeMount], path: &str) -> bool {
+    let overlaps = |volume: &VolumeMount| {
+        let taken = Path::new("/").join(&volume.mount_path);
+        Path::new(path).starts_with(&taken) || taken.starts_with(path)
+    };
+    !GKE_PATHS.contains(&path) || !volumes.iter().any(overlaps)
+}
+
+/// In a user namespace, the runtime cannot make a device file. It mounts the node's file of the same
+/// path instead, so a driver container's must keep its path, and be mounted in `/dev` as well.
+fn keep_host_paths(edits: &mut ContainerEdits) {
+    for node in &mut edits.device_nodes {
+        let host_path = node.host_path.display().to_string();
+        if node.container_path != host_path {
+            let usual_path = std::mem::replace(&mut node.container_path, host_path);
             edits
                 .mounts
-                .retain(|mount| mount.container_path != optional);
+                .push(Mount::writable(&node.host_path, usual_path));
         }
     }
-}
-
-fn driver_mounts(files: &DriverFiles, root: &Path) -> Vec<Mount> {
-    let mut mounts = Vec::new();
-    for library in names_in_use(&files.libraries) {
-        let link = links::path(root, &library.file);
-        for folder in LIBRARY_FOLDERS {
-            mounts.push(Mount::read_only(
-                &link,
-                format!("{folder}/{}", library.name),
-            ));
-        }
-    }
-    let folder = driver_folder::path(root, &files.libraries);
-    mounts.extend([POD_DRIVER, NVIDIA_FOLDER].map(|path| Mount::read_only(&folder, path)));
-    if let Some(program) = &files.nvidia_smi {
-        mounts.extend(NVIDIA_SMI.map(|path| Mount::read_only(program, path)));
-    }
-    mounts
-}
-
-fn device_nodes(installation: &Installation, cards: &[&Card]) -> Vec<DeviceNode> {
-    let of_cards = cards.iter().map(|card| format!("nvidia{}", card.minor));
-    let names = SHARED_DEVICES.map(String::from).into_iter().chain(of_cards);
-    names
-        .filter(|name| installation.device_path(name).exists())
-        .map(|name| DeviceNode {
-            host_path: installation.files.devices.join(&name),
-            container_path: format!("/dev/{name}"),
-            permissions: "rw".into(),
-        })
-        .collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
-    use super::*;
-
-    fn pod_with(container: Value) -> Pod {
-        serde_json::from_value(json!({"spec": {"containers": [container, {"name": "plain"}]}}))
-            .unwrap()
-    }
+    use super::{Injection::*, *};
 
     #[test]
     fn a_container_that_the_toolkit_would_pass_over_gets_mounts() {
-        let pod =
-            pod_with(json!({"name": "app", "env": [{"name": VISIBLE_DEVICES, "value": "void"}]}));
-        assert_eq!(
-            *for_container(&Injection::Toolkit, &pod, "app"),
-            Injection::Mounts
-        );
-        assert_eq!(
-            *for_container(&Injection::Toolkit, &pod, "plain"),
-            Injection::Toolkit
-        );
-        assert_eq!(
-            for_container(&Injection::Cdi([].into()), &pod, "app").name(),
-            "cdi"
-        );
+        let own = json!({"name": "own", "env": [{"name": VISIBLE_DEVICES, "value": "void"}]});
+        for (of_node, class, container, expected) in [
+            (Toolkit, None, "own", Mounts),
+            (Toolkit, None, "plain", Toolkit),
+            (ToolkitByRuntimeClass, None, "plain", Mounts),
+            (ToolkitByRuntimeClass, Some("nvidia"), "plain", Toolkit),
+            (ToolkitByRuntimeClass, Some("nvidia"), "own", Mounts),
+            (Cdi, None, "own", Cdi),
+        ] {
+            let spec = json!({"runtimeClassName": class, "containers": [own, {"name": "plain"}]});
+            let pod = serde_json::from_value(json!({"spec": spec})).unwrap();
+            assert_eq!(for_container(of_node, &pod, container), expected);
+        }
     }
 
     #[test]
     fn nothing_optional_is_mounted_in_or_around_a_volume() {
-        let all = [POD_DRIVER, NVIDIA_FOLDER, NVIDIA_SMI[1]];
-        for (path, kept) in [
+        let all = [POD_DRIVER, GKE_PATHS[0], GKE_PATHS[1]];
+        for (path, expected) in [
             ("/usr/local/cuda", &all[..]),
             ("/usr/local/nvidia/", &all[..1]),
             ("usr/local/nvidia/bin", &all[..2]),
             ("/usr/local/nvidia/lib64/libnccl-net.so", &[all[0], all[2]]),
         ] {
-            let pod = pod_with(
-                json!({"name": "app", "volumeMounts": [{"name": "v", "mountPath": path}]}),
-            );
-            let mounts = all
-                .map(|path| Mount::read_only(Path::new("/a"), path))
-                .into();
-            let mut edits = ContainerEdits {
-                mounts,
-                ..ContainerEdits::default()
-            };
-            leave_room_for_volumes(&mut edits, &pod, "app");
-            assert_eq!(
-                edits
-                    .mounts
-                    .iter()
-                    .map(|mount| &mount.container_path)
-                    .collect::<Vec<_>>(),
-                kept
-            );
+            let volumes = [VolumeMount {
+                mount_path: path.into(),
+                ..VolumeMount::default()
+            }];
+            let kept = all.into_iter().filter(|path| has_room(&volumes, path));
+            assert_eq!(kept.collect::<Vec<_>>(), expected);
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Puts together all of a container's edits.
 
-use std::{io, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
+use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::{names::ALLOCATOR, placement::PlacedPool, reasons::ReadyReason};
@@ -9,21 +10,23 @@ use tranche_core::{Bytes, jax_fraction};
 use tranche_ledger::{JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL};
 
 use super::{
+    cdi,
     container_edits::{ContainerEdits, Mount},
     detect::{self, Injection},
-    driver_edits::{driver_edits, for_container, leave_room_for_volumes},
+    driver_edits::{driver_edits, for_container},
     driver_folder, links,
-    preload::{PreloadSource, preload_mounts},
+    preload::{PreloadSource, image_list, preload_mounts},
+    runtime_settings::RuntimeSettings,
 };
 use crate::{
     conditions::NotReady,
     config::InjectionMode,
-    host::{
-        driver::Card, installation::Installation, ledger_volume, libraries::python_variables,
-        pool_files,
-    },
+    host::{driver::Card, installation::Installation, ledger_volume, libraries::python_variables},
     state_dir::layout::{PRELOAD_LIST, StateDir},
 };
+
+/// Stands for the release of a driver whose files are gone. It equals no real one.
+const UNKNOWN_DRIVER: &str = "unknown";
 
 pub const CONTROL_DEVICE: &str = "nvidiactl";
 
@@ -43,6 +46,7 @@ pub struct ContainerRequest<'a> {
 pub struct Injected {
     pub edits: ContainerEdits,
     pub own_control_device: bool,
+    pub uses_cdi: bool,
     pub mounted_driver: Option<String>,
     pub preload_source: Option<PreloadSource>,
 }
@@ -62,9 +66,9 @@ impl Injector {
         state: StateDir,
     ) -> Result<Self, NotReady> {
         let Installation { host, driver, .. } = &*installation;
-        let injection = detect::choose(mode, host, runtime, &driver.cards)
+        let injection = detect::choose(mode, &RuntimeSettings::read(host, runtime), &driver.cards)
             .map_err(NotReady::because(ReadyReason::NoInjection))?;
-        if injection == Injection::Mounts && !installation.device_path("nvidia-uvm").exists() {
+        if injection != Injection::Toolkit && !installation.device_path("nvidia-uvm").exists() {
             return Err(NotReady::new(
                 ReadyReason::NoDriver,
                 "CUDA needs /dev/nvidia-uvm, which is missing; run nvidia-modprobe -u -c 0 on the node",
@@ -82,34 +86,43 @@ impl Injector {
         self.injection.name()
     }
 
-    /// The driver's release, if this container gets its files one by one.
-    pub fn mounted_driver(&self, pod: &Pod, container: &str) -> Option<String> {
-        let injection = for_container(&self.injection, pod, container);
-        (*injection == Injection::Mounts).then(|| self.installation.driver.version.clone())
+    /// Whether new containers get their cards from the agent's CDI specification.
+    pub fn uses_cdi(&self) -> bool {
+        self.injection == Injection::Cdi
+    }
+
+    /// Whatever the node does now, a container may have been given CDI devices.
+    pub fn write_cdi_specification(&self) -> Result<()> {
+        cdi::write(&self.installation, &self.state)
     }
 
     /// Makes the links to the driver that edits refer to. Whatever the node does now, a container
     /// may have been given mounts.
-    pub fn link_driver(&self) -> io::Result<()> {
+    pub fn link_driver(&self) -> Result<()> {
         let libraries = &self.installation.files.libraries;
         for library in libraries {
             links::make(self.state.root(), &library.file)?;
         }
-        driver_folder::make(self.state.root(), libraries)
+        Ok(driver_folder::make(self.state.root(), libraries)?)
     }
 
-    /// Whether the node still has all that these edits mount of the driver. The guard's and the
-    /// pool's files are checked as the container starts.
-    pub fn has_driver_files(&self, edits: &ContainerEdits) -> bool {
+    /// The release of the driver whose files these edits mount one by one, if they do. It is the
+    /// node's if they are all there, once [`Self::link_driver`] has run.
+    pub fn mounted_driver(&self, edits: &ContainerEdits) -> Option<String> {
         let is_of_driver = |source: &&Path| {
             !source.starts_with(self.state.pods()) && !source.starts_with(self.state.libraries())
         };
-        edits
-            .mounts
-            .iter()
-            .map(|mount| mount.host_path.as_path())
-            .filter(is_of_driver)
-            .all(|source| self.installation.host.has(source))
+        let files = edits.mounts.iter().filter(|mount| mount.read_only);
+        let sources = files.map(|mount| mount.host_path.as_path());
+        let mut sources = sources.filter(is_of_driver).peekable();
+        sources.peek()?;
+        Some(
+            if sources.all(|source| self.installation.host.has(source)) {
+                self.installation.driver.version.clone()
+            } else {
+                UNKNOWN_DRIVER.into()
+            },
+        )
     }
 
     /// It writes nothing.
@@ -118,15 +131,16 @@ impl Injector {
         let uid = pod.uid().unwrap_or_default();
         let libraries = self.state.build(request.digest);
         let pool_folder = self.state.pool(&uid, request.pool_number);
-        let injection = for_container(&self.injection, pod, container);
-        let preload_source = PreloadSource::of(pod, container);
-
+        let injection = for_container(self.injection, pod, container);
         let mut edits = driver_edits(
             injection,
             &self.installation,
             self.state.root(),
             request.cards,
+            pod,
+            container,
         );
+        let uses_cdi = !edits.cdi_devices.is_empty();
         edits.mounts.extend([
             Mount::read_only(&libraries, POD_LIBRARIES),
             // As a folder, so that a new limit can be renamed into place.
@@ -136,30 +150,37 @@ impl Injector {
                 format!("{POD_POOL}/{LEDGER_FILE}"),
             ),
         ]);
+
+        let pod_folder = self.state.pod(&uid);
+        let preload_source = PreloadSource::of(pod, container);
+        let preload_list = match &preload_source {
+            Some(source) => Some(source.file(&pod_folder)),
+            None => uses_cdi.then(|| image_list(&pod_folder, container)),
+        };
         edits.mounts.extend(preload_mounts(
             &libraries.join(PRELOAD_LIST),
-            &self.state.pod(&uid),
-            preload_source.as_ref(),
+            preload_list.as_deref(),
         ));
-        leave_room_for_volumes(&mut edits, pod, container);
 
         // Locks on this file show which shared blocks are alive, and a runtime gives each container
-        // a file of its own. The toolkit instead gives every container the node's.
-        let own_control_device = request.pool.containers.len() > 1
-            && *injection != Injection::Toolkit
-            && pool_files::can_hold_devices(self.state.root());
+        // a file of its own.
+        let own_control_device = request.pool.containers.len() > 1;
         if own_control_device {
-            let device = pool_folder.join(CONTROL_DEVICE);
+            let device = ledger_volume::device_folder(&pool_folder, self.state.root());
+            let path = format!("/dev/{CONTROL_DEVICE}");
+            edits.mounts.retain(|mount| mount.container_path != path);
             edits
                 .mounts
-                .push(Mount::writable(&device, format!("/dev/{CONTROL_DEVICE}")));
+                .push(Mount::writable(&device.join(CONTROL_DEVICE), path));
         }
         add_framework_variables(&mut edits, pod, request.pool);
 
         Injected {
             edits,
             own_control_device,
-            mounted_driver: self.mounted_driver(pod, container),
+            uses_cdi,
+            mounted_driver: (injection == Injection::Mounts)
+                .then(|| self.installation.driver.version.clone()),
             preload_source,
         }
     }

@@ -7,6 +7,8 @@ mod container_edits;
 
 mod container_spec;
 
+mod runtime_settings;
+
 mod detect;
 
 mod links;
@@ -15,12 +17,18 @@ mod driver_libraries;
 
 mod driver_folder;
 
+mod driver_mounts;
+
+mod cdi;
+
 mod driver_edits;
 
 mod preload;
 
 mod injector;
 
+pub use cdi::is_own_device;
 pub use container_edits::{ContainerEdits, DeviceNode, Mount};
 pub use injector::{CONTROL_DEVICE, ContainerRequest, Injector};
-pub use preload::PreloadSource;
+pub use preload::{PreloadSource, reset_image_list};
+pub use runtime_settings::CDI_FOLDER;

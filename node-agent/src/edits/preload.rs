@@ -1,7 +1,8 @@
 //! The list of libraries that a container's loader puts into every process.
 //!
-//! Most containers get one that names only the guard. A pod may bring a list of its own, as tracing
-//! injectors make it do. The webhook moves that mount aside, and the container gets both lists in one.
+//! It names the guard, after any libraries that the container would have preloaded anyway. A pod may
+//! mount a list of its own, as tracing injectors make it do. The webhook moves that mount aside, and
+//! the agent reads it. Otherwise the image may have one, which only the CDI hook can read.
 
 use std::{
     fs::{self, File},
@@ -15,7 +16,7 @@ use k8s_openapi::api::core::v1::Pod;
 use rustix::fs::{CWD, FileType, Mode, OFlags, fstat, openat};
 use serde::{Deserialize, Serialize};
 use tranche_api::names::{NIX_PRELOAD_FILE, POD_PRELOAD_FILE, PRELOAD_FILE};
-use tranche_ledger::{GUARD_FILE, POD_LIBRARIES};
+use tranche_cdi_hook::preload::{IMAGE_LIST_SUFFIX, MAX_KIB, with_guard};
 
 use super::{container_edits::Mount, container_spec::volume_mounts};
 use crate::host::{
@@ -23,7 +24,7 @@ use crate::host::{
     root::HostRoot,
 };
 
-const MAX_LIST_BYTES: u64 = 64 << 10;
+const MAX_LIST_BYTES: u64 = MAX_KIB << 10;
 
 /// Where a container's own list is.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -36,17 +37,30 @@ pub struct PreloadSource {
     sub_path: PathBuf,
 }
 
-/// `guard_only` is the node's list, and `pod_folder` the agent's folder for the pod.
-pub fn preload_mounts(
-    guard_only: &Path,
-    pod_folder: &Path,
-    own: Option<&PreloadSource>,
-) -> [Mount; 2] {
-    let list = own.map_or_else(|| guard_only.into(), |own| own.file(pod_folder));
+/// `guard_only` is the node's list, and `list` the one for this container, if it has one.
+pub fn preload_mounts(guard_only: &Path, list: Option<&Path>) -> [Mount; 2] {
     [
-        Mount::read_only(&list, PRELOAD_FILE),
+        Mount::read_only(list.unwrap_or(guard_only), PRELOAD_FILE),
         Mount::read_only(guard_only, NIX_PRELOAD_FILE),
     ]
+}
+
+/// The list to which the CDI hook adds the libraries of the image's own, each time that a container
+/// starts. `pod_folder` is the agent's folder for the pod.
+pub fn image_list(pod_folder: &Path, container: &str) -> PathBuf {
+    pod_folder.join(format!("{container}{IMAGE_LIST_SUFFIX}"))
+}
+
+/// Makes sure that this list has the guard in it, and nothing else.
+pub fn reset_image_list(pod_folder: &Path, container: &str) -> io::Result<()> {
+    let list = image_list(pod_folder, container);
+    let guard_only = with_guard(b"");
+    make_folder(pod_folder)?;
+    pool_files::write_once(&list, &guard_only, 0o444)?;
+    if fs::read(&list)? != guard_only {
+        pool_files::replace(&list, &guard_only, 0o444)?;
+    }
+    Ok(())
 }
 
 impl PreloadSource {
@@ -88,7 +102,8 @@ impl PreloadSource {
         )?)
     }
 
-    fn file(&self, pod_folder: &Path) -> PathBuf {
+    /// The container's list, in the agent's folder for the pod.
+    pub fn file(&self, pod_folder: &Path) -> PathBuf {
         pod_folder.join(format!("{}.preload", self.container))
     }
 
@@ -117,8 +132,7 @@ impl PreloadSource {
             .read_to_end(&mut list)?;
         ensure!(
             list.len() as u64 <= MAX_LIST_BYTES,
-            "it is over {} KiB",
-            MAX_LIST_BYTES >> 10
+            "it is over {MAX_KIB} KiB"
         );
         Ok(list)
     }
@@ -150,21 +164,6 @@ fn open_within(volume: &Path, path: &Path) -> io::Result<OwnedFd> {
         }
     }
     Ok(found)
-}
-
-/// Only the names are kept, so that no comment or NUL can hide the guard. It comes last because it
-/// passes no `ioctl` on to a later library, and a tracer does.
-fn with_guard(own: &[u8]) -> Vec<u8> {
-    let lines = own.split(|byte| *byte == b'\n');
-    let uncommented = lines.filter_map(|line| line.split(|byte| *byte == b'#').next());
-    let names = uncommented.flat_map(|line| line.split(|byte| b": \t\0".contains(byte)));
-    let guard = format!("{POD_LIBRARIES}/{GUARD_FILE}");
-    let all = names
-        .filter(|name| !name.is_empty())
-        .chain([guard.as_bytes()]);
-    all.flat_map(|name| [name, b"\n"])
-        .collect::<Vec<_>>()
-        .concat()
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     driver::{Driver, Unsupported},
+    graphics::{self, SettingsFile},
     root::{HostRoot, under},
 };
 
@@ -70,11 +71,20 @@ pub struct DriverLibrary {
 /// All paths are the node's, with no links left in them.
 #[derive(Debug)]
 pub struct DriverFiles {
+    /// Those for computing and video.
     pub libraries: Vec<DriverLibrary>,
+    pub graphics_libraries: Vec<DriverLibrary>,
+    pub settings: Vec<SettingsFile>,
     pub nvidia_smi: Option<PathBuf>,
     /// The folder of the device files.
     pub devices: PathBuf,
     pub nvml: PathBuf,
+}
+
+impl DriverFiles {
+    pub fn all_libraries(&self) -> Vec<DriverLibrary> {
+        [&self.libraries[..], &self.graphics_libraries].concat()
+    }
 }
 
 /// The node's driver, and its files.
@@ -153,21 +163,33 @@ fn files_under(host: &HostRoot, root: &Path) -> Option<DriverFiles> {
     };
 
     let nvml = find_in(&LIBRARY_FOLDERS, NVML)?;
-    let mut libraries = Vec::new();
-    for path in inside.list(nvml.parent()?) {
-        if let Some(name) = path.file_name().and_then(|name| name.to_str())
-            && LIBRARIES.iter().any(|start| name.starts_with(start))
-            && let Some(file) = real_file(&path)
-        {
-            libraries.push(DriverLibrary {
-                name: name.into(),
-                file: under(&root, &file),
-            });
+    // Debian has some of the libraries beside NVML, and the rest in the system's folder.
+    let folders = [nvml.parent()?].into_iter();
+    let folders = folders.chain(LIBRARY_FOLDERS.iter().map(Path::new));
+    let paths: Vec<_> = folders.flat_map(|folder| inside.list(folder)).collect();
+    let find_libraries = |starts: &[&str]| {
+        let mut found: Vec<DriverLibrary> = Vec::new();
+        for path in &paths {
+            if let Some(name) = path.file_name().and_then(|name| name.to_str())
+                && starts.iter().any(|start| name.starts_with(start))
+                && found.iter().all(|library| library.name != name)
+                && let Some(file) = real_file(path)
+                && !is_of_another_release(&file, &nvml)
+            {
+                found.push(DriverLibrary {
+                    name: name.into(),
+                    file: under(&root, &file),
+                });
+            }
         }
-    }
+        found
+    };
+    let mut libraries = find_libraries(&LIBRARIES);
     add_plain_names(&mut libraries);
     Some(DriverFiles {
         libraries,
+        graphics_libraries: find_libraries(&graphics::LIBRARIES),
+        settings: graphics::find_settings(&inside, &root),
         nvidia_smi: find_in(&PROGRAM_FOLDERS, "nvidia-smi").map(|path| under(&root, &path)),
         devices: if inside.has("/dev/nvidiactl") {
             root.join("dev")
@@ -176,6 +198,16 @@ fn files_under(host: &HostRoot, root: &Path) -> Option<DriverFiles> {
         },
         nvml: under(&root, &nvml),
     })
+}
+
+/// Whether a library is left from another driver than NVML's. A release has three digits, as in
+/// `.so.580.65.06`. Libraries with versions of their own end as in `.so.1.1.2`.
+fn is_of_another_release(library: &Path, nvml: &Path) -> bool {
+    fn release(file: &Path) -> Option<&str> {
+        let (_, version) = file.file_name()?.to_str()?.split_once(".so.")?;
+        (version.split('.').next()?.len() >= 3).then_some(version)
+    }
+    matches!((release(library), release(nvml)), (Some(own), Some(wanted)) if own != wanted)
 }
 
 fn add_plain_names(libraries: &mut Vec<DriverLibrary>) {
@@ -229,6 +261,15 @@ mod tests {
             ("/d/opt/current/libcuda.so.1", "->libcuda.so.580"),
             ("/d/opt/current/libcuda.so.580", ""),
             ("/d/opt/current/libcudart.so", ""),
+            ("/d/usr/lib64/libnvidia-glcore.so.580", ""),
+            ("/d/usr/lib64/libnvidia-glcore.so.575", ""),
+            ("/d/usr/lib64/libnvidia-egl-gbm.so.1.1.2", ""),
+            ("/d/usr/lib64/libnvidia-container.so.1", ""),
+            (
+                "/d/usr/share/vulkan/icd.d/nvidia_icd.json",
+                "->/opt/current/icd.json",
+            ),
+            ("/d/opt/current/icd.json", ""),
             ("/d/dev/nvidiactl", ""),
         ]);
         assert!(files_under(&host, "/".as_ref()).is_none());
@@ -242,5 +283,12 @@ mod tests {
             assert_eq!(files.libraries[at], expected);
         }
         assert_eq!(files.devices, Path::new("/d/dev"));
+        let graphics = files.graphics_libraries.iter().map(|library| &library.name);
+        assert!(graphics.eq(["libnvidia-egl-gbm.so.1.1.2", "libnvidia-glcore.so.580"]));
+        let expected = SettingsFile {
+            host_path: "/d/opt/current/icd.json".into(),
+            container_path: "/etc/vulkan/icd.d/nvidia_icd.json".into(),
+        };
+        assert_eq!(files.settings, [expected]);
     }
 }

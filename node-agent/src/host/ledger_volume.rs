@@ -15,13 +15,22 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use tempfile::NamedTempFile;
 use tranche_ledger::{LEDGER_FILE, layout};
 
-use super::pool_files::{make_folder, write_once};
+use super::pool_files::{can_hold_devices, make_folder, write_once};
 
 const EXTENSION: &str = "ledger";
 
 /// The ledger of the pool with this folder.
 pub fn path(pool: &Path) -> PathBuf {
     pool.with_extension(EXTENSION).join(LEDGER_FILE)
+}
+
+/// Where a pool keeps its own device file: in its folder, unless the state folder `root` is `nodev`.
+pub fn device_folder(pool: &Path, root: &Path) -> PathBuf {
+    if can_hold_devices(root) {
+        pool.into()
+    } else {
+        pool.with_extension(EXTENSION)
+    }
 }
 
 /// Gives a pool its ledger, unless it has one.
@@ -31,8 +40,8 @@ pub fn create(pool: &Path) -> io::Result<()> {
     let volume = pool.with_extension(EXTENSION);
     make_folder(&volume)?;
     if fs::metadata(&volume)?.dev() == fs::metadata(pool)?.dev() {
-        let options = CString::new(format!("size={},nr_inodes=3,mode=755", layout::SIZE))?;
-        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        let options = CString::new(format!("size={},nr_inodes=4,mode=755", layout::SIZE))?;
+        let flags = MountFlags::NOSUID | MountFlags::NOEXEC;
         mount("tranche", &volume, "tmpfs", flags, options.as_c_str())?;
     }
     if !path(pool).exists() {

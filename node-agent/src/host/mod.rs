@@ -9,6 +9,8 @@ pub mod driver;
 
 pub(crate) mod cgroup_limit;
 
+mod graphics;
+
 pub(crate) mod installation;
 
 pub mod pool_files;

@@ -48,9 +48,14 @@ pub fn check_space(root: &Path) -> Result<()> {
         .with_context(|| format!("cannot write to {}; make room on its disk", root.display()))
 }
 
-/// Ends if the folder is deleted. The agent's container keeps the deleted one until it restarts.
-pub async fn until_deleted(root: &Path) {
-    while !fs::metadata(root).is_ok_and(|folder| folder.nlink() == 0) {
+/// Waits until one of these folders is deleted. The agent's container keeps the deleted one until
+/// it restarts.
+pub async fn until_deleted<'a>(folders: &[&'a Path]) -> &'a Path {
+    let is_deleted = |folder: &&&Path| fs::metadata(folder).is_ok_and(|found| found.nlink() == 0);
+    loop {
+        if let Some(folder) = folders.iter().find(is_deleted) {
+            return folder;
+        }
         sleep(DELETION_CHECK_INTERVAL).await;
     }
 }

@@ -6,6 +6,7 @@ pub const HEALTH_CHECKPOINT: &str = "cards.json";
 pub const CONTESTED_CHECKPOINT: &str = "contested";
 /// The first line of that file is this and its version.
 pub const CONTESTED_SIGNATURE: &str = "tranche-contested ";
+pub const CDI_HOOK: &str = "tranche-cdi-hook";
 pub const LIBRARIES: &str = "lib";
 pub const PODS: &str = "pods";
 pub const DRIVER_LINKS: &str = "so";

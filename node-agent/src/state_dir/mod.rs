@@ -7,11 +7,13 @@
 //! lib/<digest>/ld.so.preload
 //! pods/<uid>/assignments.json
 //! pods/<uid>/<container>.preload      the guard, and what the container's own list names
+//! pods/<uid>/<container>.image.preload   the guard, and what the image's own list names
 //! pods/<uid>/<pool>/limit             pools are numbered as in the pod's placement
 //! pods/<uid>/<pool>.ledger/ledger     on a file system of its own
 //! so/<hash>                           links to the driver's libraries, which containers mount
 //! so/<hash>.d/                        a folder of links to all of them
 //! tested/<driver version>             marks a release that has passed the self-test
+//! tranche-cdi-hook                    what the container runtime runs
 //! ```
 //!
 //! [`ownership`] must know each of these from other people's files.
@@ -21,5 +23,7 @@ pub mod layout;
 pub mod ownership;
 
 mod remount;
+
+pub mod selinux;
 
 pub mod disk;

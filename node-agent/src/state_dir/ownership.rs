@@ -13,8 +13,8 @@ use anyhow::{Context, Result, bail};
 use tranche_ledger::GUARD_FILE;
 
 use super::layout::{
-    CONTESTED_CHECKPOINT, CONTESTED_SIGNATURE, DRIVER_LINKS, HEALTH_CHECKPOINT, LIBRARIES,
-    POD_CHECKPOINT, PODS, PRELOAD_LIST, TESTED_DRIVERS, version_of,
+    CDI_HOOK, CONTESTED_CHECKPOINT, CONTESTED_SIGNATURE, DRIVER_LINKS, HEALTH_CHECKPOINT,
+    LIBRARIES, POD_CHECKPOINT, PODS, PRELOAD_LIST, TESTED_DRIVERS, version_of,
 };
 use crate::host::ledger_volume;
 
@@ -68,7 +68,7 @@ fn first_foreign(path: PathBuf) -> Result<Option<PathBuf>> {
         CONTESTED_CHECKPOINT if contents(&path).starts_with(CONTESTED_SIGNATURE.as_bytes()) => {
             return Ok(None);
         }
-        "lost+found" => return Ok(None),
+        CDI_HOOK | "lost+found" => return Ok(None),
         _ if is_temporary(&path) => return Ok(None),
         _ => return Ok(Some(path)),
     };
