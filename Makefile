@@ -5,7 +5,7 @@ PYTHON ?= python3
 WORKERS ?= 2
 SCRIPTS = $(shell grep -rlE '^.!/bin/bash|^. shellcheck shell' .ci scripts e2e --exclude-dir=__pycache__) libs/python/kubectl-tranche
 
-.PHONY: help demo check test test-full e2e gpu-test bench chaos fuzz lint dist push crds
+.PHONY: help demo check test test-full e2e gpu-test bench chaos fuzz lint dist push crds values
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -68,6 +68,7 @@ lint: ## Run the linters
 	ruff check --quiet && ruff format --check --quiet
 	actionlint .github/workflows/*.yml
 	mypy --no-error-summary
+	.cache/conda/bin/python scripts/chart-values --check
 	helm lint --quiet --strict --kube-version 1.34.0 charts/tranche
 
 dist: ## Build the image, the chart, the wheel, bin/ and lib/ into dist/
@@ -76,6 +77,10 @@ dist: ## Build the image, the chart, the wheel, bin/ and lib/ into dist/
 
 push: dist ## Upload the image and the chart: make push REGISTRY=registry.example.com/team
 	@scripts/push
+
+values: ## Write the chart's schema, and docs/values.md, from its values.yaml
+	@scripts/setup test
+	.cache/conda/bin/python scripts/chart-values
 
 crds: ## Write crds/ from the types in common/api
 	WRITE_CRDS=1 cargo test --locked --workspace --quiet --test crds

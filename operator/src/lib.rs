@@ -23,6 +23,8 @@ mod options;
 #[cfg(test)]
 mod tests;
 
+use std::future::pending;
+
 use anyhow::{Context, Result};
 use kube::{Client, Config};
 use prometheus_client::registry::Registry;
@@ -57,10 +59,18 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let controllers_config = options.controllers_config();
     let run_controllers =
         async |ctx: &leader::Context| controllers::run(ctx, &controllers_config).await;
+    let place_pods = async {
+        if options.webhook_only {
+            return pending().await;
+        }
+        tokio::select! {
+            result = extender::serve(options.extender_address, current_leader, &metrics) => result,
+            result = leader::run(client.clone(), &leader_config, &metrics, set_leader, run_controllers) => result,
+        }
+    };
     tokio::select! {
         result = Server::open(options.health_address, Limits::STATUS)?.serve(status) => result,
         result = webhook::run(client.clone(), webhook_config, &metrics, set_ready, stop) => result,
-        result = extender::serve(options.extender_address, current_leader, &metrics) => result,
-        result = leader::run(client, &leader_config, &metrics, set_leader, run_controllers) => result,
+        result = place_pods => result,
     }
 }

@@ -15,6 +15,9 @@ pub struct Options {
     /// This pod's host name, which its scheduler writes in the Lease as the holder
     #[arg(long, env = "HOSTNAME")]
     identity: String,
+    /// Serve only the webhook, and neither place pods nor open the extender's port
+    #[arg(long)]
+    pub(crate) webhook_only: bool,
     /// Where the webhook listens
     #[arg(long, default_value = "[::]:10250")]
     webhook_address: SocketAddr,
@@ -67,15 +70,15 @@ impl Options {
     }
 
     pub(crate) fn controllers_config(&self) -> controllers::Config {
-        let placeholders = if self.admission.autoscaler {
-            controllers::Placeholders::Enabled
+        let autoscaler = if self.admission.autoscaler {
+            controllers::Autoscaler::Present
         } else {
-            controllers::Placeholders::Disabled
+            controllers::Autoscaler::Absent
         };
         controllers::Config {
             driver_upgrades: self.driver_upgrades,
             failed_card_grace: self.evict_from_failed_card_after,
-            placeholders,
+            autoscaler,
         }
     }
 }

@@ -32,11 +32,11 @@ A template that takes several arguments takes them as a dict, in which "root" is
 {{- end }}
 
 {{/*
-The metadata of a component's pods. Takes "root", "component" ("operator" or "node") and "annotations"
+The metadata of a component's pods. Takes "root", "component", "values" (its section) and "annotations"
 (added to those in the values).
 */}}
 {{- define "tranche.podMetadata" -}}
-{{- $values := get .root.Values .component -}}
+{{- $values := .values -}}
 {{- $selector := include "tranche.selectorLabels" .component | fromYaml -}}
 labels:
   {{- include "tranche.stringMap" (mergeOverwrite dict (.root.Values.commonLabels | default dict) ($values.podLabels | default dict) $selector) | nindent 2 }}
@@ -46,7 +46,7 @@ annotations:
 {{- end }}
 {{- end }}
 
-{{/* The labels that select a component's pods. Takes the component: "operator" or "node". */}}
+{{/* The labels that select a component's pods. Takes the component: "operator", "node" or "webhook". */}}
 {{- define "tranche.selectorLabels" -}}
 app.kubernetes.io/name: tranche
 app.kubernetes.io/component: {{ . }}
@@ -62,12 +62,10 @@ The fields of a pod's spec that the operator and the agent have in common.
 Takes "root", "values" (the component's section) and "tolerations" (added to those in the values).
 */}}
 {{- define "tranche.podSettings" -}}
-{{- $nodeSelector := dict "kubernetes.io/os" "linux" "kubernetes.io/arch" "amd64" -}}
-{{- range $key, $value := .values.nodeSelector -}}
-  {{- $_ := set $nodeSelector $key (toString $value) -}}
-{{- end -}}
+{{- $platform := dict "kubernetes.io/os" "linux" "kubernetes.io/arch" "amd64" -}}
 imagePullSecrets: {{ toJson .root.Values.imagePullSecrets }}
-nodeSelector: {{ toJson $nodeSelector }}
+nodeSelector:
+  {{- include "tranche.stringMap" (mergeOverwrite $platform (.values.nodeSelector | default dict)) | nindent 2 }}
 tolerations: {{ toJson (concat (.values.tolerations | default list) .tolerations) }}
 priorityClassName: {{ .values.priorityClassName | quote }}
 enableServiceLinks: false

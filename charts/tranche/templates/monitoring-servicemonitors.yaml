@@ -1,5 +1,5 @@
 {{- if .Values.monitoring.serviceMonitors.enabled }}
-{{- range $component := list "operator" "node" }}
+{{- range $component := include "tranche.components" . | splitList " " }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

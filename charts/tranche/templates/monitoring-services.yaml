@@ -1,4 +1,4 @@
-{{- range $component := list "operator" "node" }}
+{{- range $component := include "tranche.components" . | splitList " " }}
 ---
 apiVersion: v1
 kind: Service

@@ -1,6 +1,20 @@
 {{- $contested := dict "key" "tranche.dev/contested" "operator" "Exists" }}
 {{- $startup := dict "key" "startup-taint.cluster-autoscaler.kubernetes.io/tranche" "operator" "Exists" }}
 {{- $updateType := dig "updateStrategy" "type" "RollingUpdate" .Values.node }}
+{{- /* Running pods mount files from the old folder, and a new agent would not look after those. */}}
+{{- range dig "spec" "template" "spec" "volumes" list (lookup "apps/v1" "DaemonSet" .Release.Namespace "tranche-node") }}
+  {{- if and (eq .name "state") (ne (clean .hostPath.path) (clean $.Values.node.stateDir)) }}
+    {{- $former := .hostPath.path }}
+    {{- range (lookup "tranche.dev/v1alpha1" "GpuNode" "" "").items }}
+      {{- $node := .metadata.name }}
+      {{- range dig "status" "pods" list . }}
+        {{- if lookup "v1" "Pod" .namespace .name }}
+          {{- fail (printf "node.stateDir cannot change from %s while pods have shares, such as %s/%s on %s; delete them first" $former .namespace .name $node) }}
+        {{- end }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -22,7 +36,7 @@ spec:
     {{- end }}
   template:
     metadata:
-      {{- include "tranche.podMetadata" (dict "root" $ "component" "node" "annotations" dict) | nindent 6 }}
+      {{- include "tranche.podMetadata" (dict "root" $ "component" "node" "values" .Values.node "annotations" dict) | nindent 6 }}
     spec:
       {{- include "tranche.podSettings" (dict "root" $ "values" .Values.node "tolerations" (list $contested $startup)) | nindent 6 }}
       serviceAccountName: tranche-node

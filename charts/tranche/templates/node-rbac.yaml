@@ -21,6 +21,8 @@ rules:
   - {apiGroups: [tranche.dev], resources: [gpunodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  # For OpenShift.
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
   {{- if .Values.enforcement.evict }}
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
   {{- end }}

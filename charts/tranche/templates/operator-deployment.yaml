@@ -42,15 +42,10 @@ spec:
       maxUnavailable: {{ $maxUnavailable | toJson }}
   template:
     metadata:
-      {{- include "tranche.podMetadata" (dict "root" $ "component" "operator" "annotations" $annotations) | nindent 6 }}
+      {{- include "tranche.podMetadata" (dict "root" $ "component" "operator" "values" .Values.operator "annotations" $annotations) | nindent 6 }}
     spec:
       {{- include "tranche.podSettings" (dict "root" $ "values" .Values.operator "tolerations" (list $contested)) | nindent 6 }}
-      serviceAccountName: tranche-operator
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "tranche.operatorIdentity" . | nindent 6 }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -81,42 +76,7 @@ spec:
           args:
             - operator
             - "--webhook-address=[::]:{{ .Values.webhook.port }}"
-            - --certificate-lifetime={{ .Values.webhook.certificateLifetime }}
-            {{- if .Values.webhook.certManager.enabled }}
-            - --tls-secret=tranche-tls
-            {{- end }}
-            - --evict-for-driver-upgrade={{ .Values.operator.evictForDriverUpgrade }}
-            {{- if dig "driverUpgrade" "force" false .Values.operator }}
-            - --driver-upgrade-force
-            {{- end }}
-            {{- if dig "driverUpgrade" "deleteEmptyDir" false .Values.operator }}
-            - --driver-upgrade-delete-empty-dir
-            {{- end }}
-            {{- with .Values.operator.evictFromFailedCardAfter }}
-            - --evict-from-failed-card-after={{ . }}
-            {{- end }}
-            - --pod-allocator={{ .Values.pods.allocator }}
-            - --pod-policy={{ .Values.pods.policy }}
-            {{- if .Values.autoscaler.enabled }}
-            - --autoscaler
-            {{- end }}
-            {{- range .Values.pods.replaceSchedulers }}
-            - {{ print "--replace-scheduler=" . | quote }}
-            {{- end }}
-            {{- range list "hami" "kai" "volcano" "aliyun" }}
-            {{- if get $.Values.peers . }}
-            - --peer={{ . }}
-            {{- end }}
-            {{- end }}
-            {{- with .Values.peers }}
-            - --hami-bare-gpus={{ .hamiBareGpus }}
-            - --hami-memory-factor={{ int .hamiMemoryFactor }}
-            - --volcano-memory-factor={{ int .volcanoMemoryFactor }}
-            - --aliyun-memory-factor={{ hasPrefix "G" .aliyunMemoryUnit | ternary 1024 1 }}
-            {{- end }}
-            {{- range append (.Values.pods.tolerations | default list) $contested }}
-            - {{ print "--pod-toleration=" (toJson .) | quote }}
-            {{- end }}
+            {{- include "tranche.operatorFlags" . | trim | nindent 12 }}
           env:
             - {name: TRANCHE_LOG, value: {{ .Values.logLevel }}}
           ports:

@@ -1,15 +1,18 @@
 {{- if gt (int .Values.operator.replicas) 1 }}
+{{- range $component := without (include "tranche.components" . | splitList " ") "node" }}
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: tranche-operator
-  namespace: {{ .Release.Namespace | quote }}
+  name: tranche-{{ $component }}
+  namespace: {{ $.Release.Namespace | quote }}
   labels:
-    {{- include "tranche.labels" . | nindent 4 }}
+    {{- include "tranche.labels" $ | nindent 4 }}
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      {{- include "tranche.selectorLabels" "operator" | nindent 6 }}
+      {{- include "tranche.selectorLabels" $component | nindent 6 }}
+{{- end }}
 {{- end }}

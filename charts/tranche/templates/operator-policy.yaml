@@ -90,19 +90,34 @@ spec:
 {{- include "tranche.operatorPolicy" (dict "root" $ "subject" "nodes") }}
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes, nodes/status], operations: [UPDATE]}
   variables:
+    - name: annotations
+      expression: {{ include "tranche.cel.changedKeys" "metadata.?annotations" | quote }}
+    - name: status
+      expression: {{ include "tranche.cel.changedKeys" "status" | quote }}
+    - name: capacity
+      expression: {{ include "tranche.cel.changedKeys" "status.?capacity" | quote }}
+    - name: allocatable
+      expression: {{ include "tranche.cel.changedKeys" "status.?allocatable" | quote }}
     - name: spec
       expression: {{ include "tranche.cel.changedKeys" "spec" | quote }}
     - name: taints
       expression: {{ include "tranche.cel.changedItems" "spec.?taints" | quote }}
   validations:
     - expression: >-
-        {{ $sameMetadata }} && variables.spec.all(key, key == 'taints') && variables.taints.all(taint,
+        {{ $sameMetadataButAnnotations }} && variables.annotations.all(key, key in ['tranche.dev/scale-down-blocked',
+        'cluster-autoscaler.kubernetes.io/scale-down-disabled', 'karpenter.sh/do-not-disrupt'])
+        && variables.spec.all(key, key == 'taints') && variables.taints.all(taint,
         taint in object.spec.?taints.orValue([])
         ? taint.key == 'tranche.dev/contested' && taint.effect == 'NoSchedule'
         : taint.key in ['tranche.dev/contested', 'startup-taint.cluster-autoscaler.kubernetes.io/tranche'])
-      message: Tranche's operator may change only its own taints on a node
+      message: Tranche's operator may change only its own taints on a node, and the annotations that keep it from scale-down
+      reason: Forbidden
+    - expression: >-
+        variables.status.all(key, key in ['capacity', 'allocatable'])
+        && [variables.capacity, variables.allocatable].all(keys, keys.all(key, key == 'microsoft.com/directx'))
+      message: Tranche's operator may change only the resource microsoft.com/directx in a node's status
       reason: Forbidden
 
 {{- include "tranche.operatorPolicy" (dict "root" $ "subject" "gpunodes") }}

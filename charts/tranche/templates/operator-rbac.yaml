@@ -17,8 +17,8 @@ rules:
   # binding pods, and writing conditions and events. operator-policy.yaml narrows all of the writes.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
-  # To add the contested taint, and to remove that and the startup taint.
-  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  # For Tranche's taints, and for what it tells node autoscalers.
+  - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
   - {apiGroups: [tranche.dev], resources: [gpunodes, gpumemoryquotas], verbs: [list, watch]}
   - {apiGroups: [tranche.dev], resources: [gpunodes/status, gpumemoryquotas/status], verbs: [patch]}
   # To count resized pods against a ResourceQuota on slices.
@@ -41,6 +41,11 @@ rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [tranche], verbs: [get, update, create, patch]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [tranche-tls], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [tranche], verbs: [get, list, watch, update]}
+  # For OpenShift, where these allow a fixed user ID, and the nodes' network.
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [nonroot-v2{{ if .Values.webhook.hostNetwork }}, privileged{{ end }}]
+    verbs: [use]
   {{- if .Values.autoscaler.enabled }}
   - {apiGroups: [""], resources: [pods], verbs: [create]}
   {{- end }}

@@ -39,7 +39,7 @@ webhooks:
       - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [UPDATE]}
     matchConditions:
       - name: mentions-tranche
-        expression: {{ include "tranche.cel.isOurPod" (dict "root" $ "pod" "oldObject.?spec.?template") | quote }}
+        expression: {{ printf "[object, oldObject].exists(job, %s)" (include "tranche.cel.isOurPod" (dict "root" $ "pod" "job.?spec.?template")) | quote }}
       - name: changes-the-template
         expression: object.spec.template != oldObject.spec.template
   {{- end }}

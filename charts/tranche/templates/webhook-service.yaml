@@ -7,6 +7,6 @@ metadata:
     {{- include "tranche.labels" . | nindent 4 }}
 spec:
   selector:
-    {{- include "tranche.selectorLabels" "operator" | nindent 4 }}
+    {{- include "tranche.selectorLabels" (.Values.webhook.hostNetwork | default false | ternary "webhook" "operator") | nindent 4 }}
   ports:
     - {name: https, port: 443, targetPort: webhook}

@@ -69,7 +69,10 @@ async fn check_parts(report: &mut Report, cluster: &mut Cluster, mode: TestPod<'
         .await?
         .pop();
     let operator = cluster
-        .list(cluster.all::<Deployment>(), of_release())
+        .list(
+            cluster.all::<Deployment>(),
+            of_release().fields("metadata.name=tranche-operator"),
+        )
         .await?
         .pop();
     let namespace = agents.as_ref().and_then(ResourceExt::namespace);

@@ -134,6 +134,7 @@ fn check_node(node: &NodeInfo, now: Timestamp) -> Vec<Check> {
             "the node is cordoned, so it takes no new pods",
         ));
     }
+    checks.extend(node.node.as_ref().and_then(failing_validator));
     for resize in &status.stuck_resizes {
         let message = format!("a pod's new limit cannot be applied: {}", resize.message);
         checks.push(Check::fail("node", message));
@@ -144,6 +145,22 @@ fn check_node(node: &NodeInfo, now: Timestamp) -> Vec<Check> {
     checks.extend(unexplained_shortfalls(status));
     checks.dedup();
     checks
+}
+
+/// The GPU Operator sets both labels. With its plugin off for the whole cluster, it leaves the
+/// plugin's label true.
+fn failing_validator(node: &Node) -> Option<Check> {
+    let label = |key| node.labels().get(key).map(String::as_str);
+    let is_plugin_off = label("nvidia.com/gpu.deploy.device-plugin") == Some("false");
+    let is_validated = label("nvidia.com/gpu.deploy.operator-validator") == Some("true");
+    (is_plugin_off && is_validated).then(|| {
+        let message = "NVIDIA's device plugin is turned off by a label, so the GPU Operator's \
+                       validator fails here, and each driver upgrade takes 10 minutes longer";
+        Check::note("node", message).fix(
+            "If all GPU nodes are shared, set devicePlugin.enabled=false in the GPU Operator's \
+             chart, and then remove the label nvidia.com/gpu.deploy.device-plugin.",
+        )
+    })
 }
 
 /// `reason` is None if it is one that this release does not know.

@@ -107,7 +107,8 @@ pub fn webhook(dry_run: Result<Pod>, operator: &Deployment) -> Check {
         }
         CreateFailure::WebhookUnreachable => {
             "Check that firewalls and NetworkPolicies let the control plane reach the operator's \
-             pods on the port in the chart value webhook.port."
+             pods on the port in the chart value webhook.port. If the control plane cannot reach \
+             pods at all, as on EKS with Calico or Cilium, set webhook.hostNetwork=true."
         }
         CreateFailure::ResourceQuotaExceeded | CreateFailure::Other => {
             "The API server refused a test pod. The message above says why."

@@ -241,7 +241,13 @@ fn the_report_on_nodes_groups_those_that_are_alike() {
     };
     let failed = json!([{"uuid": "u", "reason": "Unhealthy", "message": "GPU 1 had XID 79"}]);
     let all = fixtures::nodes([
-        working("node1"),
+        working("node1").with(
+            "node/metadata/labels",
+            json!({
+                "nvidia.com/gpu.deploy.device-plugin": "false",
+                "nvidia.com/gpu.deploy.operator-validator": "true",
+            }),
+        ),
         working("node2").cordoned(),
         working("node3").with("gpuNode/status/withheld", failed),
         working("node4").without_slices(),
@@ -252,6 +258,8 @@ fn the_report_on_nodes_groups_those_that_are_alike() {
     ok    driver     node1, node2, node3: version 580.65, with 24Gi of GPU memory to share
     ok    runtime    node1, node2, node3: containerd://2.1, with the injection mode cdi
     note  driver     cpu1: no NVIDIA driver was found, which is normal on a node without a GPU
+    note  node       node1: NVIDIA's device plugin is turned off by a label, so the GPU Operator's validator fails here, and each driver upgrade takes 10 minutes longer
+                     If all GPU nodes are shared, set devicePlugin.enabled=false in the GPU Operator's chart, and then remove the label nvidia.com/gpu.deploy.device-plugin.
     note  node       node2: the node is cordoned, so it takes no new pods
     FAIL  card       node3: GPU 1 had XID 79
                      Reboot the node. Or annotate it with tranche.dev/maintenance=true, reset the card, and remove the annotation.
@@ -289,7 +297,7 @@ fn the_report_on_a_broken_release_names_each_fix() {
     note  operator   1 of 2 replicas are ready in namespace tranche
                      Pod tranche-operator-1 cannot pull kube-scheduler:v1.34.0. Check the chart values scheduler.image and imagePullSecrets.
     FAIL  webhook    failed calling webhook: connection refused
-                     Check that firewalls and NetworkPolicies let the control plane reach the operator's pods on the port in the chart value webhook.port.
+                     Check that firewalls and NetworkPolicies let the control plane reach the operator's pods on the port in the chart value webhook.port. If the control plane cannot reach pods at all, as on EKS with Calico or Cilium, set webhook.hostNetwork=true.
     FAIL  webhook    failed calling webhook: x509: certificate signed by unknown authority
                      The API server does not trust the webhook's certificate. If you use Argo CD or Flux, have it ignore caBundle. If you use cert-manager, check its cainjector.
     FAIL  scheduler  no replica is the leader, so pods with a share stay Pending

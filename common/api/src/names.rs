@@ -66,6 +66,10 @@ pub const RESIZED: &str = "tranche.dev/GpuMemoryResized";
 
 // Nodes.
 
+/// The node annotation that says that the operator has told autoscalers not to remove the node.
+pub const SCALE_DOWN_BLOCKED: &str = "tranche.dev/scale-down-blocked";
+/// A resource that Cluster Autoscaler counts as a GPU, and that no plugin on Linux hands out.
+pub const AUTOSCALER_GPU: &str = "microsoft.com/directx";
 /// The node annotation that lists the cards to share.
 pub const NODE_CARDS: &str = "tranche.dev/cards";
 /// The node annotation that says how much of each card to keep back from pods.

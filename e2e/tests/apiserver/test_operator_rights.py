@@ -14,7 +14,7 @@ CONTESTED = {"key": "tranche.dev/contested", "effect": "NoSchedule"}
 @pytest.fixture(scope="module", autouse=True)
 def may_read(kubernetes):
     """kubectl reads what it patches, which the operator does not."""
-    reads = ["--verb=get", "--resource=pods/status,gpunodes,gpunodes/status"]
+    reads = ["--verb=get", "--resource=pods/status,nodes/status,gpunodes,gpunodes/status"]
     account = f"--serviceaccount={NAMESPACE}:tranche-operator"
     kubernetes.kubectl("create", "clusterrole", "reader", *reads)
     kubernetes.kubectl("create", "clusterrolebinding", "reader", "--clusterrole=reader", account)
@@ -94,6 +94,12 @@ def test_on_nodes_it_writes_only_its_taints(plane, team):
         taints({**CONTESTED, "effect": "NoExecute"}),
     ]:
         assert "only its own taints" in try_patch(team, "node/node1", patch), patch
+    for status in [
+        {"capacity": {"nvidia.com/gpu": "8"}},
+        {"addresses": [{"type": "InternalIP", "address": "192.0.2.1"}]},
+    ]:
+        refusal = try_patch(team, "node/node1", {"status": status}, "--subresource=status")
+        assert "only the resource microsoft.com/directx" in refusal, status
 
 
 def test_it_can_mark_a_gpunode_not_ready_and_change_nothing_else(team):

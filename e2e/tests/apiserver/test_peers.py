@@ -38,6 +38,14 @@ def test_each_is_placed_with_the_same_size(team):
         assert team.placed(name) == size
         assert len(pools(team.get("pod", name))[0]["cards"]) == cards
 
+    def variables(name):
+        (app,) = team.get("pod", name)["spec"]["containers"]
+        return {each["name"]: each["value"] for each in app.get("env", [])}
+
+    assert variables("kai") == variables("fraction") == {"GPU_PORTION": "1"}
+    assert variables("aliyun") == {f"ALIYUN_COM_GPU_MEM_{of}": "3" for of in ("DEV", "CONTAINER")}
+    assert variables("hami") == {}
+
 
 @pytest.mark.parametrize("kind", ["Pod", "Deployment", "CronJob"])
 def test_what_cannot_be_honoured_is_never_silent(team, kind):

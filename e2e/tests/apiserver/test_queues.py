@@ -126,3 +126,61 @@ def test_shares_wait_for_the_first_gpu_node_which_loses_its_startup_taint(plane,
         plane.report(node, **offer)
     assert (team.placed("fraction"), team.placed("second")) == (20480, 4096)
     until(lambda: taint not in json.dumps(team.get("nodes")))
+
+
+def test_a_node_is_kept_from_scale_down_while_its_pods_fit_no_other_nodes_cards(plane, team):
+    theirs, karpenter = (
+        "cluster-autoscaler.kubernetes.io/scale-down-disabled",
+        "karpenter.sh/do-not-disrupt",
+    )
+
+    def marks(node):
+        found = plane.read(f"/api/v1/nodes/{node}")["metadata"].get("annotations", {})
+        return [key for key in (theirs, karpenter) if found.get(key) == "true"]
+
+    plane.add_node("bought", [24])
+    cluster("kubectl", "annotate", "node", "bought", f"{theirs}=true")
+    team.apply(*(pod(name, "14Gi", node="node1") for name in "ab"))
+    team.placed("a"), team.placed("b")
+    # By slices it would fit on node1, which has 20Gi free.
+    team.apply(pod("large", "16Gi", node="bought"))
+    until(lambda: marks("bought") == marks("node1") == [theirs, karpenter])
+
+    team.kubectl("delete", "pod", "a", "b")
+    # The administrator's own annotation stays.
+    until(lambda: (marks("node1"), marks("bought")) == ([], [theirs]))
+
+
+def test_a_node_with_its_clouds_gpu_label_gets_a_resource_that_the_autoscaler_counts(plane, team):
+    def offers(node):
+        allocatable = plane.read(f"/api/v1/nodes/{node}")["status"]["allocatable"]
+        return {name: count for name, count in allocatable.items() if ".com/" in name}
+
+    whole = {"nvidia.com/gpu": "1"}
+    status = {"status": {"capacity": whole, "allocatable": whole}}
+    plane.call("PATCH", "/api/v1/nodes/node1/status", status)
+    cluster("kubectl", "label", "nodes", "--all", "kubernetes.azure.com/accelerator=nvidia")
+    until(lambda: offers("node2") == {"microsoft.com/directx": "1"})
+    assert offers("node1") == whole
+
+
+def test_the_size_of_a_suspended_job_cannot_change_behind_kueues_back(team):
+    def annotate(name, size):
+        patch = {"spec": {"template": {"metadata": {"annotations": ours(gpu_memory=size)}}}}
+        return team.kubectl("patch", "job", name, "-p", json.dumps(patch), check=False).stderr
+
+    for name, size in (("sized", "4Gi"), ("plain", None)):
+        job = wrapped("Job", pod(name, size))
+        job["spec"]["suspend"] = True
+        team.apply(job)
+        assert "delete the Job and create it again" in annotate(name, "40Gi")
+    assert not annotate("sized", "4096Mi")
+
+
+def test_pods_of_a_kueue_group_have_one_role_only_if_they_have_one_size(team):
+    role = "kueue.x-k8s.io/role-hash"
+    given = {"a": ("4Gi", "0a1b2c3d"), "b": ("4Gi", "0a1b2c3d"), "c": ("8Gi", "0a1b2c3d")}
+    given["named"] = ("4Gi", "worker")
+    team.apply(*(pod(name, size, annotations={role: of}) for name, (size, of) in given.items()))
+    roles = [team.get("pod", name)["metadata"]["annotations"][role] for name in given]
+    assert roles == ["0a1b2c3d-16", "0a1b2c3d-16", "0a1b2c3d-32", "worker"]

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+import yaml
 
 from support import CHART
 
@@ -12,6 +13,7 @@ VERSION = "--kube-version=1.34.3"
 NEWER_VALUES = [
     *("commonLabels", "enforcement.driverLimit", "operator.driverUpgrade"),
     *("operator.evictFromFailedCardAfter", "operator.topologySpreadConstraints"),
+    *("networkPolicy", "webhook.hostNetwork", "webhook.hostPort", "webhook.hostHealthPort"),
     *(
         f"{component}.{value}"
         for component in ("node", "operator")
@@ -72,3 +74,30 @@ def test_without_the_newer_values_it_has_their_defaults():
     default = "            - --evict-from-failed-card-after=6m\n"
     assert older == template(VERSION).stdout.replace(default, "")
     assert "--driver-upgrade-" not in older
+
+
+def objects(kind, *arguments):
+    found = yaml.safe_load_all(template(VERSION, *arguments).stdout)
+    return [each for each in found if each and each["kind"] == kind]
+
+
+def test_a_node_selector_keeps_a_large_number_and_a_boolean_as_text(tmp_path):
+    (tmp_path / "values.yaml").write_text("node: {nodeSelector: {rack: 20260101, spot: false}}")
+    (agents,) = objects("DaemonSet", f"--values={tmp_path}/values.yaml")
+    selector = agents["spec"]["template"]["spec"]["nodeSelector"]
+    assert (selector["rack"], selector["spot"]) == ("20260101", "false")
+
+
+def test_the_network_policy_leaves_only_the_webhook_open_to_all():
+    values = ["--namespace=own", "--set=networkPolicy.metricsNamespaces={watch}"]
+    values += ["--set=networkPolicy.metricsFrom[0].ipBlock.cidr=10.0.0.0/24,webhook.port=9443"]
+    (policy,) = objects("NetworkPolicy", *values)
+    webhook, metrics = policy["spec"]["ingress"]
+    assert webhook == {"ports": [{"port": 9443}]} and metrics["ports"] == [{"port": 8080}]
+    namespaces, addresses = metrics["from"]
+    assert namespaces["namespaceSelector"]["matchExpressions"][0]["values"] == ["watch", "own"]
+    assert addresses == {"ipBlock": {"cidr": "10.0.0.0/24"}}
+    for workload in objects("Deployment") + objects("DaemonSet"):
+        labels = workload["spec"]["template"]["metadata"]["labels"]
+        assert policy["spec"]["podSelector"]["matchLabels"].items() <= labels.items()
+    assert not objects("NetworkPolicy", "--set=networkPolicy.enabled=false")

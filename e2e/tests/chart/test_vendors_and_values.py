@@ -36,6 +36,12 @@ def test_the_chart_suits_a_vendors_version_and_a_private_cluster(version):
         "node.updateStrategy.rollingUpdate.maxUnavailable=0%",
         "operator.updateStrategy.type=Recreate",
         "operator.topologySpreadConstraints[0].topologyKey=zone",
+        "node.resources.limits.memory=512",
+        "node.resources.limits.memory=512m",
+        "operator.resources.limit.cpu=1",
+        "pods.tolerations[0].operator=Exists,pods.tolerations[0].value=gpu",
+        "networkPolicy.metricsFrom[0].namespaceSelector.matchLabel.a=b",
+        "webhook.hostPort=10250",
     ],
 )
 def test_bad_chart_values_are_refused(setting):
@@ -46,3 +52,12 @@ def test_a_rolling_update_that_could_never_start_is_refused():
     prefix = "--set=operator.updateStrategy.rollingUpdate"
     done = template(f"{prefix}.maxSurge=0", f"{prefix}.maxUnavailable=0%")
     assert "cannot both be 0" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("lifetime", "is_refused"),
+    [("19s", True), ("20s", False), ("3650 days", False), ("3651d", True)],
+)
+def test_a_certificate_lifetime_that_the_operator_would_refuse_is_refused(lifetime, is_refused):
+    done = template(f"--set=webhook.certificateLifetime={lifetime}")
+    assert ("from 20s to 3650days" in done.stderr) == bool(done.returncode) == is_refused

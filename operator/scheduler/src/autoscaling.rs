@@ -9,7 +9,10 @@ use std::{
 use tranche_core::{Bytes, Share};
 
 use crate::{
-    cache::node_info::{NodeIndex, NodeInfo},
+    cache::{
+        node_info::{NodeIndex, NodeInfo},
+        nodes::Nodes,
+    },
     explain::quota_shortage,
     preemption,
     queue::waiting::Queue,
@@ -194,6 +197,16 @@ pub fn fragmented_pods(snapshot: &Snapshot, queue: &Queue, most: usize) -> Vec<F
         }
     }
     found
+}
+
+/// The nodes that take pods, but offer nothing that Cluster Autoscaler counts as a GPU.
+pub fn seemingly_unready(nodes: &Nodes) -> Vec<String> {
+    let is_awaited = |node: &&NodeInfo| {
+        let spec = node.spec.as_ref();
+        node.is_schedulable() && spec.is_some_and(|spec| spec.autoscaler_awaits_gpu)
+    };
+    let awaited = nodes.all().iter().filter(is_awaited);
+    awaited.map(|node| node.name.clone()).collect()
 }
 
 /// One node of each type is tried.

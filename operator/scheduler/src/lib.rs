@@ -49,6 +49,7 @@ mod preemption;
 mod preferences;
 mod reports;
 mod resize;
+mod scale_down;
 mod starvation;
 mod victims;
 
@@ -73,7 +74,7 @@ pub use self::{
         assignment::{AssignedCard, AssignedPool, Assignment, Requested},
         event::Event,
         labels::{LabelRequirement, LabelSelector, Labels},
-        node::{Card, CardReport, CardUsage, NodeSpec, PodUsage, StuckResize, Taint},
+        node::{Card, CardReport, CardUsage, NodeSpec, PodUsage, ScaleDown, StuckResize, Taint},
         object::{ObjectKey, PodUid, Seconds, Timestamp},
         pod::{BoundPod, Deletion, Gate, PendingPod, PodInfo, PodMeta},
         specs::{PdbSpec, QuotaScope, QuotaSpec},

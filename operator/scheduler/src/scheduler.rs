@@ -21,10 +21,12 @@ use crate::{
     reports::{self, QuotaReport, Stats},
     requeue,
     resize::{self, ResizePatch},
+    scale_down,
     snapshot::Snapshot,
     types::{
         assignment::Assignment,
         event::Event,
+        node::ScaleDown,
         object::{ObjectKey, Seconds, Timestamp},
         pod::{Gate, PodInfo},
     },
@@ -219,6 +221,24 @@ impl Scheduler {
     /// Up to `most` of the pods that a node autoscaler would wrongly think to fit.
     pub fn fragmented_pods(&self, most: usize) -> Vec<FragmentedPod> {
         autoscaling::fragmented_pods(&Snapshot::of(&self.cache), &self.queue, most)
+    }
+
+    /// The nodes whose mark for autoscalers is wrong, and what it should be.
+    pub fn scale_down_changes(&self) -> Vec<(String, ScaleDown)> {
+        scale_down::changes(self.cache.nodes())
+    }
+
+    /// The same for a cluster with no autoscaler, where no node should have the mark.
+    pub fn scale_down_marks_to_clear(&self) -> Vec<(String, ScaleDown)> {
+        let blocked = scale_down::blocked(self.cache.nodes());
+        blocked
+            .map(|node| (node.clone(), ScaleDown::Allowed))
+            .collect()
+    }
+
+    /// The nodes that take pods, but that Cluster Autoscaler would take to be unready.
+    pub fn nodes_unready_to_autoscaler(&self) -> Vec<String> {
+        autoscaling::seemingly_unready(self.cache.nodes())
     }
 
     /// The taints that nodes lack, or should no longer have.

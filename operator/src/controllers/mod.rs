@@ -8,11 +8,13 @@ mod trigger;
 
 mod evacuation;
 
+mod placeholders;
+
+mod autoscaled_nodes;
 mod driver_upgrade;
 mod failed_cards;
 mod gpu_node_readiness;
 mod node_taints;
-mod placeholders;
 mod quota_status;
 pub mod replica_spread;
 mod requeue;
@@ -21,7 +23,7 @@ mod scheduling_gates;
 
 use std::time::Duration;
 
-pub use self::{driver_upgrade::DriverUpgrades, placeholders::Placeholders};
+pub use self::{driver_upgrade::DriverUpgrades, placeholders::Autoscaler};
 use crate::leader::Context;
 
 /// What the administrator has chosen for the controllers.
@@ -29,17 +31,18 @@ pub struct Config {
     pub driver_upgrades: DriverUpgrades,
     /// How long a card must have been failed before pods are evicted from it.
     pub failed_card_grace: Duration,
-    pub placeholders: Placeholders,
+    pub autoscaler: Autoscaler,
 }
 
 /// Runs every controller until it is dropped.
 pub async fn run(ctx: &Context, config: &Config) {
     tokio::join!(
+        autoscaled_nodes::run(ctx, config.autoscaler),
         driver_upgrade::run(ctx, config.driver_upgrades),
         failed_cards::run(ctx, config.failed_card_grace),
         gpu_node_readiness::run(ctx),
         node_taints::run(ctx),
-        placeholders::run(ctx, config.placeholders),
+        placeholders::run(ctx, config.autoscaler),
         quota_status::run(ctx),
         replica_spread::run(ctx),
         requeue::run(ctx),

@@ -27,20 +27,20 @@ const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
 /// A placeholder's component label and its scheduler. There is no such scheduler, so it never runs.
 const PLACEHOLDER: &str = "tranche-stand-in";
 
-/// Whether placeholders are created. Any that an earlier leader left are deleted in either case.
+/// Whether the cluster has a node autoscaler. If not, what an earlier leader left for one is removed.
 #[derive(Clone, Copy)]
-pub enum Placeholders {
-    Enabled,
-    Disabled,
+pub enum Autoscaler {
+    Present,
+    Absent,
 }
 
-pub async fn run(ctx: &Context, placeholders: Placeholders) {
+pub async fn run(ctx: &Context, autoscaler: Autoscaler) {
     let mut trigger = Trigger::new(&ctx.scheduler_changed, MIN_INTERVAL);
     let mut some_may_exist = true;
     loop {
-        let blocked = match placeholders {
-            Placeholders::Enabled => ctx.scheduler.lock().fragmented_pods(MAX_PLACEHOLDERS),
-            Placeholders::Disabled => Vec::new(),
+        let blocked = match autoscaler {
+            Autoscaler::Present => ctx.scheduler.lock().fragmented_pods(MAX_PLACEHOLDERS),
+            Autoscaler::Absent => Vec::new(),
         };
         if blocked.is_empty() && !some_may_exist {
             trigger.next_change().await;

@@ -4,16 +4,25 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use tranche_api::{
     DriverChange, GpuNode, GpuNodeStatus, GrantUse, PodUse, containers,
-    names::{CONTESTED_TAINT, SLICES, STARTUP_TAINT},
+    names::{
+        AUTOSCALER_GPU, CONTESTED_TAINT, SCALE_DOWN_BLOCKED, SLICES, STARTUP_TAINT, WHOLE_CARDS,
+    },
     reasons::WithheldReason,
 };
 use tranche_core::Bytes;
 use tranche_runtime::Change;
 use tranche_scheduler::{
-    Card, CardReport, CardUsage, Event, NodeSpec, PodUsage, StuckResize, Taint,
+    Card, CardReport, CardUsage, Event, NodeSpec, PodUsage, ScaleDown, StuckResize, Taint,
 };
 
 use super::objects::{key, key_of};
+
+/// The labels by which Cluster Autoscaler knows a node with GPUs on GKE, EKS and AKS.
+const CLOUD_GPU_LABELS: [&str; 3] = [
+    "cloud.google.com/gke-accelerator",
+    "k8s.amazonaws.com/accelerator",
+    "kubernetes.azure.com/accelerator",
+];
 
 pub fn node_event(change: &Change<Node>) -> Option<Event> {
     match change {
@@ -44,7 +53,13 @@ pub fn taint_key(taint: Taint) -> &'static str {
 fn node_spec(node: &Node) -> NodeSpec {
     let spec = node.spec.as_ref();
     let status = node.status.as_ref();
-    let slices = status.and_then(|status| status.allocatable.as_ref()?.get(SLICES));
+    let allocatable = |resource| {
+        let amount = status.and_then(|status| status.allocatable.as_ref()?.get(resource));
+        amount.map_or(0, containers::whole_number)
+    };
+    let has_gpu_label = CLOUD_GPU_LABELS
+        .iter()
+        .any(|key| node.labels().contains_key(*key));
     let taints = spec
         .and_then(|spec| spec.taints.as_deref())
         .unwrap_or_default();
@@ -52,13 +67,21 @@ fn node_spec(node: &Node) -> NodeSpec {
     let is_cordoned = spec.is_some_and(|spec| spec.unschedulable == Some(true));
     NodeSpec {
         labels: node.labels().clone(),
-        slices: slices.map_or(0, containers::whole_number),
+        slices: allocatable(SLICES),
         taints: [Taint::Contested, Taint::Startup]
             .into_iter()
             .filter(is_present)
             .collect(),
         awaits_driver_upgrade: is_cordoned
             && DriverChange::of(node.labels()) == Some(DriverChange::Upgrade),
+        scale_down: if node.annotations().contains_key(SCALE_DOWN_BLOCKED) {
+            ScaleDown::Blocked
+        } else {
+            ScaleDown::Allowed
+        },
+        autoscaler_awaits_gpu: has_gpu_label
+            && allocatable(WHOLE_CARDS) == 0
+            && allocatable(AUTOSCALER_GPU) == 0,
     }
 }
 

@@ -15,6 +15,20 @@ pub struct NodeSpec {
     pub taints: Vec<Taint>,
     /// Whether it has been cordoned for its driver to be replaced.
     pub awaits_driver_upgrade: bool,
+    /// What the operator has last told autoscalers of it.
+    pub scale_down: ScaleDown,
+    /// Whether it has its cloud's GPU label, but no resource that Cluster Autoscaler counts as a GPU.
+    pub autoscaler_awaits_gpu: bool,
+}
+
+/// Whether an autoscaler may remove a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ScaleDown {
+    /// Tranche has no objection.
+    #[default]
+    Allowed,
+    /// Some of its pods would fit on no other node's cards.
+    Blocked,
 }
 
 /// A taint that the operator looks after.

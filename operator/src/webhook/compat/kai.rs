@@ -1,16 +1,19 @@
 //! KAI Scheduler, whose pods ask for GPU memory in annotations.
 
+use serde_json::Value;
 use tranche_api::names::{CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPUS};
 
-use super::translation::Translation;
+use super::{translation::Translation, variables};
+use crate::webhook::json::CONTAINER_LISTS;
 
 /// An amount. Without a unit it is in MiB.
 const MEMORY: &str = "gpu-memory";
 const FRACTION: &str = "gpu-fraction";
+const CONTAINER_NAME: &str = "gpu-fraction-container-name";
 /// KAI's annotations whose values mean the same in one of Tranche's.
 const EQUIVALENTS: [(&str, &str); 2] = [
     ("gpu-fraction-num-devices", GPUS),
-    ("gpu-fraction-container-name", CONTAINERS),
+    (CONTAINER_NAME, CONTAINERS),
 ];
 
 /// Returns whether the pod was written for KAI.
@@ -40,7 +43,27 @@ pub fn translate(translation: &mut Translation) -> bool {
             translation.annotate(ours, &value, theirs);
         }
     }
+    set_variables(translation);
     true
+}
+
+/// KAI gives the share to the container that the pod names, or else to its first.
+fn set_variables(translation: &mut Translation) {
+    let named = value_of(translation, CONTAINER_NAME);
+    let name = named.map_or_else(
+        || translation.pod["spec"]["containers"][0]["name"].clone(),
+        Value::from,
+    );
+    for list in CONTAINER_LISTS {
+        let containers = translation.pod.pointer_mut(&format!("/spec/{list}"));
+        let containers = containers
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten();
+        containers
+            .filter(|container| container["name"] == name)
+            .for_each(variables::set_for_kai);
+    }
 }
 
 fn value_of(translation: &Translation, key: &str) -> Option<String> {

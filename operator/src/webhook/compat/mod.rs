@@ -4,6 +4,7 @@
 // Each group imports only from the groups above it.
 mod settings;
 mod translation;
+mod variables;
 
 mod annotations;
 mod kai;
@@ -15,7 +16,7 @@ mod tests;
 use serde_json::Value;
 use tranche_api::request::Problems;
 
-pub use self::settings::CompatSettings;
+pub use self::{settings::CompatSettings, variables::is_size_variable};
 use self::{settings::Peer, translation::Translation};
 
 /// Translates a pod or a template in place, and warns of each key that has no effect. A second pass

@@ -13,6 +13,7 @@ use tranche_core::Bytes;
 use super::{
     settings::{CompatSettings, Peer},
     translation::Translation,
+    variables,
 };
 use crate::webhook::json::{CONTAINER_LISTS, RESOURCE_LISTS, container_mut, items};
 
@@ -97,6 +98,12 @@ pub fn translate_aliyun(translation: &mut Translation, settings: &CompatSettings
         compute: &["aliyun.com/gpu-core.percentage", "aliyun.com/gpu-count"],
         unit_mib: settings.aliyun_memory_factor,
     };
+    for index in 0..containers(translation.pod).count() {
+        let container = container_mut(translation.pod, index);
+        if let Some(units) = quantity(container, resources.amount).map(String::from) {
+            variables::set_for_aliyun(container, &units);
+        }
+    }
     translate(translation, &resources)
 }
 

@@ -17,7 +17,7 @@ use crate::webhook::{
     json::{container_mut, ensure_list, remove_annotation},
     pod::{
         checks::{self, Checked},
-        mounts, node_name, per_pod, slices,
+        kueue, mounts, node_name, per_pod, slices,
         visible_devices::{self, Access},
     },
 };
@@ -43,6 +43,7 @@ pub fn admit(context: &Context, pod: &mut Value, _: Option<&Value>) -> Outcome {
     }
 
     slices::write(pod, &spec, &request, context.smallest_card());
+    kueue::add_slices_to_role(pod);
     confine_containers(pod, &spec, &request);
     pod["metadata"]["labels"][SHARER] = "true".into();
     if request.allocator.is_none() && settings.allocator != Allocator::default() {

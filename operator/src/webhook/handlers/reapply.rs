@@ -6,6 +6,7 @@
 
 use serde_json::{Value, json};
 use tranche_api::{
+    containers,
     names::{self, PLACEMENT, QUOTA_GATE, SCHEDULER, SLICES},
     request::{Problems, Request},
 };
@@ -14,7 +15,7 @@ use crate::webhook::{
     compat,
     context::{Context, Outcome},
     json::{CONTAINER_LISTS, RESOURCE_LISTS, annotations, copy_field, items, remove_annotation},
-    pod::{checks, mounts, node_name, per_pod, visible_devices},
+    pod::{checks, mounts, node_name, per_pod, slices, visible_devices},
     settings::Settings,
 };
 
@@ -46,15 +47,40 @@ pub fn admit_job(context: &Context, job: &mut Value, old: Option<&Value>) -> Out
     let (Some(template), Some(old)) = (job.pointer_mut("/spec/template"), old) else {
         return Ok(Vec::new());
     };
-    let Some(request) = request_with_share(old) else {
-        return Ok(Vec::new());
-    };
-    for key in per_pod::keys_with_default(template) {
-        if let Some(stored) = old["metadata"]["annotations"].get(&key) {
-            template["metadata"]["annotations"][key] = stored.clone();
+    let mut warnings = Vec::new();
+    if let Some(request) = request_with_share(old) {
+        for key in per_pod::keys_with_default(template) {
+            if let Some(stored) = old["metadata"]["annotations"].get(&key) {
+                template["metadata"]["annotations"][key] = stored.clone();
+            }
         }
+        warnings = keep_translation(&context.settings, template, old, &request);
+        for_each_container(template, old, keep_env);
     }
-    Ok(keep_translation(&context.settings, template, old, &request))
+    check_same_slices(context, template, old)?;
+    Ok(warnings)
+}
+
+/// Kubernetes lets the annotations of a suspended Job's template change, but not its resources.
+/// Kueue would go on counting the old slices.
+fn check_same_slices(context: &Context, template: &Value, old: &Value) -> Result<(), Problems> {
+    let slices_in = |template: &Value| {
+        let (spec, request) = checks::parse(template).ok()?;
+        let of_each = containers::all(&spec)
+            .map(|container| slices::slices_of(&request, &container.name, context.smallest_card()));
+        Some(of_each.collect::<Vec<_>>())
+    };
+    let mut filled = template.clone();
+    per_pod::fill_defaults(context, &mut filled)?;
+    match (slices_in(&filled), slices_in(old)) {
+        (Some(new), Some(stored)) if new.len() == stored.len() && new != stored => {
+            Err(Problems::one(format!(
+                "a Job's GPU memory cannot change, because Kueue counts the {SLICES} that it was \
+             created with; delete the Job and create it again"
+            )))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// A pod's request, if it is valid and has a share.
@@ -162,7 +188,9 @@ fn for_each_container(pod: &mut Value, old: &Value, mut visit: impl FnMut(&mut V
 fn keep_env(container: &mut Value, old: &Value) {
     fn other_variables(container: &Value) -> impl Iterator<Item = &Value> {
         let env = items(&container["env"]).iter();
-        env.filter(|entry| !visible_devices::is_definition(entry))
+        env.filter(|entry| {
+            !visible_devices::is_definition(entry) && !compat::is_size_variable(entry)
+        })
     }
     if other_variables(container).eq(other_variables(old)) {
         copy_field(container, old, "env");
