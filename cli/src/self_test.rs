@@ -6,7 +6,7 @@ use anyhow::Result;
 use cudarc::driver::{DriverError, result, sys};
 use tranche_core::Bytes;
 use tranche_node_agent::host::{
-    driver::Driver,
+    driver::{Card, Driver},
     self_test::{self, ENOUGH, LIMIT},
 };
 
@@ -14,7 +14,7 @@ use crate::{libraries::LIBRARIES, temp_dir::create_in_temp_dir, terminal::print}
 
 pub fn run() -> Result<()> {
     let driver = Driver::probe(None)?;
-    let outcome = test_limit(&driver)?;
+    let outcome = test_limit(&driver, &driver.cards)?;
     let version = &driver.version;
     Ok(print(&format!(
         "Limits work with driver {version}: {outcome}.\n"
@@ -22,9 +22,9 @@ pub fn run() -> Result<()> {
 }
 
 /// Has a process take all that it can under a limit. If the limit held, says where it was stopped.
-pub fn test_limit(driver: &Driver) -> Result<String> {
+pub fn test_limit(driver: &Driver, cards: &[Card]) -> Result<String> {
     let folder = create_in_temp_dir(|parent| Ok(tempfile::tempdir_in(parent)?))?;
-    let held = self_test::run(driver, LIBRARIES.guard(), folder.path())?;
+    let held = self_test::run(driver, cards, LIBRARIES.guard(), folder.path())?;
     Ok(format!(
         "a test process with a limit of {LIMIT} was stopped at {held}"
     ))

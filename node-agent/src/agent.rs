@@ -34,7 +34,7 @@ use crate::{
     inventory::{XidCounts, forget_health},
     monitor::Sampler,
     node::{NodeInfo, watch_node},
-    policy::{DriverLimits, Enforcer, Evaluation, audit},
+    policy::{Enforcer, Evaluation, audit},
     readiness::{NodeStatus, ReadinessCheck},
     startup::{Components, find_kubelet},
     state_dir::{disk::until_deleted, layout::StateDir},
@@ -156,18 +156,8 @@ impl Agent {
         // Samples flow from the monitor to the audit, and evaluations from there to the rest.
         let samples = watch::Sender::new(None);
         let state = StateDir::new(&options.state_dir);
-        let sampler = Sampler::new(
-            installation.clone(),
-            state,
-            inventory.clone(),
-            manager.subscribe(),
-        );
-        let driver_limits = if options.driver_limit {
-            DriverLimits::new(installation)
-        } else {
-            None
-        };
-        let audit = audit::run(driver_limits, samples.subscribe(), &channels.evaluation);
+        let sampler = Sampler::new(installation, state, inventory.clone(), manager.subscribe());
+        let audit = audit::run(samples.subscribe(), &channels.evaluation);
         let enforcer = Enforcer::new(client.clone(), &events, options, &channels.eviction_count);
 
         tokio::select! {

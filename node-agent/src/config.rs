@@ -53,7 +53,7 @@ pub struct Options {
     /// Whether a pod that keeps holding more GPU memory than its share is deleted, or only reported
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     pub(crate) evict: bool,
-    /// Also set the driver's own limit on each pod's cgroups, from driver 615 (experimental)
+    /// Also set the driver's own limit on each pod's cgroup, from driver 615 (experimental)
     #[arg(long)]
     pub(crate) driver_limit: bool,
     /// Where /metrics, /livez and /readyz are served

@@ -129,9 +129,7 @@ impl ReadinessCheck {
     async fn maintain_allocations(&self) -> Result<(), NotReady> {
         let manager = self.manager.clone();
         let repaired = unblock(move || {
-            if !manager.snapshot().stuck_resizes().is_empty() {
-                manager.retry_resizes();
-            }
+            manager.retry_resizes();
             manager.repair_state_dir()
         });
         repaired

@@ -1,6 +1,6 @@
 //! Whether `tranche run` will work on this machine.
 
-use tranche_node_agent::host::driver::{Driver, KNOWN_RELEASES};
+use tranche_node_agent::host::driver::Driver;
 
 use super::check::{Check, Report};
 use crate::{cluster::connection::LocalMode, self_test};
@@ -26,7 +26,7 @@ pub fn check(report: &mut Report, mode: LocalMode) {
         let message = format!("GPU {} cannot be limited: {}", card.index, card.why);
         report.add(Check::note("card", message));
     }
-    report.add(match self_test::test_limit(&driver) {
+    report.add(match self_test::test_limit(&driver, &driver.cards) {
         Ok(outcome) => Check::ok("limit", outcome),
         Err(error) => Check::fail("limit", format!("{error:#}")),
     });
@@ -37,9 +37,6 @@ fn driver_version(driver: &Driver) -> Check {
     if !driver.is_newer_than_known() {
         return Check::ok("driver", format!("version {version} is supported"));
     }
-    let newest = KNOWN_RELEASES.end();
-    let message = format!("version {version} is newer than any that `tranche run` supports");
-    Check::fail("driver", message).fix(format!(
-        "Upgrade Tranche, or use a driver of release {newest} or earlier."
-    ))
+    let message = format!("version {version} is newer than Tranche knows, so it needs a self-test");
+    Check::note("driver", message)
 }

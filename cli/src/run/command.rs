@@ -9,19 +9,19 @@ use std::{
     process::{Command, ExitCode},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use tranche_api::request::Allocator;
 use tranche_core::{Bytes, Share, jax_fraction};
-use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, POD_ROOT, PYTHON_FOLDERS};
+use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, PYTHON_FOLDERS};
 use tranche_node_agent::{
     ManagedMemory,
     host::{
-        driver::{Driver, Unsupported},
+        driver::{Card, Driver},
         python_variables,
     },
 };
 
-use super::{folder::PoolFolder, inherited, plan::Plan, watcher};
+use super::{folder::PoolFolder, inherited, new_driver, plan::Plan, watcher};
 
 // The exit statuses are those of `env` and `timeout`.
 const SETUP_FAILED: u8 = 125;
@@ -96,10 +96,6 @@ fn prepare(options: &Options) -> Result<(Command, PoolFolder)> {
 fn plan(options: &Options) -> Result<Plan> {
     let visible_devices = env::var("CUDA_VISIBLE_DEVICES").ok();
     let driver = Driver::probe(None)?;
-    // In a pod, the node's agent has already tested the driver.
-    if driver.is_newer_than_known() && !Path::new(POD_ROOT).exists() {
-        bail!(Unsupported::UnknownRelease(driver.version));
-    }
     let share = options.memory.unwrap_or(Share::WHOLE);
     let mut plan = Plan::new(
         &driver,
@@ -107,6 +103,9 @@ fn plan(options: &Options) -> Result<Plan> {
         options.gpu.as_deref(),
         visible_devices.as_deref(),
     )?;
+    let is_chosen = |card: &&Card| plan.only_card.is_none_or(|uuid| uuid == card.uuid);
+    let cards: Vec<_> = driver.cards.iter().filter(is_chosen).cloned().collect();
+    new_driver::check(&driver, &cards)?;
     plan.limit.managed_exempt = options.managed_memory == ManagedMemory::Exempt;
     Ok(plan)
 }

@@ -5,6 +5,7 @@
 
 mod folder;
 mod inherited;
+mod new_driver;
 mod plan;
 
 mod watcher;

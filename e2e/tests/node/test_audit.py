@@ -261,11 +261,16 @@ def test_a_newer_driver_is_tested_first_and_its_own_limit_is_set_only_if_asked(k
         team.apply(pod("p", "4Gi"), unguarded_pod("cheat", "1Gi", "2Gi"))
         limit_condition(team, "p", "GuardAndDriver")
         uid = team.get("pod", "p")["metadata"]["uid"]
-        logs = kubernetes.kubectl("logs", "-l", AGENT, "--tail=-1").stdout
-        assert (
-            len(re.findall(f"simulated limit: GPU-.*{uid.replace('-', '.')}.* 0 {4 * GIB}", logs))
-            == 2
-        )
+
+        def driver_limits():
+            """Each that has been set on the pod's own cgroup or within it, in GiB."""
+            logs = kubernetes.kubectl("logs", "-l", AGENT, "--tail=-1").stdout
+            found = re.findall(rf"simulated limit: GPU-.*{uid}(\S*) 0 (\d+)", logs)
+            return [(within, int(limit) // GIB) for within, limit in found]
+
+        assert driver_limits() == [("", 4)]
+        team.resize("p", "6Gi")
+        until(lambda: driver_limits() == [("", 4), ("", 6)])
         assert "managed exempt" in team.run_in("p", "cat", "/.tranche/pool/limit").stdout
 
         limit_condition(team, "cheat", "OverLimit")
@@ -274,3 +279,4 @@ def test_a_newer_driver_is_tested_first_and_its_own_limit_is_set_only_if_asked(k
         # The agent has no right to delete here, so an attempt would show only in this way.
         assert "GpuMemoryEvictionFailed" not in reasons(team, "cheat")
         team.kubectl("delete", "pods", "--all")
+        assert driver_limits() == [("", 4), ("", 6), ("", 80)]

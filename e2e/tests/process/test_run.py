@@ -79,7 +79,7 @@ def test_mistakes_are_explained(machine, args, status, message):
     "card, driver, message",
     [
         ("24576", "525.60.13", "driver 525.60.13 is not one"),
-        ("24576", "999.1", "driver 999.1 is not one"),
+        ("24576", "999.1", "has not passed its self-test: under a limit of 1Gi"),
         ("24576:0:A100 MIG", "580.1", "MIG mode"),
     ],
 )
@@ -341,3 +341,13 @@ def test_the_self_test_tells_whether_a_newer_driver_is_held(machine_with, driver
     )
     assert verdict in done.stdout + done.stderr and done.returncode == (driver == "999.1")
     assert os.listdir(machine.tmp) == []
+
+
+def test_a_newer_driver_is_tested_once_and_then_limits_a_command(machine_with, tmp_path):
+    machine = machine_with("24576", driver="615.1")
+    home = {"HOME": str(tmp_path)}
+    assert machine.run("--memory", "1Gi", *TOTAL, env=home).stdout == f"{1024 * MIB}\n"
+    # The test needs 2 GiB, so it could not pass again on this card.
+    small = machine_with("1536", driver="615.1")
+    assert small.run("--memory", "1Gi", *TOTAL, env=home).stdout == f"{1024 * MIB}\n"
+    assert "needs 2Gi free" in small.run("--memory", "1Gi", *TOTAL).stderr

@@ -13,10 +13,11 @@ use tranche_core::Bytes;
 use super::{
     admission::check_capacity,
     checkpoint::Checkpoint,
+    driver_limits::DriverLimits,
     files::PodFiles,
     library_store::LibraryStore,
     placed_pod::PlacedPod,
-    record::{Allocation, ContainerKey, PodRecords, Slices},
+    record::{Allocation, ContainerKey, PodRecord, PodRecords, Slices},
     recovery::{self, DeliveredEdits},
     resize::apply_resizes,
     snapshot::Snapshot,
@@ -41,6 +42,9 @@ pub struct Manager {
     state_dir: StateDir,
     libraries: LibraryStore,
     files: PodFiles,
+    driver_limits: Option<DriverLimits>,
+    /// Whether new pods get the driver's own limit. Those that have it keep it in any case.
+    sets_driver_limits: bool,
     state: Mutex<State>,
     snapshot: watch::Sender<Arc<Snapshot>>,
 }
@@ -79,6 +83,8 @@ impl Manager {
                 kubelet_pods: kubelet_pods.into(),
                 managed_memory: options.managed_memory,
             },
+            driver_limits: DriverLimits::new(installation.clone()),
+            sets_driver_limits: options.driver_limit,
             installation,
             inventory,
             injector,
@@ -186,7 +192,15 @@ impl Manager {
                 .and_then(|record| record.containers.get(&key.container))
                 .context(LostRecord)?
                 .clone();
+            let is_first_start = record.is_some_and(|record| !record.admitted);
             admit(&mut state.checkpoint.records, &inventory, uid)?;
+            if is_first_start
+                && self.sets_driver_limits
+                && let Some(limits) = &self.driver_limits
+                && let Some(record) = state.checkpoint.records.get_mut(uid)
+            {
+                limits.start(uid, record);
+            }
             state.checkpoint.save(uid)?;
             self.prepare_node(allocation.uses_cdi)?;
             self.check_can_start(&allocation)?;
@@ -243,9 +257,16 @@ impl Manager {
         })
     }
 
-    /// Tries again to apply the sizes that pods could not be given.
+    /// Tries again to apply the sizes that pods, or the driver, could not be given.
     pub fn retry_resizes(&self) {
-        self.update(|state| self.apply_resizes(state));
+        let snapshot = self.snapshot();
+        let lacks_driver_limit = |record: &PodRecord| {
+            record.is_limited_by_driver && record.driver_limits != record.booked
+        };
+        if !snapshot.stuck_resizes().is_empty() || snapshot.records.values().any(lacks_driver_limit)
+        {
+            self.update(|state| self.apply_resizes(state));
+        }
     }
 
     /// Fails if the state folder could not take a new pod. Otherwise it writes whatever is missing.
@@ -307,6 +328,9 @@ impl Manager {
             &inventory,
             &self.files,
         );
+        if let Some(limits) = &self.driver_limits {
+            limits.update(&mut state.checkpoint.records, &state.placements);
+        }
     }
 
     /// Makes whatever is missing of the files that all containers share.

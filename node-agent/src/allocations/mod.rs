@@ -18,6 +18,8 @@ mod admission;
 
 mod resize;
 
+mod driver_limits;
+
 mod recovery;
 
 mod manager;

@@ -14,6 +14,7 @@ pub struct PlacedPod {
     pub booked: BTreeMap<String, u64>,
     /// The containers that are running, by the pod's status.
     pub running: BTreeSet<String>,
+    pub is_terminating: bool,
 }
 
 impl PlacedPod {
@@ -27,6 +28,7 @@ impl PlacedPod {
                 .map(|(card, bytes)| (card, bytes.0))
                 .collect(),
             running: running_containers(pod),
+            is_terminating: pod.metadata.deletion_timestamp.is_some(),
             placement,
         })
     }

@@ -69,6 +69,16 @@ pub struct PodRecord {
     /// How many refusals its events have reported.
     #[serde(default, rename = "refusalsTold")]
     pub refusals_reported: u64,
+    /// Whether the driver's own limit was set on its cgroup before its first container started.
+    #[serde(
+        default,
+        rename = "driverLimit",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub is_limited_by_driver: bool,
+    /// What this agent has set that limit to, in bytes, by the card's UUID.
+    #[serde(skip)]
+    pub driver_limits: BTreeMap<String, u64>,
     /// When the API server was seen to be done with it.
     #[serde(skip)]
     pub ended_at: Option<Instant>,

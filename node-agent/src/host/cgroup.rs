@@ -10,17 +10,41 @@ const UID_LENGTH: usize = 36;
 /// A static pod's UID has no dashes.
 const STATIC_UID_LENGTH: usize = 32;
 
-/// The cgroups of a process that is in a pod.
-#[derive(Debug, PartialEq)]
-pub struct PodCgroup {
-    pub pod_uid: String,
-    /// The folders of the pod's cgroup and, within it, the container's.
-    pub folders: Vec<PathBuf>,
-}
+/// How deep a pod's cgroup can lie, as in `kubelet.slice/kubelet-kubepods.slice/<class>/<pod>`.
+const MAX_DEPTH: u32 = 4;
 
-pub fn of_process(pid: u32) -> Option<PodCgroup> {
+/// The UID of the pod that a process is in.
+pub fn pod_of_process(pid: u32) -> Option<String> {
     let file = fs::read(format!("/proc/{pid}/cgroup")).ok()?;
     parse(&String::from_utf8_lossy(&file))
+}
+
+/// The folder of a pod's cgroup, in the hierarchy that has the memory controller.
+pub fn find_pod_folder(uid: &str) -> Option<PathBuf> {
+    let root = Path::new("/sys/fs/cgroup");
+    let is_v2 = root.join("cgroup.controllers").exists();
+    find_under(
+        &if is_v2 {
+            root.into()
+        } else {
+            root.join("memory")
+        },
+        uid,
+        MAX_DEPTH,
+    )
+}
+
+fn find_under(folder: &Path, uid: &str, depth: u32) -> Option<PathBuf> {
+    let mut entries = fs::read_dir(folder).ok()?.flatten();
+    entries.find_map(|entry| {
+        let name = entry.file_name().into_string().ok()?;
+        let may_hold_pods = name.contains("kube") || ["burstable", "besteffort"].contains(&&*name);
+        match pod_uid(&name) {
+            Some(found) => (found == uid).then(|| entry.path()),
+            None if may_hold_pods && depth > 1 => find_under(&entry.path(), uid, depth - 1),
+            None => None,
+        }
+    })
 }
 
 /// The UIDs of the pods that have a process on the node. A pod's sandbox is one, and outlasts its
@@ -37,36 +61,26 @@ pub fn pods_with_processes() -> HashSet<String> {
 }
 
 fn pod_of_live_process(pid: u32) -> Option<String> {
-    let uid = of_process(pid)?.pod_uid;
+    let uid = pod_of_process(pid)?;
     let status = fs::read(format!("/proc/{pid}/status")).ok()?;
     let is_zombie = String::from_utf8_lossy(&status).contains("\nState:\tZ");
     (!is_zombie).then_some(uid)
 }
 
-fn parse(file: &str) -> Option<PodCgroup> {
+fn parse(file: &str) -> Option<String> {
     file.lines().find_map(parse_hierarchy)
 }
 
 /// Reads one line, which is `<number>:<controllers>:<path>`.
-fn parse_hierarchy(line: &str) -> Option<PodCgroup> {
+fn parse_hierarchy(line: &str) -> Option<String> {
     let (_number, rest) = line.split_once(':')?;
     let (controllers, path) = rest.split_once(':')?;
     // Under cgroup v1 the kubelet may leave some hierarchies alone, but never that of memory.
     if !["", "memory"].contains(&controllers) {
         return None;
     }
-    let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
     // The outermost counts: a pod that can make cgroups could give one another pod's name.
-    let (depth, pod_uid) = parts
-        .iter()
-        .enumerate()
-        .find_map(|(depth, part)| Some((depth, pod_uid(part)?)))?;
-    let hierarchy = Path::new("/sys/fs/cgroup").join(controllers);
-    let folders = [depth, depth + 1]
-        .into_iter()
-        .filter_map(|last| Some(hierarchy.join(parts.get(..=last)?.join("/"))))
-        .collect();
-    Some(PodCgroup { pod_uid, folders })
+    path.split('/').find_map(pod_uid)
 }
 
 /// Reads cgroupfs's `pod<uid>`, or systemd's `kubepods-<class>-pod<uid with underscores>.slice`.
@@ -88,6 +102,7 @@ fn pod_uid(name: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::host::root::tests::node_with;
 
     const UID: &str = "0c9a8d74-9cb7-44dd-b98e-09fd62def2f4";
 
@@ -106,7 +121,7 @@ mod tests {
             format!("9:name=own:/pod{other_pod}\n4:memory:/kubepods/pod{UID}/abc\n0::/"),
             format!("0::/kubepods/pod{UID}/abc/kubepods/pod{other_pod}/def"),
         ] {
-            assert_eq!(parse(&file).unwrap().pod_uid, UID, "{file}");
+            assert_eq!(parse(&file).unwrap(), UID, "{file}");
         }
     }
 
@@ -116,13 +131,20 @@ mod tests {
     }
 
     #[test]
-    fn the_folders_are_the_pods_and_the_containers() {
-        let pod = PathBuf::from(format!("/sys/fs/cgroup/kubepods/pod{UID}"));
-        assert_eq!(
-            parse(&format!("0::/kubepods/pod{UID}/abc/inner"))
-                .unwrap()
-                .folders,
-            [pod.clone(), pod.join("abc")]
-        );
+    fn a_pods_folder_is_found_in_each_layout_and_never_within_another_pods() {
+        let unit = UID.replace('-', "_");
+        let within_another = format!("/kubepods/pod{}/kubepods/pod{UID}/f", UID.replace('0', "1"));
+        for folder in [
+            format!("/kubepods/burstable/pod{UID}"),
+            format!(
+                "/kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod{unit}.slice"
+            ),
+        ] {
+            let (_root, host) = node_with(&[(&within_another, ""), (&format!("{folder}/f"), "")]);
+            assert_eq!(
+                find_under(&host.view("/"), UID, MAX_DEPTH),
+                Some(host.view(&folder))
+            );
+        }
     }
 }

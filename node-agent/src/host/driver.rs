@@ -18,7 +18,7 @@ use tranche_core::Bytes;
 use tranche_ledger::limit::Uuid;
 
 /// The driver releases for which the guard's layouts are known to hold.
-pub const KNOWN_RELEASES: RangeInclusive<u32> = 535..=595;
+const KNOWN_RELEASES: RangeInclusive<u32> = 535..=595;
 /// The most XID events that are read at a time. A faulting program can raise them without end.
 const MAX_XID_EVENTS: usize = 1024;
 /// Of `nvmlDeviceGpuRecoveryAction_t`: `GPU_RESET`, `NODE_REBOOT`, `DRAIN_AND_RESET`, `BUS_RESET`
@@ -36,10 +36,10 @@ pub enum Unsupported {
         "Tranche cannot limit GPU memory under WSL2, where programs do not use the NVIDIA kernel driver"
     )]
     Wsl,
-    /// Older than [`KNOWN_RELEASES`], or newer and not tested.
+    /// Older than [`KNOWN_RELEASES`].
     #[error(
-        "driver {0} is not one that Tranche supports; use a release from {first} to {last}",
-        first = KNOWN_RELEASES.start(), last = KNOWN_RELEASES.end()
+        "driver {0} is not one that Tranche supports; use release {first} or later",
+        first = KNOWN_RELEASES.start()
     )]
     UnknownRelease(String),
 }

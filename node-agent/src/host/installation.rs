@@ -274,8 +274,8 @@ mod tests {
         ]);
         assert!(files_under(&host, "/".as_ref()).is_none());
         let files = files_under(&host, "/d".as_ref()).unwrap();
-        assert_eq!(files.libraries.len(), 4);
-        for (at, name) in [(0, "libcuda.so.1"), (3, "libcuda.so")] {
+        assert_eq!(files.libraries.len(), 5);
+        for (at, name) in [(0, "libcuda.so.1"), (4, "libcuda.so")] {
             let expected = DriverLibrary {
                 name: name.into(),
                 file: "/d/opt/current/libcuda.so.580".into(),

@@ -31,11 +31,10 @@ pub(crate) const FREE_MEMORY_NEEDED: Bytes = Bytes::gib(2);
 const MAX_SHORTFALL: Bytes = Bytes::mib(128);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Runs the test on the card with most room, and gives what the process came to hold. `folder` is
+/// Runs the test on the one of `cards` with most room, and gives what the process came to hold. `folder` is
 /// an empty one for its pool. The driver's libraries are found there first, then as usual.
-pub fn run(driver: &Driver, guard: &[u8], folder: &Path) -> Result<Bytes> {
-    let card = driver
-        .cards
+pub fn run(driver: &Driver, cards: &[Card], guard: &[u8], folder: &Path) -> Result<Bytes> {
+    let card = cards
         .iter()
         .max_by_key(|card| card.free)
         .context("there is no card to run the self-test on")?;

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use tranche_api::placement::Grant;
@@ -75,8 +75,8 @@ pub struct PodSample {
     pub pools: Vec<PoolSample>,
     /// The pools in which a container runs, which must therefore have their files.
     pub running_pools: BTreeSet<usize>,
-    /// The folders of the cgroups whose memory counts against its booking, by the card's UUID.
-    pub cgroups: BTreeMap<String, BTreeSet<PathBuf>>,
+    /// Whether the driver holds it to its booking too.
+    pub has_driver_limit: bool,
 }
 
 impl PodSample {
@@ -111,6 +111,7 @@ impl PodSample {
             is_live: record.is_live(),
             files: rejection.map_or(PoolFiles::NotMade, PoolFiles::Unusable),
             revision: record.revision,
+            has_driver_limit: record.driver_limits == record.booked,
             ..Self::default()
         };
         for (card, booked) in &record.booked {

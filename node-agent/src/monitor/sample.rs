@@ -57,41 +57,29 @@ impl Sample {
             && self.pods.values().all(PodSample::is_accounted_for)
     }
 
-    /// Adds what a process of the pod `uid` holds. It returns the pod if that counts against its
-    /// booking.
-    pub(super) fn add(
-        &mut self,
-        card: &str,
-        bytes: Bytes,
-        uid: &str,
-        info: Option<&PodInfo>,
-    ) -> Option<&mut PodSample> {
+    /// Adds what a process of the pod `uid` holds.
+    pub(super) fn add(&mut self, card: &str, bytes: Bytes, uid: &str, info: Option<&PodInfo>) {
         if info.is_some_and(|info| info.given_cards.contains(card)) {
-            self.add_outside(card, bytes);
-            return None;
+            return self.add_outside(card, bytes);
         }
-        let Some(pod) = self.pods.get(uid) else {
-            self.add_without_share(card, bytes, uid, info);
-            return None;
+        let Some(pod) = self.pods.get_mut(uid) else {
+            return self.add_without_share(card, bytes, uid, info);
         };
         if !pod.has_booked(card) {
             let Some(info) = info else {
                 self.unknown_pods.insert(uid.into());
-                return None;
+                return;
             };
             if info.may_have_more_cards {
-                self.add_outside(card, bytes);
-                return None;
+                return self.add_outside(card, bytes);
             }
         }
-        let pod = self.pods.get_mut(uid)?;
         let memory = pod.cards.entry(card.into()).or_default();
         memory.held += bytes;
         memory.processes += 1;
         if memory.held > memory.booked && info.is_none() {
             self.unknown_pods.insert(uid.into());
         }
-        Some(pod)
     }
 
     pub(super) fn add_outside(&mut self, card: &str, bytes: Bytes) {
@@ -160,8 +148,9 @@ mod tests {
     fn counted_against(info: Option<&PodInfo>) -> [Option<u64>; 3] {
         ["own", "whole", "other"].map(|card| {
             let mut sample = sample();
-            let pod = sample.add(card, Bytes::gib(9), "sharer", info)?;
-            Some(pod.cards[card].booked.0 >> 30)
+            sample.add(card, Bytes::gib(9), "sharer", info);
+            let memory = sample.pods["sharer"].cards.get(card)?;
+            (memory.held == Bytes::gib(9)).then_some(memory.booked.0 >> 30)
         })
     }
 

@@ -23,11 +23,7 @@ use super::{
 };
 use crate::{
     allocations::Snapshot,
-    host::{
-        cgroup::{self, PodCgroup},
-        driver::Card,
-        installation::Installation,
-    },
+    host::{cgroup, driver::Card, installation::Installation},
     inventory::Inventory,
     state_dir::layout::StateDir,
 };
@@ -70,7 +66,7 @@ pub struct Sampler {
     /// The UID of the agent's pod, whose self-test takes memory.
     own_pod: Option<String>,
     /// By the process's id.
-    cgroups: HashMap<u32, PodCgroup>,
+    pods_by_pid: HashMap<u32, String>,
     /// The indexes of the cards that did not answer last time.
     unresponsive_cards: Vec<u32>,
     last: Option<LastSample>,
@@ -89,8 +85,8 @@ impl Sampler {
             inventory,
             allocations,
             pod_infos: Arc::default(),
-            own_pod: cgroup::of_process(std::process::id()).map(|cgroup| cgroup.pod_uid),
-            cgroups: HashMap::new(),
+            own_pod: cgroup::pod_of_process(std::process::id()),
+            pods_by_pid: HashMap::new(),
             unresponsive_cards: Vec::new(),
             last: None,
         }
@@ -188,7 +184,7 @@ impl Sampler {
             }
         }
 
-        let mut cached = std::mem::take(&mut self.cgroups);
+        let mut cached = std::mem::take(&mut self.pods_by_pid);
         let were_unresponsive = std::mem::take(&mut self.unresponsive_cards);
         for card in inventory.cards() {
             if let Err(error) = self.read_card(card, &mut cached, &mut sample) {
@@ -219,31 +215,26 @@ impl Sampler {
         pods
     }
 
-    /// `cached` has the cgroups of some processes from the last sample.
+    /// `cached` has the pods of some processes from the last sample.
     fn read_card(
         &mut self,
         card: &Card,
-        cached: &mut HashMap<u32, PodCgroup>,
+        cached: &mut HashMap<u32, String>,
         sample: &mut Sample,
     ) -> anyhow::Result<()> {
         let driver = &self.installation.driver;
         let uuid = card.uuid.to_string();
         let used = driver.used(card)?;
         for (pid, bytes) in driver.processes(card)? {
-            let cgroup = match cached.remove(&pid).or_else(|| cgroup::of_process(pid)) {
-                Some(cgroup) if self.own_pod.as_ref() != Some(&cgroup.pod_uid) => cgroup,
+            let uid = match cached.remove(&pid).or_else(|| cgroup::pod_of_process(pid)) {
+                Some(uid) if self.own_pod.as_ref() != Some(&uid) => uid,
                 _ => {
                     sample.add_outside(&uuid, bytes);
                     continue;
                 }
             };
-            let pod_infos = self.pod_infos.lock();
-            let uid = &cgroup.pod_uid;
-            if let Some(pod) = sample.add(&uuid, bytes, uid, pod_infos.get(uid)) {
-                let folders = pod.cgroups.entry(uuid.clone()).or_default();
-                folders.extend(cgroup.folders.iter().cloned());
-            }
-            self.cgroups.insert(pid, cgroup);
+            sample.add(&uuid, bytes, &uid, self.pod_infos.lock().get(&uid));
+            self.pods_by_pid.insert(pid, uid);
         }
         sample.used.insert(uuid, used);
         Ok(())
@@ -251,12 +242,12 @@ impl Sampler {
 
     fn prune_caches(&mut self, sample: &Sample) {
         self.pod_infos.lock().retain(|uid, _| {
-            let mut holders = self.cgroups.values();
-            sample.pods.contains_key(uid) || holders.any(|cgroup| cgroup.pod_uid == *uid)
+            let mut holders = self.pods_by_pid.values();
+            sample.pods.contains_key(uid) || holders.any(|holder| holder == uid)
         });
         // An id can pass to another pod's process, so no fault is confirmed from the cache.
-        self.cgroups.retain(|_, cgroup| {
-            let pod = sample.pods.get(&cgroup.pod_uid);
+        self.pods_by_pid.retain(|_, uid| {
+            let pod = sample.pods.get(uid);
             pod.is_some_and(PodSample::is_accounted_for)
         });
     }

@@ -1,23 +1,16 @@
 //! Evaluates each sample.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    convert::Infallible,
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Instant};
 
-use parking_lot::Mutex;
 use tokio::sync::watch;
 use tranche_api::PodWithoutShare;
 use tranche_core::Bytes;
 
 use super::{
-    driver_limits::DriverLimits, evaluator::Evaluator, limit_status::LimitStatus,
-    unbooked_use::UnbookedUse, without_share::WithoutShare,
+    evaluator::Evaluator, limit_status::LimitStatus, unbooked_use::UnbookedUse,
+    without_share::WithoutShare,
 };
 use crate::{
-    blocking::unblock,
     channels::next,
     monitor::{Sample, TimedSample},
 };
@@ -34,24 +27,15 @@ pub struct Evaluation {
 }
 
 pub async fn run(
-    driver_limits: Option<DriverLimits>,
     mut samples: watch::Receiver<Option<TimedSample>>,
     evaluations: &watch::Sender<Option<Arc<Evaluation>>>,
 ) -> Infallible {
-    let driver_limits = driver_limits.map(|limits| Arc::new(Mutex::new(limits)));
     let mut evaluator = Evaluator::default();
     let mut without_share = WithoutShare::default();
     let mut unbooked_use = UnbookedUse::default();
     loop {
         let TimedSample { at, sample } = next(&mut samples).await;
-        let driver_limited = match driver_limits.clone() {
-            Some(limits) => {
-                let sample = sample.clone();
-                unblock(move || limits.lock().apply(&sample)).await
-            }
-            None => HashSet::new(),
-        };
-        let mut statuses = evaluator.evaluate(&sample, &driver_limited, at);
+        let mut statuses = evaluator.evaluate(&sample, at);
         let (pods_without_share, their_statuses) = without_share.evaluate(&sample, at);
         statuses.extend(their_statuses);
         evaluations.send_replace(Some(Arc::new(Evaluation {

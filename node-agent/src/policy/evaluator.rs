@@ -4,7 +4,7 @@
 //! before it leaves the card, so nothing is concluded from one sample.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     time::{Duration, Instant},
 };
 
@@ -76,18 +76,12 @@ pub struct Evaluator {
 }
 
 impl Evaluator {
-    /// A pod is judged by its own figures alone. `driver_limited` has the UIDs of those that the
-    /// driver limits too.
-    pub fn evaluate(
-        &mut self,
-        sample: &Sample,
-        driver_limited: &HashSet<String>,
-        now: Instant,
-    ) -> Vec<LimitStatus> {
+    /// A pod is judged by its own figures alone.
+    pub fn evaluate(&mut self, sample: &Sample, now: Instant) -> Vec<LimitStatus> {
         self.timers.retain(|uid, _| sample.pods.contains_key(uid));
         let mut statuses = Vec::new();
         for (uid, pod) in &sample.pods {
-            let reason_if_in_force = if driver_limited.contains(uid) {
+            let reason_if_in_force = if pod.has_driver_limit {
                 LimitReason::GuardAndDriver
             } else {
                 LimitReason::Guard
@@ -214,7 +208,7 @@ pub mod tests {
         let mut now = Instant::now();
         let mut last = Vec::new();
         for pods in samples {
-            last = evaluator.evaluate(&sample(0, &pods), &HashSet::new(), now);
+            last = evaluator.evaluate(&sample(0, &pods), now);
             now += Duration::from_millis(500);
         }
         last.sort_by_key(|status| status.pod.uid.clone());

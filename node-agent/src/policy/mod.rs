@@ -6,8 +6,6 @@
 
 mod limit_status;
 
-mod driver_limits;
-
 mod evaluator;
 
 mod without_share;
@@ -19,5 +17,4 @@ pub mod audit;
 mod enforce;
 
 pub use audit::Evaluation;
-pub use driver_limits::DriverLimits;
 pub use enforce::Enforcer;
