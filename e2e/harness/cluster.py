@@ -62,19 +62,20 @@ def cluster_folder(name):
 
 
 @contextlib.contextmanager
-def running_cluster(gpu, name="", release=""):
+def running_cluster(gpu, name="", release="", family="ipv4"):
     """Starts a cluster. With KEEP_CLUSTER it stays up, and its next use brings it up to date.
 
     `release` is the dist/ of another release, to install in place of this one.
     """
-    keep = os.environ.get("KEEP_CLUSTER") and not release
+    keep = os.environ.get("KEEP_CLUSTER") and not release and family == "ipv4"
     with cluster_folder(name) as state:
         try:
             if keep and state.exists():
                 cluster("update", env={"BUILD": "0"})
             else:
                 cluster("down")
-                cluster("up", env={"BUILD": "0", "GPU": gpu, "RELEASE": str(release)})
+                options = {"GPU": gpu, "RELEASE": str(release), "IP_FAMILY": family}
+                cluster("up", env={"BUILD": "0", **options})
             yield
         except BaseException:
             keep_logs(state)

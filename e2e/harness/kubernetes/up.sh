@@ -1,12 +1,18 @@
 #!/bin/bash
 # Starts etcd, the control plane and some nodes, each host in its own network, mount and cgroup
 # namespaces. Nodes have their own /run, /var/lib and /var/log. It needs root, and no network.
-# Usage: up.sh STATE_DIR BIN_DIR [NODES]
+# Usage: [IP_FAMILY=ipv6] up.sh STATE_DIR BIN_DIR [NODES]
 set -euo pipefail
 [ $# -ge 2 ] || { echo "usage: $0 STATE_DIR BIN_DIR [NODES]" >&2; exit 2; }
 [ ! -e "$1" ] || { echo "$1 exists: run down.sh on it first" >&2; exit 1; }
 state=$(realpath -m "$1") bin=$(realpath "$2") nodes=${3:-1}
-api=10.200.0.1 api_service=10.96.0.1
+# In these patterns, N stands for a node's number.
+api=10.200.0.1 api_service=10.96.0.1 services=10.96.0.0/16 pods=10.244.0.0/16 anywhere=0.0.0.0
+gateway_of=10.200.N.1 address_of=10.200.N.2 prefix=24 pods_of=10.244.N.0/24 api_host=$api
+if [ "${IP_FAMILY:-ipv4}" = ipv6 ]; then
+  api=fd00:200::1 api_service=fd00:96::1 services=fd00:96::/112 pods=fd00:244::/32 anywhere=::
+  gateway_of=fd00:200:N::1 address_of=fd00:200:N::2 prefix=64 pods_of=fd00:244:N::/64 api_host=[$api]
+fi
 export PATH=$bin:$PATH
 mkdir -p "$state" && chmod 700 "$state" && cd "$state"
 trap 'echo "failed: logs are in $state/*/" >&2' ERR
@@ -69,6 +75,10 @@ inside_host() { # first process of a host, in its new namespaces
   echo "$1" >/proc/sys/kernel/hostname
   ip link set lo up
   echo 1 >/proc/sys/net/ipv4/ip_forward
+  if [ -e /proc/sys/net/ipv6 ]; then
+    echo 1 >/proc/sys/net/ipv6/conf/all/forwarding
+    echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
+  fi
   umount -l /sys/fs/cgroup
   if [ -z "$2" ]; then mount -t cgroup2 none /sys/fs/cgroup; else mount -t tmpfs none /sys/fs/cgroup; fi
   for c in $2; do
@@ -118,14 +128,14 @@ END
 certify() { openssl req -x509 -newkey rsa:2048 -nodes -days 30 -config /dev/null -keyout "$1.key" -out "$1.crt" "${@:2}" 2>/dev/null; }
 certify ca -subj /CN=ca -addext basicConstraints=critical,CA:TRUE
 certify tls -subj /O=system:masters/CN=cluster -CA ca.crt -CAkey ca.key \
-  -addext "subjectAltName=IP:$api,IP:$api_service,DNS:kubernetes.default.svc"
+  -addext "subjectAltName=IP:10.200.0.1,IP:$api,IP:$api_service,DNS:kubernetes.default.svc"
 account() { # FILE USER GROUP
   local token
   token=$(openssl rand -hex 16)
   echo "$token,$2,$2,$3" >>tokens.csv
   cat >"$1.conf" <<END
 {"apiVersion": "v1", "kind": "Config", "current-context": "c",
- "clusters": [{"name": "c", "cluster": {"server": "https://$api", "certificate-authority": "$state/ca.crt"}}],
+ "clusters": [{"name": "c", "cluster": {"server": "https://$api_host", "certificate-authority": "$state/ca.crt"}}],
  "users": [{"name": "c", "user": {"token": "$token"}}],
  "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}]}
 END
@@ -135,36 +145,37 @@ account admin admin system:masters
 for n in $(seq "$nodes"); do account "node$n" "system:node:node$n" system:nodes; done
 
 make_host control
-./on control ip address add $api/32 dev lo
-./on control ip address add $api_service/32 dev lo # pods reach the API even without kube-proxy
+./on control ip address add 10.200.0.1 dev lo # where the tests call the API, in either family
+./on control ip address replace $api dev lo
+./on control ip address add $api_service dev lo # pods reach the API even without kube-proxy
 start control etcd --data-dir /var/lib/etcd --unsafe-no-fsync
 start control kube-apiserver --etcd-servers http://127.0.0.1:2379 \
-  --advertise-address $api --secure-port 443 --service-cluster-ip-range 10.96.0.0/16 \
+  --bind-address $anywhere --advertise-address $api --secure-port 443 --service-cluster-ip-range $services \
   --tls-cert-file tls.crt --tls-private-key-file tls.key --token-auth-file tokens.csv \
   --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
   --service-account-issuer https://kubernetes.default.svc --service-account-key-file tls.crt \
   --service-account-signing-key-file tls.key --kubelet-client-certificate tls.crt \
   --kubelet-client-key tls.key --kubelet-preferred-address-types InternalIP --enable-aggregator-routing
 
-# Node N is 10.200.N.2, routed through the control host; its pods are in 10.244.N.0/24.
+# Each node is routed through the control host.
 for n in $(seq "$nodes"); do
   h=node$n
   make_host "$h"
   ./on control ip -batch - <<END
 link add $h type veth peer name eth0 netns $(<"$h/pid")
-address add 10.200.$n.1/24 dev $h
+address add ${gateway_of/N/$n}/$prefix dev $h
 link set $h up
-route add 10.244.$n.0/24 via 10.200.$n.2
+route add ${pods_of/N/$n} via ${address_of/N/$n}
 END
   ./on "$h" ip -batch - <<END
-address add 10.200.$n.2/24 dev eth0
+address add ${address_of/N/$n}/$prefix dev eth0
 link set eth0 up
-route add default via 10.200.$n.1
+route add default via ${gateway_of/N/$n}
 END
   mkdir "$h/cni"
   cat >"$h/cni/pods.conflist" <<END
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp",
- "ipam": {"type": "host-local", "subnet": "10.244.$n.0/24", "routes": [{"dst": "0.0.0.0/0"}]}}]}
+ "ipam": {"type": "host-local", "subnet": "${pods_of/N/$n}", "routes": [{"dst": "$anywhere/0"}]}}]}
 END
   cat >"$h/containerd.toml" <<END
 version = 2
@@ -201,9 +212,9 @@ start control kube-controller-manager "${common[@]}" --controllers "${controller
 for n in $(seq "$nodes"); do
   h=node$n
   retry ./on "$h" ctr version
-  start "$h" kubelet --config "$h/kubelet.yaml" --kubeconfig "$h.conf" --node-ip "10.200.$n.2"
+  start "$h" kubelet --config "$h/kubelet.yaml" --kubeconfig "$h.conf" --node-ip "${address_of/N/$n}"
   start "$h" kube-proxy --kubeconfig admin.conf --proxy-mode nftables \
-    --cluster-cidr 10.244.0.0/16 --oom-score-adj "$(</proc/self/oom_score_adj)" --conntrack-max-per-core 0 \
+    --cluster-cidr $pods --oom-score-adj "$(</proc/self/oom_score_adj)" --conntrack-max-per-core 0 \
     --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0
 done
 

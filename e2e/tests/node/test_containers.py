@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.cluster import cluster, container, operator_settings, pod, python_pod
+from harness.cluster import IMAGE, cluster, container, operator_settings, pod, python_pod
 from support import TRANCHE, until
 
 OUT_OF_MEMORY = "command terminated with exit code 3"
@@ -123,3 +123,17 @@ def test_a_deleted_pod_leaves_nothing_on_its_node(team):
     assert uid in pools()
     team.kubectl("delete", "pod", "p")
     until(lambda: uid not in pools())
+
+
+def test_kubectl_debug_can_look_at_a_pods_processes_or_copy_it_with_its_share(team):
+    team.apply(pod("p", "2Gi", "1Gi"))
+    team.held("p")
+    debug = ["debug", "p", "--profile=general"]
+    look = ["sh", "-c", "cat /proc/1/root/.tranche/pool/limit; ls /dev/nvidia*"]
+    team.kubectl(*debug, "--target=app", "--container=look", f"--image={IMAGE}", "--", *look)
+    said = until(lambda: "No such file" in (logs := team.logs("p", "look")) and logs)
+    assert f" {2 << 30}\n" in said
+
+    copy = ["--copy-to=copy", "--keep-annotations", "--container=app"]
+    team.kubectl(*debug, *copy, "--", "gpu-hold", "1536Mi")
+    assert team.held("copy") == (1536, 2048)
