@@ -52,6 +52,8 @@ def test_on_a_nodev_disk_a_pools_containers_still_share_a_control_device(nodes, 
     team.apply(pair("p", "node1"))
     devices = [team.held("p", name) and team.logs("p", name).split()[0] for name in ("app", "peer")]
     assert devices[0] == devices[1]
+    # Some runtimes drop nodev from a container's mounts, so it is also opened on the node.
+    nodes[0].shell(f"cat $(find {FOLDER}/pods -name nvidiactl) /dev/null")
 
 
 def test_all_that_a_container_mounts_has_the_label_that_containers_may_read(nodes, team):

@@ -13,6 +13,7 @@ use crate::{
     host::{
         ledger_volume,
         pool_files::{self, make_folder},
+        root::HostRoot,
     },
     state_dir::{
         disk,
@@ -56,8 +57,8 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// It opens on a full disk too, so that running pods are still audited.
-    pub fn open(state: StateDir, libraries: &LibraryStore) -> Result<Self> {
-        disk::initialize(&state)?;
+    pub fn open(state: StateDir, libraries: &LibraryStore, host: &HostRoot) -> Result<Self> {
+        disk::initialize(&state, host)?;
         let records = read_records(&state)?;
         // `repair` tries again, and reports a failure.
         let _ = libraries.install();
@@ -148,7 +149,8 @@ mod tests {
     fn open(root: &Path) -> Result<(Checkpoint, LibraryStore)> {
         let state = StateDir::new(root);
         let libraries = LibraryStore::new(state.clone(), Libraries(&[(GUARD_FILE, b"new")]));
-        Ok((Checkpoint::open(state, &libraries)?, libraries))
+        let host = HostRoot::new(Path::new("/"));
+        Ok((Checkpoint::open(state, &libraries, &host)?, libraries))
     }
 
     #[test]

@@ -58,7 +58,8 @@ impl PodFiles {
         if allocation.own_control_device {
             let original = self.installation.device_path(CONTROL_DEVICE);
             let copy =
-                ledger_volume::device_folder(&folder, self.state.root()).join(CONTROL_DEVICE);
+                ledger_volume::device_folder(&folder, self.state.root(), &self.installation.host)
+                    .join(CONTROL_DEVICE);
             pool_files::copy_device(&original, &copy)
                 .with_context(|| format!("cannot make the pool's own /dev/{CONTROL_DEVICE}"))?;
         }

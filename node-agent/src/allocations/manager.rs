@@ -71,7 +71,7 @@ impl Manager {
     ) -> Result<Self> {
         let state_dir = StateDir::new(&options.state_dir);
         let libraries = LibraryStore::new(state_dir.clone(), libraries);
-        let checkpoint = Checkpoint::open(state_dir.clone(), &libraries)?;
+        let checkpoint = Checkpoint::open(state_dir.clone(), &libraries, &installation.host)?;
         let snapshot = Snapshot {
             records: checkpoint.records.clone(),
             placements: HashMap::new(),

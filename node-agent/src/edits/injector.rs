@@ -166,7 +166,11 @@ impl Injector {
         // a file of its own.
         let own_control_device = request.pool.containers.len() > 1;
         if own_control_device {
-            let device = ledger_volume::device_folder(&pool_folder, self.state.root());
+            let device = ledger_volume::device_folder(
+                &pool_folder,
+                self.state.root(),
+                &self.installation.host,
+            );
             let path = format!("/dev/{CONTROL_DEVICE}");
             edits.mounts.retain(|mount| mount.container_path != path);
             edits

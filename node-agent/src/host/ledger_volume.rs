@@ -15,7 +15,10 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use tempfile::NamedTempFile;
 use tranche_ledger::{LEDGER_FILE, layout};
 
-use super::pool_files::{can_hold_devices, make_folder, write_once};
+use super::{
+    pool_files::{can_hold_devices, make_folder, write_once},
+    root::HostRoot,
+};
 
 const EXTENSION: &str = "ledger";
 
@@ -24,9 +27,10 @@ pub fn path(pool: &Path) -> PathBuf {
     pool.with_extension(EXTENSION).join(LEDGER_FILE)
 }
 
-/// Where a pool keeps its own device file: in its folder, unless the state folder `root` is `nodev`.
-pub fn device_folder(pool: &Path, root: &Path) -> PathBuf {
-    if can_hold_devices(root) {
+/// Where a pool keeps its own device file: in its folder, unless the node mounts the state folder
+/// `root` with `nodev`.
+pub fn device_folder(pool: &Path, root: &Path, host: &HostRoot) -> PathBuf {
+    if can_hold_devices(&host.view(root)) {
         pool.into()
     } else {
         pool.with_extension(EXTENSION)

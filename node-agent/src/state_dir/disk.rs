@@ -16,20 +16,25 @@ use super::{
     ownership::{check_owner, is_folder},
     remount::allow_libraries_and_devices,
 };
-use crate::host::pool_files::{can_execute, make_folder};
+use crate::host::{
+    pool_files::{can_execute, make_folder},
+    root::HostRoot,
+};
 
 /// More than the files of a new pod take.
 const SPACE_NEEDED: usize = 64 << 10;
 const DELETION_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Makes the folder ready for use. A folder that is someone else's is left as it was.
-pub fn initialize(state: &StateDir) -> Result<()> {
+///
+/// The runtime may drop `noexec` from the agent's own mount of the folder, so the node's is judged.
+pub fn initialize(state: &StateDir, host: &HostRoot) -> Result<()> {
     let root = state.root();
     check_owner(root)?;
     make_folder(&state.pods())?;
     // Ledgers are writable by all who can reach them, which is to be their own pods only.
     fs::set_permissions(root, Permissions::from_mode(0o700))?;
-    if !can_execute(root) {
+    if !can_execute(&host.view(root)) {
         allow_libraries_and_devices(root).with_context(|| {
             format!(
                 "{} is mounted noexec, so containers could not load the guard from it. Set \
