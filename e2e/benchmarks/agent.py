@@ -21,7 +21,7 @@ from harness.cluster import (
     process_of,
     running_cluster,
 )
-from support import MIB, until
+from support import MIB, processor_time, until
 
 GPU = os.environ.get("GPU", "simulated")
 NODE = "node1" if GPU == "real" else "node2"
@@ -53,16 +53,11 @@ def start_time(api, name, share):
 
 def processor_share(agent, pid):
     """It is scraped twice meanwhile."""
-
-    def spent():
-        fields = Path(f"/proc/{pid}/stat").read_text().split(")")[1].split()
-        return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
-
-    before, began = spent(), time.monotonic()
+    before, began = processor_time(pid), time.monotonic()
     for _ in range(2):
         metrics_of(agent)
         time.sleep(SECONDS / 2)
-    return (spent() - before) / (time.monotonic() - began)
+    return (processor_time(pid) - before) / (time.monotonic() - began)
 
 
 def main():

@@ -7,12 +7,13 @@ from NVIDIA's device plugin. The others have shares. NODES and PODS set the size
 import os
 import random
 import time
+from collections import Counter
 from enum import Enum
 
 from benchmarks.requests import writes
 from harness.cluster import OURS, Namespace, booked, pod, quota
 from harness.plane import LEASES, running_plane
-from support import GIB, MIB, until
+from support import GIB, MIB, processor_time, until
 
 NODES, PODS = int(os.environ.get("NODES", "1000")), int(os.environ.get("PODS", "10000"))
 TEAMS = [f"team{number}" for number in range(10)]
@@ -48,6 +49,14 @@ def hand_over(plane):
     return time.monotonic() - began
 
 
+def processor_times(plane):
+    """The seconds that each program has run for."""
+    pids = {name.rstrip("0"): process.pid for name, process in plane.processes.items()}
+    for name in ("kube-apiserver", "etcd"):
+        pids[name] = int((plane.state / f"control/{name}.pid").read_text())
+    return Counter({name: processor_time(pid) for name, pid in pids.items()})
+
+
 def measure(plane, kind):
     shared = kind is Kind.SHARE
     plane.install("scheduler.qps=100000")
@@ -72,9 +81,12 @@ def measure(plane, kind):
     before = writes(plane)
     plane.start_scheduler(0, elected=False)
     first = until(lambda: plane.bound(0), 120, pause=0.5)
-    began = time.monotonic()
+    began, spent = time.monotonic(), processor_times(plane)
     until(lambda: plane.bound(0) == PODS, 1800, pause=0.5)
     figures = {"rate": (PODS - first) / (time.monotonic() - began)}
+    spent = processor_times(plane) - spent
+    each = (f"{name} {1000 * seconds / (PODS - first):.1f}" for name, seconds in spent.items())
+    print(f"Milliseconds of processor time for each {kind.name.lower()} pod: {', '.join(each)}")
     if shared:
         figures["writes"] = dict(writes(plane) - before)
         taken = booked(plane.read("/api/v1/pods")["items"])
@@ -107,4 +119,5 @@ def main():
     assert ratio >= 0.85, "pods with shares should be bound at 0.85 of the plain rate"
 
 
-main()
+if __name__ == "__main__":
+    main()

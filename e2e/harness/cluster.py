@@ -350,6 +350,10 @@ class Namespace:
         """The pod's condition that says whether its limit is in force, if it has one yet."""
         return self.condition(name, "tranche.dev/GpuMemoryLimited")
 
+    def limit_says(self, name, text):
+        """Waits for `text` in that condition's message."""
+        until(lambda: text in (self.limited(name) or {}).get("message", ""))
+
     def staying(self):
         """The names of the pods that have a node and have not been told to leave it."""
         placed = (each["metadata"] for each in self.pods().values() if "nodeName" in each["spec"])

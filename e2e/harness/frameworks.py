@@ -25,7 +25,9 @@ SYSTEM_LIBRARIES = Path("/usr/lib/x86_64-linux-gnu")
 CUDA_LIBRARIES = "/usr/local/cuda/lib64"
 # Where the node has the system's libraries less the driver's.
 WITHOUT_DRIVER = "/run/without-driver"
-DRIVER_FILES = re.compile(r"libcuda\.so|libcudadebugger|libnvcuvid|libnvidia-")
+DRIVER_FILES = re.compile(
+    r"libcuda\.so|libcudadebugger|libnvcuvid|libnvoptix|libnvidia-|lib\w+_nvidia\."
+)
 
 
 def mount_without_driver(scratch, target):

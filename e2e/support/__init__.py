@@ -29,3 +29,9 @@ def until(find, seconds=60, pause=0.2):
         assert time.monotonic() < deadline, f"still {found!r} after {seconds} s"
         time.sleep(pause)
     return found
+
+
+def processor_time(pid):
+    """The seconds for which a process, and the children that it has waited for, have run."""
+    fields = Path(f"/proc/{pid}/stat").read_text().split(")")[1].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")

@@ -16,8 +16,8 @@ def test_a_compiled_training_step_runs_whatever_the_images_cache_lists(needs, te
         cache, (first, *_, last) = report["cache"], report["losses"]
         print(f"{name}: loss {first:.3f} to {last:.3f}, {report['kernels']} Triton kernels")
         listed = [line for line in cache.splitlines() if "libcuda.so" in line]
-        assert "libc.so.6" in cache and all(COMPAT in line for line in listed)
-        assert bool(listed) == (name == "compat")
+        assert "libc.so.6" in cache
+        assert any(line.endswith("=> /usr/lib/libcuda.so.1") for line in listed)
         assert report["drivers"] and not any(COMPAT in path for path in report["drivers"])
         assert report["kernels"] > 0 and report["total"] == 4 * GIB
         assert first == pytest.approx(report["eager"], rel=1e-3) and last < first / 2

@@ -45,7 +45,7 @@ def test_an_emptied_record_is_rebuilt_and_a_later_one_is_kept(node, team):
         team.resize(name, "3Gi")
         limit = ["cat", "/.tranche/pool/limit"]
         until(lambda name=name, limit=limit: f" {3 * GIB}\n" in team.run_in(name, *limit).stdout)
-        until(lambda name=name: "limited to 3Gi" in team.limited(name)["message"])
+        team.limit_says(name, "limited to 3Gi")
         restart_container(team, name)
         assert team.held(name) == (1, 3072)
     assert '"name":"emptied"' in node.shell(f"cat {emptied}")

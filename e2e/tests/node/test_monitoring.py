@@ -2,6 +2,7 @@
 
 import json
 import re
+import select
 import socket
 import ssl
 import subprocess
@@ -196,9 +197,10 @@ def test_the_ports_limit_size_time_and_connections(kubernetes, team):
             connection.sendall(post(7 << 20) + b"{")
         silent = [connect(agent) for _ in range(32)]
         silent[0].sendall(get)
-        # The oldest makes way for one more.
+        # One makes way for the next. Those that come together can be accepted in any order.
         assert answer(connect(agent), get + b"\r\n") == 200
-        assert answer(silent[0], b"\r\n") is None
+        (closed,) = until(lambda: select.select(silent, [], [], 0)[0], 5)
+        assert answer(closed) is None
         assert answer(connect(agent, source="10.96.0.1"), get + b"\r\n") == 200
         for _ in range(4):
             team.apply(pod("p", "1Gi"), dry_run=True)

@@ -95,7 +95,7 @@ def test_a_card_with_shares_is_kept_from_a_plugin_that_comes_later(team, cards):
         team.apply(whole_card_pod("whole"))
         team.event("whole", "untolerated taint")
         team.resize("sharer", "2Gi")
-        until(lambda: "limited to 2Gi" in team.limited("sharer")["message"])
+        team.limit_says("sharer", "limited to 2Gi")
         team.kubectl("delete", "pod", "sharer")
         until(lambda: team.logs("whole"))
 

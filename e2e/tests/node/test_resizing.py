@@ -55,7 +55,7 @@ def test_a_higher_limit_reaches_a_running_process_or_waits_with_a_reason(team, r
     asked = time.time()
     # The time is the product's promise, and is several times what it takes.
     assert comes_to(team, 10, 9) - asked < 2
-    until(lambda: "limited to 10Gi" in team.limited("p")["message"])
+    team.limit_says("p", "limited to 10Gi")
 
     team.resize("p", "50Gi")
     waits_because(team, 'keeps 10Gi, because it needs 40Gi more and quota "q" has only 30Gi left')
