@@ -62,7 +62,7 @@ fn supported_branches(library: File) -> Option<Vec<u64>> {
     };
     let text = note.desc.split(|byte| *byte == 0).next()?;
     let json: Value = serde_json::from_slice(text).ok()?;
-    let branches = json["Driver"].as_array()?;
+    let branches = json["driver"].as_array()?;
     Some(branches.iter().filter_map(Value::as_u64).collect())
 }
 

@@ -20,6 +20,8 @@ use crate::{
 const PRELOAD_FILE: &str = "/etc/ld.so.preload";
 const CACHE_FILE: &str = "/etc/ld.so.cache";
 const MAX_CACHE_KIB: u64 = 16 << 10;
+/// Where Red Hat's and SUSE's programs expect the driver.
+const SECOND_FOLDER: &str = "/usr/lib64";
 /// Keeps the `compat` driver first if a program in the container runs `ldconfig`, as `apt` does.
 const COMPAT_SETTINGS: &str = "/etc/ld.so.conf.d/00-tranche-compat.conf";
 /// One of the driver's application profiles.
@@ -38,6 +40,9 @@ pub fn run(arguments: &Arguments, state: impl Read) -> Result<()> {
         merge_preload_lists(&list)?;
     }
     update_loader_cache(arguments)?;
+    for library in &arguments.libraries {
+        image_files::link_in(SECOND_FOLDER, library)?;
+    }
     write_graphics_profile(&bundle.card_minors())
 }
 

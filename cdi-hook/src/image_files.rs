@@ -5,7 +5,7 @@
 use std::{
     fs::{self, File, Permissions},
     io::{self, ErrorKind},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{PermissionsExt, symlink},
     path::Path,
 };
 
@@ -41,6 +41,25 @@ pub fn write(path: &str, contents: &[u8]) -> Result<()> {
         io::Result::Ok(())
     };
     write().with_context(|| format!("cannot write {path} in the container"))
+}
+
+/// Makes a link to `target` in `folder`, by the same name, unless the image has something there.
+pub fn link_in(folder: &str, target: &str) -> Result<()> {
+    let (folder, target) = (Path::new(folder), Path::new(target));
+    let link = folder.join(target.file_name().unwrap_or_default());
+    // In some images the two folders are one, and some runtimes make their mount points later.
+    let is_targets_folder = || {
+        folder
+            .canonicalize()
+            .is_ok_and(|found| target.parent() == Some(&found))
+    };
+    let make = || {
+        if make_folder(folder)? && is_missing(&link) && !is_targets_folder() {
+            symlink(target, &link)?;
+        }
+        io::Result::Ok(())
+    };
+    make().with_context(|| format!("cannot make {} in the container", link.display()))
 }
 
 /// Returns whether there is such a folder now.

@@ -63,7 +63,7 @@ class Image:
         library = self.path(f"{COMPAT}/libcuda.so.{release}")
         source = f"int cuInit(unsigned flags) {{ return {MISMATCH}; }}"
         if works_on:
-            text = json.dumps({"Format": 1, "Driver": works_on})
+            text = json.dumps({"format": 1, "driver": works_on})
             note = [
                 '.section .note.cuda.fwd_compatibility,"a",@note',
                 f".balign 4; .long 19, {len(text) + 1}, 1",

@@ -72,7 +72,9 @@ def comes_to(team, name, gib):
 def resize(team, name, gib):
     team.resize(name, f"{gib}Gi")
     comes_to(team, name, gib)
-    until(lambda: (team.condition(name, "tranche.dev/GpuMemoryResized") or {}).get("status") == "True")
+    until(
+        lambda: (team.condition(name, "tranche.dev/GpuMemoryResized") or {}).get("status") == "True"
+    )
 
 
 def guard_of(team, name):

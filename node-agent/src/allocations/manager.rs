@@ -202,7 +202,7 @@ impl Manager {
                 limits.start(uid, record);
             }
             state.checkpoint.save(uid)?;
-            self.prepare_node(allocation.uses_cdi)?;
+            self.prepare_node(state, allocation.uses_cdi)?;
             self.check_can_start(&allocation)?;
             self.files.create(key, &allocation, &inventory)?;
             label_for_containers(self.state_dir.root(), &self.state_dir.pod(uid))
@@ -274,8 +274,7 @@ impl Manager {
         let mut state = self.state.lock();
         state.checkpoint.repair(&self.libraries)?;
         if !state.has_prepared_node {
-            self.prepare_node(self.injector.uses_cdi())?;
-            state.has_prepared_node = true;
+            self.prepare_node(&mut state, self.injector.uses_cdi())?;
         }
         Ok(())
     }
@@ -334,9 +333,12 @@ impl Manager {
     }
 
     /// Makes whatever is missing of the files that all containers share.
-    fn prepare_node(&self, with_cdi: bool) -> Result<()> {
+    fn prepare_node(&self, state: &mut State, with_cdi: bool) -> Result<()> {
         self.libraries.install()?;
         self.injector.link_driver()?;
+        if !state.has_prepared_node {
+            self.injector.update_cdi_hook()?;
+        }
         if with_cdi {
             self.injector.write_cdi_specification()?;
         }
@@ -346,6 +348,7 @@ impl Manager {
                 label_for_containers(root, &root.join(name))?;
             }
         }
+        state.has_prepared_node = true;
         Ok(())
     }
 

@@ -4,9 +4,14 @@
 //! for any container that gets one. A running pod names its devices each time that a container
 //! starts, so every later release must keep the kind and the names.
 
-use std::{fs, path::Path};
+use std::{
+    fs::{self, File},
+    io,
+    path::Path,
+};
 
 use anyhow::{Context, Result};
+use rustix::fs::{Advice, fadvise};
 use serde_json::{Value, json};
 use tranche_api::names::{NO_DEVICES, VISIBLE_DEVICES};
 use tranche_cdi_hook::Arguments;
@@ -53,27 +58,44 @@ pub fn is_own_device(name: &str) -> bool {
     name.split_once('=').is_some_and(|(kind, _)| kind == KIND)
 }
 
-/// Writes the specification and what it refers to, where they are missing or out of date.
-pub fn write(installation: &Installation, state: &StateDir) -> Result<()> {
-    let hook = fs::read(HOOK_IN_IMAGE).with_context(|| format!("cannot read {HOOK_IN_IMAGE}"))?;
-    write_if_changed(&state.root().join(CDI_HOOK), &hook, 0o555)?;
-    driver_folder::make(state.root(), &installation.files.all_libraries())?;
-    let text = serde_json::to_vec(&specification(installation, state))?;
-    write_if_changed(&Path::new(CDI_FOLDER).join(FILE), &text, 0o644)
+/// Copies this release's hook to the node, in place of any other.
+pub fn install_hook(state: &StateDir) -> Result<()> {
+    let path = state.root().join(CDI_HOOK);
+    let install = || {
+        pool_files::replace(&path, &fs::read(HOOK_IN_IMAGE)?, 0o555)?;
+        // Otherwise its pages would count in the agent's working set, as the runtime uses them.
+        io::Result::Ok(fadvise(File::open(&path)?, 0, None, Advice::DontNeed)?)
+    };
+    install().with_context(|| format!("cannot copy {HOOK_IN_IMAGE} to {}", path.display()))
 }
 
-/// The runtime reads all of its specifications again whenever one of them changes.
-fn write_if_changed(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
-    if fs::read(path).is_ok_and(|found| found == contents) {
+/// Writes the specification and what it refers to, where they are missing or out of date.
+pub fn write(installation: &Installation, state: &StateDir) -> Result<()> {
+    if !state.root().join(CDI_HOOK).is_file() {
+        install_hook(state)?;
+    }
+    driver_folder::make(state.root(), &installation.files.all_libraries())?;
+    let text = serde_json::to_vec(&specification(installation, state))?;
+    let path = Path::new(CDI_FOLDER).join(FILE);
+    // The runtime reads all of its specifications again whenever one of them changes.
+    if fs::read(&path).is_ok_and(|found| found == text) {
         return Ok(());
     }
-    pool_files::replace(path, contents, mode)
+    pool_files::replace(&path, &text, 0o644)
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn specification(installation: &Installation, state: &StateDir) -> Value {
     let files = &installation.files;
-    let mut mounts = driver_mounts(files, &files.all_libraries(), state.root(), Path::to_owned);
+    // Each mount slows a container's start, so the hook makes links in the other folder.
+    let folders = &LIBRARY_FOLDERS[..1];
+    let mut mounts = driver_mounts(
+        files,
+        &files.all_libraries(),
+        folders,
+        state.root(),
+        Path::to_owned,
+    );
     for file in &files.settings {
         mounts.push(Mount::read_only(&file.host_path, &file.container_path));
     }
@@ -130,6 +152,6 @@ fn mount(mount: &Mount) -> Value {
     json!({
         "hostPath": mount.host_path,
         "containerPath": mount.container_path,
-        "options": ["ro", "nosuid", "nodev", "rbind", "rprivate"],
+        "options": ["ro", "nosuid", "nodev", "bind"],
     })
 }

@@ -11,6 +11,7 @@ use super::{
     container_edits::{ContainerEdits, Mount},
     container_spec::{sets_variable, volume_mounts},
     detect::Injection,
+    driver_libraries::LIBRARY_FOLDERS,
     driver_mounts::{GKE_PATHS, device_nodes, driver_mounts},
     links,
 };
@@ -51,7 +52,7 @@ pub fn driver_edits(
             let files = &installation.files;
             let link = |file: &Path| links::path(root, file);
             edits.device_nodes = device_nodes(installation, cards);
-            edits.mounts = driver_mounts(files, &files.libraries, root, link);
+            edits.mounts = driver_mounts(files, &files.libraries, &LIBRARY_FOLDERS, root, link);
             edits.mounts.retain(|mount| has_room(&mount.container_path));
             edits.env.insert(TRITON_FOLDER.into(), POD_DRIVER.into());
         }

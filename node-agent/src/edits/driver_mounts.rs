@@ -7,7 +7,7 @@ use tranche_ledger::{NVIDIA_FOLDER, POD_DRIVER};
 use super::{
     container_edits::{DeviceNode, Mount},
     driver_folder,
-    driver_libraries::{LIBRARY_FOLDERS, names_in_use},
+    driver_libraries::names_in_use,
 };
 use crate::host::{
     driver::Card,
@@ -25,17 +25,20 @@ const SHARED_DEVICES: [&str; 4] = [
     "nvidia-modeset",
 ];
 
-/// The mounts of these libraries and of `nvidia-smi`. `root` is the state folder, and `source` gives
-/// the path by which to mount a library's file.
+/// The mounts of these libraries in each of `folders`, and of `nvidia-smi`. `root` is the state
+/// folder, and `source` gives the path by which to mount a library's file.
 pub fn driver_mounts(
     files: &DriverFiles,
     libraries: &[DriverLibrary],
+    folders: &[&str],
     root: &Path,
     source: impl Fn(&Path) -> PathBuf,
 ) -> Vec<Mount> {
     let mut mounts = Vec::new();
     for library in names_in_use(libraries) {
-        let paths = LIBRARY_FOLDERS.map(|folder| format!("{folder}/{}", library.name));
+        let paths = folders
+            .iter()
+            .map(|folder| format!("{folder}/{}", library.name));
         mounts.extend(paths.map(|path| Mount::read_only(&source(&library.file), path)));
     }
     let folder = driver_folder::path(root, libraries);

@@ -22,7 +22,7 @@ use crate::{
     conditions::NotReady,
     config::InjectionMode,
     host::{driver::Card, installation::Installation, ledger_volume, libraries::python_variables},
-    state_dir::layout::{PRELOAD_LIST, StateDir},
+    state_dir::layout::{CDI_HOOK, PRELOAD_LIST, StateDir},
 };
 
 /// Stands for the release of a driver whose files are gone. It equals no real one.
@@ -89,6 +89,14 @@ impl Injector {
     /// Whether new containers get their cards from the agent's CDI specification.
     pub fn uses_cdi(&self) -> bool {
         self.injection == Injection::Cdi
+    }
+
+    /// Replaces an earlier release's hook, which may not read this one's arguments.
+    pub fn update_cdi_hook(&self) -> Result<()> {
+        if self.state.root().join(CDI_HOOK).exists() {
+            cdi::install_hook(&self.state)?;
+        }
+        Ok(())
     }
 
     /// Whatever the node does now, a container may have been given CDI devices.

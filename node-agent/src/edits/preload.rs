@@ -56,9 +56,16 @@ pub fn reset_image_list(pod_folder: &Path, container: &str) -> io::Result<()> {
     let list = image_list(pod_folder, container);
     let guard_only = with_guard(b"");
     make_folder(pod_folder)?;
-    pool_files::write_once(&list, &guard_only, 0o444)?;
-    if fs::read(&list)? != guard_only {
-        pool_files::replace(&list, &guard_only, 0o444)?;
+    match fs::read(&list) {
+        Ok(found) if found == guard_only => {}
+        // Waiting for the disk would slow each pod's admission, and this is checked before each start.
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            pool_files::write_scratch(&list, &guard_only, 0o444)?;
+        }
+        Err(error) if error.kind() == ErrorKind::IsADirectory => {
+            pool_files::write_once(&list, &guard_only, 0o444)?;
+        }
+        _ => pool_files::replace(&list, &guard_only, 0o444)?,
     }
     Ok(())
 }
