@@ -186,6 +186,8 @@ restrict_oom_score_adj = true
 disable_apparmor = true
 enable_cdi = true
 cni = { bin_dir = "$bin", conf_dir = "$state/$h/cni" }
+containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
+containerd.runtimes.crun = { runtime_type = "io.containerd.runc.v2", options = { BinaryName = "crun" } }
 END
   cat >"$h/kubelet.yaml" <<END
 apiVersion: kubelet.config.k8s.io/v1beta1

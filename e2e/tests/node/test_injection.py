@@ -90,14 +90,19 @@ def test_an_images_compat_driver_is_used_only_if_it_is_newer_and_suits_the_node(
     assert results == [f"cuInit {status}"] * script.count("linked")
 
 
-def test_the_images_own_preload_list_is_kept_before_the_guard(team, tmp_path):
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_the_images_own_preload_list_is_kept_before_the_guard(team, tmp_path, runtime):
+    kind = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": runtime}}
+    team.apply({**kind, "handler": runtime})
     image = Image(tmp_path)
     compile_c(TRACER, image.path("/opt/tracer.so"), "-shared", "-fPIC")
     image.path("/etc/ld.so.preload").write_text("/opt/tracer.so # and no newline")
-    team.apply(pod("p", "2Gi", containers=[container(hold="1Gi", image=image.load("traced"))]))
+    app = container(hold="1Gi", image=image.load("traced"))
+    team.apply(pod("p", "2Gi", containers=[app], runtimeClassName=runtime))
     assert team.held("p") == (1024, 2048) and "traced" in team.logs("p")
     expected = "/opt/tracer.so\n/.tranche/lib/libtranche_guard.so\n"
     assert team.shell("p", "cat /etc/ld.so.preload") == expected
+    assert "libcuda.so.1" in team.shell("p", "ldconfig -p")
     assert "out of memory" in team.run_in("p", "env", "-i", "/usr/bin/gpu-hold", "2Gi").stderr
     assert "Read-only" in team.run_in("p", "sh", "-c", "echo >/etc/ld.so.preload").stderr
 
