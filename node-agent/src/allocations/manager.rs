@@ -202,7 +202,7 @@ impl Manager {
                 limits.start(uid, record);
             }
             state.checkpoint.save(uid)?;
-            self.prepare_node(state, allocation.uses_cdi)?;
+            self.prepare_node(state)?;
             self.check_can_start(&allocation)?;
             self.files.create(key, &allocation, &inventory)?;
             label_for_containers(self.state_dir.root(), &self.state_dir.pod(uid))
@@ -274,7 +274,7 @@ impl Manager {
         let mut state = self.state.lock();
         state.checkpoint.repair(&self.libraries)?;
         if !state.has_prepared_node {
-            self.prepare_node(&mut state, self.injector.uses_cdi())?;
+            self.prepare_node(&mut state)?;
         }
         Ok(())
     }
@@ -333,13 +333,15 @@ impl Manager {
     }
 
     /// Makes whatever is missing of the files that all containers share.
-    fn prepare_node(&self, state: &mut State, with_cdi: bool) -> Result<()> {
+    fn prepare_node(&self, state: &mut State) -> Result<()> {
         self.libraries.install()?;
         self.injector.link_driver()?;
         if !state.has_prepared_node {
             self.injector.update_cdi_hook()?;
         }
-        if with_cdi {
+        let records = state.checkpoint.records.values();
+        let mut allocations = records.flat_map(|record| record.containers.values());
+        if self.injector.uses_cdi() || allocations.any(|allocation| allocation.uses_cdi) {
             self.injector.write_cdi_specification()?;
         }
         let root = self.state_dir.root();
