@@ -192,6 +192,14 @@ pub fn begin_bind(
     Ok(assignment)
 }
 
+pub fn reserve_again(cache: &mut Cache, pod: &Arc<PodInfo>, now: Timestamp) {
+    let reservation = PodState::Reserved {
+        until: now + RESERVATION_TIMEOUT,
+        pod: pod.clone(),
+    };
+    cache.undo_bind(pod.uid(), reservation);
+}
+
 /// The cards that were reserved on the node, if the pod still fits on them. Otherwise the best.
 fn spot_for_bind(
     search: &Search,

@@ -143,6 +143,12 @@ impl Scheduler {
         self.cache.finish_bind(uid, outcome);
     }
 
+    /// Records that a bind was refused because the pod had changed. Its room is kept for the next
+    /// try, since other pods may have been evicted to make it.
+    pub fn reserve_again(&mut self, pod: &Arc<PodInfo>, now: Timestamp) {
+        cycle::reserve_again(&mut self.cache, pod, now);
+    }
+
     /// To the pods that kube-scheduler would evict from each node for their CPU or memory, adds those
     /// that must also go to free a card. A node on which that cannot be done is dropped.
     pub fn preempt(

@@ -22,6 +22,7 @@ use crate::{
 /// After this long a bind can no longer land. It is twice the time for which an API server works on a
 /// request.
 const BIND_TIMEOUT: Duration = Duration::from_secs(120);
+const CONFLICT: u16 = 409;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -58,10 +59,15 @@ pub async fn bind(ctx: Arc<Context>, args: BindingArgs) -> Result<()> {
 }
 
 fn is_conflict(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 409)
+    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == CONFLICT)
 }
 
-async fn try_bind(ctx: &Arc<Context>, id: &ObjectRef, info: &PodInfo, node: &str) -> Result<()> {
+async fn try_bind(
+    ctx: &Arc<Context>,
+    id: &ObjectRef,
+    info: &Arc<PodInfo>,
+    node: &str,
+) -> Result<()> {
     let (placement, seen) = {
         let mut scheduler = ctx.scheduler.lock();
         let assignment = scheduler.begin_bind(info, node, now())?;
@@ -98,6 +104,9 @@ async fn try_bind(ctx: &Arc<Context>, id: &ObjectRef, info: &PodInfo, node: &str
             .scheduler
             .lock()
             .finish_bind(&id.uid, BindOutcome::Bound),
+        Err(kube::Error::Api(status)) if status.code == CONFLICT => {
+            ctx.scheduler.lock().reserve_again(info, now());
+        }
         Err(kube::Error::Api(status)) if (400..500).contains(&status.code) => {
             ctx.scheduler
                 .lock()

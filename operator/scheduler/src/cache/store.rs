@@ -286,6 +286,13 @@ impl Cache {
         }
     }
 
+    /// Takes a pod that is being bound back to this reservation. Its room stays booked.
+    pub fn undo_bind(&mut self, uid: &str, reservation: PodState) {
+        if matches!(self.state(uid), Some(PodState::Binding)) {
+            self.update(uid, |booking| booking.state = reservation);
+        }
+    }
+
     /// Counts a pod as leaving from now on, so that no other plan counts on evicting it or evicts more.
     pub fn mark_for_eviction(&mut self, uid: &str, now: Timestamp) {
         if let Some((_, booking)) = self.booking(uid) {

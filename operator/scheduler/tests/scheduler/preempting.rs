@@ -1,7 +1,7 @@
 //! Who is evicted for a pod that fits nowhere.
 
 use tranche_core::unschedulable::Unschedulable;
-use tranche_scheduler::{Event, Eviction, EvictionCause, NodeVictims, PdbSpec};
+use tranche_scheduler::{Candidates, Event, Eviction, EvictionCause, NodeVictims, PdbSpec};
 
 use crate::{
     objects::{Pod, key, pod, quota, with_label},
@@ -241,4 +241,18 @@ fn room_that_has_been_made_does_not_wait_for_the_victim_of_an_equal() {
     assert!(world.requeue().contains(&"own/p".into()));
     world.schedule("own/p").unwrap();
     assert_waits_on_node_a_and_evicts_no_more(&mut world, "own/next");
+}
+
+#[test]
+fn a_pod_keeps_its_room_between_a_bind_that_conflicts_and_the_next() {
+    let mut world = World::new(&[("a", &[24])]);
+    world.create(pod("t/owner", "20Gi"));
+    let owner = world.pods["t/owner"].shared_info();
+    let offered = world.scheduler.filter(&owner, &["a"], Candidates::Best, 0);
+    assert_eq!(offered.unwrap(), ["a"]);
+    world.scheduler.begin_bind(&owner, "a", 0).unwrap();
+    world.scheduler.reserve_again(&owner, 0);
+
+    world.submit(pod("t/cuts-in", "10Gi")).unwrap_err();
+    world.scheduler.begin_bind(&owner, "a", 1).unwrap();
 }
