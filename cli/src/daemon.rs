@@ -13,8 +13,7 @@ pub type Shutdown = Pin<Box<dyn Future<Output = ()>>>;
 const WORKER_THREADS: usize = 2;
 
 /// Has glibc keep one heap for all threads, and return large blocks to the system at once. Call it
-/// before any thread starts. With 100 pools, this takes the agent's working set from 22 MiB to
-/// 11.5, before the 15 that the real NVML adds (`make bench`).
+/// before any thread starts. With 100 pools, this halves the agent's working set (`make bench`).
 pub fn keep_heap_small() {
     const LARGE_BLOCK: libc::c_int = 128 << 10;
     for (setting, value) in [

@@ -6,7 +6,7 @@ use k8s_openapi::{api::core::v1::Node, jiff::Timestamp};
 use kube::ResourceExt;
 use tranche_api::{
     GpuNodeStatus, PodWithoutShare, WithheldCard,
-    names::NODE_MAINTENANCE,
+    names::{CLOUD_GPU_LABELS, NODE_MAINTENANCE},
     reasons::{ReadyReason, WithheldReason},
 };
 use tranche_core::Bytes;
@@ -20,13 +20,10 @@ use crate::{
     terminal::{format_bytes, format_names},
 };
 
-/// The labels by which GPU Feature Discovery, GKE, EKS, Karpenter and AKS mark a node with GPUs.
-const GPU_LABELS: [&str; 5] = [
+/// The labels by which GPU Feature Discovery and Karpenter mark a node with GPUs, beside the clouds'.
+const OTHER_GPU_LABELS: [&str; 2] = [
     "nvidia.com/gpu.present",
-    "cloud.google.com/gke-accelerator",
-    "k8s.amazonaws.com/accelerator",
     "karpenter.k8s.aws/instance-gpu-count",
-    "kubernetes.azure.com/accelerator",
 ];
 /// How long a kubelet may take to report the slices of an agent that has become ready.
 const SLICE_REPORT_TIMEOUT_SECONDS: i64 = 30;
@@ -84,7 +81,8 @@ pub fn check(nodes: &Nodes, now: Timestamp) -> Vec<Check> {
 }
 
 fn has_gpu_label(node: &Node) -> bool {
-    let mut values = GPU_LABELS.iter().filter_map(|key| node.labels().get(*key));
+    let keys = CLOUD_GPU_LABELS.iter().chain(&OTHER_GPU_LABELS);
+    let mut values = keys.filter_map(|key| node.labels().get(*key));
     values.any(|value| value != "false")
 }
 

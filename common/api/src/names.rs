@@ -68,6 +68,12 @@ pub const RESIZED: &str = "tranche.dev/GpuMemoryResized";
 
 /// The node annotation that says that the operator has told autoscalers not to remove the node.
 pub const SCALE_DOWN_BLOCKED: &str = "tranche.dev/scale-down-blocked";
+/// The labels by which Cluster Autoscaler knows a node with GPUs on GKE, EKS and AKS.
+pub const CLOUD_GPU_LABELS: [&str; 3] = [
+    "cloud.google.com/gke-accelerator",
+    "k8s.amazonaws.com/accelerator",
+    "kubernetes.azure.com/accelerator",
+];
 /// A resource that Cluster Autoscaler counts as a GPU, and that no plugin on Linux hands out.
 pub const AUTOSCALER_GPU: &str = "microsoft.com/directx";
 /// The node annotation that lists the cards to share.

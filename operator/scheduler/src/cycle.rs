@@ -92,10 +92,7 @@ pub fn filter(
             let best = preferred(&search, queue, &nodes, found, now);
             let offered = offered_nodes(&search, &nodes, best.node, candidates);
             let assignment = best.assignment(&snapshot, pod);
-            let state = PodState::Reserved {
-                until: now + RESERVATION_TIMEOUT,
-                pod: pod.clone(),
-            };
+            let state = reserved(pod, now);
             book(cache, queue, pod, best.node, &assignment, state, now);
             return Ok(offered);
         }
@@ -193,11 +190,14 @@ pub fn begin_bind(
 }
 
 pub fn reserve_again(cache: &mut Cache, pod: &Arc<PodInfo>, now: Timestamp) {
-    let reservation = PodState::Reserved {
+    cache.undo_bind(pod.uid(), reserved(pod, now));
+}
+
+fn reserved(pod: &Arc<PodInfo>, now: Timestamp) -> PodState {
+    PodState::Reserved {
         until: now + RESERVATION_TIMEOUT,
         pod: pod.clone(),
-    };
-    cache.undo_bind(pod.uid(), reservation);
+    }
 }
 
 /// The cards that were reserved on the node, if the pod still fits on them. Otherwise the best.

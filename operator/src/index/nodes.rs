@@ -5,7 +5,8 @@ use kube::ResourceExt;
 use tranche_api::{
     DriverChange, GpuNode, GpuNodeStatus, GrantUse, PodUse, containers,
     names::{
-        AUTOSCALER_GPU, CONTESTED_TAINT, SCALE_DOWN_BLOCKED, SLICES, STARTUP_TAINT, WHOLE_CARDS,
+        AUTOSCALER_GPU, CLOUD_GPU_LABELS, CONTESTED_TAINT, SCALE_DOWN_BLOCKED, SLICES,
+        STARTUP_TAINT, WHOLE_CARDS,
     },
     reasons::WithheldReason,
 };
@@ -16,13 +17,6 @@ use tranche_scheduler::{
 };
 
 use super::objects::{key, key_of};
-
-/// The labels by which Cluster Autoscaler knows a node with GPUs on GKE, EKS and AKS.
-const CLOUD_GPU_LABELS: [&str; 3] = [
-    "cloud.google.com/gke-accelerator",
-    "k8s.amazonaws.com/accelerator",
-    "kubernetes.azure.com/accelerator",
-];
 
 pub fn node_event(change: &Change<Node>) -> Option<Event> {
     match change {
