@@ -135,13 +135,13 @@ def test_a_new_size_in_a_manifest_resizes_its_pod(team, apply):
 
 
 def test_what_cannot_change_is_never_dropped_in_silence(team, apply):
-    def with_variable(value):
-        return pod(
-            "env", "1Gi", containers=[container(env=[ALL_CARDS, {"name": "A", "value": value}])]
-        )
+    def with_variable(name, value):
+        env = [ALL_CARDS, {"name": name, "value": value}]
+        return pod(name.lower().replace("_", "-"), "1Gi", containers=[container(env=env)])
 
+    variables = ["A", "GPU_PORTION", "ALIYUN_COM_GPU_MEM_CONTAINER"]
     changes = [
-        (with_variable("a"), with_variable("b")),
+        *((with_variable(name, "1"), with_variable(name, "2")) for name in variables),
         (limited("cpu", {**HAMI, "cpu": 1}), limited("cpu", {**HAMI, "cpu": 2})),
         (limited("cards", HAMI), limited("cards", {**HAMI, "nvidia.com/gpu": 2})),
         (

@@ -192,7 +192,11 @@ fn keep_env(container: &mut Value, old: &Value) {
             !visible_devices::is_definition(entry) && !compat::is_size_variable(entry)
         })
     }
-    if other_variables(container).eq(other_variables(old)) {
+    // Admission adds a size variable that is missing, but leaves the user's own value alone.
+    let has_new_size_variable = items(&container["env"])
+        .iter()
+        .any(|entry| compat::is_size_variable(entry) && !items(&old["env"]).contains(entry));
+    if !has_new_size_variable && other_variables(container).eq(other_variables(old)) {
         copy_field(container, old, "env");
     }
 }
