@@ -30,6 +30,13 @@ def pool():
     return tranche.stats().devices[0]
 
 
+def natively(function, **variables):
+    """The last line that a function prints, in a process whose frameworks are not switched."""
+    env = {**os.environ, "TRANCHE_ALLOCATOR": "native", **variables}
+    said = subprocess.check_output([sys.executable, __file__, function.__name__], env=env)
+    return said.decode().splitlines()[-1]
+
+
 def with_torch():
     import torch
 
@@ -292,9 +299,7 @@ def torch_compiles_with_graphs_as_it_does_natively():
     """CUDA graphs need calls that a plain pluggable allocator lacks."""
     losses = compiled_losses()
     assert pool().live
-    native = {**os.environ, "TRANCHE_PYTHONPATH": ""}
-    said = subprocess.check_output([sys.executable, __file__, "compiled_losses"], env=native)
-    assert said.decode().splitlines()[-1] == str(losses)
+    assert natively(compiled_losses) == str(losses)
 
 
 def add_one(tensor):
@@ -388,8 +393,7 @@ def trained_loss():
 
 @program
 def jax_trains_as_it_does_natively():
-    native = {**os.environ, "TRANCHE_PYTHONPATH": "", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    said = subprocess.check_output([sys.executable, __file__, "trained_loss"], env=native)
+    said = natively(trained_loss, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     assert abs(trained_loss() - float(said)) < 1e-5 and pool().peak_live > 1 << 20
 
 
@@ -409,3 +413,5 @@ def install_after_imports():
 
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
+    if os.environ.get("TRANCHE_ALLOCATOR") == "native" and sys.argv[1] != "install_after_imports":
+        assert not tranche.stats().on_pool

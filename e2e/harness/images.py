@@ -42,7 +42,9 @@ class Image:
         arguments = [ROOT / "scripts/common.sh", folder, BUILT / "gpu-hold"]
         subprocess.run(["bash", "-ec", script, *arguments], check=True)
         self.add(LDCONFIG, "/sbin/ldconfig")
-        self.path("/etc/ld.so.conf").write_text("/usr/lib/x86_64-linux-gnu\n")
+        self.path("/etc/ld.so.conf").write_text("include /etc/ld.so.conf.d/*.conf\n")
+        self.path("/etc/ld.so.conf.d").mkdir()
+        self.path("/etc/ld.so.conf.d/system.conf").write_text("/usr/lib/x86_64-linux-gnu\n")
         self.path("/tmp").mkdir()
         self.path("/tmp").chmod(0o1777)
 

@@ -78,7 +78,6 @@ def test_an_images_compat_driver_is_used_only_if_it_is_newer_and_suits_the_node(
         # As in NVIDIA's own images.
         image.path("/usr/local/cuda").symlink_to(os.path.dirname(COMPAT))
         image.path("/etc/ld.so.cache").touch()
-        image.path("/etc/ld.so.conf").write_text("include /etc/ld.so.conf.d/*.conf\n")
     name = image.load(f"compat-{team.name}", LD_LIBRARY_PATH=CUDA_IMAGES_PATH)
     script = "linked; env -i /usr/bin/linked"
     if not is_cached:
