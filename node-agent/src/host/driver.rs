@@ -17,6 +17,8 @@ use nvml_wrapper::{
 use tranche_core::Bytes;
 use tranche_ledger::limit::Uuid;
 
+use super::processes::compute_processes;
+
 /// The driver releases for which the guard's layouts are known to hold.
 const KNOWN_RELEASES: RangeInclusive<u32> = 535..=595;
 /// The most XID events that are read at a time. A faulting program can raise them without end.
@@ -159,7 +161,7 @@ impl Driver {
     /// What each process holds on a card, by its id.
     pub fn processes(&self, card: &Card) -> Result<HashMap<u32, Bytes>, NvmlError> {
         let device = self.device(card)?;
-        let compute = device.running_compute_processes()?;
+        let compute = compute_processes(&device)?;
         let graphics = device.running_graphics_processes().unwrap_or_default();
         let mut held = HashMap::new();
         for process in compute.into_iter().chain(graphics) {

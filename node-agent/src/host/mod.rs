@@ -5,6 +5,8 @@ pub(crate) mod root;
 
 pub(crate) mod cgroup;
 
+mod processes;
+
 pub mod driver;
 
 pub(crate) mod cgroup_limit;

@@ -11,7 +11,7 @@ use std::{
     path::Path,
 };
 
-use rustix::fs::{CWD, FileType, Mode, StatVfsMountFlags, mknodat, statvfs};
+use rustix::fs::{Advice, CWD, FileType, Mode, StatVfsMountFlags, fadvise, mknodat, statvfs};
 use tempfile::NamedTempFile;
 use tranche_ledger::{
     LEDGER_FILE, LIMIT_FILE, MAX_CARDS, layout,
@@ -105,6 +105,8 @@ pub fn replace(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     file.as_file()
         .set_permissions(Permissions::from_mode(mode))?;
     file.as_file().sync_all()?;
+    // Its cached pages would count against the writer, though containers are what read them.
+    let _ = fadvise(file.as_file(), 0, None, Advice::DontNeed);
     file.persist(path)?;
     Ok(())
 }
