@@ -1,10 +1,11 @@
 """Three pods serve a model from one card beside a fourth that keeps running out of memory.
 
-The same three programs, with no limits, take turns with them. The pods must make at least `TARGET`
-of those programs' tokens.
+The same three programs, with no limits, take turns with them, before the fourth starts and beside it.
+In both, the pods must make at least `TARGET` of those programs' tokens.
 """
 
 import contextlib
+import statistics
 import subprocess
 import sys
 import time
@@ -17,7 +18,7 @@ from support import GIB, MIB, ROOT, until
 from support.nvml import Card, Peaks
 
 SERVERS = ["first", "second", "third"]
-TURNS, SECONDS = 3, 8
+TURNS, SECONDS = 4, 2
 # Turns of the same programs differ by up to 5%.
 TARGET = 0.9
 
@@ -51,31 +52,39 @@ def unlimited_servers():
             server.kill()
 
 
+def compare(title, bare, shared):
+    """Prints the tokens a second of both kinds of server, and gives the ratio of their means."""
+    rates = {"with no limits": [], "in pods": []}
+    for turn in range(TURNS):
+        for kind, addresses in list(zip(rates, (bare, shared), strict=True))[:: (-1) ** turn]:
+            rates[kind].append(throughput(addresses))
+    for kind, turns in rates.items():
+        each = ", ".join(f"{rate:.0f}" for rate in turns)
+        print(f"{title}, {kind}: {statistics.mean(turns):.0f} tokens a second ({each})")
+    unlimited, limited = map(statistics.mean, rates.values())
+    print(f"  ratio {limited / unlimited:.2f}, target {TARGET}")
+    return limited / unlimited
+
+
 def serve(team, card):
     image = load_image()
     team.apply(*(framework_pod(name, "4Gi", image, "model_server.py") for name in SERVERS))
     with unlimited_servers() as bare, Peaks(lambda: by_pod(card)) as peaks:
         until(lambda: all(says(team, name, "ready") for name in SERVERS), 180)
         shared = [f"{team.get('pod', name)['status']['podIP']}:8000" for name in SERVERS]
-        turns = [(throughput(bare), throughput(shared)) for _ in range(TURNS)]
+        ratios = [compare("alone", bare, shared)]
         team.apply(framework_pod("hog", "8Gi", image, "model_server.py"))
         until(lambda: says(team, "hog", "out of memory"))
-        crowded = [throughput(shared) for _ in range(TURNS)]
+        ratios.append(compare("beside the fourth", bare, shared))
         refusals = says(team, "hog", r"out of memory (\d+)")[-1]
 
-    unlimited, limited = zip(*turns, strict=True)
-    rows = {"no limits": unlimited, "in pods": limited, "in pods, beside the fourth": crowded}
-    for title, rates in rows.items():
-        each = ", ".join(f"{rate:.0f}" for rate in rates)
-        print(f"{title}: {sum(rates) / TURNS:.0f} tokens a second ({each})", end="")
-        print(f", ratio {sum(rates) / sum(unlimited):.2f}, target {TARGET}")
     print(f"no request failed, and the fourth ran out of memory {refusals} times")
     for name, share in {**dict.fromkeys(SERVERS, 4 * GIB), "hog": 8 * GIB}.items():
         peak = peaks[team.get("pod", name)["metadata"]["uid"]]
         print(f"  {name} held at most {peak // MIB} MiB of {share // MIB}")
         assert share / 2 < peak <= share and team.phase(name) == "Running"
     assert int(refusals) > 10
-    assert min(sum(limited), sum(crowded)) >= TARGET * sum(unlimited), "the target was missed"
+    assert min(ratios) >= TARGET, "the target was missed"
 
 
 def main():
