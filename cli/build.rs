@@ -87,6 +87,10 @@ fn main() {
             libs.join("allocator/include/tranche.h"),
         ),
         (
+            "pkgconfig/tranche.pc".into(),
+            write_pkg_config(&libs, &out_dir),
+        ),
+        (
             "python/sitecustomize.py".into(),
             libs.join("python/sitecustomize.py"),
         ),
@@ -123,6 +127,15 @@ impl Library {
         let file_name = format!("lib{}.so", self.package.replace('-', "_"));
         target_dir.join(self.profile).join(file_name)
     }
+}
+
+/// Returns the path of the allocator's pkg-config file.
+fn write_pkg_config(libs: &Path, out_dir: &Path) -> PathBuf {
+    let template = fs::read_to_string(libs.join("allocator/tranche.pc.in")).expect("the template");
+    let path = out_dir.join("tranche.pc");
+    let text = template.replace("@version@", env!("CARGO_PKG_VERSION"));
+    fs::write(&path, text).expect("the pkg-config file");
+    path
 }
 
 /// Adds each file of a Python package under `libs`, with the name that it has when it is unpacked.

@@ -357,7 +357,7 @@ def cupy_keeps_its_pool_object_streams_and_graphs():
     assert ours.free_bytes() == ours.total_bytes() == GIB
     ours.free_all_blocks()
     ours.set_limit(fraction=0.5)
-    assert (ours.total_bytes(), ours.get_limit()) == (0, 4 * GIB)
+    assert (ours.total_bytes(), ours.get_limit()) == (0, 4 * GIB) and pool().limit == 8 * GIB
 
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x = cupy.arange(1 << 20) * 2 + 1

@@ -30,6 +30,7 @@ EVERY_BACKEND, OUR_POOL = [], []
 # A small block is freed to its stream's cache, and a larger one to the heap itself.
 SIZES = [MIB, 4 * MIB]
 OLD, NEW = 0x01D, 0x2E3
+RANGE_START, RANGE_SIZE = 11, 12
 
 
 def listed_in(programs):
@@ -79,11 +80,11 @@ def blocks_are_aligned_apart_and_counted(pool, gpu):
         assert block % (1 << power) == 0
         blocks[block] = 1000
     for number, (block, size) in enumerate(blocks.items()):
-        assert block % 256 == 0
+        assert block % 512 == 0
         gpu.fill(block, number, size=max(size, 4))
     for number, (block, size) in enumerate(blocks.items()):
         assert gpu.read(block) == gpu.read(block + max(size // 4 - 1, 0) * 4) == number
-    assert pool.figure("live") == sum(-size // 256 * -256 for size in blocks.values())
+    assert pool.figure("live") == sum(-size // 512 * -512 for size in blocks.values())
     for block in blocks:
         pool.free(block)
     pool.must("shrink", 0)
@@ -203,7 +204,7 @@ def a_graph_keeps_its_blocks_until_it_is_gone(pool, gpu):
 @listed_in(EVERY_BACKEND)
 def an_empty_heap_gives_its_full_limit(pool, gpu):
     """However its earlier blocks were cut, an empty heap can serve its whole limit at once."""
-    for limit, earlier in [(1024, 256), (100 * MIB + 256, 3 * MIB), (333 * MIB, 40 * MIB)]:
+    for limit, earlier in [(1024, 256), (100 * MIB + 512, 3 * MIB), (333 * MIB, 40 * MIB)]:
         pool.must("set_limit", 0, limit)
         stream = gpu.stream()
         for block in list(iter(lambda s=stream, n=earlier: pool.alloc(n, s), None)):
@@ -387,6 +388,42 @@ def a_stale_or_altered_handle_opens_nothing(pool, gpu):
     pool.must("close", pool.get("open", handle, 0))
     pool.free(block)
     assert pool.status("open", byref(out), handle, 0) == INVALID and "freed" in pool.error()
+    assert pool.alloc(MIB) == block
+    pool.must("share", (ctypes.c_char * 64)(), block)
+    assert pool.status("open", byref(out), handle, 0) == INVALID
+
+
+@listed_in(OUR_POOL)
+def a_block_has_one_handle_which_is_mapped_once(pool, gpu):
+    block, first, second = pool.alloc(8 * MIB), (ctypes.c_char * 64)(), (ctypes.c_char * 64)()
+    gpu.fill(block, OLD)
+    pool.must("share", first, block)
+    gpu.must("cuIpcGetMemHandle", second, c_uint64(block + 5 * MIB))
+    assert first.raw == second.raw
+    opened = pool.get("open", first, 0)
+    assert pool.get("open", second, 0) == opened
+    pool.must("close", opened)
+    assert gpu.read(opened) == OLD
+    pool.must("close", opened)
+    assert pool.status("close", opened) == NOT_A_BLOCK
+
+
+@listed_in(OUR_POOL)
+def the_driver_describes_a_block_as_it_would_a_plain_allocation(pool, gpu):
+    """So vLLM, NCCL and UCX find what to share, and do not take one page for all of it."""
+    neighbour, names = pool.alloc(512), (ctypes.c_int * 2)(RANGE_START, RANGE_SIZE)
+    for block in (pool.alloc(6 * MIB), gpu.alloc(6 * MIB).value):
+        for inside in map(c_uint64, (block, block + 5 * MIB)):
+            start, size, places = c_uint64(), c_uint64(), (c_void_p * 2)()
+            gpu.must("cuMemGetAddressRange_v2", byref(start), byref(size), inside)
+            assert (start.value, size.value) == (block, 6 * MIB)
+            assert gpu.make("cuPointerGetAttribute", RANGE_START, inside) == block
+            start.value = size.value = 0
+            places[:] = ctypes.addressof(start), ctypes.addressof(size)
+            gpu.must("cuPointerGetAttributes", 2, names, places, inside)
+            assert (start.value, size.value) == (block, 6 * MIB)
+            assert gpu.api.cuMemRetainAllocationHandle(byref(c_uint64()), inside) == 1
+    assert neighbour
 
 
 def hold_idle(pool, gpu):

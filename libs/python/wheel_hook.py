@@ -41,7 +41,12 @@ class Hook(BuildHookInterface):
         self.work = tempfile.TemporaryDirectory()
         unpacked = Path(self.work.name, "lib")
         subprocess.run([binary, "unpack", unpacked], check=True)
-        names = ("libtranche.so", "libtranche_guard.so", "include/tranche.h")
+        names = (
+            "libtranche.so",
+            "libtranche_guard.so",
+            "include/tranche.h",
+            "pkgconfig/tranche.pc",
+        )
         build_data["force_include"] = {str(unpacked / name): f"tranche/{name}" for name in names}
         plugin = str(Path(self.root, "libs/python/kubectl-tranche"))
         build_data["shared_scripts"] = {str(binary): "tranche", plugin: "kubectl-tranche"}

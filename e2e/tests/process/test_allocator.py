@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import LIBRARIES, OLD_GLIBC_CC, ROOT
+from support import LIBRARIES, OLD_GLIBC_CC, ROOT, TRANCHE
 from support.pool import BACKENDS
 from workloads import pooled
 
@@ -223,6 +223,27 @@ def test_what_a_library_looked_up_earlier_is_hooked_and_its_protected_pages_are_
     subprocess.run(command, input=source, text=True, check=True)
     steps = "pool, gpu = Pool(), Gpu(); pool.free(pool.alloc(1500 * MIB)); assert early.take() == 0"
     python(machine, f"early = ctypes.CDLL('{tmp_path}/early.so'); {steps}")
+
+
+def test_pkg_config_and_the_header_give_the_version(machine, tmp_path):
+    def ask(*options):
+        command = ["pkg-config", f"--with-path={LIBRARIES}/pkgconfig", *options, "tranche"]
+        return subprocess.check_output(command, text=True).split()
+
+    source = r"""
+        #include <stdio.h>
+        #include <tranche.h>
+        #if TRANCHE_VERSION >= 200
+        int main(void) {
+            printf("%d.%d.%d", TRANCHE_VERSION_MAJOR, TRANCHE_VERSION_MINOR, TRANCHE_VERSION_PATCH);
+            return tranche_shrink(TRANCHE_ALL_DEVICES);
+        }
+        #endif
+    """
+    command = ["cc", "-xc", "-", "-o", tmp_path / "program", *ask("--cflags", "--libs")]
+    subprocess.run(command, input=source, text=True, check=True)
+    version = subprocess.check_output([TRANCHE, "--version"], text=True).split()[-1]
+    assert [run(machine, tmp_path / "program").stdout] == ask("--modversion") == [version]
 
 
 def test_the_toolkits_stub_is_not_taken_for_the_driver(machine):

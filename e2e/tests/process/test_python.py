@@ -62,10 +62,15 @@ FAKE_FRAMEWORKS = {
     + "from .python.eager import context\ndef start(): context.current._initialized = True",
     "tensorflow/python/eager/context.py": """
 import types
+class Context:
+    def set_logical_device_configuration(self, dev, virtual_devices): pass
 current = types.SimpleNamespace(_initialized=False, num_gpus=lambda: 1)
 def context_safe(): return current
 """,
+    "numba/cuda/__init__.py": "",
     "tensorrt.py": """
+import os
+__version__ = os.environ.get("TENSORRT", "10.16.1")
 class IGpuAsyncAllocator: pass
 class Builder: pass
 class Runtime:
@@ -137,11 +142,146 @@ def test_a_size_is_the_same_however_it_is_written(python):
             tranche.set_limit(size)
             tranche.set_headroom(size, device=0)
             assert (pool().limit, pool().headroom) == (GIB, GIB), size
-        for size in ("4", "1,5Gi", "lots", "", "a\\0", -1, 1.5, -0.5, float("nan"), float("inf"), 2**70):
+        for size in (4, 4096, "4", "1,5Gi", "lots", "", "a\\0", -1, 1.5, -0.5, float("nan"), float("inf"), 2**70):
             assert "write" in raises(ValueError, tranche.set_limit, size), size
         raises(TypeError, tranche.set_limit, True)
         assert pool().limit == GIB
     """)
+
+
+def test_a_limit_above_the_pods_is_said_once_to_have_no_effect(python):
+    done = python("""
+        tranche.set_limit("8Gi")
+        tranche.empty(1)
+        tranche.set_headroom("1Mi")
+        assert pool().limit == 2 * GIB
+    """)
+    (line,) = done.stderr.splitlines()
+    assert "limit of 8Gi has no effect" in line and "only 2Gi" in line
+
+
+def test_it_shows_what_holds_the_memory(python):
+    source = """
+        import jax, tensorflow
+        kept = [jax.take(100 * MIB), jax.take(1000), tensorflow.take(GIB), tranche.empty(8 * MIB)]
+        assert jax.xla.give(jax.take(4096)) == 0 and tensorflow.take(4096)
+        expected = {"tensorflow": GIB + 4096, "jax": 100 * MIB + 1024, "other": 8 * MIB}
+        assert list(pool().by_framework.items()) == list(expected.items())
+        first, second = tranche.largest_blocks(2)
+        assert first == (GIB, "tensorflow", 0, kept[2].value) and second.framework == "jax"
+        assert len(tranche.largest_blocks(10**12)) == 5 and not tranche.largest_blocks(device=1)
+        said = raises(MemoryError, tranche.empty, GIB)
+        assert "1133 MiB in use (tensorflow 1025 MiB, jax 101 MiB, other 8 MiB)" in said
+        assert not jax.take(GIB) and not jax.take(GIB)
+        print(tranche.stats())
+    """
+    done = python(source, "--allocator=shared")
+    assert done.stdout.splitlines() == [
+        "GPU 0: 1.1 GiB live (peak 1.1 GiB), 1.1 GiB held (peak 1.1 GiB), limit 2.0 GiB",
+        "  tensorflow    1.0 GiB",
+        "  jax         100.0 MiB",
+        "  other         8.0 MiB",
+        "GPU 1: 0 B live (peak 0 B), 0 B held (peak 0 B), limit 2.0 GiB",
+        "On the shared allocator: jax, tensorflow",
+    ]
+    assert done.stderr.count("jax was refused memory on GPU 0, where the largest holders") == 1
+
+
+def test_a_watch_has_the_peak_of_its_block_and_can_log(python, tmp_path):
+    source = """
+        import csv, jax
+        tranche.empty(GIB)
+        kept, cached = tranche.empty(MIB), jax.take(4096)
+        with tranche.watch() as outer:
+            tranche.empty(64 * MIB)
+            with tranche.watch(log=os.environ["LOG"]) as inner:
+                for block in (cached, small := jax.take(1024)):
+                    assert jax.xla.give(block) == 0
+                raises(MemoryError, tranche.empty, 3 * GIB)
+            tranche.reset_peaks()
+        tranche.empty(GIB)
+        assert (outer.peak, inner.peaks) == (65 * MIB + 4096, (MIB + 5120, 0))
+        rows = list(csv.DictReader(open(os.environ["LOG"])))
+        assert [(row["action"], row["framework"], int(row["size"]), int(row["live"])) for row in rows[:4]] == [
+            ("allocate", "jax", 1024, MIB + 5120),
+            ("free", "jax", 4096, MIB + 1024),
+            ("free", "jax", 1024, MIB),
+            ("refuse", "other", 3 * GIB, MIB),
+        ]
+        assert int(rows[0]["address"], 16) == small.value
+        raises(FileNotFoundError, tranche.watch("/no/such/folder").__enter__)
+        with (full := tranche.watch()):
+            raises(RuntimeError, full.__enter__)
+        full = tranche.watch("/dev/full").__enter__()
+        assert "log is incomplete" in raises(tranche.Error, full.__exit__)
+    """
+    python(source, "--allocator=shared", LOG=str(tmp_path / "log.csv"))
+
+
+@pytest.mark.parametrize(
+    "version, variables, reason",
+    [
+        ("8.6.1", {}, "supports versions 10.0 to 11.4, and this is 8.6.1"),
+        ("8.6.1", {"TRANCHE_ANY_VERSION": "tensorrt"}, "this is 8.6.1"),
+        ("12.0.0a1", {}, "to try it, set TRANCHE_ANY_VERSION=tensorrt"),
+        ("12.0.0a1", {"TRANCHE_ANY_VERSION": "jax, TensorRT"}, None),
+        ("10.0.1", {}, None),
+    ],
+)
+def test_another_version_keeps_its_own_allocator_with_one_warning(
+    python, version, variables, reason
+):
+    source = """
+        warnings.simplefilter("error")
+        import tensorrt
+        tranche.install()
+        tranche.install()
+        print(hasattr(tensorrt.Builder(), "gpu_allocator"), tranche.stats().off_pool)
+    """
+    done = python(source, TENSORRT=version, **variables)
+    assert done.stdout.startswith(str(reason is None)) and (reason or "{}") in done.stdout
+    assert done.stderr.count("tensorrt keeps its own allocator") == (reason is not None)
+
+
+@pytest.mark.parametrize(
+    "module, variable, value, reason",
+    [
+        ("jax", "XLA_PYTHON_CLIENT_ALLOCATOR", "platform", "ALLOCATOR is set to platform"),
+        ("tensorflow", "TF_GPU_ALLOCATOR", "cuda_malloc", "ALLOCATOR is set to cuda_malloc"),
+        ("torch", "PYTORCH_NO_CUDA_MEMORY_CACHING", "1", "CACHING is set"),
+        ("numba.cuda", "UNUSED", "", "needs the package numba-cuda"),
+    ],
+)
+def test_a_framework_that_is_set_up_otherwise_is_left_alone(
+    python, module, variable, value, reason
+):
+    source = f"import {module}; print(os.environ[{variable!r}], tranche.stats().off_pool)"
+    done = python(source, "--allocator=shared", **{variable: value})
+    assert done.stdout.startswith(value + " ") and reason in done.stdout and reason in done.stderr
+
+
+def test_a_memory_limit_in_tensorflow_leaves_it_its_own_allocator(python):
+    source = """
+        import tensorflow, types
+        configure = tensorflow.context.Context().set_logical_device_configuration
+        configure("CPU:0", [types.SimpleNamespace(memory_limit=None)])
+        assert tranche.stats().on_pool == ("tensorflow",)
+        configure("GPU:0", [types.SimpleNamespace(memory_limit=1024)])
+        assert "TF_GPU_ALLOCATOR" not in os.environ
+        assert "memory_limit" in tranche.stats().off_pool["tensorflow"]
+    """
+    assert "tensorflow keeps its own allocator" in python(source, "--allocator=shared").stderr
+
+
+@pytest.mark.parametrize("variable", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_the_fraction_that_a_program_gives_jax_limits_jax_alone(python, variable):
+    source = f"""
+        import jax
+        os.environ[{variable!r}] = ".25"
+        assert jax.take(500 * MIB) and not jax.take(16 * MIB) and tranche.empty(GIB)
+        assert sum(bool(jax.take(MIB)) for _ in range(20)) == 12
+    """
+    python(source, "--allocator=shared")
 
 
 def test_a_buffer_lasts_as_long_as_anything_that_was_made_from_it(python):
@@ -304,7 +444,7 @@ def test_the_ctypes_table_has_the_types_of_the_header(native, header):
     table = {name: (ctypes.c_int, arguments) for name, arguments in native._CHECKED.items()}
     table.update(native._UNCHECKED)
     public = [name for name in table if not re.match("(python|torch|cupy|buffer)_", name)]
-    assert len(public) > 10
+    assert len(public) >= 9
     for name in public:
         result, arguments = declared[name]
         types = [re.sub(r"\w+$", "", argument).strip() for argument in arguments.split(",")]

@@ -11,6 +11,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The release that this header is from. TRANCHE_VERSION is 10000 * major + 100 * minor + patch. */
+#define TRANCHE_VERSION_MAJOR 0
+#define TRANCHE_VERSION_MINOR 2
+#define TRANCHE_VERSION_PATCH 0
+#define TRANCHE_VERSION (10000 * TRANCHE_VERSION_MAJOR + 100 * TRANCHE_VERSION_MINOR + TRANCHE_VERSION_PATCH)
+
 /* The same types as cuda.h has, and as cudaStream_t and cudaMemPool_t. */
 typedef struct CUstream_st *CUstream;
 typedef struct CUmemPoolHandle_st *CUmemoryPool;
@@ -84,7 +90,7 @@ extern "C" {
 const char *tranche_last_error(void);
 
 /* Allocates a block for the work that `stream` is given from now on. Another stream must first wait
- * for this point in that one. The block is aligned to 256 bytes. A size of 0 gives null. */
+ * for this point in that one. The block is aligned to 512 bytes. A size of 0 gives null. */
 int tranche_alloc(void **out, size_t size, int device, CUstream stream);
 
 /* Like tranche_alloc, with an alignment that is a power of two up to 1 GiB. */
@@ -137,10 +143,10 @@ int tranche_enable_peer_access(int device, int peer);
  * lies on. Keep the block until that process has closed it. */
 int tranche_share(struct tranche_handle *out, void *block);
 
-/* Maps another process's block, for `device`. */
+/* Maps another process's block, for `device`. A handle that is open already gives the same address. */
 int tranche_open(void **out, const struct tranche_handle *handle, int device);
 
-/* Waits for the device's work, and unmaps what tranche_open gave. */
+/* Waits for the device's work, and unmaps a block that has been closed as often as it was opened. */
 int tranche_close(void *block);
 
 #ifdef __cplusplus

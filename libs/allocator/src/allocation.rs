@@ -7,30 +7,42 @@ use tranche_heap::ALIGNMENT;
 use crate::{
     device::{self, Device},
     error::Result,
+    holder::Holder,
     trim_thread,
 };
 
-/// Allocates a block that will be given to [`device::free_cached`], as a rule on the same stream.
-/// A small one comes from that stream's cache.
+/// Takes a small block that is idle in its stream's cache.
 #[inline]
-pub fn alloc_cached(ordinal: c_int, size: u64, stream: usize) -> Result<u64> {
-    if let Some(device) = device::if_started(ordinal)
-        && let Some(address) = device.try_alloc_cached(size, stream)
-    {
-        return Ok(address);
+pub fn take_cached(ordinal: c_int, size: u64, stream: usize, holder: Holder) -> Option<u64> {
+    device::if_started(ordinal)?.take_cached(size, stream, holder)
+}
+
+/// Allocates a block that will be offered to [`device::give_to_cache`], as a rule on the same
+/// stream. Try [`take_cached`] first.
+#[inline]
+pub fn alloc_for_cache(ordinal: c_int, size: u64, stream: usize, holder: Holder) -> Result<u64> {
+    let device = device::if_started(ordinal);
+    match device.and_then(|device| device.try_alloc_for_cache(size, stream, holder)) {
+        Some(address) => Ok(address),
+        // If the size of a cached block does not fit, the exact size may.
+        None => alloc(ordinal, size, ALIGNMENT, stream, holder),
     }
-    // If the size of a cached block does not fit, the exact size may.
-    alloc(ordinal, size, ALIGNMENT, stream)
 }
 
 /// Allocates a block. Before it fails, the whole process and the pod are asked for idle memory.
 #[inline(never)]
-pub fn alloc(ordinal: c_int, size: u64, alignment: u64, stream: usize) -> Result<u64> {
+pub fn alloc(
+    ordinal: c_int,
+    size: u64,
+    alignment: u64,
+    stream: usize,
+    holder: Holder,
+) -> Result<u64> {
     let device = match device::if_started(ordinal) {
         Some(device) => device,
         None => start(ordinal)?,
     };
-    device.alloc(size, alignment, stream)
+    device.alloc(size, alignment, stream, holder)
 }
 
 #[cold]

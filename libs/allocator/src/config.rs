@@ -4,6 +4,7 @@ use std::{env, ffi::c_int, fmt};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tranche_core::Share;
+use tranche_heap::MAX_HOLDERS;
 
 use crate::error::{Result, Status};
 
@@ -80,6 +81,8 @@ pub struct DeviceConfig {
     pub backend: BackendKind,
     pub limit: Option<Share>,
     pub headroom: Option<Share>,
+    /// The limits that the program has given single frameworks, by the number of the holder.
+    pub holder_limits: [Option<Share>; MAX_HOLDERS],
     /// The other devices that may use its blocks.
     pub peers: Vec<c_int>,
 }
@@ -120,7 +123,7 @@ fn from_environment() -> Result<Config> {
         backend: choice_variable("TRANCHE_BACKEND", &backends)?.unwrap_or_default(),
         limit: share_variable("TRANCHE_POOL_LIMIT")?,
         headroom: share_variable("TRANCHE_HEADROOM")?,
-        peers: Vec::new(),
+        ..DeviceConfig::default()
     };
     Ok(Config {
         devices: vec![device; MAX_DEVICES],
@@ -129,7 +132,7 @@ fn from_environment() -> Result<Config> {
 }
 
 /// A variable that is blank counts as not set.
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     let text = env::var_os(name)?.to_string_lossy().trim().to_owned();
     (!text.is_empty()).then_some(text)
 }

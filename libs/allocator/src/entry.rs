@@ -23,6 +23,10 @@ pub fn run<T>(work: impl FnOnce() -> Result<T>) -> std::result::Result<T, Status
 /// Makes an error's text this thread's last message.
 #[cold]
 pub fn report(error: Error) -> Status {
-    set_last_message(cuda::describe(error));
+    match error {
+        Error::WithMessage(_) => {}
+        Error::Cuda(..) => set_last_message(cuda::describe(error)),
+        _ => set_last_message(error),
+    }
     error.status()
 }

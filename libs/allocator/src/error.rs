@@ -2,18 +2,20 @@
 
 use std::{
     cell::RefCell,
-    ffi::{CString, c_char},
+    ffi::{CStr, c_char},
     fmt::Display,
     io::{self, Write},
 };
 
-/// It has no destructor, because the fast path passes it around.
+/// It is two words with no destructor, because every allocation passes it around.
 ///
 /// To show one to a user, call `cuda::describe`, which also looks up the name of a CUDA error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("out of GPU memory")]
     OutOfMemory,
+    #[error("out of host memory, which the allocator needs for its records of GPU memory")]
+    OutOfHostMemory,
     #[error(
         "{0:#x} is not the start of a live block: it was freed already, or did not come from \
          Tranche's allocator"
@@ -21,7 +23,7 @@ pub enum Error {
     NotABlock(u64),
     /// The driver's function, and the code that it returned.
     #[error("{0} failed with CUDA error {1}")]
-    Cuda(&'static str, u32),
+    Cuda(&'static &'static str, u32),
     /// Its text is this thread's last message.
     #[error("{}", last_message())]
     WithMessage(Status),
@@ -41,8 +43,12 @@ pub enum Status {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// A longer message is cut short.
+const MESSAGE_SIZE: usize = 1024;
+
 thread_local! {
-    static LAST_MESSAGE: RefCell<CString> = RefCell::default();
+    /// It ends with a null. It takes no host memory, so that it can say when there is none.
+    static LAST_MESSAGE: RefCell<[u8; MESSAGE_SIZE]> = const { RefCell::new([0; MESSAGE_SIZE]) };
 }
 
 impl Status {
@@ -57,7 +63,7 @@ impl Status {
 impl Error {
     pub fn status(self) -> Status {
         match self {
-            Self::OutOfMemory => Status::OutOfMemory,
+            Self::OutOfMemory | Self::OutOfHostMemory => Status::OutOfMemory,
             Self::NotABlock(_) => Status::NotABlock,
             Self::Cuda(..) => Status::Cuda,
             Self::WithMessage(status) => status,
@@ -70,28 +76,28 @@ impl From<tranche_heap::Error> for Error {
     fn from(error: tranche_heap::Error) -> Self {
         match error {
             tranche_heap::Error::OutOfMemory => Self::OutOfMemory,
+            tranche_heap::Error::OutOfHostMemory => Self::OutOfHostMemory,
             tranche_heap::Error::NotABlock(address) => Self::NotABlock(address),
         }
     }
 }
 
 pub fn set_last_message(message: impl Display) {
-    let text = CString::new(message.to_string().replace('\0', "")).unwrap_or_default();
-    // A thread that is ending has nowhere to keep it.
-    let _ = LAST_MESSAGE.try_with(|last| last.replace(text));
+    let mut text = [0; MESSAGE_SIZE];
+    let _ = write!(&mut text[..MESSAGE_SIZE - 1], "{message}");
+    LAST_MESSAGE.set(text);
 }
 
 /// This thread's last message, which stays valid until its next error.
 pub fn last_message_ptr() -> *const c_char {
-    LAST_MESSAGE
-        .try_with(|last| last.borrow().as_ptr())
-        .unwrap_or(c"".as_ptr())
+    LAST_MESSAGE.with(|last| last.as_ptr().cast_const().cast())
 }
 
 fn last_message() -> String {
-    LAST_MESSAGE
-        .try_with(|last| last.borrow().to_string_lossy().into_owned())
-        .unwrap_or_default()
+    LAST_MESSAGE.with_borrow(|last| {
+        let text = CStr::from_bytes_until_nul(last).unwrap_or_default();
+        text.to_string_lossy().into_owned()
+    })
 }
 
 /// Writes a line on standard error. `eprintln!` would panic if that were closed.

@@ -12,7 +12,13 @@ mod error;
 
 mod config;
 
+mod holder;
+
+mod host_memory;
+
 mod panic_boundary;
+
+mod symbols;
 
 mod threads;
 
@@ -22,6 +28,8 @@ mod cuda;
 mod limits;
 
 mod streams;
+
+mod watchers;
 
 // Blocks: where they come from, and each device's state.
 mod backends;

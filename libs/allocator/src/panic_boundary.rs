@@ -26,6 +26,19 @@ pub fn catch_ffi<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
+/// Like [`catch_ffi`], for a shortcut that gives nothing if the long way must be taken. Its result
+/// stays in registers, where a `Result` would be copied through memory.
+#[inline]
+pub fn try_shortcut<T>(step: impl FnOnce() -> Option<T>) -> Option<T> {
+    if !is_running() {
+        return None;
+    }
+    catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|_| {
+        STATE.store(PANICKED, Relaxed);
+        None
+    })
+}
+
 #[inline]
 pub fn is_running() -> bool {
     STATE.load(Relaxed) == RUNNING

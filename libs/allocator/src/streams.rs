@@ -101,10 +101,16 @@ pub fn is_any_capturing() -> bool {
     CAPTURE_FLAGS.load(SeqCst) & CAPTURE_SEEN != 0
 }
 
+/// Whether it is sure, without asking the driver, that no stream is capturing.
+#[inline]
+pub fn is_none_capturing() -> bool {
+    CAPTURE_FLAGS.load(Relaxed) == 0
+}
+
 /// The capture that a stream is part of.
 #[inline]
 pub fn capture_of(stream: usize) -> Result<Option<Capture>> {
-    if CAPTURE_FLAGS.load(Relaxed) == 0 || !is_capturing(stream)? {
+    if is_none_capturing() || !is_capturing(stream)? {
         return Ok(None);
     }
     let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
@@ -132,7 +138,7 @@ pub fn capture_of(stream: usize) -> Result<Option<Capture>> {
 
 #[inline]
 pub fn may_be_capturing(stream: usize) -> bool {
-    CAPTURE_FLAGS.load(Relaxed) != 0 && !matches!(is_capturing(stream), Ok(false))
+    !is_none_capturing() && !matches!(is_capturing(stream), Ok(false))
 }
 
 #[inline]

@@ -1,10 +1,18 @@
 //! The thread that gives idle memory back when another process of the pool needs it, or when the
 //! pool's limit is lowered.
 
-use std::{ffi::CString, os::unix::ffi::OsStringExt, path::Path, sync::Once, time::Duration};
+use std::{
+    ffi::{CStr, CString},
+    os::unix::ffi::OsStringExt,
+    path::Path,
+    sync::Once,
+    thread,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
-use tranche_ledger::{LEDGER_FILE, SHRINK_TIMEOUT, Shrinker, limit::Uuid};
+use tranche_ledger::{Error, LEDGER_FILE, SHRINK_TIMEOUT, Shrinker, limit::Uuid};
+use tranche_sys::Errno;
 
 use crate::{config::MAX_DEVICES, device, error::warn, limits, panic_boundary, threads};
 
@@ -13,6 +21,9 @@ const LIMIT_POLL_MILLISECONDS: u64 = 500;
 /// How long streams get to finish with idle memory. It is only a part of the time for which the
 /// other process waits, because unmapping takes time too.
 const TRIM_TIMEOUT: Duration = Duration::from_millis(SHRINK_TIMEOUT / 4);
+
+const CANNOT_SHRINK: &str = "this process cannot give its idle GPU memory to the other processes \
+    under the same limit, because it could not use their ledger or start a thread";
 
 /// Each card of a pool, with its limit in bytes.
 type CardLimits = Vec<(Uuid, u64)>;
@@ -29,10 +40,7 @@ pub fn start() {
         unsafe { libc::atexit(at_exit) };
         for folder in limits::POOL_FOLDERS.iter() {
             if start_for_pool(folder).is_none() {
-                warn(
-                    "this process cannot give its idle GPU memory to the other processes under \
-                     the same limit, because it could not open their ledger or start a thread",
-                );
+                warn(CANNOT_SHRINK);
             }
         }
     });
@@ -49,34 +57,71 @@ extern "C" fn at_exit() {
 
 fn start_for_pool(folder: &'static Path) -> Option<()> {
     let ledger = CString::new(folder.join(LEDGER_FILE).into_os_string().into_vec()).ok()?;
-    let shrinker = Shrinker::open(&ledger).ok()?;
     // The thread may not run for a while, and would take a changed limit for the first one.
-    let first_limits = read_limits(folder).unwrap_or_default();
+    let shrinker = open_shrinker(&ledger).ok()?;
+    let limits = Limits {
+        folder,
+        known: read_limits(folder).unwrap_or_default(),
+        must_trim: false,
+    };
     threads::spawn("tranche-trim", move || {
-        serve(folder, shrinker, first_limits)
+        if serve(&ledger, shrinker, limits).is_err() {
+            warn(CANNOT_SHRINK);
+        }
     })
     .ok()
+}
+
+/// Gives nothing while the process has no descriptor to spare.
+fn open_shrinker(ledger: &CStr) -> Result<Option<Shrinker>, Error> {
+    match Shrinker::open(ledger) {
+        Err(Error::System(Errno::EMFILE | Errno::ENFILE)) => Ok(None),
+        opened => opened.map(Some),
+    }
 }
 
 fn read_limits(folder: &Path) -> Option<CardLimits> {
     limits::read(folder).map(|limit| limit.cards().to_vec())
 }
 
-fn serve(folder: &Path, mut shrinker: Shrinker, mut known_limits: CardLimits) {
+fn serve(ledger: &CStr, mut shrinker: Option<Shrinker>, mut limits: Limits) -> Result<(), Error> {
     let on_request = || unless_exiting(|| _ = device::trim_all_within(TRIM_TIMEOUT));
-    // After a limit is lowered, trimming goes on until the streams have caught up.
-    let mut must_trim = false;
-    while shrinker.serve(LIMIT_POLL_MILLISECONDS, on_request).is_ok() {
-        let new_limits = read_limits(folder).filter(|limits| *limits != known_limits);
-        if let Some(new_limits) = &new_limits {
-            let mut cards = new_limits.iter().zip(&known_limits);
-            must_trim |= cards.any(|((_, new), (_, old))| new < old);
+    loop {
+        let has_served = match &mut shrinker {
+            Some(shrinker) => shrinker.serve(LIMIT_POLL_MILLISECONDS, on_request).is_ok(),
+            None => {
+                thread::sleep(Duration::from_millis(LIMIT_POLL_MILLISECONDS));
+                false
+            }
+        };
+        // The program may have closed the descriptor, as daemons close all that they do not know.
+        if !has_served {
+            shrinker = open_shrinker(ledger)?;
         }
-        if must_trim {
-            unless_exiting(|| must_trim = device::trim_all_within(TRIM_TIMEOUT));
+        limits.follow();
+    }
+}
+
+/// One pool's limits, as they were last read.
+struct Limits {
+    folder: &'static Path,
+    known: CardLimits,
+    /// After a limit is lowered, trimming goes on until the streams have caught up.
+    must_trim: bool,
+}
+
+impl Limits {
+    fn follow(&mut self) {
+        let changed = read_limits(self.folder).filter(|limits| *limits != self.known);
+        if let Some(changed) = &changed {
+            let mut cards = changed.iter().zip(&self.known);
+            self.must_trim |= cards.any(|((_, new), (_, old))| new < old);
         }
-        if let Some(new_limits) = new_limits {
-            known_limits = new_limits;
+        if self.must_trim {
+            unless_exiting(|| self.must_trim = device::trim_all_within(TRIM_TIMEOUT));
+        }
+        if let Some(changed) = changed {
+            self.known = changed;
             // Applying the same choices again makes their fractions follow the new limit.
             unless_exiting(|| _ = device::configure(0..MAX_DEVICES, |_, _| Ok(())));
         }

@@ -13,6 +13,9 @@ fn generate(crate_folder: &Path) -> String {
     let mut text = Vec::new();
     bindings.write(&mut text);
     to_c89(&String::from_utf8(text).unwrap())
+        .replace("@major@", env!("CARGO_PKG_VERSION_MAJOR"))
+        .replace("@minor@", env!("CARGO_PKG_VERSION_MINOR"))
+        .replace("@patch@", env!("CARGO_PKG_VERSION_PATCH"))
 }
 
 /// Programs may be compiled as C89 or C++98. Neither allows a comma at the end of an enum, and C89

@@ -5,7 +5,6 @@
 use crate::{sizes::ALIGNMENT, span::SpanId};
 
 const BITMAP_WORDS: usize = 32;
-const CLASS_COUNT: usize = BITMAP_WORDS * 64;
 
 /// The class of a size, where each doubling of size has `2.pow(BITS)` classes. Classes rise with size.
 #[inline]
@@ -32,14 +31,15 @@ pub struct Bins {
     word_bits: u64,
     /// A bit for each class that has a span.
     class_bits: [u64; BITMAP_WORDS],
-    heads: [SpanId; CLASS_COUNT],
+    /// It ends at the highest class that has had a span, so that unused bins take little memory.
+    heads: Vec<SpanId>,
 }
 
 impl Bins {
     pub const EMPTY: Self = Self {
         word_bits: 0,
         class_bits: [0; BITMAP_WORDS],
-        heads: [SpanId::NONE; CLASS_COUNT],
+        heads: Vec::new(),
     };
 
     pub fn is_empty(&self) -> bool {
@@ -48,19 +48,28 @@ impl Bins {
 
     #[inline]
     pub fn head(&self, class: usize) -> SpanId {
-        self.heads[class % CLASS_COUNT]
+        self.heads.get(class).copied().unwrap_or(SpanId::NONE)
     }
 
-    /// The processor cannot predict whether a class is emptied, so this does not branch.
+    /// The processor cannot predict whether a class is emptied, so this does not branch on that.
     #[inline]
     pub fn set_head(&mut self, class: usize, span: SpanId) {
         let word = class / 64 % BITMAP_WORDS;
         let bit = class % 64;
-        self.heads[class % CLASS_COUNT] = span;
+        match self.heads.get_mut(class) {
+            Some(head) => *head = span,
+            None => self.add_head(class, span),
+        }
         let class_has_span = u64::from(span != SpanId::NONE);
         self.class_bits[word] = self.class_bits[word] & !(1 << bit) | class_has_span << bit;
         let word_has_span = u64::from(self.class_bits[word] != 0);
         self.word_bits = self.word_bits & !(1 << word) | word_has_span << word;
+    }
+
+    #[cold]
+    fn add_head(&mut self, class: usize, span: SpanId) {
+        self.heads.resize(class, SpanId::NONE);
+        self.heads.push(span);
     }
 
     /// The lowest class, from this one up, that has a span.

@@ -80,6 +80,10 @@ impl<U: Upstream> FreeList<U> {
 pub struct FreeLists<U: Upstream> {
     pub spans: SpanTable,
     lists: Vec<FreeList<U>>,
+    /// The indices of the lists that are open, or still wait for their last fence.
+    active: Vec<usize>,
+    /// The indices of the others.
+    vacant: Vec<usize>,
 }
 
 impl<U: Upstream> FreeLists<U> {
@@ -88,6 +92,8 @@ impl<U: Upstream> FreeLists<U> {
         Self {
             spans,
             lists: Vec::new(),
+            active: Vec::new(),
+            vacant: Vec::new(),
         }
     }
 
@@ -125,7 +131,12 @@ impl<U: Upstream> FreeLists<U> {
                 self.spans.transfer(owner, new_owner);
             }
         }
-        self.poll(upstream, index, Blocking::Forbidden);
+        self.poll_closed(upstream);
+    }
+
+    #[cfg(test)]
+    pub fn active_count(&self) -> usize {
+        self.active.len()
     }
 
     pub fn is_open(&self, id: FreeListId) -> bool {
@@ -193,16 +204,17 @@ impl<U: Upstream> FreeLists<U> {
 
     /// Puts a fence behind everything that has been freed so far. `held` is the heap's size.
     pub fn fence_all(&mut self, upstream: &mut U, held: u64) {
-        for index in 0..self.lists.len() {
-            self.place_fence(upstream, held, index, Blocking::Forbidden);
+        for position in 0..self.active.len() {
+            self.place_fence(upstream, held, self.active[position], Blocking::Forbidden);
         }
     }
 
     /// Makes reusable what is behind a fence that has passed, and places no new fence.
     pub fn poll_all(&mut self, upstream: &mut U) {
-        for index in 0..self.lists.len() {
-            self.poll(upstream, index, Blocking::Forbidden);
+        for position in 0..self.active.len() {
+            self.poll(upstream, self.active[position], Blocking::Forbidden);
         }
+        self.retire_vacant();
     }
 
     /// Polls every fence, and places one on each list that has none. The list `except` gets one
@@ -215,7 +227,8 @@ impl<U: Upstream> FreeLists<U> {
         blocking: Blocking,
     ) -> Progress {
         let mut progress = Progress::default();
-        for index in 0..self.lists.len() {
+        for position in 0..self.active.len() {
+            let index = self.active[position];
             progress.deferred_free_moved |= self.poll(upstream, index, blocking);
             let list = &self.lists[index];
             let is_excepted = except.is_some_and(|id| id.index as usize == index);
@@ -227,6 +240,7 @@ impl<U: Upstream> FreeLists<U> {
             let list = &self.lists[index];
             progress.fence_pending |= list.fence.is_some() && !list.is_graph;
         }
+        self.retire_vacant();
         progress
     }
 
@@ -240,11 +254,13 @@ impl<U: Upstream> FreeLists<U> {
     }
 
     fn vacant_list(&mut self, upstream: &mut U) -> FreeListId {
-        let vacant = self.lists.iter().position(FreeList::is_vacant);
-        let vacant = vacant.or_else(|| self.vacate_closed_list(upstream));
-        let position = vacant.unwrap_or(self.lists.len());
+        // Without this, a program that never needs to grow would gather closed lists.
+        if self.vacant.is_empty() && !self.lists.is_empty() {
+            self.poll_closed(upstream);
+        }
+        let position = self.vacant.pop().unwrap_or(self.lists.len());
         let index = u32::try_from(position).expect("fewer than 2^32 streams");
-        if vacant.is_none() {
+        if position == self.lists.len() {
             self.spans.add_owners(2);
             self.lists.push(FreeList {
                 generation: 0,
@@ -256,26 +272,36 @@ impl<U: Upstream> FreeLists<U> {
                 pending_frees: Vec::new(),
             });
         }
+        self.active.push(position);
         FreeListId {
             index,
             generation: self.lists[position].generation,
         }
     }
 
-    /// Finds a closed list whose last fence has passed. Without this, a program that never needs
-    /// to grow would gather closed lists.
-    fn vacate_closed_list(&mut self, upstream: &mut U) -> Option<usize> {
-        let first_closed = self.lists.iter().position(|list| list.stream.is_none())?;
+    /// Polls the lists that only wait for their last fence, and retires those that are done.
+    fn poll_closed(&mut self, upstream: &mut U) {
         let _entered = upstream.enter();
-        for index in first_closed..self.lists.len() {
+        for position in 0..self.active.len() {
+            let index = self.active[position];
             if self.lists[index].stream.is_none() {
                 self.poll(upstream, index, Blocking::Forbidden);
-                if self.lists[index].is_vacant() {
-                    return Some(index);
-                }
             }
         }
-        None
+        self.retire_vacant();
+    }
+
+    /// A list that is done with costs no more time, and little memory, until it is opened again.
+    fn retire_vacant(&mut self) {
+        self.active.retain(|&index| {
+            let list = &self.lists[index];
+            if list.is_vacant() {
+                self.spans.release_bins(list.unfenced);
+                self.spans.release_bins(list.pending());
+                self.vacant.push(index);
+            }
+            !list.is_vacant()
+        });
     }
 
     fn place_fence(&mut self, upstream: &mut U, held: u64, index: usize, mut blocking: Blocking) {

@@ -1,13 +1,15 @@
 //! The heap, and its blocks on the pages that are mapped now. Nothing here maps or unmaps a page.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{mem, ops::Range, sync::Arc, thread, time::Duration};
 
 use rustc_hash::FxHashMap;
 
 use crate::{
     error::Error,
     free_lists::{FreeListId, FreeLists},
+    label::Label,
     remap_budget::RemapBudget,
+    size_classes::SizeClass,
     sizes::{ALIGNMENT, LARGE_BLOCK},
     span::{Region, SpanId},
     span_table::{Coalesce, SpanTable},
@@ -44,6 +46,8 @@ pub struct BlockInfo {
     pub page_size: u64,
     /// The free list that it was allocated for.
     pub home: FreeListId,
+    /// What it is known by.
+    pub label: Label,
 }
 
 #[derive(Clone, Copy)]
@@ -54,6 +58,8 @@ struct Block {
     /// Whether it has an entry in `Heap::stream_uses`.
     has_stream_uses: bool,
     cache: Option<CacheId>,
+    /// What it is counted under. While it belongs to a cache, that has its real label.
+    label: Label,
 }
 
 /// A stream-ordered heap over one range of addresses.
@@ -108,7 +114,7 @@ impl<U: Upstream> Heap<U> {
     /// fence, its memory waits for every stream instead.
     pub fn close_list(&mut self, list: FreeListId, last_fence: Option<U::Fence>) {
         let caches = Arc::clone(&self.caches);
-        caches.vacate(list, |evicted| self.take_from_cache(evicted));
+        caches.vacate(Some(list), |evicted| self.take_from_cache(evicted));
         self.free_lists.close(&mut self.upstream, list, last_fence);
     }
 
@@ -123,36 +129,35 @@ impl<U: Upstream> Heap<U> {
     }
 
     /// Frees a block behind the work of an open list's stream, or else of the stream that it was
-    /// allocated for. Returns its size.
+    /// allocated for. Returns its size and its label.
     #[inline]
-    pub fn free(&mut self, address: u64, list: Option<FreeListId>) -> Result<u64, U::Error> {
+    pub fn free(
+        &mut self,
+        address: u64,
+        list: Option<FreeListId>,
+    ) -> Result<(u64, Label), U::Error> {
         let Some(block) = self.blocks.remove(&address) else {
             return Err(Error::NotABlock(address).into());
         };
-        if let Some(cache) = block.cache
-            && let Err(error) = self.caches.remove(cache, address)
-        {
-            self.blocks.insert(address, block);
-            return Err(error.into());
-        }
+        let label = match block.cache.map(|cache| self.caches.remove(cache, address)) {
+            None => block.label,
+            Some(Ok(label)) => label,
+            Some(Err(error)) => {
+                self.blocks.insert(address, block);
+                return Err(error.into());
+            }
+        };
         let list = list.unwrap_or(block.home);
         let size = self.free_to_list(address, block, list);
         if block.has_stream_uses || block.home == FreeListId::ANY_STREAM || list != block.home {
             self.note_cross_stream_free(size);
         }
-        Ok(size)
+        Ok((size, label))
     }
 
     /// Keeps a block, once it is freed, from being reused before this list's stream is done too.
     pub fn record_stream(&mut self, address: u64, list: FreeListId) -> Result<(), U::Error> {
-        let Some(block) = self.blocks.get_mut(&address) else {
-            return Err(Error::NotABlock(address).into());
-        };
-        if let Some(cache) = block.cache {
-            self.caches.remove(cache, address)?;
-        }
-        block.cache = None;
-        block.has_stream_uses = true;
+        self.uncache(address)?.has_stream_uses = true;
         let uses = self.stream_uses.entry(address).or_default();
         if !uses.contains(&list) {
             uses.push(list);
@@ -160,30 +165,61 @@ impl<U: Upstream> Heap<U> {
         Ok(())
     }
 
+    /// Makes sure that a live block will be freed by [`Self::free`], and not to a cache.
+    pub fn remove_from_cache(&mut self, address: u64) -> Result<(), U::Error> {
+        self.uncache(address)?;
+        Ok(())
+    }
+
+    /// The same for every block, so that no cache serves anything until a block is added to one.
+    pub fn vacate_caches(&mut self) {
+        let caches = Arc::clone(&self.caches);
+        caches.vacate(None, |evicted| self.take_from_cache(evicted));
+    }
+
     /// Describes the live block that starts at this address.
     pub fn block_info(&self, address: u64) -> Option<BlockInfo> {
-        let block = self.blocks.get(&address)?;
-        if let Some(cache) = block.cache
-            && self.caches.is_idle(cache, address)
-        {
-            return None;
-        }
-        let span = &self.free_lists.spans[block.span];
-        Some(BlockInfo {
-            size: span.size,
-            page_size: span.region.page_size(),
-            home: block.home,
-        })
+        self.describe(address, self.blocks.get(&address)?)
+    }
+
+    /// The size of the pages that are, or would be, mapped at an address of the heap.
+    pub fn page_size_at(&self, address: u64) -> u64 {
+        self.free_lists.spans.region_of(address).page_size()
+    }
+
+    /// Every live block with its address, in no order.
+    pub fn live_blocks(&self) -> impl Iterator<Item = (u64, BlockInfo)> {
+        self.blocks
+            .iter()
+            .filter_map(|(&address, block)| Some((address, self.describe(address, block)?)))
+    }
+
+    /// The addresses of the live block that has this one. Unless that is its start, this has to
+    /// look through all the blocks.
+    pub fn block_around(&self, address: u64) -> Option<Range<u64>> {
+        let range_of =
+            |(&start, block): (&u64, &Block)| start..start + self.free_lists.spans[block.span].size;
+        let exact = self.blocks.get_key_value(&address);
+        let mut ranges = exact.into_iter().chain(&self.blocks).map(range_of);
+        let range = ranges.find(|range| range.contains(&address))?;
+        self.block_info(range.start).map(|_| range)
     }
 
     /// Adds a block to the cache with this key, and returns whether one could be had. The block
-    /// must have just been allocated, with a size from [`cached_size`](crate::cached_size).
+    /// must have just been allocated, with the size of a [`SizeClass`].
     pub fn add_to_cache(&mut self, address: u64, key: u64) -> bool {
         let Some(block) = self.blocks.get_mut(&address) else {
             return false;
         };
         let size = self.free_lists.spans[block.span].size;
-        block.cache = self.caches.insert(key, block.home, address, size);
+        block.cache = SizeClass::of(size).and_then(|class| {
+            self.caches
+                .insert(key, block.home, address, class, block.label.holder)
+        });
+        if block.cache.is_some() {
+            let label = mem::take(&mut block.label);
+            self.usage.relabel(size, label, block.label);
+        }
         block.cache.is_some()
     }
 
@@ -200,14 +236,21 @@ impl<U: Upstream> Heap<U> {
         self.free_lists.poll_all(&mut self.upstream);
     }
 
+    /// Makes room in the tables that grow with the number of blocks, for one more.
+    #[inline]
+    pub(crate) fn reserve_entries(&mut self) -> Result<(), Error> {
+        self.blocks.try_reserve(1)?;
+        Ok(self.free_lists.spans.reserve()?)
+    }
+
     /// A free span of at least this size that a list's stream can use at once.
     #[inline]
     pub(crate) fn find_span(&self, list: FreeListId, size: u64) -> Option<SpanId> {
         let owners = self.free_lists.usable_by(list);
         let find_in = |region| {
-            owners
-                .iter()
-                .find_map(|owner| self.free_lists.spans.find(*owner, region, size))
+            let [first, second, third] = owners;
+            let find = |owner| self.free_lists.spans.find(owner, region, size);
+            find(first).or_else(|| find(second)).or_else(|| find(third))
         };
         if size >= LARGE_BLOCK
             && let Some(span) = find_in(Region::Coarse)
@@ -225,6 +268,7 @@ impl<U: Upstream> Heap<U> {
         list: FreeListId,
         size: u64,
         alignment: u64,
+        label: Label,
     ) -> u64 {
         let spans = &mut self.free_lists.spans;
         if alignment == ALIGNMENT {
@@ -244,9 +288,10 @@ impl<U: Upstream> Heap<U> {
             home: list,
             has_stream_uses,
             cache: None,
+            label,
         };
         self.blocks.insert(address, block);
-        self.usage.record_alloc(size);
+        self.usage.record_alloc(size, label);
         address
     }
 
@@ -300,6 +345,28 @@ impl<U: Upstream> Heap<U> {
         }
     }
 
+    fn describe(&self, address: u64, block: &Block) -> Option<BlockInfo> {
+        let span = &self.free_lists.spans[block.span];
+        Some(BlockInfo {
+            size: span.size,
+            page_size: span.region.page_size(),
+            home: block.home,
+            label: match block.cache {
+                Some(cache) => self.caches.label_if_live(cache, address)?,
+                None => block.label,
+            },
+        })
+    }
+
+    fn uncache(&mut self, address: u64) -> Result<&mut Block, Error> {
+        let not_a_block = Error::NotABlock(address);
+        if let Some(cache) = self.blocks.get(&address).ok_or(not_a_block)?.cache {
+            let label = self.caches.remove(cache, address)?;
+            self.take_from_cache(Evicted::InUse(address, label));
+        }
+        self.blocks.get_mut(&address).ok_or(not_a_block)
+    }
+
     fn take_from_cache(&mut self, evicted: Evicted) {
         match evicted {
             Evicted::Idle(address) => {
@@ -307,8 +374,11 @@ impl<U: Upstream> Heap<U> {
                     self.free_to_list(address, block, block.home);
                 }
             }
-            Evicted::InUse(address) => {
+            Evicted::InUse(address, label) => {
                 if let Some(block) = self.blocks.get_mut(&address) {
+                    let size = self.free_lists.spans[block.span].size;
+                    self.usage.relabel(size, block.label, label);
+                    block.label = label;
                     block.cache = None;
                 }
             }
@@ -319,7 +389,7 @@ impl<U: Upstream> Heap<U> {
     #[inline]
     fn free_to_list(&mut self, address: u64, block: Block, list: FreeListId) -> u64 {
         let size = self.free_lists.spans[block.span].size;
-        self.usage.record_free(size);
+        self.usage.record_free(size, block.label);
         if !block.has_stream_uses
             && let Some(owner) = self.free_lists.unfenced_owner(list)
         {

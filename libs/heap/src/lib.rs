@@ -21,6 +21,8 @@ mod error;
 
 mod sizes;
 
+mod label;
+
 mod usage;
 
 mod upstream;
@@ -34,6 +36,10 @@ mod span_table;
 
 // Which stream may reuse what.
 mod free_lists;
+
+mod size_classes;
+
+mod cache;
 
 mod stream_cache;
 
@@ -50,12 +56,15 @@ mod alloc;
 mod tests;
 
 pub use self::{
+    alloc::Request,
     error::Error,
     free_lists::FreeListId,
     heap::{BlockInfo, Heap, Timeout},
+    label::{Label, MAX_HOLDERS},
     pages::Reclaim,
+    size_classes::SizeClass,
     sizes::{ALIGNMENT, COARSE_PAGE, FINE_PAGE},
-    stream_cache::{LockedCache, StreamCaches, cached_size},
+    stream_cache::{LockedCache, StreamCaches},
     upstream::{Blocking, Upstream},
     usage::Usage,
 };

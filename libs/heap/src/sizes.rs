@@ -1,7 +1,7 @@
 //! The sizes that the heap is built around.
 
-/// Every block is aligned to this, and its size is a multiple of it.
-pub const ALIGNMENT: u64 = 256;
+/// Every block is aligned to this, and its size is a multiple of it. PyTorch and CuPy promise as much.
+pub const ALIGNMENT: u64 = 512;
 /// The smaller page size, which wastes least.
 pub const FINE_PAGE: u64 = 2 << 20;
 /// The larger page size. Mapping a page takes about as long whatever its size.

@@ -55,6 +55,8 @@ pub struct Span {
     pub next: SpanId,
     pub owner: Owner,
     pub region: Region,
+    /// The size class of its bin, while it is in one.
+    pub class: u16,
 }
 
 impl Span {

@@ -1,8 +1,10 @@
 //! The heap's addresses, cut into spans. Every step here takes constant time, except listing.
+//! The steps of an allocation are always inlined, which the speed benchmark showed to help.
 //!
 //! Each address is in exactly one span. A span is either taken, or in the bins of its [`Owner`].
 
 use std::{
+    collections::TryReserveError,
     iter,
     ops::{Index, IndexMut},
 };
@@ -27,6 +29,8 @@ pub struct SpanTable {
     spare: Vec<SpanId>,
     /// By owner, and then by region.
     bins: Vec<[Bins; 2]>,
+    /// Where the coarse region starts.
+    middle: u64,
 }
 
 impl Index<SpanId> for SpanTable {
@@ -57,14 +61,16 @@ impl SpanTable {
             next: SpanId::NONE,
             owner: Owner::TAKEN,
             region: Region::Fine,
+            class: 0,
         };
         let mut table = Self {
             spans: vec![sentinel],
             spare: Vec::new(),
             bins: Vec::new(),
+            middle: start + size / 2,
         };
         table.add_owners(Owner::FIRST_FREE_LIST);
-        for (region, start) in Region::BOTH.into_iter().zip([start, start + size / 2]) {
+        for (region, start) in Region::BOTH.into_iter().zip([start, table.middle]) {
             let id = table.insert(Span {
                 start,
                 size: size / 2,
@@ -76,12 +82,31 @@ impl SpanTable {
         table
     }
 
+    pub fn region_of(&self, address: u64) -> Region {
+        Region::BOTH[usize::from(address >= self.middle)]
+    }
+
     pub fn add_owners(&mut self, count: u32) {
         self.bins.extend((0..count).map(|_| [Bins::EMPTY; 2]));
     }
 
-    /// A span of at least this size, and nearly the smallest.
+    /// Gives back the host memory of an owner that has no spans.
+    pub fn release_bins(&mut self, owner: Owner) {
+        debug_assert!(!self.has_any(owner));
+        self.bins[owner.0 as usize] = [Bins::EMPTY; 2];
+    }
+
+    /// Makes room for the spans of one more block, and for freeing every span.
     #[inline]
+    pub fn reserve(&mut self) -> Result<(), TryReserveError> {
+        const SPANS_PER_BLOCK: usize = 4;
+        self.spans.try_reserve(SPANS_PER_BLOCK)?;
+        let not_spare = self.spans.capacity() - self.spare.len();
+        self.spare.try_reserve(not_spare)
+    }
+
+    /// A span of at least this size, and nearly the smallest.
+    #[inline(always)]
     pub fn find(&self, owner: Owner, region: Region, size: u64) -> Option<SpanId> {
         let bins = self.bins(owner, region);
         let class = bin_of(size);
@@ -113,7 +138,7 @@ impl SpanTable {
     }
 
     /// Takes the first `size` bytes of a free span, and leaves the rest with its owner.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, id: SpanId, size: u64) {
         let owner = self[id].owner;
         self.unlink(id);
@@ -138,7 +163,7 @@ impl SpanTable {
     }
 
     /// Gives a taken span to an owner, and returns the span that it has become part of.
-    #[inline]
+    #[inline(always)]
     pub fn give(&mut self, mut id: SpanId, owner: Owner, coalesce: Coalesce) -> SpanId {
         let Span {
             before,
@@ -217,7 +242,7 @@ impl SpanTable {
     }
 
     /// Puts a taken span at the head of its bin.
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, id: SpanId, owner: Owner) {
         let Span { size, region, .. } = self[id];
         let bins = &mut self.bins[owner.0 as usize][region as usize];
@@ -229,13 +254,14 @@ impl SpanTable {
         span.owner = owner;
         span.previous = SpanId::NONE;
         span.next = next;
+        span.class = class.try_into().unwrap_or(u16::MAX);
     }
 
     /// Takes a span out of its bin.
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, id: SpanId) {
         let Span {
-            size,
+            class,
             previous,
             next,
             owner,
@@ -246,7 +272,7 @@ impl SpanTable {
         self[next].previous = previous;
         self[previous].next = next;
         if previous == SpanId::NONE {
-            self.bins[owner.0 as usize][region as usize].set_head(bin_of(size), next);
+            self.bins[owner.0 as usize][region as usize].set_head(class.into(), next);
         }
     }
 }

@@ -1,6 +1,10 @@
 //! What an allocator holds, and what it may hold.
 
-use crate::{error::Error, sizes::FINE_PAGE};
+use crate::{
+    error::Error,
+    label::{Label, MAX_HOLDERS},
+    sizes::FINE_PAGE,
+};
 
 /// The figures of one device. All are in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +23,10 @@ pub struct Usage {
     pub limit: u64,
     /// What growing must leave free on the card, or in the pod's pool.
     pub headroom: u64,
+    /// `live`, by holder. All the blocks that belong to a stream's cache count for holder 0.
+    pub live_by_holder: [u64; MAX_HOLDERS],
+    /// The most that each of those can be.
+    pub limit_by_holder: [u64; MAX_HOLDERS],
 }
 
 impl Default for Usage {
@@ -31,15 +39,20 @@ impl Default for Usage {
             peak_held: 0,
             limit: u64::MAX,
             headroom: 0,
+            live_by_holder: [0; MAX_HOLDERS],
+            limit_by_holder: [u64::MAX; MAX_HOLDERS],
         }
     }
 }
 
 impl Usage {
-    /// Fails if one more block of this size would exceed the limit.
+    /// Fails if one more block of this size would exceed the limit, or its holder's.
     #[inline]
-    pub fn check_limit(&self, size: u64) -> Result<(), Error> {
-        if self.live + size > self.limit {
+    pub fn check_limit(&self, size: u64, label: Label) -> Result<(), Error> {
+        let holder = label.index();
+        if self.live + size > self.limit
+            || self.live_by_holder[holder] + size > self.limit_by_holder[holder]
+        {
             Err(Error::OutOfMemory)
         } else {
             Ok(())
@@ -48,14 +61,16 @@ impl Usage {
 
     /// Counts a new block.
     #[inline]
-    pub fn record_alloc(&mut self, size: u64) {
+    pub fn record_alloc(&mut self, size: u64, label: Label) {
+        self.live_by_holder[label.index()] += size;
         self.live += size;
         self.peak_live = self.peak_live.max(self.live);
     }
 
     /// Stops counting a block.
     #[inline]
-    pub fn record_free(&mut self, size: u64) {
+    pub fn record_free(&mut self, size: u64, label: Label) {
+        self.live_by_holder[label.index()] -= size;
         self.live -= size;
     }
 
@@ -70,6 +85,12 @@ impl Usage {
         self.earlier_peak_live = self.all_time_peak_live();
         self.peak_live = self.live;
         self.peak_held = self.held;
+    }
+
+    /// Counts a live block for another holder.
+    pub(crate) fn relabel(&mut self, size: u64, from: Label, to: Label) {
+        self.live_by_holder[from.index()] -= size;
+        self.live_by_holder[to.index()] += size;
     }
 
     pub(crate) fn all_time_peak_live(&self) -> u64 {

@@ -15,10 +15,12 @@ from ._controls import (
     shrink,
 )
 from ._errors import Error, NoDriverError, OutOfMemoryError, TooLateError
+from ._holders import Block, Watch, largest_blocks, watch
 from ._install import FRAMEWORKS, Stats, install, stats
 
 __all__ = [
     "FRAMEWORKS",
+    "Block",
     "Buffer",
     "DeviceStats",
     "Error",
@@ -26,9 +28,11 @@ __all__ = [
     "OutOfMemoryError",
     "Stats",
     "TooLateError",
+    "Watch",
     "defragment",
     "empty",
     "install",
+    "largest_blocks",
     "reset_peaks",
     "set_backend",
     "set_headroom",
@@ -36,4 +40,5 @@ __all__ = [
     "set_stack_reserve",
     "shrink",
     "stats",
+    "watch",
 ]

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import numbers
 import operator
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from . import _native
 from ._native import BACKENDS, library
 
+# A smaller number of bytes is far more likely to be a mistake than to be meant.
+_SMALLEST_AMOUNT = 2**20
 
-class DeviceStats(NamedTuple):
-    """What the allocator has on one device. Sizes are in bytes."""
 
+class _Figures(NamedTuple):
     live: int
     """In blocks that have not been freed."""
     peak_live: int
@@ -24,18 +28,41 @@ class DeviceStats(NamedTuple):
     headroom: int
     backend: str
 
+
+class DeviceStats(_Figures):
+    """What the allocator has on one device. Sizes are in bytes."""
+
+    by_framework: Mapping[str, int] = MappingProxyType({})
+    """The live bytes of each framework that has any, most first."""
+
     @property
     def idle(self) -> int:
         """Held, and not live."""
         return self.held - self.live
 
+    def __str__(self) -> str:
+        live, peak_live, held, peak_held, limit, headroom = map(format_size, self[:6])
+        summary = f"{live} live (peak {peak_live}), {held} held (peak {peak_held}), limit {limit}"
+        if self.headroom:
+            summary += f", headroom {headroom}"
+        if self.backend != "virtual":
+            summary += f", backend {self.backend}"
+        holders = (
+            f"  {name:<11}{format_size(size):>10}" for name, size in self.by_framework.items()
+        )
+        return "\n".join([summary, *holders])
+
+
+def format_size(size: int) -> str:
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if size >= unit:
+            return f"{size / unit:.1f} {name}"
+    return f"{size} B"
+
 
 def device_stats(device: int) -> DeviceStats:
-    figures = {
-        name: _native.call_for_output("get", device, _native.FIGURES.index(name))
-        for name in DeviceStats._fields
-    }
-    return DeviceStats(
+    figures = {name: figure(name, device) for name in DeviceStats._fields}
+    stats = DeviceStats(
         live=figures["live"],
         peak_live=figures["peak_live"],
         # The figures are read one by one, and another thread may free memory in between.
@@ -45,6 +72,15 @@ def device_stats(device: int) -> DeviceStats:
         headroom=figures["headroom"],
         backend=BACKENDS[figures["backend"]],
     )
+    totals = (ctypes.c_uint64 * _native.MAX_HOLDERS)()
+    library().tranche_python_live_by_holder(totals, device)
+    holders = sorted(zip(_native.HOLDERS, totals), key=lambda holder: -holder[1])
+    stats.by_framework = {name: live for name, live in holders if live}
+    return stats
+
+
+def figure(name: str, device: int) -> int:
+    return _native.call_for_output("get", device, _native.FIGURES.index(name))
 
 
 def shrink(device: int | None = None) -> None:
@@ -120,9 +156,10 @@ def _size_text(size: object) -> bytes:
         raise TypeError(f"{size!r} is not a size; write bytes, a fraction, or text such as '4Gi'")
     if not isinstance(size, numbers.Integral) and 0 <= float(size) <= 1:
         return f"{abs(float(size)):.9f}".encode()
-    # 4e9 and 1.5 * 2**30 are amounts, but 1.5 could be anything.
-    if not isinstance(size, numbers.Integral) and 1 < float(size) < 2**20:
+    # 4e9 and 1.5 * 2**30 are amounts, but 4 and 1.5 could be anything.
+    if 0 < float(size) < _SMALLEST_AMOUNT:
         raise ValueError(
-            f"{size} is neither a fraction nor an amount; write '{size}Gi' or '{size}%'"
+            f"{size} has no unit, and is too small to be a number of bytes; "
+            f"write '{size}Gi', '{size}Mi' or '{size}%'"
         )
     return f"{float(size):.0f}B".encode()

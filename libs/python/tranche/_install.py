@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-import warnings
 from typing import NamedTuple, Protocol, cast
 
-from . import _native, _options
+from . import _native, _options, _versions
 from ._controls import DeviceStats, device_stats
-from ._errors import TooLateError
+from ._errors import Error, TooLateError
 from ._imports import after_import
+from ._notices import notify
 
 # Each framework's name, and the module whose import means that it is in use.
 _MODULES = {
@@ -51,6 +51,12 @@ class Stats(NamedTuple):
     off_pool: dict[str, str]
     """Why each of the others does not."""
 
+    def __str__(self) -> str:
+        lines = [f"GPU {number}: {device}" for number, device in enumerate(self.devices)]
+        lines.append(f"On the shared allocator: {', '.join(self.on_pool) or 'no framework'}")
+        lines += (f"{name} is not: {reason}" for name, reason in self.off_pool.items())
+        return "\n".join(lines)
+
 
 _attached: set[str] = set()
 _failures: dict[str, str] = {}
@@ -66,7 +72,7 @@ def install(*frameworks: str, torch_cache: bool | None = None) -> None:
     _native.library().tranche_python_check()
     new = [name for name in dict.fromkeys(names) if name not in _attached]
     present = [name for name in new if _is_imported(name)]
-    if late := [name for name in present if _adapter(name).has_started()]:
+    if late := [name for name in present if _has_started(name)]:
         raise TooLateError(
             f"{' and '.join(late)} used the GPU before tranche.install(). Call that first, at the "
             "top of the program; or start it with `tranche run --allocator shared`, or in a pod "
@@ -114,6 +120,14 @@ def _adapter(name: str) -> _Adapter:
     return cast(_Adapter, importlib.import_module(f"._adapters.{name}", __package__))
 
 
+def _has_started(name: str) -> bool:
+    """A framework that cannot be switched at all is not late, and `_attach` will say so."""
+    try:
+        return not _versions.why_unsupported(name) and _adapter(name).has_started()
+    except Exception:  # noqa: BLE001
+        return False
+
+
 def _attach_when_imported(name: str) -> None:
     if _is_imported(name):
         _attach(name)
@@ -124,17 +138,32 @@ def _attach_when_imported(name: str) -> None:
 def _attach(name: str) -> None:
     """A framework that cannot be switched still works, so its import must not fail."""
     try:
+        if reason := _versions.why_unsupported(name):
+            raise Error(reason)
         _native.library().tranche_python_check()
+        _native.library().tranche_python_check_addresses()
         _adapter(name).attach()
     except Exception as error:  # noqa: BLE001
         _failures[name] = str(error) or repr(error)
-        message = f"tranche: {name} keeps its own allocator: {_failures[name]}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        notify(f"{name} keeps its own allocator: {_failures[name]}")
     else:
         _attached.add(name)
 
 
+def _allocates_from_rmm(name: str) -> bool:
+    """As cuDF has CuPy and Numba do."""
+    of_rmm = sys.modules.get(f"rmm.allocators.{name}")
+    if name == "cupy" and of_rmm:
+        return sys.modules["cupy"].cuda.get_allocator() is of_rmm.rmm_cupy_allocator
+    if name == "numba" and of_rmm:
+        return sys.modules["numba.cuda.cudadrv.driver"]._memory_manager is of_rmm.RMMNumbaManager
+    return False
+
+
 def _off_pool_reason(name: str) -> str | None:
+    if _allocates_from_rmm(name):
+        reason = _off_pool_reason("rmm")
+        return reason and f"it allocates from RMM, and {reason}"
     if name in _attached:
         return _adapter(name).off_pool_reason()
     return _failures.get(name, "tranche.install() has not put it there")

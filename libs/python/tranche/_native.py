@@ -6,7 +6,7 @@ import ctypes
 import functools
 import gc
 import os
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from ._errors import Error, NoDriverError, OutOfMemoryError
@@ -14,26 +14,38 @@ from ._errors import Error, NoDriverError, OutOfMemoryError
 ALL_DEVICES = -1
 ANY_STREAM = 2**64 - 1
 SIZE_MAX = 2**64 - 1
+MAX_HOLDERS = 16
 
 # `enum tranche_backend` and `enum tranche_figure`, in the order of their numbers.
 BACKENDS = ("virtual", "default-pool", "current-pool", "new-pool", "given-pool", "plain")
 FIGURES = ("live", "peak_live", "held", "peak_held", "limit", "headroom", "backend", "started")
+# `Holder` in the library, but for PyTorch's cache, which is shown as PyTorch.
+HOLDERS = ("other", "cupy", "jax", "numba", "rmm", "tensorflow", "tensorrt", "torch")
 
 # By `enum tranche_status`. Any other status is a plain `Error`.
 _EXCEPTIONS: dict[int, type[Exception]] = {1: ValueError, 2: OutOfMemoryError, 3: NoDriverError}
 
 # The argument types of the functions whose status is raised as an exception.
 _CHECKED: dict[str, list[Any]] = {
-    "alloc_aligned": [POINTER(c_void_p), c_size_t, c_size_t, c_int, c_void_p],
     "buffer_new": [POINTER(c_void_p), c_size_t, c_int],
-    "cuda_pool": [POINTER(c_void_p), c_int],
     "defragment": [c_int],
     "get": [POINTER(c_uint64), c_int, c_int],
+    "python_alloc": [POINTER(c_void_p), c_size_t, c_uint32, c_int, c_void_p, c_uint8],
     "python_check": [],
+    "python_check_addresses": [],
+    "python_cuda_pool": [POINTER(c_void_p), c_int, c_uint8],
     "python_current_device": [POINTER(c_int)],
     "python_device_count": [POINTER(c_size_t), c_int],
+    "python_holder_limit": [POINTER(c_uint64), c_int, c_uint8],
+    "python_holder_live": [POINTER(c_uint64), c_int, c_uint8],
+    "python_largest_blocks": [POINTER(c_size_t), c_int, c_void_p, c_size_t],
+    "python_live_by_holder": [POINTER(c_uint64 * MAX_HOLDERS), c_int],
     "python_set_headroom": [c_int, c_char_p],
+    "python_set_holder_limit": [c_int, c_uint8, c_char_p],
     "python_set_limit": [c_int, c_char_p],
+    "python_unwatch": [c_size_t],
+    "python_watch": [POINTER(c_size_t), c_int],
+    "python_watched_peak": [POINTER(c_uint64), c_size_t, c_int],
     "reset_peaks": [c_int],
     "set_backend": [c_int, c_int, c_void_p],
     "set_limit": [c_int, c_size_t],
@@ -46,7 +58,7 @@ _UNCHECKED: dict[str, tuple[Any, list[Any]]] = {
     "buffer_drop": (None, [c_void_p]),
     "free": (c_int, [c_void_p, c_void_p]),
     "last_error": (c_char_p, []),
-    "python_serve_xla": (c_bool, [c_size_t]),
+    "python_serve_xla": (c_bool, [c_uint8]),
     "torch_direct": (None, [c_bool]),
 }
 

@@ -18,6 +18,7 @@ from ._errors import Error
 __all__ = ["MemoryPool"]
 
 _METH_O = 8
+_HOLDER = _native.HOLDERS.index("cupy")
 
 
 class _Method(ctypes.Structure):
@@ -55,8 +56,8 @@ def _retry_or_raise(size: int) -> Any:
     cause = _native.last_error(0)
     if not str(cause).startswith("out of memory"):
         raise cause
-    stats = _stats()
-    raise cupy.cuda.memory.OutOfMemoryError(size, stats.held, stats.limit) from cause
+    limit = min(_figure("limit"), _own_figure("limit"))
+    raise cupy.cuda.memory.OutOfMemoryError(size, _figure("held"), limit) from cause
 
 
 _METHOD = _Method(b"tranche_malloc", _native.address_of("cupy_allocator"), _METH_O, None)
@@ -64,14 +65,18 @@ _METHOD = _Method(b"tranche_malloc", _native.address_of("cupy_allocator"), _METH
 _call_python("Py_IncRef", None, (py_object, _METHOD))
 
 
-def _stats() -> _controls.DeviceStats:
-    return _controls.device_stats(cupy.cuda.runtime.getDevice())
+def _figure(name: str) -> int:
+    return _controls.figure(name, cupy.cuda.runtime.getDevice())
+
+
+def _own_figure(name: str) -> int:
+    return _native.call_for_output(f"python_holder_{name}", cupy.cuda.runtime.getDevice(), _HOLDER)
 
 
 class MemoryPool:
     """The methods of `cupy.cuda.MemoryPool`, for the current device.
 
-    Every instance stands for the shared allocator, so its figures and limit cover every framework.
+    Every instance stands for CuPy's part of the shared allocator. Idle memory counts as CuPy's.
     """
 
     malloc: Callable[[int], Any] = _call_python(
@@ -95,23 +100,26 @@ class MemoryPool:
         return int(self.free_bytes() > 0)
 
     def used_bytes(self) -> int:
-        return _stats().live
+        return _own_figure("live")
 
     def free_bytes(self) -> int:
-        return _stats().idle
+        return max(_figure("held") - _figure("live"), 0)
 
     def total_bytes(self) -> int:
-        return _stats().held
+        return self.used_bytes() + self.free_bytes()
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
-        """As in CuPy, a limit of zero means no limit."""
+        """Limits CuPy's arrays, and no other framework's. As in CuPy, zero means no limit."""
         if size is not None and fraction is not None:
             raise ValueError("give a size or a fraction, not both")
         if fraction is not None and not 0 <= fraction <= 1:
             raise ValueError(f"the fraction {fraction} is not from 0 to 1")
-        limit = float(fraction) if fraction else int(size or 0)
-        _controls.set_limit(limit or None, cupy.cuda.runtime.getDevice())
+        if size is not None and size < 0:
+            raise ValueError(f"the size {size} is negative")
+        text = f"{fraction:.9f}" if fraction else f"{int(size)}B" if size else ""
+        device = cupy.cuda.runtime.getDevice()
+        _native.library().tranche_python_set_holder_limit(device, _HOLDER, text.encode())
 
     def get_limit(self) -> int:
-        """The lowest of the allocator's limit, the pod's limit and the card's size."""
-        return _stats().limit
+        limit = _own_figure("limit")
+        return 0 if limit == _native.SIZE_MAX else limit

@@ -2,10 +2,12 @@
 
 use std::ffi::c_int;
 
+use tranche_heap::Label;
+
 use super::{
     driver::DriverBackend,
     interface::{AllocRequest, BackendControl},
-    vmm::VmmBackend,
+    vmm::{VmmBackend, check_address_limit},
 };
 use crate::{
     config::BackendKind,
@@ -29,6 +31,15 @@ impl Backend {
         context: Context,
         mut kind: BackendKind,
     ) -> Result<(Self, BackendKind)> {
+        // A CUDA pool also reserves more addresses than it has memory.
+        if kind == BackendKind::Virtual
+            && let Err(error) = check_address_limit()
+        {
+            warn(format_args!(
+                "GPU {device} uses the backend plain, not {kind}: {error}"
+            ));
+            kind = BackendKind::Plain;
+        }
         loop {
             let started = match kind {
                 BackendKind::Virtual => VmmBackend::start(device, context).map(Self::Vmm),
@@ -57,9 +68,10 @@ impl Backend {
         }
     }
 
-    /// Frees a block on a stream, or else on the one that it was allocated for. Returns its size.
+    /// Frees a block on a stream, or else on the one that it was allocated for. Returns its size
+    /// and its label.
     #[inline]
-    pub fn free(&mut self, address: u64, stream: Option<usize>) -> Result<u64> {
+    pub fn free(&mut self, address: u64, stream: Option<usize>) -> Result<(u64, Label)> {
         match self {
             Self::Vmm(backend) => backend.free(address, stream),
             Self::Driver(backend) => backend.free(address, stream),

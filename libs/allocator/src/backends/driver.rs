@@ -3,7 +3,7 @@
 use std::{ffi::c_int, mem};
 
 use rustc_hash::FxHashMap;
-use tranche_heap::{ALIGNMENT, Blocking, Timeout, Usage};
+use tranche_heap::{ALIGNMENT, Blocking, Label, Request, Timeout, Usage};
 
 use super::interface::{AllocRequest, BackendControl, LastFence};
 use crate::{
@@ -13,13 +13,15 @@ use crate::{
     streams::{self, ANY, LEGACY, PER_THREAD, WATCHED},
 };
 
+const DRIVER_ALIGNMENT: u64 = 256;
+
 struct Block {
     /// The address that CUDA gave, which lies before the block if that had to be aligned.
     base: u64,
     size: u64,
     /// The stream that it was allocated for, while that handle is sure to mean the same stream.
     home: Option<usize>,
-    is_for_any_stream: bool,
+    label: Label,
     /// Whether another stream than the one that frees it may be using it.
     has_stream_uses: bool,
     /// Whether it is a node of a graph, which CUDA itself looks after.
@@ -63,19 +65,28 @@ impl DriverBackend {
     }
 
     pub fn alloc(&mut self, request: AllocRequest) -> Result<u64> {
-        let AllocRequest {
+        let Request {
             size,
             alignment,
-            stream,
+            label,
             ..
-        } = request;
-        self.usage.check_limit(size)?;
+        } = request.block;
+        let stream = request.stream;
+        self.usage.check_limit(size, label)?;
+        let reserved = self.blocks.try_reserve(1);
+        reserved.map_err(|_| Error::OutOfHostMemory)?;
         let capture = streams::capture_of(stream)?;
         let context = self.context_for(stream);
         let _entered = context.enter_primary(self.device)?;
         self.free_deferred()?;
 
-        let padded_size = size + alignment - ALIGNMENT;
+        // The driver documents less than `ALIGNMENT`, though it gives as much.
+        let alignment = if alignment == ALIGNMENT {
+            DRIVER_ALIGNMENT
+        } else {
+            alignment
+        };
+        let padded_size = size + alignment - DRIVER_ALIGNMENT;
         let idle = self.usage.held.saturating_sub(self.usage.live);
         let headroom = self.usage.headroom;
         if headroom > 0 && memory::available()? + idle < padded_size + headroom {
@@ -95,19 +106,19 @@ impl DriverBackend {
             base,
             size,
             home: handle_lasts.then_some(stream),
-            is_for_any_stream: stream == ANY,
+            label,
             has_stream_uses: false,
             is_graph_node: capture.is_some() && self.cuda_pool.is_some(),
             graphs,
         };
         let address = base.next_multiple_of(alignment);
         self.blocks.insert(address, block);
-        self.usage.record_alloc(size);
+        self.usage.record_alloc(size, label);
         self.update_held();
         Ok(address)
     }
 
-    pub fn free(&mut self, address: u64, stream: Option<usize>) -> Result<u64> {
+    pub fn free(&mut self, address: u64, stream: Option<usize>) -> Result<(u64, Label)> {
         let home = self.block(address)?.home;
         let context = stream.map_or(self.context, |stream| self.context_for(stream));
         let stream = stream.or(home).unwrap_or(ANY);
@@ -116,8 +127,8 @@ impl DriverBackend {
         let Some(mut block) = self.blocks.remove(&address) else {
             return Err(Error::NotABlock(address));
         };
-        let size = block.size;
-        self.usage.record_free(size);
+        let Block { size, label, .. } = block;
+        self.usage.record_free(size, label);
         let is_stream_ordered = self.cuda_pool.is_some() && stream != ANY && !block.has_stream_uses;
         if is_stream_ordered && (capture.is_none() || block.is_graph_node) {
             // SAFETY: the block is CUDA's and live, and the stream is the caller's or is watched.
@@ -130,7 +141,7 @@ impl DriverBackend {
             self.free_deferred()?;
         }
         self.update_held();
-        Ok(size)
+        Ok((size, label))
     }
 
     /// CUDA's own IPC handle for a live block, which only a whole plain allocation has.
@@ -270,8 +281,15 @@ impl BackendControl for DriverBackend {
         Ok(())
     }
 
-    fn is_for_one_stream(&self, address: u64) -> Result<bool> {
-        Ok(!self.block(address)?.is_for_any_stream)
+    fn describe(&self, address: u64) -> Result<(u64, Label)> {
+        let block = self.block(address)?;
+        Ok((block.size, block.label))
+    }
+
+    fn each_block(&self, visit: &mut dyn FnMut(u64, u64, Label)) {
+        for (address, block) in &self.blocks {
+            visit(*address, block.size, block.label);
+        }
     }
 
     fn trim(&mut self, _: Timeout) -> Result<bool> {
@@ -325,7 +343,7 @@ impl BackendControl for DriverBackend {
         // Plain allocations go with their context, and CUDA will give their addresses out again.
         if context == self.context && self.cuda_pool.is_none() {
             for (_, block) in self.blocks.drain() {
-                self.usage.record_free(block.size);
+                self.usage.record_free(block.size, block.label);
             }
             self.deferred_frees.clear();
             self.update_held();

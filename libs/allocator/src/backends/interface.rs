@@ -2,17 +2,15 @@
 
 use std::ffi::c_int;
 
-use tranche_heap::{Reclaim, Timeout, Usage};
+use tranche_heap::{Label, Request, Timeout, Usage};
 
 use crate::{cuda::Context, error::Result};
 
-/// A request for a block. Its size and alignment are multiples of 256.
+/// A request for a block on a stream.
 #[derive(Clone, Copy)]
 pub struct AllocRequest {
-    pub size: u64,
-    pub alignment: u64,
+    pub block: Request,
     pub stream: usize,
-    pub reclaim: Reclaim,
     /// Whether the block is to belong to its stream's cache. Its size is then a cached size.
     pub is_cached: bool,
 }
@@ -31,8 +29,12 @@ pub trait BackendControl {
     fn usage(&mut self) -> &mut Usage;
     /// Keeps a block, once it is freed, from reuse until another stream has caught up too.
     fn record_stream(&mut self, address: u64, stream: usize) -> Result<()>;
-    /// Whether a live block was allocated for one stream, and not for any.
-    fn is_for_one_stream(&self, address: u64) -> Result<bool>;
+    /// The size and the label of the live block that starts at this address.
+    fn describe(&self, address: u64) -> Result<(u64, Label)>;
+    /// Visits the address, the size and the label of each live block.
+    fn each_block(&self, visit: &mut dyn FnMut(u64, u64, Label));
+    /// Has every block that is live now be freed through the backend.
+    fn vacate_caches(&mut self) {}
     /// Gives back idle memory. Returns whether more will be idle once some work is done.
     fn trim(&mut self, timeout: Timeout) -> Result<bool>;
     fn defragment(&mut self) -> Result<()>;

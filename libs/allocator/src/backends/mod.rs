@@ -10,5 +10,5 @@ mod backend;
 pub use self::{
     backend::Backend,
     interface::{AllocRequest, BackendControl, LastFence},
-    vmm::{FastPath, VmmBackend},
+    vmm::{FastPath, VmmBackend, check_address_limit},
 };

@@ -16,7 +16,7 @@ pub const OUT_OF_MEMORY: u32 = sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
         $crate::cuda::api::check(
-            stringify!($function),
+            &stringify!($function),
             cudarc::driver::sys::$function($($argument),*) as u32,
         )
     };
@@ -35,7 +35,7 @@ pub(crate) use get;
 
 /// Turns the code that a function returned into a result.
 #[inline]
-pub fn check(function: &'static str, code: u32) -> Result<()> {
+pub fn check(function: &'static &'static str, code: u32) -> Result<()> {
     match code {
         SUCCESS => Ok(()),
         OUT_OF_MEMORY => Err(Error::OutOfMemory),

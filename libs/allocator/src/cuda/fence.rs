@@ -53,7 +53,7 @@ impl Fence {
             let event = Event::record(context, |event| {
                 // SAFETY: the event is new, and of that context.
                 let code = unsafe { ctx_record_event(pointer(context.0), event) };
-                check("cuCtxRecordEvent", code)
+                check(&"cuCtxRecordEvent", code)
             })?;
             return Ok(Some(Self::Event(event)));
         }

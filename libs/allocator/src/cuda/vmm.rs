@@ -121,6 +121,9 @@ impl Reservation {
         page_size: u64,
         mut next_page: impl FnMut() -> Result<PageHandle>,
     ) -> Result<()> {
+        let count = to_usize(size / page_size);
+        let reserved = self.pages.try_reserve(count);
+        reserved.map_err(|_| Error::OutOfHostMemory)?;
         let result = (start..start + size)
             .step_by(to_usize(page_size))
             .try_for_each(|address| self.map_page(address, page_size, next_page()?))

@@ -1,16 +1,23 @@
 //! One device that has started.
 
-use std::{ffi::c_int, hint, ops::Range, time::Duration};
+use std::{
+    ffi::c_int,
+    hint,
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
 
-use parking_lot::{Mutex, MutexGuard};
-use tranche_core::Bytes;
-use tranche_heap::Timeout;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
+use tranche_core::{Bytes, Share};
+use tranche_heap::{MAX_HOLDERS, Timeout};
 
 use crate::{
     backends::{Backend, BackendControl, FastPath},
     config::{BackendKind, DeviceConfig},
     cuda::Context,
-    error::Result,
+    error::{Result, warn},
     limits,
 };
 
@@ -21,15 +28,17 @@ pub const MAX_SIZE: u64 = 1 << 48;
 pub struct Bounds {
     pub limit: u64,
     pub headroom: u64,
+    pub limit_by_holder: [u64; MAX_HOLDERS],
 }
 
 impl Bounds {
     pub fn resolve(ordinal: c_int, config: &DeviceConfig) -> Result<Self> {
         let capacity = Bytes(limits::capacity(ordinal)?);
-        let limit = config.limit.map_or(u64::MAX, |share| share.of(capacity).0);
+        let in_bytes = |limit: Option<Share>| limit.map_or(u64::MAX, |share| share.of(capacity).0);
         let headroom = config.headroom.map_or(0, |share| share.of(capacity).0);
         Ok(Self {
-            limit,
+            limit: in_bytes(config.limit),
+            limit_by_holder: config.holder_limits.map(in_bytes),
             headroom: headroom.min(MAX_SIZE),
         })
     }
@@ -43,58 +52,68 @@ pub struct Device {
     pub context: Context,
     /// Where its blocks can lie.
     pub(super) addresses: Range<u64>,
+    /// Where those that belong to a stream's cache can lie.
+    pub(super) cacheable: Range<u64>,
     pub(super) fast_path: Option<FastPath>,
-    backend: Mutex<Backend>,
+    /// Nobody is woken when it is unlocked, which is therefore a plain store.
+    backend: SpinMutex<Backend>,
 }
 
 impl Device {
     /// `context` must be the device's primary context, and must have been entered.
     pub(super) fn new(ordinal: c_int, context: Context, config: &DeviceConfig) -> Result<Self> {
         let (backend, backend_kind) = Backend::start(ordinal, context, config.backend)?;
-        let (addresses, fast_path) = match &backend {
-            Backend::Vmm(vmm) => (vmm.addresses(), Some(vmm.fast_path())),
-            Backend::Driver(_) => (0..u64::MAX, None),
+        let (addresses, cacheable, fast_path) = match &backend {
+            Backend::Vmm(vmm) => (vmm.addresses(), vmm.fine_addresses(), Some(vmm.fast_path())),
+            Backend::Driver(_) => (0..u64::MAX, 0..0, None),
         };
         let device = Self {
             ordinal,
             backend_kind,
             context,
             addresses,
+            cacheable,
             fast_path,
-            backend: Mutex::new(backend),
+            backend: SpinMutex::new(backend),
         };
         device.apply(config)?;
         Ok(device)
     }
 
     #[inline]
-    pub fn lock(&self) -> MutexGuard<'_, Backend> {
-        self.backend
-            .try_lock()
-            .unwrap_or_else(|| self.lock_contended())
-    }
-
-    pub(super) fn try_lock_for(&self, timeout: Duration) -> Option<MutexGuard<'_, Backend>> {
-        self.backend.try_lock_for(timeout)
-    }
-
-    /// Spins with exponential backoff before it sleeps. The lock is held for so short a time that
-    /// waking a thread would cost far more, and staying away lets the holder make many calls while
-    /// the heap is in its processor's cache.
-    #[cold]
-    fn lock_contended(&self) -> MutexGuard<'_, Backend> {
-        const ATTEMPTS: u32 = 12;
-        const FIRST_SPINS: u32 = 64;
-        const MAX_DOUBLINGS: u32 = 5;
-        for attempt in 0..ATTEMPTS {
-            for _ in 0..FIRST_SPINS << attempt.min(MAX_DOUBLINGS) {
-                hint::spin_loop();
-            }
-            if let Some(backend) = self.backend.try_lock() {
+    pub fn lock(&self) -> SpinMutexGuard<'_, Backend> {
+        loop {
+            let first_try = self.backend.try_lock();
+            if let Some(backend) = first_try.or_else(|| self.try_lock_for(Duration::MAX)) {
                 return backend;
             }
         }
-        self.backend.lock()
+    }
+
+    /// Spins with exponential backoff before it sleeps. The lock is usually held for so short a time
+    /// that sleeping would cost far more, and staying away lets the holder make many calls while the
+    /// heap is in its processor's cache.
+    #[cold]
+    pub(super) fn try_lock_for(&self, timeout: Duration) -> Option<SpinMutexGuard<'_, Backend>> {
+        const SPINNING_ATTEMPTS: u32 = 12;
+        const FIRST_SPINS: u32 = 64;
+        const MAX_DOUBLINGS: u32 = 5;
+        const SLEEP: Duration = Duration::from_micros(100);
+        let start = Instant::now();
+        let mut attempt = 0;
+        loop {
+            if let Some(backend) = self.backend.try_lock() {
+                return Some(backend);
+            }
+            if attempt < SPINNING_ATTEMPTS {
+                (0..FIRST_SPINS << attempt.min(MAX_DOUBLINGS)).for_each(|_| hint::spin_loop());
+                attempt += 1;
+            } else if start.elapsed() < timeout {
+                thread::sleep(SLEEP);
+            } else {
+                return None;
+            }
+        }
     }
 
     /// Runs a step on the locked backend.
@@ -112,8 +131,30 @@ impl Device {
         self.control(|backend| backend.usage().reset_peaks());
     }
 
+    /// Says so, once for each, when a chosen limit is above the pod's or the card's.
+    fn warn_if_beyond_reach(&self, limit: u64) -> Result<()> {
+        static LAST_WARNED_OF: AtomicU64 = AtomicU64::new(0);
+        let capacity = limits::capacity(self.ordinal)?;
+        if (capacity + 1..u64::MAX).contains(&limit) && LAST_WARNED_OF.swap(limit, Relaxed) != limit
+        {
+            warn(format_args!(
+                "the allocator's limit of {} has no effect, because this process can have only {} \
+                 of GPU {}",
+                Bytes(limit),
+                Bytes(capacity),
+                self.ordinal
+            ));
+        }
+        Ok(())
+    }
+
     pub(super) fn apply(&self, config: &DeviceConfig) -> Result<()> {
-        let Bounds { limit, headroom } = Bounds::resolve(self.ordinal, config)?;
+        let Bounds {
+            limit,
+            headroom,
+            limit_by_holder,
+        } = Bounds::resolve(self.ordinal, config)?;
+        self.warn_if_beyond_reach(limit)?;
         self.control(|backend| {
             for peer in &config.peers {
                 backend.enable_peer_access(*peer)?;
@@ -123,6 +164,7 @@ impl Device {
                 (limit < usage.limit && limit < usage.held) || headroom > usage.headroom;
             usage.limit = limit;
             usage.headroom = headroom;
+            usage.limit_by_holder = limit_by_holder;
             if is_tighter {
                 backend.trim(Timeout::Never)?;
             }

@@ -27,6 +27,7 @@ pub fn usage(ordinal: c_int) -> Result<Usage> {
     let mut usage = Usage::default();
     usage.limit = bounds.limit;
     usage.headroom = bounds.headroom;
+    usage.limit_by_holder = bounds.limit_by_holder;
     Ok(usage)
 }
 

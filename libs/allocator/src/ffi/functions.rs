@@ -9,7 +9,7 @@ use tranche_heap::ALIGNMENT;
 
 use super::{
     devices,
-    result::{null_pointer_error, status, status_with_output},
+    result::{OK, null_pointer_error, status, status_with_output},
     types::{
         BackendNumber, FigureNumber, TRANCHE_ALL_DEVICES, parse_backend, parse_figure,
         tranche_backend, tranche_figure, tranche_handle,
@@ -24,7 +24,10 @@ use crate::{
     },
     device::{self, Device},
     error::{self, Status},
-    hooks, ipc,
+    holder::Holder,
+    hooks,
+    ipc::{self, Extent},
+    panic_boundary::try_shortcut,
 };
 
 const MAX_ALIGNMENT: usize = 1 << 30;
@@ -46,19 +49,37 @@ pub extern "C" fn tranche_last_error() -> *const c_char {
 }
 
 /// Allocates a block for the work that `stream` is given from now on. Another stream must first wait
-/// for this point in that one. The block is aligned to 256 bytes. A size of 0 gives null.
+/// for this point in that one. The block is aligned to 512 bytes. A size of 0 gives null.
 #[unsafe(no_mangle)]
 pub extern "C" fn tranche_alloc(
-    out: Option<&mut *mut c_void>,
+    mut out: Option<&mut *mut c_void>,
     size: usize,
     device: c_int,
     stream: CUstream,
+) -> c_int {
+    let take = || allocation::take_cached(device, size as u64, stream.addr(), Holder::Other);
+    if size > 0
+        && let Some(out) = &mut out
+        && let Some(address) = try_shortcut(take)
+    {
+        **out = to_block(address);
+        return OK;
+    }
+    alloc_from_backend(out, size as u64, device, stream.addr())
+}
+
+#[inline(never)]
+fn alloc_from_backend(
+    out: Option<&mut *mut c_void>,
+    size: u64,
+    device: c_int,
+    stream: usize,
 ) -> c_int {
     status_with_output(out, || {
         if size == 0 {
             return Ok(to_block(0));
         }
-        allocation::alloc_cached(device, size as u64, stream.addr()).map(to_block)
+        allocation::alloc_for_cache(device, size, stream, Holder::Other).map(to_block)
     })
 }
 
@@ -81,18 +102,25 @@ pub extern "C" fn tranche_alloc_aligned(
             return Ok(to_block(0));
         }
         let alignment = ALIGNMENT.max(alignment as u64);
-        allocation::alloc(device, size as u64, alignment, stream.addr()).map(to_block)
+        allocation::alloc(device, size as u64, alignment, stream.addr(), Holder::Other)
+            .map(to_block)
     })
 }
 
 /// Frees a block once `stream` has done the work that it has so far. Null is ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn tranche_free(block: *mut c_void, stream: CUstream) -> c_int {
-    status(|| {
-        if block.is_null() {
-            return Ok(());
-        }
-        device::free_cached(to_address(block), stream.addr())
+    match try_shortcut(|| device::give_to_cache(to_address(block), stream.addr())) {
+        Some(()) => OK,
+        None => free_to_backend(to_address(block), stream.addr()),
+    }
+}
+
+#[inline(never)]
+fn free_to_backend(address: u64, stream: usize) -> c_int {
+    status(|| match address {
+        0 => Ok(()),
+        _ => device::free(address, Some(stream)).map(drop),
     })
 }
 
@@ -111,7 +139,9 @@ pub extern "C" fn tranche_record_stream(block: *mut c_void, stream: CUstream) ->
 /// this process comes from this allocator, and cudaFreeAsync gives it back. Do not destroy it.
 #[unsafe(no_mangle)]
 pub extern "C" fn tranche_cuda_pool(out: Option<&mut CUmemoryPool>, device: c_int) -> c_int {
-    status_with_output(out, || hooks::proxy_pool(device).map(cuda::pointer))
+    status_with_output(out, || {
+        hooks::proxy_pool(device, Holder::Other).map(cuda::pointer)
+    })
 }
 
 /// Waits for streams to finish with what they have freed, and gives back each wholly free page.
@@ -280,12 +310,12 @@ pub extern "C" fn tranche_enable_peer_access(device: c_int, peer: c_int) -> c_in
 pub extern "C" fn tranche_share(out: Option<&mut tranche_handle>, block: *mut c_void) -> c_int {
     status(|| {
         let out = out.ok_or_else(null_pointer_error)?;
-        out.bytes = ipc::export(to_address(block))?;
+        (out.bytes, _) = ipc::export(to_address(block), Extent::Block)?;
         Ok(())
     })
 }
 
-/// Maps another process's block, for `device`.
+/// Maps another process's block, for `device`. A handle that is open already gives the same address.
 #[unsafe(no_mangle)]
 pub extern "C" fn tranche_open(
     out: Option<&mut *mut c_void>,
@@ -298,7 +328,7 @@ pub extern "C" fn tranche_open(
     })
 }
 
-/// Waits for the device's work, and unmaps what tranche_open gave.
+/// Waits for the device's work, and unmaps a block that has been closed as often as it was opened.
 #[unsafe(no_mangle)]
 pub extern "C" fn tranche_close(block: *mut c_void) -> c_int {
     status(|| ipc::close(to_address(block)))

@@ -11,3 +11,4 @@ mod result;
 
 mod functions;
 mod python;
+mod python_holders;

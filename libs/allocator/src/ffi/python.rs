@@ -3,14 +3,17 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
+use tranche_heap::ALIGNMENT;
+
 use super::{
     devices,
     result::{status, status_with_output},
 };
 use crate::{
-    config,
+    allocation, backends, config,
     cuda::{self, Context},
     frameworks::{dlpack, torch},
+    holder::Holder,
     hooks,
 };
 
@@ -71,8 +74,43 @@ extern "C" fn tranche_python_current_device(out: Option<&mut c_int>) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tranche_python_serve_xla(library: usize) -> bool {
-    hooks::serve_xla(library)
+extern "C" fn tranche_python_serve_xla(holder: u8) -> bool {
+    hooks::serve_xla(Holder::from_number(holder))
+}
+
+/// Fails if no heap can start in this process. A framework is then better off with its own allocator.
+#[unsafe(no_mangle)]
+extern "C" fn tranche_python_check_addresses() -> c_int {
+    status(backends::check_address_limit)
+}
+
+/// Like `tranche_alloc_aligned`, for a framework. The alignment is a power of two, or zero.
+#[unsafe(no_mangle)]
+extern "C" fn tranche_python_alloc(
+    out: Option<&mut u64>,
+    size: u64,
+    alignment: u32,
+    device: c_int,
+    stream: usize,
+    holder: u8,
+) -> c_int {
+    let alignment = ALIGNMENT.max(u64::from(alignment).next_power_of_two());
+    status_with_output(out, || match size {
+        0 => Ok(0),
+        _ => allocation::alloc(device, size, alignment, stream, Holder::from_number(holder)),
+    })
+}
+
+/// Like `tranche_cuda_pool`, for a framework.
+#[unsafe(no_mangle)]
+extern "C" fn tranche_python_cuda_pool(
+    out: Option<&mut usize>,
+    device: c_int,
+    holder: u8,
+) -> c_int {
+    status_with_output(out, || {
+        hooks::proxy_pool(device, Holder::from_number(holder))
+    })
 }
 
 #[unsafe(no_mangle)]

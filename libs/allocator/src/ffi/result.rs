@@ -8,11 +8,13 @@ use crate::{
     error::{Error, Result, Status},
 };
 
+pub const OK: c_int = tranche_status::TRANCHE_OK as c_int;
+
 /// Runs an entry point's work, and returns its `tranche_status`.
 #[inline]
 pub fn status(work: impl FnOnce() -> Result<()>) -> c_int {
     match entry::run(work) {
-        Ok(()) => tranche_status::TRANCHE_OK as c_int,
+        Ok(()) => OK,
         Err(status) => tranche_status::from(status) as c_int,
     }
 }

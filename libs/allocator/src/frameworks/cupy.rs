@@ -9,8 +9,7 @@ use std::{
 
 use tranche_heap::ALIGNMENT;
 
-use super::symbols::find;
-use crate::{allocation, device, entry};
+use crate::{allocation, device, entry, holder::Holder, symbols::find};
 
 type Object = *mut c_void;
 /// `cupy_backends.cuda.stream.get_stream_ptr`
@@ -45,7 +44,7 @@ unsafe extern "C" fn tranche_cupy_malloc(
 ) -> u64 {
     // SAFETY: CuPy holds the interpreter's lock, and calls for the current device.
     let stream = unsafe { current_stream(device) };
-    let allocated = entry::run(|| allocation::alloc(device, size, ALIGNMENT, stream));
+    let allocated = entry::run(|| allocation::alloc(device, size, ALIGNMENT, stream, Holder::Cupy));
     FAILED.set(allocated.is_err());
     allocated.unwrap_or(0)
 }

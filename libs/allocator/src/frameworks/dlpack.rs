@@ -7,8 +7,9 @@ use std::{
 
 use tranche_heap::ALIGNMENT;
 
-use super::symbols::find;
-use crate::{allocation, device, entry, error::Result, streams::ANY};
+use crate::{
+    allocation, device, entry, error::Result, holder::Holder, streams::ANY, symbols::find,
+};
 
 /// `kDLCUDA`
 const CUDA: i32 = 2;
@@ -111,7 +112,7 @@ pub fn new_buffer(size: u64, device: c_int) -> Result<usize> {
     let address = if size == 0 {
         0
     } else {
-        allocation::alloc(device, size, ALIGNMENT, ANY)?
+        allocation::alloc(device, size, ALIGNMENT, ANY, Holder::Other)?
     };
     let buffer = Buffer {
         address,

@@ -3,8 +3,6 @@
 //! What is exported here is for that package alone, which always comes with its own build of this
 //! library. It is no part of the C ABI.
 
-mod symbols;
-
 mod cupy;
 pub mod dlpack;
 pub mod torch;

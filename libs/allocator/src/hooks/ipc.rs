@@ -3,8 +3,9 @@
 use super::call::{Call, driver_code};
 use crate::{
     cuda::{self, Context},
+    device,
     error::Error,
-    ipc::{self, RawHandle},
+    ipc::{self, Extent, RawHandle},
 };
 
 /// The arguments that x86-64 passes in registers. A handle that is passed by value follows them.
@@ -18,9 +19,12 @@ pub fn get_handle(call: &Call) -> u32 {
     let Some(out) = (unsafe { call.output::<RawHandle>(0) }) else {
         return call.forward();
     };
-    match ipc::export(call.arguments[1] as u64) {
+    // As in CUDA, any address in a block gives the handle of the whole.
+    let address = call.arguments[1] as u64;
+    let start = device::block_around(address).map_or(address, |block| block.start);
+    match ipc::export(start, Extent::Block) {
         Err(Error::NotABlock(_)) => call.forward(),
-        exported => driver_code(exported.map(|handle| *out = handle)),
+        exported => driver_code(exported.map(|(handle, _)| *out = handle)),
     }
 }
 

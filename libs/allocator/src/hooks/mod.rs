@@ -15,6 +15,7 @@ mod retry;
 mod contexts;
 mod ipc;
 mod proxy_pool;
+mod ranges;
 mod streams;
 
 mod xla;

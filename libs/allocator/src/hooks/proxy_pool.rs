@@ -1,6 +1,6 @@
 //! Serves libraries that know only CUDA's own calls for CUDA pools.
 //!
-//! A device's *proxy pool* is a real but empty CUDA pool. What is asked of it comes from our backend.
+//! A *proxy pool* is a real but empty CUDA pool. What is asked of it comes from our backend.
 
 use std::{
     ffi::c_int,
@@ -13,20 +13,28 @@ use super::{
     retry,
 };
 use crate::{
-    allocation::alloc_cached,
+    allocation,
     config::MAX_DEVICES,
     cuda::{self, SUCCESS, memory, sys},
     device,
     error::{Error, Result},
+    holder::Holder,
     streams::{self, ANY},
 };
 
-/// Each device's handle, or zero until it has been asked for.
-static PROXY_POOLS: [AtomicUsize; MAX_DEVICES] = [const { AtomicUsize::new(0) }; MAX_DEVICES];
+/// The handles of one device's proxy pools, by holder. Each is zero until it has been asked for.
+type Handles = [AtomicUsize; Holder::ALL.len()];
 
-/// The handle of a device's proxy pool. Creating one starts no context.
-pub fn proxy_pool(device: c_int) -> Result<usize> {
-    let slot = &PROXY_POOLS[device::index(device)?];
+static PROXY_POOLS: [Handles; MAX_DEVICES] =
+    [const { [const { AtomicUsize::new(0) }; _] }; MAX_DEVICES];
+/// One more than the highest device that has any.
+static DEVICES_USED: AtomicUsize = AtomicUsize::new(0);
+
+/// The handle of a device's proxy pool for one holder. Creating one starts no context.
+pub fn proxy_pool(device: c_int, holder: Holder) -> Result<usize> {
+    let index = device::index(device)?;
+    let slot = &PROXY_POOLS[index][holder as usize];
+    DEVICES_USED.fetch_max(index + 1, Relaxed);
     if slot.load(Relaxed) == 0 {
         // The loser of a race leaves an empty CUDA pool behind, which takes no memory.
         let _ = slot.compare_exchange(0, memory::create_cuda_pool(device)?, Relaxed, Relaxed);
@@ -60,7 +68,7 @@ pub fn set_access(call: &Call) -> u32 {
     if code != SUCCESS || count == 0 {
         return code;
     }
-    let Some(owner) = device_of(cuda_pool) else {
+    let Some((owner, _)) = look_up(cuda_pool) else {
         return code;
     };
     // SAFETY: the driver has just read the same list, and found it valid.
@@ -69,13 +77,15 @@ pub fn set_access(call: &Call) -> u32 {
     driver_code(granted.try_for_each(|entry| device::enable_peer_access(owner, entry.location.id)))
 }
 
-/// The device whose proxy pool this is, unless the call is the allocator's own.
-fn device_of(cuda_pool: usize) -> Option<c_int> {
-    let (_, device) = PROXY_POOLS
-        .iter()
-        .zip(0..)
-        .find(|(slot, _)| slot.load(Relaxed) == cuda_pool)?;
-    (cuda_pool != 0 && !cuda::is_own_call()).then_some(device)
+/// The device and the holder whose proxy pool this is, unless the call is the allocator's own.
+fn look_up(cuda_pool: usize) -> Option<(c_int, Holder)> {
+    let in_use = PROXY_POOLS.iter().take(DEVICES_USED.load(Relaxed));
+    let found = in_use.zip(0..).find_map(|(handles, device)| {
+        let mut holders = handles.iter().zip(Holder::ALL);
+        let (_, holder) = holders.find(|(handle, _)| handle.load(Relaxed) == cuda_pool)?;
+        Some((device, holder))
+    })?;
+    (cuda_pool != 0 && !cuda::is_own_call()).then_some(found)
 }
 
 /// During a capture the call goes to the driver, which adds a node to the graph, as the caller
@@ -84,12 +94,20 @@ fn alloc_on(call: &Call, stream: usize) -> u32 {
     let [_, size, cuda_pool, ..] = call.arguments;
     // SAFETY: the first argument is the place for the address.
     let out = unsafe { call.output::<u64>(0) };
-    if let Some(device) = device_of(cuda_pool)
+    if let Some((device, holder)) = look_up(cuda_pool)
         && let Some(out) = out
         && size > 0
         && let Ok(None) = streams::capture_of(stream)
     {
-        let allocated = alloc_cached(device, size as u64, stream);
+        let allocated = allocation::take_cached(device, size as u64, stream, holder).map_or_else(
+            || allocation::alloc_for_cache(device, size as u64, stream, holder),
+            Ok,
+        );
+        if allocated.is_err()
+            && let Some(device) = device::if_started(device)
+        {
+            device.warn_of_other_holders(holder);
+        }
         return driver_code(allocated.map(|address| *out = address));
     }
     retry::after_trimming(call)
@@ -99,8 +117,12 @@ fn free_on(call: &Call, stream: usize) -> u32 {
     if cuda::is_own_call() {
         return call.forward();
     }
-    match device::free_cached(call.arguments[0] as u64, stream) {
+    let address = call.arguments[0] as u64;
+    if device::give_to_cache(address, stream).is_some() {
+        return SUCCESS;
+    }
+    match device::free(address, Some(stream)) {
         Err(Error::NotABlock(_)) => call.forward(),
-        freed => driver_code(freed),
+        freed => driver_code(freed.map(drop)),
     }
 }

@@ -16,7 +16,6 @@ use rustix::{
     net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg},
     rand::{GetRandomFlags, getrandom},
 };
-use tranche_heap::BlockInfo;
 
 use super::handle::{IpcHandle, RawHandle};
 use crate::{
@@ -32,35 +31,63 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long to pause when no client can be accepted, which as a rule is for want of descriptors.
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
-/// The last handle that was made. The thread starts with the first.
-static LAST_HANDLE: Mutex<Option<IpcHandle>> = Mutex::new(None);
+/// A handle for no block, with the name and the secret of the thread. That starts at the first use.
+static TEMPLATE: Mutex<Option<IpcHandle>> = Mutex::new(None);
 
-/// Makes a handle by which another process can open a live block.
-pub fn export(address: u64) -> Result<RawHandle> {
+/// What a handle opens.
+#[derive(Clone, Copy)]
+pub enum Extent {
+    Block,
+    /// All of the pages that the block lies on. Small neighbours then have the same handle.
+    Pages,
+}
+
+/// Makes a handle by which another process can open a live block, and also returns the block's
+/// offset in what that opens. The same extent has the same handle for as long as it is shared.
+pub fn export(address: u64, extent: Extent) -> Result<(RawHandle, u64)> {
     device::with_block(address, |_, backend| match backend {
-        Backend::Vmm(vmm) => Ok(new_handle(address, vmm.block_info(address)?)?.encode()),
-        Backend::Driver(driver) => Ok(driver.ipc_handle(address)?.reserved.map(i8::cast_unsigned)),
+        Backend::Vmm(vmm) => {
+            let handle = new_handle(vmm, address, extent)?;
+            Ok((handle.encode(), address - handle.address))
+        }
+        Backend::Driver(driver) => {
+            let handle = driver.ipc_handle(address)?;
+            Ok((handle.reserved.map(i8::cast_unsigned), 0))
+        }
     })
 }
 
-fn new_handle(address: u64, block: BlockInfo) -> Result<IpcHandle> {
-    let mut last_handle = LAST_HANDLE.lock();
-    let previous = match *last_handle {
-        Some(handle) => handle,
-        None => start_server().map_err(|error| {
-            Status::Unsupported.with_message(format_args!(
-                "the block cannot be shared, because no socket could be opened to send it on: \
-                 {error}"
-            ))
-        })?,
-    };
-    Ok(*last_handle.insert(IpcHandle {
-        serial: previous.serial + 1,
+fn new_handle(vmm: &mut VmmBackend, address: u64, extent: Extent) -> Result<IpcHandle> {
+    let block = vmm.block_info(address)?;
+    let for_block = IpcHandle {
         address,
         size: block.size,
         page_size: block.page_size,
-        ..previous
-    }))
+        ..template()?
+    };
+    let range = match extent {
+        Extent::Block => address..address + block.size,
+        Extent::Pages => for_block.pages(),
+    };
+    Ok(IpcHandle {
+        address: range.start,
+        size: range.end - range.start,
+        serial: vmm.share(address, range)?,
+        ..for_block
+    })
+}
+
+fn template() -> Result<IpcHandle> {
+    let mut template = TEMPLATE.lock();
+    if let Some(template) = *template {
+        return Ok(template);
+    }
+    let started = start_server().map_err(|error| {
+        Status::Unsupported.with_message(format_args!(
+            "the block cannot be shared, because no socket could be opened to send it on: {error}"
+        ))
+    })?;
+    Ok(*template.insert(started))
 }
 
 /// Returns a handle for no block, which has the server's name and secret.
@@ -109,14 +136,16 @@ fn serve(mut client: &UnixStream, secret: [u64; 2]) -> Option<()> {
     Some(())
 }
 
-/// Runs a step on the backend that has a live block just as the handle describes it.
+/// Runs a step on the backend that still shares just what the handle describes.
 fn with_shared_block<T>(handle: &IpcHandle, step: impl Fn(&VmmBackend) -> Result<T>) -> Result<T> {
     device::with_block(handle.address, |device, backend| {
         let Backend::Vmm(vmm) = backend else {
             return Err(Error::NotABlock(handle.address));
         };
-        let block = vmm.block_info(handle.address)?;
-        if block.size != handle.size || block.page_size != handle.page_size {
+        let range = handle.address..handle.address.saturating_add(handle.size);
+        if vmm.serial_of(&range) != Some(handle.serial)
+            || vmm.page_size_at(handle.address) != handle.page_size
+        {
             return Err(Error::NotABlock(handle.address));
         }
         let _entered = device.context.enter()?;

@@ -20,7 +20,7 @@ pub struct IpcHandle {
     pub owner: u64,
     /// Random too, and known only to those who were given a handle.
     pub secret: [u64; 2],
-    /// Makes each handle differ, because PyTorch caches what it has opened by the handle.
+    /// Tells it from the handles of blocks that had the same addresses before.
     pub serial: u64,
     pub address: u64,
     pub size: u64,

@@ -33,16 +33,49 @@ struct Imported {
     context: Context,
     /// None if CUDA opened it.
     reservation: Option<Reservation>,
+    handle: RawHandle,
+    /// How often it has been opened, and not closed.
+    count: usize,
 }
 
-/// By the address that [`open`] returned.
-static IMPORTED: Mutex<FxHashMap<u64, Imported>> =
-    Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+struct Imports {
+    /// By the address that [`open`] returned.
+    by_address: FxHashMap<u64, Imported>,
+    addresses: FxHashMap<(RawHandle, Context), u64>,
+}
 
-/// Maps another process's block for a device of this one, and returns its address here.
+static IMPORTS: Mutex<Imports> = Mutex::new(Imports {
+    by_address: FxHashMap::with_hasher(FxBuildHasher),
+    addresses: FxHashMap::with_hasher(FxBuildHasher),
+});
+
+impl Imports {
+    fn open_again(&mut self, handle: &RawHandle, context: Context) -> Option<u64> {
+        let address = *self.addresses.get(&(*handle, context))?;
+        self.by_address.get_mut(&address)?.count += 1;
+        Some(address)
+    }
+
+    /// Returns what is to be unmapped, if that was the last use.
+    fn close(&mut self, address: u64) -> Option<Imported> {
+        let imported = self.by_address.get_mut(&address)?;
+        imported.count -= 1;
+        if imported.count > 0 {
+            return None;
+        }
+        self.addresses.remove(&(imported.handle, imported.context));
+        self.by_address.remove(&address)
+    }
+}
+
+/// Maps another process's block for a device of this one, and returns its address here. As in CUDA, a
+/// handle that is open already gives the same address, and must then be closed once more.
 pub fn open(raw: &RawHandle, device: c_int) -> Result<u64> {
     device::index(device)?;
     let context = Context::retain_primary(device)?;
+    if let Some(address) = IMPORTS.lock().open_again(raw, context) {
+        return Ok(address);
+    }
     let _entered = context.enter()?;
     let (address, reservation) = match IpcHandle::decode(raw)? {
         Some(handle) => {
@@ -55,15 +88,28 @@ pub fn open(raw: &RawHandle, device: c_int) -> Result<u64> {
     let imported = Imported {
         context,
         reservation,
+        handle: *raw,
+        count: 1,
     };
-    IMPORTED.lock().insert(address, imported);
+    let mut imports = IMPORTS.lock();
+    // Another thread may have opened it meanwhile.
+    if let Some(address) = imports.open_again(raw, context) {
+        return Ok(address);
+    }
+    imports.addresses.insert((*raw, context), address);
+    imports.by_address.insert(address, imported);
     Ok(address)
 }
 
 /// Unmaps what [`open`] returned, once this process's work is done.
 pub fn close(address: u64) -> Result<()> {
     let not_open = Error::NotABlock(address);
-    let context = IMPORTED.lock().get(&address).ok_or(not_open)?.context;
+    let context = IMPORTS
+        .lock()
+        .by_address
+        .get(&address)
+        .ok_or(not_open)?
+        .context;
     let Some(synchronized) = streams::unless_capturing(|| context.synchronize()) else {
         return Err(Status::Unsupported.with_message(
             "a shared block cannot be closed while a CUDA graph is being captured; close it after \
@@ -72,7 +118,9 @@ pub fn close(address: u64) -> Result<()> {
     };
     synchronized?;
     let _entered = context.enter()?;
-    let imported = IMPORTED.lock().remove(&address).ok_or(not_open)?;
+    let Some(imported) = IMPORTS.lock().close(address) else {
+        return Ok(());
+    };
     match imported.reservation {
         Some(reservation) => drop(reservation),
         // SAFETY: CUDA opened it.

@@ -9,7 +9,7 @@ mod export;
 mod import;
 
 pub use self::{
-    export::export,
+    export::{Extent, export},
     handle::{RawHandle, is_ours},
     import::{close, open},
 };

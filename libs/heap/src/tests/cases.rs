@@ -2,9 +2,9 @@
 
 use super::{
     model::{GIB, MIB},
-    program::{Program, Stream},
+    program::{LastFence, Program, Stream},
 };
-use crate::{ALIGNMENT, COARSE_PAGE, FINE_PAGE, Reclaim, Timeout, bins::bin_of, cached_size};
+use crate::{ALIGNMENT, COARSE_PAGE, FINE_PAGE, Request, SizeClass, Timeout, bins::bin_of};
 
 /// 2 GiB of 4 MiB blocks, of which every other one is freed, in a heap that has had large blocks.
 fn fragmented(limit: u64) -> (Program, Option<Stream>) {
@@ -83,9 +83,7 @@ fn a_pipeline_between_busy_streams_stops_growing() {
         let [producer, consumer] = [(); 2].map(|()| program.open_stream());
         for _ in 0..2000 {
             let heap = &mut program.heap;
-            let block = heap
-                .alloc(producer.list, 8 * MIB, ALIGNMENT, Reclaim::Allowed)
-                .unwrap();
+            let block = heap.alloc(producer.list, Request::new(8 * MIB)).unwrap();
             if records_stream {
                 heap.record_stream(block, consumer.list).unwrap();
                 heap.free(block, Some(producer.list)).unwrap();
@@ -113,6 +111,21 @@ fn a_huge_block_has_coarse_pages_unless_they_would_not_fit() {
 }
 
 #[test]
+fn closed_lists_are_not_polled_again() {
+    let mut program = Program::new(GIB);
+    let streams: Vec<_> = (0..1000).map(|_| program.open_stream()).collect();
+    for stream in &streams {
+        let block = program.alloc(Some(*stream), MIB, ALIGNMENT).unwrap();
+        program.free(block);
+        program.model().finish(stream.queue, u64::MAX);
+    }
+    for _ in streams {
+        program.close(0, LastFence::Placed);
+    }
+    assert_eq!(program.heap.free_lists.active_count(), 1);
+}
+
+#[test]
 fn headroom_is_left_free() {
     let mut program = Program::new(GIB);
     program.heap.usage.headroom = 100 * MIB;
@@ -123,11 +136,13 @@ fn headroom_is_left_free() {
 #[test]
 fn a_cache_rounds_up_by_at_most_an_eighth() {
     for size in 1..=MIB {
-        let rounded = cached_size(size).unwrap();
+        let class = SizeClass::of(size).unwrap();
+        let rounded = class.size();
         assert!((size..=(size + size / 8).next_multiple_of(ALIGNMENT)).contains(&rounded));
         assert!(rounded.is_multiple_of(ALIGNMENT));
-        assert_eq!(cached_size(rounded), Some(rounded));
+        assert_eq!(SizeClass::of(rounded), Some(class));
     }
+    assert_eq!(SizeClass::of(MIB + 1), None);
 }
 
 #[test]

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use super::model::{BASE, Model, Queue};
 use crate::{
-    ALIGNMENT, Error, FINE_PAGE, FreeListId, Heap, Reclaim, Timeout, Usage, cached_size,
+    ALIGNMENT, Error, FINE_PAGE, FreeListId, Heap, Label, Reclaim, Request, SizeClass, Timeout,
+    Usage,
     span::{Owner, Region},
 };
 
@@ -28,6 +29,9 @@ pub struct Program {
     pub streams: Vec<Stream>,
     /// The queue that each live block was allocated for, unless it is for any stream.
     pub homes: BTreeMap<u64, Option<usize>>,
+    /// The holder of each block that has been allocated, by its address.
+    holders: BTreeMap<u64, u8>,
+    next_holder: u8,
 }
 
 fn cache_key(queue: usize) -> u64 {
@@ -40,6 +44,8 @@ impl Program {
             heap: Heap::new(Model::new(capacity), BASE, BASE, None),
             streams: Vec::new(),
             homes: BTreeMap::new(),
+            holders: BTreeMap::new(),
+            next_holder: 0,
         }
     }
 
@@ -84,9 +90,10 @@ impl Program {
             && !self.model().is_graph(queue)
             && alignment == ALIGNMENT
             && size.is_multiple_of(2 * ALIGNMENT)
-            && let Some(size) = cached_size(size)
+            && let Some(class) = SizeClass::of(size)
         {
-            let address = self.alloc_cached(list, cache_key(queue), size)?;
+            let address = self.alloc_cached(list, cache_key(queue), class)?;
+            let size = class.size();
             assert!((size..=3 * size).contains(&self.size_of(address)));
             address
         } else {
@@ -109,16 +116,19 @@ impl Program {
             model.access(address, queue);
         }
         self.homes.insert(address, queue);
+        self.holders.insert(address, self.next_holder);
+        self.next_holder = (self.next_holder + 1) % 5;
         Some(address)
     }
 
     /// Frees a block on the stream that it was allocated for, and checks that it is gone.
     pub fn free(&mut self, address: u64) {
         let size = self.model().live.remove(&address).unwrap();
+        let label = self.heap.block_info(address).unwrap().label;
         let key = self.homes.remove(&address).unwrap().map(cache_key);
         let free_to_cache = |heap: &Heap<Model>| heap.caches.lock(key?)?.free(address);
         if free_to_cache(&self.heap).is_none() {
-            assert_eq!(self.heap.free(address, None), Ok(size));
+            assert_eq!(self.heap.free(address, None), Ok((size, label)));
         }
         assert_eq!(free_to_cache(&self.heap), None);
         assert_eq!(self.heap.block_info(address), None);
@@ -150,6 +160,12 @@ impl Program {
         let live = live - self.heap.caches.idle_bytes();
         assert_eq!(live, self.model().live.values().sum());
         assert_eq!(held, self.model().held());
+        let by_holder = self.heap.usage.live_by_holder;
+        assert_eq!(by_holder.iter().sum::<u64>(), self.heap.usage.live);
+        assert_eq!(self.heap.live_blocks().count(), self.homes.len());
+        for (address, block) in self.heap.live_blocks() {
+            assert_eq!(block.label.holder, self.holders[&address]);
+        }
         assert!(live <= limit && held <= limit.saturating_add(FINE_PAGE - 1));
     }
 
@@ -182,18 +198,27 @@ impl Program {
         self.heap.block_info(address).unwrap().size
     }
 
-    fn alloc_cached(&mut self, list: FreeListId, key: u64, size: u64) -> Option<u64> {
+    fn alloc_cached(&mut self, list: FreeListId, key: u64, class: SizeClass) -> Option<u64> {
         let cache = self.heap.caches.lock(key);
-        if let Some(address) = cache.and_then(|cache| cache.alloc(size)) {
+        if let Some(address) = cache.and_then(|cache| cache.alloc(class, self.next_holder)) {
             return Some(address);
         }
-        let address = self.alloc_uncached(list, size, ALIGNMENT)?;
+        let address = self.alloc_uncached(list, class.size(), ALIGNMENT)?;
         assert!(self.heap.add_to_cache(address, key));
         Some(address)
     }
 
     fn alloc_uncached(&mut self, list: FreeListId, size: u64, alignment: u64) -> Option<u64> {
-        match self.heap.alloc(list, size, alignment, Reclaim::Allowed) {
+        let request = Request {
+            size,
+            alignment,
+            label: Label {
+                holder: self.next_holder,
+                padding: 0,
+            },
+            reclaim: Reclaim::Allowed,
+        };
+        match self.heap.alloc(list, request) {
             Err(Error::OutOfMemory) => None,
             result => Some(result.unwrap()),
         }

@@ -82,6 +82,8 @@ fn run(program: &mut Program, step: Step) {
             program.heap.trim(timeout).unwrap();
         }
         (19, ..) if step.scale < 5 => program.heap.defragment().unwrap(),
+        (19, ..) if step.scale == 5 => program.heap.vacate_caches(),
+        (19, _, Some(block)) => program.heap.remove_from_cache(block).unwrap(),
         (20, ..) => {
             program.heap.fence_all();
             program.model().refuses_fences = step.scale < 5;

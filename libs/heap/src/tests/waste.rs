@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::model::{BASE, GIB, MIB};
-use crate::{ALIGNMENT, Blocking, Error, Heap, Reclaim, Upstream};
+use crate::{ALIGNMENT, Blocking, Error, Heap, Request, Upstream};
 
 /// A card on which only time is modelled.
 struct TimedCard {
@@ -73,7 +73,7 @@ fn train(seed: u64, per_page: Duration, lag: Duration) -> u64 {
     let alloc = |heap: &mut Heap<TimedCard>, size: u64| {
         heap.upstream.now += Duration::from_micros(200);
         let size = size.next_multiple_of(ALIGNMENT);
-        heap.alloc(list, size, ALIGNMENT, Reclaim::Allowed).unwrap()
+        heap.alloc(list, Request::new(size)).unwrap()
     };
     // The weights and the optimiser's state, which are never freed.
     for _ in 0..200 {

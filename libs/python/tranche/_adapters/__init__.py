@@ -1,1 +1,1 @@
-"""One module for each framework. `_install._Adapter` says what each has."""
+"""One module for each framework, and their helpers. `_install._Adapter` says what each has."""

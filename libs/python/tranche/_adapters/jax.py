@@ -8,7 +8,7 @@ from jax._src import xla_bridge
 
 from ._xla import Xla
 
-_XLA = Xla(0, "XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
+_XLA = Xla("jax", "XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
 
 
 def has_started() -> bool:

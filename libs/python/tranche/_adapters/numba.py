@@ -10,9 +10,10 @@ from numba import cuda
 from numba.cuda.cudadrv import driver
 
 from .. import _controls, _native
-from .._errors import OutOfMemoryError
+from .._errors import Error, OutOfMemoryError
 
 _CUDA_ERROR_OUT_OF_MEMORY = 2
+_HOLDER = _native.HOLDERS.index("numba")
 
 
 class Manager(cuda.HostOnlyCUDAMemoryManager):
@@ -26,7 +27,8 @@ class Manager(cuda.HostOnlyCUDAMemoryManager):
 
     def memalloc(self, size: int) -> Any:
         try:
-            address = _native.allocate("alloc_aligned", size, 256, self._device, _native.ANY_STREAM)
+            stream = _native.ANY_STREAM
+            address = _native.allocate("python_alloc", size, 0, self._device, stream, _HOLDER)
         except OutOfMemoryError as error:
             raise driver.CudaAPIError(_CUDA_ERROR_OUT_OF_MEMORY, str(error)) from None
         allocations = self.allocations
@@ -44,7 +46,8 @@ class Manager(cuda.HostOnlyCUDAMemoryManager):
 
     def get_memory_info(self) -> Any:
         free, total = driver.driver.cuMemGetInfo()
-        return cuda.MemoryInfo(free=free + _controls.device_stats(self._device).idle, total=total)
+        held, live = (_controls.figure(name, self._device) for name in ("held", "live"))
+        return cuda.MemoryInfo(free=free + max(held - live, 0), total=total)
 
     def get_ipc_handle(self, memory: Any) -> Any:
         """The driver knows where a page starts, but not where a block does."""
@@ -71,6 +74,8 @@ def has_started() -> bool:
 
 
 def attach() -> None:
+    if (chosen := driver.config.CUDA_MEMORY_MANAGER) not in ("default", __name__):
+        raise Error(f"NUMBA_CUDA_MEMORY_MANAGER is set to {chosen}")
     cuda.set_memory_manager(Manager)
     # Numba goes back to this whenever it is left with no manager.
     driver.config.CUDA_MEMORY_MANAGER = __name__

@@ -1,11 +1,14 @@
-"""RMM, and so cuDF. Its resource for a CUDA pool is given the proxy pool, which stands for us."""
+"""RMM, and so cuDF. Its resource for a CUDA pool is given a proxy pool, which stands for us."""
 
 from __future__ import annotations
+
+import os
 
 import rmm
 from cuda.bindings.driver import CUmemoryPool
 
 from .. import _native
+from .._errors import Error
 
 
 def has_started() -> bool:
@@ -14,8 +17,11 @@ def has_started() -> bool:
 
 
 def attach() -> None:
+    # cudf.pandas follows it only if it finds RMM's default resource.
+    if mode := os.environ.get("CUDF_PANDAS_RMM_MODE"):
+        raise Error(f"CUDF_PANDAS_RMM_MODE is set to {mode}")
     for device in _native.devices():
-        handle = CUmemoryPool(_native.call_for_output("cuda_pool", device))
+        handle = CUmemoryPool(_proxy_pool(device))
         rmm.mr.set_per_device_resource(device, rmm.mr.CudaAsyncViewMemoryResource(handle))
 
 
@@ -26,6 +32,10 @@ def off_pool_reason() -> str | None:
         while type(resource).__name__.endswith("Adaptor"):
             resource = resource.get_upstream()
         is_view = isinstance(resource, rmm.mr.CudaAsyncViewMemoryResource)
-        if not is_view or resource.pool_handle() != _native.call_for_output("cuda_pool", device):
+        if not is_view or resource.pool_handle() != _proxy_pool(device):
             return f"its resource for GPU {device} was set to a {type(resource).__name__}"
     return None
+
+
+def _proxy_pool(device: int) -> int:
+    return _native.call_for_output("python_cuda_pool", device, _native.HOLDERS.index("rmm"))

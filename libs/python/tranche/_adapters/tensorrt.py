@@ -11,6 +11,8 @@ import tensorrt
 from .. import _native
 from .._errors import Error
 
+_HOLDER = _native.HOLDERS.index("tensorrt")
+
 
 class Allocator(tensorrt.IGpuAsyncAllocator):
     def allocate_async(self, size: int, alignment: int, stream: int, flags: int) -> int:
@@ -19,7 +21,7 @@ class Allocator(tensorrt.IGpuAsyncAllocator):
         stream = max(int(stream or 0), int(flags or 0))
         try:
             device = _native.current_device()
-            return _native.allocate("alloc_aligned", size, alignment or 256, device, stream)
+            return _native.allocate("python_alloc", size, alignment, device, stream, _HOLDER)
         except (Error, ValueError) as error:
             print(f"tranche: TensorRT was refused memory: {error}", file=sys.stderr)
             return 0

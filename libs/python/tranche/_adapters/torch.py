@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable
-from typing import Any
+import re
 
 import torch
 
 from .. import _options
 from .._errors import Error
 from .._native import library
+from ._wrapping import call_before
 
 _SWITCH = {"": False, "0": False, "off": False, "false": False, "1": True, "on": True, "true": True}
+_SETTINGS_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+# These keep the cache from fragmenting or hoarding, and the heap does neither.
+_MET_BY_HEAP = {
+    "backend",
+    "expandable_segments",
+    "garbage_collection_threshold",
+    "max_non_split_rounding_mb",
+    "max_split_size_mb",
+}
 
 
 def has_started() -> bool:
@@ -25,22 +33,21 @@ def attach() -> None:
         return
     if reason := off_pool_reason():
         raise Error(reason)
-    keep_cache = _keeps_cache()
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
+        raise Error("PYTORCH_NO_CUDA_MEMORY_CACHING is set")
+    keep_cache = _keeps_cache() or _has_setting_for_cache()
     library().tranche_torch_install()
     library().tranche_torch_direct(not keep_cache)
     for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
-        if hasattr(torch._C, name):
-            setattr(torch._C, name, _with_cache(getattr(torch._C, name)))
+        call_before(torch._C, name, _on_record_history)
+    call_before(torch._C, "_cuda_cudaCachingAllocator_enable", _on_enable_cache)
 
 
 def off_pool_reason() -> str | None:
     if torch.version.cuda is None:
         return "this build has no CUDA"
     if (backend := torch.cuda.get_allocator_backend()) != "native":
-        return (
-            f"its allocator backend is {backend}, and Tranche needs the native one; "
-            "remove the backend option from PYTORCH_CUDA_ALLOC_CONF"
-        )
+        return f"its allocator backend is {backend}, and Tranche needs the native one"
     return None
 
 
@@ -54,13 +61,20 @@ def _keeps_cache() -> bool:
     return keep_cache
 
 
-def _with_cache(record_history: Callable[..., Any]) -> Callable[..., Any]:
+def _has_setting_for_cache() -> bool:
+    """Whether the environment sets something that only PyTorch's cache could follow."""
+    text = ",".join(os.environ.get(name, "") for name in _SETTINGS_VARIABLES)
+    # A value may be a list in brackets, with colons and commas of its own.
+    keys = re.findall(r"(\w+)\s*:", re.sub(r"\[.*?\]", "", text))
+    return any(key not in _MET_BY_HEAP and not key.startswith("pinned_") for key in keys)
+
+
+def _on_record_history(enabled: object = None, *_: object, **__: object) -> None:
     """Only tensors in PyTorch's own cache have a history."""
+    if enabled:
+        library().tranche_torch_direct(False)
 
-    @functools.wraps(record_history)
-    def wrapper(enabled: object, *args: Any, **kwargs: Any) -> Any:
-        if enabled:
-            library().tranche_torch_direct(False)
-        return record_history(enabled, *args, **kwargs)
 
-    return wrapper
+def _on_enable_cache(enabled: object) -> None:
+    if not enabled:
+        library().tranche_torch_direct(False)

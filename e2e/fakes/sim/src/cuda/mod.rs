@@ -7,5 +7,6 @@ mod pieces;
 mod work;
 
 mod memory;
+mod pointers;
 
 mod contexts;

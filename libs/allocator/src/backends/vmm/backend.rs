@@ -3,24 +3,24 @@
 use std::{ffi::c_int, ops::Range, os::fd::OwnedFd, sync::Arc, time::Instant};
 
 use rustc_hash::FxHashMap;
-use tranche_heap::{BlockInfo, COARSE_PAGE, FreeListId, Heap, Timeout, Upstream, Usage};
+use tranche_heap::{BlockInfo, FreeListId, Heap, Label, Timeout, Upstream, Usage};
 
 use super::{
+    addresses,
     fast_path::{FastPath, cache_key_for_id},
+    shares::Shares,
     upstream::{Stream, VmmUpstream},
 };
 use crate::{
     backends::interface::{AllocRequest, BackendControl, LastFence},
     cuda::{
-        Context, Fence, get,
+        Context, Fence,
         vmm::{PageProperties, Reservation},
     },
-    error::{Error, Result, Status},
+    error::{Error, Result},
     streams::{self, ANY, Capture, LEGACY, WATCHED},
 };
 
-/// Addresses cost nothing, and holes between live blocks use them up.
-const PREFERRED_RESERVATION: u64 = 1 << 40;
 /// At least this many free lists of unwatched streams are kept, though their streams may be gone.
 const MIN_UNWATCHED_LISTS: usize = 128;
 
@@ -40,15 +40,18 @@ pub struct VmmBackend {
     heap: Heap<VmmUpstream>,
     /// The free lists of watched streams, by handle.
     watched: FxHashMap<usize, FreeListId>,
+    /// The entry of `watched` that was last used.
+    last_watched: Option<(usize, FreeListId)>,
     unwatched: FxHashMap<StreamKey, FreeListId>,
     /// The length at which `unwatched` is next pruned.
     prune_at: usize,
+    shares: Shares,
 }
 
 impl VmmBackend {
     pub fn start(device: c_int, context: Context) -> Result<Self> {
         let properties = PageProperties::for_device(device)?;
-        let reservation = reserve_addresses(device)?;
+        let reservation = addresses::reserve(device)?;
         let Reservation { start, size, .. } = reservation;
         let upstream = VmmUpstream {
             device,
@@ -64,8 +67,10 @@ impl VmmBackend {
         Ok(Self {
             heap: Heap::new(upstream, start, size, any_stream),
             watched: FxHashMap::default(),
+            last_watched: None,
             unwatched: FxHashMap::default(),
             prune_at: MIN_UNWATCHED_LISTS,
+            shares: Shares::default(),
         })
     }
 
@@ -81,13 +86,20 @@ impl VmmBackend {
         start..start + size
     }
 
+    /// The addresses of the small pages, on which all small blocks lie.
+    pub fn fine_addresses(&self) -> Range<u64> {
+        let Range { start, end } = self.addresses();
+        start..start.midpoint(end)
+    }
+
     #[inline]
     pub fn alloc(&mut self, request: AllocRequest) -> Result<u64> {
         let list = self.free_list(request.stream)?;
-        let address = self
-            .heap
-            .alloc(list, request.size, request.alignment, request.reclaim)?;
+        let address = self.heap.alloc(list, request.block)?;
+        // What is in a cache does not count against its holder's limit.
+        let holder = usize::from(request.block.label.holder);
         if request.is_cached
+            && self.heap.usage.limit_by_holder[holder] == u64::MAX
             && let Some(key) = self.cache_key(request.stream, list)
         {
             self.heap.add_to_cache(address, key);
@@ -96,12 +108,13 @@ impl VmmBackend {
     }
 
     #[inline]
-    pub fn free(&mut self, address: u64, stream: Option<usize>) -> Result<u64> {
+    pub fn free(&mut self, address: u64, stream: Option<usize>) -> Result<(u64, Label)> {
         let stream = match stream {
             None if streams::is_any_capturing() => self.home_stream(address),
             given => given,
         };
         let list = stream.map(|stream| self.free_list(stream)).transpose()?;
+        self.shares.note_free(address);
         self.heap.free(address, list)
     }
 
@@ -109,6 +122,25 @@ impl VmmBackend {
         self.heap
             .block_info(address)
             .ok_or(Error::NotABlock(address))
+    }
+
+    pub fn block_around(&self, address: u64) -> Result<Range<u64>> {
+        let block = self.heap.block_around(address);
+        block.ok_or(Error::NotABlock(address))
+    }
+
+    /// Notes that a range is shared for a live block's sake, and returns the range's serial number.
+    pub fn share(&mut self, block: u64, range: Range<u64>) -> Result<u64> {
+        self.heap.remove_from_cache(block)?;
+        Ok(self.shares.add(block, range))
+    }
+
+    pub fn page_size_at(&self, address: u64) -> u64 {
+        self.heap.page_size_at(address)
+    }
+
+    pub fn serial_of(&self, shared: &Range<u64>) -> Option<u64> {
+        self.shares.serial_of(shared)
     }
 
     pub fn export_page(&self, address: u64) -> Result<OwnedFd> {
@@ -136,13 +168,21 @@ impl VmmBackend {
         (handle > LEGACY).then_some(handle)
     }
 
-    #[inline]
+    #[inline(always)]
     fn free_list(&mut self, stream: usize) -> Result<FreeListId> {
+        match self.last_watched {
+            Some((last, list)) if last == stream && !streams::may_be_capturing(stream) => Ok(list),
+            _ => self.find_list(stream),
+        }
+    }
+
+    fn find_list(&mut self, stream: usize) -> Result<FreeListId> {
         let key = if let Some(capture) = streams::capture_of(stream)? {
             return self.graph_list(capture, stream);
         } else if stream <= LEGACY {
             StreamKey::Legacy(Context::current())
         } else if let Some(list) = self.watched.get(&stream) {
+            self.last_watched = Some((stream, *list));
             return Ok(*list);
         } else if stream == ANY {
             return Ok(FreeListId::ANY_STREAM);
@@ -226,19 +266,6 @@ impl VmmBackend {
     }
 }
 
-fn reserve_addresses(device: c_int) -> Result<Reservation> {
-    // SAFETY: it takes only a place for its result.
-    let card_size = unsafe { get!(cuDeviceTotalMem_v2(device)) }? as u64;
-    let min_size = (4 * card_size).next_multiple_of(2 * COARSE_PAGE);
-    Reservation::new(PREFERRED_RESERVATION.max(2 * min_size), device)
-        .or_else(|_| Reservation::new(min_size, device))
-        .map_err(|_| {
-            Status::Unsupported.with_message(
-                "the process may not reserve enough virtual addresses; check `ulimit -v`",
-            )
-        })
-}
-
 impl BackendControl for VmmBackend {
     fn usage(&mut self) -> &mut Usage {
         &mut self.heap.usage
@@ -249,8 +276,19 @@ impl BackendControl for VmmBackend {
         self.heap.record_stream(address, list)
     }
 
-    fn is_for_one_stream(&self, address: u64) -> Result<bool> {
-        Ok(self.block_info(address)?.home != FreeListId::ANY_STREAM)
+    fn describe(&self, address: u64) -> Result<(u64, Label)> {
+        let block = self.block_info(address)?;
+        Ok((block.size, block.label))
+    }
+
+    fn each_block(&self, visit: &mut dyn FnMut(u64, u64, Label)) {
+        for (address, block) in self.heap.live_blocks() {
+            visit(address, block.size, block.label);
+        }
+    }
+
+    fn vacate_caches(&mut self) {
+        self.heap.vacate_caches();
     }
 
     fn trim(&mut self, timeout: Timeout) -> Result<bool> {
@@ -270,6 +308,7 @@ impl BackendControl for VmmBackend {
     }
 
     fn forget_stream(&mut self, stream: usize, last_fence: LastFence) {
+        self.last_watched = None;
         let Some(list) = self.watched.remove(&stream) else {
             return;
         };
@@ -283,6 +322,7 @@ impl BackendControl for VmmBackend {
 
     fn forget_context(&mut self, context: Context) {
         let _entered = context.enter();
+        self.last_watched = None;
         let heap = &mut self.heap;
         // Closes a list if its stream is in that context, and says whether the list is still open.
         let mut survives = |list: FreeListId| {

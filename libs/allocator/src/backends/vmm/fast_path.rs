@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use tranche_heap::{LockedCache, StreamCaches};
+use tranche_heap::{LockedCache, SizeClass, StreamCaches};
 
 use crate::{
     cuda::Context,
+    holder::Holder,
     streams::{self, ANY, LEGACY},
 };
 
@@ -21,8 +22,8 @@ pub fn cache_key_for_id(stream_id: u64) -> u64 {
 
 impl FastPath {
     #[inline]
-    pub fn alloc(&self, size: u64, stream: usize) -> Option<u64> {
-        self.cache(stream)?.alloc(size)
+    pub fn alloc(&self, class: SizeClass, stream: usize, holder: Holder) -> Option<u64> {
+        self.cache(stream)?.alloc(class, holder as u8)
     }
 
     #[inline]
@@ -34,8 +35,20 @@ impl FastPath {
         self.caches.idle_bytes()
     }
 
-    #[inline]
+    #[inline(always)]
     fn cache(&self, stream: usize) -> Option<LockedCache<'_>> {
+        // A watched stream needs no call to the driver. No key is `ANY`.
+        if stream > LEGACY
+            && streams::is_none_capturing()
+            && let Some(cache) = self.caches.lock(stream as u64)
+        {
+            return Some(cache);
+        }
+        self.ask_driver_for_cache(stream)
+    }
+
+    #[inline(never)]
+    fn ask_driver_for_cache(&self, stream: usize) -> Option<LockedCache<'_>> {
         if stream <= LEGACY {
             // Each context has a legacy stream of its own, and only the primary one's has a cache.
             if Context::current().is_some_and(|context| context != self.primary_context) {

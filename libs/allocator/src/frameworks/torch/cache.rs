@@ -2,12 +2,15 @@
 
 use std::{cell::Cell, ffi::c_int, sync::OnceLock};
 
-use super::state::{BLOCK_ALIGNMENT, LIBRARY, is_private_pool_active};
+use tranche_heap::ALIGNMENT;
+
+use super::state::{LIBRARY, is_private_pool_active};
 use crate::{
     allocation,
     cuda::{self, SUCCESS, sys::CUresult},
     device,
     error::{Error, Status, warn},
+    holder::Holder,
     panic_boundary::catch_ffi,
     streams::{self, ANY},
 };
@@ -68,7 +71,7 @@ pub extern "C" fn alloc_segment(out: &mut u64, size: u64) -> u32 {
         if size == 0 {
             Ok(0)
         } else {
-            allocation::alloc(ordinal, size, BLOCK_ALIGNMENT, ANY)
+            allocation::alloc(ordinal, size, ALIGNMENT, ANY, Holder::TorchCache)
         }
     };
     // The runtime has the same numbers for these codes as the driver.
@@ -77,7 +80,12 @@ pub extern "C" fn alloc_segment(out: &mut u64, size: u64) -> u32 {
             *out = address;
             SUCCESS
         }
-        Err(error) if error.status() == Status::OutOfMemory => cuda::OUT_OF_MEMORY,
+        Err(error) if error.status() == Status::OutOfMemory => {
+            if let Some(device) = device::if_started(ordinal) {
+                device.warn_of_other_holders(Holder::Torch);
+            }
+            cuda::OUT_OF_MEMORY
+        }
         Err(error) => {
             warn(cuda::describe(error));
             CUresult::CUDA_ERROR_UNKNOWN as u32

@@ -4,26 +4,30 @@
 //! and any allocation that we refuse, so that PyTorch raises its own error. Its exceptions pass
 //! through these functions, which hold nothing while they call it.
 
-use std::{
-    mem::MaybeUninit,
-    ptr,
-    sync::{OnceLock, atomic::Ordering::Relaxed},
-};
+use std::{arch::naked_asm, ptr, sync::atomic::Ordering::Relaxed};
 
 use tranche_heap::ALIGNMENT;
 
 use super::{
-    cache::in_cache,
-    library::{
-        CUDA, DataPtr, Deleter, DeviceStats, Library, Methods, ShareableHandle, Stream, This,
-    },
-    state::{self, BLOCK_ALIGNMENT, DIRECT, LIBRARY},
-    stats::{self, ALL, Counters},
+    library::{CUDA, DataPtr, Deleter, Library, Methods, RawStats, ShareableHandle, Stream, This},
+    probe,
+    state::{self, DIRECT, LIBRARY},
+    stats::{self, Block},
 };
-use crate::{allocation, cuda, device, entry, error::warn, ipc, panic_boundary::catch_ffi};
+use crate::{
+    allocation, cuda, device, entry,
+    error::warn,
+    holder::Holder,
+    ipc::{self, Extent},
+    panic_boundary::catch_ffi,
+};
 
 pub const METHODS: Methods = Methods {
     allocate,
+    raw_alloc,
+    raw_alloc_on,
+    raw_delete,
+    base_of,
     raw_deleter,
     record_stream,
     empty_cache,
@@ -44,23 +48,24 @@ fn torch() -> &'static Library {
 }
 
 unsafe extern "C-unwind" fn allocate(out: *mut DataPtr, this: This, size: u64) -> *mut DataPtr {
-    static LAYOUTS_MATCH: OnceLock<bool> = OnceLock::new();
     let torch = torch();
     // SAFETY: these are PyTorch's own functions, called as it calls them, and `out` is for a `DataPtr`.
     unsafe {
         let is_ordinary =
             DIRECT.load(Relaxed) && !state::is_private_pool_active() && !(torch.is_profiling)();
-        if let Some(size) = size
-            .checked_next_multiple_of(BLOCK_ALIGNMENT)
-            .filter(|size| is_ordinary && *size > 0)
-        {
+        if is_ordinary && size > 0 {
             let device = (torch.current_device)();
             let stream = (torch.stream_handle)(&(torch.current_stream)(device));
-            if *LAYOUTS_MATCH.get_or_init(|| layouts_are_as_declared(this, device))
-                && let Ok(data) =
-                    catch_ffi(|| allocation::alloc(device.into(), size, ALIGNMENT, stream))
+            let alloc = || allocation::alloc(device.into(), size, ALIGNMENT, stream, Holder::Torch);
+            if let Some(layout) = probe::layout(torch, device)
+                && let Ok(data) = catch_ffi(alloc)
             {
-                stats::count_alloc(device.into(), size);
+                let block = Block {
+                    device,
+                    size: size.next_multiple_of(ALIGNMENT),
+                    requested: size,
+                };
+                stats::count_alloc(torch, layout, block);
                 out.write(DataPtr {
                     data,
                     deleter: Some(delete),
@@ -70,52 +75,38 @@ unsafe extern "C-unwind" fn allocate(out: *mut DataPtr, this: This, size: u64) -
                 return out;
             }
         }
-        (torch.native.allocate)(out, this, size)
+        from_cache((torch.native.allocate)(out, this, size))
     }
 }
 
-/// A mangled name does not say how a result is laid out, so that is tried on a block of PyTorch's own.
-unsafe fn layouts_are_as_declared(this: This, device: i8) -> bool {
-    let native = &torch().native;
-    // SAFETY: the places are far larger than those structs have ever been. The block is let go of
-    // only by the function that PyTorch names for that.
-    let layouts_match = unsafe {
-        let current_bytes = || {
-            let mut place = MaybeUninit::<[DeviceStats; 8]>::zeroed();
-            let stats = &*(native.stats)(place.as_mut_ptr().cast(), this, device);
-            [stats.allocated_bytes, stats.requested_bytes].map(|stat| stat[ALL].current)
-        };
-        let before = current_bytes();
-        let mut place = MaybeUninit::<[DataPtr; 8]>::zeroed();
-        let block = &*(native.allocate)(place.as_mut_ptr().cast(), this, 1);
-        let deleter = (native.raw_deleter)(this);
-        let during = current_bytes();
-        let block_matches = block
-            .deleter
-            .is_some_and(|own| ptr::fn_addr_eq(own, deleter))
-            && (block.context, block.device) == (block.data, [CUDA, device]);
-        if block_matches {
-            deleter(block.data);
-            in_cache(|| (native.empty_cache)(this, 0, 0));
-            (native.reset_peaks)(this, device);
-            (native.reset_totals)(this, device);
-        }
-        block_matches && during == [before[0] + BLOCK_ALIGNMENT.cast_signed(), before[1] + 1]
-    };
-    if !layouts_match {
-        warn(
-            "Tranche does not know the internals of this build of PyTorch, so every tensor goes \
-             through PyTorch's own cache, which is filled from the shared allocator",
-        );
-        DIRECT.store(false, Relaxed);
+unsafe extern "C-unwind" fn raw_alloc(this: This, size: u64) -> u64 {
+    // SAFETY: it is the call that PyTorch meant to make, with the same arguments.
+    from_cache(unsafe { (torch().native.raw_alloc)(this, size) })
+}
+
+unsafe extern "C-unwind" fn raw_alloc_on(this: This, size: u64, stream: usize) -> u64 {
+    // SAFETY: it is the call that PyTorch meant to make, with the same arguments.
+    from_cache(unsafe { (torch().native.raw_alloc_on)(this, size, stream) })
+}
+
+/// Passes on a block that the cache has just given, once the peaks have taken it into account.
+fn from_cache<T>(block: T) -> T {
+    if let Some(layout) = probe::known_layout() {
+        // SAFETY: it is PyTorch's own function.
+        let device = unsafe { (torch().current_device)() };
+        stats::read_cache(torch(), layout, device);
     }
-    layouts_match
+    block
 }
 
 unsafe extern "C-unwind" fn delete(address: u64) {
     let _ = entry::run(|| {
         let freed = device::free(address, None)?;
-        stats::count_free(freed.device, freed.size);
+        stats::count_free(Block {
+            device: freed.device.try_into().unwrap_or(-1),
+            size: freed.size,
+            requested: freed.size - u64::from(freed.label.padding),
+        });
         Ok(())
     });
 }
@@ -126,28 +117,60 @@ fn is_direct(block: &DataPtr) -> bool {
         .is_some_and(|deleter| ptr::fn_addr_eq(deleter, delete as Deleter))
 }
 
-/// For callers that keep only the address.
+/// The size of the direct block at this address. A segment of the cache is one of our blocks too.
+fn direct_size(address: u64) -> Option<u64> {
+    let describe = || device::with_block(address, |_, backend| backend.control().describe(address));
+    let (size, label) = catch_ffi(describe).ok()?;
+    (label.holder == Holder::Torch as u8).then_some(size)
+}
+
+unsafe extern "C-unwind" fn raw_delete(this: This, address: u64) {
+    // SAFETY: the address came from one of the two.
+    unsafe {
+        match direct_size(address) {
+            Some(_) => delete(address),
+            None => (torch().native.raw_delete)(this, address),
+        }
+    }
+}
+
+/// Passes the address that it will return to as a second argument.
+#[unsafe(naked)]
 unsafe extern "C-unwind" fn raw_deleter(_: This) -> Deleter {
+    naked_asm!("mov rsi, [rsp]", "jmp {}", sym raw_deleter_for)
+}
+
+/// Most callers keep only a block's address, and will call the result with it. The Python bindings
+/// only compare it with the deleters of a graph's blocks, which all come from the cache.
+unsafe extern "C-unwind" fn raw_deleter_for(this: This, caller: usize) -> Deleter {
     unsafe extern "C-unwind" fn delete_either(address: u64) {
         // SAFETY: the address came from `allocate`, and so from one of the two.
         unsafe {
-            if is_direct_address(address) {
-                delete(address);
-            } else {
-                (torch().native.raw_deleter)(torch().allocator)(address);
+            match direct_size(address) {
+                Some(_) => delete(address),
+                None => (torch().native.raw_deleter)(torch().allocator)(address),
             }
         }
+    }
+    if torch().python_bindings.contains(&caller) {
+        // SAFETY: it is the call that PyTorch meant to make.
+        return unsafe { (torch().native.raw_deleter)(this) };
     }
     delete_either
 }
 
-/// A segment of PyTorch's cache is one of our blocks too, but it is for any stream.
-fn is_direct_address(address: u64) -> bool {
-    catch_ffi(|| {
-        device::with_block(address, |_, backend| {
-            backend.control().is_for_one_stream(address)
-        })
-    }) == Ok(true)
+/// A direct block is a whole allocation.
+unsafe extern "C-unwind" fn base_of(this: This, address: u64, size: *mut u64) -> u64 {
+    // SAFETY: it is the call that PyTorch meant to make, and `size` is null or a place for one.
+    unsafe {
+        let Some(direct_size) = direct_size(address) else {
+            return (torch().native.base_of)(this, address, size);
+        };
+        if let Some(size) = size.as_mut() {
+            *size = direct_size;
+        }
+    }
+    address
 }
 
 unsafe extern "C-unwind" fn record_stream(this: This, block: *const DataPtr, stream: Stream) {
@@ -193,22 +216,18 @@ unsafe extern "C-unwind" fn end_pool(this: This, device: i8, first: u64, second:
     state::remove_private_pool(device, [first, second]);
 }
 
-/// Where both kinds of block are in use, a peak is the sum of two peaks.
 unsafe extern "C-unwind" fn device_stats(
-    out: *mut DeviceStats,
+    out: *mut RawStats,
     this: This,
     device: i8,
-) -> *mut DeviceStats {
+) -> *mut RawStats {
     // SAFETY: it is the call that PyTorch meant to make, with the same arguments.
     unsafe { (torch().native.stats)(out, this, device) };
-    let counters = Counters::of_device(device);
-    let usage = catch_ffi(|| device::usage(device.into()));
-    if let (Some(counters), Ok(usage)) = (counters, usage) {
-        // SAFETY: there are counters only once the layout has been tried.
-        let stats = unsafe { &mut *out };
-        counters.add_to(stats);
-        stats.reserved_bytes[ALL].current = usage.held.cast_signed();
-        stats.reserved_bytes[ALL].peak = usage.peak_held.cast_signed();
+    if let Some(layout) = probe::known_layout()
+        && let Ok(usage) = catch_ffi(|| device::usage(device.into()))
+    {
+        // SAFETY: the layout has been tried.
+        unsafe { stats::add_to(out, layout, device, &usage) };
     }
     out
 }
@@ -216,7 +235,10 @@ unsafe extern "C-unwind" fn device_stats(
 unsafe extern "C-unwind" fn reset_peaks(this: This, device: i8) {
     // SAFETY: it is the call that PyTorch meant to make, with the same arguments.
     unsafe { (torch().native.reset_peaks)(this, device) };
-    stats::reset_peaks(device);
+    if let Some(layout) = probe::known_layout() {
+        stats::reset_peaks(device);
+        stats::read_cache(torch(), layout, device);
+    }
     if let Some(device) = device::if_started(device.into()) {
         device.reset_peaks();
     }
@@ -249,38 +271,36 @@ unsafe extern "C-unwind" fn set_fraction(this: This, fraction: f64, device: i8) 
     DIRECT.fetch_and(fraction >= 1.0, Relaxed);
 }
 
-/// The other process gives a handle of CUDA's size to CUDA, where the hooks know it for ours.
+/// The other process gives a handle of CUDA's size to CUDA, where the hooks know it for ours. PyTorch
+/// opens each handle once, however many tensors lie behind it.
 unsafe extern "C-unwind" fn share(
     out: *mut ShareableHandle,
     this: This,
     address: u64,
 ) -> *mut ShareableHandle {
-    let handle = direct_ipc_handle(address);
+    let shared = direct_size(address).and_then(|_| {
+        catch_ffi(|| ipc::export(address, Extent::Pages))
+            .inspect_err(|error| warn(cuda::describe(*error)))
+            .ok()
+    });
     // SAFETY: `out` is for a `ShareableHandle`, whose string is freed by `operator delete`, and so
     // by `free`. For a block that it does not know, PyTorch throws.
     unsafe {
-        let text = handle.map_or(ptr::null_mut(), |handle| libc::calloc(handle.len() + 1, 1));
-        let Some(handle) = handle.filter(|_| !text.is_null()) else {
+        let text = shared.map_or(ptr::null_mut(), |(handle, _)| {
+            libc::calloc(handle.len() + 1, 1)
+        });
+        let Some((handle, offset)) = shared.filter(|_| !text.is_null()) else {
             return (torch().native.share)(out, this, address);
         };
         text.cast::<ipc::RawHandle>().write(handle);
         out.write(ShareableHandle {
-            offset: 0,
+            offset: offset.cast_signed(),
             text,
             length: handle.len(),
             capacity: [handle.len(), 0],
         });
         out
     }
-}
-
-fn direct_ipc_handle(address: u64) -> Option<ipc::RawHandle> {
-    if !is_direct_address(address) {
-        return None;
-    }
-    catch_ffi(|| ipc::export(address))
-        .inspect_err(|error| warn(cuda::describe(*error)))
-        .ok()
 }
 
 /// Between cards with no peer access, only plain allocations can do without naming the cards.

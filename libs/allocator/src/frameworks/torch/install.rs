@@ -9,7 +9,7 @@ use super::{
 use crate::{
     device,
     error::{Result, Status},
-    frameworks::symbols::{find, loaded_library},
+    symbols::{file_at, find, loaded_library},
 };
 
 /// Call this once PyTorch is loaded, and before it has used a GPU. If it fails, nothing has changed.
@@ -19,6 +19,11 @@ pub fn install() -> Result<()> {
     };
     let torch_cuda =
         loaded_library(c"libtorch_cuda.so").ok_or_else(|| lacks("libtorch_cuda.so"))?;
+    if let Some(path) = other_hook_of_cuda_malloc() {
+        return Err(Status::Unsupported.with_message(format_args!(
+            "{path} replaces cudaMalloc, and would miss what came from Tranche"
+        )));
+    }
     let library = Library::find(torch_cuda).map_err(|what| lacks(&what))?;
     // SAFETY: those are the functions' types.
     let runtime = unsafe { find(torch_cuda, c"cudaGetDevice").zip(find(torch_cuda, c"cudaFree")) };
@@ -37,4 +42,11 @@ pub fn install() -> Result<()> {
         LIBRARY.get_or_init(|| library).subclass(&direct::METHODS);
     }
     Ok(())
+}
+
+/// The library that has `cudaMalloc` ahead of CUDA's runtime, as SGLang's memory saver does.
+fn other_hook_of_cuda_malloc() -> Option<String> {
+    // SAFETY: only its address is used.
+    let address = unsafe { find::<usize>(libc::RTLD_DEFAULT, c"cudaMalloc") }?;
+    file_at(address).filter(|name| !name.contains("libcudart"))
 }

@@ -3,10 +3,12 @@
 
 use std::{
     ffi::{CString, c_void},
-    mem, slice,
+    mem,
+    ops::Range,
+    slice,
 };
 
-use crate::{cuda, frameworks::symbols::find};
+use crate::{cuda, symbols::find};
 
 /// A `CUDAAllocator`, whose first word points to its table of virtual functions.
 pub type This = *mut *const usize;
@@ -32,35 +34,13 @@ pub const CUDA: i8 = 1;
 #[repr(C)]
 pub struct Stream([u64; 2]);
 
-/// `c10::CachingAllocator::Stat`
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Stat {
-    pub current: i64,
-    pub peak: i64,
-    pub allocated: i64,
-    pub freed: i64,
-}
-
-/// The start of PyTorch's struct of this name. Each field has the figures for all blocks, for the
-/// small ones and for the large ones.
-#[repr(C)]
-pub struct DeviceStats {
-    pub allocation: [Stat; 3],
-    segment: [Stat; 3],
-    pub active: [Stat; 3],
-    inactive_split: [Stat; 3],
-    pub allocated_bytes: [Stat; 3],
-    pub reserved_bytes: [Stat; 3],
-    pub active_bytes: [Stat; 3],
-    inactive_split_bytes: [Stat; 3],
-    pub requested_bytes: [Stat; 3],
-}
+/// Room for PyTorch's `DeviceStats`, which has never been half as large.
+pub type RawStats = [u64; 320];
 
 /// `ShareableHandle`, with libstdc++'s `std::string`.
 #[repr(C)]
 pub struct ShareableHandle {
-    pub offset: isize,
+    pub offset: i64,
     pub text: *mut c_void,
     pub length: usize,
     pub capacity: [usize; 2],
@@ -95,12 +75,16 @@ macro_rules! methods {
 // A result with a destructor, or a large one, is written to a first argument, which is returned.
 methods! {
     allocate = "8allocateEm": fn(*mut DataPtr, This, u64) -> *mut DataPtr;
+    raw_alloc = "9raw_allocEm": fn(This, u64) -> u64;
+    raw_alloc_on = "21raw_alloc_with_streamEmP11CUstream_st": fn(This, u64, usize) -> u64;
+    raw_delete = "10raw_deleteEPv": fn(This, u64);
+    base_of = "17getBaseAllocationEPvPm": fn(This, u64, *mut u64) -> u64;
     raw_deleter = "11raw_deleterEv": fn(This) -> Deleter;
     record_stream = "12recordStreamERKN3c107DataPtrENS3_4cuda10CUDAStreamE": fn(This, *const DataPtr, Stream);
     empty_cache = "10emptyCacheESt4pairIyyE": fn(This, u64, u64);
     begin_pool = "19beginAllocateToPoolEaSt4pairIyyESt8functionIFbP11CUstream_stEE": fn(This, i8, u64, u64, usize);
     end_pool = "17endAllocateToPoolEaSt4pairIyyE": fn(This, i8, u64, u64);
-    stats = "14getDeviceStatsEa": fn(*mut DeviceStats, This, i8) -> *mut DeviceStats;
+    stats = "14getDeviceStatsEa": fn(*mut RawStats, This, i8) -> *mut RawStats;
     reset_peaks = "14resetPeakStatsEa": fn(This, i8);
     reset_totals = "21resetAccumulatedStatsEa": fn(This, i8);
     cache_info = "9cacheInfoEaPm": fn(This, i8, *mut u64);
@@ -121,6 +105,9 @@ pub struct Library {
     pub stream_handle: unsafe extern "C-unwind" fn(&Stream) -> usize,
     pub is_profiling: unsafe extern "C-unwind" fn() -> bool,
     pub memcpy_peer: unsafe extern "C" fn(u64, i32, u64, i32, u64, usize) -> u32,
+    pub operator_delete: unsafe extern "C" fn(usize),
+    /// The addresses of `libtorch_python.so`.
+    pub python_bindings: Range<usize>,
 }
 
 // SAFETY: PyTorch's allocator lasts as long as the process, and is thread-safe.
@@ -183,6 +170,10 @@ impl Library {
                 stream_handle: require(torch_cuda, "_ZNK3c104cuda10CUDAStream6streamEv")?,
                 is_profiling: require(torch_cuda, "_ZN3c1022memoryProfilingEnabledEv")?,
                 memcpy_peer: require(torch_cuda, "cudaMemcpyPeerAsync")?,
+                // One that the program has preloaded comes first.
+                operator_delete: require(libc::RTLD_DEFAULT, "_ZdlPv")
+                    .or_else(|_| require(torch_cuda, "_ZdlPv"))?,
+                python_bindings: addresses_of(b"/libtorch_python.so"),
             })
         }
     }
@@ -205,6 +196,16 @@ impl Library {
             self.allocator.write(new[TABLE_HEAD..].as_ptr());
         }
     }
+}
+
+fn addresses_of(name: &[u8]) -> Range<usize> {
+    let mut addresses = 0..0;
+    tranche_sys::loader::each_image(|image| {
+        if image.name().ends_with(name) {
+            addresses = image.extent();
+        }
+    });
+    addresses
 }
 
 fn symbol_size(address: *const c_void) -> usize {

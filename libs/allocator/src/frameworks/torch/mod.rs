@@ -8,10 +8,13 @@
 
 mod library;
 
+mod device_stats;
 mod state;
 
 mod cache;
 mod stats;
+
+mod probe;
 
 mod direct;
 

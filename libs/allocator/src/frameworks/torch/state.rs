@@ -9,9 +9,6 @@ use parking_lot::Mutex;
 
 use super::library::{Library, MempoolId};
 
-/// What PyTorch aligns and rounds its blocks to.
-pub const BLOCK_ALIGNMENT: u64 = 512;
-
 pub static LIBRARY: OnceLock<Library> = OnceLock::new();
 /// Whether ordinary tensors skip PyTorch's cache.
 pub static DIRECT: AtomicBool = AtomicBool::new(false);

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::{CStr, c_void},
-    mem,
+    mem, ptr,
 };
 
 /// A library that the process has loaded already.
@@ -23,4 +23,18 @@ pub unsafe fn find<F>(library: *mut c_void, name: &CStr) -> Option<F> {
         let address = libc::dlsym(library, name.as_ptr());
         (!address.is_null()).then(|| mem::transmute_copy(&address))
     }
+}
+
+/// The name of the loaded file that has this address, without its folder.
+pub fn file_at(address: usize) -> Option<String> {
+    // SAFETY: zeroes are a valid `Dl_info`. On success its name is null or a C string.
+    let path = unsafe {
+        let mut info: libc::Dl_info = mem::zeroed();
+        let address = ptr::without_provenance(address);
+        if libc::dladdr(address, &mut info) == 0 || info.dli_fname.is_null() {
+            return None;
+        }
+        CStr::from_ptr(info.dli_fname).to_string_lossy()
+    };
+    path.rsplit('/').next().map(str::to_owned)
 }
