@@ -112,10 +112,10 @@ fn a_huge_block_has_coarse_pages_unless_they_would_not_fit() {
 
 #[test]
 fn closed_lists_are_not_polled_again() {
-    let mut program = Program::new(GIB);
+    let mut program = Program::new(4 * GIB);
     let streams: Vec<_> = (0..1000).map(|_| program.open_stream()).collect();
     for stream in &streams {
-        let block = program.alloc(Some(*stream), MIB, ALIGNMENT).unwrap();
+        let block = program.alloc(Some(*stream), 2 * MIB, ALIGNMENT).unwrap();
         program.free(block);
         program.model().finish(stream.queue, u64::MAX);
     }
