@@ -26,6 +26,26 @@ reserve:
     - {type: number, minimum: 0, exclusiveMaximum: 1}
     - type: string
       pattern: '^\s*(0|0?\.[0-9]+|[0-9]{1,2}(\.[0-9]+)?\s*%|[0-9]{1,9}(\.[0-9]+)?\s*([kKgGMtT]|[kKmMgGtT]([iI][bB]?|[bB])))\s*$'
+quotaSize:
+  anyOf:
+    - {type: number, minimum: 0, exclusiveMaximum: 1}
+    - type: string
+      pattern: '^\s*(0|0?\.[0-9]+|(100|[0-9]{1,2}(\.[0-9]+)?)\s*%|[0-9]{1,7}(\.[0-9]+)?\s*([kKgGMtT]|[kKmMgGtT]([iI][bB]?|[bB])))\s*$'
+defaultQuota:
+  type: object
+  additionalProperties: false
+  properties:
+    limit: {$ref: '#/definitions/quotaSize'}
+    perPod:
+      type: object
+      additionalProperties: false
+      properties:
+        max: {$ref: '#/definitions/quotaSize'}
+        default:
+          allOf:
+            - $ref: '#/definitions/quotaSize'
+            # The smallest share is 256Mi.
+            - not: {anyOf: [{const: 0}, {type: string, pattern: '^\s*([0.]+\s*[%a-zA-Z]*|[0-9.]{1,5}\s*[kK].*|(1?[0-9]?[0-9]|2[0-4][0-9]|25[0-5])\s*[mM].*)\s*$'}]}
 schedulerNames:
   type: array
   items: {type: string, pattern: '^[*]?[a-z0-9./-]*$', minLength: 1}

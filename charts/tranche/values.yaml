@@ -48,6 +48,11 @@ pods:
   # @schema schedulerNames
   replaceSchedulers: ["*user-scheduler", gke.io/optimize-utilization-scheduler]
 
+# The quota of each namespace that has no GpuMemoryQuota and is in no team, such as {limit: 16Gi}. It can
+# have a limit and a perPod. If empty, such namespaces have no limit. See docs/teams.md.
+# @schema defaultQuota
+defaultQuota: {}
+
 # @schema required
 jobs:
   # Whether to write the resource tranche.dev/slices into the pod templates of new Jobs, so that Kueue

@@ -65,6 +65,7 @@ impl Options {
             name: self.name.clone(),
             identity: self.identity.clone(),
             pod_policy: self.pod_policy,
+            default_quota: self.admission.default_quota.clone(),
             timing: leader::Timing::default(),
         }
     }

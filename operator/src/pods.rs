@@ -3,7 +3,7 @@
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::{
     Api, Client,
-    api::{Patch, PatchParams, PostParams},
+    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
 };
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -95,6 +95,34 @@ impl Pods {
             Ok(IgnoredAny) => Ok(()),
             Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
             Err(error) => Err(error),
+        }
+    }
+
+    /// The same whatever the pod's disruption budget allows. Like an eviction, it first marks the
+    /// pod as disrupted, which a Job's failure policy acts on.
+    pub async fn delete(
+        &self,
+        id: &ObjectRef,
+        reason: &str,
+        message: &str,
+        mode: Mode,
+    ) -> kube::Result<()> {
+        if mode == Mode::Real {
+            let disrupted = condition(&[], "DisruptionTarget", true, reason, message.into());
+            let patch = json!({"metadata": {"uid": id.uid}, "status": {"conditions": [disrupted]}});
+            self.patch_status(id, &Patch::Strategic(patch)).await?;
+        }
+        let params = DeleteParams {
+            dry_run: mode == Mode::DryRun,
+            preconditions: Some(Preconditions {
+                uid: Some(id.uid.clone()),
+                resource_version: None,
+            }),
+            ..DeleteParams::default()
+        };
+        match Lenient::api(self.api(id)).delete(&id.name, &params).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+            result => result.map(drop),
         }
     }
 }

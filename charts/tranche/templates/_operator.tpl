@@ -33,6 +33,9 @@ securityContext:
 {{- end }}
 - --pod-allocator={{ .Values.pods.allocator }}
 - --pod-policy={{ .Values.pods.policy }}
+{{- with .Values.defaultQuota }}
+- {{ print "--default-quota=" (toJson .) | quote }}
+{{- end }}
 {{- if .Values.autoscaler.enabled }}
 - --autoscaler
 {{- end }}

@@ -19,8 +19,13 @@ rules:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   # For Tranche's taints, and for what it tells node autoscalers.
   - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
-  - {apiGroups: [tranche.dev], resources: [gpunodes, gpumemoryquotas], verbs: [list, watch]}
-  - {apiGroups: [tranche.dev], resources: [gpunodes/status, gpumemoryquotas/status], verbs: [patch]}
+  - {apiGroups: [tranche.dev], resources: [gpunodes, gpumemoryquotas, clustergpumemoryquotas], verbs: [list, watch]}
+  - {apiGroups: [tranche.dev], resources: [gpunodes/status, gpumemoryquotas/status, clustergpumemoryquotas/status], verbs: [patch]}
+  # Cluster quotas select namespaces by their labels.
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  # These two only report, and nothing is enforced by them.
+  - {apiGroups: [tranche.dev], resources: [appliedgpumemoryquotas], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [tranche.dev], resources: [gpuavailabilities], resourceNames: [cluster], verbs: [create, patch]}
   # To count resized pods against a ResourceQuota on slices.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - apiGroups: [admissionregistration.k8s.io]

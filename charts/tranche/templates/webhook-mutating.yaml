@@ -88,4 +88,4 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: 5
     rules:
-      - {apiGroups: [tranche.dev], apiVersions: ["*"], resources: [gpumemoryquotas], operations: [CREATE, UPDATE]}
+      - {apiGroups: [tranche.dev], apiVersions: ["*"], resources: [gpumemoryquotas, clustergpumemoryquotas], operations: [CREATE, UPDATE]}

@@ -3,12 +3,13 @@
 //! - [`names`] has every annotation, label and resource name, and says how to add an annotation.
 //! - [`request`] reads the annotations that a user writes on a pod.
 //! - [`placement`] is the annotation in which the operator records a pod's cards.
-//! - [`GpuMemoryQuota`] and [`GpuNode`] are the custom resources.
+//! - [`crds()`] lists the custom resources, such as [`GpuMemoryQuota`] and [`GpuNode`].
 //! - [`reasons`] has the reasons of conditions and events.
 
 #![forbid(unsafe_code)]
 
 // Each group imports only from the groups above it.
+mod availability;
 mod condition;
 mod driver_change;
 pub mod names;
@@ -16,16 +17,23 @@ mod node_readiness;
 mod phase;
 mod problems;
 pub mod reasons;
+mod workload;
 
 pub mod containers;
 mod gpu_node;
 mod quota;
 
+mod crds;
+mod pod_usage;
 pub mod request;
 
 pub mod placement;
 
+pub use availability::{
+    AvailableCards, GpuAvailability, GpuAvailabilitySpec, GpuAvailabilityStatus,
+};
 pub use condition::{condition, pod_condition};
+pub use crds::crds;
 pub use driver_change::DriverChange;
 pub use gpu_node::{
     AwayCard, Card, GpuNode, GpuNodeSpec, GpuNodeStatus, GrantUse, PodUse, PodWithoutShare,
@@ -33,6 +41,10 @@ pub use gpu_node::{
 };
 pub use node_readiness::NodeReadiness;
 pub use phase::has_ended;
+pub use pod_usage::ReportedUsage;
 pub use quota::{
-    Bound, GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, GpuSelector, PerPod, Rules,
+    AppliedGpuMemoryQuota, AppliedGpuMemoryQuotaSpec, Bound, ClusterGpuMemoryQuota,
+    ClusterGpuMemoryQuotaSpec, GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus,
+    GpuSelector, PerPod, QuotaSource, Rules,
 };
+pub use workload::WorkloadName;

@@ -63,6 +63,8 @@ pub const QUOTA_GATE: &str = "tranche.dev/quota";
 pub const LIMITED: &str = "tranche.dev/GpuMemoryLimited";
 /// The pod condition that says whether a new size is in force, and if not, why.
 pub const RESIZED: &str = "tranche.dev/GpuMemoryResized";
+/// The pod condition that has the pod's use, its peak and its refusals.
+pub const USAGE: &str = "tranche.dev/GpuMemoryUsage";
 
 // Nodes.
 

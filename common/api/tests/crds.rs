@@ -2,12 +2,9 @@
 
 use std::{env, fs, path::Path};
 
-use kube::CustomResourceExt;
-use tranche_api::{GpuMemoryQuota, GpuNode};
-
 #[test]
 fn the_files_match_the_types() {
-    for crd in [GpuMemoryQuota::crd(), GpuNode::crd()] {
+    for crd in tranche_api::crds() {
         let file = format!("../../crds/{}.yaml", crd.spec.names.plural);
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(file);
         let text = format!(

@@ -10,6 +10,7 @@ mod text;
 mod advice;
 pub mod model;
 mod policy;
+mod quota_name;
 mod resources;
 pub mod slices;
 
@@ -22,6 +23,7 @@ pub mod unschedulable;
 pub use advice::{CUDA_CONTEXT, context_warning, jax_fraction};
 pub use bytes::Bytes;
 pub use policy::Policy;
+pub use quota_name::QuotaName;
 pub use resources::Resources;
 pub use share::Share;
 pub use text::excerpt;

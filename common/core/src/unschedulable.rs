@@ -14,7 +14,7 @@
 
 use std::fmt;
 
-use crate::{bytes::Bytes, share::Share};
+use crate::{bytes::Bytes, quota_name::QuotaName, share::Share};
 
 /// What the extender puts before a reason. kube-scheduler puts the number of nodes before that.
 pub const NODES_REFUSED: &str = "node(s) refused: ";
@@ -40,7 +40,7 @@ pub enum Unschedulable {
     /// The pod would book more than a quota's `perPod.max`.
     PodMaximumExceeded {
         needed: Bytes,
-        quota: String,
+        quota: QuotaName,
         max: Share,
     },
     /// No card has enough free. The one that comes closest is on `node`, and has this `capacity`.
@@ -68,6 +68,8 @@ pub enum Unschedulable {
     AntiAffinity { demand: Demand },
     /// Room is reserved on `node`, and the pods that have it now have yet to leave.
     WaitingForEvictions { demand: Demand, node: String },
+    /// There is room, but it goes first to the waiting pods of other teams.
+    WaitingForOtherTeams { demand: Demand },
     /// The pod's annotations take so many bytes that its placement cannot be added to them.
     AnnotationsTooLarge { taken: usize, most: usize },
     /// An earlier attempt to bind the pod has not ended.
@@ -89,7 +91,7 @@ pub struct Demand {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QuotaBalance {
     /// The quota's name.
-    pub name: String,
+    pub name: QuotaName,
     /// Its limit.
     pub limit: Bytes,
     /// What its placed pods have booked.
@@ -171,6 +173,7 @@ impl Unschedulable {
             Self::TooFewCards { .. } => "TooFewCards",
             Self::AntiAffinity { .. } => "AntiAffinity",
             Self::WaitingForEvictions { .. } => "WaitingForEvictions",
+            Self::WaitingForOtherTeams { .. } => "WaitingForOtherTeams",
             Self::AnnotationsTooLarge { .. } => "AnnotationsTooLarge",
             Self::AlreadyBinding => "AlreadyBinding",
         }
@@ -191,7 +194,7 @@ impl Unschedulable {
                 format!("the pod needs {needed} of GPU memory, but {quota}")
             }
             Self::PodMaximumExceeded { needed, quota, max } => format!(
-                "the pod needs {needed} of GPU memory, but quota \"{quota}\" allows a pod at most {max}"
+                "the pod needs {needed} of GPU memory, but {quota} allows a pod at most {max}"
             ),
             Self::InsufficientGpuMemory {
                 demand,
@@ -234,6 +237,10 @@ impl Unschedulable {
                 demand,
                 &format!("which is reserved for it on node {node} while other pods leave"),
             ),
+            Self::WaitingForOtherTeams { demand } => needs(
+                demand,
+                "but free memory goes first to teams that have borrowed less for their weight",
+            ),
             Self::AnnotationsTooLarge { taken, most } => format!(
                 "the pod's annotations take {taken} bytes, which leaves Tranche no room to add its own; shorten them to {most} bytes"
             ),
@@ -254,7 +261,7 @@ impl Unschedulable {
             },
             "PodMaximumExceeded" => Self::PodMaximumExceeded {
                 needed: amount(" needs ", ' ')?,
-                quota: word("quota \"", '"')?,
+                quota: QuotaName::find_in(sentence)?,
                 max: parse_share(between(sentence, " at most ", ';')?)?,
             },
             "InsufficientGpuMemory" => Self::InsufficientGpuMemory {
@@ -283,6 +290,7 @@ impl Unschedulable {
                 demand: demand()?,
                 node: word(" on node ", ' ')?,
             },
+            "WaitingForOtherTeams" => Self::WaitingForOtherTeams { demand: demand()? },
             "AnnotationsTooLarge" => Self::AnnotationsTooLarge {
                 taken: word(" take ", ' ')?.parse().ok()?,
                 most: word(" them to ", ' ')?.parse().ok()?,
@@ -322,7 +330,7 @@ impl Demand {
 
 impl fmt::Display for QuotaBalance {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "quota \"{}\" ", self.name)?;
+        write!(f, "{} ", self.name)?;
         match self.left() {
             Bytes::ZERO => write!(f, "has none left")?,
             left => write!(f, "has only {left} left")?,
@@ -345,7 +353,7 @@ impl QuotaBalance {
         let figures = between(sentence, "(", ')')?;
         let amount = |label| Bytes::parse(between(figures, label, ',')?);
         Some(Self {
-            name: between(sentence, "quota \"", '"')?.into(),
+            name: QuotaName::find_in(sentence)?,
             limit: amount("limit: ")?,
             booked: amount("booked: ")?,
             reserved: amount("waiting pods: ").unwrap_or_default(),
@@ -381,7 +389,7 @@ mod tests {
         Unschedulable::QuotaExceeded {
             needed: Bytes::gib(8),
             quota: QuotaBalance {
-                name: "team.a".into(),
+                name: QuotaName::Namespaced("team.a".into()),
                 limit: Bytes::gib(8),
                 booked,
                 reserved,
@@ -392,14 +400,18 @@ mod tests {
     fn every_reason(demand: &Demand) -> Vec<Unschedulable> {
         let demand = || demand.clone();
         let node = || "10-0-0-1.internal".to_string();
+        let over_maximum = |quota| Unschedulable::PodMaximumExceeded {
+            needed: Bytes::gib(21),
+            quota,
+            max: demand().shares[0],
+        };
         vec![
             quota_exceeded(Bytes(1_000_001), Bytes::ZERO),
             quota_exceeded(Bytes::gib(4), Bytes::gib(4)),
-            Unschedulable::PodMaximumExceeded {
-                needed: Bytes::gib(21),
-                quota: "is".into(),
-                max: demand().shares[0],
-            },
+            over_maximum(QuotaName::Namespaced("is".into())),
+            over_maximum(QuotaName::Cluster("is".into())),
+            over_maximum(QuotaName::Default),
+            Unschedulable::WaitingForOtherTeams { demand: demand() },
             Unschedulable::InsufficientGpuMemory {
                 demand: demand(),
                 most_free: Bytes::ZERO,

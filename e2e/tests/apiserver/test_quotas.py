@@ -88,11 +88,11 @@ def test_a_default_and_a_maximum_for_each_pod(team):
     assert (team.placed("plain"), team.placed("web")) == (3072, 6144)
     assert team.get("pod", "plain")["metadata"]["annotations"][SIZE] == "3Gi"
     for large in (pod("p", "11Gi"), pod("p", "6Gi", annotations=ours(gpus="2")), pod("p", "50%")):
-        assert "quota all allows a pod at most 10Gi" in team.refusal(large)
+        assert 'quota "all" allows a pod at most 10Gi' in team.refusal(large)
     team.apply(pod("fraction", "25%", node="node2"), quota("other", perPod={"default": "1Gi"}))
     team.event("fraction", 'needs 20Gi of GPU memory, but quota "all" allows a pod at most 10Gi')
     team.quota_shows("other", observedGeneration=1)
-    assert "3Gi in quota all but 1Gi in quota other" in team.refusal(pod("p", "default"))
+    assert '3Gi in quota "all" but 1Gi in quota "other"' in team.refusal(pod("p", "default"))
 
 
 def test_bad_quotas_are_refused(team):

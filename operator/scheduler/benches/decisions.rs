@@ -1,6 +1,7 @@
 //! How long the scheduler takes over one pod's question and bind.
 //!
 //! The cluster has 1,000 nodes of 8 cards, or as many nodes as the argument says, and 20 pods on each.
+//! A second has 5,000 nodes, and 200 teams of 10 namespaces each.
 
 #[allow(dead_code, reason = "shared with the tests")]
 #[path = "../tests/scheduler/objects.rs"]
@@ -11,20 +12,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use objects::{Pod, add_node, pod, quota};
+use objects::{Pod, add_node, namespace, pod, quota, team};
 use tranche_core::Policy;
 use tranche_scheduler::{Candidates, Event, Scheduler};
 
 const DEFAULT_NODES: usize = 1_000;
 const PODS_PER_NODE: usize = 20;
 const TEAMS: usize = 200;
+const NODES_WITH_TEAMS: usize = 5_000;
+const NAMESPACES_WITH_TEAMS: usize = 2_000;
 const DECISIONS: usize = 1_000;
-/// For the 99th percentile, at the default size.
+/// For the 99th percentile at the default size, and for the median with teams.
 const TARGET: Duration = Duration::from_millis(1);
 
 struct Cluster {
     scheduler: Scheduler,
     nodes: Vec<&'static str>,
+    namespaces: usize,
     placed: Vec<String>,
     rng: fastrand::Rng,
     serial: usize,
@@ -35,8 +39,40 @@ struct Timing {
     is_placed: bool,
 }
 
+struct Percentiles {
+    median: Duration,
+    p99: Duration,
+}
+
+/// Each namespace has two quotas of its own.
+fn namespace_quotas() -> Vec<Event> {
+    let of_namespace = |name| {
+        let all = quota(&format!("{name}/all")).limit("2%");
+        let large = quota(&format!("{name}/large")).limit("2%");
+        [all.guaranteed("0.2%"), large.on_model("80GB")]
+    };
+    let quotas = (0..TEAMS).flat_map(of_namespace);
+    quotas.map(|quota| quota.event()).collect()
+}
+
+/// Each team has a cluster quota, and each of its namespaces a quota within that.
+fn team_quotas() -> Vec<Event> {
+    let teams = (0..TEAMS).map(|name| {
+        let quota = team(&name.to_string()).limit("2%").guaranteed("0.1%");
+        quota.weight([1, 2, 3, 4][name % 4]).event()
+    });
+    let namespaces = (0..NAMESPACES_WITH_TEAMS).flat_map(|name| {
+        let own = quota(&format!("{name}/all")).limit("1%");
+        [
+            namespace(&name.to_string(), &(name % TEAMS).to_string()),
+            own.guaranteed("0.005%").event(),
+        ]
+    });
+    teams.chain(namespaces).collect()
+}
+
 impl Cluster {
-    fn new(node_count: usize) -> Self {
+    fn new(node_count: usize, namespaces: usize, quotas: Vec<Event>) -> Self {
         let mut names: Vec<_> = (0..node_count)
             .map(|node| format!("ip-10-0-{}-{}.compute.internal", node / 250, node % 250))
             .collect();
@@ -47,23 +83,13 @@ impl Cluster {
         }
         scheduler.apply(quota("full/all").limit("0").event());
         scheduler.apply(quota("borrower/all").limit("2%").event());
-        for team in 0..TEAMS {
-            scheduler.apply(
-                quota(&format!("{team}/all"))
-                    .limit("2%")
-                    .guaranteed("0.2%")
-                    .event(),
-            );
-            scheduler.apply(
-                quota(&format!("{team}/large"))
-                    .limit("2%")
-                    .on_model("80GB")
-                    .event(),
-            );
+        for quota in quotas {
+            scheduler.apply(quota);
         }
         let mut cluster = Self {
             scheduler,
             nodes: Vec::new(),
+            namespaces,
             placed: Vec::new(),
             rng: fastrand::Rng::with_seed(5),
             serial: 0,
@@ -81,11 +107,12 @@ impl Cluster {
         cluster
     }
 
-    fn random_pod(&mut self, team: Option<&str>) -> Pod {
+    fn random_pod(&mut self, namespace: Option<&str>) -> Pod {
         self.serial += 1;
-        let team = team.map_or_else(|| self.rng.usize(..TEAMS).to_string(), String::from);
+        let random = || self.rng.usize(..self.namespaces).to_string();
+        let namespace = namespace.map_or_else(random, String::from);
         let gib = self.rng.choice([2, 4, 8, 10, 16, 20, 24, 40]).unwrap();
-        pod(&format!("{team}/{}", self.serial), &format!("{gib}Gi"))
+        pod(&format!("{namespace}/{}", self.serial), &format!("{gib}Gi"))
     }
 
     /// The pod stays if there was room.
@@ -125,36 +152,94 @@ impl Cluster {
         timing
     }
 
-    /// Each pod that is placed takes the place of a random one. Gives the 99th percentile.
+    /// Each pod that is placed takes the place of a random one.
     fn measure(
         &mut self,
         title: &str,
-        team: Option<&str>,
+        namespace: Option<&str>,
         change: impl Fn(Pod) -> Pod,
-    ) -> Duration {
+    ) -> Percentiles {
         let mut times = Vec::new();
         let mut placed = 0;
         for _ in 0..DECISIONS {
-            let pod = change(self.random_pod(team));
+            let pod = change(self.random_pod(namespace));
             let Timing { took, is_placed } = self.decide(pod);
             times.push(took);
             if is_placed {
                 placed += 1;
-                let ended = self.placed.swap_remove(self.rng.usize(..self.placed.len()));
-                self.scheduler.apply(Event::PodDeleted(ended));
+                self.end_pod();
             }
         }
         times.sort();
         let [median, p99] = [50, 99].map(|percent| times[DECISIONS * percent / 100]);
         println!("{title:28} median {median:8.1?}  p99 {p99:8.1?}  placed {placed} of {DECISIONS}");
-        p99
+        Percentiles { median, p99 }
+    }
+
+    /// Queues a pod in every namespace. Each may run only on `nodes`, where it must find no room.
+    fn queue_pods(&mut self, nodes: &[&str]) {
+        for namespace in 0..self.namespaces {
+            let pod = self
+                .random_pod(Some(&namespace.to_string()))
+                .never_preempting();
+            self.scheduler.apply(pod.event());
+            let info = pod.shared_info();
+            let offered = self.scheduler.filter(&info, nodes, Candidates::Best, 0);
+            assert!(offered.is_err());
+        }
+        self.scheduler.pods_to_requeue(1, Duration::ZERO, 0);
+    }
+
+    /// Leaves less than 2 GiB on every card.
+    fn fill(&mut self) {
+        let all = std::mem::take(&mut self.nodes);
+        for node in &all {
+            self.nodes = vec![node];
+            for size in ["16Gi", "4Gi", "2Gi"] {
+                let mut has_room = true;
+                while has_room {
+                    let pod = self.random_pod(None).share(size).never_preempting();
+                    has_room = self.decide(pod).is_placed;
+                }
+            }
+        }
+        self.nodes = all;
+    }
+
+    fn end_pod(&mut self) {
+        let ended = self.placed.swap_remove(self.rng.usize(..self.placed.len()));
+        self.scheduler.apply(Event::PodDeleted(ended));
     }
 }
 
 fn main() {
     let argument = std::env::args().find_map(|argument| argument.parse().ok());
     let node_count = argument.unwrap_or(DEFAULT_NODES);
-    let mut cluster = Cluster::new(node_count);
+    measure_kinds_of_pod(node_count);
+    measure_teams();
+}
+
+fn measure_teams() {
+    let mut cluster = Cluster::new(NODES_WITH_TEAMS, NAMESPACES_WITH_TEAMS, team_quotas());
+    let alone = cluster.measure("teams", None, identity);
+    cluster.queue_pods(&[]);
+    let queued = cluster.measure("teams, a queue elsewhere", None, identity);
+    cluster.fill();
+    cluster.queue_pods(&cluster.nodes.clone());
+    for _ in 0..TEAMS {
+        cluster.end_pod();
+    }
+    let contested = cluster.measure("teams, others' turn", None, Pod::never_preempting);
+    assert!(
+        [alone, queued, contested]
+            .iter()
+            .all(|times| times.median < TARGET),
+        "with teams, a decision takes more than {TARGET:?}"
+    );
+}
+
+fn measure_kinds_of_pod(node_count: usize) {
+    let mut cluster = Cluster::new(node_count, TEAMS, namespace_quotas());
     let whole_node = |pod: Pod| pod.share("80Gi").cards(8);
     let slowest = [
         cluster.measure("one card", None, identity),
@@ -171,7 +256,7 @@ fn main() {
         whole_node(pod).priority(1)
     });
     assert!(
-        node_count > DEFAULT_NODES || slowest.iter().all(|time| *time < TARGET),
+        node_count > DEFAULT_NODES || slowest.iter().all(|times| times.p99 < TARGET),
         "a decision takes more than {TARGET:?}"
     );
 }

@@ -18,7 +18,7 @@ use crate::{
     nomination::{nominate, rank_after_eviction, without_outranked},
     preemption::{self, Eviction},
     preferences::preferred,
-    queue::waiting::{FeasibleNodes, Queue},
+    queue::{feasible::FeasibleNodes, waiting::Queue},
     search::{Search, Spot},
     snapshot::Snapshot,
     types::{
@@ -87,7 +87,9 @@ pub fn filter(
     let search = Search::new(&snapshot, pod);
     let mut eviction = None;
     let mut is_decided = true;
-    let nomination = match decide(&search, queue, &nodes, current.as_ref(), now) {
+    let decision = decide(&search, queue, &nodes, current.as_ref(), now);
+    let is_yielding = matches!(decision, Decision::Yield);
+    let nomination = match decision {
         Decision::Fits(found) => {
             let best = preferred(&search, queue, &nodes, found, now);
             let offered = offered_nodes(&search, &nodes, best.node, candidates);
@@ -116,9 +118,15 @@ pub fn filter(
             None
         }
         Decision::Nominate(nomination) => Some(nomination),
+        Decision::Yield => current,
         Decision::Wait => None,
     };
-    let diagnosis = diagnose(&search, &nodes, nomination.as_ref());
+    let diagnosis = if is_yielding {
+        let demand = pod.demand();
+        Unschedulable::WaitingForOtherTeams { demand }.into()
+    } else {
+        diagnose(&search, &nodes, nomination.as_ref())
+    };
 
     if let Some(eviction) = &eviction {
         for (victim, _) in &eviction.victims {
@@ -212,7 +220,7 @@ fn spot_for_bind(
     if let Some(cards) = reserved_cards {
         // A reservation has been weighed against the nominations already.
         let spot = search.on_cards(cards).fit(node).or_else(|| {
-            let snapshot = search.snapshot.without_ranks(|_| true);
+            let snapshot = search.snapshot.without_ranks(|_, _| true);
             Search::new(&snapshot, pod).on_cards(cards).fit(node)
         });
         if spot.is_some() {
@@ -259,6 +267,10 @@ fn book(
     now: Timestamp,
 ) {
     let requested = pod.requested(assignment);
+    if cache.quotas().uses_weights() && queue.get(pod.uid()).is_some() {
+        let team = cache.team(&pod.meta.key.namespace);
+        queue.turns.record(&team, requested.total());
+    }
     cache.book(node, Booking::new(pod.meta.clone(), requested, state, now));
     queue.dequeue(pod.uid());
 }

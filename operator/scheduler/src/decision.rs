@@ -1,7 +1,8 @@
-//! What can be done for a pod: place it, evict for it, keep room for it, or nothing.
+//! What can be done for a pod: place it, evict for it, keep room for it, or have it wait.
 
 use crate::{
     cache::{booking::NominationScope, node_info::NodeIndex, store::Nomination},
+    fairness::{Room, find_room},
     nomination::{nominate, rank_after_eviction, rank_in_queue, without_outranked},
     preemption::{self, Plan},
     queue::waiting::Queue,
@@ -15,6 +16,8 @@ pub enum Decision {
     /// The plan has victims.
     Evict(Plan),
     Nominate(Nomination),
+    /// It fits, but it is other teams' turn.
+    Yield,
     Wait,
 }
 
@@ -26,8 +29,18 @@ pub fn decide(
     current: Option<&Nomination>,
     now: Timestamp,
 ) -> Decision {
-    if let Some(spot) = search.best(nodes) {
-        return Decision::Fits(spot);
+    let has_evicted = current.is_some_and(Nomination::is_after_eviction);
+    let place = |search: &Search| {
+        if has_evicted {
+            return search.best(nodes).map(Decision::Fits);
+        }
+        find_room(search, queue, nodes, now).map(|room| match room {
+            Room::At(spot) => Decision::Fits(spot),
+            Room::DueToOthers => Decision::Yield,
+        })
+    };
+    if let Some(decision) = place(search) {
+        return decision;
     }
     let current_if_feasible = current.filter(|current| nodes.contains(&current.node));
     if let Some(current) = current_if_feasible
@@ -42,8 +55,8 @@ pub fn decide(
     let snapshot = without_outranked(search, queue, current);
     let outranks_some = snapshot.nomination_count() < search.snapshot.nomination_count();
     let search = Search::new(&snapshot, search.pod);
-    if outranks_some && let Some(spot) = search.best(nodes) {
-        return Decision::Fits(spot);
+    if outranks_some && let Some(decision) = place(&search) {
+        return decision;
     }
 
     // The node on which it already waits comes first, so that it is not moved without need.
@@ -51,9 +64,12 @@ pub fn decide(
     if let Some(current) = current_if_feasible {
         nodes.sort_by_key(|node| *node != current.node);
     }
-    match preemption::plan(&search, &nodes, now) {
+    let plan = preemption::plan(&search, &nodes, now).or_else(|| {
+        let waited = now - queue.get(search.pod.uid())?.queued_at;
+        preemption::plan_over_budgets(&search, &nodes, waited, now)
+    });
+    match plan {
         Some(plan) if plan.victims.is_empty() => {
-            let has_evicted = current.is_some_and(Nomination::is_after_eviction);
             let rank = if has_evicted || search.may_be_guaranteed() {
                 rank_after_eviction(&search)
             } else {
@@ -64,9 +80,9 @@ pub fn decide(
         }
         Some(plan) => Decision::Evict(plan),
         None => {
-            if let Some(queued) = queue.get(search.pod.uid())
+            if let Some(since) = starvation::waiting_since(&search, queue)
                 && let Some((spot, scope)) =
-                    starvation::plan(&search, &nodes, current_if_feasible, queued.queued_at, now)
+                    starvation::plan(&search, &nodes, current_if_feasible, since, now)
             {
                 Decision::Nominate(nominate(&search, &spot, scope, queue_rank, now))
             } else {
@@ -81,7 +97,7 @@ pub fn decide(
 fn fit_on_nominated_cards(search: &Search, current: &Nomination) -> Option<Spot> {
     let (own, _) = current.booking.nomination()?;
     let cards = search.snapshot.nodes()[current.node].cards_of(&current.booking);
-    let snapshot = search.snapshot.without_ranks(|theirs| theirs <= own);
+    let snapshot = search.snapshot.without_ranks(|theirs, _| theirs <= own);
     Search::new(&snapshot, search.pod)
         .on_cards(cards)
         .fit(current.node)

@@ -65,7 +65,7 @@ pub fn quota_shortage(search: &Search, nodes: &[NodeIndex]) -> Option<Unschedula
     Some(match blamed.quota.spec.max_per_pod {
         Some(max) if needed <= blamed.left() => Unschedulable::PodMaximumExceeded {
             needed,
-            quota: blamed.quota.key.name.clone(),
+            quota: blamed.quota.name(),
             max,
         },
         _ => Unschedulable::QuotaExceeded {

@@ -13,7 +13,8 @@
 //! 1. kube-scheduler's `/filter` call reaches `cycle::filter`, which asks `decision::decide`.
 //! 2. `score` ranks the nodes, and `search` works out what each card of one has free for the pod.
 //! 3. `tranche_core::fit::best` **picks the cards** of that node, by the pod's policy.
-//! 4. `preferences` may move the pod, to spread replicas or to leave a card to a waiting pod.
+//! 4. `fairness` has the pod wait if it is another team's turn. `preferences` may move it, to spread
+//!    replicas or to leave a card to a waiting pod.
 //! 5. The choice is *reserved* for a few seconds. A pod with node preferences of its own is offered
 //!    every node that fits, so kube-scheduler may take another.
 //! 6. The `/bind` call reaches `cycle::begin_bind`. It keeps the reserved cards if it can, and
@@ -41,8 +42,11 @@ mod snapshot;
 
 // Functions of a snapshot that return a plan or a report.
 mod autoscaling;
+mod availability;
+mod backing;
 mod decision;
 mod explain;
+mod fairness;
 mod maintenance;
 mod nomination;
 mod preemption;
@@ -62,12 +66,14 @@ mod scheduler;
 
 pub use self::{
     autoscaling::{FragmentedPod, GatedPod, INSTANCE_TYPE},
+    availability::CardGroup,
+    backing::Backing,
     cache::store::BindOutcome,
     cycle::{Candidates, FilterFailure, NodeVictims},
     maintenance::{PodOnFailedCard, TaintAction, TaintChange},
     preemption::{Eviction, EvictionCause},
     queue::waiting::RequeueFailure,
-    reports::{Backing, QuotaReport, Stats},
+    reports::{QuotaReport, Stats},
     resize::{ResizeCondition, ResizePatch, ResizeStatus},
     scheduler::Scheduler,
     types::{

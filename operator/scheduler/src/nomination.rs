@@ -4,15 +4,17 @@
 
 use std::cmp::Reverse;
 
+use tranche_core::Bytes;
+
 use crate::{
     cache::{
         booking::{Booking, NominationScope, PodState, Rank, Seniority},
-        store::Nomination,
+        store::{Cache, Nomination},
     },
-    queue::waiting::Queue,
+    queue::{turns::Standing, waiting::Queue},
     search::{Search, Spot},
     snapshot::Snapshot,
-    types::{assignment::Requested, object::Timestamp},
+    types::{assignment::Requested, object::Timestamp, pod::PodMeta},
 };
 
 /// The rank of a pod for which others are leaving.
@@ -47,8 +49,27 @@ pub fn without_outranked<'a>(
     queue: &Queue,
     current: Option<&Nomination>,
 ) -> Snapshot<'a> {
-    let own = rank(search, queue, current);
-    search.snapshot.without_ranks(|theirs| theirs < own)
+    let cache = search.snapshot.cache;
+    let own = precedence(cache, queue, rank(search, queue, current), &search.pod.meta);
+    search
+        .snapshot
+        .without_ranks(|rank, pod| precedence(cache, queue, rank, pod) < own)
+}
+
+/// A rank, with the standing of the pod's team ahead of the pod's age. A standing changes with every
+/// booking, so a nomination does not store it.
+fn precedence(cache: &Cache, queue: &Queue, rank: Rank, pod: &PodMeta) -> impl Ord + use<> {
+    let mut standing = Standing::default();
+    if cache.quotas().uses_weights() && !rank.is_after_eviction() {
+        let team = cache.team(&pod.key.namespace);
+        standing = queue.turns.standing(&team, Bytes::ZERO);
+    }
+    (
+        rank.is_guaranteed,
+        rank.priority,
+        Reverse(standing),
+        rank.seniority,
+    )
 }
 
 pub fn nominate(

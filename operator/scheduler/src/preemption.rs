@@ -2,12 +2,14 @@
 //!
 //! This decides which pods may be evicted. `victims` picks the least harmful set of them.
 
+use std::collections::BTreeSet;
+
 use tranche_core::{Bytes, fit::Mask};
 
 use crate::{
-    cache::{booking::Booking, node_info::NodeIndex, pdbs::Pdb, quotas::Quota},
+    cache::{booking::Booking, node_info::NodeIndex, pdbs::Pdb, quota::Quota},
     search::{Search, Spot, Without},
-    types::object::{ObjectKey, PodUid, Timestamp},
+    types::object::{ObjectKey, PodUid, Seconds, Timestamp},
     victims::{self, Cost, Outcome, Victim},
 };
 
@@ -24,6 +26,8 @@ const MAX_STEPS: u32 = 5_000;
 pub enum EvictionCause {
     /// It is borrowing what a team within its guarantee needs.
     Reclaimed,
+    /// The same, and it must go whatever its disruption budget allows.
+    ReclaimedOverBudget,
     /// A pod of higher priority needs its room.
     Preempted,
 }
@@ -63,12 +67,40 @@ pub fn plan_after(
     going: &[PodUid],
     now: Timestamp,
 ) -> Option<Plan> {
+    plan_with(search, nodes, going, Budgets::Respected, now)
+}
+
+/// The same for a pod that has `waited` for so long that its guarantee overrides disruption budgets.
+pub fn plan_over_budgets(
+    search: &Search,
+    nodes: &[NodeIndex],
+    waited: Seconds,
+    now: Timestamp,
+) -> Option<Plan> {
+    let is_due = search.guarantees_with_room().any(|headroom| {
+        let after = headroom.quota.spec.override_budgets_after;
+        after.is_some_and(|after| waited >= after)
+    });
+    if !(is_due && search.pod.may_preempt) {
+        return None;
+    }
+    plan_with(search, nodes, &[], Budgets::Overridden, now)
+}
+
+fn plan_with(
+    search: &Search,
+    nodes: &[NodeIndex],
+    going: &[PodUid],
+    budgets: Budgets,
+    now: Timestamp,
+) -> Option<Plan> {
     let plan_within = |reach| {
         let planner = Planner {
             search,
             going,
             now,
             reach,
+            budgets,
             best: None,
             nodes_left: MAX_NODES,
             steps_left: MAX_STEPS,
@@ -79,6 +111,13 @@ pub fn plan_after(
         None if search.may_be_guaranteed() => plan_within(Reach::MostlyBorrowed),
         plan => plan,
     }
+}
+
+/// Whether disruption budgets protect pods that have borrowed. They always protect against priority.
+#[derive(Clone, Copy, PartialEq)]
+enum Budgets {
+    Respected,
+    Overridden,
 }
 
 /// How far into another team's bookings a plan may go.
@@ -121,6 +160,7 @@ struct Planner<'a> {
     going: &'a [PodUid],
     now: Timestamp,
     reach: Reach,
+    budgets: Budgets,
     best: Option<Plan>,
     nodes_left: usize,
     steps_left: u32,
@@ -167,14 +207,16 @@ impl Planner<'_> {
             return;
         }
 
-        // First by the pod's guarantee, and then by its priority alone.
+        // First by the pod's guarantees, from the widest, and then by its priority alone.
+        let with_room = search.guarantees_with_room();
+        let widths: BTreeSet<_> = with_room.map(|headroom| headroom.quota.width()).collect();
         let mut has_room = false;
-        if search.may_be_guaranteed() {
-            search.within_guarantees = true;
+        for width in widths.into_iter().rev() {
+            search.within_guarantees = Some(width);
             has_room |= self.try_cards(&search, index, &leaving, &staying);
         }
         if self.reach == Reach::Borrowed {
-            search.within_guarantees = false;
+            search.within_guarantees = None;
             has_room |= self.try_cards(&search, index, &leaving, &staying);
         }
         if has_room && self.best.is_some() {
@@ -193,7 +235,7 @@ impl Planner<'_> {
         let node = &search.snapshot.nodes()[index];
         let candidates: Vec<_> = staying
             .iter()
-            .filter_map(|pod| candidate(search, index, pod, self.reach, self.now))
+            .filter_map(|pod| candidate(search, index, pod, self.reach, self.budgets, self.now))
             .collect();
         if candidates.is_empty() {
             return false;
@@ -274,13 +316,15 @@ fn candidate<'a>(
     index: NodeIndex,
     booking: &'a Booking,
     reach: Reach,
+    budgets: Budgets,
     now: Timestamp,
 ) -> Option<Candidate<'a>> {
     let cache = search.snapshot.cache;
     let node = &cache.nodes()[index];
     let meta = &booking.meta;
     let is_outranked = meta.priority < search.pod.meta.priority;
-    if !(is_outranked || search.within_guarantees)
+    let is_reclaiming = search.within_guarantees.is_some();
+    if !(is_outranked || is_reclaiming)
         || !booking.is_staying()
         || meta.priority >= CRITICAL_PRIORITY
         || now < booking.eviction_backoff_until
@@ -289,8 +333,9 @@ fn candidate<'a>(
     }
 
     let own_guarantees = || {
-        let quotas = search.quotas.iter();
-        quotas.filter(|headroom| headroom.has_guarantee() && headroom.masks[index] != 0)
+        search
+            .guarantees()
+            .filter(|headroom| headroom.masks[index] != 0)
     };
     let cards = node.cards.iter();
     let least = cards
@@ -325,7 +370,7 @@ fn candidate<'a>(
     }
 
     let is_teammate = protections.is_empty() && shared_guarantees == own_guarantees().count();
-    let cause = if search.within_guarantees && !is_teammate {
+    let mut cause = if is_reclaiming && !is_teammate {
         EvictionCause::Reclaimed
     } else if is_outranked {
         EvictionCause::Preempted
@@ -333,9 +378,12 @@ fn candidate<'a>(
         return None;
     };
     let mut pdbs = cache.pdbs().covering(meta);
-    let pdb = pdbs.next();
-    // The API server evicts no pod that has two budgets.
-    if pdb.is_some_and(|pdb| pdb.allowed == 0) || pdbs.next().is_some() {
+    let mut pdb = pdbs.next();
+    if budgets == Budgets::Overridden && cause == EvictionCause::Reclaimed && pdb.is_some() {
+        cause = EvictionCause::ReclaimedOverBudget;
+        pdb = None;
+    } else if pdb.is_some_and(|pdb| pdb.allowed == 0) || pdbs.next().is_some() {
+        // The API server evicts no pod that has two budgets.
         return None;
     }
     Some(Candidate {

@@ -153,8 +153,8 @@ fn keeps_out_a_waiting_pod(search: &Search, queue: &Queue, spot: &Spot, now: Tim
     for queued in queue.queued() {
         let other = &*queued.pod;
         let kind = (&other.meta.key.namespace, &other.requests);
-        if !may_compete(other)
-            || !queued.feasible.contains(spot.node, snapshot.nodes())
+        if !queued.feasible.contains(spot.node, snapshot.nodes())
+            || !may_compete(other)
             || other.uid() == search.pod.uid()
             || kinds_tried.contains(&kind)
         {

@@ -2,7 +2,7 @@
 
 use tranche_core::{Bytes, Share, fit::Mask, unschedulable::QuotaBalance};
 
-use crate::{cache::quotas::Quota, snapshot::Snapshot, types::pod::PodMeta};
+use crate::{cache::quota::Quota, snapshot::Snapshot, types::pod::PodMeta};
 
 /// Where one of a pod's quotas stands in a snapshot.
 #[derive(Clone)]
@@ -17,7 +17,7 @@ pub struct QuotaHeadroom<'a> {
     pub taken: Bytes,
 }
 
-/// One for each quota that covers the pod, in order of name.
+/// One for each quota that covers the pod.
 pub fn headrooms<'a>(snapshot: &Snapshot<'a>, pod: &'a PodMeta) -> Vec<QuotaHeadroom<'a>> {
     let nodes = snapshot.nodes();
     let headroom = |quota: &'a Quota| {
@@ -76,7 +76,7 @@ impl QuotaHeadroom<'_> {
     /// The figures for a message.
     pub fn balance(&self) -> QuotaBalance {
         QuotaBalance {
-            name: self.quota.key.name.clone(),
+            name: self.quota.name(),
             limit: self.limit,
             booked: self.quota.usage.booked,
             reserved: self.nominated,

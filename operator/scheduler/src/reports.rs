@@ -2,15 +2,13 @@
 
 use std::collections::HashMap;
 
-use tranche_core::{Bytes, selector::CardSelector};
+use tranche_core::{Bytes, QuotaName};
 
 use crate::{
-    cache::{nodes::Nodes, quotas::Quota, store::Cache},
+    backing::{Backing, Backings},
+    cache::{quota::Quota, store::Cache},
     queue::waiting::Queue,
-    types::{
-        object::{ObjectKey, Seconds, Timestamp},
-        specs::QuotaScope,
-    },
+    types::object::{ObjectKey, Seconds, Timestamp},
 };
 
 /// How much the scheduler has in hand.
@@ -27,8 +25,12 @@ pub struct Stats {
 /// Where one quota stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QuotaReport {
-    /// The quota.
+    /// The quota. That of a default quota has only the namespace.
     pub key: ObjectKey,
+    /// Its kind and its name.
+    pub name: QuotaName,
+    /// The namespaces that it covers, in no order.
+    pub namespaces: Vec<String>,
     /// Its limit as an amount, if it has one.
     pub limit: Option<Bytes>,
     /// Its guarantee as an amount.
@@ -41,22 +43,6 @@ pub struct QuotaReport {
     pub waiting_pods: usize,
     /// Whether the cards can meet its guarantee, if it has one.
     pub backing: Option<Backing>,
-}
-
-/// Some cards that include a quota's, and the guarantees that only they can meet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Backing {
-    /// The sum of the cards.
-    pub capacity: Bytes,
-    /// The sum of the guarantees.
-    pub guaranteed: Bytes,
-}
-
-impl Backing {
-    /// Whether more is guaranteed than the cards have.
-    pub fn is_oversubscribed(&self) -> bool {
-        self.guaranteed > self.capacity
-    }
 }
 
 pub fn stats(cache: &Cache, queue: &Queue, now: Timestamp) -> Stats {
@@ -77,99 +63,37 @@ pub fn quota_reports(cache: &Cache, queue: &Queue) -> Vec<QuotaReport> {
     {
         *waiting.entry(&quota.key).or_default() += 1;
     }
-    let backings = backings(cache);
+    let backings = Backings::new(cache);
     let report = |quota: &Quota| QuotaReport {
         key: quota.key.clone(),
+        name: quota.name(),
+        namespaces: quota.namespaces.iter().cloned().collect(),
         limit: quota.spec.limit.map(|_| quota.limit(nodes)),
         guarantee: quota.guarantee(nodes),
         booked: quota.usage.booked,
         used: quota.usage.used,
         waiting_pods: waiting.get(&quota.key).copied().unwrap_or(0),
-        backing: quota
-            .spec
-            .guaranteed
-            .map(|_| worst_backing(&quota.spec.cards, &backings, nodes)),
+        backing: backings.of(quota),
     };
     cache.quotas().all().map(report).collect()
 }
 
-/// The smallest oversubscribed set of cards that includes the selector's, or else its own.
-fn worst_backing(
-    selector: &CardSelector,
-    backings: &HashMap<&CardSelector, Backing>,
-    nodes: &Nodes,
-) -> Backing {
-    let own = nodes.selection(selector);
-    let oversubscribed = backings.iter().filter(|(other, backing)| {
-        backing.is_oversubscribed() && own.is_subset_of(nodes.selection(other))
-    });
-    let worst = oversubscribed.map(|(_, backing)| *backing).min();
-    worst.unwrap_or(backings[selector])
+/// What is booked on each node that has any booking, by its name.
+pub fn booked_by_node(cache: &Cache) -> Vec<(String, Bytes)> {
+    let nodes = cache.nodes().all().iter();
+    nodes
+        .filter_map(|node| {
+            let bound = node.bookings.iter().filter(|pod| pod.is_bound());
+            let booked: Bytes = bound.map(|pod| pod.requested.total()).sum();
+            (booked > Bytes::ZERO).then(|| (node.name.clone(), booked))
+        })
+        .collect()
 }
 
-/// One team's guarantees. Those that divide another are part of it, and are not added to it.
-#[derive(Default)]
-struct NestedGuarantees {
-    /// The largest that is for the whole.
-    whole: Bytes,
-    /// The sum of those that are for a part.
-    parts: Bytes,
-}
-
-impl NestedGuarantees {
-    fn total(&self) -> Bytes {
-        self.whole.max(self.parts)
-    }
-}
-
-type GuaranteesByTeam<'a> = HashMap<&'a QuotaScope, NestedGuarantees>;
-
-/// One for each selector that has a guarantee.
-fn backings(cache: &Cache) -> HashMap<&CardSelector, Backing> {
-    let nodes = cache.nodes();
-    // First the guarantees for some of a team's pods are nested in those for all of them.
-    let mut by_selector = HashMap::<&CardSelector, GuaranteesByTeam>::new();
-    for quota in cache
-        .quotas()
-        .all()
-        .filter(|quota| quota.spec.guaranteed.is_some())
-    {
-        let teams = by_selector.entry(&quota.spec.cards).or_default();
-        let team = teams.entry(&quota.spec.scope).or_default();
-        let amount = quota.guarantee(nodes);
-        if quota.spec.pods.selects_all() {
-            team.whole = team.whole.max(amount);
-        } else {
-            team.parts += amount;
-        }
-    }
-    // Then those on some of a selector's cards are nested in those on all of them.
-    let backing = |selector: &CardSelector| {
-        let cards = nodes.selection(selector);
-        let mut teams = GuaranteesByTeam::new();
-        for (other, guarantees) in &by_selector {
-            let theirs = nodes.selection(other);
-            // A selector of no cards is a subset of every other, and takes nothing from any.
-            let is_within = theirs.capacity > Bytes::ZERO && theirs.is_subset_of(cards);
-            if *other != selector && !is_within {
-                continue;
-            }
-            for (scope, nested) in guarantees {
-                let team = teams.entry(scope).or_default();
-                if theirs.capacity == cards.capacity {
-                    team.whole = team.whole.max(nested.total());
-                } else {
-                    team.parts += nested.total();
-                }
-            }
-        }
-        Backing {
-            capacity: cards.capacity,
-            guaranteed: teams.values().map(NestedGuarantees::total).sum(),
-        }
-    };
-    by_selector
-        .keys()
-        .map(|selector| (*selector, backing(selector)))
+/// The name of each namespace, and of its team.
+pub fn teams(cache: &Cache) -> Vec<(String, String)> {
+    let namespaces = cache.quotas().namespaces();
+    namespaces
+        .map(|(name, _)| (name.clone(), cache.team(name).id.label()))
         .collect()
 }

@@ -10,9 +10,10 @@ use std::{
 use crate::{
     cache::{booking::NominationScope, store::Cache},
     decision::{Decision, decide},
+    fairness,
     nomination::{nominate, rank},
     preemption::Plan,
-    queue::waiting::Queue,
+    queue::{contenders::Contenders, waiting::Queue},
     search::Search,
     snapshot::Snapshot,
     types::{
@@ -41,8 +42,15 @@ pub fn pods_to_requeue(
         .due_for_review(revision, now)
         .map(|queued| (queued.pod.clone(), queued.reviewed))
         .collect();
+    due.sort_by_cached_key(|(pod, _)| (Reverse(pod.meta.priority), queue.position(pod)));
+    if !cache.quotas().uses_weights() || queue.queued().next().is_none() {
+        queue.contenders = Contenders::default();
+    } else if !due.is_empty() {
+        let turns = fairness::order_queue(cache, queue, now);
+        due.sort_by_cached_key(|(pod, _)| turns.get(pod.uid()).copied());
+    }
     // Pods are taken from the end.
-    due.sort_by_cached_key(|(pod, _)| (pod.meta.priority, Reverse(queue.position(pod))));
+    due.reverse();
 
     let mut requeued = Vec::new();
     let mut is_in_queue_order = true;
@@ -104,6 +112,7 @@ fn review(
             cache.nominate(nomination);
             None
         }
+        Decision::Yield => None,
         Decision::Wait => {
             cache.clear_nomination(uid);
             None

@@ -236,8 +236,8 @@ impl Planner<'_> {
                     growth.total > headroom.max_on_card(self.node.cards[growth.card].capacity)
                 };
                 if counted().any(exceeds_on_card) || Share::Amount(total).surely_exceeds(max) {
-                    let name = &headroom.quota.key.name;
-                    let cause = format!("quota \"{name}\" allows a pod at most {max}");
+                    let name = headroom.quota.name();
+                    let cause = format!("{name} allows a pod at most {max}");
                     return Err(Obstacle::new(ResizeStatus::OverQuota, cause));
                 }
             }

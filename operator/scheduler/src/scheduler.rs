@@ -6,10 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tranche_core::{Policy, unschedulable::Unschedulable};
+use tranche_core::{Bytes, Policy, unschedulable::Unschedulable};
 
 use crate::{
     autoscaling::{self, FragmentedPod, GatedPod},
+    availability::{self, CardGroup},
     cache::{
         booking::PodState,
         store::{BindOutcome, Cache},
@@ -75,6 +76,8 @@ impl Scheduler {
             Event::NodeDeleted(key) => cache.delete_node(&key),
             Event::GpuNodeApplied(key, report) => cache.apply_gpu_node(key, report),
             Event::GpuNodeDeleted(key) => cache.delete_gpu_node(&key),
+            Event::NamespaceApplied(key, labels) => cache.apply_namespace(key, labels),
+            Event::NamespaceDeleted(key) => cache.delete_namespace(key),
             Event::QuotaApplied(key, spec) => cache.apply_quota(key, spec),
             Event::QuotaDeleted(key) => cache.delete_quota(&key),
             Event::PdbApplied(spec) => cache.apply_pdb(spec),
@@ -96,6 +99,12 @@ impl Scheduler {
 
 /// Placing a pod.
 impl Scheduler {
+    /// Whether a namespace's quotas cannot be told yet, because the watch has yet to show it. Its
+    /// pods must not be placed until then.
+    pub fn awaits_namespace(&self, name: &str) -> bool {
+        self.cache.quotas().awaits_namespace(name)
+    }
+
     /// The names of those nodes that the pod should be offered. The first is reserved for it for a few
     /// seconds, so that the pods of a burst do not all choose the same gap.
     ///
@@ -265,6 +274,21 @@ impl Scheduler {
     /// Where each quota stands.
     pub fn quota_reports(&self) -> Vec<QuotaReport> {
         reports::quota_reports(&self.cache, &self.queue)
+    }
+
+    /// The most that is free on one card, for each group of cards that quotas treat alike.
+    pub fn card_groups(&self) -> Vec<CardGroup> {
+        availability::card_groups(&Snapshot::of(&self.cache))
+    }
+
+    /// What is booked on each node that has any booking, by its name.
+    pub fn booked_by_node(&self) -> Vec<(String, Bytes)> {
+        reports::booked_by_node(&self.cache)
+    }
+
+    /// The name of each namespace, and of its team. One that is in no team has `namespace/NAME`.
+    pub fn teams(&self) -> Vec<(String, String)> {
+        reports::teams(&self.cache)
     }
 
     /// How many pods are booked, and how many wait.

@@ -25,15 +25,22 @@ pub struct Score {
 impl<'a> Search<'a> {
     /// The policy's choice among these nodes.
     pub fn best(&self, nodes: &[NodeIndex]) -> Option<Spot> {
-        let mut best: Option<(Score, Spot)> = None;
+        self.best_few(nodes, 1).pop()
+    }
+
+    /// Its first choices, in order.
+    pub fn best_few(&self, nodes: &[NodeIndex], count: usize) -> Vec<Spot> {
+        let mut best = Vec::<(Score, Spot)>::new();
         for (node, score) in self.scores(nodes) {
-            if best.as_ref().is_none_or(|(to_beat, _)| score < *to_beat)
+            if best.get(count - 1).is_none_or(|(last, _)| score < *last)
                 && let Some(spot) = self.fit(node)
             {
-                best = Some((score, spot));
+                let position = best.partition_point(|(other, _)| *other <= score);
+                best.insert(position, (score, spot));
+                best.truncate(count);
             }
         }
-        best.map(|(_, spot)| spot)
+        best.into_iter().map(|(_, spot)| spot).collect()
     }
 
     /// Those of these nodes on which the pod fits, from the policy's first choice to its last.

@@ -12,6 +12,7 @@ use crate::{
     cache::{
         booking::Booking,
         node_info::{NodeIndex, NodeInfo},
+        quota::Width,
     },
     quota::{self, QuotaHeadroom},
     snapshot::{NodeView, Snapshot},
@@ -98,8 +99,9 @@ pub struct Search<'a> {
     pub avoided_cards: Vec<(NodeIndex, Mask)>,
     /// Whether the pod accepts each type of card, by the type's index.
     pub accepted_types: Vec<bool>,
-    /// Whether the pod must stay within its guarantees.
-    pub within_guarantees: bool,
+    /// Set if the pod must stay within its guarantees of this width. Narrower ones do not bind it, and
+    /// wider ones that are exceeded already only need to be exceeded no further.
+    pub within_guarantees: Option<Width>,
     pub occupancy: Occupancy,
 }
 
@@ -120,7 +122,7 @@ impl<'a> Search<'a> {
             allowed_cards: Mask::MAX,
             avoided_cards: Vec::new(),
             accepted_types: accepted_types.collect(),
-            within_guarantees: false,
+            within_guarantees: None,
             occupancy: Occupancy::Actual,
         }
     }
@@ -216,9 +218,20 @@ impl<'a> Search<'a> {
 
     /// Whether one of the pod's guarantees has room for it.
     pub fn may_be_guaranteed(&self) -> bool {
+        self.guarantees_with_room().next().is_some()
+    }
+
+    pub fn guarantees_with_room(&self) -> impl Iterator<Item = &QuotaHeadroom<'a>> {
         let least = self.least_booking();
-        let mut quotas = self.quotas.iter();
-        quotas.any(|quota| quota.guarantee_taken() + least <= quota.guarantee)
+        let quotas = self.quotas.iter();
+        quotas.filter(move |quota| quota.guarantee_taken() + least <= quota.guarantee)
+    }
+
+    /// The pod's guarantees, less those that are narrower than the ones that it must stay within.
+    pub fn guarantees(&self) -> impl Iterator<Item = &QuotaHeadroom<'a>> + Clone {
+        self.quotas.iter().filter(|headroom| {
+            headroom.has_guarantee() && Some(headroom.quota.width()) >= self.within_guarantees
+        })
     }
 
     /// What the pod may book of each card of a node.
@@ -251,8 +264,10 @@ impl<'a> Search<'a> {
     /// The allowed cards, less those outside the pod's guarantees and those of pods that it avoids.
     fn usable_cards(&self, index: NodeIndex, node: NodeView, gone: &[&Booking]) -> Mask {
         let mut usable = self.allowed_on(index);
-        if self.within_guarantees {
-            let guaranteeing = self.quotas.iter().filter(|quota| quota.has_guarantee());
+        if let Some(width) = self.within_guarantees {
+            let guaranteeing = self
+                .guarantees()
+                .filter(|headroom| headroom.quota.width() == width);
             usable &= guaranteeing.fold(0, |cards, quota| cards | quota.masks[index]);
         }
         if self.occupancy != Occupancy::Empty {
@@ -270,14 +285,19 @@ impl<'a> Search<'a> {
     /// What the pod may book against a quota, once these pods have gone.
     fn room_in(&self, headroom: &QuotaHeadroom, node: &NodeInfo, gone: &[&Booking]) -> Bytes {
         let quota = headroom.quota;
-        let covered = || gone.iter().filter(|pod| quota.spec.covers(&pod.meta));
+        let covered = || gone.iter().filter(|pod| quota.covers(&pod.meta));
         let room = headroom.room(covered().map(|pod| quota.charge(node, pod)).sum());
-        if !(self.within_guarantees && headroom.has_guarantee()) {
-            return room;
-        }
+        let taken = headroom.guarantee_taken();
+        let most = match self.within_guarantees {
+            Some(width) if headroom.has_guarantee() && quota.width() == width => headroom.guarantee,
+            Some(width) if headroom.has_guarantee() && quota.width() > width => {
+                headroom.guarantee.max(taken)
+            }
+            _ => return room,
+        };
         // Pods that are terminating already are not counted against the guarantee.
         let evicted = covered().filter(|pod| pod.leaves_by.is_none());
         let freed = evicted.map(|pod| quota.charge(node, pod)).sum();
-        room.min(headroom.guarantee - (headroom.guarantee_taken() - freed))
+        room.min(most - (taken - freed))
     }
 }

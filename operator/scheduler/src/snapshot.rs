@@ -7,12 +7,15 @@ use std::{collections::HashSet, ops::Deref};
 
 use tranche_core::Bytes;
 
-use crate::cache::{
-    booking::{Booking, Rank},
-    node_info::{NodeIndex, NodeInfo},
-    nodes::Nodes,
-    quotas::Quota,
-    store::{Cache, Nomination},
+use crate::{
+    cache::{
+        booking::{Booking, Rank},
+        node_info::{NodeIndex, NodeInfo},
+        nodes::Nodes,
+        quota::Quota,
+        store::{Cache, Nomination},
+    },
+    types::pod::PodMeta,
 };
 
 #[derive(Clone)]
@@ -37,11 +40,12 @@ impl<'a> Snapshot<'a> {
         self
     }
 
-    pub fn without_ranks(&self, is_ignored: impl Fn(Rank) -> bool) -> Self {
+    pub fn without_ranks(&self, is_ignored: impl Fn(Rank, &PodMeta) -> bool) -> Self {
         let mut snapshot = self.clone();
-        snapshot
-            .nominations
-            .retain(|(_, pod)| pod.nomination().is_some_and(|(rank, _)| !is_ignored(rank)));
+        snapshot.nominations.retain(|(_, pod)| {
+            pod.nomination()
+                .is_some_and(|(rank, _)| !is_ignored(rank, &pod.meta))
+        });
         snapshot
     }
 
@@ -78,7 +82,7 @@ impl<'a> Snapshot<'a> {
     pub fn nominated_in(&self, quota: &Quota) -> Bytes {
         let nominations = self.nominations.iter();
         nominations
-            .filter(|(_, pod)| quota.spec.covers(&pod.meta))
+            .filter(|(_, pod)| quota.covers(&pod.meta))
             .map(|(node, pod)| quota.charge(&self.nodes()[*node], pod))
             .sum()
     }

@@ -8,6 +8,7 @@ use tranche_core::{Bytes, fit::Mask};
 
 use crate::{
     cache::{booking::NominationScope, node_info::NodeIndex, store::Nomination},
+    queue::waiting::Queue,
     search::{Search, Spot, Without},
     types::object::{Seconds, Timestamp},
 };
@@ -18,6 +19,18 @@ const STARVATION_TIMEOUT: Seconds = 10;
 const MAX_NOMINATIONS: usize = 256;
 /// How many nodes are compared.
 const MAX_NODES: usize = 64;
+
+/// When a queued pod's wait began. For a team that is owed the room, that is when the team's began:
+/// its large pods may each get the room of an earlier one in good time, while it never gains any.
+pub fn waiting_since(search: &Search, queue: &Queue) -> Option<Timestamp> {
+    let (cache, pod) = (search.snapshot.cache, search.pod);
+    let queued_at = queue.get(pod.uid())?.queued_at;
+    let team = cache.team(&pod.meta.key.namespace);
+    let smallest_card = cache.nodes().card_types.capacities().min();
+    let size = pod.least_booking(smallest_card.unwrap_or_default());
+    let owed_since = queue.turns.owed_since(&team, size);
+    Some(owed_since.map_or(queued_at, |since| since.min(queued_at)))
+}
 
 /// The room to keep for a pod that has been queued since `queued_at`, if it is being starved. Its
 /// `current` nomination stays where it is while that can still help.

@@ -10,7 +10,9 @@ mod evacuation;
 
 mod placeholders;
 
+mod applied_quotas;
 mod autoscaled_nodes;
+mod availability;
 mod driver_upgrade;
 mod failed_cards;
 mod gpu_node_readiness;
@@ -37,7 +39,9 @@ pub struct Config {
 /// Runs every controller until it is dropped.
 pub async fn run(ctx: &Context, config: &Config) {
     tokio::join!(
+        applied_quotas::run(ctx),
         autoscaled_nodes::run(ctx, config.autoscaler),
+        availability::run(ctx),
         driver_upgrade::run(ctx, config.driver_upgrades),
         failed_cards::run(ctx, config.failed_card_grace),
         gpu_node_readiness::run(ctx),

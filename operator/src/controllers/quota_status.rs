@@ -1,4 +1,4 @@
-//! Keeps the status of each `GpuMemoryQuota` up to date.
+//! Keeps the status of each `GpuMemoryQuota` and `ClusterGpuMemoryQuota` up to date.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -11,7 +11,7 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use serde_json::json;
-use tranche_api::{GpuMemoryQuota, GpuMemoryQuotaStatus};
+use tranche_api::{ClusterGpuMemoryQuota, GpuMemoryQuota, GpuMemoryQuotaStatus};
 use tranche_runtime::ObjectRef;
 use tranche_scheduler::Seconds;
 
@@ -54,15 +54,23 @@ pub async fn run(ctx: &Context) {
 }
 
 async fn write(ctx: &Context, quota: &ObjectRef, status: &GpuMemoryQuotaStatus) {
-    let quotas = Api::<GpuMemoryQuota>::namespaced(ctx.client.clone(), &quota.namespace);
     let mut patch = json!({"status": status});
     // A merge patch removes an old limit only if it says null.
     patch["status"]["limit"] = json!(status.limit);
-    match quotas
-        .patch_status(&quota.name, &PatchParams::default(), &Patch::Merge(patch))
-        .await
-    {
-        Ok(_) => {}
+    let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+    let result = if quota.namespace.is_empty() {
+        let api = Api::<ClusterGpuMemoryQuota>::all(ctx.client.clone());
+        api.patch_status(&quota.name, &params, &patch)
+            .await
+            .map(drop)
+    } else {
+        let api = Api::<GpuMemoryQuota>::namespaced(ctx.client.clone(), &quota.namespace);
+        api.patch_status(&quota.name, &params, &patch)
+            .await
+            .map(drop)
+    };
+    match result {
+        Ok(()) => {}
         Err(kube::Error::Api(status)) if status.code == 404 => {}
         Err(error) => {
             tracing::warn!(quota.namespace, quota.name, %error, "cannot write a quota's status");

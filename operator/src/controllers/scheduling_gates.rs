@@ -49,8 +49,7 @@ pub async fn run(ctx: &Context) {
             .await;
         blocked.retain(|pod| !notified.contains(pod));
         for pod in blocked.into_iter().take(MAX_EVENTS_PER_PASS) {
-            let note =
-                "the pod is held back until its quota has room (see kubectl get gpumemoryquotas)";
+            let note = "the pod is held back until its quota has room (see tranche top)";
             ctx.events
                 .publish(
                     &pod,

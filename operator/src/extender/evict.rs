@@ -19,7 +19,7 @@ pub async fn evict_victims(ctx: Arc<Context>, eviction: Eviction) {
     for mode in [Mode::DryRun, Mode::Real] {
         for (position, (victim, cause)) in eviction.victims.iter().enumerate() {
             let victim = &index::object_ref(victim);
-            if let Err(error) = evict(&ctx, victim, planned_at, mode).await {
+            if let Err(error) = evict(&ctx, victim, *cause, planned_at, mode).await {
                 let error = format!("{error:#}");
                 tracing::warn!(victim.namespace, victim.name, error, "cannot evict a pod");
                 let evicted = match mode {
@@ -47,22 +47,39 @@ pub async fn evict_victims(ctx: Arc<Context>, eviction: Eviction) {
     }
 }
 
-async fn evict(ctx: &Context, victim: &ObjectRef, planned_at: Instant, mode: Mode) -> Result<()> {
+async fn evict(
+    ctx: &Context,
+    victim: &ObjectRef,
+    cause: EvictionCause,
+    planned_at: Instant,
+    mode: Mode,
+) -> Result<()> {
     ctx.fence.confirm(planned_at).await?;
+    if cause == EvictionCause::ReclaimedOverBudget {
+        let reason = index::eviction_reason(cause).as_str();
+        return Ok(ctx.pods.delete(victim, reason, note(cause), mode).await?);
+    }
     Ok(ctx.pods.evict(victim, mode).await?)
 }
 
-async fn report(ctx: &Context, victim: &ObjectRef, cause: EvictionCause) {
-    // The pod that needs the room is not named, because it may be another team's.
-    let note = match cause {
+/// The pod that needs the room is not named, because it may be another team's.
+fn note(cause: EvictionCause) -> &'static str {
+    match cause {
         EvictionCause::Reclaimed => {
             "evicted because its GPU memory was borrowed, and a pod within its quota's guarantee now needs it"
         }
+        EvictionCause::ReclaimedOverBudget => {
+            "evicted despite its disruption budget, because its GPU memory was borrowed, and a pod within \
+             its quota's guarantee has waited as long as that quota allows"
+        }
         EvictionCause::Preempted => "evicted because a pod of higher priority needs its GPU memory",
-    };
+    }
+}
+
+async fn report(ctx: &Context, victim: &ObjectRef, cause: EvictionCause) {
     let reason = index::eviction_reason(cause).as_str();
     ctx.metrics.evictions(reason).inc();
     ctx.events
-        .publish(victim, EventType::Warning, reason, note)
+        .publish(victim, EventType::Warning, reason, note(cause))
         .await;
 }

@@ -1,10 +1,11 @@
 //! `filter`: on which of the nodes that `kube-scheduler` offers does the pod's share fit?
 
-use std::{borrow::Cow, collections::HashMap, fmt::Display, sync::Arc};
+use std::{borrow::Cow, collections::HashMap, fmt::Display, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 use tranche_core::unschedulable::NODES_REFUSED;
 use tranche_scheduler::Candidates;
 
@@ -13,6 +14,9 @@ use crate::{
     index,
     leader::{Context, now},
 };
+
+/// How long a pod of a new namespace holds up `kube-scheduler`, until the watch shows that namespace.
+const NAMESPACE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -41,6 +45,14 @@ pub async fn filter(ctx: Arc<Context>, args: ExtenderArgs<'_>) -> Value {
         Ok(info) => info,
         Err(problems) => return refuse(&node_names, problems),
     };
+    let namespace = &info.meta.key.namespace;
+    if timeout(NAMESPACE_TIMEOUT, until_known(&ctx, namespace))
+        .await
+        .is_err()
+    {
+        // After an error, unlike a refusal, `kube-scheduler` soon asks again by itself.
+        return json!({"Error": format!("Tranche has yet to see the labels of namespace {namespace}")});
+    }
     let candidates = if pod.spec.as_ref().is_some_and(has_node_preferences) {
         Candidates::All
     } else {
@@ -59,6 +71,15 @@ pub async fn filter(ctx: Arc<Context>, args: ExtenderArgs<'_>) -> Value {
         tokio::spawn(evict_victims(ctx, eviction));
     }
     refuse(&node_names, failure.diagnosis)
+}
+
+/// Waits until the scheduler can tell which quotas cover a namespace.
+async fn until_known(ctx: &Context, namespace: &str) {
+    let mut changes = ctx.scheduler_changed.subscribe();
+    while ctx.scheduler.lock().awaits_namespace(namespace) {
+        // This cannot fail, because the context owns the sender.
+        let _ = changes.changed().await;
+    }
 }
 
 fn refuse(nodes: &[NodeName], why: impl Display) -> Value {

@@ -13,15 +13,18 @@ mod quotas;
 
 mod quota_statuses;
 
+mod applied_quotas;
+
 #[cfg(test)]
 mod tests;
 
 pub use self::{
+    applied_quotas::{AppliedKey, AppliedQuotas},
     nodes::{gpu_node_event, node_event, taint_key},
     objects::object_ref,
     pdbs::pdb_event,
     placements::placement,
     pods::{eviction_reason, pod_event, pod_info, resize_reason},
     quota_statuses::QuotaStatuses,
-    quotas::quota_event,
+    quotas::{cluster_quota_event, default_quota_event, namespace_event, quota_event},
 };

@@ -66,6 +66,7 @@ fn node_spec(node: &Node) -> NodeSpec {
             .into_iter()
             .filter(is_present)
             .collect(),
+        is_cordoned,
         awaits_driver_upgrade: is_cordoned
             && DriverChange::of(node.labels()) == Some(DriverChange::Upgrade),
         scale_down: if node.annotations().contains_key(SCALE_DOWN_BLOCKED) {

@@ -46,7 +46,7 @@ pub fn pod_info(pod: &Pod) -> Result<Arc<PodInfo>, Problems> {
 
 pub fn eviction_reason(cause: EvictionCause) -> EventReason {
     match cause {
-        EvictionCause::Reclaimed => EventReason::Reclaimed,
+        EvictionCause::Reclaimed | EvictionCause::ReclaimedOverBudget => EventReason::Reclaimed,
         EvictionCause::Preempted => EventReason::Preempted,
     }
 }

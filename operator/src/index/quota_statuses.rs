@@ -1,38 +1,65 @@
-//! The statuses of `GpuMemoryQuota`s: what each says, and what it should say.
+//! The statuses of quotas: what each says, and what it should say.
 
 use std::collections::HashMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use tranche_api::{GpuMemoryQuota, GpuMemoryQuotaStatus, Rules, condition};
+use tranche_api::{
+    ClusterGpuMemoryQuota, GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, Rules,
+    condition, request::Problems,
+};
+use tranche_core::QuotaName;
 use tranche_runtime::{Change, ObjectRef};
 use tranche_scheduler::{Backing, QuotaReport};
 
 use super::objects::object_ref;
 
-/// What the watch has shown of each quota, beyond what the scheduler needs.
+/// What the watches have shown of each quota, beyond what the scheduler needs.
 #[derive(Default)]
-pub struct QuotaStatuses(HashMap<ObjectRef, Observed>);
+pub struct QuotaStatuses {
+    quotas: HashMap<ObjectRef, Observed>,
+    default_quota: Option<Observed>,
+}
 
-struct Observed {
+pub(super) struct Observed {
     generation: i64,
+    pub spec: GpuMemoryQuotaSpec,
     /// Why its spec cannot be read.
     problem: Option<String>,
     status: Option<GpuMemoryQuotaStatus>,
 }
 
 impl QuotaStatuses {
+    pub fn new(default_quota: Option<&GpuMemoryQuotaSpec>) -> Self {
+        Self {
+            quotas: HashMap::new(),
+            default_quota: default_quota.map(|spec| Observed::new(spec, Rules::read(spec))),
+        }
+    }
+
     pub fn observe(&mut self, change: &Change<GpuMemoryQuota>) {
+        self.observe_with(change, |quota| Observed {
+            status: quota.status.clone(),
+            ..Observed::new(&quota.spec, Rules::read(&quota.spec))
+        });
+    }
+
+    pub fn observe_cluster_quota(&mut self, change: &Change<ClusterGpuMemoryQuota>) {
+        self.observe_with(change, |quota| Observed {
+            status: quota.status.clone(),
+            ..Observed::new(&quota.spec.quota, Rules::read_cluster(&quota.spec))
+        });
+    }
+
+    fn observe_with<K: kube::Resource>(&mut self, change: &Change<K>, read: fn(&K) -> Observed) {
         match change {
             Change::Apply(quota) => {
-                let problems = Rules::read(&quota.spec).err();
                 let observed = Observed {
-                    generation: quota.metadata.generation.unwrap_or(0),
-                    problem: problems.map(|problems| problems.0.join("; ")),
-                    status: quota.status.clone(),
+                    generation: quota.meta().generation.unwrap_or(0),
+                    ..read(quota)
                 };
-                self.0.insert(ObjectRef::of(quota), observed);
+                self.quotas.insert(ObjectRef::of(quota), observed);
             }
-            Change::Delete(id) => _ = self.0.remove(id),
+            Change::Delete(id) => _ = self.quotas.remove(id),
             Change::InitDone { .. } => {}
         }
     }
@@ -41,37 +68,70 @@ impl QuotaStatuses {
     pub fn stale(&self, reports: &[QuotaReport]) -> Vec<(ObjectRef, GpuMemoryQuotaStatus)> {
         let if_stale = |report: &QuotaReport| {
             let id = object_ref(&report.key);
-            let observed = self.0.get(&id)?;
-            let status = observed.status_for(report);
-            let written = observed.status.as_ref().map(without_sum_of_guarantees);
-            (written != Some(without_sum_of_guarantees(&status))).then_some((id, status))
+            let observed = self.quotas.get(&id)?;
+            let written = observed.status.as_ref();
+            let status = observed.status_for(report, written);
+            is_stale(written, &status).then_some((id, status))
         };
         reports.iter().filter_map(if_stale).collect()
     }
+
+    pub(super) fn observed(&self, report: &QuotaReport) -> Option<&Observed> {
+        match report.name {
+            QuotaName::Default => self.default_quota.as_ref(),
+            _ => self.quotas.get(&object_ref(&report.key)),
+        }
+    }
+}
+
+/// Whether a status must be written in place of another.
+pub(super) fn is_stale(
+    written: Option<&GpuMemoryQuotaStatus>,
+    status: &GpuMemoryQuotaStatus,
+) -> bool {
+    written.map(without_sum_of_guarantees) != Some(without_sum_of_guarantees(status))
 }
 
 impl Observed {
-    fn status_for(&self, report: &QuotaReport) -> GpuMemoryQuotaStatus {
-        let mut conditions = vec![self.within_limit(report)];
-        if let Some(backing) = report.backing {
-            conditions.push(self.guarantee_backed(backing));
+    fn new(spec: &GpuMemoryQuotaSpec, rules: Result<Rules, Problems>) -> Self {
+        Self {
+            generation: 0,
+            spec: spec.clone(),
+            problem: rules.err().map(|problems| problems.0.join("; ")),
+            status: None,
+        }
+    }
+
+    /// A condition that has not changed since the `written` status keeps its time.
+    pub fn status_for(
+        &self,
+        report: &QuotaReport,
+        written: Option<&GpuMemoryQuotaStatus>,
+    ) -> GpuMemoryQuotaStatus {
+        let before = written.map_or(&[][..], |status| &status.conditions);
+        let mut conditions = vec![self.within_limit(report, before)];
+        if let Some(backing) = &report.backing {
+            conditions.push(guarantee_backed(backing, before));
         }
         for condition in &mut conditions {
             condition.observed_generation = Some(self.generation);
         }
+        let count = |count: usize| count.try_into().unwrap_or(i32::MAX);
+        let is_cluster_quota = matches!(report.name, QuotaName::Cluster(_));
         GpuMemoryQuotaStatus {
             limit: report.limit.map(|limit| limit.to_string()),
             guaranteed: report.guarantee.to_string(),
             booked: report.booked.to_string(),
             used: report.used.to_string(),
             borrowed: (report.booked - report.guarantee).to_string(),
-            waiting_pods: report.waiting_pods.try_into().unwrap_or(i32::MAX),
+            waiting_pods: count(report.waiting_pods),
+            namespaces: is_cluster_quota.then(|| count(report.namespaces.len())),
             observed_generation: self.generation,
             conditions,
         }
     }
 
-    fn within_limit(&self, report: &QuotaReport) -> Condition {
+    fn within_limit(&self, report: &QuotaReport, before: &[Condition]) -> Condition {
         let (holds, reason, message) = match (&self.problem, report.limit) {
             (Some(problem), _) => (
                 false,
@@ -90,39 +150,36 @@ impl Observed {
             ),
             (None, None) => (true, "WithinLimit", "there is no limit".into()),
         };
-        condition(
-            self.conditions(),
-            GpuMemoryQuota::WITHIN_LIMIT,
-            holds,
-            reason,
-            message,
-        )
-    }
-
-    fn guarantee_backed(&self, backing: Backing) -> Condition {
-        let holds = !backing.is_oversubscribed();
-        let reason = if holds { "Backed" } else { "Oversubscribed" };
-        let message = format!(
-            "guarantees sum to {} on cards that have {}, as of this status",
-            backing.guaranteed, backing.capacity
-        );
-        condition(
-            self.conditions(),
-            GpuMemoryQuota::GUARANTEE_BACKED,
-            holds,
-            reason,
-            message,
-        )
-    }
-
-    fn conditions(&self) -> &[Condition] {
-        self.status
-            .as_ref()
-            .map_or(&[], |status| &status.conditions)
+        condition(before, GpuMemoryQuota::WITHIN_LIMIT, holds, reason, message)
     }
 }
 
-/// A change of that sum alone is not written. Otherwise a change of one quota would cost a write for
+fn guarantee_backed(backing: &Backing, before: &[Condition]) -> Condition {
+    let holds = !backing.is_oversubscribed();
+    let reason = if holds { "Backed" } else { "Oversubscribed" };
+    let Backing {
+        capacity,
+        guaranteed,
+        team,
+    } = backing;
+    let message = match team {
+        Some(team) => format!(
+            "the guarantees within team {team} sum to {guaranteed}, but the team's own is {capacity}, as of this status"
+        ),
+        None => format!(
+            "guarantees sum to {guaranteed} on cards that have {capacity}, as of this status"
+        ),
+    };
+    condition(
+        before,
+        GpuMemoryQuota::GUARANTEE_BACKED,
+        holds,
+        reason,
+        message,
+    )
+}
+
+/// A change of the sum of the guarantees alone is not written. Otherwise a change of one quota would cost a write for
 /// every other.
 fn without_sum_of_guarantees(status: &GpuMemoryQuotaStatus) -> GpuMemoryQuotaStatus {
     let mut status = status.clone();

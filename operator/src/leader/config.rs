@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use backon::ConstantBuilder;
+use tranche_api::GpuMemoryQuotaSpec;
 use tranche_core::Policy;
 
 #[derive(Clone)]
@@ -13,6 +14,8 @@ pub struct Config {
     pub identity: String,
     /// The policy of a pod that does not choose one.
     pub pod_policy: Policy,
+    /// The quota of each namespace that has none, and is in no team.
+    pub default_quota: Option<GpuMemoryQuotaSpec>,
     pub timing: Timing,
 }
 

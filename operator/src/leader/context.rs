@@ -12,9 +12,16 @@ use tranche_scheduler::{Scheduler, Timestamp};
 use super::{
     config::Config,
     fence::{Fence, LeaseEpoch},
+    memberships::Memberships,
 };
-use crate::{index::QuotaStatuses, metrics::Metrics, pods::Pods};
+use crate::{
+    index::{self, QuotaStatuses},
+    metrics::Metrics,
+    pods::Pods,
+};
 
+/// The name under which the leader applies the objects that only it writes.
+pub const FIELD_MANAGER: &str = "tranche-operator";
 /// How many writes one controller has in flight.
 pub const MAX_PARALLEL_WRITES: usize = 16;
 /// Each bind in flight has a connection of its own.
@@ -33,6 +40,7 @@ pub struct Context {
     /// The one lock under which cards and quotas are checked and booked.
     pub scheduler: Mutex<Scheduler>,
     pub quota_statuses: Mutex<QuotaStatuses>,
+    pub memberships: Mutex<Memberships>,
     /// Wakes the controllers. It is sent after each watch event, and after the extender refuses a pod.
     pub scheduler_changed: watch::Sender<()>,
     pub bind_permits: Semaphore,
@@ -40,12 +48,17 @@ pub struct Context {
 
 impl Context {
     pub fn new(client: Client, config: Config, metrics: Metrics, epoch: LeaseEpoch) -> Self {
+        let mut scheduler = Scheduler::new(config.pod_policy);
+        if let Some(spec) = &config.default_quota {
+            scheduler.apply(index::default_quota_event(spec));
+        }
         Self {
             pods: Pods::new(client.clone()),
             events: Events::new(client.clone(), "tranche.dev/operator", &config.identity),
             fence: Fence::new(client.clone(), &config, epoch),
-            scheduler: Mutex::new(Scheduler::new(config.pod_policy)),
-            quota_statuses: Mutex::default(),
+            scheduler: Mutex::new(scheduler),
+            quota_statuses: Mutex::new(QuotaStatuses::new(config.default_quota.as_ref())),
+            memberships: Mutex::default(),
             scheduler_changed: watch::Sender::new(()),
             bind_permits: Semaphore::new(MAX_PARALLEL_BINDS),
             config,

@@ -1,10 +1,14 @@
 //! The metrics that depend on which replica leads.
 
 use prometheus_client::{encoding::EncodeLabelSet, metrics::gauge::ConstGauge, registry::Registry};
+use tranche_core::{Bytes, QuotaName};
 use tranche_runtime::metrics::register_gauge;
 use tranche_scheduler::{QuotaReport, Stats};
 
-use super::context::{CurrentLeader, now};
+use super::{
+    context::{CurrentLeader, now},
+    memberships::Membership,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
 struct QuotaLabels {
@@ -25,6 +29,49 @@ pub fn register_metrics(leader: &CurrentLeader, registry: &mut Registry) {
         register_stats(stats, registry);
         let quotas = ctx.scheduler.lock().quota_reports();
         register_quotas(&quotas, registry);
+        let booked = ctx.scheduler.lock().booked_by_node();
+        register_bookings(booked, registry);
+        let teams = ctx.scheduler.lock().teams();
+        register_teams(ctx.memberships.lock().update(teams, now()), registry);
+    }
+}
+
+/// From these, `tranche usage` knows which nodes should be reporting.
+fn register_bookings(by_node: Vec<(String, Bytes)>, registry: &mut Registry) {
+    let total: Bytes = by_node.iter().map(|(_, booked)| *booked).sum();
+    registry.register(
+        "booked_bytes",
+        "The GPU memory that all pods have booked",
+        ConstGauge::new(total.0),
+    );
+    let family = register_gauge(
+        registry,
+        "node_booked_bytes",
+        "The GPU memory that a node's pods have booked",
+    );
+    for (node, booked) in by_node {
+        family.get_or_create(&[("node", node)]).set(booked.0);
+    }
+}
+
+fn register_teams(memberships: Vec<Membership>, registry: &mut Registry) {
+    let family = register_gauge(
+        registry,
+        "namespace_team",
+        "The team that a namespace is in",
+    );
+    for Membership {
+        namespace,
+        team,
+        since,
+    } in memberships
+    {
+        let labels = [
+            ("namespace", namespace),
+            ("team", team),
+            ("since", since.to_string()),
+        ];
+        family.get_or_create(&labels).set(1);
     }
 }
 
@@ -48,14 +95,24 @@ fn register_stats(stats: Stats, registry: &mut Registry) {
 
 fn register_quotas(quotas: &[QuotaReport], registry: &mut Registry) {
     let mut gauge = |name, help, value: fn(&QuotaReport) -> Option<u64>| {
-        let family = register_gauge::<QuotaLabels>(registry, name, help);
-        for quota in quotas {
-            if let Some(value) = value(quota) {
-                let labels = QuotaLabels {
-                    namespace: quota.key.namespace.clone(),
-                    quota: quota.key.name.clone(),
-                };
-                family.get_or_create(&labels).set(value);
+        let namespaced = register_gauge(registry, name, help);
+        // These have names of their own, so that a sum over namespaces counts no pod twice.
+        let cluster = register_gauge(registry, &format!("cluster_{name}"), help);
+        for report in quotas {
+            let Some(value) = value(report) else {
+                continue;
+            };
+            let quota = report.name.as_str().to_owned();
+            match report.name {
+                QuotaName::Cluster(_) => _ = cluster.get_or_create(&[("quota", quota)]).set(value),
+                // Most namespaces never have a pod with a share.
+                QuotaName::Default if report.booked == Bytes::ZERO && report.waiting_pods == 0 => {}
+                QuotaName::Default | QuotaName::Namespaced(_) => {
+                    let namespace = report.key.namespace.clone();
+                    namespaced
+                        .get_or_create(&QuotaLabels { namespace, quota })
+                        .set(value);
+                }
             }
         }
     };

@@ -6,6 +6,7 @@
 
 mod config;
 mod fence;
+mod memberships;
 
 mod context;
 
@@ -18,7 +19,7 @@ mod election;
 
 pub use self::{
     config::{Config, Timing},
-    context::{Context, CurrentLeader, MAX_PARALLEL_WRITES, now},
+    context::{Context, CurrentLeader, FIELD_MANAGER, MAX_PARALLEL_WRITES, now},
     election::run,
     metrics::register_metrics,
 };

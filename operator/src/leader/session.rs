@@ -30,10 +30,20 @@ pub async fn run(
     ] {
         ctx.metrics.evictions(reason.as_str());
     }
-    let [quotas, nodes, gpu_nodes, pdbs, pods] = std::array::from_fn(|_| Synced::new());
+    let [
+        quotas,
+        cluster_quotas,
+        namespaces,
+        nodes,
+        gpu_nodes,
+        pdbs,
+        pods,
+    ] = std::array::from_fn(|_| Synced::new());
     let watch_pods = async {
         // A quota that arrives after the pods has to go through all of them, so quotas come first.
-        quotas.wait().await;
+        for synced in [&quotas, &cluster_quotas, &namespaces] {
+            synced.wait().await;
+        }
         let ours = watcher::Config::default().fields(&format!("spec.schedulerName={SCHEDULER}"));
         feed_scheduler(&ctx, ours, index::pod_event, &pods).await;
     };
@@ -50,9 +60,15 @@ pub async fn run(
         ctx.quota_statuses.lock().observe(change);
         index::quota_event(change)
     };
+    let cluster_quota_event = |change: &Change<_>| {
+        ctx.quota_statuses.lock().observe_cluster_quota(change);
+        index::cluster_quota_event(change)
+    };
     let all = watcher::Config::default;
     tokio::join!(
         feed_scheduler(&ctx, all(), quota_event, &quotas),
+        feed_scheduler(&ctx, all(), cluster_quota_event, &cluster_quotas),
+        feed_scheduler(&ctx, all(), index::namespace_event, &namespaces),
         feed_scheduler(&ctx, all(), index::node_event, &nodes),
         feed_scheduler(&ctx, all(), index::gpu_node_event, &gpu_nodes),
         feed_scheduler(&ctx, all(), index::pdb_event, &pdbs),

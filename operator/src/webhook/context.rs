@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
-use tranche_api::{Rules, request::Problems};
+use tranche_api::request::Problems;
 use tranche_core::Bytes;
 
-use super::{cards::CardSummary, settings::Settings};
+use super::{
+    cards::CardSummary,
+    directory::{Directory, Quota},
+    settings::Settings,
+};
 
 /// The warnings with which an object is admitted, or the problems for which it is refused.
 pub type Outcome = Result<Vec<String>, Problems>;
@@ -14,15 +18,11 @@ pub type Outcome = Result<Vec<String>, Problems>;
 pub struct Context {
     /// `None` while the cluster has no shared cards.
     pub cards: Option<Arc<CardSummary>>,
-    /// The valid quotas of the object's namespace.
+    /// The valid quotas that cover the object's namespace.
     pub quotas: Vec<Quota>,
+    /// All namespaces and quotas, if the object is a quota. Otherwise it is empty.
+    pub directory: Directory,
     pub settings: Arc<Settings>,
-}
-
-/// A parsed `GpuMemoryQuota`.
-pub struct Quota {
-    pub name: String,
-    pub rules: Rules,
 }
 
 impl Context {

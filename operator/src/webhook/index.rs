@@ -11,19 +11,18 @@ use std::{
 
 use k8s_openapi::api::core::v1::ResourceQuota;
 use kube::{Api, Client, runtime::watcher::Config};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
-use tranche_api::{Card, GpuMemoryQuota, GpuNode, Rules};
+use tranche_api::{Card, GpuNode};
 use tranche_runtime::{Change, ObjectRef, watch_objects};
 
-use super::{cards::CardSummary, context::Quota, resource_quotas};
+use super::{cards::CardSummary, directory::Directory, resource_quotas};
 
 #[derive(Default)]
 pub struct Index {
     cards: Mutex<CardsByNode>,
     are_cards_listed: watch::Sender<bool>,
-    /// The valid `GpuMemoryQuota`s, by namespace.
-    quotas: Mutex<HashMap<String, HashMap<ObjectRef, Rules>>>,
+    directory: Mutex<Directory>,
     /// The `ResourceQuota`s that count slices.
     slice_quotas: Mutex<HashSet<ObjectRef>>,
 }
@@ -43,7 +42,13 @@ impl Index {
             self.gpu_node_changed(change);
         });
         let quotas = watch_objects(Api::all(client.clone()), Config::default(), |change| {
-            self.quota_changed(change);
+            self.directory().quota_changed(change);
+        });
+        let cluster_quotas = watch_objects(Api::all(client.clone()), Config::default(), |change| {
+            self.directory().cluster_quota_changed(change);
+        });
+        let namespaces = watch_objects(Api::all(client.clone()), Config::default(), |change| {
+            self.directory().namespace_changed(change);
         });
         let resource_quotas = watch_objects(Api::all(client), Config::default(), |change| {
             self.resource_quota_changed(change);
@@ -51,6 +56,8 @@ impl Index {
         tokio::select! {
             never = gpu_nodes => never,
             never = quotas => never,
+            never = cluster_quotas => never,
+            never = namespaces => never,
             never = resource_quotas => never,
         }
     }
@@ -75,19 +82,8 @@ impl Index {
         cards.summary.clone()
     }
 
-    /// The valid `GpuMemoryQuota`s of a namespace.
-    pub fn quotas(&self, namespace: &str) -> Vec<Quota> {
-        let by_namespace = self.quotas.lock();
-        let Some(quotas) = by_namespace.get(namespace) else {
-            return Vec::new();
-        };
-        quotas
-            .iter()
-            .map(|(id, rules)| Quota {
-                name: id.name.clone(),
-                rules: rules.clone(),
-            })
-            .collect()
+    pub fn directory(&self) -> MutexGuard<'_, Directory> {
+        self.directory.lock()
     }
 
     /// Whether a namespace has a `ResourceQuota` that counts slices.
@@ -122,24 +118,6 @@ impl Index {
             }
             Change::InitDone { .. } => {
                 self.are_cards_listed.send_replace(true);
-            }
-        }
-    }
-
-    fn quota_changed(&self, change: Change<GpuMemoryQuota>) {
-        let (id, rules) = match change {
-            Change::Apply(quota) => (ObjectRef::of(&quota), Rules::read(&quota.spec).ok()),
-            Change::Delete(id) => (id, None),
-            Change::InitDone { .. } => return,
-        };
-        let mut by_namespace = self.quotas.lock();
-        if let Some(rules) = rules {
-            let quotas = by_namespace.entry(id.namespace.clone()).or_default();
-            quotas.insert(id, rules);
-        } else if let Some(quotas) = by_namespace.get_mut(&id.namespace) {
-            quotas.remove(&id);
-            if quotas.is_empty() {
-                by_namespace.remove(&id.namespace);
             }
         }
     }

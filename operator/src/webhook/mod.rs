@@ -11,6 +11,7 @@
 // Each group imports only from the groups above it.
 mod cards;
 mod certificate;
+mod directory;
 mod json;
 
 mod cert_rotator;

@@ -2,30 +2,32 @@
 //!
 //! Everything that admission asks of the API server while it answers is in this file.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
     extract::State,
     routing::{MethodRouter, post},
 };
-use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
+use k8s_openapi::api::core::v1::{Namespace, Pod, ResourceQuota};
 use kube::{
-    Api, Client,
+    Api, Client, Resource,
     api::ListParams,
     core::{
         DynamicObject,
         admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
     },
 };
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::time::timeout;
-use tranche_api::{GpuMemoryQuota, Rules, names::SCHEDULER, request::Problems};
+use tranche_api::{ClusterGpuMemoryQuota, GpuMemoryQuota, names::SCHEDULER, request::Problems};
 use tranche_core::Bytes;
+use tranche_runtime::{Change, Lenient};
 
 use super::{
-    context::{Context, Outcome, Quota},
+    context::{Context, Outcome},
+    directory::Directory,
     handlers::{Handler, ROUTES},
     index::Index,
     pod::per_pod,
@@ -90,11 +92,18 @@ impl Reviewer {
     ) -> Outcome {
         let namespace = request.namespace.as_deref().unwrap_or_default();
         let old = request.old_object.as_ref().map(|old| json!(old));
-        let mut context = Context {
+        let is_quota = request.kind.group == GpuMemoryQuota::group(&());
+        let context_with = |directory: &Directory| Context {
             cards: self.index.cards(),
-            quotas: self.index.quotas(namespace),
+            quotas: directory.quotas_of(namespace, self.settings.default_rules()),
+            directory: if is_quota {
+                directory.clone()
+            } else {
+                Directory::default()
+            },
             settings: self.settings.clone(),
         };
+        let mut context = context_with(&self.index.directory());
         let asks_for_default = per_pod::asks_for_default(object);
         let mut outcome = handler(&context, object, old.as_ref());
 
@@ -102,9 +111,10 @@ impl Reviewer {
         // So where a quota could have changed the outcome, list the quotas and start again.
         let is_clean = outcome.as_ref().is_ok_and(Vec::is_empty);
         if (asks_for_default || !is_clean)
-            && let Some(quotas) = self.list_quotas(namespace).await
+            && let only = (!is_quota).then_some(namespace)
+            && let Ok(Ok(directory)) = timeout(LIST_TIMEOUT, self.list_directory(only)).await
         {
-            context.quotas = quotas;
+            context = context_with(&directory);
             *object = json!(request.object);
             outcome = handler(&context, object, old.as_ref());
         }
@@ -116,19 +126,27 @@ impl Reviewer {
         outcome
     }
 
-    /// A namespace's valid quotas, or `None` if they cannot be listed in time.
-    async fn list_quotas(&self, namespace: &str) -> Option<Vec<Quota>> {
-        let api = Api::<GpuMemoryQuota>::namespaced(self.client.clone(), namespace);
-        let Ok(Ok(quotas)) = timeout(LIST_TIMEOUT, api.list(&ListParams::default())).await else {
-            return None;
+    /// All namespaces and quotas, or those that bear on `only` one namespace.
+    async fn list_directory(&self, only: Option<&str>) -> kube::Result<Directory> {
+        let client = || self.client.clone();
+        let all = ListParams::default();
+        let (quotas, named) = match only {
+            Some(name) => (
+                Api::namespaced(client(), name),
+                all.clone().fields(&format!("metadata.name={name}")),
+            ),
+            None => (Api::all(client()), all.clone()),
         };
-        let parse = |quota: GpuMemoryQuota| {
-            Some(Quota {
-                name: quota.metadata.name?,
-                rules: Rules::read(&quota.spec).ok()?,
-            })
-        };
-        Some(quotas.into_iter().filter_map(parse).collect())
+        let (namespaces, quotas, cluster_quotas) = tokio::try_join!(
+            list::<Namespace>(Api::all(client()), &named),
+            list::<GpuMemoryQuota>(quotas, &all),
+            list::<ClusterGpuMemoryQuota>(Api::all(client()), &all),
+        )?;
+        let mut directory = Directory::default();
+        namespaces.for_each(|change| directory.namespace_changed(change));
+        quotas.for_each(|change| directory.quota_changed(change));
+        cluster_quotas.for_each(|change| directory.cluster_quota_changed(change));
+        Ok(directory)
     }
 
     /// Refuses a new or growing pod that would exceed a `ResourceQuota` on slices.
@@ -181,6 +199,18 @@ impl Reviewer {
         let with_shares = ListParams::default().fields(&format!("spec.schedulerName={SCHEDULER}"));
         Ok((quotas, pod_api.list(&with_shares).await?.items))
     }
+}
+
+/// The objects, as a watch would first show them.
+async fn list<K>(
+    api: Api<K>,
+    params: &ListParams,
+) -> kube::Result<impl Iterator<Item = Change<K>> + use<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+{
+    let listed = Lenient::api(api).list(params).await?.into_iter();
+    Ok(listed.filter_map(Lenient::into_readable).map(Change::Apply))
 }
 
 fn endpoint(handler: Handler) -> MethodRouter<Arc<Reviewer>> {

@@ -1,7 +1,8 @@
 //! The operator's flags that affect admission.
 
 use k8s_openapi::api::core::v1::Toleration;
-use tranche_api::{names::SCHEDULER, request::Allocator};
+use serde::de::DeserializeOwned;
+use tranche_api::{GpuMemoryQuotaSpec, Rules, names::SCHEDULER, request::Allocator};
 
 use super::compat::CompatSettings;
 
@@ -9,7 +10,7 @@ use super::compat::CompatSettings;
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Settings {
     /// A toleration, as JSON, to add to every pod with a share; may be repeated
-    #[arg(long = "pod-toleration", value_name = "JSON", value_parser = parse_toleration)]
+    #[arg(long = "pod-toleration", value_name = "JSON", value_parser = parse_json::<Toleration>)]
     pub tolerations: Vec<Toleration>,
     /// The allocator of a pod that does not choose one: shared or native
     #[arg(long = "pod-allocator", default_value_t)]
@@ -22,11 +23,19 @@ pub struct Settings {
     /// are waiting for quota
     #[arg(long)]
     pub autoscaler: bool,
+    /// The spec, as JSON, of a quota for each namespace that has none and is in no team
+    #[arg(long, value_name = "JSON", value_parser = parse_json::<GpuMemoryQuotaSpec>)]
+    pub default_quota: Option<GpuMemoryQuotaSpec>,
     #[command(flatten)]
     pub compat: CompatSettings,
 }
 
 impl Settings {
+    /// Those of the default quota, if there is a valid one.
+    pub fn default_rules(&self) -> Option<Rules> {
+        Rules::read(self.default_quota.as_ref()?).ok()
+    }
+
     /// Whether a pod that names this scheduler may be handed to Tranche's instead.
     pub fn may_replace(&self, scheduler: &str) -> bool {
         let matches = |pattern: &String| match pattern.strip_prefix('*') {
@@ -38,6 +47,6 @@ impl Settings {
     }
 }
 
-fn parse_toleration(text: &str) -> serde_json::Result<Toleration> {
+fn parse_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text)
 }

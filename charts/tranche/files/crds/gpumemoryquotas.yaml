@@ -47,12 +47,12 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Limits the total GPU memory that the pods of a namespace may book, and can guarantee them a minimum. A pod books the size that it asks for, whether or not it uses it. Every quota that matches a pod applies, and a namespace with no quota has no limit.
+        description: Limits the total GPU memory that the pods of a namespace may book, and can guarantee them a minimum. A pod books the size that it asks for, whether or not it uses it. Every quota that matches a pod applies, including each ClusterGpuMemoryQuota that selects its namespace.
         properties:
           spec:
             description: |-
               How much GPU memory the selected pods may book, and how much they are guaranteed. Set at least
-              one of `limit`, `guaranteed` and `perPod`.
+              one of `limit`, `guaranteed`, `perPod` and `weight`.
             properties:
               gpuSelector:
                 description: |-
@@ -102,6 +102,15 @@ spec:
                 x-kubernetes-validations:
                 - message: write an amount such as 120Gi, or a fraction such as 50%
                   rule: 'type(self) == int ? self == 0 : self.matches(r''^[\s\pZ]*[+]?(0+[.]?|0*[.][0-9]+|0*1[.]0+|0*([0-9]{1,2}([.][0-9]*)?|[.][0-9]+|100([.]0*)?)[\s\pZ]*%|([0-9]+[.]?[0-9]*|[.][0-9]+)[\s\pZ]*([kKMgGtTpPeE]|(?i:[kmgtpe](ib?|b)|b)))[\s\pZ]*$'')'
+              overrideDisruptionBudgetsAfter:
+                description: |-
+                  How long a pod within the guarantee waits for the PodDisruptionBudgets of pods that have
+                  borrowed its memory, such as `10m` or `1h30m`. After that, those pods are deleted all the
+                  same, with their grace periods. If this is not set, budgets are never overridden.
+                maxLength: 64
+                nullable: true
+                pattern: ^ *([0-9]{1,6} ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?) *)+$
+                type: string
               perPod:
                 description: |-
                   The default size and the largest size of a single pod. A fraction here is of the card that
@@ -176,12 +185,25 @@ spec:
                     maxProperties: 64
                     type: object
                 type: object
+              weight:
+                description: |-
+                  When several teams wait for memory beyond their guarantees, it goes to them in proportion to
+                  their weights. Write a whole number from 1 to 1000. The default is 1. It has an effect only
+                  on a quota with no `podSelector` and no `gpuSelector`, and not on the quota of a namespace
+                  that is in a team.
+                format: int32
+                maximum: 1000.0
+                minimum: 1.0
+                nullable: true
+                type: integer
             type: object
             x-kubernetes-validations:
             - message: guaranteed is more than limit; lower the first or raise the second
               rule: '!has(self.guaranteed) || !has(self.limit) || type(self.guaranteed) == int || type(self.limit) == int || self.guaranteed.matches(''[a-zA-Z]'') != self.limit.matches(''[a-zA-Z]'') || double(''0'' + self.guaranteed.find(''[0-9]*[.]?[0-9]+'')) * (self.guaranteed.matches(''[%a-zA-Z]'') ? {'''': 1.0, ''%'': 1.0, ''k'': 1e3, ''ki'': 1024.0, ''m'': 1e6, ''mi'': 1048576.0, ''g'': 1e9, ''gi'': 1073741824.0, ''t'': 1e12, ''ti'': 1099511627776.0, ''p'': 1e15, ''pi'': 1125899906842624.0, ''e'': 1e18, ''ei'': 1152921504606846976.0}[self.guaranteed.lowerAscii().find(''[kmgtpe]i?|%'')] : 100.0) <= 1.000000001 * double(''0'' + self.limit.find(''[0-9]*[.]?[0-9]+'')) * (self.limit.matches(''[%a-zA-Z]'') ? {'''': 1.0, ''%'': 1.0, ''k'': 1e3, ''ki'': 1024.0, ''m'': 1e6, ''mi'': 1048576.0, ''g'': 1e9, ''gi'': 1073741824.0, ''t'': 1e12, ''ti'': 1099511627776.0, ''p'': 1e15, ''pi'': 1125899906842624.0, ''e'': 1e18, ''ei'': 1152921504606846976.0}[self.limit.lowerAscii().find(''[kmgtpe]i?|%'')] : 100.0)'
-            - message: set at least one of limit, guaranteed and perPod
-              rule: has(self.limit) || has(self.guaranteed) || has(self.perPod)
+            - message: set at least one of limit, guaranteed, perPod and weight
+              rule: has(self.limit) || has(self.guaranteed) || has(self.perPod) || has(self.weight)
+            - message: overrideDisruptionBudgetsAfter applies only to a guarantee; set guaranteed too
+              rule: '!has(self.overrideDisruptionBudgetsAfter) || has(self.guaranteed)'
           status:
             description: What the selected pods have booked and use at present.
             nullable: true
@@ -199,7 +221,8 @@ spec:
                 description: |-
                   `WithinLimit` is false when more is booked than the limit, or when the spec is invalid.
                   `GuaranteeBacked` is false when the guarantees of all quotas add up to more memory than
-                  the cards have, so that some of them cannot be kept.
+                  the cards have, or those of a team's namespaces to more than the team's, so that some of
+                  them cannot be kept.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -242,14 +265,20 @@ spec:
                 description: The limit, converted to an amount. Absent if the quota has no limit.
                 nullable: true
                 type: string
+              namespaces:
+                description: How many namespaces a ClusterGpuMemoryQuota selects.
+                format: int32
+                nullable: true
+                type: integer
               observedGeneration:
                 default: 0
                 description: The generation of the spec that this status describes.
                 format: int64
                 type: integer
               used:
-                default: ''
-                description: The memory that those pods actually use, as their nodes last reported it.
+                description: |-
+                  The memory that those pods actually use, as their nodes last reported it. Absent
+                  from an AppliedGpuMemoryQuota.
                 type: string
               waitingPods:
                 default: 0

@@ -17,7 +17,7 @@ const SPELLINGS: &str = concat!(
 );
 
 /// An amount or a fraction, kept as the user wrote it: a string or a number.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Bound(pub Value);
 
 impl Bound {

@@ -13,8 +13,8 @@ use serde_json::json;
 use super::bound::{Bound, at_most_rule, not_zero_rule};
 
 /// How much GPU memory the selected pods may book, and how much they are guaranteed. Set at least
-/// one of `limit`, `guaranteed` and `perPod`.
-#[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
+/// one of `limit`, `guaranteed`, `perPod` and `weight`.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[kube(
     group = "tranche.dev",
     version = "v1alpha1",
@@ -24,7 +24,7 @@ use super::bound::{Bound, at_most_rule, not_zero_rule};
     category = "tranche",
     namespaced,
     status = "GpuMemoryQuotaStatus",
-    doc = "Limits the total GPU memory that the pods of a namespace may book, and can guarantee them a minimum. A pod books the size that it asks for, whether or not it uses it. Every quota that matches a pod applies, and a namespace with no quota has no limit.",
+    doc = "Limits the total GPU memory that the pods of a namespace may book, and can guarantee them a minimum. A pod books the size that it asks for, whether or not it uses it. Every quota that matches a pod applies, including each ClusterGpuMemoryQuota that selects its namespace.",
     printcolumn(name = "Limit", type_ = "string", json_path = ".status.limit"),
     printcolumn(
         name = "Guaranteed",
@@ -56,8 +56,12 @@ use super::bound::{Bound, at_most_rule, not_zero_rule};
 #[schemars(extend("x-kubernetes-validations" = [
     at_most_rule("guaranteed", "limit"),
     json!({
-        "rule": "has(self.limit) || has(self.guaranteed) || has(self.perPod)",
-        "message": "set at least one of limit, guaranteed and perPod",
+        "rule": "has(self.limit) || has(self.guaranteed) || has(self.perPod) || has(self.weight)",
+        "message": "set at least one of limit, guaranteed, perPod and weight",
+    }),
+    json!({
+        "rule": "!has(self.overrideDisruptionBudgetsAfter) || has(self.guaranteed)",
+        "message": "overrideDisruptionBudgetsAfter applies only to a guarantee; set guaranteed too",
     }),
 ]))]
 pub struct GpuMemoryQuotaSpec {
@@ -77,6 +81,22 @@ pub struct GpuMemoryQuotaSpec {
     /// the pod is placed on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub per_pod: Option<PerPod>,
+    /// When several teams wait for memory beyond their guarantees, it goes to them in proportion to
+    /// their weights. Write a whole number from 1 to 1000. The default is 1. It has an effect only
+    /// on a quota with no `podSelector` and no `gpuSelector`, and not on the quota of a namespace
+    /// that is in a team.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 1000))]
+    pub weight: Option<i32>,
+    /// How long a pod within the guarantee waits for the PodDisruptionBudgets of pods that have
+    /// borrowed its memory, such as `10m` or `1h30m`. After that, those pods are deleted all the
+    /// same, with their grace periods. If this is not set, budgets are never overridden.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(
+        length(max = 64),
+        pattern(r"^ *([0-9]{1,6} ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?) *)+$")
+    )]
+    pub override_disruption_budgets_after: Option<String>,
     /// The pods of the namespace that the quota applies to. If this is empty or not set, it applies
     /// to all of them. Users choose their pods' labels, so they can avoid a quota that has a
     /// selector. To limit a whole namespace, also give it a quota without one.
@@ -97,7 +117,7 @@ impl GpuMemoryQuota {
 }
 
 /// The default size and the largest size of a single pod.
-#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [at_most_rule("default", "max"), not_zero_rule("default")]))]
 pub struct PerPod {
     /// The size of a pod that has the annotation `tranche.dev/gpu-memory: default`. It must be more
@@ -141,23 +161,29 @@ pub struct GpuMemoryQuotaStatus {
     pub guaranteed: String,
     /// The total size of the selected pods that have been placed on a card.
     pub booked: String,
-    /// The memory that those pods actually use, as their nodes last reported it.
+    /// The memory that those pods actually use, as their nodes last reported it. Absent
+    /// from an AppliedGpuMemoryQuota.
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub used: String,
     /// The part of `booked` that is beyond the guarantee. Pods may be evicted to reclaim it.
     pub borrowed: String,
     /// How many of the selected pods are waiting to be placed, for any reason.
     pub waiting_pods: i32,
+    /// How many namespaces a ClusterGpuMemoryQuota selects.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespaces: Option<i32>,
     /// The generation of the spec that this status describes.
     pub observed_generation: i64,
     /// `WithinLimit` is false when more is booked than the limit, or when the spec is invalid.
     /// `GuaranteeBacked` is false when the guarantees of all quotas add up to more memory than
-    /// the cards have, so that some of them cannot be kept.
+    /// the cards have, or those of a team's namespaces to more than the team's, so that some of
+    /// them cannot be kept.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
 }
 
 /// The schema of a label selector, with the checks that Kubernetes makes only on built-in kinds.
-fn label_selector(_: &mut SchemaGenerator) -> Schema {
+pub(super) fn label_selector(_: &mut SchemaGenerator) -> Schema {
     let text = json!({"type": "string", "maxLength": 317});
     let expression = json!({
         "type": "object",

@@ -1,12 +1,13 @@
 //! A quota's spec in parsed form.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use kube::core::{Selector, SelectorExt};
-use tranche_core::{Bytes, Share, model, share::BadShare};
+use tranche_core::{Bytes, Share, excerpt, model, share::BadShare};
 
 use super::{
     bound::Bound,
+    cluster::ClusterGpuMemoryQuotaSpec,
     resource::{GpuMemoryQuotaSpec, GpuSelector},
 };
 use crate::problems::Problems;
@@ -22,6 +23,12 @@ pub struct Rules {
     pub default: Option<Share>,
     /// `spec.perPod.max`.
     pub max: Option<Share>,
+    /// `spec.weight`.
+    pub weight: Option<u32>,
+    /// `spec.overrideDisruptionBudgetsAfter`.
+    pub override_budgets_after: Option<Duration>,
+    /// `spec.namespaceSelector`, which only a cluster quota has.
+    pub namespaces: Option<Selector>,
     /// `spec.podSelector`.
     pub pods: Selector,
     /// `spec.gpuSelector`.
@@ -44,6 +51,19 @@ impl Rules {
             guaranteed: read_size("guaranteed", &spec.guaranteed, Share::parse_bound),
             default: read_size("perPod.default", &per_pod.default, str::parse),
             max: read_size("perPod.max", &per_pod.max, Share::parse_bound),
+            weight: spec.weight.map(i32::unsigned_abs),
+            override_budgets_after: spec.override_disruption_budgets_after.as_ref().and_then(|text| {
+                let problem = || {
+                    format!(
+                        "spec.overrideDisruptionBudgetsAfter: {:?} is not a length of time; write \
+                         one such as 10m or 1h30m",
+                        excerpt(text)
+                    )
+                };
+                let parsed = humantime::parse_duration(text.trim());
+                parsed.inspect_err(|_| problems.push(problem())).ok()
+            }),
+            namespaces: None,
             pods: Selector::try_from(spec.pod_selector.clone().unwrap_or_default())
                 .inspect_err(|error| problems.push(format!("spec.podSelector: {error}")))
                 .unwrap_or_default(),
@@ -56,12 +76,39 @@ impl Rules {
         }
     }
 
+    /// The same for a cluster quota.
+    pub fn read_cluster(spec: &ClusterGpuMemoryQuotaSpec) -> Result<Self, Problems> {
+        let namespaces = Selector::try_from(spec.namespace_selector.clone())
+            .map_err(|error| Problems::one(format!("spec.namespaceSelector: {error}")))?;
+        Ok(Self {
+            namespaces: Some(namespaces),
+            ..Self::read(&spec.quota)?
+        })
+    }
+
     /// The rules of a quota that cannot be parsed: no pod of its namespace may book anything.
     pub fn closed() -> Self {
         Self {
             limit: Some(Share::Amount(Bytes::ZERO)),
             ..Self::default()
         }
+    }
+
+    /// Whether it counts all that its namespaces book.
+    pub fn counts_everything(&self) -> bool {
+        self.pods.selects_all() && self.gpus.selects_all()
+    }
+
+    /// Whether it makes a team of the namespaces that it selects.
+    pub fn is_team(&self) -> bool {
+        let selects_some = |namespaces: &Selector| !namespaces.selects_all();
+        self.namespaces.as_ref().is_some_and(selects_some) && self.counts_everything()
+    }
+
+    /// Whether it is a cluster quota that selects a namespace with these labels.
+    pub fn selects_namespace(&self, labels: &BTreeMap<String, String>) -> bool {
+        let selector = self.namespaces.as_ref();
+        selector.is_some_and(|selector| selector.matches(labels))
     }
 
     /// Whether the quota applies to a pod of its namespace that has these labels.

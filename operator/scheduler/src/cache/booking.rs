@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc, time::Instant};
 
-use tranche_core::fit::PoolRequest;
+use tranche_core::{Bytes, fit::PoolRequest};
 
 use crate::types::{
     assignment::{AssignedPool, Assignment, Requested},
@@ -156,6 +156,14 @@ impl Booking {
     /// Whether the pod is bound, and has not been told to go.
     pub fn is_staying(&self) -> bool {
         self.is_bound() && self.leaves_by.is_none()
+    }
+
+    /// What it books, unless it is only nominated or has been told to go.
+    pub fn staying(&self) -> Bytes {
+        if self.is_nominated() || self.leaves_by.is_some() {
+            return Bytes::ZERO;
+        }
+        self.requested.total()
     }
 
     /// Whether the pod can be counted on to free its room soon. One that is stuck may never go.

@@ -1,8 +1,15 @@
 //! Checking every total and index against a recount.
 
+use tranche_core::Bytes;
+
 use super::{
-    indexes::Indexes, node_info::NodeInfo, quotas::QuotaUsage, selection::Selection, store::Cache,
+    indexes::Indexes,
+    node_info::NodeInfo,
+    quota::{Adjustment, QuotaUsage},
+    selection::Selection,
+    store::Cache,
 };
+use crate::types::specs::QuotaScope;
 
 impl Cache {
     /// Says what is wrong, if anything is. It goes through the whole cache.
@@ -37,21 +44,51 @@ impl Cache {
         }
 
         for (selector, selection) in &nodes.selections {
-            let is_used = self
-                .quotas()
-                .all()
-                .any(|quota| quota.spec.cards == *selector);
+            let is_used = self.quotas().uses_selector(selector);
             if !is_used || *selection != Selection::of(selector, nodes.all()) {
                 return Err(format!("the selection of {selector:?} is leaked or wrong"));
             }
         }
+        self.check_namespaces()?;
         for quota in self.quotas().all() {
-            let recounted = QuotaUsage::count(&quota.spec, nodes);
+            let mut recounted = QuotaUsage::default();
+            for node in nodes.all() {
+                for booking in node.bookings.iter().filter(|pod| quota.covers(&pod.meta)) {
+                    recounted.adjust(&quota.spec, node, booking, Adjustment::Add);
+                }
+            }
             if quota.usage != recounted {
                 return Err(format!(
                     "quota {:?} has {:?}, and its pods come to {recounted:?}",
                     quota.key, quota.usage
                 ));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_namespaces(&self) -> Result<(), String> {
+        let quotas = self.quotas();
+        for (name, namespace) in quotas.namespaces() {
+            let bookings = self.nodes().all().iter().flat_map(|node| &node.bookings);
+            let own = bookings.filter(|pod| pod.meta.key.namespace == *name);
+            let staying: Bytes = own.clone().map(|pod| pod.staying()).sum();
+            if namespace.is_vacant()
+                || (own.count(), staying) != (namespace.bookings, namespace.staying)
+            {
+                return Err(format!("namespace {name:?} is leaked or miscounted"));
+            }
+            for quota in quotas.all() {
+                if let QuotaScope::Cluster(selector) = &quota.spec.scope {
+                    let matches = namespace
+                        .labels()
+                        .is_some_and(|labels| selector.matches(labels));
+                    if matches != quota.namespaces.contains(name)
+                        || matches != namespace.cluster_quotas.contains(&quota.key)
+                    {
+                        return Err(format!("{} is wrong about {name:?}", quota.name()));
+                    }
+                }
             }
         }
         Ok(())

@@ -15,8 +15,13 @@ pub mod selection;
 pub mod nodes;
 
 pub mod indexes;
+pub mod quota;
+
+pub mod namespace;
+
 pub mod quotas;
 
 pub mod store;
 
 mod invariants;
+pub mod teams;

@@ -84,6 +84,13 @@ impl Nodes {
         &self.selections[selector]
     }
 
+    /// The labels by which quotas select nodes.
+    pub fn selected_labels(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.selections
+            .keys()
+            .flat_map(|selector| &selector.node_labels)
+    }
+
     /// For changing a node's bookings. Any other change goes through [`Self::update`].
     pub(super) fn get_mut(&mut self, index: NodeIndex) -> &mut NodeInfo {
         &mut self.nodes[index]

@@ -10,10 +10,12 @@ use super::{
     node_info::{NodeIndex, NodeInfo},
     nodes::Nodes,
     pdbs::Pdbs,
-    quotas::{Adjustment, Quotas},
+    quota::Adjustment,
+    quotas::Quotas,
 };
 use crate::types::{
     assignment::Requested,
+    labels::Labels,
     node::{CardReport, NodeSpec},
     object::{ObjectKey, Timestamp},
     pod::BoundPod,
@@ -160,6 +162,14 @@ impl Cache {
                 node.report = CardReport::default();
             });
         }
+    }
+
+    pub fn apply_namespace(&mut self, key: ObjectKey, labels: Labels) {
+        self.quotas.apply_namespace(key, labels, &self.nodes);
+    }
+
+    pub fn delete_namespace(&mut self, key: ObjectKey) {
+        self.quotas.delete_namespace(key, &self.nodes);
     }
 
     pub fn apply_quota(&mut self, key: ObjectKey, spec: QuotaSpec) {

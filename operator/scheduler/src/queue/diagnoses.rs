@@ -47,6 +47,7 @@ impl Shortage {
             Unschedulable::InsufficientGpuMemory { .. }
             | Unschedulable::InsufficientSlices { .. }
             | Unschedulable::AntiAffinity { .. }
+            | Unschedulable::WaitingForOtherTeams { .. }
             | Unschedulable::AnnotationsTooLarge { .. } => Self::Room,
         }
     }

@@ -6,11 +6,11 @@
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
-use tranche_core::unschedulable::Diagnosis;
+use tranche_core::{Bytes, unschedulable::Diagnosis};
 
-use super::diagnoses::Diagnoses;
+use super::{contenders::Contenders, diagnoses::Diagnoses, feasible::FeasibleNodes, turns::Turns};
 use crate::{
-    cache::{booking::QueuePosition, node_info::NodeIndex, nodes::Nodes, store::Nomination},
+    cache::{booking::QueuePosition, store::Nomination},
     types::{
         object::{PodUid, Seconds, Timestamp},
         pod::{Gate, PendingPod, PodInfo, PodMeta},
@@ -32,37 +32,6 @@ pub enum RequeueFailure {
     Refused,
 }
 
-/// The nodes that passed kube-scheduler's own filters for a pod.
-pub struct FeasibleNodes {
-    /// A bit for each node index.
-    bits: Vec<u64>,
-    /// The nodes' revision then. Nodes that have appeared since may pass too.
-    revision: u64,
-}
-
-impl FeasibleNodes {
-    pub fn new(feasible: &[NodeIndex], nodes: &Nodes) -> Self {
-        let mut bits = vec![0; nodes.all().len().div_ceil(64)];
-        for index in feasible {
-            bits[index / 64] |= 1 << (index % 64);
-        }
-        Self {
-            bits,
-            revision: nodes.revision,
-        }
-    }
-
-    pub fn contains(&self, index: NodeIndex, nodes: &Nodes) -> bool {
-        let word = self.bits.get(index / 64).copied().unwrap_or(0);
-        word >> (index % 64) & 1 == 1 || nodes[index].appeared_at > self.revision
-    }
-
-    pub fn indices(&self, nodes: &Nodes) -> Vec<NodeIndex> {
-        let all = 0..nodes.all().len();
-        all.filter(|index| self.contains(*index, nodes)).collect()
-    }
-}
-
 /// A pod that the scheduler has refused.
 pub struct QueuedPod {
     pub pod: Arc<PodInfo>,
@@ -78,6 +47,14 @@ pub struct QueuedPod {
     /// The revision at which it was last looked at.
     pub reviewed: Option<u64>,
     review_by: Timestamp,
+}
+
+impl QueuedPod {
+    /// Whether kube-scheduler has let a requeue pass. The pod then lacks something other than a card.
+    pub fn is_unanswered(&self, now: Timestamp) -> bool {
+        self.requeued_at
+            .is_some_and(|at| now - at >= REQUEUE_TIMEOUT)
+    }
 }
 
 /// A requeue that kube-scheduler has yet to answer.
@@ -97,12 +74,14 @@ struct Observed {
 pub struct Queue {
     pending: HashMap<PodUid, Observed>,
     queued: HashMap<PodUid, QueuedPod>,
+    pub contenders: Contenders,
+    pub turns: Turns,
     last_sequence: u64,
     attempts: HashMap<PodUid, Attempt>,
     /// How many pods to requeue beyond those that fit together, since others were not asked about.
     extra_attempts: usize,
     diagnoses: Diagnoses,
-    /// Rises whenever an attempt ends.
+    /// Rises whenever an attempt ends, or a pod leaves the queue.
     revision: u64,
 }
 
@@ -185,12 +164,18 @@ impl Queue {
             reviewed,
             review_by: now + REVIEW_PERIOD,
         };
+        if earlier.is_none() {
+            self.contenders.push(pod, &queued.feasible, Bytes::ZERO);
+        }
         self.queued.insert(pod.uid().into(), queued);
         self.diagnoses.answer(pod, diagnosis, now)
     }
 
     pub fn dequeue(&mut self, uid: &str) {
-        self.queued.remove(uid);
+        // Another pod may have yielded to this one.
+        if self.queued.remove(uid).is_some() {
+            self.revision += 1;
+        }
         self.diagnoses.forget(uid);
         self.end_attempt(uid);
     }

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::{
+    labels::Labels,
     node::{CardReport, NodeSpec},
     object::{ObjectKey, PodUid},
     pod::{BoundPod, PendingPod},
@@ -31,7 +32,11 @@ pub enum Event {
     GpuNodeApplied(ObjectKey, Option<CardReport>),
     /// A `GpuNode` has gone.
     GpuNodeDeleted(ObjectKey),
-    /// A quota as it now is.
+    /// A namespace, with its labels as they now are.
+    NamespaceApplied(ObjectKey, Labels),
+    /// A namespace has gone.
+    NamespaceDeleted(ObjectKey),
+    /// A quota as it now is. The key of the default quota is not used.
     QuotaApplied(ObjectKey, QuotaSpec),
     /// A quota has gone.
     QuotaDeleted(ObjectKey),

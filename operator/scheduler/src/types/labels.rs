@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 pub type Labels = BTreeMap<String, String>;
 
 /// Selects the objects that meet all of its requirements.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct LabelSelector(pub Vec<LabelRequirement>);
 
 /// One of a selector's `matchExpressions`. Each variant starts with the label's key.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum LabelRequirement {
     /// The label has one of these values.
     In(String, BTreeSet<String>),

@@ -13,6 +13,8 @@ pub struct NodeSpec {
     pub slices: u64,
     /// Those of Tranche's taints that it has.
     pub taints: Vec<Taint>,
+    /// Whether it has been cordoned.
+    pub is_cordoned: bool,
     /// Whether it has been cordoned for its driver to be replaced.
     pub awaits_driver_upgrade: bool,
     /// What the operator has last told autoscalers of it.

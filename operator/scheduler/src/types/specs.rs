@@ -2,23 +2,20 @@
 
 use tranche_core::{Share, selector::CardSelector};
 
-use super::{labels::LabelSelector, object::ObjectKey, pod::PodMeta};
+use super::{
+    labels::LabelSelector,
+    object::{ObjectKey, Seconds},
+};
 
 /// The namespaces whose pods a quota counts.
-///
-/// Code that needs to know them goes through this type, and the cache finds a pod's quotas by it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum QuotaScope {
     /// The namespace of this name.
     Namespace(String),
-}
-
-impl QuotaScope {
-    fn contains(&self, pod: &PodMeta) -> bool {
-        match self {
-            Self::Namespace(name) => *name == pod.key.namespace,
-        }
-    }
+    /// Those whose labels match, together.
+    Cluster(LabelSelector),
+    /// Each namespace that has no quota of its own and no team, separately.
+    Default,
 }
 
 /// What a quota allows and guarantees. Its fractions are of the cards that it selects.
@@ -36,11 +33,22 @@ pub struct QuotaSpec {
     pub guaranteed: Option<Share>,
     /// An amount bounds what one pod books in all, and a fraction what it books of each card.
     pub max_per_pod: Option<Share>,
+    /// The team's part of the memory that waiting teams borrow.
+    pub weight: Option<u32>,
+    /// How long a pod within the guarantee waits before disruption budgets stop protecting borrowers.
+    pub override_budgets_after: Option<Seconds>,
 }
 
 impl QuotaSpec {
-    pub(crate) fn covers(&self, pod: &PodMeta) -> bool {
-        self.scope.contains(pod) && self.pods.matches(&pod.labels)
+    /// Whether it counts all that its namespaces book.
+    pub(crate) fn counts_everything(&self) -> bool {
+        self.pods.selects_all() && self.cards.selects_all()
+    }
+
+    /// Whether it makes a team of the namespaces that it selects.
+    pub(crate) fn is_team(&self) -> bool {
+        matches!(&self.scope, QuotaScope::Cluster(namespaces) if !namespaces.selects_all())
+            && self.counts_everything()
     }
 
     /// Whether the same bookings count against both.

@@ -5,6 +5,7 @@ mod world;
 
 mod autoscaling;
 mod draining;
+mod fairness;
 mod leaders;
 mod maintenance;
 mod placing;
@@ -14,3 +15,4 @@ mod quotas;
 mod requeueing;
 mod resizing;
 mod starvation;
+mod teams;

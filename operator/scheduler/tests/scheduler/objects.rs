@@ -79,11 +79,38 @@ pub fn quota(id: &str) -> Quota {
         limit: None,
         guaranteed: None,
         max_per_pod: None,
+        weight: None,
+        override_budgets_after: None,
     };
     Quota { key, spec }
 }
 
+/// A cluster quota for the namespaces whose label `team` is its name.
+pub fn team(name: &str) -> Quota {
+    quota(name).scope(QuotaScope::Cluster(with_label("team", name)))
+}
+
+/// A namespace with the label `team`.
+pub fn namespace(name: &str, team: &str) -> Event {
+    Event::NamespaceApplied(key(name), [("team".into(), team.into())].into())
+}
+
 impl Quota {
+    pub fn scope(mut self, scope: QuotaScope) -> Self {
+        self.spec.scope = scope;
+        self
+    }
+
+    pub fn weight(mut self, weight: u32) -> Self {
+        self.spec.weight = Some(weight);
+        self
+    }
+
+    pub fn overriding_budgets_after(mut self, wait: Seconds) -> Self {
+        self.spec.override_budgets_after = Some(wait);
+        self
+    }
+
     pub fn limit(mut self, share: &str) -> Self {
         self.spec.limit = Some(Share::parse_bound(share).unwrap());
         self

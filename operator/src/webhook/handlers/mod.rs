@@ -4,6 +4,7 @@
 mod ephemeral_containers;
 mod jobs;
 mod pods;
+mod quota_teams;
 mod quotas;
 mod reapply;
 mod resizes;

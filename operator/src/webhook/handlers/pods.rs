@@ -119,6 +119,7 @@ mod tests {
         let context = Context {
             cards: CardSummary::of([vec![card(24), card(80)]].iter()).map(Into::into),
             quotas: Vec::new(),
+            directory: Default::default(),
             settings: Settings {
                 allocator: Allocator::Shared,
                 tolerations,

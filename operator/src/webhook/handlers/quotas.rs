@@ -1,10 +1,11 @@
-//! Checks a `GpuMemoryQuota`, with better messages than its schema can give.
+//! Checks a quota of either kind, with better messages than its schema can give.
 
 use serde::Deserialize;
 use serde_json::Value;
-use tranche_api::{GpuMemoryQuotaSpec, Rules};
-use tranche_core::{Bytes, Share};
+use tranche_api::{ClusterGpuMemoryQuotaSpec, GpuMemoryQuotaSpec, Rules};
+use tranche_core::{Bytes, Share, slices::SLICE};
 
+use super::quota_teams;
 use crate::webhook::{
     cards::CardSummary,
     context::{Context, Outcome},
@@ -13,7 +14,8 @@ use crate::webhook::{
 /// The fields of the spec that hold a size, as JSON pointers.
 const SIZE_FIELDS: [&str; 4] = ["/limit", "/guaranteed", "/perPod/default", "/perPod/max"];
 /// The fields of the spec that hold a list or a map of strings.
-const STRING_COLLECTIONS: [&str; 3] = [
+const STRING_COLLECTIONS: [&str; 4] = [
+    "/namespaceSelector/matchLabels",
     "/gpuSelector/nodeLabels",
     "/gpuSelector/models",
     "/podSelector/matchLabels",
@@ -21,6 +23,14 @@ const STRING_COLLECTIONS: [&str; 3] = [
 const MAX_MODEL_WARNINGS: usize = 8;
 
 pub fn admit(context: &Context, quota: &mut Value, old: Option<&Value>) -> Outcome {
+    let text_at = |pointer| {
+        quota
+            .pointer(pointer)
+            .and_then(Value::as_str)
+            .unwrap_or_default()
+            .to_owned()
+    };
+    let (namespace, name) = (text_at("/metadata/namespace"), text_at("/metadata/name"));
     let Some(spec) = quota.get_mut("spec") else {
         return Ok(Vec::new());
     };
@@ -29,10 +39,15 @@ pub fn admit(context: &Context, quota: &mut Value, old: Option<&Value>) -> Outco
     }
     quote_scalars(spec);
     // The schema refuses a spec of the wrong shape, and says which field is wrong.
-    let Ok(parsed) = GpuMemoryQuotaSpec::deserialize(&*spec) else {
+    let read = if namespace.is_empty() {
+        ClusterGpuMemoryQuotaSpec::deserialize(&*spec).map(|spec| Rules::read_cluster(&spec))
+    } else {
+        GpuMemoryQuotaSpec::deserialize(&*spec).map(|spec| Rules::read(&spec))
+    };
+    let Ok(rules) = read else {
         return Ok(Vec::new());
     };
-    let rules = Rules::read(&parsed)?;
+    let rules = rules?;
 
     let mut warnings = Vec::new();
     let mut capacities = Vec::new();
@@ -41,6 +56,7 @@ pub fn admit(context: &Context, quota: &mut Value, old: Option<&Value>) -> Outco
         capacities = cards.capacities_under(&rules);
     }
     warnings.extend(size_warnings(&rules, &capacities));
+    warnings.extend(quota_teams::warnings(context, &namespace, &name, &rules));
     // A Helm template leaves a null where a value is missing.
     for field in SIZE_FIELDS {
         if spec.pointer(field).is_some_and(Value::is_null) {
@@ -54,7 +70,7 @@ pub fn admit(context: &Context, quota: &mut Value, old: Option<&Value>) -> Outco
 }
 
 /// YAML reads an unquoted `0.25`, `4090` or `true` as a type that the schema has no way to allow.
-/// This turns such values into the strings that were meant.
+/// This turns such values into the strings that were meant, and a quoted weight into a number.
 fn quote_scalars(spec: &mut Value) {
     fn quote(value: &mut Value) {
         if value.is_number() || value.is_boolean() {
@@ -67,6 +83,15 @@ fn quote_scalars(spec: &mut Value) {
         {
             quote(size);
         }
+    }
+    // So that the message says what is missing from `600`.
+    if let Some(wait) = spec.get_mut("overrideDisruptionBudgetsAfter") {
+        quote(wait);
+    }
+    if let Some(weight) = spec.get_mut("weight")
+        && let Some(Ok(number)) = weight.as_str().map(|text| text.trim().parse::<i32>())
+    {
+        *weight = number.into();
     }
     for field in STRING_COLLECTIONS {
         match spec.pointer_mut(field) {
@@ -108,6 +133,28 @@ fn size_warnings(rules: &Rules, capacities: &[Bytes]) -> Vec<String> {
         warnings.push(format!(
             "spec.guaranteed: {guaranteed} is more than the limit ({limit}), so not all of it can be used"
         ));
+    }
+    let total: Bytes = capacities.iter().copied().sum();
+    if let Some(Share::Amount(guaranteed)) = rules.guaranteed
+        && !capacities.is_empty()
+        && guaranteed > total
+    {
+        warnings.push(format!(
+            "spec.guaranteed: {guaranteed} is more than the quota's cards have ({total}), so it cannot be kept"
+        ));
+    }
+    for (field, size) in [
+        ("limit", rules.limit),
+        ("guaranteed", rules.guaranteed),
+        ("perPod.max", rules.max),
+    ] {
+        if let Some(Share::Amount(size)) = size
+            && (Bytes(1)..SLICE).contains(&size)
+        {
+            warnings.push(format!(
+                "spec.{field}: {size} is less than the smallest share ({SLICE}), so no pod fits in it"
+            ));
+        }
     }
 
     let Some(default) = rules.default else {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kube::core::Selector;
 use serde::Deserialize;
 use serde_json::Value;
 use tranche_api::{
@@ -10,10 +11,7 @@ use tranche_api::{
 };
 use tranche_core::{Share, fit};
 
-use crate::webhook::{
-    context::{Context, Quota},
-    json::annotations,
-};
+use crate::webhook::{context::Context, directory::Quota, json::annotations};
 
 /// The quotas that apply to a pod or a template.
 pub fn matching_quotas<'a>(context: &'a Context, pod: &Value) -> Vec<&'a Quota> {
@@ -47,24 +45,29 @@ pub fn asks_for_default(object: &Value) -> bool {
 
 /// The size for which `default` stands in a pod or a template.
 ///
-/// A quota for some pods wins over one for all pods. After that, a quota for all cards wins over
-/// one for some cards. Quotas that still tie must agree.
+/// A namespace's own quota wins over a cluster quota, and a team's over one for all namespaces. Then
+/// a quota for some pods wins over one for all pods, and then a quota for all cards over one for
+/// some cards. Quotas that still tie must agree.
 pub fn default_size(context: &Context, pod: &Value) -> Result<Share, String> {
     let mut candidates = Vec::new();
     for Quota { name, rules } in matching_quotas(context, pod) {
         if let Some(size) = rules.default {
-            let rank = (rules.pods.selects_all(), !rules.gpus.selects_all());
+            let width = rules.namespaces.as_ref().map(Selector::selects_all);
+            let rank = (width, rules.pods.selects_all(), !rules.gpus.selects_all());
             candidates.push((rank, name, size));
         }
     }
     candidates.sort_by_key(|&(rank, name, _)| (rank, name));
     let Some(&(best_rank, best_name, best_size)) = candidates.first() else {
-        return Err("no GpuMemoryQuota that applies to this pod has a perPod.default; write a size such as 4Gi".into());
+        return Err(
+            "no quota that applies to this pod has a perPod.default; write a size such as 4Gi"
+                .into(),
+        );
     };
     for (rank, name, size) in candidates {
         if rank == best_rank && size != best_size {
             return Err(format!(
-                "the default size is {best_size} in quota {best_name} but {size} in quota {name}; \
+                "the default size is {best_size} in {best_name} but {size} in {name}; \
                  write a size such as 4Gi"
             ));
         }
@@ -100,7 +103,7 @@ pub fn check_maximum(context: &Context, pod: &Value, request: &Request) -> Resul
                 .chain([Share::Amount(least_total)]);
             if let Some(asked) = sizes.find(|size| size.surely_exceeds(max)) {
                 return Err(Problems::one(format!(
-                    "the pod asks for {asked} of GPU memory, but quota {name} allows a pod at most \
+                    "the pod asks for {asked} of GPU memory, but {name} allows a pod at most \
                      {max}; ask for less, or have the quota's perPod.max raised"
                 )));
             }
