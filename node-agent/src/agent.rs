@@ -32,6 +32,7 @@ use crate::{
     frontends::device_plugin::{DevicePlugin, read_delivered},
     host::{libraries::Libraries, reexec::reexec},
     inventory::{XidCounts, forget_health},
+    metering::SharedMeter,
     monitor::Sampler,
     node::{NodeInfo, watch_node},
     policy::{Enforcer, Evaluation, audit},
@@ -44,6 +45,7 @@ use crate::{
         metrics::MetricSources,
         refusal_events,
         usage::Usage,
+        usage_conditions,
     },
 };
 
@@ -108,6 +110,7 @@ struct Channels {
     node_status: watch::Sender<Option<NodeStatus>>,
     evaluation: watch::Sender<Option<Arc<Evaluation>>>,
     usage: Usage,
+    meter: watch::Sender<Option<Arc<SharedMeter>>>,
     xid_counts: watch::Sender<XidCounts>,
     eviction_count: watch::Sender<u64>,
     /// Why the agent must re-execute itself.
@@ -134,10 +137,16 @@ impl Agent {
         let events = Events::new(client.clone(), "tranche.dev/node", &options.node_name);
         let inventory = tracker.subscribe();
         let driver_changed = tracker.watch_health(channels.xid_counts.clone());
+        let meter = Arc::new(SharedMeter::open(
+            options.state_dir.clone(),
+            inventory.clone(),
+        ));
+        channels.meter.send_replace(Some(meter.clone()));
         let pod_watch = tokio::spawn(watch_pods(
             client.clone(),
             options.node_name.clone(),
             manager.clone(),
+            meter.clone(),
         ));
         let readiness = ReadinessCheck {
             node_name: options.node_name.clone(),
@@ -167,9 +176,11 @@ impl Agent {
             never = gc::run(&manager, &kubelet) => never,
             never = sampler.run(client, &kubelet, &samples) => never,
             never = audit => never,
+            never = meter.run(samples.subscribe()) => never,
             never = enforcer.run(&kubelet, channels.evaluation.subscribe()) => never,
             never = channels.usage.run(channels.evaluation.subscribe()) => never,
             never = refusal_events::run(&events, &manager, channels.usage.pods.subscribe()) => never,
+            never = usage_conditions::run(client, &kubelet, channels.usage.pods.subscribe()) => never,
             never = card_events::run(&events, inventory, manager.subscribe()) => never,
             never = self.restart_to_release_driver() => never,
             never = self.restart_when(driver_changed) => never,
@@ -254,6 +265,7 @@ impl Agent {
             pods: channels.usage.pods.subscribe(),
             xid_counts: channels.xid_counts.subscribe(),
             eviction_count: channels.eviction_count.subscribe(),
+            meter: channels.meter.subscribe(),
         };
         let health = http::health(move || written.borrow().is_settled);
         let scrape = metrics::router(move |registry| sources.collect(registry));
@@ -303,17 +315,27 @@ impl Agent {
             }
         };
         let _ = timeout(DRAIN_TIMEOUT, pods_admitted).await;
+        let meter = self.channels.meter.borrow().clone();
+        if let Some(meter) = meter {
+            unblock(move || meter.save()).await;
+        }
     }
 }
 
-/// Tells the manager of the node's pods. The manager may wait for the disk, so this needs a task of
-/// its own.
-async fn watch_pods(client: Client, node_name: String, manager: Arc<Manager>) -> Infallible {
+/// Tells the manager and the meter of the node's pods. The manager may wait for the disk, so this
+/// needs a task of its own.
+async fn watch_pods(
+    client: Client,
+    node_name: String,
+    manager: Arc<Manager>,
+    meter: Arc<SharedMeter>,
+) -> Infallible {
     let selector = format!("spec.nodeName={node_name},spec.schedulerName={SCHEDULER}");
     let config = watcher::Config::default()
         .fields(&selector)
         .page_size(POD_PAGE_SIZE);
     let on_change = move |change: Change<Pod>| {
+        meter.pod_changed(&change);
         block_in_place(|| match change {
             Change::Apply(pod) if has_ended(&pod) => manager.end(&pod.uid().unwrap_or_default()),
             Change::Apply(pod) => manager.apply(&pod, read_delivered),

@@ -8,7 +8,7 @@
 //! 3. `allocations` records what the container gets, checks that it fits, and makes its pool.
 //!    `edits` describes what is added to it.
 //! 4. `monitor` measures what it holds, and `policy` decides what that means and acts on it.
-//! 5. `status` tells the cluster.
+//! 5. `metering` adds up what it books and holds, and `status` tells the cluster.
 //!
 //! `agent` also watches the node's pods, and passes each change to `allocations`. That is how a
 //! running pod gets a new size.
@@ -38,6 +38,8 @@ mod edits;
 mod allocations;
 
 mod monitor;
+
+mod metering;
 
 mod policy;
 

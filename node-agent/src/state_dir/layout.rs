@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 pub const HEALTH_CHECKPOINT: &str = "cards.json";
+pub const USAGE_CHECKPOINT: &str = "usage.json";
 pub const CONTESTED_CHECKPOINT: &str = "contested";
 /// The first line of that file is this and its version.
 pub const CONTESTED_SIGNATURE: &str = "tranche-contested ";

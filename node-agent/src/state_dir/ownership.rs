@@ -14,7 +14,7 @@ use tranche_ledger::GUARD_FILE;
 
 use super::layout::{
     CDI_HOOK, CONTESTED_CHECKPOINT, CONTESTED_SIGNATURE, DRIVER_LINKS, HEALTH_CHECKPOINT,
-    LIBRARIES, POD_CHECKPOINT, PODS, PRELOAD_LIST, TESTED_DRIVERS, version_of,
+    LIBRARIES, POD_CHECKPOINT, PODS, PRELOAD_LIST, TESTED_DRIVERS, USAGE_CHECKPOINT, version_of,
 };
 use crate::host::ledger_volume;
 
@@ -64,7 +64,9 @@ fn first_foreign(path: PathBuf) -> Result<Option<PathBuf>> {
         PODS => is_pod_folder,
         DRIVER_LINKS => |link| is_hex(name(link).trim_end_matches(".d")),
         TESTED_DRIVERS => |mark| is_temporary(mark) || is_empty_file(mark),
-        HEALTH_CHECKPOINT if version_of(&contents(&path)).is_some() => return Ok(None),
+        HEALTH_CHECKPOINT | USAGE_CHECKPOINT if version_of(&contents(&path)).is_some() => {
+            return Ok(None);
+        }
         CONTESTED_CHECKPOINT if contents(&path).starts_with(CONTESTED_SIGNATURE.as_bytes()) => {
             return Ok(None);
         }

@@ -1,18 +1,26 @@
 //! The agent's metrics. Each series has the label `node`.
 
-use std::{fmt::Debug, hash::Hash, sync::Arc};
+use std::{
+    fmt::Debug,
+    hash::Hash,
+    sync::{Arc, atomic::AtomicU64},
+};
 
 use prometheus_client::{
     encoding::EncodeLabelSet,
     metrics::{counter::Counter, family::Family},
     registry::Registry,
 };
-use tokio::sync::watch;
+use tokio::{sync::watch, task::block_in_place};
 use tranche_api::{GpuNodeStatus, PodUse};
 use tranche_runtime::metrics::register_gauge;
 
 use super::gpu_node::StatusSources;
-use crate::{inventory::XidCounts, policy::Evaluation};
+use crate::{
+    inventory::XidCounts,
+    metering::{self, Reading, SharedMeter},
+    policy::Evaluation,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
 struct NodeLabels {
@@ -71,6 +79,16 @@ struct LimitLabels {
     reason: &'static str,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct UsageLabels {
+    node: String,
+    namespace: String,
+    workload: String,
+    model: String,
+    /// When the counter started, in seconds since 1970.
+    since: String,
+}
+
 /// All that goes into a scrape.
 #[derive(Clone)]
 pub struct MetricSources {
@@ -79,6 +97,7 @@ pub struct MetricSources {
     pub pods: watch::Receiver<Vec<PodUse>>,
     pub xid_counts: watch::Receiver<XidCounts>,
     pub eviction_count: watch::Receiver<u64>,
+    pub meter: watch::Receiver<Option<Arc<SharedMeter>>>,
 }
 
 impl MetricSources {
@@ -91,6 +110,10 @@ impl MetricSources {
         self.collect_pools(registry);
         if let Some(evaluation) = evaluation {
             self.collect_audit(registry, &evaluation);
+        }
+        let meter = self.meter.borrow().clone();
+        if let Some(meter) = meter {
+            self.collect_usage(registry, &block_in_place(|| meter.read()));
         }
     }
 
@@ -215,6 +238,46 @@ impl MetricSources {
                 refusals.get_or_create(&labels).inc_by(grant.refusals);
             }
         }
+    }
+
+    fn collect_usage(&self, registry: &mut Registry, reading: &Reading) {
+        if let Some(age) = reading.age {
+            let help =
+                "The time since the driver last gave figures for every card that has a booking";
+            let labels = NodeLabels { node: self.node() };
+            register_gauge(registry, "usage_age_seconds", help)
+                .get_or_create(&labels)
+                .set(age.as_secs());
+        }
+        let mut register = |name, help, value: fn(&metering::Counter) -> f64| {
+            let family = Family::<UsageLabels, Counter<f64, AtomicU64>>::default();
+            for (account, counter) in reading.counters.iter() {
+                let labels = UsageLabels {
+                    node: self.node(),
+                    namespace: account.namespace.clone(),
+                    workload: account.workload.to_string(),
+                    model: account.model.clone(),
+                    since: counter.since.floor().to_string(),
+                };
+                family.get_or_create(&labels).inc_by(value(counter));
+            }
+            registry.register(name, help, family);
+        };
+        register(
+            "booked_byte_seconds",
+            "What a workload has booked, over time",
+            |counter| counter.booked,
+        );
+        register(
+            "used_byte_seconds",
+            "What it has held according to the driver, over time",
+            |counter| counter.used,
+        );
+        register(
+            "burst_byte_seconds",
+            "What it has held beyond its booking, over time",
+            |counter| counter.burst,
+        );
     }
 
     fn collect_audit(&self, registry: &mut Registry, evaluation: &Evaluation) {

@@ -1,5 +1,5 @@
-//! Tells the cluster what the rest of the agent has found: the `GpuNode`, events on pods, and
-//! metrics. Everything here subscribes, and nothing below it knows of it.
+//! Tells the cluster what the rest of the agent has found: the `GpuNode`, events and conditions
+//! on pods, and metrics. Everything here subscribes, and nothing below it knows of it.
 
 pub mod usage;
 
@@ -10,3 +10,5 @@ pub mod metrics;
 pub mod card_events;
 
 pub mod refusal_events;
+
+pub mod usage_conditions;
