@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::PathBuf};
 use anyhow::Result;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, error::ErrorKind, parser::ValueSource};
 
-use crate::{doctor, run, terminal::print, top, why};
+use crate::{doctor, run, terminal::print, top, usage, why};
 
 /// The subcommands that are run as a kubectl plugin. Like kubectl, they take flags before their name
 /// as well as after it.
@@ -19,6 +19,8 @@ pub enum Command {
     Top(top::Options),
     /// Explain why a pod is Pending, ran out of GPU memory or was evicted, and how to fix it
     Why(why::Options),
+    /// Report the GPU memory that each team has booked, used and wasted, from Prometheus
+    Usage(Box<usage::Options>),
     /// Check each part of the installation, run a test pod, and say how to fix what fails
     Doctor(doctor::Options),
     /// Run a command under a GPU memory limit, which its child processes share

@@ -4,18 +4,18 @@ use k8s_openapi::api::core::v1::{Event, Pod};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tranche_api::{
-    GpuMemoryQuota,
+    ReportedUsage,
     names::{GPU_MEMORY, PLACEMENT, SHARER, SLICES},
     placement::Placement,
 };
 use tranche_core::{
-    Bytes,
+    Bytes, QuotaName,
     unschedulable::{Demand, NODES_REFUSED, QuotaBalance, Unschedulable},
 };
 
 use crate::model::{
     nodes::{NodeInfo, Nodes},
-    quota::parse_amount,
+    quota::{QuotaInfo, parse_amount},
     snapshot::{Scope, Snapshot},
 };
 
@@ -103,6 +103,26 @@ impl PodBuilder {
         self
     }
 
+    /// With the condition in which its node reports its use. A refusal was of as much again as its peak.
+    pub fn reporting(mut self, peak_mib: u64, refusals: u64) -> Self {
+        let placement = Placement::of(&self.clone().build()).unwrap();
+        let peak = peak_mib << 20;
+        let refusal = (refusals > 0).then(|| json!({"askedBytes": peak, "heldBytes": peak}));
+        let grants = read(json!([{
+            "pool": 0, "uuid": placement.pools[0].cards[0].uuid, "limitBytes": 0,
+            "usedBytes": peak / 2, "peakBytes": peak, "refusals": refusals, "lastRefusal": refusal,
+        }]));
+        let usage = ReportedUsage {
+            grants,
+            at: LONG_AGO.parse().unwrap(),
+        };
+        push(
+            at(&mut self.0, "status/conditions"),
+            json!(usage.to_condition()),
+        );
+        self
+    }
+
     /// With a condition that is false.
     pub fn condition(mut self, kind: &str, reason: &str, message: &str) -> Self {
         let unmet = json!({"type": kind, "status": "False", "reason": reason, "message": message});
@@ -122,7 +142,7 @@ impl PodBuilder {
         self.refused(Unschedulable::QuotaExceeded {
             needed: amount(needed),
             quota: QuotaBalance {
-                name: "q".into(),
+                name: QuotaName::Namespaced("q".into()),
                 limit: booked + amount(left),
                 booked,
                 reserved: Bytes::ZERO,
@@ -245,8 +265,19 @@ pub fn snapshot(
 }
 
 /// It is called `q`.
-pub fn quota(status: Value) -> GpuMemoryQuota {
-    read(json!({"metadata": {"name": "q", "namespace": "team"}, "spec": {}, "status": status}))
+pub fn quota(status: Value) -> QuotaInfo {
+    let metadata = json!({"name": "q", "namespace": "team"});
+    QuotaInfo::of(read(
+        json!({"metadata": metadata, "spec": {}, "status": status}),
+    ))
+}
+
+/// The cluster quota `vision`, as it is shown in the namespace.
+pub fn team_quota(mut spec: Value, status: Value) -> QuotaInfo {
+    spec["source"] = "Cluster".into();
+    let metadata = json!({"name": "vision", "namespace": "team"});
+    let applied = read(json!({"metadata": metadata, "spec": spec, "status": status}));
+    QuotaInfo::of_applied(vec![applied], &[]).remove(0)
 }
 
 /// About the object with this name and UID.

@@ -10,6 +10,7 @@ mod temp_dir;
 mod terminal;
 
 mod model;
+mod table;
 
 #[cfg(test)]
 mod fixtures;
@@ -22,6 +23,7 @@ mod daemon;
 mod doctor;
 mod run;
 mod top;
+mod usage;
 mod why;
 
 mod arguments;
@@ -44,6 +46,7 @@ fn main() -> ExitCode {
     match command {
         Command::Top(options) => exit_status(block_on(top::run(options)).map(succeed)),
         Command::Why(options) => exit_status(block_on(why::run(options)).map(succeed)),
+        Command::Usage(options) => exit_status(block_on(usage::run(*options)).map(succeed)),
         Command::Doctor(options) => exit_status(block_on(doctor::run(options))),
         Command::Run(options) => run::run(&options),
         Command::SelfTest => exit_status(self_test::run().map(succeed)),

@@ -13,6 +13,7 @@ use crate::cluster::client::{Cluster, FORBIDDEN, status_code};
 const ADMISSION: &str = "admissionregistration.k8s.io";
 const RBAC: &str = "rbac.authorization.k8s.io";
 const QUOTA_CRD: &str = "gpumemoryquotas.tranche.dev";
+const CLUSTER_QUOTA_CRD: &str = "clustergpumemoryquotas.tranche.dev";
 /// The webhook's Secret, when the operator issues its own certificate.
 const OWN_SECRET: &str = "tranche";
 
@@ -23,7 +24,13 @@ const CLUSTER_WIDE: [Objects; 7] = [
     (
         "apiextensions.k8s.io",
         "CustomResourceDefinition",
-        &["gpunodes.tranche.dev", QUOTA_CRD],
+        &[
+            "gpunodes.tranche.dev",
+            QUOTA_CRD,
+            CLUSTER_QUOTA_CRD,
+            "appliedgpumemoryquotas.tranche.dev",
+            "gpuavailabilities.tranche.dev",
+        ],
     ),
     (ADMISSION, "MutatingWebhookConfiguration", &["tranche"]),
     (ADMISSION, "ValidatingWebhookConfiguration", &["tranche"]),
@@ -97,8 +104,8 @@ fn missing(kind: &str, name: &str) -> Check {
              with the same values."
         }
         ("Secret", _) => "Check that cert-manager is running, and has issued the Certificate.",
-        (_, QUOTA_CRD) => {
-            "Without it, no quota is enforced. Run `helm upgrade` with the same values, and then \
+        (_, QUOTA_CRD | CLUSTER_QUOTA_CRD) => {
+            "Without it, no quota of that kind is enforced. Run `helm upgrade` with the same values, and then \
              apply your quotas again."
         }
         _ => "Run `helm upgrade` with the same values to restore it.",

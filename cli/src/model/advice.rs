@@ -4,10 +4,13 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::{
     GrantUse, containers, has_ended,
-    names::{CONTAINER_GPU_MEMORY, GPU_MEMORY},
+    names::{CONTAINER_GPU_MEMORY, GPU_MEMORY, SLICES},
     placement::{Grant, PlacedPool},
 };
-use tranche_core::{Bytes, slices::SLICE};
+use tranche_core::{
+    Bytes,
+    slices::{self, SLICE},
+};
 
 use crate::terminal::format_bytes;
 
@@ -108,6 +111,27 @@ pub fn size_annotation(pod: &Pod, pool: &PlacedPool) -> Option<String> {
     [per_container, GPU_MEMORY.into()]
         .into_iter()
         .find(|key| pod.annotations().contains_key(key))
+}
+
+/// What to write in the pod's manifest for this size.
+pub fn size_setting(pod: &Pod, pool: &PlacedPool, size: Bytes) -> String {
+    match size_annotation(pod, pool) {
+        Some(key) => format!("{key}: {size}"),
+        None => format!("{SLICES}: {}", slices::count(size.times(pool.cards.len()))),
+    }
+}
+
+/// The size is rounded down, so that a pod which asks for it does start.
+pub fn describe_largest_share(size: Bytes) -> String {
+    let step = if size > Bytes::gib(4) {
+        Bytes::gib(1)
+    } else {
+        SLICE
+    };
+    match Bytes(size.0 - size.0 % step.0) {
+        Bytes::ZERO => "No new pod could get a share now without evicting others.".into(),
+        size => format!("The largest share that could start now is {size}."),
+    }
 }
 
 #[cfg(test)]

@@ -4,9 +4,13 @@
 
 pub mod kubernetes_messages;
 pub mod objects;
-pub mod quota;
 
 pub mod nodes;
+pub mod quota;
+
+pub mod usage;
 
 pub mod advice;
 pub mod snapshot;
+
+pub mod workload_advice;

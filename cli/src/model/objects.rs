@@ -33,6 +33,12 @@ pub fn is_ready(pod: &Pod) -> bool {
     pod_condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
 }
 
+/// When a pod became ready, if it is.
+pub fn ready_since(pod: &Pod) -> Option<Timestamp> {
+    let ready = pod_condition(pod, "Ready").filter(|ready| ready.status == "True")?;
+    Some(ready.last_transition_time.as_ref()?.0)
+}
+
 /// A condition whose status is `False`. A missing field is empty.
 pub struct FalseCondition<'a> {
     pub reason: &'a str,

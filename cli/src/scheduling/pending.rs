@@ -8,7 +8,7 @@ use std::mem::discriminant;
 use k8s_openapi::api::core::v1::Pod;
 use tranche_api::{names::QUOTA_GATE, pod_condition};
 use tranche_core::{
-    Bytes,
+    Bytes, QuotaName,
     unschedulable::{Demand, Diagnosis, QuotaBalance, Unschedulable},
 };
 
@@ -37,6 +37,17 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// Whether the pod lacks room on the cards or in a quota, so that a smaller one might start.
+    pub fn is_shortage(&self) -> bool {
+        match self {
+            Self::Refused(diagnosis) => matches!(
+                diagnosis.reason,
+                Unschedulable::QuotaExceeded { .. } | Unschedulable::InsufficientGpuMemory { .. }
+            ),
+            _ => matches!(self, Self::QuotaGate | Self::LargerThanQuota(_)),
+        }
+    }
+
     /// Whether two causes differ only in their figures.
     pub fn is_like(&self, other: &Self) -> bool {
         match (self, other) {
@@ -176,17 +187,17 @@ impl PendingStatus {
 fn quota_exceeded(
     pod: &Pod,
     snapshot: &Snapshot,
-    blamed: Option<&str>,
+    blamed: Option<&QuotaName>,
     needed: Bytes,
 ) -> Option<Unschedulable> {
     let tightest = snapshot
         .quotas_of(pod)
-        .filter(|quota| quota.covers_all_cards() || blamed == Some(&quota.name()))
+        .filter(|quota| quota.covers_all_cards() || blamed == Some(&quota.name))
         .filter(|quota| quota.headroom().is_some_and(|headroom| headroom < needed))
         // A quota that could never hold the pod comes first.
         .min_by_key(|quota| (quota.limit >= Some(needed), quota.headroom()))?;
     let quota = QuotaBalance {
-        name: tightest.name(),
+        name: tightest.name.clone(),
         limit: tightest.limit?,
         booked: tightest.booked?,
         reserved: Bytes::ZERO,
@@ -248,7 +259,7 @@ mod tests {
         let ours = Diagnosis::from(Unschedulable::QuotaExceeded {
             needed: Bytes::gib(8),
             quota: QuotaBalance {
-                name: "a.b".into(),
+                name: QuotaName::Cluster("a.b".into()),
                 limit: Bytes::gib(8),
                 booked: Bytes::gib(4),
                 reserved: Bytes::gib(4),

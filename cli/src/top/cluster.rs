@@ -1,6 +1,6 @@
 //! The view of a cluster's cards, pods and quotas, as far as the user may read them.
 
-use std::collections::HashMap;
+use std::{cmp::Reverse, collections::HashMap};
 
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::ResourceExt;
@@ -8,18 +8,22 @@ use tranche_api::{
     GrantUse,
     names::LIMITED,
     placement::{Grant, Placement},
-    pod_condition,
     reasons::ReadyReason,
 };
+use tranche_core::{Bytes, QuotaName};
 
-use super::view::{CardRow, Extent, Figures, PendingRow, PoolRow, QuotaRow, View};
+use super::view::{
+    AdviceRow, CardRow, Extent, Figures, PendingRow, PoolRow, QuotaKind, QuotaRow, View,
+};
 use crate::{
     model::{
         advice,
         nodes::{NodeInfo, shortfall},
-        objects::{false_condition, namespace_of, node_of},
+        objects::{false_condition, namespace_of, node_of, ready_since},
         quota::QuotaInfo,
         snapshot::{Scope, Snapshot},
+        usage::{current_usage, last_usage},
+        workload_advice::size_advice,
     },
     scheduling::{capacity::node_capacities, pending::PendingStatus},
     terminal::format_bytes,
@@ -51,19 +55,31 @@ pub fn cluster_view(snapshot: &Snapshot, namespace: &str, ready_before: Timestam
         }
     } else {
         view.notes.push(
-            "You may not read GpuNodes, so cards and memory use are not shown. An administrator can \
-             give you the ClusterRole tranche-observer."
+            "The pods' figures can be a minute old, and cards are not shown. For more, an \
+             administrator can give you the ClusterRole tranche-observer."
                 .into(),
         );
     }
     add_pods(&mut view, snapshot, &nodes_by_name, ready_before);
     view.quotas = quota_rows(snapshot, &nodes_by_name);
-    if snapshot.pods.is_empty() && snapshot.scope == Scope::OneNamespace {
-        view.notes.push(format!(
-            "No pod in namespace {namespace} has a GPU share. Add -A to see all namespaces."
-        ));
+    view.advice = advice_rows(snapshot, &nodes_by_name, ready_before);
+    if snapshot.scope == Scope::OneNamespace {
+        let mut unlabelled = Pod::default();
+        unlabelled.metadata.namespace = Some(namespace.into());
+        view.largest_share_bytes = snapshot
+            .largest_share(&unlabelled, |_| true)
+            .map(|size| size.0);
+        if snapshot.pods.is_empty() && snapshot.finished.is_empty() {
+            view.notes.push(format!(
+                "No pod in namespace {namespace} has a GPU share. Add -A to see all namespaces."
+            ));
+        }
     }
     view
+}
+
+fn node_in<'a>(nodes: &NodesByName<'a>, pod: &Pod) -> Option<&'a NodeInfo> {
+    nodes.get(node_of(pod)?).copied()
 }
 
 fn card_rows(node: &NodeInfo) -> Vec<CardRow> {
@@ -145,6 +161,17 @@ fn add_pods(view: &mut View, snapshot: &Snapshot, nodes: &NodesByName, ready_bef
             Err(error) => view.pending.push(pending_row(error.to_string())),
         }
     }
+    let mut finished: Vec<_> = snapshot.finished.iter().collect();
+    finished.sort_by_key(|pod| Reverse(pod.creation_timestamp()));
+    for pod in finished {
+        if let Ok(placement) = Placement::of(pod) {
+            let rows = pool_rows(pod, &placement, node_in(nodes, pod), ready_before);
+            view.finished.extend(rows.into_iter().map(|row| PoolRow {
+                problem: None,
+                ..row
+            }));
+        }
+    }
 }
 
 fn pool_rows(
@@ -153,10 +180,7 @@ fn pool_rows(
     node: Option<&NodeInfo>,
     ready_before: Timestamp,
 ) -> Vec<PoolRow> {
-    let pod_usage = match node {
-        Some(node) if node.is_current() => node.usage_of(&pod.uid().unwrap_or_default()),
-        _ => &[],
-    };
+    let pod_usage = current_usage(pod, node);
     let has_run_long_enough = ready_since(pod).is_some_and(|since| since <= ready_before);
     let mut rows = Vec::new();
     for (index, pool) in placement.pools.iter().enumerate() {
@@ -196,11 +220,6 @@ fn pool_rows(
     rows
 }
 
-fn ready_since(pod: &Pod) -> Option<Timestamp> {
-    let ready = pod_condition(pod, "Ready").filter(|ready| ready.status == "True")?;
-    Some(ready.last_transition_time.as_ref()?.0)
-}
-
 /// The most serious problem of one pool on one card.
 fn pool_problem(
     pod: &Pod,
@@ -232,56 +251,102 @@ fn pool_problem(
     advice::describe_unfinished_shrink(grant, usage)
 }
 
+fn advice_rows(
+    snapshot: &Snapshot,
+    nodes: &NodesByName,
+    ready_before: Timestamp,
+) -> Vec<AdviceRow> {
+    let pods = snapshot.pods.iter().chain(&snapshot.finished);
+    let usage_of = |pod: &Pod| current_usage(pod, node_in(nodes, pod));
+    let advice = size_advice(pods, usage_of, ready_before).into_iter();
+    advice
+        .map(|advice| AdviceRow {
+            namespace: advice.namespace,
+            workload: advice.workload.to_string(),
+            containers: advice.containers,
+            peak_bytes: advice.peak.0,
+            limit_bytes: advice.limit.0,
+            suggested_bytes: advice.suggested.0,
+            how: advice.how,
+        })
+        .collect()
+}
+
 fn quota_rows(snapshot: &Snapshot, nodes: &NodesByName) -> Vec<QuotaRow> {
     let mut pods_by_namespace = HashMap::<_, Vec<_>>::new();
     for pod in &snapshot.pods {
-        let pods = pods_by_namespace.entry(&pod.metadata.namespace);
-        pods.or_default().push(pod);
+        pods_by_namespace
+            .entry(namespace_of(pod))
+            .or_default()
+            .push(pod);
     }
     let mut rows = Vec::new();
     for quota in &snapshot.quotas {
-        let info = QuotaInfo::of(quota);
-        let pods = pods_by_namespace.get(&quota.metadata.namespace);
-        let mut figures = Figures::with_totals(
-            info.limit.map(|limit| limit.0),
-            info.used.map(|used| used.0),
-            usage_in_quota(&info, pods.map_or(&[], Vec::as_slice), nodes),
-        );
-        if snapshot.nodes.is_none() {
-            figures.peak_bytes = None;
-            figures.refusals = None;
+        let namespaces = quota.namespaces.iter();
+        let pods = namespaces
+            .filter_map(|name| pods_by_namespace.get(name))
+            .flatten();
+        let pods: Vec<_> = pods.copied().filter(|pod| quota.covers(pod)).collect();
+        let (kind, namespace) = match quota.name {
+            QuotaName::Namespaced(_) => (QuotaKind::Namespaced, quota.namespaces.first()),
+            // Nearly every namespace may have it.
+            QuotaName::Default if pods.is_empty() && snapshot.scope == Scope::AllNamespaces => {
+                continue;
+            }
+            QuotaName::Default => (QuotaKind::Default, quota.namespaces.first()),
+            QuotaName::Cluster(_) => (QuotaKind::Cluster, None),
+        };
+        let mut figures = Figures {
+            limit_bytes: quota.limit.map(|limit| limit.0),
+            used_bytes: quota.used.map(|used| used.0),
+            ..Figures::default()
+        };
+        if let Some(usages) = usage_in_quota(quota, &pods, snapshot, nodes) {
+            let used: Bytes = usages.iter().map(|usage| Bytes(usage.used_bytes)).sum();
+            figures = Figures::with_totals(
+                figures.limit_bytes,
+                figures.used_bytes.or(Some(used.0)),
+                &usages,
+            );
         }
-        let status = quota.status.as_ref();
         rows.push(QuotaRow {
-            namespace: namespace_of(quota),
-            name: info.name(),
-            booked_bytes: info.booked.map(|booked| booked.0),
-            guaranteed_bytes: info.guaranteed.map(|guaranteed| guaranteed.0),
-            waiting_pods: status.map_or(0, |status| status.waiting_pods),
+            namespace: namespace.cloned().unwrap_or_default(),
+            name: quota.name.as_str().into(),
+            kind,
+            booked_bytes: quota.booked.map(|booked| booked.0),
+            guaranteed_bytes: quota.guaranteed.map(|guaranteed| guaranteed.0),
+            waiting_pods: quota.status.waiting_pods,
             figures,
         });
     }
     rows
 }
 
-/// The use of the pools that a quota counts. `pods` are those of its namespace.
-fn usage_in_quota<'a>(
+/// The use of the pools that a quota counts, unless the user cannot see all of it.
+fn usage_in_quota(
     quota: &QuotaInfo,
     pods: &[&Pod],
-    nodes: &NodesByName<'a>,
-) -> Vec<&'a GrantUse> {
-    let mut counted = Vec::new();
-    for pod in pods.iter().filter(|pod| quota.rules.covers(pod.labels())) {
-        let Some(&node) = node_of(pod).and_then(|name| nodes.get(name)) else {
-            continue;
-        };
-        let labels = node.node.as_ref().map(ResourceExt::labels);
-        for usage in node.usage_of(&pod.uid().unwrap_or_default()) {
-            let model = node.card(&usage.uuid).map(|card| &*card.model);
-            if quota.rules.gpus.selects(labels, model) {
-                counted.push(usage);
-            }
-        }
+    snapshot: &Snapshot,
+    nodes: &NodesByName,
+) -> Option<Vec<GrantUse>> {
+    if quota.is_cluster_quota() && snapshot.scope == Scope::OneNamespace {
+        return None;
     }
-    counted
+    let mut counted = Vec::new();
+    for pod in pods.iter().filter(|pod| node_of(pod).is_some()) {
+        let node = node_in(nodes, pod);
+        let mut usages = last_usage(pod, node);
+        if snapshot.nodes.is_none() && (usages.is_empty() || !quota.covers_all_cards()) {
+            return None;
+        }
+        if let Some(node) = node {
+            let labels = node.node.as_ref().map(ResourceExt::labels);
+            usages.retain(|usage| {
+                let model = node.card(&usage.uuid).map(|card| &*card.model);
+                quota.rules.gpus.selects(labels, model)
+            });
+        }
+        counted.extend(usages);
+    }
+    Some(counted)
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use console::Term;
 use k8s_openapi::jiff::Timestamp;
+use tranche_api::has_ended;
 
 use super::{cluster::cluster_view, local::local_view, table, view::View};
 use crate::{
@@ -97,10 +98,11 @@ async fn fetch_cluster_view(cluster: &Cluster, options: &Options) -> Result<View
     } else {
         Scope::OneNamespace
     };
-    let (nodes, pods, quotas) = tokio::join!(
+    let (nodes, pods, quotas, available) = tokio::join!(
         fetch::nodes(cluster, None),
-        fetch::pods_with_share(cluster, scope),
+        fetch::all_pods_with_share(cluster, scope),
         fetch::quotas(cluster, scope),
+        fetch::available_cards(cluster),
     );
     if let Err(error) = &nodes
         && status_code(error) == Some(NOT_FOUND)
@@ -111,8 +113,11 @@ async fn fetch_cluster_view(cluster: &Cluster, options: &Options) -> Result<View
             cluster.address
         );
     }
+    let (finished, pods) = pods?.into_iter().partition(has_ended);
     let snapshot = Snapshot {
-        pods: pods?,
+        pods,
+        finished,
+        available: available?,
         nodes: if_visible(nodes)?,
         quotas: quotas?,
         scope,

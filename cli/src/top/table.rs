@@ -1,59 +1,22 @@
 //! Renders a view as tables with bars.
 
-use console::{Alignment, measure_text_width, pad_str, style, truncate_str};
+use console::{style, truncate_str};
+use tranche_core::Bytes;
 
-use super::view::{CardRow, Extent, Figures, PendingRow, PoolRow, QuotaRow, View};
-use crate::terminal::{format_bytes, sanitize};
+use super::view::{
+    AdviceRow, CardRow, Extent, Figures, PendingRow, PoolRow, QuotaKind, QuotaRow, View,
+};
+use crate::{
+    model::advice,
+    table::{Cell, table},
+    terminal::{format_bytes, sanitize},
+};
 
 const BAR_WIDTH: u64 = 20;
 /// `GPU-` and the UUID's first group of digits.
 const UUID_CHARS: usize = 12;
-
-struct Cell {
-    heading: &'static str,
-    alignment: Alignment,
-    text: String,
-}
-
-impl Cell {
-    /// For text from outside, which is sanitized.
-    fn text(heading: &'static str, text: &str) -> Self {
-        Self {
-            heading,
-            alignment: Alignment::Left,
-            text: sanitize(text),
-        }
-    }
-
-    /// For a bar or a note, which has colours and no heading.
-    fn styled(text: String) -> Self {
-        Self {
-            heading: "",
-            alignment: Alignment::Left,
-            text,
-        }
-    }
-
-    fn number(heading: &'static str, text: String) -> Self {
-        Self {
-            heading,
-            alignment: Alignment::Right,
-            text,
-        }
-    }
-
-    fn bytes(heading: &'static str, bytes: Option<u64>) -> Self {
-        Self::number(heading, bytes.map_or("-".into(), format_bytes))
-    }
-
-    fn problem(problem: &str) -> Self {
-        Self::styled(style(sanitize(problem)).red().to_string())
-    }
-
-    fn empty() -> Self {
-        Self::styled(String::new())
-    }
-}
+/// The most rows of finished pods, and of advice. The JSON has them all.
+const MAX_EXTRA_ROWS: usize = 10;
 
 pub fn render(view: &View) -> String {
     let extent = view.extent;
@@ -65,11 +28,16 @@ pub fn render(view: &View) -> String {
     if view.cards.is_empty() && notes.is_empty() {
         notes = "No card is shared. Run `tranche doctor` to find out why.\n".into();
     }
+    if let Some(size) = view.largest_share_bytes {
+        notes.insert_str(0, &(advice::describe_largest_share(Bytes(size)) + "\n"));
+    }
     let mut sections = vec![
         table(view.cards.iter().map(card_cells)),
         table(view.pools.iter().map(|pool| pool_cells(pool, extent))),
         table(view.pending.iter().map(|pod| pending_cells(pod, extent))),
+        first_rows(&view.finished, |pool| finished_cells(pool, extent)),
         table(view.quotas.iter().map(|quota| quota_cells(quota, extent))),
+        first_rows(&view.advice, |advice| advice_cells(advice, extent)),
         notes,
     ];
     sections.retain(|section| !section.is_empty());
@@ -115,12 +83,47 @@ fn card_cells(card: &CardRow) -> Vec<Cell> {
     cells
 }
 
-fn pool_cells(pool: &PoolRow, extent: Extent) -> Vec<Cell> {
-    let name = if pool.pod_has_other_pools {
+fn first_rows<R>(rows: &[R], cells: impl Fn(&R) -> Vec<Cell>) -> String {
+    let text = table(rows.iter().take(MAX_EXTRA_ROWS).map(cells));
+    match rows.len().saturating_sub(MAX_EXTRA_ROWS) {
+        0 => text,
+        hidden => format!("{text}and {hidden} more, which -o json shows\n"),
+    }
+}
+
+fn pool_name(pool: &PoolRow) -> String {
+    if pool.pod_has_other_pools {
         format!("{}/{}", pool.name, pool.containers.join(","))
     } else {
         pool.name.clone()
-    };
+    }
+}
+
+fn finished_cells(pool: &PoolRow, extent: Extent) -> Vec<Cell> {
+    let namespace = pool.namespace.as_deref().unwrap_or_default();
+    let mut cells = name_cells(extent, namespace, Cell::text("FINISHED", &pool_name(pool)));
+    let [_bar, _used, rest @ ..] = figure_cells(&pool.figures, None);
+    cells.extend(rest);
+    cells
+}
+
+fn advice_cells(advice: &AdviceRow, extent: Extent) -> Vec<Cell> {
+    let mut cells = name_cells(
+        extent,
+        &advice.namespace,
+        Cell::text("WORKLOAD", &advice.workload),
+    );
+    cells.extend([
+        Cell::bytes("PEAK", Some(advice.peak_bytes)),
+        Cell::bytes("LIMIT", Some(advice.limit_bytes)),
+        Cell::bytes("SUGGESTED", Some(advice.suggested_bytes)),
+        Cell::text("TO APPLY THAT", &advice.how),
+    ]);
+    cells
+}
+
+fn pool_cells(pool: &PoolRow, extent: Extent) -> Vec<Cell> {
+    let name = pool_name(pool);
     let heading = if extent == Extent::Machine {
         "PROCESS"
     } else {
@@ -148,7 +151,12 @@ fn pending_cells(pod: &PendingRow, extent: Extent) -> Vec<Cell> {
 }
 
 fn quota_cells(quota: &QuotaRow, extent: Extent) -> Vec<Cell> {
-    let mut cells = name_cells(extent, &quota.namespace, Cell::text("QUOTA", &quota.name));
+    let name = match quota.kind {
+        QuotaKind::Namespaced => quota.name.clone(),
+        QuotaKind::Cluster => format!("{} (cluster)", quota.name),
+        QuotaKind::Default => "(default)".into(),
+    };
+    let mut cells = name_cells(extent, &quota.namespace, Cell::text("QUOTA", &name));
     cells.extend(figure_cells(&quota.figures, quota.booked_bytes));
     cells.extend([
         Cell::bytes("BOOKED", quota.booked_bytes),
@@ -208,39 +216,4 @@ fn bar(figures: &Figures, shaded_bytes: Option<u64>) -> Option<String> {
     };
     let rest = style("·".repeat(whole - shaded)).dim();
     Some(format!("{filled}{rest}"))
-}
-
-/// Aligns rows under the headings of the first. Without rows it is empty.
-fn table(rows: impl Iterator<Item = Vec<Cell>>) -> String {
-    let mut rows: Vec<_> = rows.collect();
-    let Some(first) = rows.first() else {
-        return String::new();
-    };
-    let headings = first.iter().map(|cell| Cell {
-        text: match cell.heading {
-            "" => String::new(),
-            heading => style(heading).bold().to_string(),
-        },
-        ..*cell
-    });
-    rows.insert(0, headings.collect());
-
-    let width_of_column = |column| {
-        let cells = rows.iter().filter_map(|row| row.get(column));
-        cells
-            .map(|cell: &Cell| measure_text_width(&cell.text))
-            .max()
-    };
-    let widths: Vec<usize> = (0..).map_while(width_of_column).collect();
-    let mut text = String::new();
-    for row in &rows {
-        let padded: Vec<_> = row
-            .iter()
-            .zip(&widths)
-            .map(|(cell, width)| pad_str(&cell.text, *width, cell.alignment, None))
-            .collect();
-        text += padded.join("  ").trim_end();
-        text += "\n";
-    }
-    text
 }

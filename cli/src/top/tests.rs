@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{cluster::cluster_view, table, view::View};
 use crate::{
-    fixtures::{node, pod, quota, snapshot},
+    fixtures::{node, pod, quota, snapshot, team_quota},
     model::snapshot::{Scope, Snapshot},
 };
 
@@ -49,6 +49,9 @@ fn the_tables_show_cards_pods_pending_pods_and_quotas() {
 
     QUOTA                         USED   PEAK  LIMIT  REFUSED  BOOKED  GUARANTEED  WAITING
     q      ███▒▒▒▒▒▒▒▒▒▒▒▒▒▒···  2.6Gi  2.6Gi   24Gi        0    20Gi         8Gi        1
+
+    WORKLOAD       PEAK  LIMIT  SUGGESTED  TO APPLY THAT
+    pod/notebook  2.6Gi   20Gi      3.5Gi  kubectl annotate --overwrite -n team pod notebook tranche.dev/gpu-memory=3584Mi
     "#);
 }
 
@@ -68,7 +71,7 @@ fn a_user_who_may_not_read_gpu_nodes_is_told_what_is_missing() {
     QUOTA                         USED  PEAK  LIMIT  REFUSED  BOOKED  GUARANTEED  WAITING
     q      ███▒▒▒▒▒▒▒▒▒▒▒▒▒▒···  2.6Gi     -   24Gi        -    20Gi         8Gi        1
 
-    You may not read GpuNodes, so cards and memory use are not shown. An administrator can give you the ClusterRole tranche-observer.
+    The pods' figures can be a minute old, and cards are not shown. For more, an administrator can give you the ClusterRole tranche-observer.
     "#);
 }
 
@@ -118,6 +121,7 @@ fn the_json_keeps_its_keys() {
         {
           "namespace": "team",
           "name": "q",
+          "kind": "GpuMemoryQuota",
           "bookedBytes": 21474836480,
           "guaranteedBytes": 8589934592,
           "waitingPods": 1,
@@ -127,6 +131,21 @@ fn the_json_keeps_its_keys() {
           "refusals": 0
         }
       ],
+      "finished": [],
+      "advice": [
+        {
+          "namespace": "team",
+          "workload": "pod/notebook",
+          "containers": [
+            "app"
+          ],
+          "peakBytes": 2818572288,
+          "limitBytes": 21474836480,
+          "suggestedBytes": 3758096384,
+          "how": "kubectl annotate --overwrite -n team pod notebook tranche.dev/gpu-memory=3584Mi"
+        }
+      ],
+      "largestShareBytes": null,
       "notes": []
     }
     "#);
@@ -173,4 +192,48 @@ fn a_watch_fits_the_screen_and_counts_the_lines_that_it_hides() {
         table::redraw_screen("1\n2\n3\n4\n5\n", (4, 80)),
         "\x1b[H1\x1b[K\n2\x1b[K\nand 3 more lines\x1b[K\n\x1b[J"
     );
+}
+
+#[test]
+fn a_user_of_one_namespace_sees_use_peaks_advice_and_the_teams_quota() {
+    let running = |name, size| pod(name, size).on("n", 0).ready();
+    let replica = |name| {
+        running(name, "10Gi")
+            .owned_by("ReplicaSet", "web-5d9c")
+            .with("metadata/labels/pod-template-hash", "5d9c".into())
+    };
+    let finished = pod("train-x", "4Gi")
+        .on("n", 0)
+        .owned_by("Job", "train")
+        .reporting(3072, 2)
+        .with("status/phase", "Failed".into());
+    let pods = [
+        replica("web-1").reporting(1024, 0),
+        replica("web-2").reporting(2048, 0),
+    ];
+    let status = json!({"limit": "50Gi", "booked": "44Gi", "guaranteed": "0"});
+    let output = uncoloured_table(&Snapshot {
+        scope: Scope::OneNamespace,
+        pods: pods.map(|pod| pod.build()).into(),
+        finished: vec![finished.build()],
+        quotas: vec![team_quota(json!({"limit": "50Gi"}), status)],
+        ..Snapshot::default()
+    });
+    assert_snapshot!(output, @r#"
+    POD    NODE  CARD                         USED  PEAK  LIMIT  REFUSED
+    web-1  n     n-0   █▒··················  512Mi   1Gi   10Gi        0  could shrink to 1.5Gi
+    web-2  n     n-0   ██▒▒················    1Gi   2Gi   10Gi        0  could shrink to 2.5Gi
+
+    FINISHED  PEAK  LIMIT  REFUSED
+    train-x    3Gi    4Gi        2
+
+    QUOTA                                   USED  PEAK  LIMIT  REFUSED  BOOKED  GUARANTEED  WAITING
+    vision (cluster)  ▒▒▒▒▒▒▒▒▒▒▒▒▒▒▒▒▒▒··     -     -   50Gi        -    44Gi           0        0
+
+    WORKLOAD        PEAK  LIMIT  SUGGESTED  TO APPLY THAT
+    deployment/web   2Gi   10Gi      2.5Gi  kubectl patch -n team deployment/web -p '{"spec":{"template":{"metadata":{"annotations":{"tranche.dev/gpu-memory":"2560Mi"}}}}}'
+    job/train        3Gi    4Gi        6Gi  create it again with tranche.dev/gpu-memory: 6Gi
+
+    The pods' figures can be a minute old, and cards are not shown. For more, an administrator can give you the ClusterRole tranche-observer.
+    "#);
 }

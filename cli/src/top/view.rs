@@ -10,6 +10,13 @@ pub struct View {
     #[serde(rename = "waiting")]
     pub pending: Vec<PendingRow>,
     pub quotas: Vec<QuotaRow>,
+    /// The pools of pods that have ended, the newest first.
+    pub finished: Vec<PoolRow>,
+    /// The largest change first.
+    pub advice: Vec<AdviceRow>,
+    /// The most that a new pod could book of one card now. It is null but for one namespace.
+    #[serde(rename = "largestShareBytes")]
+    pub largest_share_bytes: Option<u64>,
     pub notes: Vec<String>,
     #[serde(skip)]
     pub extent: Extent,
@@ -98,11 +105,36 @@ pub struct PendingRow {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct QuotaRow {
+    /// Empty for a cluster quota.
     pub namespace: String,
     pub name: String,
+    pub kind: QuotaKind,
     pub booked_bytes: Option<u64>,
     pub guaranteed_bytes: Option<u64>,
     pub waiting_pods: i32,
     #[serde(flatten)]
     pub figures: Figures,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub enum QuotaKind {
+    #[serde(rename = "GpuMemoryQuota")]
+    Namespaced,
+    #[serde(rename = "ClusterGpuMemoryQuota")]
+    Cluster,
+    Default,
+}
+
+/// Another size for one pool of a workload's pods.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AdviceRow {
+    pub namespace: String,
+    pub workload: String,
+    pub containers: Vec<String>,
+    pub peak_bytes: u64,
+    pub limit_bytes: u64,
+    pub suggested_bytes: u64,
+    /// A kubectl command, or else an instruction.
+    pub how: String,
 }

@@ -144,13 +144,15 @@ async fn fetch_events(cluster: &Cluster, params: ListParams) -> Result<Vec<Event
 /// Fetches only what bears on these pods.
 async fn fetch_snapshot(cluster: &Cluster, pods: &[Pod]) -> Result<Snapshot> {
     let only_node = if let [pod] = pods { node_of(pod) } else { None };
-    let (nodes, quotas) = tokio::join!(
+    let (nodes, quotas, available) = tokio::join!(
         fetch::nodes(cluster, only_node),
-        fetch::quotas(cluster, Scope::OneNamespace)
+        fetch::quotas(cluster, Scope::OneNamespace),
+        fetch::available_cards(cluster),
     );
     let mut snapshot = Snapshot {
         nodes: if_visible(nodes)?,
         quotas: quotas?,
+        available: available?,
         ..Snapshot::default()
     };
     if pods.iter().any(|pod| node_of(pod).is_none()) {

@@ -45,6 +45,8 @@ pub struct Finding {
     /// A whole sentence, which names the pod or the workload.
     summary: String,
     details: Vec<String>,
+    /// Smaller sizes for one pod. They are printed as its first fixes.
+    suggested_sizes: Vec<String>,
     fixes: Vec<String>,
 }
 
@@ -54,6 +56,7 @@ impl Finding {
             topic,
             summary: summary.into(),
             details: Vec::new(),
+            suggested_sizes: Vec::new(),
             fixes: Vec::new(),
         }
     }
@@ -76,6 +79,17 @@ impl Finding {
         self
     }
 
+    pub fn suggest_size(mut self, suggestion: String) -> Self {
+        self.suggested_sizes.push(suggestion);
+        self
+    }
+
+    /// For one of a workload's pods, whose size depends on the others too.
+    pub fn without_suggested_sizes(mut self) -> Self {
+        self.suggested_sizes.clear();
+        self
+    }
+
     pub fn fixes(mut self, fixes: impl IntoIterator<Item = String>) -> Self {
         self.fixes.extend(fixes);
         self
@@ -88,7 +102,7 @@ impl fmt::Display for Finding {
         for detail in &self.details {
             writeln!(f, "  {}", sanitize(detail))?;
         }
-        for fix in &self.fixes {
+        for fix in self.suggested_sizes.iter().chain(&self.fixes) {
             writeln!(f, "  - {}", sanitize(fix))?;
         }
         Ok(())

@@ -6,11 +6,11 @@ use kube::{
     core::{Selector, SelectorExt},
 };
 use tranche_api::names::{APART, GPU_MODEL, GPU_UUIDS, GPUS, SLICES};
-use tranche_core::{Bytes, Share, slices, unschedulable::Unschedulable};
+use tranche_core::{Bytes, QuotaName, Share, slices, unschedulable::Unschedulable};
 
 use super::finding::{Finding, RUN_DOCTOR, Topic};
 use crate::{
-    model::{advice, objects::namespace_of, snapshot::Snapshot},
+    model::{advice, objects::namespace_of, quota::QuotaInfo, snapshot::Snapshot},
     scheduling::{
         capacity::{CardCapacity, NodeCapacity},
         moves,
@@ -39,6 +39,12 @@ pub fn explain(pod: &Pod, snapshot: &Snapshot, nodes: Option<&[NodeCapacity]>) -
         request,
         snapshot,
         nodes,
+    };
+    let finding = match adviser.largest_share() {
+        Some(size) if status.cause.is_shortage() => {
+            finding.detail(advice::describe_largest_share(size))
+        }
+        _ => finding,
     };
     finding.fixes(adviser.fixes(&status.cause))
 }
@@ -138,6 +144,16 @@ impl<'a> Adviser<'a> {
             Unschedulable::WaitingForEvictions { .. } => {
                 fixes.push("The pod starts automatically when those pods have exited.".into());
             }
+            Unschedulable::WaitingForOtherTeams { .. } => {
+                fixes.push(
+                    "The pod starts automatically when there is room and it is its team's turn."
+                        .into(),
+                );
+                fixes.push(
+                    "An administrator can raise the weight or the guarantee of the team's quota."
+                        .into(),
+                );
+            }
             Unschedulable::AnnotationsTooLarge { .. } => {
                 fixes.push("Remove the pod's largest annotations.".into());
             }
@@ -156,15 +172,24 @@ impl<'a> Adviser<'a> {
         )
     }
 
-    fn raise_quota(&self, quota: &str) -> String {
+    fn raise_quota(&self, quota: &QuotaName) -> String {
         let namespace = namespace_of(self.request.pod);
-        format!(
-            "An administrator can raise the quota: kubectl edit gpumemoryquota {quota} -n {namespace}"
-        )
+        let raise = "An administrator can raise the quota";
+        match quota {
+            QuotaName::Namespaced(name) => {
+                format!("{raise}: kubectl edit gpumemoryquota {name} -n {namespace}")
+            }
+            QuotaName::Cluster(name) => {
+                format!("{raise}: kubectl edit clustergpumemoryquota {name}")
+            }
+            QuotaName::Default => format!(
+                "An administrator can give namespace {namespace} a GpuMemoryQuota of its own, or add it to a team."
+            ),
+        }
     }
 
     /// `max` is the most that the quota allows a pod, over all of its cards.
-    fn never_in_quota(&self, quota: &str, max: Option<Bytes>) -> Vec<String> {
+    fn never_in_quota(&self, quota: &QuotaName, max: Option<Bytes>) -> Vec<String> {
         let mut fixes = vec![
             "Waiting will not help, because the quota never allows a pod this large.".into(),
             self.raise_quota(quota),
@@ -185,6 +210,16 @@ impl<'a> Adviser<'a> {
         Bytes(total.0 / self.request.card_count() as u64)
     }
 
+    /// For a pod on one card, which may be any of the models that it accepts.
+    fn largest_share(&self) -> Option<Bytes> {
+        let selector = &self.request.request.selector;
+        if self.request.card_count() > 1 || !selector.uuids.is_empty() {
+            return None;
+        }
+        self.snapshot
+            .largest_share(self.request.pod, |model| selector.accepts_model(model))
+    }
+
     fn card_with_most_free(&self) -> Option<&'a CardCapacity<'a>> {
         let best = self
             .request
@@ -202,6 +237,7 @@ impl<'a> Adviser<'a> {
     /// Suggests a size within `bound` for each card, which the cards and the quotas all have room for.
     fn size_that_starts_now(&self, bound: Bytes) -> Option<String> {
         let on_cards = self.card_with_most_free().map(CardCapacity::free);
+        let on_cards = on_cards.or_else(|| self.largest_share());
         let in_quotas = self
             .snapshot
             .quotas_of(self.request.pod)
@@ -360,9 +396,17 @@ impl<'a> Adviser<'a> {
             .filter(|quota| quota.guaranteed > Some(Bytes::ZERO))
             .collect();
         let needed = self.requested_size().times(self.request.card_count());
-        let exceeded = guarantees
+        let is_exceeded =
+            |quota: &&QuotaInfo| quota.booked.map(|booked| booked + needed) > quota.guaranteed;
+        // It is enough to be within the namespace's own guarantees, or within the team's.
+        let (of_team, own): (Vec<_>, Vec<_>) = guarantees
             .iter()
-            .find(|quota| quota.booked.map(|booked| booked + needed) > quota.guaranteed);
+            .copied()
+            .partition(|quota| quota.is_cluster_quota());
+        let has_room =
+            |quotas: &[&QuotaInfo]| !quotas.is_empty() && !quotas.iter().any(is_exceeded);
+        let exceeded = guarantees.iter().copied().find(is_exceeded);
+        let exceeded = exceeded.filter(|_| !has_room(&own) && !has_room(&of_team));
         let is_guaranteed = !guarantees.is_empty() && exceeded.is_none();
         let is_evictable = |other: &Pod| {
             priority(other) < priority(pod)
@@ -383,10 +427,9 @@ impl<'a> Adviser<'a> {
         }
         if let Some(quota) = exceeded {
             return Some(format!(
-                "The pod does not fit within the {} that quota {:?} guarantees. With a higher \
+                "The pod does not fit within the {} that {} guarantees. With a higher \
                  priority, or a larger guarantee, it could evict other pods.",
-                quota.guaranteed?,
-                quota.name()
+                quota.guaranteed?, quota.name
             ));
         }
         Some(

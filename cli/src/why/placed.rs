@@ -1,4 +1,4 @@
-//! A pod that has a node, together with its placement and what that node reports of it.
+//! A pod that has a node, together with its placement and what is reported of its use.
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -8,7 +8,7 @@ use tranche_api::{
     placement::{Grant, Placement},
 };
 
-use crate::model::{nodes::NodeInfo, snapshot::Snapshot};
+use crate::model::{nodes::NodeInfo, snapshot::Snapshot, usage};
 
 pub struct PlacedPod<'a> {
     pub pod: &'a Pod,
@@ -17,43 +17,42 @@ pub struct PlacedPod<'a> {
     /// None if the user may not read its `GpuNode`.
     pub node: Option<&'a NodeInfo>,
     pub snapshot: &'a Snapshot,
+    last_usage: Vec<GrantUse>,
+    current_usage: Vec<GrantUse>,
 }
 
 impl<'a> PlacedPod<'a> {
     pub fn new(pod: &'a Pod, placement: Placement, snapshot: &'a Snapshot) -> Self {
+        let node = snapshot.node_of(pod);
         Self {
             pod,
             name: pod.name_any(),
             placement,
-            node: snapshot.node_of(pod),
+            node,
             snapshot,
+            last_usage: usage::last_usage(pod, node),
+            current_usage: usage::current_usage(pod, node),
         }
     }
 
-    /// What the node last reported, however long ago.
-    pub fn last_usage(&self) -> &'a [GrantUse] {
-        match self.node {
-            Some(node) => node.usage_of(&self.pod.uid().unwrap_or_default()),
-            None => &[],
-        }
+    /// What was last reported of the pod, however long ago.
+    pub fn last_usage(&self) -> &[GrantUse] {
+        &self.last_usage
     }
 
-    /// What the pod uses now. It is empty if the node's report is hidden or out of date.
-    pub fn current_usage(&self) -> &'a [GrantUse] {
-        match self.node {
-            Some(node) if node.is_current() => self.last_usage(),
-            _ => &[],
-        }
+    /// What the pod uses now. It is empty if there is no report, or the node's is out of date.
+    pub fn current_usage(&self) -> &[GrantUse] {
+        &self.current_usage
     }
 
     /// What one pool uses now, on each of its cards.
-    pub fn pool_usage(&self, pool: usize) -> Vec<&'a GrantUse> {
+    pub fn pool_usage(&self, pool: usize) -> Vec<&GrantUse> {
         let all = self.current_usage().iter();
         all.filter(|usage| usage.pool == pool).collect()
     }
 
     /// Each pool's part of each card, with its current use if that is known.
-    pub fn grants(&self) -> Vec<(&Grant, Option<&'a GrantUse>)> {
+    pub fn grants(&self) -> Vec<(&Grant, Option<&GrantUse>)> {
         let mut grants = Vec::new();
         for (index, pool) in self.placement.pools.iter().enumerate() {
             let pool_usage = self.pool_usage(index);

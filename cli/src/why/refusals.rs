@@ -17,7 +17,7 @@ use crate::{
 
 const USE_LESS: &str = "Or have the program use less GPU memory.";
 
-/// The last refusal of each pool, by the node's report.
+/// The last refusal of each pool, by what the node has reported.
 pub fn from_node(placed: &PlacedPod) -> Vec<Finding> {
     let usage = placed.last_usage().iter();
     usage

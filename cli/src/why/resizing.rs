@@ -1,12 +1,7 @@
 //! How to give a placed pod another size, and why a resize has not finished.
 
-use tranche_api::{
-    has_ended,
-    names::{RESIZED, SLICES},
-    placement::PlacedPool,
-    reasons::ResizeReason,
-};
-use tranche_core::{Bytes, Share, slices};
+use tranche_api::{has_ended, names::RESIZED, placement::PlacedPool, reasons::ResizeReason};
+use tranche_core::{Bytes, Share};
 
 use super::{
     finding::{Finding, RUN_DOCTOR, Topic},
@@ -30,7 +25,7 @@ pub fn how_to_raise(
     let card = placed.card(uuid);
     let capacity = card.map_or(Bytes::MAX, |card| card.capacity());
     if needed > capacity {
-        let setting = size_setting(placed, pool, advice::round_up(needed));
+        let setting = advice::size_setting(placed.pod, pool, advice::round_up(needed));
         return vec![format!(
             "Its card has only {capacity}. To get a larger card, create the pod again with {setting}"
         )];
@@ -53,15 +48,15 @@ pub fn how_to_raise(
     }
     let quotas = placed.snapshot.quotas_of(placed.pod);
     for quota in quotas.filter(|quota| quota.covers_all_cards()) {
-        let name = quota.name();
+        let name = &quota.name;
         if let Some(max) = quota.rules.max.filter(|max| max.of(capacity) < size) {
             fixes.push(format!(
-                "Quota {name:?} allows a pod at most {max}, so an administrator must raise its \
-                 perPod.max first."
+                "An administrator must first raise the perPod.max of {name}, which allows a pod at \
+                 most {max}."
             ));
         } else if let Some(left) = quota.headroom().filter(|left| *left < increase) {
             fixes.push(format!(
-                "The new limit will have to wait for room in quota {name:?}, which has {left} free."
+                "The new limit will have to wait for room in {name}, which has {left} free."
             ));
         }
     }
@@ -82,16 +77,8 @@ pub fn how_to_resize(placed: &PlacedPod, pool: &PlacedPool, size: Bytes) -> Stri
         ),
         _ => format!(
             "create the pod again with {}",
-            size_setting(placed, pool, size)
+            advice::size_setting(placed.pod, pool, size)
         ),
-    }
-}
-
-/// What to write in the pod's manifest for this size.
-fn size_setting(placed: &PlacedPod, pool: &PlacedPool, size: Bytes) -> String {
-    match advice::size_annotation(placed.pod, pool) {
-        Some(key) => format!("{key}: {size}"),
-        None => format!("{SLICES}: {}", slices::count(size.times(pool.cards.len()))),
     }
 }
 

@@ -121,11 +121,11 @@ pub fn healthy(placed: &PlacedPod) -> Finding {
                 "{whose} is {} on card {}.{}",
                 Bytes(grant.limit),
                 grant.uuid,
-                describe_usage(usage.copied())
+                describe_usage(placed, usage.copied())
             ));
         }
         if let Some(size) = advice::smaller_size(&pool_usage) {
-            finding = finding.fix(format!(
+            finding = finding.suggest_size(format!(
                 "If that peak is typical, {size} is enough: {}",
                 resizing::how_to_resize(placed, pool, size)
             ));
@@ -138,9 +138,12 @@ pub fn healthy(placed: &PlacedPod) -> Finding {
 }
 
 /// A sentence with a space before it, or nothing if the use is not known.
-fn describe_usage(usage: Option<&GrantUse>) -> String {
+fn describe_usage(placed: &PlacedPod, usage: Option<&GrantUse>) -> String {
     match usage {
         None => String::new(),
+        Some(usage) if has_ended(placed.pod) => {
+            format!(" Its peak was {}.", format_bytes(usage.peak_bytes))
+        }
         Some(usage) if usage.peak_bytes == 0 => " It has not used any of that yet.".into(),
         Some(usage) => format!(
             " It uses {} now, and its peak was {}.",

@@ -14,6 +14,7 @@ use super::{finding::render, pod::explain_name, subject::WorkloadKind, workload:
 use crate::{
     fixtures::{
         NodeBuilder, PodBuilder, amount, demand, event, node, owner, pod, quota, read, snapshot,
+        team_quota,
     },
     model::snapshot::{Scope, Snapshot},
 };
@@ -429,6 +430,45 @@ fn a_user_who_cannot_see_cards_hears_of_a_failed_card_or_node() {
 }
 
 #[test]
+fn a_user_who_cannot_see_cards_hears_of_use_refusals_and_the_teams_quota() {
+    let explain = |pod: PodBuilder, quotas| {
+        let snapshot = Snapshot {
+            quotas,
+            ..as_team_member(snapshot([], [pod.clone().build()]))
+        };
+        why(&pod.build(), &[], &snapshot)
+    };
+    let refused = placed("4Gi").reporting(3072, 2);
+    check(
+        &explain(refused.clone(), Vec::new()),
+        &["hit its limit 2 times", "pod p tranche.dev/gpu-memory=6Gi"],
+        &[],
+    );
+    let ended = refused.with("status/phase", "Failed".into());
+    check(
+        &explain(ended, Vec::new()),
+        &["create the pod again with tranche.dev/gpu-memory: 6Gi"],
+        &["annotate"],
+    );
+    let full = team_quota(
+        json!({"limit": "10Gi"}),
+        json!({"limit": "10Gi", "booked": "0"}),
+    );
+    let gated = pod("p", "12Gi").with(
+        "spec/schedulingGates",
+        json!([{"name": "tranche.dev/quota"}]),
+    );
+    check(
+        &explain(gated, vec![full]),
+        &[
+            "cluster quota \"vision\"",
+            "kubectl edit clustergpumemoryquota vision",
+        ],
+        &[],
+    );
+}
+
+#[test]
 fn a_large_card_counts_though_it_is_new_cordoned_or_away() {
     let refused = larger_than("64Gi", "24Gi");
     let output = |large| {
@@ -617,7 +657,7 @@ fn a_workloads_pods_that_are_alike_are_explained_once() {
 fn a_resize_beyond_a_quotas_maximum_is_not_told_to_wait() {
     let output = |max: &str| {
         let mut limited = quota(json!({}));
-        limited.spec = read(json!({"perPod": {"max": max}}));
+        limited.rules.max = max.parse().ok();
         let resizing = placed("2Gi")
             .annotated("tranche.dev/gpu-memory", "8Gi")
             .condition(RESIZED, "OverQuota", "");

@@ -2,7 +2,10 @@
 
 use std::{cmp::Reverse, collections::HashMap};
 
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::{
+    api::core::v1::{Event, Pod},
+    jiff::Timestamp,
+};
 use kube::{ResourceExt, api::DynamicObject};
 use serde_json::Value;
 use tranche_api::has_ended;
@@ -18,11 +21,14 @@ use crate::{
         kubernetes_messages::{CreateFailure, create_error},
         objects::{controller_of, event_time, namespace_of, node_of},
         snapshot::Snapshot,
+        usage::current_usage,
+        workload_advice::{SizeAdvice, size_advice},
     },
     scheduling::{
         capacity::node_capacities,
         pending::{Cause, PendingStatus},
     },
+    terminal::{format_bytes, noun_and_names},
 };
 
 pub struct Workload {
@@ -115,7 +121,8 @@ impl Workload {
             }),
         );
         for group in self.group_pods(explain_pod) {
-            findings.extend(explain_pod(group.newest));
+            let of_pod = explain_pod(group.newest).into_iter();
+            findings.extend(of_pod.map(Finding::without_suggested_sizes));
             let name = group.newest.name_any();
             let others = match group.others {
                 0 => continue,
@@ -126,6 +133,7 @@ impl Workload {
             findings.push(Finding::new(Topic::Other, summary));
         }
         findings.extend(self.last_eviction(events));
+        findings.extend(self.size_advice(snapshot));
         if findings.is_empty() {
             let finding = Finding::new(Topic::Other, format!("{} has no pods.", self.title()));
             findings.push(finding.fix(format!(
@@ -135,6 +143,37 @@ impl Workload {
             )));
         }
         findings
+    }
+
+    fn size_advice(&self, snapshot: &Snapshot) -> impl Iterator<Item = Finding> {
+        let usage_of = |pod: &Pod| current_usage(pod, snapshot.node_of(pod));
+        let advice = size_advice(&self.pods, usage_of, Timestamp::MAX);
+        advice.into_iter().map(|advice| {
+            let SizeAdvice {
+                limit,
+                suggested,
+                how,
+                ..
+            } = &advice;
+            let containers = noun_and_names("container", &advice.containers);
+            let (summary, fix) = if suggested > limit {
+                (
+                    "needs more GPU memory",
+                    format!("Raise the limit to at least {suggested}: {how}"),
+                )
+            } else {
+                (
+                    "could ask for less GPU memory",
+                    format!("If that peak is typical, {suggested} is enough: {how}"),
+                )
+            };
+            Finding::new(Topic::Other, format!("{} {summary}.", self.title()))
+                .detail(format!(
+                    "The limit of {containers} is {limit}, and the highest peak of any pod was {}.",
+                    format_bytes(advice.peak.0)
+                ))
+                .fix(fix)
+        })
     }
 
     /// Such as `Deployment api`.
