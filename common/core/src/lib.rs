@@ -13,6 +13,7 @@ mod policy;
 mod quota_name;
 mod resources;
 pub mod slices;
+pub mod starvation;
 
 pub mod selector;
 pub mod share;

@@ -4,17 +4,17 @@
 //! nomination. One that stays drops out of that span in time, and the nomination then ends or moves,
 //! rather than keep a card idle for ever.
 
-use tranche_core::{Bytes, fit::Mask};
+use std::time::Duration;
+
+use tranche_core::{Bytes, fit::Mask, starvation};
 
 use crate::{
     cache::{booking::NominationScope, node_info::NodeIndex, store::Nomination},
     queue::waiting::Queue,
     search::{Search, Spot, Without},
-    types::object::{Seconds, Timestamp},
+    types::object::Timestamp,
 };
 
-/// How long a pod waits before later ones must leave room for it.
-const STARVATION_TIMEOUT: Seconds = 10;
 /// The most nominations beside which another is made against starvation.
 const MAX_NOMINATIONS: usize = 256;
 /// How many nodes are compared.
@@ -41,12 +41,12 @@ pub fn plan(
     queued_at: Timestamp,
     now: Timestamp,
 ) -> Option<(Spot, NominationScope)> {
-    let waited = now - queued_at;
+    let waited = Duration::from_secs((now - queued_at).try_into().ok()?);
     let is_at_maximum = search.snapshot.nomination_count() >= MAX_NOMINATIONS;
-    if waited < STARVATION_TIMEOUT || (current.is_none() && is_at_maximum) {
+    if current.is_none() && is_at_maximum {
         return None;
     }
-    let overtaken_after = queued_at + waited / 4;
+    let overtaken_after = queued_at + starvation::overtaken_after(waited)?.as_secs().cast_signed();
 
     let mut search = search.clone();
     let mut is_overtaken_in_quota = false;
