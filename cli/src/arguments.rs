@@ -25,6 +25,8 @@ pub enum Command {
     Doctor(doctor::Options),
     /// Run a command under a GPU memory limit, which its child processes share
     Run(run::Options),
+    /// Change the share of a command that `tranche run` has started
+    Resize(run::resize::Options),
     /// Check that GPU memory limits work with this machine's driver
     SelfTest,
     /// Write the libraries, the C header and the Python package into a new folder
@@ -56,6 +58,16 @@ pub enum Command {
 pub fn parse(
     words: impl IntoIterator<Item = impl Into<OsString> + Clone>,
 ) -> Result<Command, clap::Error> {
+    let words: Vec<OsString> = words.into_iter().map(Into::into).collect();
+    // If the flag turns out to be one of the command's own arguments, it must stay as it was.
+    match run::join_wait_and_time(&words).map(parse_words) {
+        Some(Ok(Command::Run(options))) if options.wait.is_some() => Ok(Command::Run(options)),
+        Some(Ok(resize @ Command::Resize(_))) => Ok(resize),
+        _ => parse_words(words),
+    }
+}
+
+fn parse_words(words: Vec<OsString>) -> Result<Command, clap::Error> {
     let mut program = with_global_flags(Command::command());
     let matches = program.try_get_matches_from_mut(words)?;
 

@@ -18,6 +18,7 @@ mod fixtures;
 mod cluster;
 mod scheduling;
 mod self_test;
+mod workstation;
 
 mod daemon;
 mod doctor;
@@ -49,6 +50,7 @@ fn main() -> ExitCode {
         Command::Usage(options) => exit_status(block_on(usage::run(*options)).map(succeed)),
         Command::Doctor(options) => exit_status(block_on(doctor::run(options))),
         Command::Run(options) => run::run(&options),
+        Command::Resize(options) => exit_status(run::resize::resize(&options).map(succeed)),
         Command::SelfTest => exit_status(self_test::run().map(succeed)),
         Command::Unpack { folder } => exit_status(libraries::unpack(&folder).map(succeed)),
         Command::Completions { shell } => {

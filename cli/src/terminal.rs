@@ -54,6 +54,12 @@ pub fn print(text: &str) -> io::Result<()> {
     stdout.flush()
 }
 
+/// Writes a line to standard error. Unlike `eprintln!`, it does not panic if nobody reads that, and
+/// the lines of several processes do not mix.
+pub fn say(message: &str) {
+    let _ = io::stderr().write_all(format!("tranche: {}\n", sanitize(message)).as_bytes());
+}
+
 /// Prints a command's error, if it has one, and returns its exit status. A closed pipe is no error.
 pub fn exit_status(result: anyhow::Result<ExitCode>) -> ExitCode {
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;

@@ -1,74 +1,55 @@
-//! The flags of `tranche run`, and the environment in which it starts the command.
+//! Starting the command, in the environment that limits it.
 
 use std::{
     env,
-    ffi::OsString,
+    ffi::OsStr,
     io::ErrorKind,
+    mem,
     os::unix::process::CommandExt,
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, ExitCode},
 };
 
 use anyhow::{Context, Result};
-use tranche_api::request::Allocator;
-use tranche_core::{Bytes, Share, jax_fraction};
+use tranche_core::{Bytes, jax_fraction};
 use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, PYTHON_FOLDERS};
-use tranche_node_agent::{
-    ManagedMemory,
-    host::{
-        driver::{Card, Driver},
-        python_variables,
-    },
-};
+use tranche_node_agent::host::{driver::Card, python_variables};
 
-use super::{folder::PoolFolder, inherited, new_driver, plan::Plan, watcher};
+use super::{
+    admission::{Admission, admit},
+    folder::{self, PoolFolder},
+    fork::close_descriptors_except,
+    inherited,
+    options::Options,
+    parent::{Parent, end_like},
+    summary,
+    watcher::{self, Holdings},
+};
+use crate::{terminal::say, workstation::booking::NoRoom};
 
 // The exit statuses are those of `env` and `timeout`.
+const TIMED_OUT: u8 = 124;
 const SETUP_FAILED: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-#[derive(clap::Args)]
-#[command(
-    after_help = "The exit status is the command's. It is 125 if the limit cannot be set up, \
-    126 if the command cannot be run, and 127 if the command is not found."
-)]
-pub struct Options {
-    /// The limit on each card: an amount such as 4Gi, or a fraction of the card such as 30%
-    /// [default with --allocator: the whole card]
-    #[arg(
-        long,
-        short,
-        value_name = "SHARE",
-        allow_hyphen_values = true,
-        required_unless_present = "allocator"
-    )]
-    memory: Option<Share>,
-    /// Whether a Python program's frameworks all use Tranche's allocator (shared), or each uses its
-    /// own (native)
-    #[arg(long, value_name = "shared|native")]
-    allocator: Option<Allocator>,
-    /// Use only this card: its number in nvidia-smi, or its UUID [default: every card]
-    #[arg(long, short, value_name = "N")]
-    gpu: Option<String>,
-    /// Whether CUDA managed (unified) memory counts against the limit; `exempt` also leaves
-    /// heterogeneous memory management (HMM) enabled
-    #[arg(long, value_enum, default_value_t)]
-    managed_memory: ManagedMemory,
-    /// The command and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
-}
-
 /// Becomes the command, so that signals, streams and the exit status are the command's own. It
 /// returns only if that fails.
 pub fn run(options: &Options) -> ExitCode {
-    // The folder is removed when it is dropped, which happens only if `exec` fails.
-    let (mut command, _folder) = match prepare(options) {
+    let program = &options.command[0];
+    if options.wait.is_some() && is_missing(program) {
+        say(&format!("cannot run {program:?}: there is no such program"));
+        return NOT_FOUND.into();
+    }
+    // The holdings are given up when they are dropped, which happens only if `exec` fails.
+    let (mut command, _holdings) = match prepare(options) {
         Ok(prepared) => prepared,
         Err(error) => {
-            eprintln!("tranche: {error:#}");
-            return SETUP_FAILED.into();
+            say(&format!("{error:#}"));
+            return match error.downcast_ref() {
+                Some(NoRoom::Within(..)) => TIMED_OUT.into(),
+                _ => SETUP_FAILED.into(),
+            };
         }
     };
     let error = inherited::restore_for(&mut command).exec();
@@ -79,38 +60,57 @@ pub fn run(options: &Options) -> ExitCode {
     }
 }
 
-fn prepare(options: &Options) -> Result<(Command, PoolFolder)> {
-    let plan = plan(options)?;
-    if options.memory.is_some() {
-        for warning in &plan.warnings {
-            eprintln!("tranche: warning: {warning}");
-        }
+/// A misspelt command should fail before a long wait, and not after it.
+fn is_missing(program: &OsStr) -> bool {
+    if program.as_encoded_bytes().contains(&b'/') {
+        return Path::new(program).try_exists().is_ok_and(|exists| !exists);
     }
-    let folder = PoolFolder::create(&plan.limit)?;
-    let command = limited_command(options, &plan, folder.path());
-    watcher::start(&folder)
+    let has_it = |folder: PathBuf| folder.join(program).exists();
+    env::var_os("PATH").is_some_and(|path| !env::split_paths(&path).any(has_it))
+}
+
+fn prepare(options: &Options) -> Result<(Command, Holdings)> {
+    folder::check_nesting()?;
+    let admission = admit(options)?;
+    let folder = PoolFolder::create(&admission.limit)?;
+    let command = limited_command(options, &admission, folder.path());
+    let booking = admission.booking;
+    let mut holdings = Holdings { booking, folder };
+    if options.summary
+        && let Some(parent) = Parent::fork().context("cannot start the command")?
+    {
+        return Err(summarise(parent, holdings, &admission.cards));
+    }
+    watcher::start(&mut holdings)
         .context("cannot start the background process that cleans up after the command")?;
-    Ok((command, folder))
+    Ok((command, holdings))
 }
 
-fn plan(options: &Options) -> Result<Plan> {
-    let visible_devices = env::var("CUDA_VISIBLE_DEVICES").ok();
-    let driver = Driver::probe(None)?;
-    let share = options.memory.unwrap_or(Share::WHOLE);
-    let mut plan = Plan::new(
-        &driver,
-        share,
-        options.gpu.as_deref(),
-        visible_devices.as_deref(),
-    )?;
-    let is_chosen = |card: &&Card| plan.only_card.is_none_or(|uuid| uuid == card.uuid);
-    let cards: Vec<_> = driver.cards.iter().filter(is_chosen).cloned().collect();
-    new_driver::check(&driver, &cards)?;
-    plan.limit.managed_exempt = options.managed_memory == ManagedMemory::Exempt;
-    Ok(plan)
+/// Waits for the command, prints its summary and ends as it did. It returns only with an error.
+fn summarise(parent: Parent, holdings: Holdings, cards: &[Card]) -> anyhow::Error {
+    // They are the child's now.
+    let holdings = mem::ManuallyDrop::new(holdings);
+    let ledger = holdings.folder.ledger();
+    let kept = [
+        libc::STDERR_FILENO,
+        ledger.descriptor(),
+        parent.descriptor(),
+    ];
+    // SAFETY: the holdings are never dropped, and nothing else of this process's has a descriptor.
+    unsafe { close_descriptors_except(&kept) };
+    match parent.wait() {
+        Ok(status) => {
+            say(&match ledger.read() {
+                Some(usage) => summary::describe(cards, &usage),
+                None => "there is no summary, because the job's ledger is damaged".into(),
+            });
+            end_like(status)
+        }
+        Err(error) => anyhow::Error::new(error).context("cannot wait for the command"),
+    }
 }
 
-fn limited_command(options: &Options, plan: &Plan, folder: &Path) -> Command {
+fn limited_command(options: &Options, admission: &Admission, folder: &Path) -> Command {
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]);
 
@@ -122,7 +122,11 @@ fn limited_command(options: &Options, plan: &Plan, folder: &Path) -> Command {
     preload.push(folder.join(GUARD_FILE));
     command.env("LD_PRELOAD", preload);
 
-    let limits = plan.limit.cards().iter().map(|(_, bytes)| Bytes(*bytes));
+    let limits = admission
+        .limit
+        .cards()
+        .iter()
+        .map(|(_, bytes)| Bytes(*bytes));
     match limits.min().and_then(jax_fraction) {
         Some(fraction) => command.env(JAX_DEFAULT, fraction),
         None => command.env_remove(JAX_DEFAULT),
@@ -134,8 +138,13 @@ fn limited_command(options: &Options, plan: &Plan, folder: &Path) -> Command {
             options.allocator.unwrap_or_default(),
         ));
     }
-    if let Some(uuid) = plan.only_card {
-        command.env("CUDA_VISIBLE_DEVICES", uuid.to_string());
+    if admission.hides_other_cards {
+        let uuids: Vec<_> = admission
+            .cards
+            .iter()
+            .map(|card| card.uuid.to_string())
+            .collect();
+        command.env("CUDA_VISIBLE_DEVICES", uuids.join(","));
     }
     command
 }

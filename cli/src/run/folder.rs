@@ -8,14 +8,16 @@ use std::{
         fd::{AsRawFd, RawFd},
         unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink},
     },
-    path::Path,
+    path::{Path, PathBuf},
     process,
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::process::{Pid, geteuid};
+use rustix::process::geteuid;
 use tempfile::TempDir;
-use tranche_ledger::{GUARD_FILE, LEDGER_FILE, LIMIT_FILE, MAX_POOLS, limit::Limit};
+use tranche_ledger::{
+    GUARD_FILE, LEDGER_FILE, LIMIT_FILE, MAX_CARDS, MAX_POOLS, limit::Limit, reader::GpuUsage,
+};
 use tranche_node_agent::host::pool_files;
 
 use crate::{
@@ -37,19 +39,42 @@ pub struct PoolFolder {
     limit: Limit,
     /// A lock on the folder, held for as long as it is in use. systemd-tmpfiles respects it too.
     lock: File,
-    /// Kept open, so that the ledger's contents survive its deletion.
-    ledger: File,
+    ledger: OpenLedger,
+}
+
+/// A ledger that is kept open, so that its contents survive its deletion.
+pub struct OpenLedger(File);
+
+impl OpenLedger {
+    pub fn descriptor(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+
+    /// The figures for each card of the limit, unless the ledger is damaged.
+    pub fn read(&self) -> Option<[GpuUsage; MAX_CARDS]> {
+        pool_files::read_ledger(Path::new(&format!("/proc/self/fd/{}", self.descriptor())))
+    }
+
+    /// A path by which this user's other processes can open it.
+    fn path_for_others(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", process::id(), self.descriptor()).into()
+    }
+}
+
+/// Fails if this process is already in as many pools as a guard can hold it to.
+pub fn check_nesting() -> Result<()> {
+    let preload = env::var("LD_PRELOAD").unwrap_or_default();
+    let outer_pools = preload.matches(GUARD_FILE).count();
+    ensure!(
+        outer_pools + 1 < MAX_POOLS,
+        "`tranche run` can be nested at most {} deep",
+        MAX_POOLS - 1
+    );
+    Ok(())
 }
 
 impl PoolFolder {
     pub fn create(limit: &Limit) -> Result<Self> {
-        let preload = env::var("LD_PRELOAD").unwrap_or_default();
-        let outer_pools = preload.matches(GUARD_FILE).count();
-        ensure!(
-            outer_pools + 1 < MAX_POOLS,
-            "`tranche run` can be nested at most {} deep",
-            MAX_POOLS - 1
-        );
         create_in_temp_dir(|parent| Self::create_in(parent, limit))
     }
 
@@ -69,7 +94,7 @@ impl PoolFolder {
             folder,
             limit: *limit,
             lock,
-            ledger,
+            ledger: OpenLedger(ledger),
         })
     }
 
@@ -77,9 +102,29 @@ impl PoolFolder {
         self.folder.path()
     }
 
+    pub fn limit(&self) -> &Limit {
+        &self.limit
+    }
+
+    pub fn ledger(&self) -> &OpenLedger {
+        &self.ledger
+    }
+
+    /// Takes over the sizes that `tranche resize` has written into the limit file.
+    pub fn follow_resize(&mut self) {
+        let uuids = |limit: &Limit| Vec::from_iter(limit.cards().iter().map(|(uuid, _)| *uuid));
+        // Once a cleaner has deleted the folder, another user could make one with its name.
+        if is_our_folder(self.path())
+            && let Some(limit) = pool_files::read_limit(self.path())
+            && uuids(&limit) == uuids(&self.limit)
+        {
+            self.limit = limit;
+        }
+    }
+
     /// The descriptors that must stay open while the folder is in use.
     pub fn descriptors(&self) -> [RawFd; 2] {
-        [self.lock.as_raw_fd(), self.ledger.as_raw_fd()]
+        [self.lock.as_raw_fd(), self.ledger.descriptor()]
     }
 
     pub fn count_missing_files(&self) -> usize {
@@ -103,8 +148,7 @@ impl PoolFolder {
         }
         let ledger = self.path().join(LEDGER_FILE);
         if !ledger.exists() {
-            let open_ledger = format!("/proc/{}/fd/{}", process::id(), self.ledger.as_raw_fd());
-            symlink(open_ledger, ledger)?;
+            symlink(self.ledger.path_for_others(), ledger)?;
         }
         pool_files::create_limit(self.path(), &self.limit)?;
         Ok(add_libraries(self.path(), pool_files::write_once)?)
@@ -130,7 +174,7 @@ fn add_libraries(folder: &Path, write: fn(&Path, &[u8], u32) -> io::Result<()>) 
     write(&folder.join(GUARD_FILE), GUARD_FOR_RUN, 0o555)
 }
 
-fn is_our_folder(path: &Path) -> bool {
+pub fn is_our_folder(path: &Path) -> bool {
     fs::symlink_metadata(path)
         .is_ok_and(|metadata| metadata.is_dir() && metadata.uid() == geteuid().as_raw())
 }
@@ -159,11 +203,11 @@ fn is_abandoned(folder: &Path) -> bool {
 
 /// Some process that has loaded the folder's guard, or would pass it on. A static program names the
 /// guard only in its environment, and one that has overwritten its environment only in its mappings.
-pub fn find_process_using(folder: &Path) -> Option<Pid> {
+pub fn find_process_using(folder: &Path) -> Option<u32> {
     let guard = folder.join(GUARD_FILE);
     let guard = guard.to_string_lossy();
     fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
-        let pid = Pid::from_raw(process.file_name().to_str()?.parse().ok()?)?;
+        let pid = process.file_name().to_str()?.parse().ok()?;
         let names_guard = |file: &str| {
             fs::read(process.path().join(file))
                 .is_ok_and(|text| String::from_utf8_lossy(&text).contains(&*guard))

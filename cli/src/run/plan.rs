@@ -1,101 +1,57 @@
-//! Which cards a command gets, and how much of each.
+//! How much of each card a command gets.
 
-use anyhow::{Context, Result, bail, ensure};
-use tranche_core::{Bytes, Share, context_warning, slices::SLICE};
-use tranche_ledger::{
-    MAX_CARDS,
-    limit::{Limit, Uuid},
-};
-use tranche_node_agent::host::driver::{Card, Driver};
+use anyhow::{Context, Result, ensure};
+use tranche_core::{Bytes, Share, slices::SLICE};
+use tranche_ledger::{MAX_CARDS, limit::Limit};
+use tranche_node_agent::host::driver::Card;
 
-pub struct Plan {
-    pub limit: Limit,
-    /// The one card that CUDA is to show, if the user chose one.
-    pub only_card: Option<Uuid>,
-    pub warnings: Vec<String>,
-}
-
-impl Plan {
-    /// `gpu` is the value of `--gpu`, and `visible_devices` that of `CUDA_VISIBLE_DEVICES`.
-    pub fn new(
-        driver: &Driver,
-        share: Share,
-        gpu: Option<&str>,
-        visible_devices: Option<&str>,
-    ) -> Result<Self> {
-        ensure!(
-            !driver.cards.is_empty(),
-            "this machine has no GPU that can be limited. {}",
-            driver.describe_skipped()
-        );
-        let chosen = gpu.map(|name| find_card(driver, name)).transpose()?;
-        let cards = chosen.map_or(&driver.cards[..], std::slice::from_ref);
-        let largest = cards
-            .iter()
-            .map(|card| card.usable)
-            .max()
-            .unwrap_or_default();
-        let size = share.of(largest);
-        ensure!(
-            size <= largest,
-            "--memory {size} is more than the card has; write {largest} or less"
-        );
-        ensure!(
-            size >= SLICE,
-            "--memory {share} is {size} of this card's {largest}, which is below the smallest \
-             share; write {SLICE} or more"
-        );
-
-        let mut limit = Limit::default();
-        let mut warnings = Vec::from_iter(context_warning(size));
-        for card in cards {
-            let wanted = share.of(card.usable);
-            limit = limit
-                .with(card.uuid, wanted.min(card.usable).0)
-                .with_context(|| {
-                    format!("this machine has more than {MAX_CARDS} cards; choose one with --gpu")
-                })?;
-            // CUDA may number cards differently from NVML, so the variable affects only the warnings.
-            let is_visible = chosen.is_some()
-                || visible_devices
-                    .is_none_or(|names| names.split(',').any(|name| is_named(card, name)));
-            let free = Bytes::mib(card.free.whole_mib());
-            if is_visible && wanted > free {
-                warnings.push(format!(
-                    "GPU {} has only {free} free, less than {share}, so the command may run out of \
-                     memory before it reaches its limit",
-                    card.index
-                ));
-            }
-        }
-        Ok(Self {
-            limit,
-            only_card: chosen.map(|card| card.uuid),
-            warnings,
-        })
-    }
-}
-
-fn is_named(card: &Card, name: &str) -> bool {
-    let name = name.trim();
-    name.parse() == Ok(card.index) || card.uuid.to_string().eq_ignore_ascii_case(name)
-}
-
-fn find_card<'a>(driver: &'a Driver, name: &str) -> Result<&'a Card> {
-    let mut skipped = driver.skipped.iter();
-    if let Some(card) = skipped.find(|card| name.trim().parse() == Ok(card.index)) {
-        bail!("GPU {} cannot be limited: {}", card.index, card.why);
-    }
-    if let Some(card) = driver.cards.iter().find(|card| is_named(card, name)) {
-        return Ok(card);
-    }
-    let choices: Vec<_> = driver
-        .cards
+/// Checks a share against the largest of some cards, and returns its size there.
+pub fn check_share(share: Share, cards: &[Card]) -> Result<Bytes> {
+    let largest = cards
         .iter()
-        .map(|card| format!("{} ({})", card.index, card.model))
-        .collect();
-    bail!(
-        "there is no GPU {name:?}; write one of: {}",
-        choices.join(", ")
-    )
+        .map(|card| card.usable)
+        .max()
+        .unwrap_or_default();
+    let size = share.of(largest);
+    ensure!(
+        size <= largest,
+        "--memory {size} is more than the card has; write {largest} or less"
+    );
+    ensure!(
+        size >= SLICE,
+        "--memory {share} is {size} of this card's {largest}, which is below the smallest \
+         share; write {SLICE} or more"
+    );
+    Ok(size)
+}
+
+/// On a card that is smaller than the share, it is the whole card.
+pub fn size_on(card: &Card, share: Share) -> Bytes {
+    share.of(card.usable).min(card.usable)
+}
+
+/// Whether the whole share fits on a card that is empty, and is not too small there.
+pub fn suits(card: &Card, share: Share) -> bool {
+    (SLICE..=card.usable).contains(&share.of(card.usable))
+}
+
+pub fn limit(cards: &[Card], share: Share) -> Result<Limit> {
+    let mut cards = cards.iter();
+    let limit = cards.try_fold(Limit::default(), |limit, card| {
+        limit.with(card.uuid, size_on(card, share).0)
+    });
+    limit
+        .with_context(|| format!("a command can have at most {MAX_CARDS} cards; choose with --gpu"))
+}
+
+/// The warning for a card that has less free than the share, as the command starts.
+pub fn shortage(card: &Card, share: Share) -> Option<String> {
+    let free = Bytes::mib(card.free.whole_mib());
+    (share.of(card.usable) > free).then(|| {
+        format!(
+            "GPU {} has only {free} free, less than {share}, so the command may run out of \
+             memory before it reaches its limit",
+            card.index
+        )
+    })
 }

@@ -1,44 +1,47 @@
-//! The detached process that watches a command's folder. It puts back what a cleaner of `/tmp`
-//! deletes, and removes the folder once the command and all of its descendants have ended.
+//! The detached process that looks after a command's folder and booking. It puts back what a cleaner
+//! of `/tmp` deletes, keeps the job's record up to date, and removes both once the command and all of
+//! its descendants have ended.
 
-use std::{
-    env,
-    fs::{self, File},
-    io,
-    os::fd::RawFd,
-    path::Path,
-    ptr,
-    thread::sleep,
-    time::Duration,
+use std::{env, io, path::Path, process, ptr, thread::sleep};
+
+use rustix::process::{WaitOptions, setsid, waitpid};
+use tranche_ledger::limit::Limit;
+
+use super::{
+    folder::{PoolFolder, find_process_using},
+    fork::{Fork, close_descriptors_except, fork},
+};
+use crate::workstation::{
+    booking::FIGURES_INTERVAL,
+    files::{OwnFile, WRITE_INTERVAL},
+    process::{Liveness, Process},
+    record::Time,
 };
 
-use rustix::{
-    io::Errno,
-    process::{Pid, WaitOptions, getpid, setsid, test_kill_process, waitpid},
-    stdio,
-};
-
-use super::folder::{PoolFolder, find_process_using};
-
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
-
-enum Fork {
-    Parent { child: Pid },
-    Child,
+/// What a command has. Dropping it gives both up, the booking first.
+pub struct Holdings {
+    pub booking: Option<OwnFile>,
+    pub folder: PoolFolder,
 }
 
 /// Starts the watcher for the command that this process is about to become.
 ///
 /// This is the usual double fork. The watcher has a session of its own and is not the command's
 /// child, so neither the command's `wait` nor its terminal's signals reach it.
-pub fn start(folder: &PoolFolder) -> io::Result<()> {
-    let command = getpid();
+pub fn start(holdings: &mut Holdings) -> io::Result<()> {
+    let command = Process::with_pid(process::id());
+    if let Some(booking) = &mut holdings.booking {
+        booking.record.process = command;
+        booking.record.folder = Some(holdings.folder.path().to_string_lossy().into());
+        // The watcher tries again.
+        let _ = booking.write();
+    }
     let Fork::Parent { child } = fork()? else {
         let _ = setsid();
         let errno = match fork() {
             Ok(Fork::Child) => {
                 // SAFETY: this process never returns to the owner, so its copy is dropped only once.
-                watch(unsafe { ptr::read(folder) }, command);
+                watch(unsafe { ptr::read(holdings) }, command);
                 0
             }
             Ok(Fork::Parent { .. }) => 0,
@@ -55,31 +58,28 @@ pub fn start(folder: &PoolFolder) -> io::Result<()> {
     }
 }
 
-fn fork() -> io::Result<Fork> {
-    // SAFETY: any other thread is NVML's, which the child never calls. glibc keeps `malloc` usable.
-    let result = unsafe { libc::fork() };
-    if result < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    Ok(match Pid::from_raw(result) {
-        Some(child) => Fork::Parent { child },
-        None => Fork::Child,
-    })
-}
-
 /// Returns once no process uses the folder, and so removes it.
-fn watch(mut folder: PoolFolder, command: Pid) {
-    close_descriptors_except(&folder.descriptors());
+fn watch(mut holdings: Holdings, command: Process) {
+    let Holdings { booking, folder } = &mut holdings;
+    let mut kept = folder.descriptors().to_vec();
+    kept.extend(booking.as_ref().map(OwnFile::descriptor));
+    // SAFETY: this process never returns to the code that owns any of the others.
+    unsafe { close_descriptors_except(&kept) };
     let _ = env::set_current_dir("/");
     let mut watched = command;
     let mut missing_before = 0;
     loop {
-        sleep(POLL_INTERVAL);
-        if test_kill_process(watched) == Err(Errno::SRCH) {
+        sleep(FIGURES_INTERVAL);
+        if watched.liveness() == Liveness::Ended {
             match find_survivor(folder.path()) {
                 Some(survivor) => watched = survivor,
                 None => return,
             }
+        }
+        let limit_before = *folder.limit();
+        folder.follow_resize();
+        if let Some(booking) = booking {
+            update_record(booking, watched, folder, &limit_before);
         }
         // The cleaner must finish first, or it would fail on a folder that fills as it is emptied.
         let missing = folder.count_missing_files();
@@ -92,34 +92,38 @@ fn watch(mut folder: PoolFolder, command: Pid) {
     }
 }
 
-/// Searches twice, since one search could miss a process that is in `exec` or has just forked and
-/// exited.
-fn find_survivor(folder: &Path) -> Option<Pid> {
-    find_process_using(folder).or_else(|| {
-        sleep(POLL_INTERVAL);
-        find_process_using(folder)
-    })
-}
-
-/// Whoever reads the command's output, or waits for a lock that it inherited, must not have to wait
-/// for the watcher too.
-fn close_descriptors_except(kept: &[RawFd]) {
-    if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-        let _ = stdio::dup2_stdin(&null);
-        let _ = stdio::dup2_stdout(&null);
-        let _ = stdio::dup2_stderr(&null);
-    }
-    let Ok(entries) = fs::read_dir("/proc/self/fd") else {
-        return;
-    };
-    // The listing has a descriptor of its own, so it is finished before any is closed.
-    let open: Vec<RawFd> = entries
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-        .collect();
-    for descriptor in open {
-        if descriptor > libc::STDERR_FILENO && !kept.contains(&descriptor) {
-            // SAFETY: this process never returns to the code that owns any of these.
-            unsafe { libc::close(descriptor) };
+fn update_record(booking: &mut OwnFile, process: Process, folder: &PoolFolder, before: &Limit) {
+    let written = booking.record.clone();
+    booking.record.process = process;
+    let usage = folder.ledger().read().unwrap_or_default();
+    let cards = folder.limit().cards().iter().zip(before.cards()).zip(usage);
+    for (((uuid, limit), (_, limit_before)), usage) in cards {
+        let uuid = uuid.to_string();
+        if let Some(card) = booking
+            .record
+            .cards
+            .iter_mut()
+            .find(|card| card.uuid == uuid)
+        {
+            if card.booked > 0 {
+                // A guard goes by the old limit until it next reads the file.
+                card.booked = *limit.max(limit_before);
+            }
+            (card.limit, card.held) = (*limit, usage.held);
+            (card.peak, card.refusals) = (usage.peak, usage.refusals);
         }
     }
+    if booking.record != written || Time::now().since(written.written_at) >= WRITE_INTERVAL {
+        let _ = booking.write();
+    }
+}
+
+/// Searches twice, since one search could miss a process that is in `exec` or has just forked and
+/// exited.
+fn find_survivor(folder: &Path) -> Option<Process> {
+    let pid = find_process_using(folder).or_else(|| {
+        sleep(FIGURES_INTERVAL);
+        find_process_using(folder)
+    });
+    pid.map(Process::with_pid)
 }

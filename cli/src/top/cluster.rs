@@ -147,6 +147,7 @@ fn add_pods(view: &mut View, snapshot: &Snapshot, nodes: &NodesByName, ready_bef
             namespace: namespace_of(pod),
             name: pod.name_any(),
             why,
+            job: None,
         };
         let Some(node) = node_of(pod) else {
             let status = PendingStatus::current(pod, snapshot, capacities.as_deref());
@@ -214,6 +215,7 @@ fn pool_rows(
                     .map(|size| size.0)
                     .filter(|size| *size < grant.limit),
                 problem: pool_problem(pod, node, grant, usage),
+                job: None,
             });
         }
     }

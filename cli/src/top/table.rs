@@ -4,7 +4,7 @@ use console::{style, truncate_str};
 use tranche_core::Bytes;
 
 use super::view::{
-    AdviceRow, CardRow, Extent, Figures, PendingRow, PoolRow, QuotaKind, QuotaRow, View,
+    AdviceRow, CardRow, Extent, Figures, JobDetails, PendingRow, PoolRow, QuotaKind, QuotaRow, View,
 };
 use crate::{
     model::advice,
@@ -123,14 +123,14 @@ fn advice_cells(advice: &AdviceRow, extent: Extent) -> Vec<Cell> {
 }
 
 fn pool_cells(pool: &PoolRow, extent: Extent) -> Vec<Cell> {
+    if let Some(job) = &pool.job {
+        let mut cells = location_cells(None, &pool.card);
+        cells.extend(figure_cells(&pool.figures, pool.figures.peak_bytes));
+        return job_cells("PROCESS", job, cells);
+    }
     let name = pool_name(pool);
-    let heading = if extent == Extent::Machine {
-        "PROCESS"
-    } else {
-        "POD"
-    };
     let namespace = pool.namespace.as_deref().unwrap_or_default();
-    let mut cells = name_cells(extent, namespace, Cell::text(heading, &name));
+    let mut cells = name_cells(extent, namespace, Cell::text("POD", &name));
     cells.extend(location_cells(pool.node.as_deref(), &pool.card));
     cells.extend(figure_cells(&pool.figures, pool.figures.peak_bytes));
     cells.push(match (&pool.problem, pool.suggested_bytes) {
@@ -144,7 +144,23 @@ fn pool_cells(pool: &PoolRow, extent: Extent) -> Vec<Cell> {
     cells
 }
 
+/// Puts some cells between those that name a job and its command, which can be of any length.
+fn job_cells(heading: &'static str, job: &JobDetails, middle: Vec<Cell>) -> Vec<Cell> {
+    let command = job.command.as_ref().map(|words| words.join(" "));
+    let mut cells = vec![
+        Cell::text(heading, &job.pid.to_string()),
+        Cell::text("USER", job.user.as_deref().unwrap_or("-")),
+        Cell::text("NAME", job.job_name.as_deref().unwrap_or("-")),
+    ];
+    cells.extend(middle);
+    cells.push(Cell::text("COMMAND", command.as_deref().unwrap_or("-")));
+    cells
+}
+
 fn pending_cells(pod: &PendingRow, extent: Extent) -> Vec<Cell> {
+    if let Some(job) = &pod.job {
+        return job_cells("WAITING", job, vec![Cell::text("WHY", &pod.why)]);
+    }
     let mut cells = name_cells(extent, &pod.namespace, Cell::text("PENDING", &pod.name));
     cells.push(Cell::text("WHY", &pod.why));
     cells

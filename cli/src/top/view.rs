@@ -93,6 +93,8 @@ pub struct PoolRow {
     pub suggested_bytes: Option<u64>,
     /// What is wrong with the pool's limit, card or node.
     pub problem: Option<String>,
+    #[serde(flatten)]
+    pub job: Option<JobDetails>,
 }
 
 #[derive(Serialize)]
@@ -100,6 +102,23 @@ pub struct PendingRow {
     pub namespace: String,
     pub name: String,
     pub why: String,
+    #[serde(flatten)]
+    pub job: Option<JobDetails>,
+}
+
+/// What a row has only without a cluster. A field is null where `/proc` hides it from this user.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct JobDetails {
+    pub user: Option<String>,
+    pub uid: Option<u32>,
+    pub pid: u32,
+    /// From `tranche run --name`.
+    pub job_name: Option<String>,
+    /// The program and its arguments.
+    pub command: Option<Vec<String>>,
+    /// What the job has booked of the card. Null in the queue, and for what is not a job.
+    pub booked_bytes: Option<u64>,
 }
 
 #[derive(Serialize)]
