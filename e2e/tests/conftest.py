@@ -6,19 +6,22 @@ import tempfile
 import pytest
 
 from harness.cluster import Namespace, keep_logs
+from harness.workstation import Workstation
 from support import ROOT, TRANCHE, until
 
 
 class Machine:
-    """This machine with simulated cards, and a temporary folder of its own."""
+    """This machine with simulated cards, and folders of its own for `tranche run`."""
 
     def __init__(self, folder, cards, driver):
         os.chmod(folder, 0o755)
         setup = [ROOT / "e2e/simulate-gpus", folder, *cards]
         subprocess.run(setup, check=True, env={**os.environ, "DRIVER_VERSION": driver})
         self.folder, self.tmp = folder, f"{folder}/tmp"
-        os.mkdir(self.tmp)
-        os.chmod(self.tmp, 0o1777)
+        self.bookings = f"{folder}/bookings"
+        for shared in (self.tmp, self.bookings):
+            os.mkdir(shared)
+            os.chmod(shared, 0o1777)
         self.env = {
             "PATH": os.environ["PATH"],
             "LD_LIBRARY_PATH": f"{folder}/usr/lib/x86_64-linux-gnu",
@@ -26,6 +29,7 @@ class Machine:
             "PYTHONPATH": f"{ROOT}/e2e",
             "PYTHONDONTWRITEBYTECODE": "1",
             "TMPDIR": self.tmp,
+            "TRANCHE_BOOKINGS_DIR": self.bookings,
             # So that the programs find the same build.
             **{name: os.environ[name] for name in {"PROFILE", "CARGO_TARGET_DIR"} & {*os.environ}},
         }
@@ -59,6 +63,13 @@ def machine_with():
 def machine(machine_with):
     """Two cards, each with 24,000 MiB beside the driver's reserve."""
     return machine_with("24576:576", "24576:576")
+
+
+@pytest.fixture
+def workstation(machine):
+    """That machine, with several users."""
+    with Workstation(machine.folder, machine.env) as shared:
+        yield shared
 
 
 @pytest.fixture(scope="session")

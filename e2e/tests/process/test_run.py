@@ -1,6 +1,5 @@
 """`tranche run` as a command."""
 
-import contextlib
 import os
 import pty
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.workstation import watcher_in
 from support import BUILT, MIB, OLD_GLIBC_CC, TRANCHE, until
 
 TOTAL = [sys.executable, "-c", "from support.cuda import Cuda; print(Cuda().info()[1])"]
@@ -168,19 +168,10 @@ def test_a_killed_group_leaves_nothing(machine):
     until(lambda: os.listdir(machine.tmp) == [], 20)
 
 
-def watcher_of(machine):
-    (folder,) = Path(machine.tmp).iterdir()
-    for descriptor in Path("/proc").glob("[0-9]*/fd/*"):
-        with contextlib.suppress(OSError):
-            if descriptor.readlink() == folder:
-                return int(descriptor.parts[2])
-    raise AssertionError(f"no process has {folder} open")
-
-
 def test_what_a_killed_watcher_left_goes_with_the_next_run(machine):
     with machine.start("--memory", "1Gi", *WAIT) as process:
         process.stdout.readline()
-        os.kill(watcher_of(machine), signal.SIGKILL)
+        os.kill(watcher_in(machine.tmp), signal.SIGKILL)
         (left,) = Path(machine.tmp).iterdir()
         machine.run("--memory", "1Gi", "true")
         assert left.exists()
@@ -194,7 +185,7 @@ def test_the_command_is_the_process_that_was_started_and_has_no_child(machine):
     with machine.start("--memory", "1Gi", *WAIT, start_new_session=True) as process:
         assert int(process.stdout.readline()) == process.pid
         assert Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text() == ""
-        assert os.getsid(watcher_of(machine)) != process.pid
+        assert os.getsid(watcher_in(machine.tmp)) != process.pid
         process.kill()
 
 
