@@ -303,14 +303,14 @@ monitoring:
     labels: {}
   # @schema required
   alerts:
-    # Whether to create a PrometheusRule with the alerts.
+    # Whether to create a PrometheusRule with the alerts and the recording rules.
     enabled: false
     # The labels by which your Prometheus selects rules.
     # @schema labels
     labels: {}
   # @schema required
   dashboard:
-    # Whether to create a ConfigMap that holds a dashboard, for Grafana's sidecar to load.
+    # Whether to create a ConfigMap that holds the dashboards, for Grafana's sidecar to load.
     enabled: false
     # The labels by which the sidecar selects ConfigMaps.
     # @schema labels

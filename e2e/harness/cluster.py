@@ -225,6 +225,12 @@ def quota(name, limit=None, **spec):
     }
 
 
+def team_quota(name, limit=None, **spec):
+    """For the namespaces whose label `team` is its name."""
+    selector = {"namespaceSelector": {"matchLabels": {"team": name}}}
+    return {**quota(name, limit, **selector | spec), "kind": "ClusterGpuMemoryQuota"}
+
+
 def priority_class(name, value):
     kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
     return {**kind, "metadata": {"name": name}, "value": value}
@@ -267,6 +273,15 @@ class Namespace:
         self.api.call("DELETE", self.path)
         self.api.call("DELETE", f"{self.path}/pods")
         self.api.call("DELETE", f"{OURS}/namespaces/{self.name}/gpumemoryquotas")
+
+    def join(self, team):
+        """Sets the label by which `team_quota` selects. None takes it off."""
+        self.api.call("PATCH", self.path, {"metadata": {"labels": {"team": team}}})
+
+    def viewer(self):
+        """The flags of a user who has only the role `view`, in this namespace."""
+        self.kubectl("create", "rolebinding", "viewer", "--clusterrole=view", "--user=viewer")
+        return ["--as", "viewer"]
 
     def kubectl(self, *args, **options):
         return cluster("kubectl", "--namespace", self.name, *args, **options)
@@ -362,11 +377,11 @@ class Namespace:
     def resize(self, name, share, key=SIZE, check=True):
         return self.kubectl("annotate", "--overwrite", "pod", name, f"{key}={share}", check=check)
 
-    def quota_shows(self, name, **expected):
+    def quota_shows(self, name, kind="gmq", **expected):
         """Waits for these fields in a quota's status, and gives all of it."""
 
         def find():
-            status = self.get("gmq", name).get("status", {})
+            status = self.get(kind, name).get("status", {})
             return status if expected.items() <= status.items() else print(status)
 
         return until(find)

@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from harness.cluster import Namespace, keep_logs
+from harness.cluster import OURS, Namespace, keep_logs
 from harness.workstation import Workstation
 from support import ROOT, TRANCHE, until
 
@@ -94,6 +94,7 @@ def new_team(kubernetes):
     """Makes new namespaces. Every card is free when a test starts."""
     made = []
     yield lambda: made.append(Namespace(next(NAMES)).create()) or made[-1]
+    kubernetes.api.call("DELETE", f"{OURS}/clustergpumemoryquotas")
     for namespace in made:
         namespace.delete()
     until(lambda: not any(namespace.pods() for namespace in made), 120)

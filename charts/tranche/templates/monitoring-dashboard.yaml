@@ -9,5 +9,6 @@ metadata:
     {{- include "tranche.labelsWith" (dict "root" $ "more" .labels) | nindent 4 }}
 data:
   tranche.json: {{ $.Files.Get "files/dashboard.json" | toJson }}
+  tranche-teams.json: {{ $.Files.Get "files/dashboard-teams.json" | toJson }}
 {{- end }}
 {{- end }}

@@ -7,6 +7,9 @@ metadata:
   namespace: {{ $.Release.Namespace | quote }}
   labels:
     {{- include "tranche.labelsWith" (dict "root" $ "more" .labels) | nindent 4 }}
-spec: {{ $.Files.Get "files/alerts.yaml" | fromYaml | toJson }}
+{{- $alerts := $.Files.Get "files/alerts.yaml" | fromYaml }}
+{{- $rules := $.Files.Get "files/rules.yaml" | fromYaml }}
+spec:
+  groups: {{ concat $alerts.groups $rules.groups | toJson }}
 {{- end }}
 {{- end }}

@@ -154,6 +154,10 @@ EXAMPLES = {
 def test_an_example_does_as_it_says(team, example):
     text = (ROOT / f"examples/{example}.yaml").read_text()
     team.kubectl("apply", "-f", "-", stdin=re.sub(r"image: [^\s,]+", f"image: {IMAGE}", text))
+    if example == "team":
+        team.join("vision")
+        team.quota_shows("vision", "cgmq", limit="64Gi", guaranteed="20Gi", namespaces=1)
+        return
     if example == "quota":
         team.quota_shows("team", limit="64Gi", guaranteed="40Gi")
         assert "40Gi" in team.refusal(pod("large", "41Gi"))

@@ -17,54 +17,21 @@ from harness.api import UNCHECKED, counters, join_control_network
 from harness.cluster import (
     AGENT,
     OPERATOR,
-    cluster,
     container,
     pod,
     process_of,
     quota,
-    running_on,
     scrape,
+    team_quota,
     unguarded_pod,
 )
+from harness.prometheus import FILES, query, running_prometheus
 from support import GIB, ROOT, until
-
-FILES = ROOT / "charts/tranche/files"
 
 
 @pytest.fixture
 def prometheus(kubernetes, tmp_path):
-    """Its targets and their labels are those that the chart's ServiceMonitors would give it."""
-
-    def targets(job):
-        slices = kubernetes.get("endpointslices", "-l", f"kubernetes.io/service-name={job}")
-        for each in slices["items"]:
-            for endpoint in each["endpoints"]:
-                labels = {
-                    "job": job,
-                    "namespace": kubernetes.name,
-                    "pod": endpoint["targetRef"]["name"],
-                }
-                yield {
-                    "targets": [f"{endpoint['addresses'][0]}:{each['ports'][0]['port']}"],
-                    "labels": labels,
-                }
-
-    found = [*targets("tranche-node-metrics"), *targets("tranche-operator-metrics")]
-    job = {"job_name": "tranche", "honor_labels": True, "static_configs": found}
-    config = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(FILES / "alerts.yaml")],
-        "scrape_configs": [job],
-    }
-    (tmp_path / "config").write_text(json.dumps(config))
-
-    def query(expression):
-        ask = ["promtool", "query", "instant", "-o", "json", "http://127.0.0.1:9090", expression]
-        return json.loads(cluster("on", "control", *ask, check=False).stdout or "null")
-
-    flags = [f"--config.file={tmp_path}/config", f"--storage.tsdb.path={tmp_path}/data"]
-    with running_on("control", "prometheus", *flags, "--web.listen-address=127.0.0.1:9090"):
-        until(lambda: len(query("up == 1") or []) == 4)
+    with running_prometheus(kubernetes, tmp_path, "1s"):
         yield query
 
 
@@ -74,7 +41,8 @@ def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(p
         return [float(series["value"][1]) for series in prometheus(expression)]
 
     greedy = container(command=["sh", "-c", "gpu-hold 5Gi; exec gpu-hold 1Gi"])
-    team.apply(quota("team", "8Gi", guaranteed="1Gi"))
+    team.join("vision")
+    team.apply(quota("team", "8Gi", guaranteed="1Gi"), team_quota("vision", "9Gi"))
     team.apply(
         pod("p", "4Gi", containers=[greedy]),
         unguarded_pod("slipped", "2Gi", "1Gi"),
@@ -89,6 +57,7 @@ def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(p
         f"tranche_quota_waiting_pods{{{mine}}}": 1,
         "sum(tranche_card_booked_bytes)": 6 * GIB,
         "sum(tranche_card_capacity_bytes)": 128 * GIB,
+        'tranche_cluster_quota_booked_bytes{quota="vision"}': 6 * GIB,
         "sum(tranche_leader)": 1,
         'count(up{job="tranche-node-metrics"})': 2,
     }.items():
@@ -101,29 +70,29 @@ def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(p
         and alert["metric"]["pod"] == "slipped"
     )
 
-    dashboard = (FILES / "dashboard.json").read_text()
-    for target in (
-        target for panel in json.loads(dashboard)["panels"] for target in panel["targets"]
-    ):
-        expression = re.sub(r"\$(node|namespace)", ".*", target["expr"]).replace(
+    dashboards = [path.read_text() for path in FILES.glob("dashboard*.json")]
+    panels = [panel for dashboard in dashboards for panel in json.loads(dashboard)["panels"]]
+    for target in (target for panel in panels for target in panel["targets"]):
+        expression = re.sub(r"\$(node|namespace|team)", ".*", target["expr"]).replace(
             "$__rate_interval", "1m"
         )
-        (series, *_) = until(lambda query=expression: prometheus(query) or print(query), 10)
+        (series, *_) = until(lambda asked=expression: prometheus(asked) or print(asked), 10)
         assert (
             set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= series["metric"].keys()
         )
-    named = (
-        dashboard + (FILES / "alerts.yaml").read_text() + (ROOT / "docs/monitoring.md").read_text()
-    )
+    others = [FILES / "alerts.yaml", FILES / "rules.yaml", ROOT / "docs/monitoring.md"]
+    named = "".join(dashboards + [path.read_text() for path in others])
     # Only a failing card has those two, and test_failed_cards.py looks at them.
-    for name in set(re.findall(r"\btranche_\w+", named)) - {
+    for name in set(re.findall(r"(?:\w+:)?\btranche_[\w:]+", named)) - {
         "tranche_card_withheld",
         "tranche_card_xid_errors_total",
     }:
         assert prometheus(f'{{__name__=~"{name}(_count)?"}}'), name
 
     team.kubectl("delete", "pods,gmq", "--all")
-    until(lambda: prometheus(f"{{__name__=~'tranche_.*', {mine}}}") == [])
+    # A namespace's team stays, and so do the counters, until Prometheus is sure to have had them.
+    lasting = "__name__!~'tranche_namespace_team|.*_byte_seconds_total'"
+    until(lambda: prometheus(f"{{__name__=~'tranche_.*', {lasting}, {mine}}}") == [])
 
 
 def test_logs_are_json_and_say_nothing_of_a_pod_that_goes_well(kubernetes, team):
