@@ -79,7 +79,7 @@ impl Kubelet {
 
     /// The pods that have reached the kubelet, whether it has admitted them or not. Each has only
     /// its names, phase, resources and mounts, whether it names its own cards, and our annotations
-    /// and condition.
+    /// and conditions.
     pub async fn pods(&self) -> Result<Vec<Pod>> {
         let request = http::Request::get("/pods").body(Vec::new())?;
         let response = self.client.request::<partial_pod::PartialPodList>(request);

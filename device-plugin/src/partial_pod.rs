@@ -11,7 +11,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::Deserialize;
-use tranche_api::names::{LIMITED, VISIBLE_DEVICES, is_ours};
+use tranche_api::names::{LIMITED, USAGE, VISIBLE_DEVICES, is_ours};
 
 #[derive(Deserialize)]
 pub struct PartialPodList {
@@ -148,7 +148,7 @@ impl From<PartialEnvVar> for EnvVar {
 impl From<PartialStatus> for PodStatus {
     fn from(mut status: PartialStatus) -> Self {
         if let Some(conditions) = &mut status.conditions {
-            conditions.retain(|condition| condition.type_ == LIMITED);
+            conditions.retain(|condition| [LIMITED, USAGE].contains(&condition.type_.as_str()));
         }
         Self {
             phase: status.phase,

@@ -1,7 +1,8 @@
-"""A real Prometheus beside the local cluster, which finds Tranche as the chart's ServiceMonitors do."""
+"""A real Prometheus beside the local cluster, which scrapes Tranche."""
 
 import contextlib
 import json
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,24 +21,33 @@ def query(expression: str) -> Any:
     return json.loads(cluster("on", "control", *ask, check=False).stdout or "null")
 
 
+def write_targets(system: Namespace, path: Path) -> None:
+    """Those that the chart's ServiceMonitors would give, with their labels."""
+    slices = f"/apis/discovery.k8s.io/v1/namespaces/{system.name}/endpointslices"
+    targets = []
+    for each in system.api.read(slices)["items"]:
+        job = each["metadata"]["labels"]["kubernetes.io/service-name"]
+        for endpoint in (each["endpoints"] or []) if job.endswith("-metrics") else []:
+            labels = {"job": job, "namespace": system.name, "pod": endpoint["targetRef"]["name"]}
+            address = f"{endpoint['addresses'][0]}:{each['ports'][0]['port']}"
+            targets.append({"targets": [address], "labels": labels})
+    path.with_suffix(".new").write_text(json.dumps(targets))
+    path.with_suffix(".new").rename(path)
+
+
 @contextlib.contextmanager
 def running_prometheus(system: Namespace, folder: Path, interval: str) -> Iterator[None]:
-    discovery = {"role": "endpoints", "namespaces": {"names": [system.name]}}
-    discovery["kubeconfig_file"] = str(system.api.state / "admin.conf")
-    labels = {"job": "service_name", "namespace": "namespace", "pod": "pod_name"}
-    relabel = [
-        {"source_labels": [f"__meta_kubernetes_{source}"], "target_label": target}
-        for target, source in labels.items()
-    ]
-    port = ["__meta_kubernetes_endpoint_port_name"]
+    """Debian's build cannot discover targets in Kubernetes, so they are kept in a file."""
+    targets, stopped = folder / "targets.json", threading.Event()
+
+    def follow_targets() -> None:
+        while not stopped.wait(1):
+            write_targets(system, targets)
+
     job = {
         "job_name": "tranche",
         "honor_labels": True,
-        "kubernetes_sd_configs": [discovery],
-        "relabel_configs": [
-            {"source_labels": port, "regex": "metrics", "action": "keep"},
-            *relabel,
-        ],
+        "file_sd_configs": [{"files": [str(targets)]}],
     }
     config = {
         "global": {"scrape_interval": interval, "evaluation_interval": interval},
@@ -48,5 +58,9 @@ def running_prometheus(system: Namespace, folder: Path, interval: str) -> Iterat
     flags = [f"--config.file={folder}/config", f"--storage.tsdb.path={folder}/data"]
     address = URL.removeprefix("http://")
     with running_on("control", "prometheus", *flags, f"--web.listen-address={address}"):
-        until(lambda: len(query("up == 1") or []) == 4)
-        yield
+        threading.Thread(target=follow_targets).start()
+        try:
+            until(lambda: len(query("up == 1") or []) == 4)
+            yield
+        finally:
+            stopped.set()

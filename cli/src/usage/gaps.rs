@@ -51,7 +51,7 @@ pub async fn find(prometheus: &Prometheus, period: Period) -> Result<Vec<Gap>> {
     let mut gaps = Vec::new();
     for (node, times) in times {
         for run in times.chunk_by(|earlier, later| later - earlier <= step) {
-            let since = (run[0] - WINDOW).max(period.since);
+            let since = (run[0] - WINDOW - step).max(period.since);
             let until = (run[run.len() - 1] + step).min(period.until);
             let node = node.clone();
             gaps.push(Gap {

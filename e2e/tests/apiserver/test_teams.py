@@ -3,7 +3,6 @@
 import json
 import re
 import time
-from collections import Counter
 
 from harness.cluster import OURS, labelled, pod, quota, team_quota, wrapped
 from support import GIB, until
@@ -82,13 +81,12 @@ def test_a_guarantee_is_reclaimed_from_another_team_and_then_within_the_team(new
     assert dev.name not in json.dumps(rival.get("events"))
 
 
-def test_waiting_teams_get_memory_by_weight(plane, team, rival):
-    plane.reset_nodes({"node2": [80]})
+def test_waiting_teams_get_memory_by_weight(team, rival):
     team.join("modest")
     rival.join("greedy")
     team.apply(team_quota("modest", weight=3), team_quota("greedy", weight=1))
     for namespace, name, replicas in ((rival, "greedy", 60), (team, "modest", 8)):
-        deployment = wrapped("Deployment", pod("work", "10Gi"))
+        deployment = wrapped("Deployment", pod("work", "10Gi", node="node2"))
         deployment["spec"]["replicas"] = replicas
         namespace.apply(deployment)
         waiting = replicas - 8 * (namespace is rival)
@@ -100,10 +98,7 @@ def test_waiting_teams_get_memory_by_weight(plane, team, rival):
         rival.api.call("DELETE", f"{rival.path}/pods/{name}")
         until(lambda gone=name: gone not in rival.pods())
         until(lambda: len(team.staying()) + len(rival.staying()) == 8, 20)
-    assert Counter(modest=len(team.staying()), greedy=len(rival.staying())) == {
-        "modest": 6,
-        "greedy": 2,
-    }
+    assert (len(team.staying()), len(rival.staying())) == (6, 2)
 
 
 def test_a_guarantee_overrides_a_disruption_budget_after_the_stated_time(team, rival):
@@ -118,7 +113,7 @@ def test_a_guarantee_overrides_a_disruption_budget_after_the_stated_time(team, r
     began = time.monotonic()
     run(team, pod("owner", "60Gi"))
     assert time.monotonic() - began > 5
-    rival.event("borrower", "PodDisruptionBudget")
+    rival.event("borrower", "despite its disruption budget")
 
 
 def test_the_default_quota_is_for_namespaces_with_no_other(plane, new_team):
@@ -133,7 +128,7 @@ def test_the_default_quota_is_for_namespaces_with_no_other(plane, new_team):
         plain.event("large", "the default quota has only 8Gi left")
         run(plain, pod("small", "default"))
         until(lambda: applied(plain).get("tranche-default", {}).get("booked") == "2Gi")
-        assert "defaultQuota" in plain.why("large", "never allows")
+        assert "add it to a team" in plain.why("large", "never allows")
 
         # The operator may hear of this pod before its namespace.
         new = new_team()
@@ -147,13 +142,13 @@ def test_the_default_quota_is_for_namespaces_with_no_other(plane, new_team):
 def test_a_quota_that_cannot_work_is_refused_or_warned_of(team, rival):
     nameless = team_quota("vision", "1Gi")
     del nameless["spec"]["namespaceSelector"]
-    assert "namespaceSelector: Required" in team.refusal(nameless)
+    assert 'required field "namespaceSelector"' in team.refusal(nameless)
     for spec, why in [
         ({}, "set at least one of"),
         ({"limit": "1Gi", "guaranteed": "2Gi"}, "guaranteed is more than limit"),
         ({"weight": 0}, "spec.weight"),
         ({"limit": "1Gi", "overrideDisruptionBudgetsAfter": "1m"}, "set guaranteed too"),
-        ({"guaranteed": "1Gi", "overrideDisruptionBudgetsAfter": "soon"}, "should match"),
+        ({"guaranteed": "1Gi", "overrideDisruptionBudgetsAfter": "soon"}, "not a length of time"),
     ]:
         assert why in team.refusal(team_quota("vision", **spec))
 

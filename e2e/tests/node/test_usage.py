@@ -22,7 +22,9 @@ from harness.prometheus import URL, running_prometheus
 from support import GIB, MIB, TRANCHE, until
 
 # What the simulated driver takes for a process's context.
-CONTEXT = 128 * MIB
+CONTEXT = 72 * MIB
+# The same on a pod, where figures are rounded up to 64 MiB.
+ROUNDED_CONTEXT = 128 * MIB
 USAGE = "tranche.dev/GpuMemoryUsage"
 
 
@@ -47,7 +49,8 @@ class Bookings(threading.Thread):
 
 def timed(name, share, gib, seconds, node):
     """A pod that holds so much for so long."""
-    app = container(command=["sh", "-c", f"timeout {seconds} gpu-hold {gib}Gi; true"])
+    script = f"gpu-hold {gib}Gi | {{ read held; sleep {seconds}; kill $(pidof gpu-hold); }}"
+    app = container(command=["sh", "-c", script])
     return pod(name, share, node=node, containers=[app], restartPolicy="Never")
 
 
@@ -64,15 +67,18 @@ def test_the_bill_is_within_one_percent_of_a_known_schedule(kubernetes, team, tm
         since = time.strftime("%FT%TZ", time.gmtime(time.time() + 11))
         time.sleep(11)
         seen = Bookings(team)
-        for number, node in enumerate(["node1", "node1", "node2", "node2"]):
-            team.apply(timed(f"long{number}", "8Gi", 4, 100, node))
+        # Their ends are spread over the time between two measurements.
+        lives = [100 + number / 4 for number in range(8)]
+        for number, life in enumerate(lives):
+            team.apply(timed(f"long{number}", "6Gi", 4, life, f"node{1 + number % 2}"))
+            time.sleep(0.2)
         short = wrapped("Job", timed("short", "2Gi", 1, 3, "node2"))
         short["spec"] |= {"completions": 6, "parallelism": 2}
         team.apply(short)
-        team.held("long0")
+        until(lambda: team.phase("long0") == "Running")
         time.sleep(10)
-        team.resize("long0", "14Gi")
-        team.resize("long2", "5Gi")
+        team.resize("long0", "5Gi")
+        team.resize("long3", "20Gi")
         time.sleep(5)
         Node(kubernetes).replace_agent()
         team.kubectl("wait", "--for=condition=Complete", "job/short", "--timeout=60s")
@@ -89,7 +95,7 @@ def test_the_bill_is_within_one_percent_of_a_known_schedule(kubernetes, team, tm
 
     (row,) = (row for row in report["rows"] if row["name"] == "vision")
     used_by_short = 6 * 3 * (GIB + CONTEXT)
-    used = 4 * 100 * (4 * GIB + CONTEXT) + used_by_short
+    used = sum(lives) * (4 * GIB + CONTEXT) + used_by_short
     print(
         "booked",
         row["bookedByteSeconds"] / seen.byte_seconds,
@@ -119,17 +125,17 @@ def test_a_viewer_sees_use_and_a_finished_pods_peak_at_the_cost_of_few_writes(ku
     def finished_peaks():
         return [row["peakBytes"] for row in look()["finished"]]
 
-    until(lambda: finished_peaks() == [2 * GIB + CONTEXT], 30)
+    until(lambda: finished_peaks() == [2 * GIB + ROUNDED_CONTEXT], 30)
     until(lambda: team.condition("steady", USAGE))
     view = look()
     (pool,) = view["pools"]
-    assert (pool["usedBytes"], pool["refusals"]) == (GIB + CONTEXT, 1)
+    assert (pool["usedBytes"], pool["refusals"]) == (GIB + ROUNDED_CONTEXT, 1)
     advice = {row["workload"]: row for row in view["advice"]}
     assert advice["job/train"]["suggestedBytes"] < 4 * GIB
     assert "hit its limit" in team.tranche("why", "steady", *viewer, check=False).stdout
 
     # Neither time, nor a new agent with a damaged file, writes to a pod whose use is steady.
-    version = team.get("pod", "steady")["metadata"]["resourceVersion"]
+    before = team.get("pod", "steady")
     began = time.monotonic()
     node = Node(kubernetes, team.get("pod", "steady")["spec"]["nodeName"])
     send_signal(node.agent(), "STOP", "agent")
@@ -137,9 +143,9 @@ def test_a_viewer_sees_use_and_a_finished_pods_peak_at_the_cost_of_few_writes(ku
     send_signal(node.agent(), "KILL", "agent")
     time.sleep(70 - (time.monotonic() - began))
     settle(kubernetes)
-    assert team.get("pod", "steady")["metadata"]["resourceVersion"] == version
+    assert team.get("pod", "steady") == before
     assert json.loads(node.shell(f"cat {STATE}/usage.json"))["version"] == 1
-    assert finished_peaks() == [2 * GIB + CONTEXT]
+    assert finished_peaks() == [2 * GIB + ROUNDED_CONTEXT]
 
     cluster("on", "control", "sh", "-c", advice["pod/steady"]["how"])
     until(lambda: team.placed("steady") * MIB == advice["pod/steady"]["suggestedBytes"])
