@@ -167,7 +167,7 @@ impl<'a> Adviser<'a> {
     fn wait_for_quota(&self) -> String {
         format!(
             "The pod starts automatically when other pods in the quota end or shrink. \
-             `tranche top -n {}` shows them.",
+             `tranche top -n {}` shows those of this namespace.",
             namespace_of(self.request.pod)
         )
     }

@@ -720,7 +720,7 @@ fn output_for_pending_pods() {
 
     Pod p is Pending.
       Reason: the pod needs 4Gi of GPU memory, but quota "q" has only 3Gi left (limit: 10Gi, booked: 7Gi)
-      - The pod starts automatically when other pods in the quota end or shrink. `tranche top -n team` shows them.
+      - The pod starts automatically when other pods in the quota end or shrink. `tranche top -n team` shows those of this namespace.
       - An administrator can raise the quota: kubectl edit gpumemoryquota q -n team
       - Or create the pod again with tranche.dev/gpu-memory: 3Gi, or less.
 

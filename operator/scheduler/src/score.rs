@@ -15,11 +15,20 @@ use crate::{
 const TYPICAL_CAPACITY: Bytes = Bytes::gib(80);
 
 /// Lower is better. Both parts are ranked by the pod's policy.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Score {
     left_on_cards: u64,
     /// It breaks ties, so that packing keeps whole nodes free too.
     free_on_node: u64,
+}
+
+impl Score {
+    fn new(policy: Policy, left_on_cards: Bytes, free_on_node: Bytes) -> Self {
+        Self {
+            left_on_cards: policy.rank(left_on_cards),
+            free_on_node: policy.rank(Bytes::mib(free_on_node.whole_mib())),
+        }
+    }
 }
 
 impl<'a> Search<'a> {
@@ -31,8 +40,10 @@ impl<'a> Search<'a> {
     /// Its first choices, in order.
     pub fn best_few(&self, nodes: &[NodeIndex], count: usize) -> Vec<Spot> {
         let mut best = Vec::<(Score, Spot)>::new();
-        for (node, score) in self.scores(nodes) {
-            if best.get(count - 1).is_none_or(|(last, _)| score < *last)
+        let mut scorer = Scorer::new(self);
+        for &node in scorer.worth_trying(nodes) {
+            let to_beat = best.get(count - 1).map(|(last, _)| *last);
+            if let Some(score) = scorer.score(node, to_beat)
                 && let Some(spot) = self.fit(node)
             {
                 let position = best.partition_point(|(other, _)| *other <= score);
@@ -60,11 +71,10 @@ impl<'a> Search<'a> {
     /// Each of these nodes that may have room. The pod fits on none of the others.
     pub fn scores(&self, nodes: &[NodeIndex]) -> impl Iterator<Item = (NodeIndex, Score)> {
         let mut scorer = Scorer::new(self);
-        let fits_some_type = scorer.by_type.iter().any(Option::is_some);
-        let nodes = if fits_some_type { nodes } else { &[] };
-        nodes
+        scorer
+            .worth_trying(nodes)
             .iter()
-            .filter_map(move |&node| Some((node, scorer.score(node)?)))
+            .filter_map(move |&node| Some((node, scorer.score(node, None)?)))
     }
 }
 
@@ -135,7 +145,50 @@ impl<'s, 'a> Scorer<'s, 'a> {
         }
     }
 
-    fn score(&mut self, index: NodeIndex) -> Option<Score> {
+    /// None of them, if no type of card will do.
+    fn worth_trying<'n>(&self, nodes: &'n [NodeIndex]) -> &'n [NodeIndex] {
+        let fits_some_type = self.by_type.iter().any(Option::is_some);
+        if fits_some_type { nodes } else { &[] }
+    }
+
+    /// None also if it is not better than `to_beat`.
+    fn score(&mut self, index: NodeIndex, to_beat: Option<Score>) -> Option<Score> {
+        let is_better = |score: &Score| to_beat.is_none_or(|to_beat| *score < to_beat);
+        self.best_possible(index).filter(is_better)?;
+        self.work_out(index).filter(is_better)
+    }
+
+    /// A score that the node's is no better than, from its outline alone.
+    fn best_possible(&self, index: NodeIndex) -> Option<Score> {
+        let Search {
+            snapshot, policy, ..
+        } = self.search;
+        let Some(outline) = snapshot.nodes().outline(index) else {
+            return Some(Score::default());
+        };
+        let pool = self.by_type[outline.card_type].as_ref()?;
+        if self.search.occupancy == Occupancy::Empty {
+            return Some(Score::default());
+        }
+        let size = u32::try_from(pool.size_mib).ok()?;
+        let most_left = outline.free_mib.into_iter().max()?.checked_sub(size)?;
+        if snapshot.node(index).has_nominations() {
+            return Some(Score::default());
+        }
+        let left = match policy {
+            // A card with no room wraps round to more than any other.
+            Policy::Pack => outline
+                .free_mib
+                .map(|free| free.wrapping_sub(size))
+                .into_iter()
+                .min()?,
+            Policy::Spread => most_left,
+        };
+        let left = Bytes::mib(left.into()).times(self.search.pod.card_count());
+        Some(Score::new(*policy, left, outline.free_on_node))
+    }
+
+    fn work_out(&mut self, index: NodeIndex) -> Option<Score> {
         let search = self.search;
         let node = search.snapshot.node(index);
         if !node.is_schedulable() || !search.has_slices(&node, &[]) {
@@ -172,9 +225,10 @@ impl<'s, 'a> Scorer<'s, 'a> {
             Policy::Spread => &self.openings[self.openings.len() - wanted..],
         };
         let left_mib = chosen.iter().map(|opening| opening.left_mib).sum();
-        Some(Score {
-            left_on_cards: search.policy.rank(Bytes::mib(left_mib)),
-            free_on_node: search.policy.rank(Bytes::mib(free_on_node.whole_mib())),
-        })
+        Some(Score::new(
+            search.policy,
+            Bytes::mib(left_mib),
+            free_on_node,
+        ))
     }
 }

@@ -114,6 +114,10 @@ impl<'a> NodeView<'a> {
         taken
     }
 
+    pub fn has_nominations(&self) -> bool {
+        !self.nominations.is_empty()
+    }
+
     pub fn free(&self, card: usize) -> Bytes {
         self.cards[card].capacity - self.taken(card)
     }

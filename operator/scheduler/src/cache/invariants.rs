@@ -5,6 +5,7 @@ use tranche_core::Bytes;
 use super::{
     indexes::Indexes,
     node_info::NodeInfo,
+    outline::Outline,
     quota::{Adjustment, QuotaUsage},
     selection::Selection,
     store::Cache,
@@ -18,6 +19,12 @@ impl Cache {
         let mut indexes = Indexes::default();
         for (index, node) in nodes.all().iter().enumerate() {
             check_totals(node)?;
+            if nodes.outline(index) != Outline::of(node).as_ref() {
+                return Err(format!(
+                    "the outline of node {:?} is out of date",
+                    node.name
+                ));
+            }
             if node.is_vacant() == (nodes.index_of(&node.name) == Some(index)) {
                 return Err(format!(
                     "node {:?} is leaked or has lost its name",

@@ -12,6 +12,8 @@ pub mod pdbs;
 pub mod node_info;
 pub mod selection;
 
+mod outline;
+
 pub mod nodes;
 
 pub mod indexes;

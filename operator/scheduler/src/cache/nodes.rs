@@ -8,6 +8,7 @@ use tranche_core::selector::CardSelector;
 use super::{
     card_types::CardTypes,
     node_info::{CardInfo, NodeIndex, NodeInfo},
+    outline::Outline,
     selection::Selection,
 };
 use crate::types::{labels::Labels, node::Card};
@@ -16,6 +17,8 @@ use crate::types::{labels::Labels, node::Card};
 pub struct Nodes {
     /// A vacant position holds a node with no name and no cards.
     nodes: Vec<NodeInfo>,
+    /// One for each of those.
+    outlines: Vec<Option<Outline>>,
     vacant: Vec<NodeIndex>,
     by_name: FxHashMap<String, NodeIndex>,
     pub card_types: CardTypes,
@@ -64,6 +67,10 @@ impl Nodes {
         &self.nodes
     }
 
+    pub fn outline(&self, index: NodeIndex) -> Option<&Outline> {
+        self.outlines[index].as_ref()
+    }
+
     pub fn index_of(&self, name: &str) -> Option<NodeIndex> {
         self.by_name.get(name).copied()
     }
@@ -92,8 +99,14 @@ impl Nodes {
     }
 
     /// For changing a node's bookings. Any other change goes through [`Self::update`].
-    pub(super) fn get_mut(&mut self, index: NodeIndex) -> &mut NodeInfo {
-        &mut self.nodes[index]
+    pub(super) fn change_bookings<T>(
+        &mut self,
+        index: NodeIndex,
+        change: impl FnOnce(&mut NodeInfo) -> T,
+    ) -> T {
+        let result = change(&mut self.nodes[index]);
+        self.outlines[index] = Outline::of(&self.nodes[index]);
+        result
     }
 
     pub(super) fn index_or_insert(&mut self, name: &str) -> NodeIndex {
@@ -102,6 +115,7 @@ impl Nodes {
         }
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.nodes.push(NodeInfo::default());
+            self.outlines.push(None);
             for selection in self.selections.values_mut() {
                 selection.masks.push(0);
             }
@@ -116,6 +130,7 @@ impl Nodes {
         let node = &mut self.nodes[index];
         if node.is_vacant() && self.by_name.remove(&node.name).is_some() {
             *node = NodeInfo::default();
+            self.outlines[index] = None;
             self.vacant.push(index);
         }
     }
@@ -132,6 +147,7 @@ impl Nodes {
         }
         change(node);
         node.recount(&mut self.card_types);
+        self.outlines[index] = Outline::of(node);
         for (selector, selection) in &mut self.selections {
             selection.add(selector, index, node);
         }

@@ -216,7 +216,8 @@ impl Cache {
             && self.nodes[node].usage_of(uid).is_some()
         {
             let booking = booking.clone();
-            self.nodes.get_mut(node).force_deleted.push(booking);
+            self.nodes
+                .change_bookings(node, |node| node.force_deleted.push(booking));
         }
         self.release(uid);
     }
@@ -371,12 +372,12 @@ impl Cache {
         self.quotas
             .adjust(&self.nodes[node], &booking, Adjustment::Add);
         self.indexes.add(node, &booking);
-        self.nodes.get_mut(node).add(booking);
+        self.nodes.change_bookings(node, |node| node.add(booking));
     }
 
     fn remove(&mut self, uid: &str) -> Option<(NodeIndex, Booking)> {
         let node = *self.indexes.node_of.get(uid)?;
-        let booking = self.nodes.get_mut(node).remove(uid)?;
+        let booking = self.nodes.change_bookings(node, |node| node.remove(uid))?;
         self.indexes.remove(node, &booking);
         self.quotas
             .adjust(&self.nodes[node], &booking, Adjustment::Subtract);

@@ -25,6 +25,15 @@ impl FeasibleNodes {
         }
     }
 
+    /// Takes the other's list if it is the same. A scan of the queue then reads little memory.
+    pub fn share_with(&mut self, other: &Self) -> bool {
+        let is_same = self.bits == other.bits;
+        if is_same {
+            self.bits = other.bits.clone();
+        }
+        is_same
+    }
+
     pub fn contains(&self, index: NodeIndex, nodes: &Nodes) -> bool {
         let word = self.bits.get(index / 64).copied().unwrap_or(0);
         word >> (index % 64) & 1 == 1 || nodes[index].appeared_at > self.revision

@@ -22,6 +22,7 @@ const REVIEW_PERIOD: Seconds = 10;
 /// How long a requeued pod is given before those behind it are requeued. kube-scheduler backs off for
 /// up to 4 s.
 const REQUEUE_TIMEOUT: Seconds = 5;
+const MAX_RECENT_FEASIBLE: usize = 16;
 
 /// Why a pod could not be requeued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +77,8 @@ pub struct Queue {
     queued: HashMap<PodUid, QueuedPod>,
     pub contenders: Contenders,
     pub turns: Turns,
+    /// The latest distinct sets of feasible nodes.
+    recent_feasible: Vec<FeasibleNodes>,
     last_sequence: u64,
     attempts: HashMap<PodUid, Attempt>,
     /// How many pods to requeue beyond those that fit together, since others were not asked about.
@@ -147,12 +150,17 @@ impl Queue {
     pub fn enqueue(
         &mut self,
         pod: &Arc<PodInfo>,
-        feasible: FeasibleNodes,
+        mut feasible: FeasibleNodes,
         diagnosis: Diagnosis,
         reviewed: Option<u64>,
         now: Timestamp,
     ) -> Diagnosis {
         self.last_sequence += 1;
+        let recent = &mut self.recent_feasible;
+        if !recent.iter().any(|other| feasible.share_with(other)) {
+            recent.truncate(MAX_RECENT_FEASIBLE - 1);
+            recent.insert(0, feasible.clone());
+        }
         let earlier = self.get(pod.uid());
         let queued = QueuedPod {
             pod: pod.clone(),
