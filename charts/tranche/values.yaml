@@ -48,6 +48,11 @@ pods:
   # @schema schedulerNames
   replaceSchedulers: ["*user-scheduler", gke.io/optimize-utilization-scheduler]
 
+# How a new pod gets its share from the node: device-plugin, or dra, with which pods survive a reboot.
+# It can change while pods run. See docs/dra.md.
+# @schema {enum: [device-plugin, dra]}
+delivery: device-plugin
+
 # The quota of each namespace that has no GpuMemoryQuota and is in no team, such as {limit: 16Gi}. It can
 # have a limit and a perPod. If empty, such namespaces have no limit. See docs/teams.md.
 # @schema defaultQuota

@@ -20,7 +20,7 @@ pub enum Command {
     /// Explain why a pod is Pending, ran out of GPU memory or was evicted, and how to fix it
     Why(why::Options),
     /// Report the GPU memory that each team has booked, used and wasted, from Prometheus
-    Usage(Box<usage::Options>),
+    Usage(usage::Options),
     /// Check each part of the installation, run a test pod, and say how to fix what fails
     Doctor(doctor::Options),
     /// Run a command under a GPU memory limit, which its child processes share
@@ -49,7 +49,7 @@ pub enum Command {
     #[command(hide = true, name = tranche_node_agent::host::self_test::SUBCOMMAND)]
     Fill,
     /// Run the webhook, the scheduler extender and the controllers (the Helm chart starts this)
-    Operator(tranche_operator::Options),
+    Operator(Box<tranche_operator::Options>),
     /// Run the node agent and the device plugin (the Helm chart starts this)
     Node(tranche_node_agent::Options),
 }

@@ -47,7 +47,7 @@ fn main() -> ExitCode {
     match command {
         Command::Top(options) => exit_status(block_on(top::run(options)).map(succeed)),
         Command::Why(options) => exit_status(block_on(why::run(options)).map(succeed)),
-        Command::Usage(options) => exit_status(block_on(usage::run(*options)).map(succeed)),
+        Command::Usage(options) => exit_status(block_on(usage::run(options)).map(succeed)),
         Command::Doctor(options) => exit_status(block_on(doctor::run(options))),
         Command::Run(options) => run::run(&options),
         Command::Resize(options) => exit_status(run::resize::resize(&options).map(succeed)),
@@ -59,7 +59,7 @@ fn main() -> ExitCode {
         Command::ListCards { nvml } => exit_status(list_cards(&nvml).map(succeed)),
         Command::Fill => self_test::fill(),
         Command::Operator(options) => {
-            daemon::run(|shutdown| tranche_operator::run(options, shutdown))
+            daemon::run(|shutdown| tranche_operator::run(*options, shutdown))
         }
         Command::Node(options) => {
             daemon::keep_heap_small();

@@ -11,7 +11,10 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Client, Config, ResourceExt};
 use tokio::time::timeout;
 use tonic::transport::{Channel, Endpoint};
-use tranche_api::{containers, has_ended, names::SLICES};
+use tranche_api::{
+    containers, has_ended,
+    names::{SLICE_RESOURCES, SLICES},
+};
 
 use crate::{
     partial_pod,
@@ -165,7 +168,7 @@ impl Kubelet {
 
 /// Only an extended resource, whose name has a slash, can come from a device plugin.
 fn is_of_another_plugin(resource: &str) -> bool {
-    resource.contains('/') && resource != SLICES
+    resource.contains('/') && !SLICE_RESOURCES.contains(&resource)
 }
 
 fn asks_other_plugins(pod: &Pod) -> bool {

@@ -1,6 +1,7 @@
 //! The device plugin: advertises slices to the kubelet, and learns which container each call is for.
 //!
-//! What a container then gets is up to a [`Provider`].
+//! What a container then gets is up to a [`Provider`]. The kubelet's other way to reach the agent, DRA, is
+//! here too.
 
 #![forbid(unsafe_code)]
 
@@ -20,7 +21,10 @@ mod service;
 
 mod registration;
 
+mod dra;
+
 pub use checkpoint::{CheckpointEntry, read_checkpoint};
+pub use dra::{ClaimProvider, DraRegistration, serve_dra};
 pub use kubelet::{Devices, Kubelet};
 pub use provider::{Provider, Retryable, Slices};
 pub use registration::{PLUGIN_FOLDER, has_other_plugins, serve};

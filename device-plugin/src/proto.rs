@@ -10,3 +10,11 @@
 
 tonic::include_proto!("v1beta1");
 tonic::include_proto!("v1");
+
+pub mod dra {
+    tonic::include_proto!("k8s.io.kubelet.pkg.apis.dra.v1");
+}
+
+pub mod plugin_registration {
+    tonic::include_proto!("pluginregistration");
+}

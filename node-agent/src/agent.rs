@@ -15,7 +15,7 @@ use tokio::{
     task::block_in_place,
     time::{sleep, timeout},
 };
-use tranche_api::{has_ended, names::SCHEDULER, reasons::ReadyReason};
+use tranche_api::{delivery::Delivery, has_ended, names::SCHEDULER, reasons::ReadyReason};
 use tranche_runtime::{
     Change, Events,
     http::{self, Limits, Server},
@@ -23,13 +23,16 @@ use tranche_runtime::{
 };
 
 use crate::{
-    allocations::{Manager, gc},
+    allocations::{Manager, gc, read_records},
     blocking::{join, unblock},
     channels::{changed, current, next, publish},
     conditions::NotReady,
     config::Options,
     edits::CDI_FOLDER,
-    frontends::device_plugin::{DevicePlugin, read_delivered},
+    frontends::{
+        device_plugin::{DevicePlugin, read_delivered},
+        dra::{self, DraDriver},
+    },
     host::{libraries::Libraries, reexec::reexec},
     inventory::{XidCounts, forget_health},
     metering::SharedMeter,
@@ -37,6 +40,7 @@ use crate::{
     node::{NodeInfo, watch_node},
     policy::{Enforcer, Evaluation, audit},
     readiness::{NodeStatus, ReadinessCheck},
+    resource_slices::{self, Published, keep_slots_published},
     startup::{Components, find_kubelet},
     state_dir::{disk::until_deleted, layout::StateDir},
     status::{
@@ -72,8 +76,10 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let config = Config::infer().await.context("cannot reach Kubernetes")?;
+    let client = Client::try_from(config.clone())?;
     let agent = Agent {
-        client: Client::try_from(config.clone())?,
+        dra: Arc::new(DraDriver::new(client.clone())),
+        client,
         config,
         options,
         libraries,
@@ -86,6 +92,8 @@ pub async fn run(
     tokio::select! {
         never = watch_node(client.clone(), &agent.options.node_name, &channels.node) => match never {},
         never = agent.plugin.serve() => match never {},
+        never = resource_slices::watch(client.clone(), &agent.options.node_name, &channels.published) => match never {},
+        never = agent.serve_dra() => match never {},
         never = agent.share_cards() => match never {},
         never = gpu_node::run(client, agent.status_sources(), &channels.written) => match never {},
         result = agent.serve_status() => result,
@@ -99,6 +107,7 @@ struct Agent {
     config: Config,
     client: Client,
     plugin: Arc<DevicePlugin>,
+    dra: Arc<DraDriver>,
     channels: Channels,
 }
 
@@ -107,6 +116,9 @@ struct Agent {
 #[derive(Default)]
 struct Channels {
     node: watch::Sender<Option<NodeInfo>>,
+    published: watch::Sender<Published>,
+    /// Whether some pod on the node has been seen to have claims.
+    has_claims: watch::Sender<bool>,
     node_status: watch::Sender<Option<NodeStatus>>,
     evaluation: watch::Sender<Option<Arc<Evaluation>>>,
     usage: Usage,
@@ -147,7 +159,16 @@ impl Agent {
             options.node_name.clone(),
             manager.clone(),
             meter.clone(),
+            channels.has_claims.clone(),
         ));
+        self.dra.set_manager(manager.clone());
+        let uses_dra = options.delivery == Delivery::Dra;
+        let publish_slots = async {
+            if !uses_dra {
+                std::future::pending::<()>().await;
+            }
+            keep_slots_published(client, &options.node_name, channels.published.subscribe()).await
+        };
         let readiness = ReadinessCheck {
             node_name: options.node_name.clone(),
             driver_version: installation.driver.version.clone(),
@@ -155,6 +176,8 @@ impl Agent {
             tracker,
             manager: manager.clone(),
             kubelet: kubelet.clone(),
+            published: channels.published.subscribe(),
+            dra_registration: uses_dra.then(|| self.dra.registration()),
         };
         let readiness = readiness.run(
             channels.node.subscribe(),
@@ -172,6 +195,7 @@ impl Agent {
         tokio::select! {
             never = join(pod_watch) => never,
             never = self.plugin.advertise(kubelet.clone(), manager.clone(), inventory.clone()) => never,
+            never = publish_slots => never,
             never = readiness => never,
             never = gc::run(&manager, &kubelet) => never,
             never = sampler.run(client, &kubelet, &samples) => never,
@@ -185,6 +209,20 @@ impl Agent {
             never = self.restart_to_release_driver() => never,
             never = self.restart_when(driver_changed) => never,
         }
+    }
+
+    /// After a change to the device plugin, the DRA driver stays for the pods that have claims.
+    async fn serve_dra(&self) -> Infallible {
+        let state = StateDir::new(&self.options.state_dir);
+        let records = unblock(move || read_records(&state).unwrap_or_default()).await;
+        if self.options.delivery != Delivery::Dra
+            && !records.into_values().any(|pod| pod.uses_claims())
+        {
+            let mut has_claims = self.channels.has_claims.subscribe();
+            // This cannot fail, because the agent owns the sender.
+            let _ = has_claims.wait_for(|has_claims| *has_claims).await;
+        }
+        self.dra.serve().await
     }
 
     /// Until then it holds the driver only for moments, and has the plugin stand by for any pods.
@@ -329,6 +367,7 @@ async fn watch_pods(
     node_name: String,
     manager: Arc<Manager>,
     meter: Arc<SharedMeter>,
+    has_claims: watch::Sender<bool>,
 ) -> Infallible {
     let selector = format!("spec.nodeName={node_name},spec.schedulerName={SCHEDULER}");
     let config = watcher::Config::default()
@@ -338,6 +377,10 @@ async fn watch_pods(
         meter.pod_changed(&change);
         block_in_place(|| match change {
             Change::Apply(pod) if has_ended(&pod) => manager.end(&pod.uid().unwrap_or_default()),
+            Change::Apply(pod) if pod.spec.as_ref().map(Delivery::of) == Some(Delivery::Dra) => {
+                publish(&has_claims, true);
+                manager.apply(&pod, |_| dra::read_delivered(&pod));
+            }
             Change::Apply(pod) => manager.apply(&pod, read_delivered),
             Change::Delete(pod) => manager.end(&pod.uid),
             Change::InitDone { began } => {

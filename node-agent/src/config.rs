@@ -5,6 +5,7 @@ use std::{
     path::PathBuf,
 };
 
+use tranche_api::delivery::Delivery;
 use tranche_core::{Share, excerpt};
 
 /// What becomes of memory that can move between the host and a card.
@@ -41,6 +42,9 @@ pub struct Options {
     /// How a container is given its cards and the driver's libraries
     #[arg(long, value_enum, default_value_t)]
     pub(crate) injection: InjectionMode,
+    /// How new pods get their shares: device-plugin or dra
+    #[arg(long, default_value_t)]
+    pub(crate) delivery: Delivery,
     /// A card to share, by its index or UUID; may be repeated [default: all]
     #[arg(long = "card", value_name = "CARD", value_parser = CardName::parse)]
     pub(crate) cards: Vec<CardName>,

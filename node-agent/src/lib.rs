@@ -30,6 +30,7 @@ pub mod messages;
 mod state_dir;
 
 mod node;
+mod resource_slices;
 
 mod inventory;
 

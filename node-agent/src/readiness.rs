@@ -9,7 +9,7 @@ use tranche_api::{
     names::NODE_CARDS,
     reasons::{ReadyReason, WithheldReason},
 };
-use tranche_device_plugin::Kubelet;
+use tranche_device_plugin::{DraRegistration, Kubelet};
 
 use crate::{
     allocations::Manager,
@@ -18,6 +18,7 @@ use crate::{
     conditions::NotReady,
     inventory::{Inventory, Tracker},
     node::{NodeInfo, PLUGIN_LABEL},
+    resource_slices::Published,
 };
 
 /// Far less than the kubelet takes to tell the scheduler of another plugin's devices.
@@ -63,6 +64,9 @@ pub struct ReadinessCheck {
     pub tracker: Tracker,
     pub manager: Arc<Manager>,
     pub kubelet: Kubelet,
+    pub published: watch::Receiver<Published>,
+    /// None unless new pods get claims.
+    pub dra_registration: Option<watch::Receiver<DraRegistration>>,
 }
 
 impl ReadinessCheck {
@@ -76,8 +80,14 @@ impl ReadinessCheck {
             let is_registered = *registration.borrow_and_update();
             let node = node.borrow().clone().unwrap_or_default();
             let kubelet_check = if is_registered {
-                let scanned = self.tracker.scan_plugins(&self.kubelet, &node).await;
-                scanned.map_err(NotReady::because(ReadyReason::KubeletUnreachable))
+                let published = self.published.borrow().by_others();
+                let scanned = self
+                    .tracker
+                    .scan_plugins(&self.kubelet, &node, &published)
+                    .await;
+                scanned
+                    .map_err(NotReady::because(ReadyReason::KubeletUnreachable))
+                    .and(self.check_dra())
             } else {
                 self.tracker.forget_kubelet();
                 Err(NotReady::new(
@@ -95,6 +105,22 @@ impl ReadinessCheck {
                 () = changed(&mut registration) => self.tracker.forget_kubelet(),
             }
         }
+    }
+
+    fn check_dra(&self) -> Result<(), NotReady> {
+        let not_registered = |why: &str| NotReady::new(ReadyReason::NotRegistered, why);
+        if !self.published.borrow().is_listed {
+            return Err(not_registered(
+                "the agent has yet to read the node's ResourceSlices",
+            ));
+        }
+        let registration = self.dra_registration.as_ref();
+        let outcome = registration.map_or(Ok(()), |outcome| outcome.borrow().clone());
+        outcome.map_err(|why| {
+            not_registered(&format!(
+                "the kubelet has not accepted the DRA driver: {why}"
+            ))
+        })
     }
 
     async fn check(&mut self, node: &NodeInfo, kubelet_check: Result<(), NotReady>) -> NodeStatus {
@@ -165,7 +191,7 @@ pub fn describe_contested(withheld: &[WithheldCard], node: &str) -> Option<Strin
         return None;
     }
     Some(format!(
-        "{}. To share these, stop the other device plugin here; under NVIDIA's GPU Operator, run: \
+        "{}. To share these, stop the other device plugin or DRA driver here; under NVIDIA's GPU Operator, run: \
          kubectl label node {node} {PLUGIN_LABEL}=false --overwrite. Without that label, a plugin \
          that has stopped keeps its cards for two minutes. To leave them to the other plugin, list \
          the cards to share in the node's annotation {NODE_CARDS}, or write none there",

@@ -56,6 +56,7 @@ impl Components {
         let tracker = Tracker::new(options, installation.clone(), libraries, node)?;
         let injector = Injector::new(
             options.injection,
+            options.delivery,
             &node.runtime,
             installation.clone(),
             StateDir::new(&options.state_dir),

@@ -31,6 +31,9 @@ securityContext:
 {{- with .Values.operator.evictFromFailedCardAfter }}
 - --evict-from-failed-card-after={{ . }}
 {{- end }}
+{{- with .Values.delivery }}
+- --delivery={{ . }}
+{{- end }}
 - --pod-allocator={{ .Values.pods.allocator }}
 - --pod-policy={{ .Values.pods.policy }}
 {{- with .Values.defaultQuota }}

@@ -53,6 +53,9 @@ spec:
           args:
             - node
             - --injection={{ .Values.node.injection }}
+            {{- with .Values.delivery }}
+            - --delivery={{ . }}
+            {{- end }}
             - --managed-memory={{ .Values.enforcement.managedMemory }}
             - --evict={{ .Values.enforcement.evict }}
             {{- if .Values.enforcement.driverLimit }}
@@ -88,6 +91,8 @@ spec:
             # The agent passes cgroups to NVML by their paths on the node.
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             - {name: plugins, mountPath: /var/lib/kubelet/device-plugins}
+            # For the DRA driver, which pods can still need after a change to the device plugin.
+            - {name: registry, mountPath: /var/lib/kubelet/plugins_registry}
             - {name: cdi, mountPath: /var/run/cdi}
             # The agent mounts a small file system for each ledger, which the container runtime must see.
             - {name: state, mountPath: {{ .Values.node.stateDir | quote }}, mountPropagation: Bidirectional}
@@ -95,5 +100,9 @@ spec:
         - {name: host, hostPath: {path: /}}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup}}
         - {name: plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
+        - name: registry
+          hostPath:
+            path: {{ print (.Values.node.kubeletDir | default "/var/lib/kubelet") "/plugins_registry" | clean | quote }}
+            type: DirectoryOrCreate
         - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: {{ .Values.node.stateDir | quote }}, type: DirectoryOrCreate}}

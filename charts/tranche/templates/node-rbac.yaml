@@ -21,6 +21,8 @@ rules:
   - {apiGroups: [tranche.dev], resources: [gpunodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  # To leave alone the cards that another DRA driver offers, and with delivery: dra, to publish its own slots.
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch{{ if eq (toString .Values.delivery) "dra" }}, create, patch{{ end }}]}
   # For OpenShift.
   - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
   {{- if .Values.enforcement.evict }}

@@ -26,6 +26,8 @@ rules:
   # These two only report, and nothing is enforced by them.
   - {apiGroups: [tranche.dev], resources: [appliedgpumemoryquotas], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [tranche.dev], resources: [gpuavailabilities], resourceNames: [cluster], verbs: [create, patch]}
+  # For pods that were created with delivery: dra.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], resourceNames: [tranche], verbs: [create, patch]}
   # To count resized pods against a ResourceQuota on slices.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - apiGroups: [admissionregistration.k8s.io]

@@ -47,7 +47,7 @@ spec:
     - expression: >-
         request.operation != 'CREATE' || request.kind.kind != 'Pod'
         || !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
-        'tranche.dev/slices' in c.?resources.?limits.orValue({})
+        ['tranche.dev/slices', 'tranche.dev/claimed-slices'].exists(name, name in c.?resources.?limits.orValue({}))
         && c.?volumeMounts.orValue([]).exists(mount, mount.mountPath == '/etc/ld.so.preload'))
       message: >-
         a webhook that runs after Tranche's mounted /etc/ld.so.preload, which would turn off the pod's GPU memory

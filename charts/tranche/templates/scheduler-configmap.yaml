@@ -47,3 +47,4 @@ data:
         managedResources:
           # The extender must see full nodes too, so that it can say how much memory is missing.
           - {name: tranche.dev/slices, ignoredByScheduler: true}
+          - {name: tranche.dev/claimed-slices, ignoredByScheduler: true}

@@ -81,7 +81,7 @@ webhooks:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
     matchConditions:
       - name: has-a-share
-        expression: {{ include "tranche.cel.hasResource" (dict "pod" "oldObject" "test" "key == 'tranche.dev/slices'") | quote }}
+        expression: {{ include "tranche.cel.hasResource" (dict "pod" "oldObject" "test" "key in ['tranche.dev/slices', 'tranche.dev/claimed-slices']") | quote }}
   # This is a mutating webhook because only those run before the schema, whose messages say less.
   - name: quotas.tranche.dev
     {{- include "tranche.webhookClient" (dict "root" $ "path" "/quotas") | nindent 4 }}

@@ -18,10 +18,12 @@ use kube::{
 };
 use tranche_api::{names::SCHEDULER, reasons::EventReason};
 
+use tranche_api::delivery::Delivery;
+
 use super::{
     chart_objects,
     check::{Check, Report},
-    nodes, pods, release,
+    nodes, pods, release, resource_quotas,
     scheduler::{self, OperatorState},
     test_pod,
 };
@@ -94,7 +96,14 @@ async fn check_parts(report: &mut Report, cluster: &mut Cluster, mode: TestPod<'
         TestPod::Run { node } => test_pod::manifest(&agents, node)?,
         TestPod::Skip => test_pod::manifest(&agents, None)?,
     };
-    report.add(release::webhook(dry_run(cluster, &pod).await, &operator));
+    let admitted = dry_run(cluster, &pod).await;
+    let spec = admitted.as_ref().ok().and_then(|pod| pod.spec.as_ref());
+    let delivery = spec.map(Delivery::of);
+    report.add(release::webhook(admitted, &operator));
+    if let Some(delivery) = delivery {
+        let quotas = cluster.list(cluster.all(), ListParams::default()).await?;
+        report.add_all(resource_quotas::check(&quotas, delivery));
+    }
     report.add(check_leader(cluster, &release_pods).await?);
     report.add_all(release::scheduler_version(&operator, &version));
     report.add(release::agents(&agents, &release_pods));

@@ -10,6 +10,7 @@ mod local;
 mod nodes;
 mod pods;
 mod release;
+mod resource_quotas;
 mod scheduler;
 mod test_pod;
 

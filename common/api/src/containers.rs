@@ -12,7 +12,7 @@ use k8s_openapi::{
 };
 use tranche_core::{Bytes, Share, fit};
 
-use crate::names::SLICES;
+use crate::names::{SLICE_RESOURCES, SLICES};
 
 /// The init containers and then the others, each with the stages in which it runs.
 pub fn staged(spec: &PodSpec) -> impl Iterator<Item = (&Container, RangeInclusive<usize>)> {
@@ -62,6 +62,12 @@ pub fn count(container: &Container, resource: &str) -> u64 {
     found.map_or(0, |(_, quantity)| whole_number(quantity))
 }
 
+/// How many slices a container asks for, under either name.
+pub fn slices(container: &Container) -> u64 {
+    let counts = SLICE_RESOURCES.map(|resource| count(container, resource));
+    counts.into_iter().max().unwrap_or(0)
+}
+
 /// The value of a quantity that counts whole things. The API server writes 1000 as `1k`.
 pub fn whole_number(quantity: &Quantity) -> u64 {
     // The suffixes are those of an amount of bytes, so the same parser serves.
@@ -73,8 +79,13 @@ pub fn whole_number(quantity: &Quantity) -> u64 {
 
 /// The slices that the kubelet counts for the whole pod: the most that any one stage holds.
 pub fn pod_slices(spec: &PodSpec) -> u64 {
+    pod_count(spec, SLICES)
+}
+
+/// The same for any resource.
+pub fn pod_count(spec: &PodSpec, resource: &str) -> u64 {
     let held: Vec<_> = staged(spec)
-        .map(|(container, stages)| (stages, Bytes(count(container, SLICES))))
+        .map(|(container, stages)| (stages, Bytes(count(container, resource))))
         .collect();
     fit::peak(held.iter().map(|(stages, slices)| (stages, *slices))).0
 }

@@ -24,6 +24,7 @@ mod gpu_node;
 mod quota;
 
 mod crds;
+pub mod delivery;
 mod pod_usage;
 pub mod request;
 

@@ -93,6 +93,15 @@ pub const STARTUP_TAINT: &str = "startup-taint.cluster-autoscaler.kubernetes.io/
 
 /// The extended resource, in units of 256 MiB.
 pub const SLICES: &str = "tranche.dev/slices";
+/// The same for a container that gets its share through a claim. No device plugin offers it, so the
+/// kubelet ignores it. It is there for whatever counts requests.
+pub const CLAIMED_SLICES: &str = "tranche.dev/claimed-slices";
+/// Both of those.
+pub const SLICE_RESOURCES: [&str; 2] = [SLICES, CLAIMED_SLICES];
+/// The agent's name as a driver for Dynamic Resource Allocation (DRA).
+pub const DRA_DRIVER: &str = "tranche.dev";
+/// The name of the `DeviceClass`, and of the `ResourceClaimTemplate` in each namespace.
+pub const CLAIM_TEMPLATE: &str = "tranche";
 /// The resource by which NVIDIA's device plugin hands out whole cards.
 pub const WHOLE_CARDS: &str = "nvidia.com/gpu";
 /// The scheduler that places pods with a share.

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     config::Options,
-    edits::{ContainerEdits, ContainerRequest, Injector},
+    edits::{ContainerDevice, ContainerEdits, ContainerRequest, Injector},
     host::{installation::Installation, libraries::Libraries},
     inventory::Inventory,
     state_dir::{
@@ -251,6 +251,7 @@ impl Manager {
     /// Forgets a pod that has no process left, and removes its files.
     pub fn release(&self, uid: &str) -> Result<()> {
         self.update(|state| {
+            ContainerDevice::remove_all(uid);
             let removed = state.checkpoint.remove(uid);
             self.apply_resizes(state);
             removed

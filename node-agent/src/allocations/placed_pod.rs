@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodSpec};
-use tranche_api::placement::{Placement, PlacementError};
+use tranche_api::{
+    delivery::containers_by_claim,
+    placement::{Placement, PlacementError},
+};
 use tranche_runtime::ObjectRef;
 
 #[derive(Clone, PartialEq)]
@@ -15,6 +18,8 @@ pub struct PlacedPod {
     /// The containers that are running, by the pod's status.
     pub running: BTreeSet<String>,
     pub is_terminating: bool,
+    /// With DRA, the container of each of its claims, by the `ResourceClaim`'s name.
+    pub claims: BTreeMap<String, String>,
 }
 
 impl PlacedPod {
@@ -29,6 +34,7 @@ impl PlacedPod {
                 .collect(),
             running: running_containers(pod),
             is_terminating: pod.metadata.deletion_timestamp.is_some(),
+            claims: containers_by_claim(pod),
             placement,
         })
     }

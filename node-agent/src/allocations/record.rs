@@ -98,6 +98,12 @@ impl PodRecord {
         self.admitted && self.ended_at.is_none()
     }
 
+    /// Whether its containers got their shares through claims.
+    pub fn uses_claims(&self) -> bool {
+        let mut allocations = self.containers.values();
+        self.is_complete() && allocations.all(|allocation| allocation.slices.is_empty())
+    }
+
     pub fn booked_on(&self, card: &str) -> Bytes {
         Bytes(self.booked.get(card).copied().unwrap_or(0))
     }

@@ -31,6 +31,10 @@ pub fn rebuild(
     read_delivered: impl FnOnce(&str) -> Vec<DeliveredEdits>,
 ) -> Option<PodRecord> {
     let mut record = from_placement(pod, placed)?;
+    // The kubelet has claims prepared only after it has admitted their pod.
+    if !placed.claims.is_empty() && !record.admitted {
+        return None;
+    }
     // With the links to the driver in place, a mount that is missing is of another driver.
     if injector.link_driver().is_err() {
         return Some(record);

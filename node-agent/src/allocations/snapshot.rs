@@ -24,9 +24,9 @@ impl Snapshot {
 
     /// Whether some pod has been bound here that the kubelet has yet to ask about.
     pub fn expects_a_pod(&self) -> bool {
-        self.placements
-            .keys()
-            .any(|uid| !self.records.contains_key(uid))
+        // A pod with claims waits for the next agent.
+        let mut placements = self.placements.iter();
+        placements.any(|(uid, pod)| pod.claims.is_empty() && !self.records.contains_key(uid))
     }
 
     /// What the live pods have booked, by the card's UUID.

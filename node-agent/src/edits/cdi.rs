@@ -31,7 +31,7 @@ use crate::{
 const KIND: &str = "tranche.dev/gpu";
 const FILE: &str = "tranche.dev-gpu.json";
 /// The oldest with a device file's `hostPath`.
-const VERSION: &str = "0.5.0";
+pub const VERSION: &str = "0.5.0";
 /// The device that adds no device file, for a container that gets those in another way.
 const DRIVER_DEVICE: &str = "driver";
 /// The devices that add each of [`GKE_PATHS`], which a container may have to do without.
@@ -143,7 +143,7 @@ fn hook(installation: &Installation, state: &StateDir) -> Value {
     })
 }
 
-fn device_node(node: &DeviceNode) -> Value {
+pub fn device_node(node: &DeviceNode) -> Value {
     json!({"path": node.container_path, "hostPath": node.host_path, "permissions": node.permissions})
 }
 

@@ -5,7 +5,9 @@ use std::{path::Path, sync::Arc};
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use tranche_api::{names::ALLOCATOR, placement::PlacedPool, reasons::ReadyReason};
+use tranche_api::{
+    delivery::Delivery, names::ALLOCATOR, placement::PlacedPool, reasons::ReadyReason,
+};
 use tranche_core::{Bytes, jax_fraction};
 use tranche_ledger::{JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL};
 
@@ -61,12 +63,21 @@ impl Injector {
     /// `runtime` is as the node reports it, such as `containerd://2.1.4`.
     pub fn new(
         mode: InjectionMode,
+        delivery: Delivery,
         runtime: &str,
         installation: Arc<Installation>,
         state: StateDir,
     ) -> Result<Self, NotReady> {
         let Installation { host, driver, .. } = &*installation;
-        let injection = detect::choose(mode, &RuntimeSettings::read(host, runtime), &driver.cards)
+        let settings = RuntimeSettings::read(host, runtime);
+        if delivery == Delivery::Dra
+            && let Some(why) = settings.why_no_cdi()
+        {
+            let message =
+                format!("{why}, and DRA needs CDI; turn it on, or set delivery to device-plugin");
+            return Err(NotReady::new(ReadyReason::NoInjection, message));
+        }
+        let injection = detect::choose(mode, &settings, &driver.cards)
             .map_err(NotReady::because(ReadyReason::NoInjection))?;
         if injection != Injection::Toolkit && !installation.device_path("nvidia-uvm").exists() {
             return Err(NotReady::new(

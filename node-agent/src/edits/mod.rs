@@ -21,6 +21,8 @@ mod driver_mounts;
 
 mod cdi;
 
+mod container_device;
+
 mod driver_edits;
 
 mod preload;
@@ -28,7 +30,9 @@ mod preload;
 mod injector;
 
 pub use cdi::is_own_device;
+pub use container_device::ContainerDevice;
 pub use container_edits::{ContainerEdits, DeviceNode, Mount};
+pub use container_spec::sets_variable;
 pub use injector::{CONTROL_DEVICE, ContainerRequest, Injector};
 pub use preload::{PreloadSource, reset_image_list};
 pub use runtime_settings::CDI_FOLDER;

@@ -4,3 +4,4 @@
 mod slices;
 
 pub mod device_plugin;
+pub mod dra;

@@ -1,4 +1,4 @@
-//! Finding the cards that other device plugins have.
+//! Finding the cards that other device plugins and DRA drivers have.
 
 use std::{
     collections::BTreeMap,
@@ -84,21 +84,24 @@ impl ForeignPlugins {
     }
 
     /// Asks the kubelet, if anything may have changed. A plugin that has stopped keeps its cards
-    /// for `grace_period`.
+    /// for `grace_period`. `published` is what other DRA drivers offer.
     pub async fn scan(
         &mut self,
         kubelet: &Kubelet,
         cards: &[Card],
+        published: &[Devices],
         scan: Scan,
         grace_period: Duration,
     ) -> Result<()> {
         if scan == Scan::Incremental
             && self.seen.is_empty()
+            && published.is_empty()
             && !has_other_plugins(Path::new(PLUGIN_FOLDER))
         {
             return Ok(());
         }
         let mut found = among(cards, &kubelet.advertised_by_others().await?);
+        found.extend(among(cards, published));
         if scan == Scan::Full || self.seen.keys().any(|index| !found.contains_key(index)) {
             found.extend(among(cards, &kubelet.held_from_others().await?));
         }

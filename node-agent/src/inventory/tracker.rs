@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokio::sync::{oneshot, watch};
 use tranche_api::{names::NODE_CARDS, reasons::ReadyReason};
 use tranche_core::Bytes;
-use tranche_device_plugin::Kubelet;
+use tranche_device_plugin::{Devices, Kubelet};
 
 use super::{
     cards::{Inventory, update},
@@ -118,9 +118,14 @@ impl Tracker {
         Ok(())
     }
 
-    /// Asks the kubelet which cards other plugins have.
-    pub async fn scan_plugins(&mut self, kubelet: &Kubelet, node: &NodeInfo) -> Result<()> {
-        let scanned = self.try_scan(kubelet, node).await;
+    /// Asks the kubelet which cards other plugins have. `published` is what other DRA drivers offer.
+    pub async fn scan_plugins(
+        &mut self,
+        kubelet: &Kubelet,
+        node: &NodeInfo,
+        published: &[Devices],
+    ) -> Result<()> {
+        let scanned = self.try_scan(kubelet, node, published).await;
         self.next_scan = match scanned {
             Ok(()) => Scan::Incremental,
             Err(_) => Scan::Full,
@@ -150,7 +155,12 @@ impl Tracker {
         Ok(())
     }
 
-    async fn try_scan(&mut self, kubelet: &Kubelet, node: &NodeInfo) -> Result<()> {
+    async fn try_scan(
+        &mut self,
+        kubelet: &Kubelet,
+        node: &NodeInfo,
+        published: &[Devices],
+    ) -> Result<()> {
         if self.next_scan == Scan::Full {
             kubelet.check().await?;
         }
@@ -166,7 +176,13 @@ impl Tracker {
         };
         let inventory = self.inventory();
         self.foreign_plugins
-            .scan(kubelet, inventory.cards(), self.next_scan, grace_period)
+            .scan(
+                kubelet,
+                inventory.cards(),
+                published,
+                self.next_scan,
+                grace_period,
+            )
             .await
     }
 

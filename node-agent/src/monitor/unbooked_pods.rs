@@ -17,6 +17,7 @@ use tokio::{
 };
 use tranche_api::{
     containers,
+    delivery::is_own_claim,
     names::{PLACEMENT, SLICES},
 };
 use tranche_device_plugin::{Devices, Kubelet};
@@ -54,11 +55,8 @@ impl PodInfo {
                 .iter()
                 .any(|held| held.resource_name != SLICES && may_name_card(held, card))
         };
-        let has_claims = !spec
-            .resource_claims
-            .as_deref()
-            .unwrap_or_default()
-            .is_empty();
+        let mut claims = spec.resource_claims.iter().flatten();
+        let has_claims = claims.any(|claim| !is_own_claim(claim));
         let has_unlisted = asks_for_unlisted_cards(spec, devices);
         let priority_class = spec.priority_class_name.as_deref().unwrap_or_default();
         let mut owners = pod.owner_references().iter();

@@ -13,6 +13,7 @@ mod placeholders;
 mod applied_quotas;
 mod autoscaled_nodes;
 mod availability;
+mod claim_templates;
 mod driver_upgrade;
 mod failed_cards;
 mod gpu_node_readiness;
@@ -42,6 +43,7 @@ pub async fn run(ctx: &Context, config: &Config) {
         applied_quotas::run(ctx),
         autoscaled_nodes::run(ctx, config.autoscaler),
         availability::run(ctx),
+        claim_templates::run(ctx),
         driver_upgrade::run(ctx, config.driver_upgrades),
         failed_cards::run(ctx, config.failed_card_grace),
         gpu_node_readiness::run(ctx),

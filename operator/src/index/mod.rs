@@ -14,12 +14,14 @@ mod quotas;
 mod quota_statuses;
 
 mod applied_quotas;
+mod awaiting_claims;
 
 #[cfg(test)]
 mod tests;
 
 pub use self::{
     applied_quotas::{AppliedKey, AppliedQuotas},
+    awaiting_claims::AwaitingClaims,
     nodes::{gpu_node_event, node_event, taint_key},
     objects::object_ref,
     pdbs::pdb_event,

@@ -15,7 +15,7 @@ use super::{
     memberships::Memberships,
 };
 use crate::{
-    index::{self, QuotaStatuses},
+    index::{self, AwaitingClaims, QuotaStatuses},
     metrics::Metrics,
     pods::Pods,
 };
@@ -41,6 +41,7 @@ pub struct Context {
     pub scheduler: Mutex<Scheduler>,
     pub quota_statuses: Mutex<QuotaStatuses>,
     pub memberships: Mutex<Memberships>,
+    pub awaiting_claims: Mutex<AwaitingClaims>,
     /// Wakes the controllers. It is sent after each watch event, and after the extender refuses a pod.
     pub scheduler_changed: watch::Sender<()>,
     pub bind_permits: Semaphore,
@@ -59,6 +60,7 @@ impl Context {
             scheduler: Mutex::new(scheduler),
             quota_statuses: Mutex::new(QuotaStatuses::new(config.default_quota.as_ref())),
             memberships: Mutex::default(),
+            awaiting_claims: Mutex::default(),
             scheduler_changed: watch::Sender::new(()),
             bind_permits: Semaphore::new(MAX_PARALLEL_BINDS),
             config,

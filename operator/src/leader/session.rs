@@ -45,7 +45,11 @@ pub async fn run(
             synced.wait().await;
         }
         let ours = watcher::Config::default().fields(&format!("spec.schedulerName={SCHEDULER}"));
-        feed_scheduler(&ctx, ours, index::pod_event, &pods).await;
+        let pod_event = |change: &Change<_>| {
+            ctx.awaiting_claims.lock().observe(change);
+            index::pod_event(change)
+        };
+        feed_scheduler(&ctx, ours, pod_event, &pods).await;
     };
     let lead = async {
         for synced in [&nodes, &gpu_nodes, &pdbs, &pods] {

@@ -13,8 +13,9 @@ use kube::ResourceExt;
 use serde_json::json;
 use tranche_api::{
     containers::{self, whole_number},
+    delivery::Delivery,
     has_ended,
-    names::SLICES,
+    names::SLICE_RESOURCES,
     request::{Problems, Request},
 };
 use tranche_core::{Bytes, fit, slices};
@@ -25,7 +26,9 @@ use super::{
 };
 
 pub fn counts_slices(quota: &ResourceQuota) -> bool {
-    hard_limit(quota).is_some()
+    SLICE_RESOURCES
+        .iter()
+        .any(|resource| hard_limit(quota, resource).is_some())
 }
 
 /// How many more slices a pod would hold if it were created at its present size.
@@ -50,11 +53,15 @@ pub fn check(
     quota: &ResourceQuota,
     smallest_card: Bytes,
 ) -> Result<(), Problems> {
-    let Some(hard) = hard_limit(quota).filter(|_| covers(quota, pod)) else {
+    let resource = resource_of(pod);
+    let Some(hard) = hard_limit(quota, resource).filter(|_| covers(quota, pod)) else {
         return Ok(());
     };
     let is_counted = |other: &&Pod| {
-        !has_ended(other) && other.metadata.deletion_timestamp.is_none() && covers(quota, other)
+        resource_of(other) == resource
+            && !has_ended(other)
+            && other.metadata.deletion_timestamp.is_none()
+            && covers(quota, other)
     };
     let is_this_pod = |other: &&Pod| other.metadata.name == pod.metadata.name;
     let counted = || stored.iter().filter(is_counted);
@@ -70,7 +77,9 @@ pub fn check(
     }
 
     // The status knows of pods that are about to be stored, but may lag behind those that are.
-    let mut held_by_others = used(quota).unwrap_or(0).max(counted().map(held).sum());
+    let mut held_by_others = used(quota, resource)
+        .unwrap_or(0)
+        .max(counted().map(held).sum());
     if counted().any(|other| is_this_pod(&other)) {
         held_by_others = held_by_others.saturating_sub(held(pod));
     }
@@ -83,7 +92,7 @@ pub fn check(
     Err(Problems::one(format!(
         "the pod asks for {} of GPU memory, but ResourceQuota {} leaves it {} of {}, counting \
          resized pods at their new sizes; ask for less, delete or shrink another pod, or have the \
-         quota's requests.{SLICES} raised to {}",
+         quota's requests.{resource} raised to {}",
         slices::size(asked),
         quota.name_any(),
         slices::size(left),
@@ -93,22 +102,30 @@ pub fn check(
 }
 
 /// The most slices that a quota allows, if it counts them.
-fn hard_limit(quota: &ResourceQuota) -> Option<u64> {
-    slices_in(quota.spec.as_ref()?.hard.as_ref()?)
+fn hard_limit(quota: &ResourceQuota, resource: &str) -> Option<u64> {
+    slices_in(quota.spec.as_ref()?.hard.as_ref()?, resource)
 }
 
 /// The slices that a quota's status counts as used.
-fn used(quota: &ResourceQuota) -> Option<u64> {
-    slices_in(quota.status.as_ref()?.used.as_ref()?)
+fn used(quota: &ResourceQuota, resource: &str) -> Option<u64> {
+    slices_in(quota.status.as_ref()?.used.as_ref()?, resource)
 }
 
 /// The slices that Kubernetes counts for a pod.
 fn held(pod: &Pod) -> u64 {
-    pod.spec.as_ref().map_or(0, containers::pod_slices)
+    let spec = pod.spec.as_ref();
+    spec.map_or(0, |spec| containers::pod_count(spec, resource_of(pod)))
 }
 
-fn slices_in(amounts: &BTreeMap<String, Quantity>) -> Option<u64> {
-    amounts.get(&format!("requests.{SLICES}")).map(whole_number)
+fn resource_of(pod: &Pod) -> &'static str {
+    let delivery = pod.spec.as_ref().map(Delivery::of);
+    delivery.unwrap_or_default().resource()
+}
+
+fn slices_in(amounts: &BTreeMap<String, Quantity>, resource: &str) -> Option<u64> {
+    amounts
+        .get(&format!("requests.{resource}"))
+        .map(whole_number)
 }
 
 /// Whether a pod is in all of a quota's scopes.
@@ -182,6 +199,8 @@ fn has_affinity_across_namespaces(pod: &PodSpec) -> bool {
 #[cfg(test)]
 mod tests {
     use serde_json::Value;
+
+    use tranche_api::names::SLICES;
 
     use super::*;
 

@@ -2,7 +2,9 @@
 
 use k8s_openapi::api::core::v1::Toleration;
 use serde::de::DeserializeOwned;
-use tranche_api::{GpuMemoryQuotaSpec, Rules, names::SCHEDULER, request::Allocator};
+use tranche_api::{
+    GpuMemoryQuotaSpec, Rules, delivery::Delivery, names::SCHEDULER, request::Allocator,
+};
 
 use super::compat::CompatSettings;
 
@@ -15,6 +17,9 @@ pub struct Settings {
     /// The allocator of a pod that does not choose one: shared or native
     #[arg(long = "pod-allocator", default_value_t)]
     pub allocator: Allocator,
+    /// How new pods get their shares: device-plugin or dra
+    #[arg(long, default_value_t)]
+    pub delivery: Delivery,
     /// A schedulerName that is replaced with Tranche's in a pod with a share, instead of being
     /// refused; a leading * matches any text; may be repeated
     #[arg(long = "replace-scheduler", value_name = "NAME")]

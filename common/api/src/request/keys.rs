@@ -10,7 +10,7 @@ use crate::{
     containers,
     names::{
         self, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPU_MODEL, GPU_UUIDS, GPUS, PLACEMENT,
-        SETTINGS, SHARER, SLICES, TOUCHED,
+        SETTINGS, SHARER, SLICE_RESOURCES, SLICES, TOUCHED,
     },
 };
 
@@ -44,7 +44,9 @@ pub fn check(metadata: &ObjectMeta, spec: &PodSpec) -> Vec<String> {
     }
     for container in containers::all(spec) {
         let mut resources = containers::resources(container).map(|(name, _)| name);
-        if let Some(name) = resources.find(|name| names::is_ours(name) && *name != SLICES) {
+        if let Some(name) =
+            resources.find(|name| names::is_ours(name) && !SLICE_RESOURCES.contains(&name.as_str()))
+        {
             problems.push(format!(
                 "container {:?} asks for the unknown resource {name:?}; write the pod annotation \
                  {GPU_MEMORY}, or the resource {SLICES} in units of {SLICE}",

@@ -220,7 +220,7 @@ impl Reader<'_> {
     fn read_slices(&mut self) {
         for container in containers::all(self.spec) {
             let name = &container.name;
-            let count = containers::count(container, SLICES);
+            let count = containers::slices(container);
             if count == 0 || self.request.includes(name) || self.request.pools.len() > MAX_HOLDERS {
                 continue;
             }

@@ -16,11 +16,6 @@ pub fn admit(context: &Context, job: &mut Value, _: Option<&Value>) -> Outcome {
     per_pod::fill_defaults(context, template)?;
     // The validating handler for templates gives the warnings of these checks.
     let checked = checks::check(context, template)?;
-    slices::write(
-        template,
-        &checked.spec,
-        &checked.request,
-        context.smallest_card(),
-    );
+    slices::write(template, &checked.spec, &checked.request, context);
     Ok(warnings)
 }

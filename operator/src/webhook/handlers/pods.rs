@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 use tranche_api::{
     containers,
+    delivery::Delivery,
     names::{ALLOCATOR, APART, PLACEMENT, QUOTA_GATE, SCHEDULER, SHARER, TOUCHED},
     request::{Allocator, Problems, Request},
 };
@@ -17,7 +18,7 @@ use crate::webhook::{
     json::{container_mut, ensure_list, remove_annotation},
     pod::{
         checks::{self, Checked},
-        kueue, mounts, node_name, per_pod, slices,
+        claims, kueue, mounts, node_name, per_pod, slices,
         visible_devices::{self, Access},
     },
 };
@@ -42,9 +43,10 @@ pub fn admit(context: &Context, pod: &mut Value, _: Option<&Value>) -> Outcome {
         return Ok(warnings);
     }
 
-    slices::write(pod, &spec, &request, context.smallest_card());
+    slices::write(pod, &spec, &request, context);
+    claims::write(pod, &spec, &request, settings.delivery);
     kueue::add_slices_to_role(pod);
-    confine_containers(pod, &spec, &request);
+    confine_containers(pod, &spec, &request, settings.delivery);
     pod["metadata"]["labels"][SHARER] = "true".into();
     if request.allocator.is_none() && settings.allocator != Allocator::default() {
         pod["metadata"]["annotations"][ALLOCATOR] = settings.allocator.to_string().into();
@@ -68,11 +70,16 @@ fn check_apart_label(pod: &Value, request: &Request) -> Result<(), Problems> {
 }
 
 /// Keeps each container to the cards that are meant for it, and under its limit.
-fn confine_containers(pod: &mut Value, spec: &PodSpec, request: &Request) {
+fn confine_containers(pod: &mut Value, spec: &PodSpec, request: &Request, delivery: Delivery) {
     for (index, parsed) in containers::all(spec).enumerate() {
         let container = container_mut(pod, index);
         let access = Access::of(parsed, request);
-        visible_devices::confine(container, parsed, access);
+        if access == Access::Share && delivery == Delivery::Dra {
+            // A runtime that ignored the claim's CDI devices must not add cards by the image's value.
+            visible_devices::set_no_devices(container);
+        } else {
+            visible_devices::confine(container, parsed, access);
+        }
         if access == Access::Share {
             mounts::move_preload_file(container);
         }

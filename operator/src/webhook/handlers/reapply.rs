@@ -7,7 +7,7 @@
 use serde_json::{Value, json};
 use tranche_api::{
     containers,
-    names::{self, PLACEMENT, QUOTA_GATE, SCHEDULER, SLICES},
+    names::{self, CLAIMED_SLICES, PLACEMENT, QUOTA_GATE, SCHEDULER, SLICES},
     request::{Problems, Request},
 };
 
@@ -15,7 +15,7 @@ use crate::webhook::{
     compat,
     context::{Context, Outcome},
     json::{CONTAINER_LISTS, RESOURCE_LISTS, annotations, copy_field, items, remove_annotation},
-    pod::{checks, mounts, node_name, per_pod, slices, visible_devices},
+    pod::{checks, claims, mounts, node_name, per_pod, slices, visible_devices},
     settings::Settings,
 };
 
@@ -141,8 +141,14 @@ fn keep_scheduler(settings: &Settings, pod: &mut Value, old: &Value, translated:
 }
 
 fn keep_resources(pod: &mut Value, old: &Value, mut translated: Value, request: &Request) {
+    let mut without_claims = old.clone();
+    claims::remove(&mut without_claims);
+    claims::remove(&mut translated);
+    if translated["spec"]["resourceClaims"] == without_claims["spec"]["resourceClaims"] {
+        copy_field(&mut pod["spec"], &old["spec"], "resourceClaims");
+    }
     let mut unchanged = Vec::new();
-    for_each_container(&mut translated, old, |container, old| {
+    for_each_container(&mut translated, &without_claims, |container, old| {
         // Slices that no annotation covers are the user's own. The others were written by admission.
         let has_written_slices = request.pools.iter().any(|pool| {
             pool.source != SLICES && pool.containers.iter().any(|name| old["name"] == *name)
@@ -159,11 +165,15 @@ fn keep_resources(pod: &mut Value, old: &Value, mut translated: Value, request: 
     });
 }
 
-/// A container's resources without the `ignored` one, and with an absent map made an empty one.
+/// A container's resources without the `ignored` one, with slices under one name, and with an absent
+/// map made an empty one.
 fn comparable_resources(container: &Value, ignored: Option<&str>) -> Value {
     let mut resources = container["resources"].clone();
     for list in RESOURCE_LISTS {
         let mut amounts = resources[list].as_object().cloned().unwrap_or_default();
+        if let Some(count) = amounts.remove(CLAIMED_SLICES) {
+            amounts.entry(SLICES).or_insert(count);
+        }
         amounts.retain(|name, _| Some(name.as_str()) != ignored);
         resources[list] = amounts.into();
     }

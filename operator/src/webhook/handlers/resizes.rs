@@ -83,7 +83,7 @@ fn has_surplus_slices(context: &Context, spec: &PodSpec, pool: &Pool) -> bool {
     }
     let requested: u64 = containers::all(spec)
         .filter(|container| pool.containers.contains(&container.name))
-        .map(|container| containers::count(container, SLICES))
+        .map(containers::slices)
         .sum();
     let size = pool
         .need

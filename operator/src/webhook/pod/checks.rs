@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tranche_api::{
     containers,
+    delivery::Delivery,
     names::{self, WHOLE_CARDS},
     placement,
     request::{Pool, Problems, Request, near_misses},
@@ -74,6 +75,9 @@ pub fn check(context: &Context, pod: &Value) -> Result<Checked, Problems> {
             }
             if access == Access::Share {
                 problems.extend(container_problems(container, &spec));
+                if context.settings.delivery == Delivery::Dra {
+                    warnings.extend(mounts::late_preload_warning(container, &spec));
+                }
             }
         }
     }

@@ -4,7 +4,7 @@
 //! spec. Its webhook is called before Tranche's, so it takes that hash before the pod has slices.
 
 use serde_json::Value;
-use tranche_api::names::SLICES;
+use tranche_api::names::SLICE_RESOURCES;
 
 use crate::webhook::json::{CONTAINER_LISTS, items};
 
@@ -24,12 +24,8 @@ pub fn add_slices_to_role(pod: &mut Value) {
         .iter()
         .flat_map(|list| items(&pod["spec"][list]));
     let slices = containers
-        .filter_map(|container| {
-            container["resources"]["limits"][SLICES]
-                .as_str()?
-                .parse()
-                .ok()
-        })
+        .flat_map(|container| SLICE_RESOURCES.map(|name| &container["resources"]["limits"][name]))
+        .filter_map(|count| count.as_str()?.parse().ok())
         .fold(0, u64::saturating_add);
     pod["metadata"]["annotations"][ROLE] = format!("{hash}-{slices}").into();
 }

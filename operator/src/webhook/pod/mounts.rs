@@ -48,6 +48,19 @@ pub fn problems(container: &Container, spec: &PodSpec) -> Vec<String> {
     problems
 }
 
+/// With DRA, the agent reads a container's own preload file before any init container has run.
+pub fn late_preload_warning(container: &Container, spec: &PodSpec) -> Option<String> {
+    let mut mounts = container.volume_mounts.iter().flatten();
+    let mount = mounts.find(|mount| is_preload_file(&mount.mount_path))?;
+    let mut volumes = spec.volumes.iter().flatten();
+    volumes.find(|volume| volume.name == mount.name && volume.empty_dir.is_some())?;
+    Some(format!(
+        "container {:?} will not load the libraries in its own {PRELOAD_FILE}, because with \
+         delivery: dra that is read before init containers run; list them in LD_PRELOAD",
+        container.name
+    ))
+}
+
 /// Moves a container's own mount of the preload file, such as tracing injectors add, to where the
 /// agent looks for it.
 pub fn move_preload_file(container: &mut Value) {

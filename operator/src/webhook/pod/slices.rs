@@ -1,19 +1,23 @@
-//! Gives containers their `tranche.dev/slices`, which make the kubelet call the device plugin.
+//! Gives containers their slices, which make the kubelet call the device plugin. With DRA they are
+//! only counted.
 
 use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::Value;
 use tranche_api::{
     containers,
-    names::{CONTAINERS, GPU_MEMORY, SLICES},
+    names::{CONTAINERS, GPU_MEMORY, SLICE_RESOURCES},
     request::Request,
 };
 use tranche_core::{Bytes, slices};
 
-use crate::webhook::json::{RESOURCE_LISTS, container_mut};
+use crate::webhook::{
+    context::Context,
+    json::{RESOURCE_LISTS, container_mut},
+};
 
 /// Writes the slices of each container with a share into a pod or a template. `spec` and `request`
 /// must have been read from it.
-pub fn write(pod: &mut Value, spec: &PodSpec, request: &Request, smallest_card: Bytes) {
+pub fn write(pod: &mut Value, spec: &PodSpec, request: &Request, context: &Context) {
     // The containers are written out, so that a sidecar injected later cannot become the default.
     if let Some(pool) = request.pools.iter().find(|pool| pool.source == GPU_MEMORY)
         && let Some(Value::Object(annotations)) = pod.pointer_mut("/metadata/annotations")
@@ -23,10 +27,13 @@ pub fn write(pod: &mut Value, spec: &PodSpec, request: &Request, smallest_card: 
             .or_insert_with(|| pool.containers.join(",").into());
     }
     for (index, container) in containers::all(spec).enumerate() {
-        if let Some(count) = slices_of(request, &container.name, smallest_card) {
+        if let Some(count) = slices_of(request, &container.name, context.smallest_card()) {
             let resources = &mut container_mut(pod, index)["resources"];
             for list in RESOURCE_LISTS {
-                resources[list][SLICES] = count.to_string().into();
+                if let Some(amounts) = resources[list].as_object_mut() {
+                    amounts.retain(|name, _| !SLICE_RESOURCES.contains(&name.as_str()));
+                }
+                resources[list][context.settings.delivery.resource()] = count.to_string().into();
             }
         }
     }

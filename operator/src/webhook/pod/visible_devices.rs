@@ -99,7 +99,7 @@ fn remove_variable(container: &mut Value) {
 }
 
 /// The variable keeps its position, because later variables may refer to it.
-fn set_no_devices(container: &mut Value) {
+pub fn set_no_devices(container: &mut Value) {
     let env = ensure_list(&mut container["env"]);
     let position = env.iter().position(is_definition);
     env.retain(|entry| !is_definition(entry));
