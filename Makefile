@@ -51,10 +51,10 @@ bench: ## Measure placement at scale, a queue's writes, and what the agent costs
 	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.agent
 	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m benchmarks.placement
 
-chaos: ## Run PODS pods (1000) through the local cluster while its parts are killed at random, from SEED
+chaos: ## Run PODS pods (1000) through the local cluster while its parts are killed at random, from SEED; DELIVERY=dra adds reboots
 	@scripts/setup cluster
 	scripts/dist
-	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m chaos $(if $(PODS),--pods $(PODS)) $(if $(SEED),--seed $(SEED))
+	scripts/as-root env PYTHONPATH=e2e $(PYTHON) -u -m chaos $(if $(PODS),--pods $(PODS)) $(if $(SEED),--seed $(SEED)) $(if $(DELIVERY),--delivery $(DELIVERY))
 
 fuzz: ## Fuzz the ioctl decoder and the ledger reader, for SECONDS each
 	@scripts/setup build

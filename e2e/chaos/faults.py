@@ -29,10 +29,11 @@ def kill(pod, name):
 
 
 class Faults(threading.Thread):
-    def __init__(self, system, random):
+    def __init__(self, system, random, with_reboots):
         super().__init__(daemon=True)
         self.system, self.random = system, random
         self.kinds = [self.agent, self.operator, self.kubelet, self.api_server]
+        self.kinds += [self.node] if with_reboots else []
         self.done, self.made, self.missed = threading.Event(), Counter(), Counter()
         self.error = None
 
@@ -93,6 +94,10 @@ class Faults(threading.Thread):
 
     def kubelet(self, which):
         cluster("restart", NODES[which], "kubelet", "KILL")
+        self.wait_for(f"{NODES[which]}'s kubelet", f"/api/v1/nodes/{NODES[which]}/proxy/healthz")
+
+    def node(self, which):
+        cluster("reboot", NODES[which])
         self.wait_for(f"{NODES[which]}'s kubelet", f"/api/v1/nodes/{NODES[which]}/proxy/healthz")
 
     def api_server(self, _):

@@ -10,6 +10,9 @@ UNLIMITED, STARVED = 42, 43
 
 RAN = "ran under the limit in its placement"
 EVICTED = "evicted for a guarantee"
+# These pods never restart, and their containers' ends were not seen.
+REBOOTED = "was running when its node rebooted"
+CUT_OFF = "failed as a call to the runtime was cut off"
 # What a kubelet does to the pods that it is starting when it, or the agent, is killed.
 KNOWN_FAILURES = {
     "failed while no plugin was registered": (
@@ -19,7 +22,7 @@ KNOWN_FAILURES = {
     "failed as the plugin's connection closed": (
         r"^UnexpectedAdmissionError.*rpc error: code = (Unavailable|Canceled)"
     ),
-    "failed as a call to the runtime was cut off": r"^StartError.*context canceled",
+    CUT_OFF: r"^StartError.*context canceled",
 }
 
 
@@ -70,14 +73,21 @@ def outcome(pod, granted):
         for end in ends
         if end["exitCode"]
     )
+    if re.match(r"(Unknown 255|ContainerStatusUnknown 137) ", why):
+        return REBOOTED
     known = (name for name, pattern in KNOWN_FAILURES.items() if re.search(pattern, why, re.DOTALL))
     return next(known, f"FAILED: {why}")
 
 
-def judge(outcomes, at_once):
-    """`outcomes` counts the pods by their ends. `at_once` of them were under way at a time."""
-    unknown = [each for each in outcomes if each not in (RAN, EVICTED, *KNOWN_FAILURES)]
+def judge(outcomes, at_once, reboots=None):
+    """`outcomes` counts the pods by their ends. `at_once` of them were under way at a time.
+
+    `reboots` is None with the device plugin. With DRA, no pod may fail for want of the agent.
+    """
+    allowed = KNOWN_FAILURES if reboots is None else (REBOOTED, CUT_OFF)
+    unknown = [each for each in outcomes if each not in (RAN, EVICTED, *allowed)]
     assert not unknown, unknown
+    assert outcomes[REBOOTED] <= (reboots or 0) * at_once
     # One in twenty, and what one unlucky kill can catch: every pod that is starting.
     few = outcomes.total() // 20 + at_once
     failed = sum(outcomes[each] for each in KNOWN_FAILURES)

@@ -102,6 +102,7 @@ def leftovers(system, teams):
         found += cluster("on", node, "ls", "/var/lib/tranche/pods").stdout.split()
         mounts = cluster("on", node, "cat", "/proc/mounts").stdout.splitlines()
         found += [mount for mount in mounts if "/var/lib/tranche/pods" in mount]
+        found += cluster("on", node, "find", "/run/cdi", "-name", "*-container_*").stdout.split()
         status = system.get("gpunode", node)["status"]
         found += status.get("pods", []) + [card for card in status["cards"] if card["bookedBytes"]]
     found += [team.name for team in teams if team.get("gmq", "q")["status"]["booked"] != "0"]
@@ -111,7 +112,7 @@ def leftovers(system, teams):
     return found + ([] if bookings == [({}, 0)] else [f"bookings: {bookings}"])
 
 
-def run(count, seed, at_once=30):
+def run(count, seed, at_once=30, has_dra=False):
     print(f"{count} pods, from the seed {seed}", flush=True)
     api, system, random = Api(), Namespace("tranche-system"), Random(seed)
     teams = [Namespace(name).create() for name in TEAMS]
@@ -124,7 +125,7 @@ def run(count, seed, at_once=30):
     }
     watcher = PodWatcher(api, cards, {name: limit * GIB for name, (limit, _) in TEAMS.items()})
     plans = [plan(random, number) for number in range(count)]
-    faults, began = Faults(system, random), time.monotonic()
+    faults, began = Faults(system, random, with_reboots=has_dra), time.monotonic()
     watcher.start()
     faults.start()
     try:
@@ -144,7 +145,7 @@ def run(count, seed, at_once=30):
     print(f"In {watcher.states} states, the cards and quotas were at most this full: {fullest}")
     assert not watcher.breaches, watcher.breaches
     assert outcomes.total() == count
-    judge(outcomes, at_once)
+    judge(outcomes, at_once, faults.made["node"] if has_dra else None)
 
     faults.replace_those_in_back_off()
     settle(system)

@@ -125,6 +125,10 @@ def operator_settings(system, *values):
     wait()
 
 
+def delivery(system, name):
+    return operator_settings(system, f"delivery={name}")
+
+
 def leader(system):
     """The operator pod whose scheduler holds the Lease."""
     holder = until(lambda: system.get("lease", "tranche")["spec"].get("holderIdentity"))

@@ -18,6 +18,7 @@ NAMESPACE = "tranche-system"
 # Replica N listens on each of these plus N.
 PORTS = {"webhook": 9000, "extender": 9100, "health": 9200}
 SCHEDULER_PORT = 9300
+DRA = "/apis/resource.k8s.io/v1"
 ENDPOINTS = f"/apis/discovery.k8s.io/v1/namespaces/{NAMESPACE}/endpointslices"
 LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"
 
@@ -39,6 +40,17 @@ def running_plane(name):
 
 def card_uuid(node, index):
     return f"GPU-{zlib.crc32(f'{node} {index}'.encode()):08x}-0000-0000-0000-{index:012}"
+
+
+def add_slots(plane, node):
+    """As the node's agent would."""
+    spec = {
+        "driver": "tranche.dev",
+        "nodeName": node,
+        "pool": {"name": node, "generation": 1, "resourceSliceCount": 1},
+        "devices": [{"name": f"slot-{number}"} for number in range(128)],
+    }
+    plane.call("POST", f"{DRA}/resourceslices", {"metadata": {"name": node}, "spec": spec})
 
 
 class Plane(Api):
