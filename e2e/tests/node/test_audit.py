@@ -1,6 +1,7 @@
 """The node's check from outside: conditions, evictions, and memory that belongs to no pool."""
 
 import re
+import time
 
 import pytest
 
@@ -76,7 +77,8 @@ def divided_node(team):
     def shared():
         return [card["uuid"] for card in team.get("gpunode", "node1")["status"].get("cards", [])]
 
-    cards, slices = shared(), allocatable()["tranche.dev/slices"]
+    # Not the node's present count, which may still show what the last test did.
+    cards, slices = shared(), "192"
     team.kubectl("annotate", "node", "node1", "tranche.dev/cards=1")
     until(lambda: shared() == cards[1:])
     with running_on("node1", BUILT / "whole-cards", cards[0]):
@@ -84,6 +86,8 @@ def divided_node(team):
         team.kubectl("delete", "pods", "--all")
     cluster("on", "node1", "rm", "-f", "/var/lib/kubelet/device-plugins/nvidia-gpu.sock")
     until(lambda: allocatable().get("nvidia.com/gpu", "0") == "0")
+    # Unless the agent sees the plugin go while the cards are listed, it waits two minutes for it.
+    time.sleep(2)
     team.kubectl("annotate", "node", "node1", "tranche.dev/cards-")
     until(lambda: shared() == cards and allocatable()["tranche.dev/slices"] == slices)
 

@@ -69,12 +69,14 @@ def test_cards_that_another_dra_driver_offers_are_left_alone(kubernetes):
         node.kubectl("annotate", "tranche.dev/cards-")
 
 
-class TestWithDra:
-    @pytest.fixture(scope="class", autouse=True)
-    def dra(self, kubernetes):
-        with delivery(kubernetes, "dra"):
-            yield
+@pytest.fixture(scope="class")
+def dra(kubernetes):
+    with delivery(kubernetes, "dra"):
+        yield
 
+
+@pytest.mark.usefixtures("dra")
+class TestWithDra:
     def test_pods_of_every_shape_are_limited(self, team):
         own_path = container(env=[{"name": "TRITON_LIBCUDA_PATH", "value": "/mine"}])
         several = pod(

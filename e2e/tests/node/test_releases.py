@@ -139,7 +139,10 @@ def test_an_uninstall_leaves_no_webhook_and_keeps_quotas_and_limits(kubernetes, 
             for name in kubernetes.kubectl("get", kinds, "-o", "name").stdout.split()
             if "tranche" in name
         ]
-        assert left == ["customresourcedefinition.apiextensions.k8s.io/gpumemoryquotas.tranche.dev"]
+        kept = ["clustergpumemoryquotas", "gpumemoryquotas"]
+        assert left == [
+            f"customresourcedefinition.apiextensions.k8s.io/{name}.tranche.dev" for name in kept
+        ]
         assert "exit code 3" in team.run_in("p", "gpu-hold", "4Gi").stderr
         assert "is not installed" in team.tranche("doctor", check=False).stdout
         assert "is not installed" in team.tranche("top", check=False).stderr
