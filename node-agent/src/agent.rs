@@ -377,7 +377,7 @@ async fn watch_pods(
         meter.pod_changed(&change);
         block_in_place(|| match change {
             Change::Apply(pod) if has_ended(&pod) => manager.end(&pod.uid().unwrap_or_default()),
-            Change::Apply(pod) if pod.spec.as_ref().map(Delivery::of) == Some(Delivery::Dra) => {
+            Change::Apply(pod) if Delivery::of(&pod) == Delivery::Dra => {
                 publish(&has_claims, true);
                 manager.apply(&pod, |_| dra::read_delivered(&pod));
             }

@@ -97,8 +97,7 @@ async fn check_parts(report: &mut Report, cluster: &mut Cluster, mode: TestPod<'
         TestPod::Skip => test_pod::manifest(&agents, None)?,
     };
     let admitted = dry_run(cluster, &pod).await;
-    let spec = admitted.as_ref().ok().and_then(|pod| pod.spec.as_ref());
-    let delivery = spec.map(Delivery::of);
+    let delivery = admitted.as_ref().ok().map(Delivery::of);
     report.add(release::webhook(admitted, &operator));
     if let Some(delivery) = delivery {
         let quotas = cluster.list(cluster.all(), ListParams::default()).await?;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
-use k8s_openapi::api::core::v1::{Pod, PodResourceClaim, PodSpec};
+use k8s_openapi::api::core::v1::{Pod, PodResourceClaim};
 
 use crate::{
     containers,
@@ -21,8 +21,9 @@ pub enum Delivery {
 
 impl Delivery {
     /// That with which a pod was created.
-    pub fn of(spec: &PodSpec) -> Self {
-        if spec.resource_claims.iter().flatten().any(is_own_claim) {
+    pub fn of(pod: &Pod) -> Self {
+        let claims = pod.spec.iter().flat_map(|spec| &spec.resource_claims);
+        if claims.flatten().any(is_own_claim) {
             Self::Dra
         } else {
             Self::DevicePlugin

@@ -43,15 +43,9 @@ struct Rival<'a> {
 ///
 /// Pods of equal priority are ordered as if each got its room: the team that then stood first would be next.
 pub fn order_queue(cache: &Cache, queue: &mut Queue, now: Timestamp) -> FxHashMap<PodUid, usize> {
-    let smallest_card = cache.nodes().card_types.capacities().min();
-    let smallest_card = smallest_card.unwrap_or_default();
+    let smallest_card = cache.nodes().card_types.smallest_capacity();
     let mut pods: Vec<_> = queue.queued().collect();
-    pods.sort_by_cached_key(|queued| {
-        (
-            Reverse(queued.pod.meta.priority),
-            queue.position(&queued.pod),
-        )
-    });
+    pods.sort_by_cached_key(|queued| queue.order(&queued.pod));
 
     let mut given = FxHashMap::<TeamId, (Team, Bytes)>::default();
     let mut ranked = Vec::new();

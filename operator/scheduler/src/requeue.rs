@@ -42,9 +42,9 @@ pub fn pods_to_requeue(
         .due_for_review(revision, now)
         .map(|queued| (queued.pod.clone(), queued.reviewed))
         .collect();
-    due.sort_by_cached_key(|(pod, _)| (Reverse(pod.meta.priority), queue.position(pod)));
     if !cache.quotas().uses_weights() || queue.queued().next().is_none() {
         queue.contenders = Contenders::default();
+        due.sort_by_cached_key(|(pod, _)| queue.order(pod));
     } else if !due.is_empty() {
         let turns = fairness::order_queue(cache, queue, now);
         due.sort_by_cached_key(|(pod, _)| turns.get(pod.uid()).copied());

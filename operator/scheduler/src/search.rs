@@ -211,8 +211,8 @@ impl<'a> Search<'a> {
 
     /// The least that the pod would book on the cluster's smallest cards, and never nothing.
     pub fn least_booking(&self) -> Bytes {
-        let smallest = self.snapshot.nodes().card_types.capacities().min();
-        let least = self.pod.least_booking(smallest.unwrap_or_default());
+        let smallest = self.snapshot.nodes().card_types.smallest_capacity();
+        let least = self.pod.least_booking(smallest);
         least.max(Bytes(1))
     }
 

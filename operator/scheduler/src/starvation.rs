@@ -26,8 +26,8 @@ pub fn waiting_since(search: &Search, queue: &Queue) -> Option<Timestamp> {
     let (cache, pod) = (search.snapshot.cache, search.pod);
     let queued_at = queue.get(pod.uid())?.queued_at;
     let team = cache.team(&pod.meta.key.namespace);
-    let smallest_card = cache.nodes().card_types.capacities().min();
-    let size = pod.least_booking(smallest_card.unwrap_or_default());
+    let smallest_card = cache.nodes().card_types.smallest_capacity();
+    let size = pod.least_booking(smallest_card);
     let owed_since = queue.turns.owed_since(&team, size);
     Some(owed_since.map_or(queued_at, |since| since.min(queued_at)))
 }

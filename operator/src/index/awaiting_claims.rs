@@ -15,7 +15,7 @@ impl AwaitingClaims {
         match change {
             Change::Apply(pod) => {
                 let ObjectRef { namespace, uid, .. } = ObjectRef::of(pod);
-                let has_claims = pod.spec.as_ref().map(Delivery::of) == Some(Delivery::Dra);
+                let has_claims = Delivery::of(pod) == Delivery::Dra;
                 if has_claims && containers_by_claim(pod).is_empty() {
                     self.0.insert(uid, namespace);
                 } else {

@@ -118,8 +118,7 @@ fn held(pod: &Pod) -> u64 {
 }
 
 fn resource_of(pod: &Pod) -> &'static str {
-    let delivery = pod.spec.as_ref().map(Delivery::of);
-    delivery.unwrap_or_default().resource()
+    Delivery::of(pod).resource()
 }
 
 fn slices_in(amounts: &BTreeMap<String, Quantity>, resource: &str) -> Option<u64> {

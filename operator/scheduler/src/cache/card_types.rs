@@ -28,6 +28,11 @@ impl CardTypes {
         self.0.iter().flatten().map(|card_type| card_type.capacity)
     }
 
+    /// Zero if there is no card.
+    pub fn smallest_capacity(&self) -> Bytes {
+        self.capacities().min().unwrap_or_default()
+    }
+
     pub(super) fn add(&mut self, card: &Card) -> CardTypeIndex {
         for (index, entry) in self.0.iter_mut().enumerate() {
             if let Some(known) = entry

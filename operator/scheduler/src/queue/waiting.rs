@@ -4,7 +4,7 @@
 //! the scheduler refuses it, which can be before the watch has shown it. To *requeue* a pod is to update
 //! it, so that kube-scheduler asks about it again.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Instant};
 
 use tranche_core::{Bytes, unschedulable::Diagnosis};
 
@@ -135,6 +135,11 @@ impl Queue {
 
     pub fn get(&self, uid: &str) -> Option<&QueuedPod> {
         self.queued.get(uid)
+    }
+
+    /// By priority, and then by position. Lower is sooner.
+    pub fn order(&self, pod: &PodInfo) -> (Reverse<i32>, QueuePosition) {
+        (Reverse(pod.meta.priority), self.position(pod))
     }
 
     pub fn position(&self, pod: &PodInfo) -> QueuePosition {
