@@ -30,7 +30,7 @@ EVERY_BACKEND, OUR_POOL = [], []
 # A small block is freed to its stream's cache, and a larger one to the heap itself.
 SIZES = [MIB, 4 * MIB]
 OLD, NEW = 0x01D, 0x2E3
-RANGE_START, RANGE_SIZE = 11, 12
+CONTEXT, BUFFER_ID, HAS_IPC, RANGE_START, RANGE_SIZE = 1, 7, 10, 11, 12
 
 
 def listed_in(programs):
@@ -424,6 +424,22 @@ def the_driver_describes_a_block_as_it_would_a_plain_allocation(pool, gpu):
             assert (start.value, size.value) == (block, 6 * MIB)
             assert gpu.api.cuMemRetainAllocationHandle(byref(c_uint64()), inside) == 1
     assert neighbour
+
+
+@listed_in(OUR_POOL)
+def a_block_has_a_context_and_an_id_of_its_own(pool, gpu):
+    """UCX shares only what has a context, and keeps what it has opened until the id changes."""
+
+    def ask(name, address):
+        return gpu.make("cuPointerGetAttribute", name, c_uint64(address))
+
+    for size in SIZES:
+        first, neighbour = pool.alloc(size), pool.alloc(size)
+        assert ask(CONTEXT, first) == gpu.make("cuCtxGetCurrent") and ask(HAS_IPC, first) == 1
+        first_id = ask(BUFFER_ID, first)
+        assert first_id == ask(BUFFER_ID, first + size - 1) != ask(BUFFER_ID, neighbour)
+        pool.free(first)
+        assert pool.alloc(size) == first and ask(BUFFER_ID, first) != first_id
 
 
 def hold_idle(pool, gpu):

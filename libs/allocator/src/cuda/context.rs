@@ -5,10 +5,10 @@ use std::{cell::Cell, ffi::c_int};
 use cudarc::driver::sys;
 
 use super::{
-    api::{call, get, pointer},
+    api::{call, check, get, optional_function, pointer},
     memory,
 };
-use crate::error::Result;
+use crate::error::{Result, Status};
 
 /// A `CUcontext`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,6 +74,23 @@ impl Context {
         let _entered = self.enter()?;
         // SAFETY: it takes nothing.
         unsafe { call!(cuCtxSynchronize()) }
+    }
+
+    /// Makes its copies and fills finish before they return, as `CU_CTX_SYNC_MEMOPS` does.
+    pub fn synchronize_memory_operations(self) -> Result<()> {
+        const CU_CTX_SYNC_MEMOPS: u32 = 0x80;
+        type SetFlags = unsafe extern "C" fn(u32) -> u32;
+        let _entered = self.enter()?;
+        // SAFETY: that is the function's type, and the other takes only a place for its result.
+        unsafe {
+            let set_flags = optional_function::<SetFlags>("cuCtxSetFlags").ok_or_else(|| {
+                Status::Unsupported.with_message(
+                    "SYNC_MEMOPS on the shared allocator's memory needs a driver for CUDA 12.1 or later",
+                )
+            })?;
+            let flags = get!(cuCtxGetFlags())?;
+            check(&"cuCtxSetFlags", set_flags(flags | CU_CTX_SYNC_MEMOPS))
+        }
     }
 
     /// Like [`Self::enter`], but it also starts the device's primary context again after a reset.

@@ -155,10 +155,10 @@ pub fn free(address: u64, stream: Option<usize>) -> Result<Freed> {
     })
 }
 
-/// Whether an address lies in the range that some heap has reserved.
+/// The device whose heap has reserved an address.
 #[inline]
-pub fn is_in_heap(address: u64) -> bool {
-    started().any(|device| device.fast_path.is_some() && device.addresses.contains(&address))
+pub fn heap_of(address: u64) -> Option<&'static Device> {
+    started().find(|device| device.fast_path.is_some() && device.addresses.contains(&address))
 }
 
 /// The addresses of the heap's live block that has this one.

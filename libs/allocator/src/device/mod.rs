@@ -17,7 +17,7 @@ mod out_of_memory;
 mod blocks;
 
 pub use self::{
-    blocks::{block_around, free, give_to_cache, is_in_heap, with_block},
+    blocks::{block_around, free, give_to_cache, heap_of, with_block},
     holders::{LiveBlock, watch},
     registry::{any_started, configure, enable_peer_access, if_started, index, start, started},
     state::Device,

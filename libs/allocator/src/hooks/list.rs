@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{
     call::{Call, dispatch},
-    contexts, ipc, proxy_pool, ranges, retry, streams,
+    contexts, ipc, pointers, proxy_pool, retry, streams,
     table::{Hook, get_proc_address},
     xla,
 };
@@ -52,10 +52,11 @@ pub fn all_hooks() -> Vec<Hook> {
         ipc::get_handle: c"cuIpcGetMemHandle";
         ipc::open_handle: c"cuIpcOpenMemHandle" c"cuIpcOpenMemHandle_v2";
         ipc::close_handle: c"cuIpcCloseMemHandle";
-        ranges::address_range: c"cuMemGetAddressRange_v2";
-        ranges::attribute: c"cuPointerGetAttribute";
-        ranges::attributes: c"cuPointerGetAttributes";
-        ranges::retain_page: c"cuMemRetainAllocationHandle";
+        pointers::address_range: c"cuMemGetAddressRange_v2";
+        pointers::attribute: c"cuPointerGetAttribute";
+        pointers::attributes: c"cuPointerGetAttributes";
+        pointers::set_attribute: c"cuPointerSetAttribute";
+        pointers::retain_page: c"cuMemRetainAllocationHandle";
         retry::managed: c"cuMemAllocManaged";
         retry::page: c"cuMemCreate";
         // Code is loaded, and its local memory taken, by whichever of these first needs it.

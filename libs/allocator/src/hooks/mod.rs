@@ -14,8 +14,8 @@ mod retry;
 // The other handlers.
 mod contexts;
 mod ipc;
+mod pointers;
 mod proxy_pool;
-mod ranges;
 mod streams;
 
 mod xla;

@@ -7,6 +7,9 @@ use super::{
     state::INVALID_VALUE,
 };
 
+const CONTEXT: u32 = 1;
+const BUFFER_ID: u32 = 7;
+const HAS_IPC: u32 = 10;
 const RANGE_START: u32 = 11;
 const RANGE_SIZE: u32 = 12;
 
@@ -81,6 +84,11 @@ fn attribute(place: &mut u64, name: u32, address: u64) -> c_int {
     match name {
         RANGE_START => address_range(Some(place), None, address),
         RANGE_SIZE => address_range(None, Some(place), address),
+        CONTEXT | HAS_IPC if is_on_page(address) => {
+            *place = 0;
+            0
+        }
+        BUFFER_ID => address_range(Some(place), None, address),
         _ => INVALID_VALUE,
     }
 }
