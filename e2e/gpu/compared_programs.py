@@ -2,6 +2,7 @@
 shared allocator as on its frameworks' own. They run under 8 GiB."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -103,6 +104,58 @@ def torch_reserves_what_another_allocator_gives_it():
     rise = not_reserved() - before
     del weights, kept, private
     return round(rise / (64 * MIB))
+
+
+@program("torch")
+def torch_lists_its_tensors_in_a_snapshot():
+    """SGLang finds its weights so."""
+    import torch
+
+    private = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(private):
+        inside = tensor(32 * MIB)
+    tensors = [*map(tensor, SIZES[:-1]), tensor(64 * MIB), inside]
+    segments = torch.cuda.memory_snapshot()
+    blocks = [block for segment in segments for block in segment["blocks"]]
+    sizes = {each["address"]: each["size"] for each in blocks if each["state"] != "inactive"}
+    keys = sorted({tuple(sorted(each)) for each in segments + blocks})
+    seen = [len(sizes), [sizes[each.data_ptr()] for each in tensors], len(private.snapshot())]
+    del tensors, inside
+    return [*seen, keys]
+
+
+@program("torch")
+def the_driver_describes_a_tensor_to_ucx():
+    """These are the questions by which UCX, and so NIXL, chooses how to send memory."""
+    from ctypes import byref, c_int, c_uint64
+
+    import torch
+
+    from support.cuda import Cuda
+
+    weights, cuda = tensor(64 * MIB), Cuda()
+    inside = c_uint64(weights.data_ptr() + 5 * MIB)
+
+    def ask(name):
+        answer = c_uint64()
+        return cuda.api.cuPointerGetAttribute(byref(answer), name, inside), answer.value
+
+    context, handle = c_uint64(), c_uint64()
+    cuda.must("cuCtxGetCurrent", byref(context))
+    own_context, memory_type, sync_memops, managed, device, has_ipc, handle_types = (
+        1,
+        2,
+        6,
+        8,
+        9,
+        10,
+        14,
+    )
+    seen = [ask(own_context) == (0, context.value)]
+    seen += map(ask, (memory_type, managed, device, has_ipc, handle_types))
+    seen.append(cuda.api.cuMemRetainAllocationHandle(byref(handle), inside))
+    seen.append(cuda.api.cuPointerSetAttribute(byref(c_int(1)), sync_memops, inside))
+    return [*seen, torch.ones(8, device="cuda").sum().item()]
 
 
 @program("torch", PYTORCH_CUDA_ALLOC_CONF="per_process_memory_fraction:0.25")
@@ -220,6 +273,15 @@ def cupy_allocates_from_rmm_as_cudf_has_it_do():
     if ours := sys.modules.get("tranche"):
         assert ours.stats().on_pool == ("cupy", "rmm"), ours.stats()
     return [cupy.empty(1000).data.ptr % 256, outcome(lambda: cupy.empty(9 * GIB, "uint8"))]
+
+
+@program("rmm")
+def rmm_is_imported_before_a_fork():
+    import rmm
+
+    if not (child := os.fork()):
+        os._exit(outcome(lambda: rmm.DeviceBuffer(size=MIB)) is not None)
+    return os.waitpid(child, 0)[1], rmm.DeviceBuffer(size=MIB).size
 
 
 if __name__ == "__main__":

@@ -68,6 +68,19 @@ current = types.SimpleNamespace(_initialized=False, num_gpus=lambda: 1)
 def context_safe(): return current
 """,
     "numba/cuda/__init__.py": "",
+    "cuda/bindings/driver.py": "CUmemoryPool = int",
+    "rmm/__init__.py": "from . import mr",
+    "rmm/mr.py": """
+import collections
+from support.cuda import Cuda
+class CudaMemoryResource: pass
+class CudaAsyncViewMemoryResource:
+    def __init__(self, handle): self.pool_handle = lambda: handle
+resources = collections.defaultdict(CudaMemoryResource)
+get_per_device_resource, set_per_device_resource = resources.__getitem__, resources.__setitem__
+def getDevice(): return Cuda() and 0
+def get_current_device_resource(): return resources[getDevice()]
+""",
     "tensorrt.py": """
 import os
 __version__ = os.environ.get("TENSORRT", "10.16.1")
@@ -342,6 +355,32 @@ def test_frameworks_that_keep_their_own_allocator_are_named(python):
         "torch": "this build of PyTorch lacks libtorch_cuda.so",
     }
     assert "torch keeps its own allocator" in done.stderr
+
+
+def test_rmm_is_switched_at_its_first_use_and_not_as_it_is_imported(python):
+    source = """
+        import rmm
+        assert not tranche._native.has_cuda_started()
+        assert isinstance(rmm.mr.get_current_device_resource(), rmm.mr.CudaAsyncViewMemoryResource)
+        assert tranche.stats().on_pool == ("rmm",)
+    """
+    python(source, "--allocator=shared")
+
+
+def test_rmm_keeps_a_resource_that_the_program_has_set_before_its_first_use(python):
+    source = """
+        import rmm
+        rmm.mr.set_per_device_resource(0, "its own")
+        assert rmm.mr.get_current_device_resource() == "its own" and "rmm" in tranche.stats().off_pool
+    """
+    python(source, "--allocator=shared")
+
+
+def test_any_number_of_the_largest_blocks_can_be_listed(python):
+    python("""
+        buffers = [tranche.empty(512) for _ in range(5000)]
+        assert [len(tranche.largest_blocks(n)) for n in (0, 4096, 4097, sys.maxsize)] == [0, 4096, 4097, 5000]
+    """)
 
 
 def test_tensorrt_gets_an_allocator_that_gives_null_for_no_memory(python):

@@ -8,7 +8,7 @@ import os
 from typing import NamedTuple
 
 from . import _native
-from ._controls import figure, format_size, ordinal
+from ._controls import format_size, ordinal
 from ._native import HOLDERS, library
 
 
@@ -34,11 +34,19 @@ def largest_blocks(count: int = 10, device: int | None = None) -> list[Block]:
         raise ValueError(f"{count} is not a number of blocks; give 0 or more")
     blocks: list[Block] = []
     for each in _native.devices() if device is None else [ordinal(device)]:
-        most = figure("live", each) // 512
-        found = (ctypes.c_uint64 * 3 * min(count, most))()
-        length = _native.call_for_output("python_largest_blocks", each, found, len(found))
-        blocks += (Block(size, HOLDERS[by], each, at) for at, size, by in found[:length])
+        blocks += _largest_on(each, count)
     return sorted(blocks, key=lambda block: -block.size)[:count]
+
+
+def _largest_on(device: int, count: int) -> list[Block]:
+    """The list grows until it has room, so a large count costs no more than there are blocks."""
+    room = min(count, 4096)
+    while True:
+        found = (ctypes.c_uint64 * 3 * room)()
+        length = _native.call_for_output("python_largest_blocks", device, found, room)
+        if length < room or room == count:
+            return [Block(size, HOLDERS[by], device, at) for at, size, by in found[:length]]
+        room = min(count, room * 16)
 
 
 class Watch:

@@ -10,6 +10,7 @@ import torch
 from .. import _options
 from .._errors import Error
 from .._native import library
+from ._torch_snapshot import complete_snapshots
 from ._wrapping import call_before
 
 _SWITCH = {"": False, "0": False, "off": False, "false": False, "1": True, "on": True, "true": True}
@@ -41,6 +42,7 @@ def attach() -> None:
     for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
         call_before(torch._C, name, _on_record_history)
     call_before(torch._C, "_cuda_cudaCachingAllocator_enable", _on_enable_cache)
+    complete_snapshots()
 
 
 def off_pool_reason() -> str | None:
