@@ -29,9 +29,9 @@ print(time.perf_counter() - began)
 """
 
 
-def compare(title, measure, turns, ratio=1, added=0):
+def compare(title, measure, turns, target):
     """`measure` takes whether to use the guard, and gives seconds. Gives whether the guard keeps
-    within `ratio` times the bare time, and `added` seconds more."""
+    within `target` times the bare time."""
     pairs = []
     for turn in range(turns):
         step = 1 if turn % 2 else -1
@@ -39,7 +39,6 @@ def compare(title, measure, turns, ratio=1, added=0):
     ratios = sorted(with_it / without for without, with_it in pairs)
     edge = max(0, math.floor(turns / 2 - math.sqrt(turns)))
     without, with_it = (median(column) * 1e6 for column in zip(*pairs, strict=True))
-    target = ratio + added * 1e6 / without
     met = ratios[edge] <= target
     print(
         f"  {title:32}{without:12.2f} us bare{with_it:12.2f} us guarded  ratio {median(ratios):.3f}"
@@ -69,7 +68,7 @@ def in_new_processes(preload):
     # Keeps the card initialised between processes, as the agent does on a node.
     Card()
     return [
-        compare("a process that uses no GPU", plain, 3000, added=0.2e-3),
+        compare("a process that uses no GPU", plain, 3000, 1.03),
         compare("CUDA start-up", start_up, 100, 1.02),
         compare("the same, slowest of 32 at once", lambda guarded: start_up(guarded, 32), 6, 1.02),
     ]
@@ -99,7 +98,9 @@ def in_this_process(loops):
     cuda.must("cuModuleGetFunction", byref(kernel), module, b"k")
     launch = timed(lambda n: loops.launch(api.cuLaunchKernel, kernel, n), 1000)
     allocate = timed(lambda n: loops.allocate_and_free(api.cuMemAlloc_v2, api.cuMemFree_v2, n), 20)
+    sizes = timed(lambda n: loops.ask_for_sizes(api.cuMemGetInfo_v2, n), 200)
     met = [
+        compare("cuMemGetInfo", sizes, 500, 1.05),
         compare("kernel launch", launch, 500, 1.01),
         compare("allocating and freeing 64 MiB", allocate, 1000, 1.03),
     ]

@@ -28,3 +28,10 @@ int allocate_and_free(int (*take)(uint64_t *, size_t), int (*give)(uint64_t), in
         if (take(&pointer, 64 << 20) || give(pointer)) return 1;
     return 0;
 }
+
+int ask_for_sizes(int (*call)(size_t *, size_t *), int times) {
+    size_t free, total;
+    while (times--)
+        if (call(&free, &total)) return 1;
+    return 0;
+}

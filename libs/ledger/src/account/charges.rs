@@ -97,10 +97,16 @@ impl Account {
     /// What the pool's living processes hold on a card. In a pool with many processes or shared
     /// blocks, it can for a moment include some that have just gone. A charge never does.
     pub fn used(&mut self, path: &CStr, card_index: usize, probe: Probe) -> Result<u64, Error> {
+        let bound = self.ledger().upper_bound(card_index);
+        let own = self.slot.figure(card_index).map(|own| own.load(SeqCst));
+        // If no other process holds anything, none can have gone, and no system call is needed.
+        if own == Some(bound) {
+            return Ok(bound);
+        }
         if let Some(since) = self.backoff_since
             && sys::monotonic_ms().wrapping_sub(since) < SCAN_BACKOFF_MS
         {
-            return Ok(self.ledger().upper_bound(card_index));
+            return Ok(bound);
         }
         self.slot.file.keep_open(path)?;
         let usage = self.scan(card_index, probe, Scan::Bounded)?;
