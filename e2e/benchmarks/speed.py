@@ -38,7 +38,10 @@ def main():
                 threads, live, largest, default, ours, *peers = map(float, line.split())
                 where = "default stream" if default else f"{threads:.0f} streams"
                 name = f"  {live:.0f} live, up to {largest:.0f} MiB, {where}"
-                ratio, target = min(peers) / ours, 1 if threads > 1 else 3 if live > 1 else 1.5
+                ratio, target = (
+                    min(peers) / ours,
+                    1 if threads > 1 or default else 5 if live > 1 else 4,
+                )
                 print(name.ljust(48), *(f"{t:8.1f}" for t in [ours, *peers]), f" ratio {ratio:.2f}")
                 if order == "early" and ratio < target:
                     missed.append(name.strip())

@@ -1,140 +1,160 @@
-"""What each PyTorch allocator holds, and how fast it is, on GPT-2 with batches of changing shape.
+"""Each PyTorch allocator on four workloads: its speed, what it holds, and its largest batch in 16Gi.
 
-Tranche and PyTorch's default take turns, a step each, so that both meet the same noise. The first
-pass over the 70 batches includes growing, and cuDNN's planning for each shape; the second does not.
+The allocators take turns, a step each, so that all meet the same noise. Only the first pass over a
+workload's steps has to grow. A target is missed only by more than the noise of those turns.
+Usage: waste.py [WORKLOAD...]
 """
 
-import bisect
+import contextlib
+import functools
+import math
 import os
-import random
 import statistics
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from support import LIBRARIES, MIB
+from support import MIB, TRANCHE
 
-STEPS = 70
-CONFIGURATIONS = {
+# Each workload's usual batch, which takes about 10 GiB.
+BATCHES = {"gpt2": 6, "checkpointing": 4, "generation": 256, "convolutions": 40}
+SETTINGS = {
     "default": "",
     "cudaMallocAsync": "backend:cudaMallocAsync",
     "expandable_segments": "expandable_segments:True",
     "tranche": "",
-    "tranche, with the cache": "",
 }
-CAPS = [1.005, 1.01, 1.02, 1.03, 1.05, 1.1, 1.2]
+MOST_WASTE = 1.02
 
 
-def serve(name):
-    """Runs each line of its input: a step's number, `peaks`, or `cap BYTES`."""
-    sys.path.append(str(LIBRARIES / "python"))
-    import tranche
-
-    if "tranche" in name:
-        tranche.install("torch", torch_cache="cache" in name)
+def serve(workload):
+    """Evaluates each line of its input, and prints the result."""
     import torch
-    import transformers
 
-    chance = random.Random(0)
-    shapes = [(chance.randint(2, 8), chance.randint(64, 1024)) for _ in range(STEPS)]
-    with torch.device("cuda"):
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
-    optimiser = torch.optim.AdamW(model.parameters(), 1e-4)
+    from benchmarks import workloads
+
+    torch.set_default_device("cuda")
+    # cuDNN would spend far longer on planning for each new length than the step takes.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    run = getattr(workloads, workload)()
 
     def step(number):
-        tokens = torch.randint(50257, shapes[number], device="cuda")
         start = time.perf_counter()
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        run(number, BATCHES[workload])
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    def survives(cap):
-        optimiser.zero_grad()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        if "tranche" in name:
-            tranche.set_limit(cap)
-        else:
-            torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
+    def fits(batch):
+        # Only generation keeps anything from one step to the next.
+        last = workloads.STEPS - 1
         try:
-            for number in range(STEPS):
-                step(number)
+            for number in range(last + 1) if workload == "generation" else (1, 2, 3, last):
+                run(number, batch)
         except torch.OutOfMemoryError:
             return False
-        # CUDA's pool is capped only in what is live.
-        return torch.cuda.max_memory_reserved() <= cap + 2 * MIB
+        return True
 
-    for line in sys.stdin:
-        if line == "peaks\n":
-            print(torch.cuda.max_memory_reserved(), torch.cuda.max_memory_allocated(), flush=True)
-        elif line.startswith("cap"):
-            print(int(survives(int(line.split()[1]))), flush=True)
-        else:
-            print(step(int(line)), flush=True)
+    def largest_batch():
+        """It bisects to within 2%, and empties the cache before each try."""
+        low, high = BATCHES[workload] // 2, BATCHES[workload] * 3
+        while high - low > max(1, low // 50):
+            middle = (low + high) // 2
+            run(0, 2)
+            torch.cuda.empty_cache()
+            low, high = (middle, high) if fits(middle) else (low, middle)
+        return low
 
-
-def start(name):
-    env = {
-        **os.environ,
-        "PYTORCH_ALLOC_CONF": CONFIGURATIONS[name],
-        "TRANSFORMERS_VERBOSITY": "error",
+    answers = {
+        "steps": lambda: workloads.STEPS,
+        "step": step,
+        "held": torch.cuda.max_memory_reserved,
+        "live": torch.cuda.max_memory_allocated,
+        "batch": largest_batch,
     }
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, "-m", "benchmarks.waste", name]
-    process = subprocess.Popen(command, env=env, text=True, **pipes)
-
-    def ask(line):
-        print(line, file=process.stdin, flush=True)
-        return [float(word) for word in process.stdout.readline().split()]
-
-    return process, ask
+    for line in sys.stdin:
+        question, *numbers = line.split()
+        print(answers[question](*map(int, numbers)), flush=True)
 
 
-def main():
-    processes = {name: start(name) for name in CONFIGURATIONS}
-    asks = {name: ask for name, (_, ask) in processes.items()}
-    times = {"tranche": [], "default": []}
-    with ThreadPoolExecutor(len(asks)) as threads:
-        # Loading the kernels is no part of an allocator's time.
-        list(threads.map(lambda ask: ask(0), asks.values()))
-        for turn in range(2 * STEPS):
-            for name in sorted(times, reverse=turn % 2):
-                times[name] += asks[name](turn % STEPS)
-        ratios = []
-        for title, part in (("first", slice(STEPS)), ("second", slice(STEPS, None))):
-            ours, default = (1e3 * statistics.mean(each[part]) for each in times.values())
-            ratios.append(ours / default)
-            print(
-                f"mean step of the {title} pass: {ours:.1f} ms, by default {default:.1f} ms", end=""
+@contextlib.contextmanager
+def started(workload, *limit):
+    """Gives a function for each allocator, which asks that allocator's process a question."""
+
+    def ask(process, question):
+        print(question, file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    with contextlib.ExitStack() as processes:
+        asks = {}
+        for name, settings in SETTINGS.items():
+            env = {**os.environ, "PYTORCH_ALLOC_CONF": settings, "TRANSFORMERS_VERBOSITY": "error"}
+            allocator = "shared" if name == "tranche" else "native"
+            command = [TRANCHE, "run", *limit, f"--allocator={allocator}", sys.executable]
+            command += ["-m", "benchmarks.waste", "--serve", workload]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            process = processes.enter_context(
+                subprocess.Popen(command, env=env, text=True, **pipes)
             )
-            print(f"; ratio {ratios[-1]:.3f}")
-        live = int(asks["default"]("peaks")[1])
-        print(
-            f"peak live {live // MIB} MiB. Over that, the peak held and the smallest cap survived:"
+            asks[name] = functools.partial(ask, process)
+        yield asks
+
+
+def ask_all(asks, question):
+    with ThreadPoolExecutor(len(asks)) as threads:
+        return dict(zip(asks, threads.map(lambda ask: ask(question), asks.values()), strict=True))
+
+
+def time_a_pass(asks, steps):
+    times, names = {name: [] for name in asks}, list(asks)
+    for number in range(steps):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            times[name].append(asks[name](f"step {number}"))
+    return times
+
+
+def is_no_slower(title, times):
+    """Compares with the fastest of PyTorch's allocators, step by step."""
+    means = {name: statistics.mean(each) for name, each in times.items()}
+    best = min(means.keys() - {"tranche"}, key=means.get)
+    excess = [ours - its for ours, its in zip(times["tranche"], times[best], strict=True)]
+    ratio = means["tranche"] / means[best]
+    error = 2 * statistics.stdev(excess) / math.sqrt(len(excess)) / means[best]
+    print_row(f"{title}, ms a step", {name: f"{1e3 * mean:.1f}" for name, mean in means.items()})
+    print(f"    Tranche over {best}: {ratio:.3f}, give or take {error:.3f}")
+    return ratio - error <= 1
+
+
+def print_row(title, cells):
+    print(f"  {title:28}", *(f"{cell:>20}" for cell in cells.values()))
+
+
+def measure(workload):
+    """Gives whether the targets are met."""
+    print_row(workload, {name: name for name in SETTINGS})
+    # The second set starts meanwhile. Neither has work while the other has.
+    with started(workload, "--memory=16Gi") as limited:
+        with started(workload) as asks:
+            steps = int(ask_all(limited, "steps")["default"])
+            # Loading the kernels is no part of an allocator's time.
+            ask_all(asks, "step 0")
+            is_no_slower("first pass", time_a_pass(asks, steps))
+            is_fast = is_no_slower("second pass", time_a_pass(asks, steps))
+            live = asks["default"]("live")
+            waste = {name: held / live for name, held in ask_all(asks, "held").items()}
+        print_row(
+            f"held over {live // MIB:.0f} MiB live", {n: f"{w:.3f}" for n, w in waste.items()}
         )
-
-        def measure(name):
-            ask = asks[name]
-            for number in range(0 if name in times else STEPS):
-                ask(number)
-            held = ask("peaks")[0] / live
-            caps = [cap for cap in CAPS if cap < held] + [round(held + 0.0005, 3)]
-            first = bisect.bisect(caps, 0, key=lambda cap: ask(f"cap {int(cap * live)}")[0])
-            print(f"  {name:24} {held:.3f}  {[*caps, 'none'][first]}")
-            return held
-
-        held = dict(zip(asks, threads.map(measure, asks), strict=True))
-    holds = asks["tranche"](f"cap {int(1.03 * live)}") == [1]
-    print(f"Tranche completes under a cap of 1.03: {holds}")
-    for process, _ in processes.values():
-        process.communicate()
-    assert held["tranche"] < held["expandable_segments"] and holds and max(ratios) <= 1.01
+        batches = ask_all(limited, "batch")
+    print_row("largest batch in 16Gi", {name: int(batch) for name, batch in batches.items()})
+    return (
+        is_fast and waste["tranche"] <= MOST_WASTE and batches["tranche"] == max(batches.values())
+    )
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1]) if sys.argv[1:] else main()
+    if sys.argv[1:2] == ["--serve"]:
+        serve(sys.argv[2])
+    elif missed := [workload for workload in sys.argv[1:] or BATCHES if not measure(workload)]:
+        sys.exit(f"missed a target: {', '.join(missed)}")

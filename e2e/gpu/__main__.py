@@ -14,7 +14,7 @@ PROGRAMS = {
     "waste": "benchmarks.waste",
     "record": "gpu.record",
 }
-USUAL = [*sorted(TESTS.keys() - {"numba_suite"}), "serving"]
+USUAL = [*sorted(TESTS.keys() - {"numba_suite", "cupy_suite", "turns"}), "serving"]
 
 checks, known = sys.argv[1:] or USUAL, sorted(TESTS | PROGRAMS)
 if unknown := [name for name in checks if name not in known]:

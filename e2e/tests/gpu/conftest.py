@@ -31,10 +31,11 @@ def card(worker):
 
 @pytest.fixture(scope="package")
 def needs():
-    """Takes the Python packages, and the programs, that a test cannot do without."""
+    """Takes the Python packages, programs and variables that a test cannot do without."""
 
-    def check(*packages, programs=()):
+    def check(*packages, programs=(), variables=()):
         missing = [name for name in packages if not importlib.util.find_spec(name)]
+        missing += [name for name in variables if not os.environ.get(name)]
         if missing := missing + [name for name in programs if not shutil.which(name)]:
             lacking(", ".join(missing))
 

@@ -1,0 +1,82 @@
+"""PyTorch workloads with random weights, whose tensors change in size from step to step.
+
+Each function makes its model, and gives a function that runs a numbered step on a batch of some size.
+Step 0 is a small one, and step `STEPS - 1` is the largest.
+"""
+
+import random
+
+import torch
+import torchvision
+import transformers
+
+STEPS = 30
+
+
+def length_at(step, shortest, longest):
+    ends = {0: shortest, STEPS - 1: longest}
+    return ends.get(step) or random.Random(step).randint(shortest, longest)
+
+
+def training(model, loss_of):
+    optimiser = torch.optim.AdamW(model.train().parameters(), 1e-4, fused=True)
+
+    def run(step, batch):
+        optimiser.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = loss_of(step, batch)
+        loss.backward()
+        optimiser.step()
+
+    return run
+
+
+def language_training(model, shortest, longest):
+    def loss_of(step, batch):
+        shape = batch, length_at(step, shortest, longest)
+        tokens = torch.randint(model.config.vocab_size, shape)
+        return model(tokens, labels=tokens, use_cache=False).loss
+
+    return training(model, loss_of)
+
+
+def llama():
+    """It has 1.1 billion parameters."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
+    config = transformers.LlamaConfig(num_attention_heads=32, num_key_value_heads=4, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def gpt2():
+    return language_training(transformers.GPT2LMHeadModel(transformers.GPT2Config()), 64, 1024)
+
+
+def checkpointing():
+    model = llama()
+    model.gradient_checkpointing_enable()
+    return language_training(model, 256, 2048)
+
+
+def generation():
+    """Each step gives the KV cache of the step before up to 64 tokens more, and then 1."""
+    model, caches = llama().eval(), []
+
+    @torch.no_grad()
+    def run(step, batch):
+        if step == 0:
+            caches[:] = [transformers.DynamicCache()]
+        for count in (length_at(step, 16, 64), 1):
+            tokens = torch.randint(model.config.vocab_size, (batch, count))
+            model(tokens, past_key_values=caches[0], logits_to_keep=1)
+
+    return run
+
+
+def convolutions():
+    model = torchvision.models.resnet50()
+
+    def loss_of(step, batch):
+        side = length_at(step, 160, 512)
+        return model(torch.randn(batch, 3, side, side)).float().square().mean()
+
+    return training(model, loss_of)
