@@ -16,7 +16,7 @@ use crate::{
 
 /// The heap would rather remap than hold more than its peak of live bytes, plus one part in this
 /// many of that peak, plus [`SLACK`].
-const WASTE_DIVISOR: u64 = 32;
+const WASTE_DIVISOR: u64 = 64;
 const SLACK: u64 = 4 * COARSE_PAGE;
 /// It flushes the caches before it grows if more than one part in this many of it is idle in them.
 const CACHED_DIVISOR: u64 = 4;
