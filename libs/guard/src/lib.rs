@@ -92,8 +92,9 @@ extern "C" fn at_load() {
     startup::prefer_node_driver();
     environment::save_preload();
     startup::prepare_python();
-    // A library that is opened with RTLD_DEEPBIND looks in the C library before it looks in ours.
     tranche_sys::loader::each_image(|image| {
+        tranche_sys::use_clock_of(image);
+        // A library that is opened with RTLD_DEEPBIND looks in the C library before it looks in ours.
         if image.name().ends_with(b"libc.so.6") {
             image.redirect_export(c"ioctl", guarded_ioctl as *const () as usize);
         }

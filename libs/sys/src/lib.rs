@@ -31,4 +31,4 @@ pub use memory::{
 pub use process::{descriptor_limit, process_id, thread_id};
 pub use record_lock::{ByteRange, LockOwner, LockType};
 pub use syscall::{Errno, Result, Syscall, out_address, syscall};
-pub use time::{monotonic_ms, sleep_ms};
+pub use time::{monotonic_ms, sleep_ms, use_clock_of};

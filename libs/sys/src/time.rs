@@ -1,6 +1,17 @@
 //! The monotonic clock, in milliseconds.
 
-use crate::syscall::{Syscall, out_address, syscall};
+use core::{
+    mem,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use crate::{
+    loader::Image,
+    syscall::{Syscall, out_address, syscall},
+};
+
+/// The address of the kernel's `clock_gettime` in this process, or else zero.
+static VDSO_CLOCK: AtomicUsize = AtomicUsize::new(0);
 
 /// `struct timespec`
 #[derive(Default)]
@@ -19,17 +30,33 @@ impl Timespec {
     }
 }
 
+/// If this is the kernel's own library, has the clock read through it, with no system call. The C
+/// library's function is not used, because tools such as `faketime` replace it.
+pub fn use_clock_of(image: &Image) {
+    if image.name() == b"linux-vdso.so.1"
+        && let Some(address) = image.find_export(c"__vdso_clock_gettime")
+    {
+        VDSO_CLOCK.store(address, Relaxed);
+    }
+}
+
 /// The time on the monotonic clock.
 pub fn monotonic_ms() -> u64 {
     const CLOCK_MONOTONIC: usize = 1;
+    type ClockGettime = extern "C" fn(usize, &mut Timespec) -> i32;
     let mut now = Timespec::default();
-    // SAFETY: the kernel writes one `struct timespec`.
-    let _ = unsafe {
-        syscall(
-            Syscall::ClockGettime,
-            [CLOCK_MONOTONIC, out_address(&mut now)],
-        )
-    };
+    // SAFETY: it is null, or the address of a function of that type which is never unloaded.
+    let from_vdso =
+        unsafe { mem::transmute::<usize, Option<ClockGettime>>(VDSO_CLOCK.load(Relaxed)) };
+    if from_vdso.is_none_or(|read| read(CLOCK_MONOTONIC, &mut now) != 0) {
+        // SAFETY: the kernel writes one `struct timespec`.
+        let _ = unsafe {
+            syscall(
+                Syscall::ClockGettime,
+                [CLOCK_MONOTONIC, out_address(&mut now)],
+            )
+        };
+    }
     now.seconds
         .wrapping_mul(1000)
         .wrapping_add(now.nanoseconds / 1_000_000)
