@@ -40,10 +40,10 @@ def language_training(model, shortest, longest):
     return training(model, loss_of)
 
 
-def llama():
-    """It has 1.1 billion parameters."""
+def llama(key_value_heads):
+    """It has 1.1 to 1.3 billion parameters."""
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
-    config = transformers.LlamaConfig(num_attention_heads=32, num_key_value_heads=4, **sizes)
+    config = transformers.LlamaConfig(num_key_value_heads=key_value_heads, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
@@ -52,20 +52,20 @@ def gpt2():
 
 
 def checkpointing():
-    model = llama()
+    model = llama(4)
     model.gradient_checkpointing_enable()
     return language_training(model, 256, 2048)
 
 
 def generation():
-    """Each step gives the KV cache of the step before up to 64 tokens more, and then 1."""
-    model, caches = llama().eval(), []
+    """Step 0 reads a prompt. Each other adds four tokens to the KV cache, one at a time."""
+    model, caches = llama(32).eval(), []
 
     @torch.no_grad()
     def run(step, batch):
         if step == 0:
             caches[:] = [transformers.DynamicCache()]
-        for count in (length_at(step, 16, 64), 1):
+        for count in [32] if step == 0 else [1] * 4:
             tokens = torch.randint(model.config.vocab_size, (batch, count))
             model(tokens, past_key_values=caches[0], logits_to_keep=1)
 

@@ -36,6 +36,7 @@ def tensorflow():
     assert tf.config.list_physical_devices("GPU")
     keras, chance = tf.keras, numpy.random.default_rng(0)
     keras.utils.set_random_seed(0)
+    tf.config.experimental.enable_op_determinism()
     inputs = chance.normal(size=(4096, 64)).astype("float32")
     targets = inputs @ chance.normal(size=(64, 4)).astype("float32")
     large = tf.fill([3 * GIB // 4], 7.0)

@@ -23,6 +23,7 @@ if __name__ == "__main__":
         server.wake_up()
         assert generate() == answer
     cache = server.llm_engine.vllm_config.cache_config
+    server.llm_engine.engine_core.shutdown()
     shutil.rmtree(model)
     print(
         "report", json.dumps({"tokens": cache.num_gpu_blocks * cache.block_size, "answer": answer})
