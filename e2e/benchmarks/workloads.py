@@ -76,7 +76,7 @@ def convolutions():
     model = torchvision.models.resnet50()
 
     def loss_of(step, batch):
-        side = length_at(step, 160, 512)
+        side = 32 * length_at(step, 5, 16)
         return model(torch.randn(batch, 3, side, side)).float().square().mean()
 
     return training(model, loss_of)

@@ -203,7 +203,8 @@ def torch_peak_with_a_graph():
     return torch.cuda.max_memory_allocated() // (64 * MIB)
 
 
-@program("torch")
+# Inductor would otherwise choose among reductions by timing them.
+@program("torch", TORCHINDUCTOR_DETERMINISTIC="1")
 def torch_trains_with_graphs_keeps_the_logits_and_evaluates():
     import torch
 

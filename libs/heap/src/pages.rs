@@ -15,8 +15,8 @@ use crate::{
 };
 
 /// The heap would rather remap than hold more than its peak of live bytes, plus one part in this
-/// many of that peak, plus [`SLACK`].
-const WASTE_DIVISOR: u64 = 64;
+/// many of that peak or else [`SLACK`].
+const WASTE_DIVISOR: u64 = 54;
 const SLACK: u64 = 4 * COARSE_PAGE;
 /// It flushes the caches before it grows if more than one part in this many of it is idle in them.
 const CACHED_DIVISOR: u64 = 4;
@@ -115,7 +115,7 @@ impl<U: Upstream> Heap<U> {
         let peak_live = self.usage.all_time_peak_live().max(self.usage.live + size);
         let max_growth = self.usage.max_growth(available);
         // Growing by more than this is allowed, but remapping is preferred.
-        let soft_max_growth = (peak_live + peak_live / WASTE_DIVISOR + SLACK)
+        let soft_max_growth = (peak_live + (peak_live / WASTE_DIVISOR).max(SLACK))
             .saturating_sub(held)
             .min(max_growth)
             .min(available.saturating_sub(DRIVER_MARGIN));

@@ -105,7 +105,7 @@ fn batches_of_changing_shape_waste_little() {
         let lag = Duration::from_millis(lag_millis);
         let ratios: Vec<_> = (0..12).map(|seed| train(seed, per_page, lag)).collect();
         assert!(
-            ratios.iter().all(|ratio| *ratio < 1025),
+            ratios.iter().all(|ratio| *ratio <= 1020),
             "{per_page:?} {lag:?}: {ratios:?}"
         );
     }
