@@ -83,8 +83,8 @@ impl PodBuilder {
             .as_str()
             .unwrap();
         let size = amount(share).0;
-        let grant = json!({"uuid": format!("{node}-{card}"), "limit": size, "booked": size});
-        let pool = json!({"containers": ["app"], "share": share, "cards": [grant]});
+        let part = json!({"uuid": format!("{node}-{card}"), "limit": size, "booked": size});
+        let pool = json!({"containers": ["app"], "share": share, "cards": [part]});
         let placement = json!({"version": 1, "pools": [pool]}).to_string();
         self.annotated(PLACEMENT, &placement)
             .with("spec/nodeName", node.into())
@@ -203,9 +203,9 @@ impl NodeBuilder {
     }
 
     pub fn using(mut self, pod: &Pod, mib: u64) -> Self {
-        let grant = &Placement::of(pod).unwrap().pools[0].cards[0];
+        let part = &Placement::of(pod).unwrap().pools[0].cards[0];
         let grants = json!([{
-            "pool": 0, "uuid": grant.uuid, "limitBytes": grant.limit,
+            "pool": 0, "uuid": part.uuid, "limitBytes": part.limit,
             "usedBytes": mib << 20, "peakBytes": mib << 20,
         }]);
         let uid = &pod.metadata.uid;

@@ -3,9 +3,9 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::{
-    GrantUse, containers, has_ended,
+    PoolUse, containers, has_ended,
     names::{CONTAINER_GPU_MEMORY, GPU_MEMORY, SLICES},
-    placement::{Grant, PlacedPool},
+    placement::{PlacedCard, PlacedPool},
 };
 use tranche_core::{
     Bytes,
@@ -30,7 +30,7 @@ pub const GIVE_IT_A_SHARE: &str = "Give the pod a share with the annotation tran
 /// A smaller size for a pool whose peak is under half of its limit. It is a quarter above the peak.
 ///
 /// There is none for a pool that has not used its card yet, or has ever hit its limit.
-pub fn smaller_size(usage: &[&GrantUse]) -> Option<Bytes> {
+pub fn smaller_size(usage: &[&PoolUse]) -> Option<Bytes> {
     let peak = usage.iter().map(|card| card.peak_bytes).max()?;
     let limit = usage.iter().map(|card| card.limit_bytes).min()?;
     let has_hit_limit = usage.iter().any(|card| card.refusals > 0);
@@ -92,12 +92,12 @@ pub fn restart_after_raise(pod: &Pod, container_names: &[String]) -> Option<Stri
 
 /// Describes a pool whose limit was lowered, if it has not freed enough memory to be under it.
 /// `usage` is None if the pool's use is not known.
-pub fn describe_unfinished_shrink(grant: &Grant, usage: Option<&GrantUse>) -> Option<String> {
-    let held = usage.map_or(grant.booked, |usage| usage.used_bytes.min(grant.booked));
-    if held <= grant.limit.checked_next_multiple_of(USAGE_GRANULARITY.0)? {
+pub fn describe_unfinished_shrink(part: &PlacedCard, usage: Option<&PoolUse>) -> Option<String> {
+    let held = usage.map_or(part.booked, |usage| usage.used_bytes.min(part.booked));
+    if held <= part.limit.checked_next_multiple_of(USAGE_GRANULARITY.0)? {
         return None;
     }
-    let limit = Bytes(grant.limit);
+    let limit = Bytes(part.limit);
     let held = format_bytes(held);
     Some(match usage {
         Some(_) => format!("its limit was lowered to {limit}, but it still uses {held}"),
@@ -141,11 +141,11 @@ mod tests {
     #[test]
     fn a_smaller_size_is_suggested_only_for_a_limit_far_above_the_peak() {
         let suggestion = |limit_mib: u64, peak_mib: u64, refusals| {
-            let usage = GrantUse {
+            let usage = PoolUse {
                 limit_bytes: limit_mib << 20,
                 peak_bytes: peak_mib << 20,
                 refusals,
-                ..GrantUse::default()
+                ..PoolUse::default()
             };
             smaller_size(&[&usage]).map(Bytes::whole_mib)
         };

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::ResourceExt;
 use tranche_api::{
-    Card, GpuNode, GpuNodeStatus, GrantUse, WithheldCard, containers, names::SLICES,
+    Card, GpuNode, GpuNodeStatus, PoolUse, WithheldCard, containers, names::SLICES,
     reasons::ReadyReason,
 };
 use tranche_core::Bytes;
@@ -163,7 +163,7 @@ impl NodeInfo {
     }
 
     /// What the agent last reported of a pod: one entry for each card of each of its pools.
-    pub fn usage_of(&self, pod_uid: &str) -> &[GrantUse] {
+    pub fn usage_of(&self, pod_uid: &str) -> &[PoolUse] {
         let pods = self.status().map_or(&[][..], |status| &status.pods);
         let pod = pods.iter().find(|pod| pod.uid == pod_uid);
         pod.map_or(&[], |pod| &pod.grants)

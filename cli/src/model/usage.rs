@@ -2,12 +2,12 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use tranche_api::{GrantUse, ReportedUsage, has_ended, placement::Placement};
+use tranche_api::{PoolUse, ReportedUsage, has_ended, placement::Placement};
 
 use super::nodes::NodeInfo;
 
 /// The last that is known of a pod, however old. `node` is None if the user may not read it.
-pub fn last_usage(pod: &Pod, node: Option<&NodeInfo>) -> Vec<GrantUse> {
+pub fn last_usage(pod: &Pod, node: Option<&NodeInfo>) -> Vec<PoolUse> {
     let on_node = node.map(|node| node.usage_of(&pod.uid().unwrap_or_default()));
     match on_node {
         Some(usage) if !(usage.is_empty() && has_ended(pod)) => usage.into(),
@@ -16,7 +16,7 @@ pub fn last_usage(pod: &Pod, node: Option<&NodeInfo>) -> Vec<GrantUse> {
 }
 
 /// The same, but empty if the pod is running on a node that has stopped reporting.
-pub fn current_usage(pod: &Pod, node: Option<&NodeInfo>) -> Vec<GrantUse> {
+pub fn current_usage(pod: &Pod, node: Option<&NodeInfo>) -> Vec<PoolUse> {
     if !has_ended(pod) && node.is_some_and(|node| !node.is_current()) {
         return Vec::new();
     }
@@ -24,12 +24,12 @@ pub fn current_usage(pod: &Pod, node: Option<&NodeInfo>) -> Vec<GrantUse> {
 }
 
 /// The status can be a minute behind, so what the rest of the pod shows is taken from there.
-fn from_status(pod: &Pod) -> Option<Vec<GrantUse>> {
+fn from_status(pod: &Pod) -> Option<Vec<PoolUse>> {
     let mut usages = ReportedUsage::of(pod)?.grants;
     let placement = Placement::of(pod).ok()?;
     for usage in &mut usages {
         let mut grants = placement.pools.get(usage.pool)?.cards.iter();
-        usage.limit_bytes = grants.find(|grant| grant.uuid == usage.uuid)?.limit;
+        usage.limit_bytes = grants.find(|part| part.uuid == usage.uuid)?.limit;
         if has_ended(pod) {
             usage.used_bytes = 0;
         }

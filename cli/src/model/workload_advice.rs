@@ -6,7 +6,7 @@ use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::ResourceExt;
 use serde_json::json;
 use tranche_api::{
-    GrantUse, WorkloadName, has_ended,
+    PoolUse, WorkloadName, has_ended,
     placement::{PlacedPool, Placement},
 };
 use tranche_core::Bytes;
@@ -37,14 +37,14 @@ pub struct SizeAdvice {
 struct Member<'a> {
     pod: &'a Pod,
     pool: PlacedPool,
-    usage: Vec<GrantUse>,
+    usage: Vec<PoolUse>,
 }
 
 /// The advice that changes most comes first. A smaller size is suggested only if one of the pods has
 /// succeeded, or became ready before `ready_before`.
 pub fn size_advice<'a>(
     pods: impl IntoIterator<Item = &'a Pod>,
-    usage_of: impl Fn(&Pod) -> Vec<GrantUse>,
+    usage_of: impl Fn(&Pod) -> Vec<PoolUse>,
     ready_before: Timestamp,
 ) -> Vec<SizeAdvice> {
     let mut groups = BTreeMap::<_, Vec<Member>>::new();
@@ -79,13 +79,13 @@ fn advise(members: &[Member], ready_before: Timestamp) -> Option<SizeAdvice> {
     let newest = members
         .iter()
         .max_by_key(|member| member.pod.creation_timestamp())?;
-    let limit = Bytes(newest.pool.cards.iter().map(|grant| grant.limit).min()?);
+    let limit = Bytes(newest.pool.cards.iter().map(|part| part.limit).min()?);
     let usages = || members.iter().flat_map(|member| &member.usage);
-    let worst = GrantUse {
+    let worst = PoolUse {
         limit_bytes: limit.0,
         peak_bytes: usages().map(|usage| usage.peak_bytes).max()?,
         refusals: usages().map(|usage| usage.refusals).max()?,
-        ..GrantUse::default()
+        ..PoolUse::default()
     };
     let is_typical = |member: &Member| {
         let phase = member

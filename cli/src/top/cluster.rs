@@ -5,9 +5,9 @@ use std::{cmp::Reverse, collections::HashMap};
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::ResourceExt;
 use tranche_api::{
-    GrantUse,
+    PoolUse,
     names::LIMITED,
-    placement::{Grant, Placement},
+    placement::{PlacedCard, Placement},
     reasons::ReadyReason,
 };
 use tranche_core::{Bytes, QuotaName};
@@ -190,12 +190,12 @@ fn pool_rows(
             .filter(|usage| usage.pool == index)
             .collect();
         let suggestion = advice::smaller_size(&pool_usage).filter(|_| has_run_long_enough);
-        for grant in &pool.cards {
-            let limit_bytes = Some(grant.limit);
+        for part in &pool.cards {
+            let limit_bytes = Some(part.limit);
             let usage = pool_usage
                 .iter()
                 .copied()
-                .find(|usage| usage.uuid == grant.uuid);
+                .find(|usage| usage.uuid == part.uuid);
             let figures = match usage {
                 Some(usage) => Figures::with_totals(limit_bytes, Some(usage.used_bytes), [usage]),
                 None => Figures {
@@ -209,12 +209,12 @@ fn pool_rows(
                 containers: pool.containers.clone(),
                 pod_has_other_pools: placement.pools.len() > 1,
                 node: node_of(pod).map(String::from),
-                card: grant.uuid.clone(),
+                card: part.uuid.clone(),
                 figures,
                 suggested_bytes: suggestion
                     .map(|size| size.0)
-                    .filter(|size| *size < grant.limit),
-                problem: pool_problem(pod, node, grant, usage),
+                    .filter(|size| *size < part.limit),
+                problem: pool_problem(pod, node, part, usage),
                 job: None,
             });
         }
@@ -226,8 +226,8 @@ fn pool_rows(
 fn pool_problem(
     pod: &Pod,
     node: Option<&NodeInfo>,
-    grant: &Grant,
-    usage: Option<&GrantUse>,
+    part: &PlacedCard,
+    usage: Option<&PoolUse>,
 ) -> Option<String> {
     if let Some(why) = node.and_then(NodeInfo::why_stale) {
         return Some(why);
@@ -238,19 +238,19 @@ fn pool_problem(
         return Some(limited.message.into());
     }
     if let Some(node) = node
-        && let Some(card) = node.failed_cards().find(|card| card.uuid == grant.uuid)
+        && let Some(card) = node.failed_cards().find(|card| card.uuid == part.uuid)
     {
         return Some(card.message.clone());
     }
     if let Some(usage) = usage
-        && usage.limit_bytes != grant.limit
+        && usage.limit_bytes != part.limit
     {
         let old_limit = format_bytes(usage.limit_bytes);
         return Some(format!(
             "its node still enforces the old limit of {old_limit}"
         ));
     }
-    advice::describe_unfinished_shrink(grant, usage)
+    advice::describe_unfinished_shrink(part, usage)
 }
 
 fn advice_rows(
@@ -330,7 +330,7 @@ fn usage_in_quota(
     pods: &[&Pod],
     snapshot: &Snapshot,
     nodes: &NodesByName,
-) -> Option<Vec<GrantUse>> {
+) -> Option<Vec<PoolUse>> {
     if quota.is_cluster_quota() && snapshot.scope == Scope::OneNamespace {
         return None;
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use tranche_api::GrantUse;
+use tranche_api::PoolUse;
 use tranche_core::Bytes;
 use tranche_ledger::{LEDGER_FILE, POD_POOL};
 use tranche_node_agent::host::{
@@ -219,7 +219,7 @@ fn is_its_own_process(job: &Job) -> bool {
 }
 
 /// A job's figures, from its own files if it is this user's, and otherwise from its record.
-fn job_pool(job: &Job, group: Option<Group>, card: &Card) -> GrantUse {
+fn job_pool(job: &Job, group: Option<Group>, card: &Card) -> PoolUse {
     let recorded = job
         .record
         .card(&card.uuid.to_string())
@@ -233,13 +233,13 @@ fn job_pool(job: &Job, group: Option<Group>, card: &Card) -> GrantUse {
             card,
         )
     };
-    let pool = job.is_ours().then(read_own).flatten().unwrap_or(GrantUse {
+    let pool = job.is_ours().then(read_own).flatten().unwrap_or(PoolUse {
         limit_bytes: recorded.limit,
         peak_bytes: recorded.peak.max(used_bytes),
         refusals: recorded.refusals,
-        ..GrantUse::default()
+        ..PoolUse::default()
     });
-    GrantUse { used_bytes, ..pool }
+    PoolUse { used_bytes, ..pool }
 }
 
 fn pool_row(card: &Card, figures: Figures, details: JobDetails) -> PoolRow {
@@ -285,15 +285,15 @@ fn in_root_of(pid: u32, path: &Path) -> PathBuf {
     Path::new(&format!("/proc/{pid}/root")).join(path.strip_prefix("/").unwrap_or(path))
 }
 
-fn read_pool(group: &Group, folder: &Path, card: &Card) -> Option<GrantUse> {
+fn read_pool(group: &Group, folder: &Path, card: &Card) -> Option<PoolUse> {
     let folder = in_root_of(group.lowest_pid, folder);
     let (index, limit_bytes) = pool_files::read_limit(&folder)?.find(card.uuid)?;
     let usage = *pool_files::read_ledger(&folder.join(LEDGER_FILE))?.get(index)?;
-    Some(GrantUse {
+    Some(PoolUse {
         limit_bytes,
         peak_bytes: usage.peak.max(group.used.0),
         refusals: usage.refusals,
-        ..GrantUse::default()
+        ..PoolUse::default()
     })
 }
 

@@ -1,7 +1,7 @@
 //! What `top` shows. This is also its JSON, so fields may be added but never changed.
 
 use serde::Serialize;
-use tranche_api::GrantUse;
+use tranche_api::PoolUse;
 
 #[derive(Default, Serialize)]
 pub struct View {
@@ -47,7 +47,7 @@ impl Figures {
     pub fn with_totals<'a>(
         limit_bytes: Option<u64>,
         used_bytes: Option<u64>,
-        pools: impl IntoIterator<Item = &'a GrantUse>,
+        pools: impl IntoIterator<Item = &'a PoolUse>,
     ) -> Self {
         let mut peak_bytes: u64 = 0;
         let mut refusals: u64 = 0;

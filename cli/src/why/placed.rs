@@ -3,9 +3,9 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::{
-    Card, GrantUse, containers,
+    Card, PoolUse, containers,
     names::WHOLE_CARDS,
-    placement::{Grant, Placement},
+    placement::{PlacedCard, Placement},
 };
 
 use crate::model::{nodes::NodeInfo, snapshot::Snapshot, usage};
@@ -17,8 +17,8 @@ pub struct PlacedPod<'a> {
     /// None if the user may not read its `GpuNode`.
     pub node: Option<&'a NodeInfo>,
     pub snapshot: &'a Snapshot,
-    last_usage: Vec<GrantUse>,
-    current_usage: Vec<GrantUse>,
+    last_usage: Vec<PoolUse>,
+    current_usage: Vec<PoolUse>,
 }
 
 impl<'a> PlacedPod<'a> {
@@ -36,29 +36,29 @@ impl<'a> PlacedPod<'a> {
     }
 
     /// What was last reported of the pod, however long ago.
-    pub fn last_usage(&self) -> &[GrantUse] {
+    pub fn last_usage(&self) -> &[PoolUse] {
         &self.last_usage
     }
 
     /// What the pod uses now. It is empty if there is no report, or the node's is out of date.
-    pub fn current_usage(&self) -> &[GrantUse] {
+    pub fn current_usage(&self) -> &[PoolUse] {
         &self.current_usage
     }
 
     /// What one pool uses now, on each of its cards.
-    pub fn pool_usage(&self, pool: usize) -> Vec<&GrantUse> {
+    pub fn pool_usage(&self, pool: usize) -> Vec<&PoolUse> {
         let all = self.current_usage().iter();
         all.filter(|usage| usage.pool == pool).collect()
     }
 
     /// Each pool's part of each card, with its current use if that is known.
-    pub fn grants(&self) -> Vec<(&Grant, Option<&GrantUse>)> {
+    pub fn grants(&self) -> Vec<(&PlacedCard, Option<&PoolUse>)> {
         let mut grants = Vec::new();
         for (index, pool) in self.placement.pools.iter().enumerate() {
             let pool_usage = self.pool_usage(index);
-            for grant in &pool.cards {
-                let usage = pool_usage.iter().find(|usage| usage.uuid == grant.uuid);
-                grants.push((grant, usage.copied()));
+            for part in &pool.cards {
+                let usage = pool_usage.iter().find(|usage| usage.uuid == part.uuid);
+                grants.push((part, usage.copied()));
             }
         }
         grants
@@ -71,7 +71,7 @@ impl<'a> PlacedPod<'a> {
     /// Those of the pod's cards that its node reports.
     pub fn cards(&self) -> impl Iterator<Item = &'a Card> {
         let grants = self.placement.pools.iter().flat_map(|pool| &pool.cards);
-        grants.filter_map(|grant| self.card(&grant.uuid))
+        grants.filter_map(|part| self.card(&part.uuid))
     }
 
     pub fn containers_with_share(&self) -> Vec<&str> {

@@ -1,7 +1,7 @@
 //! A pod that has hit its limit, so that one of its allocations was refused.
 
 use k8s_openapi::api::core::v1::Event;
-use tranche_api::{GrantUse, RefusedRequest, names::GPU_MEMORY, reasons::EventReason};
+use tranche_api::{PoolUse, RefusedRequest, names::GPU_MEMORY, reasons::EventReason};
 use tranche_core::{Bytes, CUDA_CONTEXT};
 use tranche_node_agent::messages::RefusalEvent;
 
@@ -25,7 +25,7 @@ pub fn from_node(placed: &PlacedPod) -> Vec<Finding> {
         .collect()
 }
 
-fn from_usage(placed: &PlacedPod, usage: &GrantUse) -> Option<Finding> {
+fn from_usage(placed: &PlacedPod, usage: &PoolUse) -> Option<Finding> {
     let request = usage.last_refusal?;
     let pool = placed.placement.pools.get(usage.pool)?;
     let limit = Bytes(usage.limit_bytes);
@@ -85,9 +85,9 @@ pub fn from_events(pod: &str, events: &[&Event], placed: Option<&PlacedPod>) -> 
     // The event does not say which pool it was, so the advice is exact only if there is one.
     if let Some(placed) = placed
         && let [pool] = &placed.placement.pools[..]
-        && let Some(grant) = pool.cards.first()
+        && let Some(part) = pool.cards.first()
     {
-        let limit = Bytes(grant.limit);
+        let limit = Bytes(part.limit);
         return Some(if needed <= limit {
             finding
                 .detail(format!(
@@ -96,7 +96,7 @@ pub fn from_events(pod: &str, events: &[&Event], placed: Option<&PlacedPod>) -> 
                 .fixes(advice::restart_after_raise(placed.pod, &pool.containers))
         } else {
             finding
-                .fixes(how_to_raise(placed, pool, &grant.uuid, needed))
+                .fixes(how_to_raise(placed, pool, &part.uuid, needed))
                 .fix(USE_LESS)
         });
     }

@@ -36,8 +36,8 @@ pub fn how_to_raise(
         how_to_resize(placed, pool, size)
     )];
 
-    let grant = pool.cards.iter().find(|grant| grant.uuid == uuid);
-    let increase = size - Bytes(grant.map_or(0, |grant| grant.booked));
+    let part = pool.cards.iter().find(|part| part.uuid == uuid);
+    let increase = size - Bytes(part.map_or(0, |part| part.booked));
     if let Some(card) = card {
         let free = capacity - Bytes(card.booked_bytes) - Bytes(card.unbooked_use_bytes);
         if free < increase && !has_ended(placed.pod) {
@@ -139,9 +139,9 @@ fn exceeds_pod_maximum(placed: &PlacedPod, request: &PodRequest, capacity: Optio
 }
 
 fn waiting_for_node(placed: &PlacedPod) -> Option<Finding> {
-    let (granted, enforced) = placed.grants().into_iter().find_map(|(grant, usage)| {
+    let (granted, enforced) = placed.grants().into_iter().find_map(|(part, usage)| {
         let enforced = usage?.limit_bytes;
-        (enforced != grant.limit).then_some((Bytes(grant.limit), Bytes(enforced)))
+        (enforced != part.limit).then_some((Bytes(part.limit), Bytes(enforced)))
     })?;
     let summary = format!(
         "Pod {} has been granted a limit of {granted}, but its node still enforces {enforced}.",
@@ -158,7 +158,7 @@ fn waiting_for_node(placed: &PlacedPod) -> Option<Finding> {
 /// A pool that has not freed enough memory to be under its lowered limit.
 pub fn unfinished_shrink(placed: &PlacedPod) -> Option<Finding> {
     let mut grants = placed.grants().into_iter();
-    let why = grants.find_map(|(grant, usage)| advice::describe_unfinished_shrink(grant, usage))?;
+    let why = grants.find_map(|(part, usage)| advice::describe_unfinished_shrink(part, usage))?;
     let summary = format!("Pod {} has not finished shrinking: {why}.", placed.name);
     let finding = Finding::new(Topic::Shrinking, summary)
         .detail(

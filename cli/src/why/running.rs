@@ -1,6 +1,6 @@
 //! The state of a placed pod's node, card and limit, and what to say when all is well.
 
-use tranche_api::{GrantUse, has_ended, names::LIMITED, reasons::LimitReason};
+use tranche_api::{PoolUse, has_ended, names::LIMITED, reasons::LimitReason};
 use tranche_core::Bytes;
 
 use super::{
@@ -42,7 +42,7 @@ fn stale_node(placed: &PlacedPod) -> Option<Finding> {
 
 fn failed_card(placed: &PlacedPod) -> Option<Finding> {
     let grants = placed.grants();
-    let is_used = |uuid: &str| grants.iter().any(|(grant, _)| grant.uuid == uuid);
+    let is_used = |uuid: &str| grants.iter().any(|(part, _)| part.uuid == uuid);
     let card = placed
         .node?
         .failed_cards()
@@ -115,12 +115,12 @@ pub fn healthy(placed: &PlacedPod) -> Finding {
         } else {
             "Its limit".into()
         };
-        for grant in &pool.cards {
-            let usage = pool_usage.iter().find(|usage| usage.uuid == grant.uuid);
+        for part in &pool.cards {
+            let usage = pool_usage.iter().find(|usage| usage.uuid == part.uuid);
             finding = finding.detail(format!(
                 "{whose} is {} on card {}.{}",
-                Bytes(grant.limit),
-                grant.uuid,
+                Bytes(part.limit),
+                part.uuid,
                 describe_usage(placed, usage.copied())
             ));
         }
@@ -138,7 +138,7 @@ pub fn healthy(placed: &PlacedPod) -> Finding {
 }
 
 /// A sentence with a space before it, or nothing if the use is not known.
-fn describe_usage(placed: &PlacedPod, usage: Option<&GrantUse>) -> String {
+fn describe_usage(placed: &PlacedPod, usage: Option<&PoolUse>) -> String {
     match usage {
         None => String::new(),
         Some(usage) if has_ended(placed.pod) => {

@@ -116,6 +116,7 @@ pub fn choose_cards(
     let cards: Vec<_> = options.iter().map(card).collect();
     let request = PoolRequest {
         share: Share::Amount(largest),
+        elastic: None,
         cards: if job.record.needs_one_card {
             1
         } else {

@@ -4,7 +4,7 @@
 //! ordinary containers run. A sidecar runs from its own stage to the last. Containers that have no
 //! stage in common never run together, so they can use the same memory.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, time::Duration};
 
 use k8s_openapi::{
     api::core::v1::{Container, PodSpec},
@@ -46,6 +46,22 @@ pub fn stages_of(spec: &PodSpec, names: &[String]) -> RangeInclusive<usize> {
         .map(|(_, stages)| stages)
         .reduce(|span, stages| *span.start().min(stages.start())..=*span.end().max(stages.end()))
         .unwrap_or(0..=usize::MAX)
+}
+
+/// The shortest stall for which a container's liveness probe can restart it. None if it has no probe.
+pub fn liveness_tolerance(container: &Container) -> Option<Duration> {
+    let probe = container.liveness_probe.as_ref()?;
+    // Kubernetes' defaults, which a template may leave out.
+    let or = |field: Option<i32>, default| {
+        field
+            .filter(|value| *value > 0)
+            .map_or(default, |value| u64::from(value.unsigned_abs()))
+    };
+    let timeout = or(probe.timeout_seconds, 1);
+    // A probe that hangs delays the next.
+    let period = or(probe.period_seconds, 10).max(timeout);
+    let failures = or(probe.failure_threshold, 3);
+    Some(Duration::from_secs((failures - 1) * period + timeout))
 }
 
 /// A container's limits, then its requests.

@@ -29,6 +29,14 @@ pub const GPU_MEMORY: &str = "tranche.dev/gpu-memory";
 pub const CONTAINERS: &str = "tranche.dev/containers";
 /// Followed by a container's name: the size of a pool for that container alone.
 pub const CONTAINER_GPU_MEMORY: &str = "gpu-memory.tranche.dev/";
+/// The most that the pod's pool may hold. It makes the pool elastic.
+pub const GPU_MEMORY_LIMIT: &str = "tranche.dev/gpu-memory-limit";
+/// Followed by a container's name: the same for that container's own pool.
+pub const CONTAINER_GPU_MEMORY_LIMIT: &str = "gpu-memory-limit.tranche.dev/";
+/// How long the pod's elastic pool stays on its cards while idle.
+pub const PARK_AFTER: &str = "tranche.dev/park-after";
+/// Followed by a container's name: the same for that container's own pool.
+pub const CONTAINER_PARK_AFTER: &str = "park-after.tranche.dev/";
 /// Whether the pod's frameworks use the shared allocator: `shared` or `native`.
 pub const ALLOCATOR: &str = "tranche.dev/allocator";
 /// How many distinct cards each pool is on.
@@ -65,6 +73,8 @@ pub const LIMITED: &str = "tranche.dev/GpuMemoryLimited";
 pub const RESIZED: &str = "tranche.dev/GpuMemoryResized";
 /// The pod condition that has the pod's use, its peak and its refusals.
 pub const USAGE: &str = "tranche.dev/GpuMemoryUsage";
+/// The pod condition that says whether an elastic pod's GPU state is in host memory, and why.
+pub const PARKED: &str = "tranche.dev/GpuMemoryParked";
 
 // Nodes.
 
@@ -126,7 +136,56 @@ pub const NIX_PRELOAD_FILE: &str = "/etc/ld-nix.so.preload";
 /// that it lists loaded along with the guard.
 pub const POD_PRELOAD_FILE: &str = "/etc/ld.so.preload.pod";
 
-/// Whether an annotation gives the size of a pool.
+/// The annotations that describe one pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PoolKeys {
+    /// That of its share.
+    pub share: String,
+    /// That of its limit.
+    pub limit: String,
+    /// That of how long it stays on its cards while idle.
+    pub park_after: String,
+}
+
+impl PoolKeys {
+    /// Those of a container's own pool, or with `None`, of the pod's pool.
+    pub fn new(container: Option<&str>) -> Self {
+        let key = |of_pod: &str, prefix: &str| {
+            container.map_or_else(|| of_pod.into(), |name| format!("{prefix}{name}"))
+        };
+        Self {
+            share: key(GPU_MEMORY, CONTAINER_GPU_MEMORY),
+            limit: key(GPU_MEMORY_LIMIT, CONTAINER_GPU_MEMORY_LIMIT),
+            park_after: key(PARK_AFTER, CONTAINER_PARK_AFTER),
+        }
+    }
+
+    /// Those of the pool that an annotation describes, if it describes one.
+    pub fn of(key: &str) -> Option<Self> {
+        if [GPU_MEMORY, GPU_MEMORY_LIMIT, PARK_AFTER].contains(&key) {
+            return Some(Self::new(None));
+        }
+        Some(Self::new(Some(container_in(key)?)))
+    }
+}
+
+/// The container whose own pool an annotation describes.
+pub fn container_in(key: &str) -> Option<&str> {
+    [
+        CONTAINER_GPU_MEMORY,
+        CONTAINER_GPU_MEMORY_LIMIT,
+        CONTAINER_PARK_AFTER,
+    ]
+    .into_iter()
+    .find_map(|prefix| key.strip_prefix(prefix))
+}
+
+/// Whether an annotation gives the limit of an elastic pool.
+pub fn is_limit(key: &str) -> bool {
+    key == GPU_MEMORY_LIMIT || key.starts_with(CONTAINER_GPU_MEMORY_LIMIT)
+}
+
+/// Whether an annotation gives the share of a pool.
 pub fn is_size(key: &str) -> bool {
     key == GPU_MEMORY || key.starts_with(CONTAINER_GPU_MEMORY)
 }

@@ -3,7 +3,7 @@
 //! It is the only stored record of a booking. Pods keep it across upgrades, so every later release
 //! must read every version of it.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::{ResourceExt, api::ObjectMeta};
@@ -16,7 +16,10 @@ use crate::{
     request::Request,
 };
 
-const VERSION: u32 = 1;
+const FIRST_VERSION: u32 = 1;
+/// The version of a placement with an elastic pool. An agent that knows only the first version would
+/// let the pod hold its whole limit, and then evict it for holding more than it has booked.
+const ELASTIC_VERSION: u32 = 2;
 /// The most bytes that Kubernetes allows in a pod's annotations, keys and values together.
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
@@ -42,7 +45,7 @@ pub fn check_room(metadata: &ObjectMeta, request: &Request) -> Result<(), NoRoom
         .filter(|(key, _)| ![PLACEMENT, TOUCHED].contains(&key.as_str()))
         .map(|(key, value)| key.len() + value.len())
         .sum();
-    // The largest placement, of 32 pools on 16 cards each, takes about a quarter of the maximum.
+    // The largest placement, of 32 pools on 16 cards each, takes about a third of the maximum.
     if taken < MAX_ANNOTATION_BYTES / 2 {
         return Ok(());
     }
@@ -57,15 +60,24 @@ pub fn check_room(metadata: &ObjectMeta, request: &Request) -> Result<(), NoRoom
 fn most_bytes_added(request: &Request) -> usize {
     // A UUID has 40 characters, and a share or a timestamp has fewer.
     let longest = || "x".repeat(48);
-    let grant = Grant {
+    let part = PlacedCard {
         uuid: longest(),
         limit: u64::MAX,
         booked: u64::MAX,
+        share: None,
     };
     let pools = request.pools.iter().map(|pool| PlacedPool {
         containers: pool.containers.clone(),
         share: longest(),
-        cards: vec![grant.clone(); pool.need.cards],
+        limit: pool.need.elastic.map(|_| longest()),
+        park_after_seconds: pool.need.elastic.map(|_| u64::MAX),
+        cards: vec![
+            PlacedCard {
+                share: pool.need.elastic.map(|_| u64::MAX),
+                ..part.clone()
+            };
+            pool.need.cards
+        ],
     });
     let largest = Placement {
         revision: u32::MAX,
@@ -87,26 +99,60 @@ pub struct Placement {
 
 /// One memory budget, and the containers that share it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct PlacedPool {
     /// The containers' names.
     pub containers: Vec<String>,
     /// The size that the pod asked for when the limits were set. While the pod asks for another
     /// size, a resize is pending.
     pub share: String,
+    /// The same for the limit that the pod asked for. Only an elastic pool has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<String>,
+    /// How long an elastic pool stays on its cards while idle.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub park_after_seconds: Option<u64>,
     /// The pool's part of each of its cards.
-    pub cards: Vec<Grant>,
+    pub cards: Vec<PlacedCard>,
 }
 
-/// A part of one card, in bytes.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Grant {
+impl PlacedPool {
+    /// Whether the pool may hold more than its share, and may be parked. This never changes.
+    pub fn is_elastic(&self) -> bool {
+        self.limit.is_some()
+    }
+
+    /// How long the pool stays on its cards while idle, even if no other pod needs the room.
+    pub fn park_after(&self) -> Option<Duration> {
+        self.park_after_seconds.map(Duration::from_secs)
+    }
+}
+
+/// A pool's part of one card, in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub struct PlacedCard {
     /// The card's UUID.
     pub uuid: String,
-    /// The limit that the guard enforces.
+    /// The most that the pool may hold, which its programs see as the card's size.
     pub limit: u64,
-    /// The memory that other pods cannot book. After the pod shrinks, this stays above the limit
+    /// The memory that other pods cannot book. After the pod shrinks, this stays above the share
     /// until the node reports that the memory has been freed.
     pub booked: u64,
+    /// What an elastic pool is guaranteed. Any other pool is guaranteed its limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share: Option<u64>,
+}
+
+impl PlacedCard {
+    /// What the pool is guaranteed.
+    pub fn share(&self) -> u64 {
+        self.share.unwrap_or(self.limit)
+    }
+
+    /// Whether it belongs to an elastic pool.
+    pub fn is_elastic(&self) -> bool {
+        self.share.is_some()
+    }
 }
 
 /// Why a pod has no usable placement.
@@ -124,13 +170,23 @@ pub enum PlacementError {
 }
 
 impl Placement {
-    /// A placement of the current version.
+    /// A placement of the earliest version that can describe these pools.
     pub fn new(pools: Vec<PlacedPool>) -> Self {
+        let is_elastic = pools.iter().any(PlacedPool::is_elastic);
         Self {
-            version: VERSION,
+            version: if is_elastic {
+                ELASTIC_VERSION
+            } else {
+                FIRST_VERSION
+            },
             revision: 0,
             pools,
         }
+    }
+
+    /// Whether one of its pools is elastic.
+    pub fn is_elastic(&self) -> bool {
+        self.pools.iter().any(PlacedPool::is_elastic)
     }
 
     /// Reads a pod's annotation.
@@ -144,7 +200,7 @@ impl Placement {
             .get(PLACEMENT)
             .ok_or(PlacementError::Missing)?;
         match serde_json::from_str::<Versioned>(text)?.version {
-            VERSION => Ok(serde_json::from_str(text)?),
+            FIRST_VERSION | ELASTIC_VERSION => Ok(serde_json::from_str(text)?),
             other => Err(PlacementError::Newer(other)),
         }
     }
@@ -161,15 +217,15 @@ impl Placement {
     /// What the pod books on each card, given the stages in which each pool is in use.
     pub fn booked_over(&self, stages: &[RangeInclusive<usize>]) -> BTreeMap<String, Bytes> {
         let pools = self.pools.iter().zip(stages);
-        let grants =
-            pools.flat_map(|(pool, stages)| pool.cards.iter().map(move |grant| (grant, stages)));
+        let parts =
+            pools.flat_map(|(pool, stages)| pool.cards.iter().map(move |part| (part, stages)));
         let peak_on = |uuid: &str| {
-            let on_card = grants.clone().filter(|(grant, _)| grant.uuid == uuid);
-            fit::peak(on_card.map(|(grant, stages)| (stages, Bytes(grant.booked))))
+            let on_card = parts.clone().filter(|(part, _)| part.uuid == uuid);
+            fit::peak(on_card.map(|(part, stages)| (stages, Bytes(part.booked))))
         };
-        grants
+        parts
             .clone()
-            .map(|(grant, _)| (grant.uuid.clone(), peak_on(&grant.uuid)))
+            .map(|(part, _)| (part.uuid.clone(), peak_on(&part.uuid)))
             .collect()
     }
 
@@ -192,15 +248,17 @@ mod tests {
     #[test]
     fn version_1_is_read() {
         let text = r#"{"version":1,"pools":[{"containers":["a"],"share":"4","cards":[{"uuid":"GPU-1","limit":4,"booked":5}]}]}"#;
-        let cards = vec![Grant {
+        let cards = vec![PlacedCard {
             uuid: "GPU-1".into(),
             limit: 4,
             booked: 5,
+            share: None,
         }];
         let pool = PlacedPool {
             containers: vec!["a".into()],
             share: "4".into(),
             cards,
+            ..PlacedPool::default()
         };
         let placement = Placement::new(vec![pool]);
         assert_eq!(read(text).unwrap(), placement);
@@ -208,10 +266,22 @@ mod tests {
     }
 
     #[test]
+    fn only_a_placement_with_an_elastic_pool_is_written_as_version_2() {
+        let fixed = r#"{"version":1,"revision":0,"pools":[{"containers":["a"],"share":"4","cards":[{"uuid":"GPU-1","limit":4,"booked":4}]}]}"#;
+        let elastic = r#"{"version":2,"revision":0,"pools":[{"containers":["a"],"share":"0","limit":"9","parkAfterSeconds":600,"cards":[{"uuid":"GPU-1","limit":9,"booked":0,"share":0}]}]}"#;
+        for (text, share) in [(fixed, 4), (elastic, 0)] {
+            let pools = read(text).unwrap().pools;
+            assert_eq!(pools[0].cards[0].share(), share);
+            let expected: serde_json::Value = serde_json::from_str(text).unwrap();
+            assert_eq!(Placement::new(pools).to_annotation(), expected.to_string());
+        }
+    }
+
+    #[test]
     fn another_version_is_not_guessed_at() {
         assert!(matches!(
-            read(r#"{"version":2,"pools":7}"#),
-            Err(PlacementError::Newer(2))
+            read(r#"{"version":3,"pools":7}"#),
+            Err(PlacementError::Newer(3))
         ));
     }
 }

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::{
     condition::{as_stored, pod_condition},
-    gpu_node::GrantUse,
+    gpu_node::PoolUse,
     names::USAGE,
 };
 
@@ -21,14 +21,14 @@ const VERSION: u32 = 1;
 #[derive(Deserialize, Serialize)]
 struct Message {
     version: u32,
-    grants: Vec<GrantUse>,
+    grants: Vec<PoolUse>,
 }
 
 /// What a pod's condition says.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReportedUsage {
     /// One entry for each card of each of the pod's pools.
-    pub grants: Vec<GrantUse>,
+    pub grants: Vec<PoolUse>,
     /// When it was written.
     pub at: Timestamp,
 }

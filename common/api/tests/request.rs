@@ -304,3 +304,78 @@ fn slices_are_divided_among_the_cards() {
     assert_eq!(with("32").unwrap(), ["app 4Gi 2..=2"]);
     assert!(with("33").unwrap_err().contains("write 34"));
 }
+
+#[test]
+fn a_limit_makes_its_own_pool_elastic() {
+    let pod = pod(json!({
+        "tranche.dev/gpu-memory": "0%",
+        "tranche.dev/gpu-memory-limit": "20 GiB",
+        "tranche.dev/park-after": "10m",
+        "gpu-memory.tranche.dev/aux": "1Gi",
+        "gpu-memory-limit.tranche.dev/aux": "0.5",
+        "gpu-memory.tranche.dev/fetch": "1Gi",
+    }));
+    let request = Request::read(&pod.metadata, pod.spec.as_ref().unwrap()).unwrap();
+    let describe = |need: &tranche_core::fit::PoolRequest| match need.elastic {
+        Some(elastic) => format!("{} {} {:?}", need.share, elastic.limit, elastic.park_after),
+        None => need.share.to_string(),
+    };
+    let pools: Vec<_> = request.needs().iter().map(describe).collect();
+    assert_eq!(pools, ["1Gi 50% None", "1Gi", "0 20Gi Some(600s)"]);
+}
+
+#[test]
+fn mistakes_in_an_elastic_pool_come_with_the_fix() {
+    const SHARE: &str = "tranche.dev/gpu-memory";
+    const LIMIT: &str = "tranche.dev/gpu-memory-limit";
+    const PARK: &str = "tranche.dev/park-after";
+    for (annotations, said) in [
+        (
+            json!({SHARE: "4Gi", LIMIT: "2Gi"}),
+            "2Gi is less than the share of 4Gi; write 4Gi or more",
+        ),
+        (json!({SHARE: "50%", LIMIT: "0.25"}), "write 50% or more"),
+        (json!({SHARE: "0", LIMIT: "0"}), "is no memory at all"),
+        (json!({SHARE: "0", LIMIT: "20"}), "write 20Gi"),
+        (json!({SHARE: "100Mi", LIMIT: "2Gi"}), "write 256Mi or more"),
+        (json!({SHARE: "0"}), "or add tranche.dev/gpu-memory-limit"),
+        (
+            json!({LIMIT: "2Gi"}),
+            "needs a share; add tranche.dev/gpu-memory with",
+        ),
+        (
+            json!({SHARE: "1Gi", PARK: "1m"}),
+            "needs a limit; add tranche.dev/gpu-memory-limit,",
+        ),
+        (
+            json!({SHARE: "0", LIMIT: "2Gi", PARK: "10"}),
+            "write 10s or 10m",
+        ),
+        (
+            json!({SHARE: "1Gi", "gpu-memory-limit.tranche.dev/app": "2Gi"}),
+            "add gpu-memory.tranche.dev/app",
+        ),
+        (
+            json!({SHARE: "1Gi", "park-after.tranche.dev/ap": "1m"}),
+            "has no container \"ap\"",
+        ),
+        (
+            json!({SHARE: "1Gi", "tranche.dev/gpu-limit": "2Gi"}),
+            "write tranche.dev/gpu-memory-limit",
+        ),
+        (
+            json!({SHARE: "1Gi", "tranche.dev/idle-timeout": "1m"}),
+            "write tranche.dev/park-after",
+        ),
+        (
+            json!({SHARE: "1Gi", "limit.tranche.dev/app": "2Gi"}),
+            "write gpu-memory-limit.tranche.dev/app",
+        ),
+    ] {
+        let message = read(&pod(annotations)).unwrap_err();
+        assert!(
+            message.contains(said) && !message.contains('\n'),
+            "{message}"
+        );
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::{bytes::Bytes, policy::Policy, share::Share, slices};
+use crate::{bytes::Bytes, elastic::Elastic, policy::Policy, share::Share, slices};
 
 /// Steps after which the search for an arrangement settles for the best so far. A pod with four
 /// pools on eight cards is still searched in full.
@@ -34,6 +34,8 @@ pub struct Headroom {
 pub struct PoolRequest {
     /// Its size on each card.
     pub share: Share,
+    /// Set if it may hold more than that.
+    pub elastic: Option<Elastic>,
     /// How many distinct cards.
     pub cards: usize,
     /// How many containers draw on it.
@@ -46,7 +48,16 @@ pub struct PoolRequest {
 impl PoolRequest {
     /// The pool's size on a card of this capacity, unless it would be too small there.
     pub fn size_on(&self, capacity: Bytes) -> Option<Bytes> {
-        Some(self.share.of(capacity)).filter(|size| *size >= slices::size(self.containers))
+        let least = slices::size(self.containers);
+        let size = self.share.of(capacity);
+        let has_no_share = self.elastic.is_some() && self.share == Share::NONE;
+        (size >= least || (has_no_share && self.limit_on(capacity) >= least)).then_some(size)
+    }
+
+    /// The most that the pool may hold on a card of this capacity. It is never below the share.
+    pub fn limit_on(&self, capacity: Bytes) -> Bytes {
+        let limit = self.elastic.map_or(self.share, |elastic| elastic.limit);
+        limit.of(capacity).max(self.share.of(capacity))
     }
 }
 
@@ -269,6 +280,7 @@ mod tests {
     fn request(share: &str, stages: RangeInclusive<usize>) -> PoolRequest {
         PoolRequest {
             share: share.parse().unwrap(),
+            elastic: None,
             cards: 1,
             containers: 1,
             stages,

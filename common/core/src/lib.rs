@@ -18,6 +18,8 @@ pub mod starvation;
 pub mod selector;
 pub mod share;
 
+pub mod elastic;
+
 pub mod fit;
 pub mod unschedulable;
 

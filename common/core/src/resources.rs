@@ -3,14 +3,11 @@
 use crate::bytes::Bytes;
 
 /// What one pool has of one card.
-///
-/// A pod's share is both its request and its limit. Code that decides what is booked reads
-/// `request`, and code that is about enforcement reads `limit`, so that they can differ later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resources {
     /// What the pool is guaranteed.
     pub request: Bytes,
-    /// What the guard enforces.
+    /// The most that it may hold. Only an elastic pool's is more than its request.
     pub limit: Bytes,
     /// What is kept from other pods. It is never below the request. After a shrink it
     /// stays above the request until the node has seen the memory freed.
@@ -18,19 +15,19 @@ pub struct Resources {
 }
 
 impl Resources {
-    /// Those of a new pool with this share.
-    pub fn new(share: Bytes) -> Self {
+    /// Those of a new pool with this share and limit.
+    pub fn new(share: Bytes, limit: Bytes) -> Self {
         Self {
             request: share,
-            limit: share,
+            limit,
             booked: share,
         }
     }
 
-    /// Changes the share. Growth is booked at once, while a shrink frees nothing yet.
-    pub fn resize(&mut self, share: Bytes) {
+    /// Changes the sizes. Growth is booked at once, while a shrink frees nothing yet.
+    pub fn resize(&mut self, share: Bytes, limit: Bytes) {
         self.request = share;
-        self.limit = share;
+        self.limit = limit;
         self.booked = self.booked.max(share);
     }
 

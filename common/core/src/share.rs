@@ -30,6 +30,8 @@ pub struct BadShare {
 }
 
 impl Share {
+    /// No memory, which only an elastic pool can have for its share.
+    pub const NONE: Self = Self::Amount(Bytes::ZERO);
     /// All of it.
     pub const WHOLE: Self = Self::Fraction(WHOLE);
 
@@ -53,6 +55,14 @@ impl Share {
             (Self::Fraction(this), Self::Fraction(other)) => this > other,
             (this, Self::Amount(Bytes::ZERO)) => this != Self::Fraction(0),
             _ => false,
+        }
+    }
+
+    /// Reads the share of an elastic pool. It may be zero.
+    pub fn parse_elastic(text: &str) -> Result<Self, BadShare> {
+        match Self::parse_bound(text)? {
+            Self::NONE | Self::Fraction(0) => Ok(Self::NONE),
+            _ => text.parse(),
         }
     }
 

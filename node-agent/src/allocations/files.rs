@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
-use tranche_api::placement::Grant;
+use tranche_api::placement::PlacedCard;
 use tranche_ledger::{LIMIT_FILE, limit::Limit};
 
 use super::record::{Allocation, ContainerKey};
@@ -83,7 +83,7 @@ impl PodFiles {
         &self,
         uid: &str,
         pool: usize,
-        grants: &[Grant],
+        grants: &[PlacedCard],
         inventory: &Inventory,
     ) -> Result<LimitUpdate> {
         let folder = self.state.pool(uid, pool);
@@ -105,7 +105,7 @@ impl PodFiles {
     }
 }
 
-fn limit_of(grants: &[Grant], inventory: &Inventory) -> Result<Limit> {
+fn limit_of(grants: &[PlacedCard], inventory: &Inventory) -> Result<Limit> {
     let mut limit = Limit::default();
     for grant in grants {
         limit = limit

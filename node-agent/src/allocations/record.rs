@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use tranche_api::{StuckResize, placement::Grant};
+use tranche_api::{StuckResize, placement::PlacedCard};
 use tranche_core::Bytes;
 
 use crate::edits::PreloadSource;
@@ -34,7 +34,7 @@ pub struct Allocation {
     pub slices: Slices,
     /// Its pool's number in the placement.
     pub pool: usize,
-    pub cards: Vec<Grant>,
+    pub cards: Vec<PlacedCard>,
     /// Why it must never start.
     #[serde(rename = "refusal")]
     pub rejection: Option<String>,
@@ -125,7 +125,7 @@ impl PodRecord {
     }
 
     /// The cards of each of its pools that a container has been given, by the pool's number.
-    pub fn pools(&self) -> BTreeMap<usize, &[Grant]> {
+    pub fn pools(&self) -> BTreeMap<usize, &[PlacedCard]> {
         self.containers
             .values()
             .map(|allocation| (allocation.pool, allocation.cards.as_slice()))

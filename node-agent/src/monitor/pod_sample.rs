@@ -5,7 +5,7 @@ use std::{
     path::Path,
 };
 
-use tranche_api::placement::Grant;
+use tranche_api::placement::PlacedCard;
 use tranche_core::Bytes;
 use tranche_ledger::{limit::Uuid, reader::GpuUsage};
 
@@ -35,7 +35,7 @@ pub struct PodMemory {
 pub struct PoolSample {
     /// The pool's number in the placement.
     pub number: usize,
-    pub grant: Grant,
+    pub grant: PlacedCard,
     /// What the pool's ledger says of the card.
     pub ledger: GpuUsage,
 }
@@ -144,7 +144,7 @@ impl PodSample {
         sample
     }
 
-    fn add_pool(&mut self, number: usize, grants: &[Grant]) {
+    fn add_pool(&mut self, number: usize, grants: &[PlacedCard]) {
         self.pools.extend(grants.iter().map(|grant| PoolSample {
             number,
             grant: grant.clone(),
@@ -251,10 +251,11 @@ mod tests {
 
     /// A pod that has shrunk from 4 GiB to 2 GiB.
     fn placed(state: &str) -> PlacedPod {
-        let cards = vec![Grant {
+        let cards = vec![PlacedCard {
             uuid: CARD.to_string(),
             limit: 2 << 30,
             booked: 4 << 30,
+            share: None,
         }];
         let pool = PlacedPool {
             containers: vec!["app".into()],

@@ -9,7 +9,7 @@ use std::{
 };
 
 use tokio::sync::watch;
-use tranche_api::{GrantUse, PodUse, PodWithoutShare, RefusedRequest};
+use tranche_api::{PodUse, PodWithoutShare, PoolUse, RefusedRequest};
 use tranche_core::Bytes;
 
 use crate::{
@@ -233,11 +233,11 @@ fn pod_use(uid: &str, pod: &PodSample, sample: &Sample, before: Option<&PodUse>)
 }
 
 /// Peaks and counts never fall, whatever becomes of the ledger.
-fn grant_use(pool: &PoolSample, used_bytes: u64, earlier: Option<&GrantUse>) -> GrantUse {
+fn grant_use(pool: &PoolSample, used_bytes: u64, earlier: Option<&PoolUse>) -> PoolUse {
     let ledger = &pool.ledger;
     let earlier_peak = earlier.map_or(0, |earlier| earlier.peak_bytes);
     let earlier_refusals = earlier.map_or(0, |earlier| earlier.refusals);
-    GrantUse {
+    PoolUse {
         pool: pool.number,
         uuid: pool.grant.uuid.clone(),
         limit_bytes: pool.grant.limit,
@@ -289,7 +289,7 @@ fn uncounted_part(pool: &PoolSample, pod: &PodSample) -> Bytes {
 
 #[cfg(test)]
 mod tests {
-    use tranche_api::placement::Grant;
+    use tranche_api::placement::PlacedCard;
     use tranche_ledger::reader::GpuUsage;
 
     use super::*;
@@ -298,10 +298,11 @@ mod tests {
     /// A pod that has booked 8 GiB. Sizes are in MiB.
     fn sample(revision: u32, limit: u64, held: u64, counted: u64) -> Sample {
         let [limit, held, counted] = [limit, held, counted].map(Bytes::mib);
-        let grant = Grant {
+        let grant = PlacedCard {
             uuid: "card".into(),
             limit: limit.0,
             booked: 8 << 30,
+            share: None,
         };
         let cards = [(
             "card".into(),

@@ -15,7 +15,7 @@ use kube::{
 };
 use serde_json::json;
 use tokio::{sync::watch, time::timeout};
-use tranche_api::{GrantUse, PodUse, ReportedUsage};
+use tranche_api::{PodUse, PoolUse, ReportedUsage};
 use tranche_device_plugin::Kubelet;
 use tranche_runtime::ObjectRef;
 
@@ -29,8 +29,8 @@ const RETENTION: Duration = Duration::from_secs(300);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Entry {
-    written: Vec<GrantUse>,
-    latest: Vec<GrantUse>,
+    written: Vec<PoolUse>,
+    latest: Vec<PoolUse>,
     next_write: Instant,
     seen_at: Instant,
 }
@@ -40,7 +40,7 @@ struct Schedule(HashMap<ObjectRef, Entry>);
 
 impl Schedule {
     /// Takes in what an earlier agent wrote, this long ago.
-    fn restore(&mut self, pod: ObjectRef, written: Vec<GrantUse>, age: Duration, now: Instant) {
+    fn restore(&mut self, pod: ObjectRef, written: Vec<PoolUse>, age: Duration, now: Instant) {
         let entry = Entry {
             latest: written.clone(),
             written,
@@ -108,7 +108,7 @@ pub async fn run(
 }
 
 /// Says whether it need not be tried again.
-async fn write(client: &Client, pod: &ObjectRef, grants: &[GrantUse]) -> bool {
+async fn write(client: &Client, pod: &ObjectRef, grants: &[PoolUse]) -> bool {
     let usage = ReportedUsage {
         grants: grants.into(),
         at: Timestamp::now(),
@@ -135,9 +135,9 @@ mod tests {
     use super::*;
 
     fn using(peak_bytes: u64) -> PodUse {
-        let grant = GrantUse {
+        let grant = PoolUse {
             peak_bytes,
-            ..GrantUse::default()
+            ..PoolUse::default()
         };
         PodUse {
             grants: vec![grant],

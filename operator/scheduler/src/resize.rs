@@ -186,7 +186,7 @@ impl Planner<'_> {
                 return Err(Obstacle::new(ResizeStatus::TooSmall, cause));
             };
             grows |= size > card.resources.request;
-            card.resources.resize(size);
+            card.resources.resize(size, request.limit_on(capacity));
         }
         if grows {
             self.check_growth(&resized)?;

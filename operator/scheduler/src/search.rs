@@ -5,7 +5,7 @@
 
 use tranche_core::{
     Bytes, Policy, Resources,
-    fit::{self, Fit, Headroom, Mask},
+    fit::{self, Fit, Headroom, Mask, PoolRequest},
 };
 
 use crate::{
@@ -31,9 +31,9 @@ pub struct Spot {
 impl Spot {
     pub fn assignment(&self, snapshot: &Snapshot, pod: &PodInfo) -> Assignment {
         let node = &snapshot.nodes()[self.node];
-        let assigned_card = |&(card, size): &(usize, Bytes)| AssignedCard {
+        let assigned_card = |request: &PoolRequest, &(card, size): &(usize, Bytes)| AssignedCard {
             uuid: node.uuid(card).into(),
-            resources: Resources::new(size),
+            resources: Resources::new(size, request.limit_on(node.cards[card].capacity)),
         };
         let pools = pod
             .requests
@@ -43,7 +43,12 @@ impl Spot {
         let pools = pools.map(|((request, containers), cards)| AssignedPool {
             containers: containers.clone(),
             share: request.share.to_string(),
-            cards: cards.iter().map(assigned_card).collect(),
+            limit: request.elastic.map(|elastic| elastic.limit.to_string()),
+            park_after: request.elastic.and_then(|elastic| elastic.park_after),
+            cards: cards
+                .iter()
+                .map(|card| assigned_card(request, card))
+                .collect(),
         });
         Assignment {
             revision: 0,

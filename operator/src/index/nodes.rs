@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use tranche_api::{
-    DriverChange, GpuNode, GpuNodeStatus, GrantUse, PodUse, containers,
+    DriverChange, GpuNode, GpuNodeStatus, PodUse, PoolUse, containers,
     names::{
         AUTOSCALER_GPU, CLOUD_GPU_LABELS, CONTESTED_TAINT, SCALE_DOWN_BLOCKED, SLICES,
         STARTUP_TAINT, WHOLE_CARDS,
@@ -112,11 +112,11 @@ fn card(card: &tranche_api::Card) -> Card {
 }
 
 fn pod_usage(pod: &PodUse) -> PodUsage {
-    let card_usage = |grant: &GrantUse| CardUsage {
-        pool: grant.pool,
-        uuid: grant.uuid.clone(),
-        limit: Bytes(grant.limit_bytes),
-        used: Bytes(grant.used_bytes),
+    let card_usage = |part: &PoolUse| CardUsage {
+        pool: part.pool,
+        uuid: part.uuid.clone(),
+        limit: Bytes(part.limit_bytes),
+        used: Bytes(part.used_bytes),
     };
     PodUsage {
         uid: pod.uid.clone(),

@@ -1,23 +1,23 @@
 //! The placement annotation is the stored form of the scheduler's assignment.
-//!
-//! It has one size for both the request and the limit.
 
-use tranche_api::placement::{Grant, PlacedPool, Placement};
+use tranche_api::placement::{PlacedCard, PlacedPool, Placement};
 use tranche_core::{Bytes, Resources};
 use tranche_scheduler::{AssignedCard, AssignedPool, Assignment};
 
 pub fn assignment(placement: &Placement) -> Assignment {
-    let card = |grant: &Grant| AssignedCard {
-        uuid: grant.uuid.clone(),
+    let card = |part: &PlacedCard| AssignedCard {
+        uuid: part.uuid.clone(),
         resources: Resources {
-            request: Bytes(grant.limit),
-            limit: Bytes(grant.limit),
-            booked: Bytes(grant.booked),
+            request: Bytes(part.share()),
+            limit: Bytes(part.limit),
+            booked: Bytes(part.booked),
         },
     };
     let pool = |pool: &PlacedPool| AssignedPool {
         containers: pool.containers.clone(),
         share: pool.share.clone(),
+        limit: pool.limit.clone(),
+        park_after: pool.park_after(),
         cards: pool.cards.iter().map(card).collect(),
     };
     Assignment {
@@ -27,15 +27,18 @@ pub fn assignment(placement: &Placement) -> Assignment {
 }
 
 pub fn placement(assignment: &Assignment) -> Placement {
-    let grant = |card: &AssignedCard| Grant {
+    let part = |pool: &AssignedPool, card: &AssignedCard| PlacedCard {
         uuid: card.uuid.clone(),
         limit: card.resources.limit.0,
         booked: card.resources.booked.0,
+        share: pool.limit.as_ref().map(|_| card.resources.request.0),
     };
     let pool = |pool: &AssignedPool| PlacedPool {
         containers: pool.containers.clone(),
         share: pool.share.clone(),
-        cards: pool.cards.iter().map(grant).collect(),
+        limit: pool.limit.clone(),
+        park_after_seconds: pool.park_after.map(|time| time.as_secs()),
+        cards: pool.cards.iter().map(|card| part(pool, card)).collect(),
     };
     let mut placement = Placement::new(assignment.pools.iter().map(pool).collect());
     placement.revision = assignment.revision;

@@ -58,8 +58,8 @@ pub fn waiting_pod() -> Value {
 
 /// `owner` is the kind of its controller.
 pub fn placed_pod(node: &str, owner: Option<&str>) -> Value {
-    let grant = json!({"uuid": card(node), "limit": 1 << 30, "booked": 1 << 30});
-    let pool = json!({"share": "1Gi", "containers": ["app"], "cards": [grant]});
+    let part = json!({"uuid": card(node), "limit": 1 << 30, "booked": 1 << 30});
+    let pool = json!({"share": "1Gi", "containers": ["app"], "cards": [part]});
     let mut pod = waiting_pod();
     pod["metadata"]["annotations"][PLACEMENT] =
         json!({"version": 1, "pools": [pool]}).to_string().into();

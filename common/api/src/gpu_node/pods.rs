@@ -24,13 +24,13 @@ pub struct PodUse {
     pub revision: u32,
     /// One entry for each card of each of the pod's pools. A pool is a memory budget that one or
     /// more of the pod's containers share.
-    pub grants: Vec<GrantUse>,
+    pub grants: Vec<PoolUse>,
 }
 
 /// The memory that one pool uses on one card.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct GrantUse {
+pub struct PoolUse {
     /// The pool's index in the pod's `tranche.dev/placement` annotation, counted from 0.
     #[schemars(schema_with = "unsigned")]
     pub pool: usize,

@@ -9,13 +9,15 @@ use super::types::MAX_HOLDERS;
 use crate::{
     containers,
     names::{
-        self, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPU_MODEL, GPU_UUIDS, GPUS, PLACEMENT,
-        SETTINGS, SHARER, SLICE_RESOURCES, SLICES, TOUCHED,
+        self, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPU_MEMORY_LIMIT, GPU_MODEL, GPU_UUIDS,
+        GPUS, PARK_AFTER, PLACEMENT, PoolKeys, SETTINGS, SHARER, SLICE_RESOURCES, SLICES, TOUCHED,
     },
 };
 
 /// Prefixes of the words that people guess, each with the annotation that they mean.
-const SYNONYMS: [(&[&str], &str); 4] = [
+const SYNONYMS: [(&[&str], &str); 6] = [
+    (&["park", "idle", "sleep", "suspend"], PARK_AFTER),
+    (&["limit", "max", "burst"], GPU_MEMORY_LIMIT),
     (&["uuid"], GPU_UUIDS),
     (&["count", "num"], GPUS),
     (&["model", "product", "type"], GPU_MODEL),
@@ -81,7 +83,7 @@ fn our_keys(map: &Option<BTreeMap<String, String>>) -> impl Iterator<Item = &Str
 }
 
 fn is_known_annotation(key: &str) -> bool {
-    names::is_size(key)
+    PoolKeys::of(key).is_some()
         || SETTINGS.contains(&key)
         || [CONTAINERS, PLACEMENT, TOUCHED].contains(&key)
 }
@@ -93,7 +95,16 @@ fn suggest(key: &str, spec: &PodSpec) -> String {
     }
     let name = key.rsplit('/').next().unwrap_or_default().to_lowercase();
     if containers::all(spec).any(|container| container.name == name) {
-        return format!("write {CONTAINER_GPU_MEMORY}{name}");
+        let keys = PoolKeys::new(Some(&name));
+        let domain = key.split('/').next().unwrap_or_default().to_lowercase();
+        let meant = if domain.contains("limit") {
+            keys.limit
+        } else if domain.contains("park") {
+            keys.park_after
+        } else {
+            keys.share
+        };
+        return format!("write {meant}");
     }
     let has_word = |prefixes: &[&str]| {
         let mut words = name.split(|c: char| !c.is_alphanumeric());
@@ -108,7 +119,8 @@ fn suggest(key: &str, spec: &PodSpec) -> String {
     match SYNONYMS.iter().find(|(prefixes, _)| has_word(prefixes)) {
         Some((_, meant)) => format!("write {meant}"),
         None => format!(
-            "write one of {GPU_MEMORY}, {CONTAINER_GPU_MEMORY}<container>, {CONTAINERS}, {}",
+            "write one of {GPU_MEMORY}, {CONTAINER_GPU_MEMORY}<container>, {GPU_MEMORY_LIMIT}, \
+             {PARK_AFTER}, {CONTAINERS}, {}",
             SETTINGS.join(", ")
         ),
     }
@@ -116,13 +128,13 @@ fn suggest(key: &str, spec: &PodSpec) -> String {
 
 /// The annotations that a user can write on this pod.
 fn writable_annotations(spec: &PodSpec) -> Vec<String> {
-    let per_pod = [GPU_MEMORY, CONTAINERS].iter().chain(SETTINGS);
-    let per_container = containers::all(spec)
-        .take(MAX_HOLDERS)
-        .map(|container| format!("{CONTAINER_GPU_MEMORY}{}", container.name));
-    per_pod
-        .map(ToString::to_string)
-        .chain(per_container)
+    let settings = [CONTAINERS].iter().chain(SETTINGS).map(ToString::to_string);
+    let containers = containers::all(spec).take(MAX_HOLDERS);
+    let owners = containers.map(|container| Some(container.name.as_str()));
+    let pools = owners.chain([None]).map(PoolKeys::new);
+    pools
+        .flat_map(|keys| [keys.share, keys.limit, keys.park_after])
+        .chain(settings)
         .collect()
 }
 

@@ -6,7 +6,15 @@ use k8s_openapi::{
     api::core::v1::{Container, PodSpec},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use tranche_core::{Share, excerpt, fit::PoolRequest, selector::DeviceSelector, slices};
+use tranche_core::{
+    Share,
+    elastic::{self, Elastic},
+    excerpt,
+    fit::PoolRequest,
+    selector::DeviceSelector,
+    share::BadShare,
+    slices,
+};
 
 use super::{
     keys, selector,
@@ -16,14 +24,14 @@ use crate::{
     containers,
     names::{
         self, ALLOCATOR, APART, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPU_MODEL, GPU_UUIDS,
-        GPUS, POLICY, SETTINGS, SLICES,
+        GPUS, POLICY, PoolKeys, SETTINGS, SLICES,
     },
     problems::Problems,
 };
 
-/// A valid pod has at most a size for each holder and a few other keys. Refusing more at once
+/// A valid pod has at most three keys for each holder and a few other keys. Refusing more at once
 /// bounds the work that one pod can cause.
-const MAX_KEYS: usize = MAX_HOLDERS + 16;
+const MAX_KEYS: usize = 3 * MAX_HOLDERS + 16;
 
 const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 /// Containers that common injectors put before the application.
@@ -82,6 +90,18 @@ fn parse_gpus(text: &str) -> Result<usize, String> {
     }
 }
 
+/// A share or a limit, unless it is too small for so many containers.
+fn pool_size(parsed: Result<Share, BadShare>, containers: usize) -> Result<Share, String> {
+    // Each container needs a slice, or the kubelet would not call the device plugin for it.
+    let minimum = slices::size(containers as u64);
+    match parsed.map_err(|error| error.to_string())? {
+        Share::Amount(bytes) if bytes.0 > 0 && bytes < minimum => Err(format!(
+            "{bytes} is too little for {containers} containers; write {minimum} or more"
+        )),
+        size => Ok(size),
+    }
+}
+
 /// Builds a request. It carries on after a mistake, so that the user hears of all of them at once.
 struct Reader<'a> {
     annotations: &'a BTreeMap<String, String>,
@@ -99,6 +119,7 @@ impl Reader<'_> {
         self.read_container_pools();
         self.read_pod_pool();
         self.read_slices();
+        self.check_elastic_keys();
     }
 
     /// Reads the optional annotations. A new one gets a line here.
@@ -147,7 +168,7 @@ impl Reader<'_> {
             if let Some(name) = key.strip_prefix(CONTAINER_GPU_MEMORY)
                 && self.check_container_exists(key, name)
             {
-                self.add_annotated_pool(key, size, vec![name.into()]);
+                self.add_annotated_pool(&PoolKeys::new(Some(name)), size, vec![name.into()]);
             }
         }
     }
@@ -166,7 +187,7 @@ impl Reader<'_> {
             Some(list) => self.listed_containers(list),
             None => Vec::from_iter(self.default_container()),
         };
-        self.add_annotated_pool(GPU_MEMORY, size, members);
+        self.add_annotated_pool(&PoolKeys::new(None), size, members);
     }
 
     fn listed_containers(&mut self, list: &str) -> Vec<String> {
@@ -232,7 +253,7 @@ impl Reader<'_> {
                 ));
             }
             let share = Share::Amount(slices::size(count / gpus));
-            self.add_pool(SLICES, share, vec![name.clone()]);
+            self.add_pool(SLICES, share, None, vec![name.clone()]);
         }
     }
 
@@ -249,22 +270,64 @@ impl Reader<'_> {
         false
     }
 
-    fn add_annotated_pool(&mut self, key: &str, size: &str, containers: Vec<String>) {
-        // Each container needs a slice, or the kubelet would not call the device plugin for it.
-        let minimum = slices::size(containers.len() as u64);
-        match size.parse() {
-            Ok(Share::Amount(bytes)) if bytes < minimum => self.problems.push(format!(
-                "{key}: {bytes} is too little for {} containers; write {minimum} or more",
-                containers.len()
-            )),
-            Ok(share) => self.add_pool(key, share, containers),
-            Err(error) => self.problems.push(format!("{key}: {error}")),
+    /// A limit needs its pool's share, and a time to park after needs its pool's limit.
+    fn check_elastic_keys(&mut self) {
+        for key in self.annotations.keys().filter(|key| !names::is_size(key)) {
+            let Some(PoolKeys { share, limit, .. }) = PoolKeys::of(key) else {
+                continue;
+            };
+            if names::container_in(key).is_some_and(|name| !self.check_container_exists(key, name))
+            {
+                continue;
+            }
+            if *key != limit && !self.annotations.contains_key(&limit) {
+                self.problems.push(format!(
+                    "{key} needs a limit; add {limit}, which may equal the share"
+                ));
+            } else if *key == limit && !self.annotations.contains_key(&share) {
+                self.problems.push(format!(
+                    "{key} needs a share; add {share} with the memory to guarantee, which may be \"0\""
+                ));
+            }
         }
     }
 
-    fn add_pool(&mut self, source: &str, share: Share, containers: Vec<String>) {
+    fn add_annotated_pool(&mut self, keys: &PoolKeys, size: &str, containers: Vec<String>) {
+        let count = containers.len();
+        let share = if self.annotations.contains_key(&keys.limit) {
+            pool_size(Share::parse_elastic(size), count)
+        } else if Share::parse_elastic(size) == Ok(Share::NONE) {
+            let too_little = pool_size(size.parse(), count);
+            too_little.map_err(|error| format!("{error}, or add {}", keys.limit))
+        } else {
+            pool_size(size.parse(), count)
+        };
+        let limit = self.setting(&keys.limit, |limit| pool_size(limit.parse(), count));
+        let park_after = self.setting(&keys.park_after, elastic::parse_park_after);
+        let share = match share {
+            Ok(share) => share,
+            Err(error) => return self.problems.push(format!("{}: {error}", keys.share)),
+        };
+        if let Some(limit) = limit.filter(|limit| share.surely_exceeds(*limit)) {
+            self.problems.push(format!(
+                "{}: {limit} is less than the share of {share}; write {share} or more, or lower {}",
+                keys.limit, keys.share
+            ));
+        }
+        let elastic = limit.map(|limit| Elastic { limit, park_after });
+        self.add_pool(&keys.share, share, elastic, containers);
+    }
+
+    fn add_pool(
+        &mut self,
+        source: &str,
+        share: Share,
+        elastic: Option<Elastic>,
+        containers: Vec<String>,
+    ) {
         let need = PoolRequest {
             share,
+            elastic,
             cards: self.gpus,
             containers: containers.len() as u64,
             stages: containers::stages_of(self.spec, &containers),

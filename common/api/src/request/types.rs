@@ -26,6 +26,11 @@ impl Request {
         self.pools.iter().map(|pool| pool.need.clone()).collect()
     }
 
+    /// Whether one of the pools is elastic.
+    pub fn is_elastic(&self) -> bool {
+        self.pools.iter().any(|pool| pool.need.elastic.is_some())
+    }
+
     /// Whether a container is in one of the pools.
     pub fn includes(&self, container: &str) -> bool {
         self.holders().any(|name| name == container)

@@ -1,5 +1,7 @@
 //! Which cards a pod has been given, and what that takes of its node.
 
+use std::time::Duration;
+
 use tranche_core::{Bytes, Resources};
 
 /// Where a pod's pools are. The operator stores it as the pod's placement annotation.
@@ -18,6 +20,10 @@ pub struct AssignedPool {
     pub containers: Vec<String>,
     /// The share from which its sizes were worked out. A resize is due while the pod asks for another.
     pub share: String,
+    /// The same for its limit, if it is elastic.
+    pub limit: Option<String>,
+    /// How long it stays on its cards while idle.
+    pub park_after: Option<Duration>,
     /// Its part of each card.
     pub cards: Vec<AssignedCard>,
 }

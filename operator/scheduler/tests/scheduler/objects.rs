@@ -193,6 +193,7 @@ impl Pod {
         self.info.containers.push(vec![container.into()]);
         self.info.requests.push(PoolRequest {
             share: share.parse().unwrap(),
+            elastic: None,
             cards: 1,
             containers: 1,
             stages: 0..=0,
