@@ -37,8 +37,8 @@ pub use condition::{condition, pod_condition};
 pub use crds::crds;
 pub use driver_change::DriverChange;
 pub use gpu_node::{
-    AwayCard, Card, GpuNode, GpuNodeSpec, GpuNodeStatus, PodUse, PodWithoutShare, PoolUse,
-    RefusedRequest, StuckResize, WithheldCard,
+    AwayCard, Card, ElasticUse, GpuNode, GpuNodeSpec, GpuNodeStatus, PodUse, PodWithoutShare,
+    PoolUse, RefusedRequest, StuckResize, WithheldCard,
 };
 pub use node_readiness::NodeReadiness;
 pub use phase::has_ended;

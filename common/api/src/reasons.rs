@@ -151,6 +151,30 @@ reasons! {
 }
 
 reasons! {
+    /// The reason of the pod condition [`PARKED`](crate::names::PARKED), from the least urgent to
+    /// the most. The condition is false for the first two.
+    pub enum ParkedReason {
+        /// The pod's memory is on its cards.
+        Awake = "Awake",
+        /// It is on its cards, and cannot be moved off them. The message says why.
+        CannotPark = "CannotPark",
+        /// It is in host memory, and the pod has made no CUDA call since.
+        Parked = "Parked",
+        /// The pod has made a CUDA call, and waits for its turn on the card.
+        Waking = "Waking",
+        /// The pod has made a CUDA call, and parking other pods would not make room for it.
+        NoRoom = "NoRoom",
+    }
+}
+
+impl ParkedReason {
+    /// Whether some of the pod's GPU memory is in host memory.
+    pub fn is_parked(self) -> bool {
+        self >= Self::Parked
+    }
+}
+
+reasons! {
     /// The reason of an event on a pod.
     pub enum EventReason {
         /// An allocation was refused because of the pod's limit.
@@ -185,6 +209,14 @@ reasons! {
         TakenWithoutShare = "GpuMemoryTakenWithoutShare",
         /// The API server refused the agent's eviction of the pod. The agent will try again.
         EvictionFailed = "GpuMemoryEvictionFailed",
+        /// The pod's GPU memory was moved to host memory.
+        Parked = "GpuMemoryParked",
+        /// The pod's GPU memory cannot be moved to host memory.
+        CannotPark = "GpuMemoryCannotPark",
+        /// The pod is parked, and no room can be made for it to wake.
+        NoRoom = "GpuMemoryNoRoom",
+        /// The pod could not be parked, and was evicted from memory that another pod had booked.
+        BurstEvicted = "GpuMemoryBurstEvicted",
     }
 }
 

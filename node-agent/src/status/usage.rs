@@ -252,6 +252,7 @@ fn grant_use(pool: &PoolSample, used_bytes: u64, earlier: Option<&PoolUse>) -> P
             asked_bytes: ledger.last_asked.min(MAX_FIGURE),
             held_bytes: ledger.last_held.min(MAX_FIGURE),
         }),
+        elastic: None,
     }
 }
 

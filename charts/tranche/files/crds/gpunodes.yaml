@@ -171,6 +171,9 @@ spec:
                 description: The version of the NVIDIA driver. Absent while the agent has no driver open.
                 nullable: true
                 type: string
+              elasticMemory:
+                description: Whether the agent can run elastic pods, which are those with `tranche.dev/gpu-memory-limit`.
+                type: boolean
               injection:
                 description: 'How a container is given its cards and the driver''s files: `mounts`, `toolkit` or `cdi`.'
                 nullable: true
@@ -187,6 +190,38 @@ spec:
                       items:
                         description: The memory that one pool uses on one card.
                         properties:
+                          elastic:
+                            description: Present only for an elastic pool, which is one with `tranche.dev/gpu-memory-limit`.
+                            nullable: true
+                            properties:
+                              grantBytes:
+                                description: The memory that the agent lets the pool hold at present.
+                                format: int64
+                                minimum: 0.0
+                                type: integer
+                              parkedBytes:
+                                description: |-
+                                  The memory that has been moved to host memory, rounded up to 64 MiB. It is not part of
+                                  `usedBytes`, but counts against the limit.
+                                format: int64
+                                minimum: 0.0
+                                type: integer
+                              shareBytes:
+                                description: The memory that the pool is guaranteed. What it uses beyond this is its burst.
+                                format: int64
+                                minimum: 0.0
+                                type: integer
+                              state:
+                                description: |-
+                                  `Awake`, `CannotPark`, `Parked`, `Waking` or `NoRoom`. The pod's condition
+                                  `tranche.dev/GpuMemoryParked` has the details.
+                                type: string
+                            required:
+                            - grantBytes
+                            - parkedBytes
+                            - shareBytes
+                            - state
+                            type: object
                           lastRefusal:
                             description: The most recent allocation that was refused. Absent if none has been.
                             nullable: true

@@ -14,5 +14,5 @@ mod resource;
 mod away;
 
 pub use cards::{AwayCard, Card, WithheldCard};
-pub use pods::{PodUse, PodWithoutShare, PoolUse, RefusedRequest, StuckResize};
+pub use pods::{ElasticUse, PodUse, PodWithoutShare, PoolUse, RefusedRequest, StuckResize};
 pub use resource::{GpuNode, GpuNodeSpec, GpuNodeStatus};

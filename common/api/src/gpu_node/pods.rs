@@ -54,6 +54,41 @@ pub struct PoolUse {
     /// The most recent allocation that was refused. Absent if none has been.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_refusal: Option<RefusedRequest>,
+    /// Present only for an elastic pool, which is one with `tranche.dev/gpu-memory-limit`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub elastic: Option<ElasticUse>,
+}
+
+impl PoolUse {
+    /// What an elastic pool holds on the card beyond its share.
+    pub fn burst(&self) -> Bytes {
+        let share = self.elastic.as_ref().map(|elastic| elastic.share_bytes);
+        Bytes(self.used_bytes) - Bytes(share.unwrap_or(u64::MAX))
+    }
+
+    /// What an elastic pool has moved from the card to host memory.
+    pub fn parked(&self) -> Bytes {
+        Bytes(self.elastic.as_ref().map_or(0, |pool| pool.parked_bytes))
+    }
+}
+
+/// The further figures of an elastic pool on one card.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ElasticUse {
+    /// The memory that the pool is guaranteed. What it uses beyond this is its burst.
+    #[schemars(schema_with = "unsigned")]
+    pub share_bytes: u64,
+    /// The memory that the agent lets the pool hold at present.
+    #[schemars(schema_with = "unsigned")]
+    pub grant_bytes: u64,
+    /// The memory that has been moved to host memory, rounded up to 64 MiB. It is not part of
+    /// `usedBytes`, but counts against the limit.
+    #[schemars(schema_with = "unsigned")]
+    pub parked_bytes: u64,
+    /// `Awake`, `CannotPark`, `Parked`, `Waking` or `NoRoom`. The pod's condition
+    /// `tranche.dev/GpuMemoryParked` has the details.
+    pub state: String,
 }
 
 /// An allocation that would have exceeded a pool's limit.

@@ -64,6 +64,9 @@ pub struct GpuNodeStatus {
     /// How a container is given its cards and the driver's files: `mounts`, `toolkit` or `cdi`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub injection: Option<String>,
+    /// Whether the agent can run elastic pods, which are those with `tranche.dev/gpu-memory-limit`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub elastic_memory: bool,
     /// The cards that pods can share. If there are none, the `Ready` condition says why.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cards: Vec<Card>,
