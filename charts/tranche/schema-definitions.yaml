@@ -36,6 +36,7 @@ defaultQuota:
   additionalProperties: false
   properties:
     limit: {$ref: '#/definitions/quotaSize'}
+    elasticLimit: {$ref: '#/definitions/quotaSize'}
     perPod:
       type: object
       additionalProperties: false

@@ -33,7 +33,7 @@ pods:
   # @schema required {enum: [native, shared]}
   allocator: native
   # How to choose a card (GPU) for a pod without the annotation tranche.dev/policy. pack chooses the
-  # fullest card that has room, and spread chooses the emptiest.
+  # fullest card that has room, and spread chooses the emptiest. Elastic pods are spread whatever this says.
   # @schema required {enum: [pack, binpack, spread]}
   policy: pack
   # Tolerations to add to each such pod. GPU nodes are usually tainted, and Kubernetes adds a
@@ -54,9 +54,23 @@ pods:
 delivery: device-plugin
 
 # The quota of each namespace that has no GpuMemoryQuota and is in no team, such as {limit: 16Gi}. It can
-# have a limit and a perPod. If empty, such namespaces have no limit. See docs/teams.md.
+# have a limit, an elasticLimit and a perPod. If empty, such namespaces have no limit.
+# See docs/teams.md.
 # @schema defaultQuota
 defaultQuota: {}
+
+# For pods with the annotation tranche.dev/gpu-memory-limit. See docs/elastic.md.
+elastic:
+  # How many times a card's capacity the limits of its pods may add up to. Beyond that, no further
+  # elastic pod is placed on it. With 1, a pod is placed only where all limits can be met at once.
+  # @schema {type: number, minimum: 1, maximum: 100}
+  maxOversubscription: 4
+  # The least time for which a busy pod keeps a card while others wait for its memory.
+  # @schema {type: integer, minimum: 1, maximum: 3600}
+  turnSeconds: 30
+  # How long there must be no room to wake a parked Deployment or StatefulSet pod before it is evicted.
+  # @schema duration
+  evictWithNoRoomAfter: 10m
 
 # @schema required
 jobs:

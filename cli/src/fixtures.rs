@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tranche_api::{
     ReportedUsage,
-    names::{GPU_MEMORY, PLACEMENT, SHARER, SLICES},
+    names::{GPU_MEMORY, GPU_MEMORY_LIMIT, PLACEMENT, SHARER, SLICES},
     placement::Placement,
 };
 use tranche_core::{
@@ -32,7 +32,8 @@ pub fn amount(text: &str) -> Bytes {
 /// One pool of this size, on one card.
 pub fn demand(size: &str) -> Demand {
     Demand {
-        shares: vec![size.parse().unwrap()],
+        sizes: vec![size.parse().unwrap()],
+        is_elastic: false,
         cards: 1,
         has_selector: false,
     }
@@ -88,6 +89,18 @@ impl PodBuilder {
         let placement = json!({"version": 1, "pools": [pool]}).to_string();
         self.annotated(PLACEMENT, &placement)
             .with("spec/nodeName", node.into())
+    }
+
+    /// Makes the share of a placed pod its limit, and gives it another share.
+    pub fn elastic(self, share: &str) -> Self {
+        let mut pools = Placement::of(&self.clone().build()).unwrap().pools;
+        let limit = std::mem::replace(&mut pools[0].share, share.into());
+        pools[0].limit = Some(limit.clone());
+        pools[0].cards[0].booked = amount(share).0;
+        pools[0].cards[0].share = Some(amount(share).0);
+        self.annotated(GPU_MEMORY, share)
+            .annotated(GPU_MEMORY_LIMIT, &limit)
+            .annotated(PLACEMENT, &Placement::new(pools).to_annotation())
     }
 
     /// Books more than its limit, as after its limit is lowered.
@@ -202,10 +215,18 @@ impl NodeBuilder {
         self
     }
 
-    pub fn using(mut self, pod: &Pod, mib: u64) -> Self {
+    pub fn using(self, pod: &Pod, mib: u64) -> Self {
+        self.holding(pod, mib, 0)
+    }
+
+    pub fn holding(mut self, pod: &Pod, mib: u64, parked_mib: u64) -> Self {
         let part = &Placement::of(pod).unwrap().pools[0].cards[0];
+        let state = if parked_mib > 0 { "Parked" } else { "Awake" };
+        let elastic = part.share.map(|share| {
+            json!({"shareBytes": share, "grantBytes": mib << 20, "parkedBytes": parked_mib << 20, "state": state})
+        });
         let grants = json!([{
-            "pool": 0, "uuid": part.uuid, "limitBytes": part.limit,
+            "pool": 0, "uuid": part.uuid, "limitBytes": part.limit, "elastic": elastic,
             "usedBytes": mib << 20, "peakBytes": mib << 20,
         }]);
         let uid = &pod.metadata.uid;

@@ -19,6 +19,8 @@ OPERATOR = "app.kubernetes.io/component=operator"
 AGENT = "app.kubernetes.io/component=node"
 OURS = "/apis/tranche.dev/v1alpha1"
 SIZE = "tranche.dev/gpu-memory"
+LIMIT = "tranche.dev/gpu-memory-limit"
+PARK_AFTER = "tranche.dev/park-after"
 
 
 def cluster(*args, stdin=None, check=True, env=None):
@@ -194,6 +196,14 @@ def python_pod(name, source, share="2Gi", node=None, **annotations):
     return pod(
         name, share, annotations=ours(**annotations), containers=[app], volumes=volumes, **options
     )
+
+
+def elastic(name, share, limit, park_after=None, **more):
+    made = pod(name, share, **more)
+    made["metadata"]["annotations"][LIMIT] = limit
+    if park_after:
+        made["metadata"]["annotations"][PARK_AFTER] = park_after
+    return made
 
 
 def wrapped(kind, bare):

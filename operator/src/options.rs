@@ -2,7 +2,8 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use tranche_core::Policy;
+use tranche_core::{Policy, elastic::Oversubscription};
+use tranche_scheduler::Settings;
 
 use crate::{controllers, leader, webhook};
 
@@ -45,6 +46,12 @@ pub struct Options {
     /// The policy of a pod that does not choose one: pack or spread
     #[arg(long, default_value_t)]
     pod_policy: Policy,
+    /// How many times a card's capacity the limits of its pods may add up to
+    #[arg(long, default_value_t)]
+    max_oversubscription: Oversubscription,
+    /// How long there is no room to wake a parked Deployment or StatefulSet pod before it is evicted
+    #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
+    evict_with_no_room_after: Duration,
     #[command(flatten)]
     admission: webhook::Settings,
 }
@@ -64,7 +71,10 @@ impl Options {
         leader::Config {
             name: self.name.clone(),
             identity: self.identity.clone(),
-            pod_policy: self.pod_policy,
+            placement: Settings {
+                default_policy: self.pod_policy,
+                max_oversubscription: self.max_oversubscription,
+            },
             default_quota: self.admission.default_quota.clone(),
             timing: leader::Timing::default(),
         }
@@ -79,6 +89,7 @@ impl Options {
         controllers::Config {
             driver_upgrades: self.driver_upgrades,
             failed_card_grace: self.evict_from_failed_card_after,
+            no_room_grace: self.evict_with_no_room_after,
             autoscaler,
         }
     }

@@ -60,6 +60,13 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} keeps reaching its GPU memory limit."
           description: Run `tranche why {{ $labels.namespace }}/{{ $labels.pod }}` for a suggested size.
+      - alert: TranchePodHasNoRoom
+        expr: max by (node, namespace, pod) (tranche_pod_parking_state{reason="NoRoom"}) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} is parked, and its card has no room to wake it."
+          description: Its program waits in a CUDA call. Run `tranche why {{ $labels.namespace }}/{{ $labels.pod }}` to see what would make room.
       - alert: TranchePodWaitsLong
         expr: max(tranche_longest_wait_seconds) > 3600
         labels: {severity: info}

@@ -17,9 +17,9 @@ This only gets the pod sent to the webhook, where `near_misses` in common/api de
 key.matches('(?i)^({{ $domain }}/gpu|gpu-memory[.]{{ $domain }}/)')
 {{- end }}
 
-{{/* Whether the key gives the size of a pool. It matches `is_size` in common/api/src/names.rs. */}}
+{{/* Whether the key gives the share or the limit of a pool. It matches `is_size` and `is_limit` in common/api/src/names.rs. */}}
 {{- define "tranche.cel.isSizeKey" -}}
-(key == 'tranche.dev/gpu-memory' || key.startsWith('gpu-memory.tranche.dev/'))
+(key in ['tranche.dev/gpu-memory', 'tranche.dev/gpu-memory-limit'] || key.startsWith('gpu-memory.tranche.dev/') || key.startsWith('gpu-memory-limit.tranche.dev/'))
 {{- end }}
 
 {{/* Whether a container asks for a resource whose name, as `key`, passes a test. Takes "pod" and "test". */}}
@@ -48,7 +48,7 @@ key.matches('(?i)^({{ $domain }}/gpu|gpu-memory[.]{{ $domain }}/)')
   {{- $annotations = append $annotations "hami[.]io/|nvidia[.]com/((no)?use-gpu|numa-bind|vgpu-mode)" -}}
 {{- end -}}
 {{- if $peers.kai -}}
-  {{- $annotations = append $annotations "gpu-(memory|fraction)$|nvidia[.]com/container[.]" -}}
+  {{- $annotations = append $annotations "gpu-(memory|fraction)$|(nvidia[.]com|kai[.]scheduler)/container[.]" -}}
 {{- end -}}
 {{- if $peers.volcano -}}
   {{- $resources = append $resources "volcano[.]sh/vgpu-" -}}

@@ -31,6 +31,17 @@ securityContext:
 {{- with .Values.operator.evictFromFailedCardAfter }}
 - --evict-from-failed-card-after={{ . }}
 {{- end }}
+{{- with .Values.elastic }}
+{{- with .maxOversubscription }}
+- --max-oversubscription={{ . }}
+{{- end }}
+{{- with .turnSeconds }}
+- --turn-seconds={{ int . }}
+{{- end }}
+{{- with .evictWithNoRoomAfter }}
+- --evict-with-no-room-after={{ . }}
+{{- end }}
+{{- end }}
 {{- with .Values.delivery }}
 - --delivery={{ . }}
 {{- end }}

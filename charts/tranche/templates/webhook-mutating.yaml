@@ -61,6 +61,10 @@ webhooks:
           object.spec != oldObject.spec
           || ['tranche.dev/placement'{{ if .Values.peers.kai }}, 'gpu-memory', 'gpu-fraction'{{ end }}]
           .exists(key, object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key])
+          {{- if .Values.peers.kai }}
+          || object.metadata.?annotations.orValue({}).exists(key, key.contains('.gpu-memory.')
+          && object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key])
+          {{- end }}
   - name: resizes.tranche.dev
     {{- include "tranche.webhookClient" (dict "root" $ "path" "/resizes") | nindent 4 }}
     failurePolicy: Fail

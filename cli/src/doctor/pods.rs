@@ -5,7 +5,12 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::ResourceExt;
-use tranche_api::{names::LIMITED, placement::Placement};
+use tranche_api::{
+    names::{LIMITED, PARKED},
+    placement::Placement,
+    pod_condition,
+    reasons::ParkedReason,
+};
 use tranche_node_agent::messages::StartDelay;
 
 use super::check::{Check, Level};
@@ -47,6 +52,7 @@ pub fn check(pods: &[Pod], not_writable: &[Event], namespace: &str, now: Timesta
         }),
         find(pods, Level::Fail, RUN_WHY, start_refused),
         find(pods, Level::Note, RUN_WHY, limit_not_enforced),
+        find(pods, Level::Note, RUN_WHY, has_no_room),
     ];
     checks.into_iter().flatten().collect()
 }
@@ -109,4 +115,9 @@ fn limit_not_enforced(pod: &Pod) -> Option<String> {
         "the GPU memory limit is not being enforced: {}",
         condition.message
     ))
+}
+
+fn has_no_room(pod: &Pod) -> Option<String> {
+    let reason = pod_condition(pod, PARKED)?.reason.as_deref()?;
+    (reason == ParkedReason::NoRoom.as_str()).then(|| "parked, with no room to wake".into())
 }

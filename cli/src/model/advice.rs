@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::{
     PoolUse, containers, has_ended,
-    names::{CONTAINER_GPU_MEMORY, GPU_MEMORY, SLICES},
+    names::{PoolKeys, SLICES},
     placement::{PlacedCard, PlacedPool},
 };
 use tranche_core::{
@@ -29,12 +29,14 @@ pub const GIVE_IT_A_SHARE: &str = "Give the pod a share with the annotation tran
 
 /// A smaller size for a pool whose peak is under half of its limit. It is a quarter above the peak.
 ///
-/// There is none for a pool that has not used its card yet, or has ever hit its limit.
+/// There is none for a pool that has not used its card yet, or has ever hit its limit. Nor is there
+/// for an elastic pool, whose limit books nothing.
 pub fn smaller_size(usage: &[&PoolUse]) -> Option<Bytes> {
     let peak = usage.iter().map(|card| card.peak_bytes).max()?;
     let limit = usage.iter().map(|card| card.limit_bytes).min()?;
     let has_hit_limit = usage.iter().any(|card| card.refusals > 0);
-    if peak == 0 || peak >= limit / 2 || has_hit_limit {
+    let is_elastic = usage.iter().any(|card| card.elastic.is_some());
+    if peak == 0 || peak >= limit / 2 || has_hit_limit || is_elastic {
         return None;
     }
     let size = round_up(Bytes(peak) + Bytes(peak / 4));
@@ -105,12 +107,22 @@ pub fn describe_unfinished_shrink(part: &PlacedCard, usage: Option<&PoolUse>) ->
     })
 }
 
-/// The annotation that sets a pool's size. There is none if the pod requests slices instead.
+/// The annotation that sets a pool's limit. There is none if the pod requests slices instead.
 pub fn size_annotation(pod: &Pod, pool: &PlacedPool) -> Option<String> {
-    let per_container = format!("{CONTAINER_GPU_MEMORY}{}", pool.containers.first()?);
-    [per_container, GPU_MEMORY.into()]
+    let keys = pool_keys(pod, pool)?;
+    Some(if pool.is_elastic() {
+        keys.limit
+    } else {
+        keys.share
+    })
+}
+
+/// The annotations that describe a pool. There are none if the pod requests slices instead.
+pub fn pool_keys(pod: &Pod, pool: &PlacedPool) -> Option<PoolKeys> {
+    [Some(pool.containers.first()?.as_str()), None]
         .into_iter()
-        .find(|key| pod.annotations().contains_key(key))
+        .map(PoolKeys::new)
+        .find(|keys| pod.annotations().contains_key(&keys.share))
 }
 
 /// What to write in the pod's manifest for this size.

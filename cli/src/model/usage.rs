@@ -28,10 +28,14 @@ fn from_status(pod: &Pod) -> Option<Vec<PoolUse>> {
     let mut usages = ReportedUsage::of(pod)?.grants;
     let placement = Placement::of(pod).ok()?;
     for usage in &mut usages {
-        let mut grants = placement.pools.get(usage.pool)?.cards.iter();
-        usage.limit_bytes = grants.find(|part| part.uuid == usage.uuid)?.limit;
+        let mut parts = placement.pools.get(usage.pool)?.cards.iter();
+        usage.limit_bytes = parts.find(|part| part.uuid == usage.uuid)?.limit;
         if has_ended(pod) {
             usage.used_bytes = 0;
+            usage
+                .elastic
+                .iter_mut()
+                .for_each(|elastic| elastic.parked_bytes = 0);
         }
     }
     Some(usages)

@@ -85,6 +85,7 @@ fn advise(members: &[Member], ready_before: Timestamp) -> Option<SizeAdvice> {
         limit_bytes: limit.0,
         peak_bytes: usages().map(|usage| usage.peak_bytes).max()?,
         refusals: usages().map(|usage| usage.refusals).max()?,
+        elastic: usages().find_map(|usage| usage.elastic.clone()),
         ..PoolUse::default()
     };
     let is_typical = |member: &Member| {

@@ -63,7 +63,10 @@ fn pods_to_move<'n>(
 
     let mut moved_to_card = HashMap::<&str, Bytes>::new();
     let mut moved: Vec<&Pod> = Vec::new();
-    for booking in bookings {
+    for booking in bookings
+        .into_iter()
+        .filter(|booking| booking.size > Bytes::ZERO)
+    {
         let Some(request) = PodRequest::of(booking.pod).filter(is_movable) else {
             continue;
         };

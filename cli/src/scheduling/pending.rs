@@ -135,7 +135,7 @@ impl PendingStatus {
         let diagnosis = match &recorded.cause {
             Cause::NotAttempted | Cause::OtherGate => return recorded,
             Cause::QuotaGate => {
-                let least = request.size_on(Bytes::ZERO).times(request.card_count());
+                let least = request.booking_on(Bytes::ZERO).times(request.card_count());
                 let reason = quota_exceeded(pod, snapshot, None, least);
                 return reason.map_or(recorded, |reason| Self::recomputed(reason.into()));
             }
@@ -234,12 +234,8 @@ fn cards_full(request: &PodRequest, nodes: &[NodeCapacity]) -> Option<Unschedula
 }
 
 fn demand(request: &PodRequest) -> Demand {
-    let pools = request.request.pools.iter();
-    Demand {
-        shares: pools.map(|pool| pool.need.share).collect(),
-        cards: request.card_count(),
-        has_selector: request.request.selector.restricts_cards(),
-    }
+    let request = &request.request;
+    Demand::new(&request.needs(), request.selector.restricts_cards())
 }
 
 #[cfg(test)]

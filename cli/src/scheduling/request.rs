@@ -29,8 +29,15 @@ impl<'a> PodRequest<'a> {
         self.request.pools.first().map_or(1, |pool| pool.need.cards)
     }
 
-    /// What the pod would book of each of its cards, if they had this capacity.
+    /// What must be free for the pod on each of its cards, if they had this capacity. For an elastic pod
+    /// that is its limit.
     pub fn size_on(&self, capacity: Bytes) -> Bytes {
+        let needs = self.request.pools.iter().map(|pool| &pool.need);
+        fit::peak(needs.map(|need| (&need.stages, need.limit_on(capacity))))
+    }
+
+    /// What the pod would book of each of its cards, if they had this capacity.
+    pub fn booking_on(&self, capacity: Bytes) -> Bytes {
         let needs = self.request.pools.iter().map(|pool| &pool.need);
         fit::peak(needs.map(|need| (&need.stages, need.share.of(capacity))))
     }
@@ -97,10 +104,7 @@ impl<'a> PodRequest<'a> {
     fn fits_in(&self, node: &NodeCapacity, free: impl Fn(&CardCapacity) -> Bytes) -> bool {
         let accepted = node.cards.iter().filter(|card| self.accepts_card(card));
         let cards: Vec<_> = accepted
-            .map(|card| fit::Card {
-                capacity: card.capacity(),
-                free: free(card),
-            })
+            .map(|card| fit::Card::new(card.capacity(), free(card)))
             .collect();
         self.allows_node(node)
             && fit::best(&cards, &self.request.needs(), &[], Policy::Spread).is_some()

@@ -169,6 +169,7 @@ fn add_pods(view: &mut View, snapshot: &Snapshot, nodes: &NodesByName, ready_bef
             let rows = pool_rows(pod, &placement, node_in(nodes, pod), ready_before);
             view.finished.extend(rows.into_iter().map(|row| PoolRow {
                 problem: None,
+                state: None,
                 ..row
             }));
         }
@@ -211,6 +212,8 @@ fn pool_rows(
                 node: node_of(pod).map(String::from),
                 card: part.uuid.clone(),
                 figures,
+                share_bytes: part.share,
+                state: usage.and_then(|usage| Some(usage.elastic.as_ref()?.state.clone())),
                 suggested_bytes: suggestion
                     .map(|size| size.0)
                     .filter(|size| *size < part.limit),

@@ -31,9 +31,19 @@ pub fn render(view: &View) -> String {
     if let Some(size) = view.largest_share_bytes {
         notes.insert_str(0, &(advice::describe_largest_share(Bytes(size)) + "\n"));
     }
+    let has_elastic_cards = view.cards.iter().any(|card| card.figures.elastic.is_some());
+    let has_elastic_pools = view.pools.iter().any(|pool| pool.share_bytes.is_some());
     let mut sections = vec![
-        table(view.cards.iter().map(card_cells)),
-        table(view.pools.iter().map(|pool| pool_cells(pool, extent))),
+        table(
+            view.cards
+                .iter()
+                .map(|card| card_cells(card, has_elastic_cards)),
+        ),
+        table(
+            view.pools
+                .iter()
+                .map(|pool| pool_cells(pool, extent, has_elastic_pools)),
+        ),
         table(view.pending.iter().map(|pod| pending_cells(pod, extent))),
         first_rows(&view.finished, |pool| finished_cells(pool, extent)),
         table(view.quotas.iter().map(|quota| quota_cells(quota, extent))),
@@ -70,7 +80,7 @@ pub fn redraw_screen(text: &str, (height, width): (u16, u16)) -> String {
     format!("{CURSOR_HOME}{lines}{CLEAR_REST_OF_SCREEN}")
 }
 
-fn card_cells(card: &CardRow) -> Vec<Cell> {
+fn card_cells(card: &CardRow, shows_elastic: bool) -> Vec<Cell> {
     let booked = Some(card.booked_bytes);
     let mut cells = location_cells(card.node.as_deref(), &card.uuid);
     cells.push(Cell::text(
@@ -79,6 +89,9 @@ fn card_cells(card: &CardRow) -> Vec<Cell> {
     ));
     cells.extend(figure_cells(&card.figures, booked));
     cells.push(Cell::bytes("BOOKED", booked));
+    if shows_elastic {
+        cells.extend(elastic_cells(&card.figures));
+    }
     cells.push(card.problem.as_deref().map_or(Cell::empty(), Cell::problem));
     cells
 }
@@ -122,7 +135,7 @@ fn advice_cells(advice: &AdviceRow, extent: Extent) -> Vec<Cell> {
     cells
 }
 
-fn pool_cells(pool: &PoolRow, extent: Extent) -> Vec<Cell> {
+fn pool_cells(pool: &PoolRow, extent: Extent, shows_elastic: bool) -> Vec<Cell> {
     if let Some(job) = &pool.job {
         let mut cells = location_cells(None, &pool.card);
         cells.extend(figure_cells(&pool.figures, pool.figures.peak_bytes));
@@ -133,6 +146,14 @@ fn pool_cells(pool: &PoolRow, extent: Extent) -> Vec<Cell> {
     let mut cells = name_cells(extent, namespace, Cell::text("POD", &name));
     cells.extend(location_cells(pool.node.as_deref(), &pool.card));
     cells.extend(figure_cells(&pool.figures, pool.figures.peak_bytes));
+    if shows_elastic {
+        cells.push(Cell::bytes(
+            "SHARE",
+            pool.share_bytes.or(pool.figures.limit_bytes),
+        ));
+        cells.extend(elastic_cells(&pool.figures));
+        cells.push(Cell::text("STATE", pool.state.as_deref().unwrap_or("-")));
+    }
     cells.push(match (&pool.problem, pool.suggested_bytes) {
         (Some(problem), _) => Cell::problem(problem),
         (None, Some(size)) => {
@@ -210,6 +231,16 @@ fn figure_cells(figures: &Figures, shaded_bytes: Option<u64>) -> [Cell; 5] {
         Cell::bytes("PEAK", figures.peak_bytes),
         Cell::bytes("LIMIT", figures.limit_bytes),
         Cell::number("REFUSED", refusals),
+    ]
+}
+
+fn elastic_cells(figures: &Figures) -> [Cell; 2] {
+    [
+        Cell::bytes("BURST", figures.elastic.map(|elastic| elastic.burst_bytes)),
+        Cell::bytes(
+            "PARKED",
+            figures.elastic.map(|elastic| elastic.parked_bytes),
+        ),
     ]
 }
 

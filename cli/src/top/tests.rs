@@ -237,3 +237,28 @@ fn a_user_of_one_namespace_sees_use_peaks_advice_and_the_teams_quota() {
     The pods' figures can be a minute old, and cards are not shown. For more, an administrator can give you the ClusterRole tranche-observer.
     "#);
 }
+
+#[test]
+fn elastic_pods_add_their_bursts_and_parked_memory() {
+    let [busy, idle] =
+        ["busy", "idle"].map(|name| pod(name, "20Gi").on("n", 0).elastic("1Gi").ready().build());
+    let fixed = pod("fixed", "2Gi").on("n", 0).build();
+    let node = node("n", &[24])
+        .using(&busy, 4096)
+        .holding(&idle, 0, 8192)
+        .using(&fixed, 2048);
+    let all = snapshot([node], [busy, idle, fixed]);
+    assert_snapshot!(uncoloured_table(&all), @"
+    NODE  CARD  MODEL                        USED  PEAK  LIMIT  REFUSED  BOOKED  BURST  PARKED
+    n     n-0   L4     ····················     0   6Gi   24Gi        0       0    3Gi     8Gi
+
+    NAMESPACE  POD    NODE  CARD                        USED  PEAK  LIMIT  REFUSED  SHARE  BURST  PARKED  STATE
+    team       busy   n     n-0   ████················   4Gi   4Gi   20Gi        0    1Gi    3Gi       0  Awake
+    team       idle   n     n-0   ····················     0     0   20Gi        0    1Gi      0     8Gi  Parked
+    team       fixed  n     n-0   ████████████████████   2Gi   2Gi    2Gi        0    2Gi      -       -  -
+    ");
+    let view = json!(view_of(&all));
+    assert_eq!(view["cards"][0]["burstBytes"], 3u64 << 30);
+    assert_eq!(view["pools"][1]["parkedBytes"], 8u64 << 30);
+    assert_eq!(view["pools"][2].get("parkedBytes"), None);
+}

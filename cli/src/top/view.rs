@@ -40,10 +40,22 @@ pub struct Figures {
     /// For a card or a quota, the sum of its pools' peaks.
     pub peak_bytes: Option<u64>,
     pub refusals: Option<u64>,
+    /// Absent unless an elastic pool is counted.
+    #[serde(flatten)]
+    pub elastic: Option<ElasticFigures>,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ElasticFigures {
+    /// The part of the use that is beyond the shares.
+    pub burst_bytes: u64,
+    /// What has been moved to host memory. It is not part of the use.
+    pub parked_bytes: u64,
 }
 
 impl Figures {
-    /// Adds up the peaks and the refusals of some pools.
+    /// Adds up all but the limit and the use of some pools.
     pub fn with_totals<'a>(
         limit_bytes: Option<u64>,
         used_bytes: Option<u64>,
@@ -51,7 +63,13 @@ impl Figures {
     ) -> Self {
         let mut peak_bytes: u64 = 0;
         let mut refusals: u64 = 0;
+        let mut elastic = None::<ElasticFigures>;
         for pool in pools {
+            if pool.elastic.is_some() {
+                let total = elastic.get_or_insert_default();
+                total.burst_bytes = total.burst_bytes.saturating_add(pool.burst().0);
+                total.parked_bytes = total.parked_bytes.saturating_add(pool.parked().0);
+            }
             peak_bytes = peak_bytes.saturating_add(pool.peak_bytes);
             refusals = refusals.saturating_add(pool.refusals);
         }
@@ -60,6 +78,7 @@ impl Figures {
             used_bytes,
             peak_bytes: Some(peak_bytes),
             refusals: Some(refusals),
+            elastic,
         }
     }
 }
@@ -90,6 +109,12 @@ pub struct PoolRow {
     pub card: String,
     #[serde(flatten)]
     pub figures: Figures,
+    /// Absent unless the pool is elastic.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share_bytes: Option<u64>,
+    /// The reason of an elastic pool's parking condition, such as `Awake` or `Parked`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<String>,
     pub suggested_bytes: Option<u64>,
     /// What is wrong with the pool's limit, card or node.
     pub problem: Option<String>,

@@ -26,9 +26,14 @@ pub fn as_table(report: &Report) -> String {
             hours("BOOKED", figures.booked_byte_seconds),
             hours("USED", figures.used_byte_seconds),
             hours("BURST", figures.burst_byte_seconds),
+        ];
+        if report.total.parked_byte_seconds > 0.0 {
+            cells.push(hours("PARKED", figures.parked_byte_seconds));
+        }
+        cells.extend([
             hours("WASTED", figures.wasted_byte_seconds),
             Cell::number("", format!("{:.0}%", 100.0 * wasted_part)),
-        ];
+        ]);
         cells.extend(
             figures
                 .cost
@@ -53,6 +58,7 @@ pub fn as_csv(report: &Report) -> Result<String> {
         "wasted_gib_hours",
         "cost",
         "complete",
+        "parked_gib_hours",
     ])?;
     for row in &report.rows {
         let hours = |byte_seconds: f64| format!("{:.4}", byte_seconds / GIB_HOUR);
@@ -70,6 +76,7 @@ pub fn as_csv(report: &Report) -> Result<String> {
                 .map(|cost| format!("{cost:.4}"))
                 .unwrap_or_default(),
             report.gaps.is_empty().to_string(),
+            hours(figures.parked_byte_seconds),
         ])?;
     }
     Ok(String::from_utf8(writer.into_inner()?)?)

@@ -73,6 +73,8 @@ pub struct Figures {
     pub booked_byte_seconds: f64,
     pub used_byte_seconds: f64,
     pub burst_byte_seconds: f64,
+    /// Held in host memory, and not on a card.
+    pub parked_byte_seconds: f64,
     /// Booked and not used.
     pub wasted_byte_seconds: f64,
     /// Of what was booked, and of the burst. It is null if no price was given.
@@ -94,12 +96,14 @@ impl Figures {
             booked,
             used,
             burst,
+            parked,
         }: Amounts,
         price: Option<f64>,
     ) {
         self.booked_byte_seconds += booked;
         self.used_byte_seconds += used;
         self.burst_byte_seconds += burst;
+        self.parked_byte_seconds += parked;
         self.wasted_byte_seconds += (booked + burst - used).max(0.0);
         if let Some(price) = price {
             *self.cost.get_or_insert(0.0) += (booked + burst) / GIB_HOUR * price;

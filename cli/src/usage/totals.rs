@@ -25,11 +25,12 @@ pub struct Amounts {
     pub booked: f64,
     pub used: f64,
     pub burst: f64,
+    pub parked: f64,
 }
 
 type Field = fn(&mut Amounts) -> &mut f64;
 
-const COUNTERS: [(&str, Field); 3] = [
+const COUNTERS: [(&str, Field); 4] = [
     ("tranche_booked_byte_seconds_total", |amounts| {
         &mut amounts.booked
     }),
@@ -38,6 +39,9 @@ const COUNTERS: [(&str, Field); 3] = [
     }),
     ("tranche_burst_byte_seconds_total", |amounts| {
         &mut amounts.burst
+    }),
+    ("tranche_parked_byte_seconds_total", |amounts| {
+        &mut amounts.parked
     }),
 ];
 

@@ -28,7 +28,10 @@ pub fn eviction(pod: &str, event: &Event) -> Option<Finding> {
         EventReason::DriverUpgrade => {
             finding.fix("Run the pod from a Deployment or a Job, which replaces it on another node.")
         }
-        EventReason::CardEvicted => finding.fix("Its controller replaces it on another card."),
+        EventReason::CardEvicted | EventReason::NoRoomEvicted => finding.fix("Its controller replaces it on another card."),
+        EventReason::BurstEvicted => finding
+            .fix("A pod that cannot be parked keeps its burst only until another pod books that memory.")
+            .fix(format!("Remove the cause, or raise its {GPU_MEMORY} to what it uses.")),
         EventReason::OverLimit => finding
             .fix(LOAD_THE_GUARD)
             .fix(format!("Or raise its {GPU_MEMORY} to what it uses.")),

@@ -26,6 +26,7 @@ pub enum Topic {
     NoShare,
     /// It is about a workload, or about a pod that no longer exists.
     Other,
+    Parking,
     Pending,
     Resizing,
     Shortfall,

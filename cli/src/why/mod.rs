@@ -9,6 +9,7 @@ mod subject;
 
 mod containers;
 mod evictions;
+mod parking;
 mod pending;
 mod resizing;
 

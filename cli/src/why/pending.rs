@@ -5,7 +5,7 @@ use kube::{
     ResourceExt,
     core::{Selector, SelectorExt},
 };
-use tranche_api::names::{APART, GPU_MODEL, GPU_UUIDS, GPUS, SLICES};
+use tranche_api::names::{APART, GPU_MEMORY_LIMIT, GPU_MODEL, GPU_UUIDS, GPUS, SLICES};
 use tranche_core::{Bytes, QuotaName, Share, slices, unschedulable::Unschedulable};
 
 use super::finding::{Finding, RUN_DOCTOR, Topic};
@@ -99,11 +99,46 @@ impl<'a> Adviser<'a> {
                 fixes.extend(self.size_that_starts_now(self.per_card(quota.left())));
             }
             Unschedulable::PodMaximumExceeded { quota, max, .. } => {
-                let max = match max {
-                    Share::Amount(max) => Some(*max),
-                    Share::Fraction(_) => None,
-                };
-                fixes.extend(self.never_in_quota(quota, max));
+                fixes.extend(self.never_in_quota(quota, amount(*max)));
+            }
+            Unschedulable::LimitAboveQuota { quota, max, .. } => {
+                fixes.extend(self.never_in_quota(quota, amount(*max)));
+                fixes.push(
+                    "A quota with an elasticLimit bounds the sum of its pods' limits instead."
+                        .into(),
+                );
+            }
+            Unschedulable::ElasticQuotaExceeded {
+                needed,
+                quota,
+                left,
+                total,
+            } => {
+                if needed > total {
+                    return self.never_in_quota(quota, Some(*total));
+                }
+                fixes.extend([self.wait_for_quota(), self.raise_quota(quota)]);
+                fixes.extend(self.size_within(self.per_card(*left)));
+            }
+            Unschedulable::NoElasticNode { .. } => {
+                fixes.push(format!(
+                    "Wait until the agents have been upgraded, or create the pod again with its whole \
+                     size as its share and no {GPU_MEMORY_LIMIT}."
+                ));
+            }
+            Unschedulable::CardsOversubscribed { .. } => {
+                fixes.push("The pod starts automatically when other pods end. With a smaller limit it may fit now.".into());
+                fixes.push(
+                    "An administrator can raise the chart value elastic.maxOversubscription."
+                        .into(),
+                );
+            }
+            Unschedulable::InsufficientHostMemory { .. } => {
+                fixes.push(
+                    "A parked pod's GPU memory is kept in host memory, so its limit counts there too. \
+                     Lower that limit or the pod's memory request, or wait until other pods end."
+                        .into(),
+                );
             }
             Unschedulable::InsufficientGpuMemory { most_free, .. } => {
                 fixes.extend(self.ways_to_get_room(Blocker::Bookings));
@@ -256,10 +291,12 @@ impl<'a> Adviser<'a> {
             let count = slices::count(size.times(self.request.card_count()));
             format!("Or create the pod again with {SLICES}: {count}, or fewer.")
         } else {
-            format!(
-                "Or create the pod again with {}: {size}, or less.",
-                pool.source
-            )
+            // The share must fit within the same bound, and cannot be above the limit.
+            let mut key = pool.limit_source();
+            if key != pool.source && pool.need.share.of(Bytes::ZERO) > size {
+                key = format!("{} and {key}", pool.source);
+            }
+            format!("Or create the pod again with {key}: {size}, or less.")
         })
     }
 
@@ -494,6 +531,13 @@ fn rollout_fixes(rollout: &StalledRollout) -> [String; 2] {
             .into()
     };
     [cause, fix]
+}
+
+fn amount(size: Share) -> Option<Bytes> {
+    match size {
+        Share::Amount(amount) => Some(amount),
+        Share::Fraction(_) => None,
+    }
 }
 
 fn priority(pod: &Pod) -> i32 {

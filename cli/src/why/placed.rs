@@ -52,16 +52,16 @@ impl<'a> PlacedPod<'a> {
     }
 
     /// Each pool's part of each card, with its current use if that is known.
-    pub fn grants(&self) -> Vec<(&PlacedCard, Option<&PoolUse>)> {
-        let mut grants = Vec::new();
+    pub fn parts(&self) -> Vec<(&PlacedCard, Option<&PoolUse>)> {
+        let mut parts = Vec::new();
         for (index, pool) in self.placement.pools.iter().enumerate() {
             let pool_usage = self.pool_usage(index);
             for part in &pool.cards {
                 let usage = pool_usage.iter().find(|usage| usage.uuid == part.uuid);
-                grants.push((part, usage.copied()));
+                parts.push((part, usage.copied()));
             }
         }
-        grants
+        parts
     }
 
     pub fn card(&self, uuid: &str) -> Option<&'a Card> {
@@ -70,8 +70,8 @@ impl<'a> PlacedPod<'a> {
 
     /// Those of the pod's cards that its node reports.
     pub fn cards(&self) -> impl Iterator<Item = &'a Card> {
-        let grants = self.placement.pools.iter().flat_map(|pool| &pool.cards);
-        grants.filter_map(|part| self.card(&part.uuid))
+        let parts = self.placement.pools.iter().flat_map(|pool| &pool.cards);
+        parts.filter_map(|part| self.card(&part.uuid))
     }
 
     pub fn containers_with_share(&self) -> Vec<&str> {

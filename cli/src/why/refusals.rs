@@ -7,6 +7,7 @@ use tranche_node_agent::messages::RefusalEvent;
 
 use super::{
     finding::{Finding, Topic},
+    parking,
     placed::PlacedPod,
     resizing::how_to_raise,
 };
@@ -29,11 +30,13 @@ fn from_usage(placed: &PlacedPod, usage: &PoolUse) -> Option<Finding> {
     let request = usage.last_refusal?;
     let pool = placed.placement.pools.get(usage.pool)?;
     let limit = Bytes(usage.limit_bytes);
-    let summary = format!(
-        "Pod {} has hit its limit {}.",
-        placed.name,
-        times(usage.refusals)
-    );
+    let may_lack_room = pool.is_elastic() && request.needed() <= limit;
+    let what = if may_lack_room {
+        "has been refused GPU memory"
+    } else {
+        "has hit its limit"
+    };
+    let summary = format!("Pod {} {what} {}.", placed.name, times(usage.refusals));
     let limit_detail = if placed.placement.pools.len() > 1 {
         let containers = noun_and_names("container", &pool.containers);
         format!("The GPU memory limit of {containers} is {limit}.")
@@ -43,6 +46,9 @@ fn from_usage(placed: &PlacedPod, usage: &PoolUse) -> Option<Finding> {
     let finding = Finding::new(Topic::LimitHit, summary)
         .detail(limit_detail)
         .detail(describe_request(request));
+    if may_lack_room {
+        return Some(parking::explain_refusal(finding, placed, pool, request));
+    }
     if request.needed() <= limit {
         let finding = finding
             .detail("The limit has been raised since, and that request would now fit.")
@@ -88,7 +94,9 @@ pub fn from_events(pod: &str, events: &[&Event], placed: Option<&PlacedPod>) -> 
         && let Some(part) = pool.cards.first()
     {
         let limit = Bytes(part.limit);
-        return Some(if needed <= limit {
+        return Some(if needed <= limit && pool.is_elastic() {
+            parking::explain_refusal(finding, placed, pool, event.request)
+        } else if needed <= limit {
             finding
                 .detail(format!(
                     "The limit has been raised to {limit} since, and that request would now fit."

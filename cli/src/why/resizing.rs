@@ -11,6 +11,7 @@ use crate::{
     model::{
         advice,
         objects::{controller_of, false_condition, namespace_of},
+        quota::QuotaInfo,
     },
     scheduling::request::PodRequest,
 };
@@ -47,14 +48,21 @@ pub fn how_to_raise(
         }
     }
     let quotas = placed.snapshot.quotas_of(placed.pod);
-    for quota in quotas.filter(|quota| quota.covers_all_cards()) {
+    let caps_limit = |quota: &&QuotaInfo| !pool.is_elastic() || quota.rules.elastic_limit.is_none();
+    for quota in quotas
+        .filter(|quota| quota.covers_all_cards())
+        .filter(caps_limit)
+    {
         let name = &quota.name;
         if let Some(max) = quota.rules.max.filter(|max| max.of(capacity) < size) {
             fixes.push(format!(
                 "An administrator must first raise the perPod.max of {name}, which allows a pod at \
                  most {max}."
             ));
-        } else if let Some(left) = quota.headroom().filter(|left| *left < increase) {
+        } else if let Some(left) = quota
+            .headroom()
+            .filter(|left| *left < increase && !pool.is_elastic())
+        {
             fixes.push(format!(
                 "The new limit will have to wait for room in {name}, which has {left} free."
             ));
@@ -82,7 +90,7 @@ pub fn how_to_resize(placed: &PlacedPod, pool: &PlacedPool, size: Bytes) -> Stri
     }
 }
 
-/// A new size that the operator has not granted, or that the node has not applied.
+/// A new size that the operator has not booked, or that the node has not applied.
 pub fn unfinished_resize(placed: &PlacedPod) -> Option<Finding> {
     waiting_for_operator(placed).or_else(|| waiting_for_node(placed))
 }
@@ -99,7 +107,7 @@ fn waiting_for_operator(placed: &PlacedPod) -> Option<Finding> {
     let capacity = placed.cards().map(|card| card.capacity()).min();
     if let (Some(request), Some(capacity)) = (&request, capacity) {
         let mut pools = request.request.pools.iter();
-        if pools.any(|pool| pool.need.share.of(capacity) > capacity) {
+        if pools.any(|pool| pool.need.limit_on(capacity) > capacity) {
             return Some(finding.fix(format!(
                 "Its card has only {capacity}. Ask for less, or create the pod again to get a \
                  larger card."
@@ -128,23 +136,25 @@ fn waiting_for_operator(placed: &PlacedPod) -> Option<Finding> {
 
 /// Whether the pod now asks for more than a quota's `perPod.max`. `capacity` is that of its card.
 fn exceeds_pod_maximum(placed: &PlacedPod, request: &PodRequest, capacity: Option<Bytes>) -> bool {
-    let per_card = request.size_on(capacity.unwrap_or_default());
-    let quotas = placed.snapshot.quotas_of(placed.pod);
-    quotas
-        .filter_map(|quota| quota.rules.max)
-        .any(|max| match max {
+    placed.snapshot.quotas_of(placed.pod).any(|quota| {
+        let per_card = match quota.rules.elastic_limit {
+            Some(_) => request.booking_on(capacity.unwrap_or_default()),
+            None => request.size_on(capacity.unwrap_or_default()),
+        };
+        quota.rules.max.is_some_and(|max| match max {
             Share::Amount(max) => per_card.times(request.card_count()) > max,
             Share::Fraction(_) => capacity.is_some_and(|capacity| per_card > max.of(capacity)),
         })
+    })
 }
 
 fn waiting_for_node(placed: &PlacedPod) -> Option<Finding> {
-    let (granted, enforced) = placed.grants().into_iter().find_map(|(part, usage)| {
+    let (placed_limit, enforced) = placed.parts().into_iter().find_map(|(part, usage)| {
         let enforced = usage?.limit_bytes;
         (enforced != part.limit).then_some((Bytes(part.limit), Bytes(enforced)))
     })?;
     let summary = format!(
-        "Pod {} has been granted a limit of {granted}, but its node still enforces {enforced}.",
+        "Pod {} has been given a limit of {placed_limit}, but its node still enforces {enforced}.",
         placed.name
     );
     let mut finding = Finding::new(Topic::Resizing, summary);
@@ -157,8 +167,8 @@ fn waiting_for_node(placed: &PlacedPod) -> Option<Finding> {
 
 /// A pool that has not freed enough memory to be under its lowered limit.
 pub fn unfinished_shrink(placed: &PlacedPod) -> Option<Finding> {
-    let mut grants = placed.grants().into_iter();
-    let why = grants.find_map(|(part, usage)| advice::describe_unfinished_shrink(part, usage))?;
+    let mut parts = placed.parts().into_iter();
+    let why = parts.find_map(|(part, usage)| advice::describe_unfinished_shrink(part, usage))?;
     let summary = format!("Pod {} has not finished shrinking: {why}.", placed.name);
     let finding = Finding::new(Topic::Shrinking, summary)
         .detail(

@@ -6,6 +6,7 @@ use tranche_core::Bytes;
 use super::{
     containers,
     finding::{Finding, LOAD_THE_GUARD, Topic},
+    parking,
     placed::PlacedPod,
     resizing,
 };
@@ -20,6 +21,7 @@ pub fn problems(placed: &PlacedPod) -> Vec<Finding> {
         stale_node(placed),
         failed_card(placed),
         booked_memory_taken(placed),
+        parking::problem(placed),
         resizing::unfinished_resize(placed),
         resizing::unfinished_shrink(placed),
         limit_not_enforced(placed),
@@ -41,8 +43,8 @@ fn stale_node(placed: &PlacedPod) -> Option<Finding> {
 }
 
 fn failed_card(placed: &PlacedPod) -> Option<Finding> {
-    let grants = placed.grants();
-    let is_used = |uuid: &str| grants.iter().any(|(part, _)| part.uuid == uuid);
+    let parts = placed.parts();
+    let is_used = |uuid: &str| parts.iter().any(|(part, _)| part.uuid == uuid);
     let card = placed
         .node?
         .failed_cards()
@@ -117,10 +119,14 @@ pub fn healthy(placed: &PlacedPod) -> Finding {
         };
         for part in &pool.cards {
             let usage = pool_usage.iter().find(|usage| usage.uuid == part.uuid);
+            let share = part
+                .share
+                .map(|share| format!(", with a share of {}", Bytes(share)));
             finding = finding.detail(format!(
-                "{whose} is {} on card {}.{}",
+                "{whose} is {} on card {}{}.{}",
                 Bytes(part.limit),
                 part.uuid,
+                share.unwrap_or_default(),
                 describe_usage(placed, usage.copied())
             ));
         }
@@ -144,6 +150,16 @@ fn describe_usage(placed: &PlacedPod, usage: Option<&PoolUse>) -> String {
         Some(usage) if has_ended(placed.pod) => {
             format!(" Its peak was {}.", format_bytes(usage.peak_bytes))
         }
+        Some(usage) if usage.parked() > Bytes::ZERO => format!(
+            " It has {} parked in host memory, which its next CUDA call brings back.",
+            format_bytes(usage.parked().0)
+        ),
+        Some(usage) if usage.burst() > Bytes::ZERO => format!(
+            " It uses {} now, of which {} is burst, and its peak was {}.",
+            format_bytes(usage.used_bytes),
+            format_bytes(usage.burst().0),
+            format_bytes(usage.peak_bytes)
+        ),
         Some(usage) if usage.peak_bytes == 0 => " It has not used any of that yet.".into(),
         Some(usage) => format!(
             " It uses {} now, and its peak was {}.",

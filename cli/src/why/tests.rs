@@ -4,7 +4,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 use tranche_api::{
     RefusedRequest,
-    names::{APART, GPUS, RESIZED},
+    names::{APART, GPUS, PARKED, RESIZED},
     reasons::EventReason,
 };
 use tranche_core::{Bytes, unschedulable::Unschedulable};
@@ -806,4 +806,58 @@ fn output_for_a_deleted_pod() {
 
     Pod p no longer exists. All of the above comes from its events.
     ");
+}
+
+#[test]
+fn a_parked_pod_has_a_problem_only_while_it_cannot_wake() {
+    let in_state = |reason: &str| {
+        let pod = pod("p", "20Gi").on("n", 0).elastic("1Gi");
+        pod.condition(PARKED, reason, "the agent's words").build()
+    };
+    let on = |node: NodeBuilder, pod: &Pod| {
+        why(
+            pod,
+            &[],
+            &snapshot([node.holding(pod, 0, 8192)], [pod.clone()]),
+        )
+    };
+    for (reason, said) in [
+        ("Parked", "with a share of 1Gi. It has 8Gi parked"),
+        ("Waking", "waits for its turn"),
+        (
+            "NoRoom",
+            "has no room to wake it.\n  Reason: the agent's words",
+        ),
+        (
+            "CannotPark",
+            "cannot be parked.\n  Reason: the agent's words",
+        ),
+    ] {
+        check(
+            &on(node("n", &[24]), &in_state(reason)),
+            &[said],
+            &["is enough"],
+        );
+    }
+    check(
+        &on(node("n", &[24]).not_ready(), &in_state("Parked")),
+        &["until its node's agent is back"],
+        &[],
+    );
+}
+
+#[test]
+fn a_refused_elastic_pod_is_told_which_of_its_sizes_to_raise() {
+    for (peak_gib, said) in [
+        (3, "pod p tranche.dev/gpu-memory=6Gi"),
+        (6, "pod p tranche.dev/gpu-memory-limit=12Gi"),
+    ] {
+        let pod = pod("p", "8Gi")
+            .on("n", 0)
+            .elastic("1Gi")
+            .reporting(peak_gib << 10, 1)
+            .build();
+        let output = why(&pod, &[], &as_team_member(snapshot([], [pod.clone()])));
+        check(&output, &[said], &["would now fit"]);
+    }
 }

@@ -111,7 +111,7 @@ pub fn choose_cards(
     let card = |(room, size): &(usize, Bytes)| {
         let capacity = rooms[*room].card.capacity;
         let free = (capacity - taken(*room)) + (largest - *size);
-        fit::Card { capacity, free }
+        fit::Card::new(capacity, free)
     };
     let cards: Vec<_> = options.iter().map(card).collect();
     let request = PoolRequest {

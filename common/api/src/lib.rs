@@ -25,6 +25,7 @@ mod quota;
 
 mod crds;
 pub mod delivery;
+pub mod host_memory;
 mod pod_usage;
 pub mod request;
 

@@ -65,6 +65,8 @@ pub const PLACEMENT: &str = "tranche.dev/placement";
 pub const TOUCHED: &str = "tranche.dev/touched";
 /// The label that the webhook puts on each pod with a share.
 pub const SHARER: &str = "tranche.dev/shares-gpu";
+/// The label that it also puts on each elastic pod, so that they can be listed.
+pub const ELASTIC: &str = "tranche.dev/elastic";
 /// The scheduling gate that hides a pod from node autoscalers until its quotas have room.
 pub const QUOTA_GATE: &str = "tranche.dev/quota";
 /// The pod condition that says whether the pod's limit is in force, and what enforces it.

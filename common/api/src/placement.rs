@@ -207,21 +207,37 @@ impl Placement {
 
     /// What a pod with this spec books on each card.
     pub fn booked(&self, spec: &PodSpec) -> BTreeMap<String, Bytes> {
-        let stages = self
-            .pools
-            .iter()
-            .map(|pool| containers::stages_of(spec, &pool.containers));
-        self.booked_over(&stages.collect::<Vec<_>>())
+        self.booked_over(&self.stages(spec))
     }
 
     /// What the pod books on each card, given the stages in which each pool is in use.
     pub fn booked_over(&self, stages: &[RangeInclusive<usize>]) -> BTreeMap<String, Bytes> {
+        self.peaks(stages, |part| part.booked)
+    }
+
+    /// The most that a pod with this spec may hold on each card, or has booked there if that is more.
+    pub fn limits(&self, spec: &PodSpec) -> BTreeMap<String, Bytes> {
+        self.peaks(&self.stages(spec), |part| part.limit.max(part.booked))
+    }
+
+    fn stages(&self, spec: &PodSpec) -> Vec<RangeInclusive<usize>> {
+        let pools = self.pools.iter();
+        pools
+            .map(|pool| containers::stages_of(spec, &pool.containers))
+            .collect()
+    }
+
+    fn peaks(
+        &self,
+        stages: &[RangeInclusive<usize>],
+        size: fn(&PlacedCard) -> u64,
+    ) -> BTreeMap<String, Bytes> {
         let pools = self.pools.iter().zip(stages);
         let parts =
             pools.flat_map(|(pool, stages)| pool.cards.iter().map(move |part| (part, stages)));
         let peak_on = |uuid: &str| {
             let on_card = parts.clone().filter(|(part, _)| part.uuid == uuid);
-            fit::peak(on_card.map(|(part, stages)| (stages, Bytes(part.booked))))
+            fit::peak(on_card.map(|(part, stages)| (stages, Bytes(size(part)))))
         };
         parts
             .clone()

@@ -201,6 +201,10 @@ reasons! {
         CardEvicted = "GpuFailedEviction",
         /// The pod was left on a card that failed and did not recover.
         CardNotEvicted = "GpuFailedNotEvicted",
+        /// The pod was evicted because it was parked, and there had long been no room to wake it.
+        NoRoomEvicted = "GpuMemoryNoRoomEviction",
+        /// The pod was left parked, though there has long been no room to wake it.
+        NoRoomNotEvicted = "GpuMemoryNoRoomNotEvicted",
         /// The API server refuses every change that the operator makes to the pod.
         NotWritable = "GpuMemoryPodNotWritable",
         /// The pod has no share, but holds memory on a shared card.

@@ -1,13 +1,11 @@
 //! Elastic pools, which may hold more than their share while their card has room.
 
-use std::time::Duration;
+use std::{fmt, str::FromStr, time::Duration};
 
-use crate::{share::Share, text::excerpt};
+use crate::{bytes::Bytes, share::Share, text::excerpt};
 
 /// How long a pool must have had no GPU work to count as idle.
 pub const IDLE_AFTER: Duration = Duration::from_secs(2);
-/// How long a CUDA call of an elastic pod can be expected to wait for its turn on a crowded card.
-pub const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 /// What an elastic pool asks for besides its share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +14,66 @@ pub struct Elastic {
     pub limit: Share,
     /// How long it stays on its cards while idle, even if no other pod needs the room.
     pub park_after: Option<Duration>,
+}
+
+/// How many times a card's capacity the limits of its pods may add up to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Oversubscription {
+    hundredths: u32,
+}
+
+impl Oversubscription {
+    /// What the limits on a card of this capacity may add up to.
+    pub fn of(self, capacity: Bytes) -> Bytes {
+        Bytes(capacity.0.saturating_mul(self.hundredths.into()) / 100)
+    }
+}
+
+impl Default for Oversubscription {
+    fn default() -> Self {
+        Self { hundredths: 400 }
+    }
+}
+
+impl FromStr for Oversubscription {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().parse::<f64>() {
+            #[allow(
+                clippy::cast_possible_truncation,
+                clippy::cast_sign_loss,
+                reason = "it is in range"
+            )]
+            Ok(times @ 1.0..=100.0) => Ok(Self {
+                hundredths: (times * 100.0).round() as u32,
+            }),
+            _ => Err("write a number from 1 to 100, such as 4 or 1.5".into()),
+        }
+    }
+}
+
+impl fmt::Display for Oversubscription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f64::from(self.hundredths) / 100.0).fmt(f)
+    }
+}
+
+/// The host memory that a pod asks Kubernetes for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct HostMemory {
+    /// Its request.
+    pub request: Bytes,
+    /// Its limit, if it has one.
+    pub limit: Option<Bytes>,
+}
+
+impl HostMemory {
+    /// What the pod takes of its node with this much parked. It is never parked beyond its limit.
+    pub fn with_parked(self, parked: Bytes) -> Bytes {
+        let most = self.limit.unwrap_or(Bytes::MAX).max(self.request);
+        most.min(self.request + parked)
+    }
 }
 
 /// Reads how long a pool may be idle before it is parked, in whole seconds.

@@ -1,6 +1,6 @@
 //! Choosing cards of one node for each pool of a pod.
 
-use std::ops::RangeInclusive;
+use std::{iter::Sum, ops::RangeInclusive};
 
 use crate::{bytes::Bytes, elastic::Elastic, policy::Policy, share::Share, slices};
 
@@ -15,6 +15,27 @@ pub struct Card {
     pub capacity: Bytes,
     /// What can still be booked.
     pub free: Bytes,
+    /// The most that an elastic pod's limits may come to here.
+    pub free_for_limits: Bytes,
+    /// What the pods that are here can be expected to want. It can pass the capacity.
+    pub demand: Bytes,
+}
+
+impl Card {
+    /// One with no elastic pod on it.
+    pub fn new(capacity: Bytes, free: Bytes) -> Self {
+        Self {
+            capacity,
+            free,
+            free_for_limits: free,
+            demand: capacity - free,
+        }
+    }
+
+    /// The demand with this much more, in millionths of the capacity.
+    fn crowding(&self, added: Bytes) -> u64 {
+        (self.demand + added).whole_mib() * 1_000_000 / self.capacity.whole_mib().max(1)
+    }
 }
 
 /// Some of a node's cards, a bit for each.
@@ -27,6 +48,8 @@ pub struct Headroom {
     pub cards: Mask,
     /// The amount.
     pub room: Bytes,
+    /// The same for the limits of an elastic pod.
+    pub room_for_limits: Bytes,
 }
 
 /// What one pool asks for.
@@ -54,10 +77,14 @@ impl PoolRequest {
         (size >= least || (has_no_share && self.limit_on(capacity) >= least)).then_some(size)
     }
 
+    /// The most that the pool may hold on each card, as it was written.
+    pub fn limit(&self) -> Share {
+        self.elastic.map_or(self.share, |elastic| elastic.limit)
+    }
+
     /// The most that the pool may hold on a card of this capacity. It is never below the share.
     pub fn limit_on(&self, capacity: Bytes) -> Bytes {
-        let limit = self.elastic.map_or(self.share, |elastic| elastic.limit);
-        limit.of(capacity).max(self.share.of(capacity))
+        self.limit().of(capacity).max(self.share.of(capacity))
     }
 }
 
@@ -68,8 +95,10 @@ pub struct Fit {
     pub pools: Vec<Vec<(usize, Bytes)>>,
     /// What the pod books, over all cards.
     pub booked: Bytes,
-    /// What stays free on the cards that it uses. The less, the tighter the packing.
-    pub leftover: Bytes,
+    /// What an elastic pod's limits come to, over all cards. It is zero for any other pod.
+    pub limits: Bytes,
+    /// Where it stands among the policy's choices. The lowest is the best.
+    pub rank: u64,
 }
 
 impl Fit {
@@ -113,7 +142,14 @@ pub fn has(cards: Mask, card: usize) -> bool {
     card < Mask::BITS as usize && cards >> card & 1 == 1
 }
 
+/// Whether a pod with these pools is elastic.
+pub fn is_elastic(requests: &[PoolRequest]) -> bool {
+    requests.iter().any(|request| request.elastic.is_some())
+}
+
 /// The policy's choice among the arrangements that overbook no card and no quota's headroom.
+///
+/// An elastic pod also needs room for its limits, and to it a card is as full as its demand is high.
 pub fn best(
     cards: &[Card],
     requests: &[PoolRequest],
@@ -126,12 +162,30 @@ pub fn best(
         headrooms,
         policy,
         chosen: vec![Vec::new(); requests.len()],
-        loads: vec![Bytes::ZERO; cards.len()],
+        is_elastic: is_elastic(requests),
+        loads: vec![Load::default(); cards.len()],
         best: None,
         steps_left: MAX_SEARCH_STEPS,
     };
     search.place(0);
     search.best
+}
+
+/// What a pod takes of one card, or of several.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Load {
+    booked: Bytes,
+    /// Zero unless the pod is elastic.
+    limits: Bytes,
+}
+
+impl<'a> Sum<&'a Self> for Load {
+    fn sum<I: Iterator<Item = &'a Self>>(loads: I) -> Self {
+        loads.fold(Self::default(), |sum, load| Self {
+            booked: sum.booked + load.booked,
+            limits: sum.limits + load.limits,
+        })
+    }
 }
 
 struct FitSearch<'a> {
@@ -140,8 +194,9 @@ struct FitSearch<'a> {
     headrooms: &'a [Headroom],
     policy: Policy,
     chosen: Vec<Vec<(usize, Bytes)>>,
-    /// What `chosen` books of each card.
-    loads: Vec<Bytes>,
+    is_elastic: bool,
+    /// What `chosen` takes of each card.
+    loads: Vec<Load>,
     best: Option<Fit>,
     steps_left: u32,
 }
@@ -155,16 +210,18 @@ impl FitSearch<'_> {
         let option = |(index, card): (usize, &Card)| {
             let size = request.size_on(card.capacity)?;
             let load = self.load(index, request, size);
-            (load <= card.free).then_some((index, size, load))
+            let fits = load.booked <= card.free && load.limits <= card.free_for_limits;
+            fits.then_some((index, size, load))
         };
         let mut options: Vec<_> = self.cards.iter().enumerate().filter_map(option).collect();
-        options.sort_by_key(|(index, _, load)| self.policy.rank(self.cards[*index].free - *load));
+        options
+            .sort_by_key(|(index, _, load)| self.rank([(&self.cards[*index], load)].into_iter()));
         self.pick(pool, &options);
     }
 
     /// Tries each of `options`, which are a card with the pool's size and the pod's load there, as
     /// the pool's next card.
-    fn pick(&mut self, pool: usize, options: &[(usize, Bytes, Bytes)]) {
+    fn pick(&mut self, pool: usize, options: &[(usize, Bytes, Load)]) {
         let missing = self.requests[pool].cards - self.chosen[pool].len();
         if missing == 0 {
             return self.place(pool + 1);
@@ -175,11 +232,10 @@ impl FitSearch<'_> {
             }
             self.steps_left -= 1;
             let before = std::mem::replace(&mut self.loads[card], load);
-            if self
-                .headrooms
-                .iter()
-                .all(|headroom| self.booked(headroom.cards) <= headroom.room)
-            {
+            if self.headrooms.iter().all(|headroom| {
+                let total = self.total(headroom.cards);
+                total.booked <= headroom.room && total.limits <= headroom.room_for_limits
+            }) {
                 self.chosen[pool].push((card, size));
                 self.pick(pool, &options[at + 1..]);
                 self.chosen[pool].pop();
@@ -188,23 +244,27 @@ impl FitSearch<'_> {
         }
     }
 
+    /// Where the policy puts the choice of these cards, with these loads.
+    fn rank<'c>(&self, used: impl Iterator<Item = (&'c Card, &'c Load)>) -> u64 {
+        if self.is_elastic {
+            let crowding = used.map(|(card, load)| card.crowding(load.limits)).sum();
+            !self.policy.rank(Bytes(crowding))
+        } else {
+            self.policy
+                .rank(used.map(|(card, load)| card.free - load.booked).sum())
+        }
+    }
+
     fn record_if_best(&mut self) {
-        let used = self
-            .cards
-            .iter()
-            .zip(&self.loads)
-            .filter(|(_, load)| **load > Bytes::ZERO);
-        let leftover = used.map(|(card, load)| card.free - *load).sum();
-        if self
-            .best
-            .as_ref()
-            .is_none_or(|best| leftover < best.leftover)
-        {
-            let booked = self.loads.iter().copied().sum();
+        let cards = self.cards.iter().zip(&self.loads);
+        let rank = self.rank(cards.filter(|(_, load)| **load != Load::default()));
+        if self.best.as_ref().is_none_or(|best| rank < best.rank) {
+            let Load { booked, limits } = self.loads.iter().sum();
             self.best = Some(Fit {
                 pools: self.chosen.clone(),
                 booked,
-                leftover,
+                limits,
+                rank,
             });
         }
         // Cards are tried best first, and only packing several pools gains by looking further.
@@ -213,31 +273,45 @@ impl FitSearch<'_> {
         }
     }
 
-    fn booked(&self, cards: Mask) -> Bytes {
-        let counted = self
-            .loads
-            .iter()
-            .enumerate()
-            .filter(|(card, _)| has(cards, *card));
-        counted.map(|(_, load)| *load).sum()
+    fn total(&self, cards: Mask) -> Load {
+        let loads = self.loads.iter().enumerate();
+        loads
+            .filter(|(card, _)| has(cards, *card))
+            .map(|(_, load)| load)
+            .sum()
     }
 
     /// The pod's load on a card, if one more pool were put there.
-    fn load(&self, card: usize, added: &PoolRequest, size: Bytes) -> Bytes {
-        if self.loads[card] == Bytes::ZERO {
-            return size;
+    fn load(&self, card: usize, added: &PoolRequest, size: Bytes) -> Load {
+        let capacity = self.cards[card].capacity;
+        let limit = |request: &PoolRequest| {
+            if self.is_elastic {
+                request.limit_on(capacity)
+            } else {
+                Bytes::ZERO
+            }
+        };
+        if self.loads[card] == Load::default() {
+            return Load {
+                booked: size,
+                limits: limit(added),
+            };
         }
-        let there = self
-            .chosen
-            .iter()
-            .zip(self.requests)
+        let chosen = self.chosen.iter().zip(self.requests);
+        let there = chosen
             .filter_map(|(cards, request)| {
-                cards
-                    .iter()
-                    .find(|(index, _)| *index == card)
-                    .map(|(_, size)| (&request.stages, *size))
-            });
-        peak(there.chain([(&added.stages, size)]))
+                let (_, size) = cards.iter().find(|(index, _)| *index == card)?;
+                Some((request, *size))
+            })
+            .chain([(added, size)]);
+        let mut load = Load {
+            booked: peak(there.clone().map(|(request, size)| (&request.stages, size))),
+            limits: Bytes::ZERO,
+        };
+        if self.is_elastic {
+            load.limits = peak(there.map(|(request, _)| (&request.stages, limit(request))));
+        }
+        load
     }
 }
 
@@ -256,6 +330,7 @@ mod tests {
             &[Headroom {
                 cards: Mask::MAX,
                 room,
+                room_for_limits: ANY,
             }],
             Policy::Pack,
         )
@@ -271,10 +346,7 @@ mod tests {
     }
 
     fn card(capacity: u64, free: u64) -> Card {
-        Card {
-            capacity: Bytes::gib(capacity),
-            free: Bytes::gib(free),
-        }
+        Card::new(Bytes::gib(capacity), Bytes::gib(free))
     }
 
     fn request(share: &str, stages: RangeInclusive<usize>) -> PoolRequest {
@@ -334,7 +406,7 @@ mod tests {
             request("10Gi", 2..=2),
         ];
         let fit = tightest(&[card(16, 16), card(16, 16)], &requests, ANY).unwrap();
-        assert_eq!((fit.booked, fit.leftover), (Bytes::gib(10), Bytes::gib(6)));
+        assert_eq!((fit.booked, fit.cards()), (Bytes::gib(10), 0b01));
     }
 
     #[test]
@@ -375,11 +447,37 @@ mod tests {
         let headroom = Headroom {
             cards: 0b011,
             room: Bytes::gib(6),
+            room_for_limits: ANY,
         };
         assert_eq!(
             indices(best(&cards, &requests, &[headroom], Policy::Pack)),
             [0, 2]
         );
+    }
+
+    fn elastic(share: &str, limit: &str, stages: RangeInclusive<usize>) -> PoolRequest {
+        let limit = limit.parse().unwrap();
+        PoolRequest {
+            share: Share::parse_elastic(share).unwrap(),
+            elastic: Some(Elastic {
+                limit,
+                park_after: None,
+            }),
+            ..request("1Gi", stages)
+        }
+    }
+
+    #[test]
+    fn an_elastic_pod_books_its_shares_where_its_limits_fit() {
+        let cards = [card(24, 9), card(24, 12)];
+        let in_turn = [elastic("0", "10Gi", 0..=0), elastic("1Gi", "50%", 1..=1)];
+        let fit = tightest(&cards, &in_turn, ANY).unwrap();
+        assert_eq!(
+            (fit.cards(), fit.booked, fit.limits),
+            (0b10, Bytes::gib(1), Bytes::gib(12))
+        );
+        let together = [elastic("0", "10Gi", 0..=0), elastic("1Gi", "50%", 0..=0)];
+        assert_eq!(tightest(&cards, &together, ANY), None);
     }
 
     proptest! {

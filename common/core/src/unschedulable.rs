@@ -14,12 +14,19 @@
 
 use std::fmt;
 
-use crate::{bytes::Bytes, quota_name::QuotaName, share::Share};
+use crate::{
+    bytes::Bytes,
+    elastic::Oversubscription,
+    fit::{self, PoolRequest},
+    quota_name::QuotaName,
+    share::Share,
+};
 
 /// What the extender puts before a reason. kube-scheduler puts the number of nodes before that.
 pub const NODES_REFUSED: &str = "node(s) refused: ";
 
 const SELECTOR_NOTE: &str = "; only cards that match its gpu-model and gpu-uuids annotations count";
+const LIMIT_NOTE: &str = " for its limit";
 const NOMINATION_NOTE: &str = "; memory is being reserved for it as other pods finish";
 
 /// Why a pod must wait, and whether anything is being done about it.
@@ -42,6 +49,32 @@ pub enum Unschedulable {
         needed: Bytes,
         quota: QuotaName,
         max: Share,
+    },
+    /// An elastic pod's limit is above the `max` that a quota's `limit` or `perPod.max` comes to.
+    LimitAboveQuota {
+        needed: Bytes,
+        quota: QuotaName,
+        max: Share,
+    },
+    /// An elastic pod's limit is more than is `left` of a quota's `elasticLimit`, which is `total`.
+    ElasticQuotaExceeded {
+        needed: Bytes,
+        quota: QuotaName,
+        left: Bytes,
+        total: Bytes,
+    },
+    /// The pod is elastic, and no node with room for it has an agent that serves such pods.
+    NoElasticNode { demand: Demand },
+    /// On each card with room, the limits would add up to more than the administrator allows.
+    CardsOversubscribed {
+        demand: Demand,
+        most: Oversubscription,
+    },
+    /// A card of `node` has room, but the node has too little host memory left for the pod's copy.
+    InsufficientHostMemory {
+        needed: Bytes,
+        free: Bytes,
+        node: String,
     },
     /// No card has enough free. The one that comes closest is on `node`, and has this `capacity`.
     InsufficientGpuMemory {
@@ -79,8 +112,10 @@ pub enum Unschedulable {
 /// What a pod asks for, as a message repeats it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Demand {
-    /// One for each pool.
-    pub shares: Vec<Share>,
+    /// What each pool needs to be free: its share, or if the pod is elastic, its limit.
+    pub sizes: Vec<Share>,
+    /// Whether the pod is elastic.
+    pub is_elastic: bool,
     /// How many cards each pool is on.
     pub cards: usize,
     /// Whether the pod accepts only some models or UUIDs.
@@ -165,6 +200,11 @@ impl Unschedulable {
         match self {
             Self::QuotaExceeded { .. } => "QuotaExceeded",
             Self::PodMaximumExceeded { .. } => "PodMaximumExceeded",
+            Self::LimitAboveQuota { .. } => "LimitAboveQuota",
+            Self::ElasticQuotaExceeded { .. } => "ElasticQuotaExceeded",
+            Self::NoElasticNode { .. } => "NoElasticNode",
+            Self::CardsOversubscribed { .. } => "CardsOversubscribed",
+            Self::InsufficientHostMemory { .. } => "InsufficientHostMemory",
             Self::InsufficientGpuMemory { .. } => "InsufficientGpuMemory",
             Self::InsufficientSlices { .. } => "InsufficientSlices",
             Self::CardsTooSmall { .. } => "CardsTooSmall",
@@ -195,6 +235,30 @@ impl Unschedulable {
             }
             Self::PodMaximumExceeded { needed, quota, max } => format!(
                 "the pod needs {needed} of GPU memory, but {quota} allows a pod at most {max}"
+            ),
+            Self::LimitAboveQuota { needed, quota, max } => format!(
+                "the pod needs {needed} of GPU memory{LIMIT_NOTE}, but {quota} allows a pod at most {max}"
+            ),
+            Self::ElasticQuotaExceeded {
+                needed,
+                quota,
+                left,
+                total,
+            } => format!(
+                "the pod needs {needed} of GPU memory{LIMIT_NOTE}, but {quota} has too little of its elasticLimit left ({left} of {total})"
+            ),
+            Self::NoElasticNode { demand } => needs(
+                demand,
+                "but no node with room supports elastic memory (see kubectl get gpunodes -o yaml)",
+            ),
+            Self::CardsOversubscribed { demand, most } => needs(
+                demand,
+                &format!(
+                    "but the limits on each card with room would add up to over {most} times its capacity"
+                ),
+            ),
+            Self::InsufficientHostMemory { needed, free, node } => format!(
+                "the pod needs {needed} of host memory in case it is parked, but node {node} has {free} left"
             ),
             Self::InsufficientGpuMemory {
                 demand,
@@ -264,6 +328,30 @@ impl Unschedulable {
                 quota: QuotaName::find_in(sentence)?,
                 max: parse_share(between(sentence, " at most ", ';')?)?,
             },
+            "LimitAboveQuota" => Self::LimitAboveQuota {
+                needed: amount(" needs ", ' ')?,
+                quota: QuotaName::find_in(sentence)?,
+                max: parse_share(between(sentence, " at most ", ';')?)?,
+            },
+            "ElasticQuotaExceeded" => {
+                let (left, total) = between(sentence, " left (", ')')?.split_once(" of ")?;
+                Self::ElasticQuotaExceeded {
+                    needed: amount(" needs ", ' ')?,
+                    quota: QuotaName::find_in(sentence)?,
+                    left: Bytes::parse(left)?,
+                    total: Bytes::parse(total)?,
+                }
+            }
+            "NoElasticNode" => Self::NoElasticNode { demand: demand()? },
+            "CardsOversubscribed" => Self::CardsOversubscribed {
+                demand: demand()?,
+                most: word(" to over ", ' ')?.parse().ok()?,
+            },
+            "InsufficientHostMemory" => Self::InsufficientHostMemory {
+                needed: amount(" needs ", ' ')?,
+                free: amount(" has ", ' ')?,
+                node: word(" node ", ' ')?,
+            },
             "InsufficientGpuMemory" => Self::InsufficientGpuMemory {
                 demand: demand()?,
                 most_free: amount(" is ", ' ')?,
@@ -303,8 +391,11 @@ impl Unschedulable {
 
 impl fmt::Display for Demand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shares: Vec<_> = self.shares.iter().map(Share::to_string).collect();
-        write!(f, "{} of GPU memory", shares.join(" + "))?;
+        let sizes: Vec<_> = self.sizes.iter().map(Share::to_string).collect();
+        write!(f, "{} of GPU memory", sizes.join(" + "))?;
+        if self.is_elastic {
+            f.write_str(LIMIT_NOTE)?;
+        }
         if self.cards != 1 {
             write!(f, " on each of {} cards", self.cards)?;
         }
@@ -313,6 +404,16 @@ impl fmt::Display for Demand {
 }
 
 impl Demand {
+    /// That of a pod with these pools.
+    pub fn new(requests: &[PoolRequest], has_selector: bool) -> Self {
+        Self {
+            sizes: requests.iter().map(PoolRequest::limit).collect(),
+            is_elastic: fit::is_elastic(requests),
+            cards: requests.first().map_or(1, |request| request.cards),
+            has_selector,
+        }
+    }
+
     fn parse(sentence: &str) -> Option<Self> {
         let (shares, rest) = between(sentence, " needs ", ',')?.split_once(" of GPU memory")?;
         let cards = match between(rest, " on each of ", ' ') {
@@ -321,7 +422,8 @@ impl Demand {
         };
         let shares = shares.split(" + ").filter(|share| !share.is_empty());
         Some(Self {
-            shares: shares.map(parse_share).collect::<Option<_>>()?,
+            sizes: shares.map(parse_share).collect::<Option<_>>()?,
+            is_elastic: rest.starts_with(LIMIT_NOTE),
             cards,
             has_selector: sentence.ends_with(SELECTOR_NOTE),
         })
@@ -379,7 +481,8 @@ mod tests {
 
     fn demand(shares: &[&str], cards: usize) -> Demand {
         Demand {
-            shares: shares.iter().map(|share| share.parse().unwrap()).collect(),
+            sizes: shares.iter().map(|share| share.parse().unwrap()).collect(),
+            is_elastic: cards > 2,
             cards,
             has_selector: cards > 1,
         }
@@ -403,7 +506,7 @@ mod tests {
         let over_maximum = |quota| Unschedulable::PodMaximumExceeded {
             needed: Bytes::gib(21),
             quota,
-            max: demand().shares[0],
+            max: demand().sizes[0],
         };
         vec![
             quota_exceeded(Bytes(1_000_001), Bytes::ZERO),
@@ -411,6 +514,27 @@ mod tests {
             over_maximum(QuotaName::Namespaced("is".into())),
             over_maximum(QuotaName::Cluster("is".into())),
             over_maximum(QuotaName::Default),
+            Unschedulable::LimitAboveQuota {
+                needed: Bytes::gib(21),
+                quota: QuotaName::Default,
+                max: demand().sizes[0],
+            },
+            Unschedulable::ElasticQuotaExceeded {
+                needed: Bytes::gib(21),
+                quota: QuotaName::Cluster("of".into()),
+                left: Bytes::ZERO,
+                total: Bytes::gib(30),
+            },
+            Unschedulable::NoElasticNode { demand: demand() },
+            Unschedulable::CardsOversubscribed {
+                demand: demand(),
+                most: "1.5".parse().unwrap(),
+            },
+            Unschedulable::InsufficientHostMemory {
+                needed: Bytes::gib(21),
+                free: Bytes::mib(3),
+                node: node(),
+            },
             Unschedulable::WaitingForOtherTeams { demand: demand() },
             Unschedulable::InsufficientGpuMemory {
                 demand: demand(),
@@ -448,7 +572,11 @@ mod tests {
 
     #[test]
     fn every_reason_reads_back_alone_and_out_of_kube_schedulers_message() {
-        let demands = [demand(&["16Gi"], 1), demand(&["12.5%", "4G"], 2)];
+        let demands = [
+            demand(&["16Gi"], 1),
+            demand(&["12.5%", "4G"], 2),
+            demand(&["8Gi"], 3),
+        ];
         for reason in demands.iter().flat_map(every_reason) {
             for is_nominated in [false, true] {
                 let diagnosis = Diagnosis {

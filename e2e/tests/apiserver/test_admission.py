@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from harness.cluster import SIZE, container, placement, pod, quota, wrapped
+from harness.cluster import LIMIT, PARK_AFTER, SIZE, container, placement, pod, quota, wrapped
 from support import GIB, until
 
 PLACEMENT = "tranche.dev/placement"
@@ -31,6 +31,11 @@ MISTAKES = [
     ({"tranche.io/gpu-memory": "4Gi"}, f"; write {SIZE}"),
     ({"tranch.dev/gpu-memory": "4Gi"}, f"; write {SIZE}"),
     ({"gpu-memory.trnche.dev/app": "4Gi"}, "; write gpu-memory.tranche.dev/app"),
+    ({SIZE: "4Gi", LIMIT: "2Gi"}, "less than the share of 4Gi; write 4Gi or more"),
+    ({SIZE: "0", LIMIT: "0.1%"}, f"{LIMIT}: 0.1% of the largest card"),
+    ({LIMIT: "2Gi"}, f"needs a share; add {SIZE}"),
+    ({SIZE: "0", LIMIT: "2Gi", PARK_AFTER: "10"}, "has no unit; write 10s or 10m"),
+    ({SIZE: "1Gi", PARK_AFTER: "10m"}, f"needs a limit; add {LIMIT}"),
     ({SIZE: "4Gi", "tranche.dev/gpu-cores": "30"}, "Tranche limits only GPU memory"),
 ]
 

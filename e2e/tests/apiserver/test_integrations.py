@@ -145,6 +145,7 @@ EXAMPLES = {
     "allocator": (1, 1, 1),
     "containers": (1, 1, 2),
     "ddp": (2, 2, 2),
+    "elastic": (6, 3, 6),
     "model-servers": (3, 3, 3),
     "pod": (1, 1, 1),
 }

@@ -6,6 +6,8 @@ tests:
   - name: all is wrong
     interval: 1m
     input_series:
+      - {series: 'tranche_pod_parking_state{pod="stuck", reason="NoRoom"}', values: 1x99}
+      - {series: 'tranche_pod_parking_state{pod="idle", reason="Parked"}', values: 1x99}
       - {series: 'tranche_leader{pod="a"}', values: 0x60}
       - {series: 'up{job="tranche-node-metrics", pod="down"}', values: 0x60}
       - {series: 'up{job="tranche-node-metrics", pod="restarted"}', values: 1x48 0 0 1x10}
@@ -44,6 +46,7 @@ tests:
           - {value: 1, labels: '{alertname="TrancheLimitNotInForce", pod="cheat"}'}
           - {value: 1, labels: '{alertname="TrancheUnbookedUse", card="taken"}'}
           - {value: 1, labels: '{alertname="TranchePodKeepsHittingItsLimit", pod="tight"}'}
+          - {value: 1, labels: '{alertname="TranchePodHasNoRoom", pod="stuck"}'}
           - {value: 1, labels: '{alertname="TranchePodWaitsLong"}'}
           - {value: 1, labels: '{alertname="TrancheWebhookSlow"}'}
           - {value: 1, labels: '{alertname="TrancheCertificateExpiring"}'}

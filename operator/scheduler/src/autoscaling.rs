@@ -82,6 +82,7 @@ pub fn gated_pods(snapshot: &Snapshot, queue: &Queue, now: Timestamp) -> Vec<Gat
                 // A pod that its quotas could never take holds up nobody.
                 for headroom in &mut search.quotas {
                     headroom.taken = Bytes::ZERO;
+                    headroom.limits_taken = Bytes::ZERO;
                 }
                 if !quotas_admit(&search, &nodes) {
                     continue;
@@ -137,13 +138,16 @@ fn quotas_admit(search: &Search, nodes: &[NodeIndex]) -> bool {
     }
     // With no card that could take it, it needs a new node, which would also raise a fraction.
     let size = search.least_booking();
+    let limits = search.pod.least_room(Bytes::ZERO);
     let mut counting = search
         .quotas
         .iter()
         .filter(|headroom| headroom.counts_every_card());
     counting.all(|headroom| {
         let grows = matches!(headroom.quota.spec.limit, Some(Share::Fraction(1..)));
-        headroom.taken + size <= headroom.limit || (grows && headroom.taken == Bytes::ZERO)
+        let fits = headroom.taken + size <= headroom.limit
+            && (!search.is_elastic || limits <= headroom.room_for_limits(Bytes::ZERO));
+        fits || (grows && headroom.taken == Bytes::ZERO)
     })
 }
 
@@ -187,6 +191,9 @@ pub fn fragmented_pods(snapshot: &Snapshot, queue: &Queue, most: usize) -> Vec<F
         if let Some(own) = &own {
             for headroom in &mut search.quotas {
                 headroom.taken -= headroom.quota.charge(&all_nodes[own.node], &own.booking);
+                headroom.limits_taken -= headroom
+                    .quota
+                    .charge_for_limits(&all_nodes[own.node], &own.booking);
             }
         }
         if quota_shortage(&search, &nodes).is_none() {

@@ -10,6 +10,7 @@ use tranche_core::{
 
 use crate::{
     cache::{node_info::NodeIndex, store::Nomination},
+    elastic::{self, Bound},
     quota::QuotaHeadroom,
     search::{Occupancy, Search, Spot},
 };
@@ -29,6 +30,7 @@ pub fn diagnose(
         });
     }
     let reason = quota_shortage(search, nodes)
+        .or_else(|| elastic_shortage(search, nodes))
         .unwrap_or_else(|| card_shortage(&search.without_quotas(), nodes));
     Diagnosis {
         reason,
@@ -62,6 +64,9 @@ pub fn quota_shortage(search: &Search, nodes: &[NodeIndex]) -> Option<Unschedula
     let tightest = refusing.min_by_key(|quota| quota.room(Bytes::ZERO));
     let blamed = tightest.unwrap_or(first);
     let needed = spot.fit.booked;
+    if search.is_elastic && allows_booking(blamed, search, &spot) {
+        return Some(blamed.refusal_of_limits(spot.fit.limits));
+    }
     Some(match blamed.quota.spec.max_per_pod {
         Some(max) if needed <= blamed.left() => Unschedulable::PodMaximumExceeded {
             needed,
@@ -75,10 +80,50 @@ pub fn quota_shortage(search: &Search, nodes: &[NodeIndex]) -> Option<Unschedula
     })
 }
 
+/// Whether a quota allows what a pod would book, whatever its limits.
+fn allows_booking(quota: &QuotaHeadroom, search: &Search, spot: &Spot) -> bool {
+    let node = &search.snapshot.nodes()[spot.node];
+    let mut parts = spot.fit.pools.iter().flatten();
+    spot.fit.booked <= quota.room(Bytes::ZERO)
+        && parts.all(|(card, size)| *size <= quota.max_on_card(node.cards[*card].capacity))
+}
+
+/// Why an elastic pod does not fit, if some card has room for its limit.
+fn elastic_shortage(search: &Search, nodes: &[NodeIndex]) -> Option<Unschedulable> {
+    if !search.is_elastic {
+        return None;
+    }
+    let mut relaxed = search.without_quotas();
+    let bounds = [Bound::HostMemory, Bound::Oversubscription, Bound::Agent];
+    let (bound, spot) = bounds.into_iter().find_map(|bound| {
+        relaxed.ignored_bound = Some(bound);
+        Some((bound, relaxed.first(nodes)?))
+    })?;
+    let demand = search.pod.demand();
+    let node = search.snapshot.node(spot.node);
+    Some(match bound {
+        Bound::HostMemory => Unschedulable::InsufficientHostMemory {
+            needed: search.pod.host_memory.with_parked(spot.fit.limits),
+            free: Bytes::mib(elastic::free_host_memory(node, &[]).whole_mib()),
+            node: node.name.clone(),
+        },
+        Bound::Oversubscription => Unschedulable::CardsOversubscribed {
+            demand,
+            most: search.snapshot.cache.settings().max_oversubscription,
+        },
+        Bound::Agent => Unschedulable::NoElasticNode { demand },
+    })
+}
+
 /// Where the pod would book least. A fraction comes to less on a smaller card.
 fn smallest_booking(search: &Search, nodes: &[NodeIndex]) -> Option<Spot> {
     let mut requests = search.pod.requests.iter();
-    if requests.all(|request| matches!(request.share, Share::Amount(_))) {
+    if requests.all(|request| {
+        matches!(
+            (request.share, request.limit()),
+            (Share::Amount(_), Share::Amount(_))
+        )
+    }) {
         return search.first(nodes);
     }
     let card_types = &search.snapshot.nodes().card_types;
@@ -106,7 +151,7 @@ fn card_shortage(search: &Search, nodes: &[NodeIndex]) -> Unschedulable {
     let Closest { free, capacity, .. } = closest;
 
     let mut requests = pod.requests.iter();
-    if requests.all(|request| request.share.of(Bytes::ZERO) <= free) {
+    if requests.all(|request| request.limit_on(Bytes::ZERO) <= free) {
         if let Some(spot) = search
             .with_occupancy(Occupancy::IgnoringSlices)
             .first(nodes)
@@ -119,7 +164,8 @@ fn card_shortage(search: &Search, nodes: &[NodeIndex]) -> Unschedulable {
             };
         }
         if let [request] = pod.requests.as_slice()
-            && request.size_on(capacity).is_some_and(|size| size <= free)
+            && request.size_on(capacity).is_some()
+            && request.limit_on(capacity) <= free
         {
             return Unschedulable::AntiAffinity { demand };
         }
@@ -190,7 +236,7 @@ fn largest_card_if_too_small(search: &Search) -> Option<Bytes> {
     let selector = &search.pod.selector;
     let requests = search.pod.requests.iter();
     let size = requests
-        .map(|request| request.share.of(Bytes::ZERO))
+        .map(|request| request.limit_on(Bytes::ZERO))
         .max()?;
     let reports = search
         .snapshot

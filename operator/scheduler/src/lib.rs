@@ -20,6 +20,9 @@
 //! 6. The `/bind` call reaches `cycle::begin_bind`. It keeps the reserved cards if it can, and
 //!    otherwise chooses again on the node that it is given.
 //!
+//! An elastic pod takes the same path. It books its share, but needs room for its limit, within the
+//! further bounds in `elastic`.
+//!
 //! A pod that does not fit may get a *nomination*, as in kube-scheduler: memory on one node that is
 //! kept for it while other pods leave. Messages to users call that memory reserved too.
 //!
@@ -35,6 +38,7 @@ mod cache;
 mod queue;
 
 // Where a pod fits.
+mod elastic;
 mod quota;
 mod score;
 mod search;
@@ -83,6 +87,6 @@ pub use self::{
         node::{Card, CardReport, CardUsage, NodeSpec, PodUsage, ScaleDown, StuckResize, Taint},
         object::{ObjectKey, PodUid, Seconds, Timestamp},
         pod::{BoundPod, Deletion, Gate, PendingPod, PodInfo, PodMeta},
-        specs::{PdbSpec, QuotaScope, QuotaSpec},
+        specs::{PdbSpec, QuotaScope, QuotaSpec, Settings},
     },
 };

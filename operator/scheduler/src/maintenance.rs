@@ -1,7 +1,5 @@
 //! What the state of nodes calls for: taints, and pods that must leave.
 
-use tranche_core::Bytes;
-
 use crate::{
     cache::{node_info::NodeInfo, nodes::Nodes},
     types::{node::Taint, object::ObjectKey},
@@ -73,10 +71,7 @@ fn has_contested_shares(node: &NodeInfo) -> Option<bool> {
     if contested.is_empty() && !node.report.is_ready && !node.bookings.is_empty() {
         return None;
     }
-    let has_shares = |uuid: &String| {
-        node.bookings()
-            .any(|pod| pod.requested.on(uuid) > Bytes::ZERO)
-    };
+    let has_shares = |uuid: &String| node.bookings().any(|pod| pod.requested.is_on(uuid));
     Some(contested.iter().any(has_shares))
 }
 
@@ -100,7 +95,7 @@ pub fn pods_on_failed_cards(nodes: &Nodes) -> Vec<PodOnFailedCard> {
         for uuid in &node.report.failed {
             let on_card = node
                 .bookings()
-                .filter(|pod| pod.is_staying() && pod.requested.on(uuid) > Bytes::ZERO);
+                .filter(|pod| pod.is_staying() && pod.requested.is_on(uuid));
             found.extend(on_card.map(|pod| PodOnFailedCard {
                 pod: pod.meta.key.clone(),
                 uuid: uuid.clone(),
@@ -108,4 +103,17 @@ pub fn pods_on_failed_cards(nodes: &Nodes) -> Vec<PodOnFailedCard> {
         }
     }
     found
+}
+
+pub fn pods_with_no_room(nodes: &Nodes) -> Vec<ObjectKey> {
+    // Without an agent at work, what a pod last said is stale.
+    let is_watched = |node: &&NodeInfo| node.has_elastic_pods() && node.report.is_ready;
+    let pods = nodes
+        .all()
+        .iter()
+        .filter(is_watched)
+        .flat_map(NodeInfo::bookings);
+    pods.filter(|pod| pod.has_no_room && pod.is_staying())
+        .map(|pod| pod.meta.key.clone())
+        .collect()
 }

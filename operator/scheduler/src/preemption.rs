@@ -332,6 +332,11 @@ fn candidate<'a>(
         return None;
     }
 
+    // A pod that has booked nothing has borrowed nothing.
+    if booking.requested.is_elastic() && booking.requested.total() == Bytes::ZERO && !is_outranked {
+        return None;
+    }
+
     let own_guarantees = || {
         search
             .guarantees()

@@ -1,7 +1,7 @@
 //! Choosing among the places in which a pod fits. Nothing here makes a pod wait.
 //!
-//! A pod first keeps off cards that others need, then away from its fellow replicas, and only then
-//! follows its policy.
+//! A pod first leaves elastic pods enough to reach their limits, then keeps off cards that others need,
+//! then away from its fellow replicas, and only then follows its policy.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -36,11 +36,39 @@ pub fn preferred(
         Some(_) => best_for_replica(search, nodes).unwrap_or(found),
         None => found,
     };
+    if puts_a_limit_out_of_reach(search, &first) {
+        let mut search = search.clone();
+        search.keeps_limits_reachable = true;
+        if let Some(spot) = best_for_replica(&search, nodes) {
+            return clear_of_others(&search, queue, nodes, spot, now);
+        }
+    }
+    clear_of_others(search, queue, nodes, first, now)
+}
+
+fn puts_a_limit_out_of_reach(search: &Search, spot: &Spot) -> bool {
+    let node = search.snapshot.node(spot.node);
+    node.has_elastic_pods()
+        && spot.fit.pools.iter().flatten().any(|&(card, _)| {
+            let booked = spot.fit.on(card);
+            booked > Bytes::ZERO && node.bursts(card).largest > node.free(card) - booked
+        })
+}
+
+/// A place whose cards no other pod needs, or failing that, the `first`.
+fn clear_of_others(
+    search: &Search,
+    queue: &Queue,
+    nodes: &[NodeIndex],
+    first: Spot,
+    now: Timestamp,
+) -> Spot {
     let needed = cards_needed_by_others(search, queue, &first, now);
     if needed == 0 {
         return first;
     }
     let mut search = search.clone();
+    search.keeps_limits_reachable |= !puts_a_limit_out_of_reach(&search, &first);
     search.avoided_cards.push((first.node, needed));
     for _ in 0..MAX_PLACES_PASSED_OVER {
         let Some(next) = best_for_replica(&search, nodes) else {
@@ -76,10 +104,7 @@ fn best_for_replica(search: &Search, nodes: &[NodeIndex]) -> Option<Spot> {
         .scores(&with_replicas)
         .filter_map(|(node, _)| beside_fewest_replicas(search, node))
         .take(MAX_NODES)
-        .min_by_key(|(on_card, spot)| {
-            let by_policy = search.policy.rank(spot.fit.leftover);
-            (*on_card, replicas[&spot.node], by_policy)
-        })?;
+        .min_by_key(|(on_card, spot)| (*on_card, replicas[&spot.node], spot.fit.rank))?;
     Some(spot)
 }
 

@@ -1,6 +1,10 @@
 //! How much more a pod's quotas allow it.
 
-use tranche_core::{Bytes, Share, fit::Mask, unschedulable::QuotaBalance};
+use tranche_core::{
+    Bytes, Share,
+    fit::Mask,
+    unschedulable::{QuotaBalance, Unschedulable},
+};
 
 use crate::{cache::quota::Quota, snapshot::Snapshot, types::pod::PodMeta};
 
@@ -15,13 +19,19 @@ pub struct QuotaHeadroom<'a> {
     nominated: Bytes,
     /// What counts against the limit: bookings and nominations. A question may suppose more or less.
     pub taken: Bytes,
+    pub elastic_limit: Option<Bytes>,
+    /// The same as `taken`, for that.
+    pub limits_taken: Bytes,
 }
 
 /// One for each quota that covers the pod.
 pub fn headrooms<'a>(snapshot: &Snapshot<'a>, pod: &'a PodMeta) -> Vec<QuotaHeadroom<'a>> {
     let nodes = snapshot.nodes();
     let headroom = |quota: &'a Quota| {
-        let nominated = snapshot.nominated_in(quota);
+        let nominated = snapshot.nominated_in(quota, Quota::charge);
+        let elastic_limit = quota.elastic_limit(nodes);
+        let limits_nominated =
+            elastic_limit.map(|_| snapshot.nominated_in(quota, Quota::charge_for_limits));
         QuotaHeadroom {
             quota,
             masks: &nodes.selection(&quota.spec.cards).masks,
@@ -29,6 +39,8 @@ pub fn headrooms<'a>(snapshot: &Snapshot<'a>, pod: &'a PodMeta) -> Vec<QuotaHead
             guarantee: quota.guarantee(nodes),
             nominated,
             taken: quota.usage.booked + nominated,
+            elastic_limit,
+            limits_taken: quota.usage.limits + limits_nominated.unwrap_or_default(),
         }
     };
     snapshot
@@ -58,6 +70,40 @@ impl QuotaHeadroom<'_> {
     pub fn max_on_card(&self, capacity: Bytes) -> Bytes {
         let max = self.quota.spec.max_per_pod;
         max.map_or(Bytes::MAX, |max| max.of(capacity))
+    }
+
+    /// The most that an elastic pod's limits may come to in all, once others' have fallen by `freed`.
+    pub fn room_for_limits(&self, freed: Bytes) -> Bytes {
+        match (self.elastic_limit, self.quota.spec.max_per_pod) {
+            (Some(total), _) => total - (self.limits_taken - freed),
+            (None, Some(Share::Amount(max))) => self.limit.min(max),
+            (None, _) => self.limit,
+        }
+    }
+
+    /// The most that they may come to on one card.
+    pub fn max_limit_on_card(&self, capacity: Bytes) -> Bytes {
+        match self.elastic_limit {
+            Some(_) => Bytes::MAX,
+            None => self.max_on_card(capacity),
+        }
+    }
+
+    /// The reason to give an elastic pod whose limits of `needed` it refuses.
+    pub fn refusal_of_limits(&self, needed: Bytes) -> Unschedulable {
+        let quota = self.quota.name();
+        if let Some(total) = self.elastic_limit {
+            let left = total - self.limits_taken;
+            return Unschedulable::ElasticQuotaExceeded {
+                needed,
+                quota,
+                left,
+                total,
+            };
+        }
+        let max = self.quota.spec.max_per_pod.filter(|_| needed <= self.limit);
+        let max = max.unwrap_or(Share::Amount(self.limit));
+        Unschedulable::LimitAboveQuota { needed, quota, max }
     }
 
     pub fn has_guarantee(&self) -> bool {

@@ -39,6 +39,10 @@ pub struct QuotaReport {
     pub booked: Bytes,
     /// What its pods hold, as their nodes last reported it.
     pub used: Bytes,
+    /// Its `elasticLimit` as an amount, if it has one.
+    pub elastic_limit: Option<Bytes>,
+    /// What the limits of its elastic pods add up to.
+    pub elastic_total: Bytes,
     /// How many of its pods wait to be placed, for any reason.
     pub waiting_pods: usize,
     /// Whether the cards can meet its guarantee, if it has one.
@@ -72,6 +76,8 @@ pub fn quota_reports(cache: &Cache, queue: &Queue) -> Vec<QuotaReport> {
         guarantee: quota.guarantee(nodes),
         booked: quota.usage.booked,
         used: quota.usage.used,
+        elastic_limit: quota.elastic_limit(nodes),
+        elastic_total: quota.usage.limits,
         waiting_pods: waiting.get(&quota.key).copied().unwrap_or(0),
         backing: backings.of(quota),
     };

@@ -1,18 +1,18 @@
-//! Changing the share of a pod that has been placed.
+//! Changing the share or the limit of a pod that has been placed.
 //!
 //! Growth is booked before it is written. A shrink lowers the limit at once, and the booking only as the
 //! node reports the memory free. Either is done once the node reports the new limit in force.
 
-use std::time::Instant;
+use std::{fmt::Display, time::Instant};
 
 use tranche_core::{Bytes, Share, fit::PoolRequest, slices};
 
 use crate::{
     cache::booking::{Booking, Resize},
-    quota,
+    elastic, quota,
     snapshot::{NodeView, Snapshot},
     types::{
-        assignment::Assignment,
+        assignment::{Assignment, Requested},
         node::PodUsage,
         object::{ObjectKey, Timestamp},
     },
@@ -26,7 +26,7 @@ const MAX_QUOTED_BYTES: usize = 512;
 pub enum ResizeStatus {
     /// The pod has what it asks for.
     Resized,
-    /// The new size is granted, and the node has yet to report it in force.
+    /// The new size is booked, and the node has yet to report it in force.
     Applying,
     /// The pod's card or node cannot take the growth.
     NoRoom,
@@ -124,7 +124,8 @@ impl Planner<'_> {
                         status,
                         message: format!(
                             "the pod asks for {} but keeps {}, because {cause}",
-                            request.share, pool.share
+                            describe(request.share, request.elastic.map(|elastic| elastic.limit)),
+                            describe(&pool.share, pool.limit.as_ref()),
                         ),
                         needs_event: true,
                     });
@@ -132,15 +133,15 @@ impl Planner<'_> {
             }
         }
 
-        let has_new_limits = !limits(&assignment).eq(limits(written));
+        let has_new_sizes = !sizes(&assignment).eq(sizes(written));
         if condition.is_none() && (resize.is_due() || resize.pending_message.is_some()) {
-            condition = Some(if has_new_limits {
+            condition = Some(if has_new_sizes {
                 self.applying(None)
             } else {
                 self.progress_on_node()
             });
         }
-        let may_refresh = has_new_limits || resize.refresh_message_at <= now;
+        let may_refresh = has_new_sizes || resize.refresh_message_at <= now;
         let condition = condition.filter(|condition| match &resize.pending_message {
             Some(pending) if condition.status != ResizeStatus::Resized => {
                 *pending != condition.message && may_refresh
@@ -170,12 +171,21 @@ impl Planner<'_> {
         let mut resized = assignment.clone();
         let mut grows = false;
         resized.pools[pool].share = request.share.to_string();
+        resized.pools[pool].limit = request.elastic.map(|elastic| elastic.limit.to_string());
         for card in &mut resized.pools[pool].cards {
-            let capacity = match (self.node.card_index(&card.uuid), request.share) {
-                (Some(index), _) => self.node.cards[index].capacity,
+            let capacity = match (
+                self.node.card_index(&card.uuid),
+                request.share,
+                request.limit(),
+            ) {
+                (Some(index), ..) => self.node.cards[index].capacity,
                 // A shrink needs nothing of the card.
-                (None, Share::Amount(size)) if size <= card.resources.request => size,
-                (None, _) => {
+                (None, Share::Amount(size), Share::Amount(limit))
+                    if size <= card.resources.request && limit <= card.resources.limit =>
+                {
+                    limit
+                }
+                (None, ..) => {
                     let cause = "its card is not available (see kubectl get gpunodes)";
                     return Err(Obstacle::new(ResizeStatus::NoRoom, cause));
                 }
@@ -185,8 +195,9 @@ impl Planner<'_> {
                 let cause = format!("on its card that is less than the minimum of {least}");
                 return Err(Obstacle::new(ResizeStatus::TooSmall, cause));
             };
-            grows |= size > card.resources.request;
-            card.resources.resize(size, request.limit_on(capacity));
+            let limit = request.limit_on(capacity);
+            grows |= size > card.resources.request || limit > card.resources.limit;
+            card.resources.resize(size, limit);
         }
         if grows {
             self.check_growth(&resized)?;
@@ -209,6 +220,7 @@ impl Planner<'_> {
             })
             .collect();
         self.check_quotas(&growths)?;
+        self.check_limits(&wanted)?;
         for Growth { card, more, .. } in growths {
             let free = self.node.free(card);
             if more > free {
@@ -219,6 +231,65 @@ impl Planner<'_> {
         if !self.node.is_schedulable() {
             let cause = "its node is not ready (see kubectl get gpunodes)";
             return Err(Obstacle::new(ResizeStatus::NoRoom, cause));
+        }
+        Ok(())
+    }
+
+    /// An elastic pod's limits rise only where it could be placed with them.
+    fn check_limits(&self, wanted: &Requested) -> Result<(), Obstacle> {
+        let now = &self.booking.requested;
+        let cards = wanted.limits.iter();
+        let cards: Vec<_> = cards
+            .filter_map(|(uuid, limit)| Some((self.node.card_index(uuid)?, uuid.as_str(), *limit)))
+            .collect();
+        if cards
+            .iter()
+            .all(|(_, uuid, limit)| *limit <= now.limit_on(uuid))
+        {
+            return Ok(());
+        }
+        for headroom in quota::headrooms(self.snapshot, &self.resize.pod.meta) {
+            let quota = headroom.quota;
+            let mut counted = cards
+                .iter()
+                .filter(|(_, uuid, _)| self.node.is_selected(&quota.spec.cards, uuid));
+            let total = counted.clone().map(|(.., limit)| *limit).sum();
+            let own = quota.charge_for_limits(&self.node, self.booking);
+            if total > headroom.room_for_limits(own)
+                || counted.any(|(card, _, limit)| {
+                    *limit > headroom.max_limit_on_card(self.node.cards[*card].capacity)
+                })
+            {
+                let needed = if headroom.elastic_limit.is_some() {
+                    total - own
+                } else {
+                    total
+                };
+                let cause = headroom.refusal_of_limits(needed).sentence();
+                return Err(Obstacle::new(ResizeStatus::OverQuota, cause));
+            }
+        }
+        let no_room = |cause: String| Err(Obstacle::new(ResizeStatus::NoRoom, cause));
+        let most = self.snapshot.cache.settings().max_oversubscription;
+        for (card, uuid, limit) in cards {
+            let reachable = self.node.free(card) + now.on(uuid);
+            if limit > reachable {
+                return no_room(format!(
+                    "other pods' bookings leave it only {reachable} of its card"
+                ));
+            }
+            let room = elastic::room_for_limits(&self.node, card, self.node.taken(card), &[], most);
+            if limit - now.limit_on(uuid) > room {
+                return no_room(format!(
+                    "the limits on its card would add up to over {most} times its capacity"
+                ));
+            }
+        }
+        let more = wanted.host_memory - now.host_memory;
+        if more > elastic::free_host_memory(self.node, &[]) {
+            return no_room(format!(
+                "its node lacks {more} more of host memory, in case it is parked"
+            ));
         }
         Ok(())
     }
@@ -259,7 +330,7 @@ impl Planner<'_> {
         if applied >= revision {
             return ResizeCondition {
                 status: ResizeStatus::Resized,
-                message: self.granted(),
+                message: self.given(),
                 needs_event: true,
             };
         }
@@ -270,7 +341,7 @@ impl Planner<'_> {
 
     /// `failure` is what the agent says, if it has tried and failed.
     fn applying(&self, failure: Option<&str>) -> ResizeCondition {
-        let mut message = format!("{}, which its node has yet to apply", self.granted());
+        let mut message = format!("{}, which its node has yet to apply", self.given());
         if let Some(failure) = failure {
             message += ": ";
             message += &failure[..failure.floor_char_boundary(MAX_QUOTED_BYTES)];
@@ -282,16 +353,37 @@ impl Planner<'_> {
         }
     }
 
-    fn granted(&self) -> String {
-        format!("the pod has been granted {}", self.resize.pod.demand())
+    fn given(&self) -> String {
+        let pod = &self.resize.pod;
+        if !pod.is_elastic() {
+            return format!("the pod has been given {}", pod.demand());
+        }
+        let pools = pod.requests.iter();
+        let pools =
+            pools.map(|pool| describe(pool.share, pool.elastic.map(|elastic| elastic.limit)));
+        format!(
+            "the pod has been given {}",
+            pools.collect::<Vec<_>>().join(" + ")
+        )
     }
 }
 
-fn limits(assignment: &Assignment) -> impl Iterator<Item = Bytes> {
-    assignment.cards().map(|card| card.resources.limit)
+fn describe(share: impl Display, limit: Option<impl Display>) -> String {
+    match limit {
+        Some(limit) => format!("{share} with a limit of {limit}"),
+        None => share.to_string(),
+    }
+}
+
+/// The share and the limit on each card.
+fn sizes(assignment: &Assignment) -> impl Iterator<Item = (Bytes, Bytes)> {
+    assignment
+        .cards()
+        .map(|card| (card.resources.request, card.resources.limit))
 }
 
 /// Lowers what is still booked after a shrink to what the node saw in use with the new limit in force.
+/// What an elastic pool holds beyond its new share is burst from then on, and needs no booking.
 fn release_unused(assignment: &mut Assignment, usage: &PodUsage) {
     if usage.revision != assignment.revision {
         return;
@@ -300,9 +392,14 @@ fn release_unused(assignment: &mut Assignment, usage: &PodUsage) {
         let Some(pool) = assignment.pools.get_mut(seen.pool) else {
             continue;
         };
+        let used = if pool.limit.is_some() {
+            Bytes::ZERO
+        } else {
+            seen.used
+        };
         for card in &mut pool.cards {
             if card.uuid == seen.uuid && card.resources.limit == seen.limit {
-                card.resources.release_unused(seen.used);
+                card.resources.release_unused(used);
             }
         }
     }

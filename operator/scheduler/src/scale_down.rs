@@ -78,9 +78,9 @@ fn pods_fit_elsewhere(node: &NodeInfo, rooms: &[Room]) -> bool {
         if pod.meta.anti_affinity.is_some() {
             return false;
         }
-        let parts = node.parts(pod);
+        let parts = pod.requested.room_needed().iter();
         let mut parts: Vec<_> = parts
-            .map(|(card, size)| (size, node.cards[card].card_type))
+            .filter_map(|(uuid, size)| Some((*size, node.cards[node.card_index(uuid)?].card_type)))
             .collect();
         parts.sort_by_key(|(size, _)| Reverse(*size));
         pods.push(parts);

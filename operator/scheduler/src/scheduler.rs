@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tranche_core::{Bytes, Policy, unschedulable::Unschedulable};
+use tranche_core::{Bytes, unschedulable::Unschedulable};
 
 use crate::{
     autoscaling::{self, FragmentedPod, GatedPod},
@@ -30,6 +30,7 @@ use crate::{
         node::ScaleDown,
         object::{ObjectKey, Seconds, Timestamp},
         pod::{Gate, PodInfo},
+        specs::Settings,
     },
 };
 
@@ -46,10 +47,10 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// One that knows of nothing yet. The policy is for pods that name none.
-    pub fn new(default_policy: Policy) -> Self {
+    /// One that knows of nothing yet.
+    pub fn new(settings: Settings) -> Self {
         Self {
-            cache: Cache::new(default_policy),
+            cache: Cache::new(settings),
             queue: Queue::default(),
         }
     }
@@ -203,7 +204,7 @@ impl Scheduler {
         self.queue.record_failure(uid, failure, now);
     }
 
-    /// The writes that resizes now call for. The growth that they grant is booked from now on, until
+    /// The writes that resizes now call for. The growth that they allow is booked from now on, until
     /// the watch shows the pod in any later version.
     pub fn resize_patches(&mut self, now: Timestamp) -> Vec<ResizePatch> {
         let due = self.cache.resizes().filter(|resize| resize.retry_at <= now);
@@ -269,6 +270,11 @@ impl Scheduler {
     /// The pods that have yet to be told to leave a card that has failed.
     pub fn pods_on_failed_cards(&self) -> Vec<PodOnFailedCard> {
         maintenance::pods_on_failed_cards(self.cache.nodes())
+    }
+
+    /// The parked pods that cannot be woken for lack of room, and have yet to be told to leave.
+    pub fn pods_with_no_room(&self) -> Vec<ObjectKey> {
+        maintenance::pods_with_no_room(self.cache.nodes())
     }
 
     /// Where each quota stands.

@@ -1,5 +1,5 @@
 //! Choosing among nodes. Every node gets a cheap score by the pod's largest pool, and only one that
-//! beats the best so far is worked out in full.
+//! beats the best so far is worked out in full. For an elastic pod, each node that may have room is.
 
 use tranche_core::{
     Bytes, Policy,
@@ -80,6 +80,7 @@ impl<'a> Search<'a> {
 
 /// What a pod's largest pool comes to on one type of card.
 struct PoolOnType<'a> {
+    /// What must be free for it.
     size_mib: u64,
     /// The cards of each quota that has no room for it, by node index.
     barred: Vec<&'a [Mask]>,
@@ -88,7 +89,8 @@ struct PoolOnType<'a> {
 impl<'a> PoolOnType<'a> {
     /// None if no card of this capacity will do.
     fn new(search: &Search<'a>, request: &PoolRequest, capacity: Bytes) -> Option<Self> {
-        let size = request.size_on(capacity).filter(|size| *size <= capacity)?;
+        let size = request.size_on(capacity)?;
+        let room = Some(request.limit_on(capacity)).filter(|room| *room <= capacity)?;
         let mut barred = Vec::new();
         for quota in &search.quotas {
             // Where every card counts, all that the pod books does.
@@ -105,7 +107,7 @@ impl<'a> PoolOnType<'a> {
             }
         }
         Some(Self {
-            size_mib: size.whole_mib(),
+            size_mib: room.whole_mib(),
             barred,
         })
     }
@@ -129,7 +131,7 @@ struct Scorer<'s, 'a> {
 impl<'s, 'a> Scorer<'s, 'a> {
     fn new(search: &'s Search<'a>) -> Self {
         let requests = search.pod.requests.iter();
-        let largest = requests.max_by_key(|request| request.share.of(TYPICAL_CAPACITY));
+        let largest = requests.max_by_key(|request| request.limit_on(TYPICAL_CAPACITY));
         let card_types = search.snapshot.nodes().card_types.by_index();
         let by_type = card_types
             .zip(&search.accepted_types)
@@ -172,7 +174,7 @@ impl<'s, 'a> Scorer<'s, 'a> {
         }
         let size = u32::try_from(pool.size_mib).ok()?;
         let most_left = outline.free_mib.into_iter().max()?.checked_sub(size)?;
-        if snapshot.node(index).has_nominations() {
+        if self.search.is_elastic || snapshot.node(index).has_nominations() {
             return Some(Score::default());
         }
         let left = match policy {
@@ -206,6 +208,8 @@ impl<'s, 'a> Scorer<'s, 'a> {
             let free_mib = free.whole_mib();
             if let Some(pool) = &self.by_type[info.card_type]
                 && pool.size_mib <= free_mib
+                && (search.is_elastic
+                    || pool.size_mib + search.kept_for_bursts(&node, card).whole_mib() <= free_mib)
                 && fit::has(allowed, card)
                 && search.accepts(&node, card)
                 && !pool.barred.iter().any(|masks| fit::has(masks[index], card))
@@ -218,6 +222,12 @@ impl<'s, 'a> Scorer<'s, 'a> {
         let wanted = search.pod.card_count();
         if self.openings.len() < wanted || free_on_node.whole_mib() < self.least_mib {
             return None;
+        }
+        if search.is_elastic {
+            return Some(Score {
+                left_on_cards: search.fit(index)?.fit.rank,
+                ..Score::new(search.policy, Bytes::ZERO, free_on_node)
+            });
         }
         self.openings.sort_by_key(|opening| opening.free_mib);
         let chosen = match search.policy {

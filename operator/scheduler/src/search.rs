@@ -14,6 +14,7 @@ use crate::{
         node_info::{NodeIndex, NodeInfo},
         quota::Width,
     },
+    elastic::{self, Bound},
     quota::{self, QuotaHeadroom},
     snapshot::{NodeView, Snapshot},
     types::{
@@ -108,6 +109,10 @@ pub struct Search<'a> {
     /// wider ones that are exceeded already only need to be exceeded no further.
     pub within_guarantees: Option<Width>,
     pub occupancy: Occupancy,
+    /// Whether the pod must leave each elastic pod of its cards enough to reach its limit.
+    pub keeps_limits_reachable: bool,
+    pub is_elastic: bool,
+    pub ignored_bound: Option<Bound>,
 }
 
 impl<'a> Search<'a> {
@@ -116,19 +121,26 @@ impl<'a> Search<'a> {
         let accepted_types = card_types.map(|entry| {
             entry.is_some_and(|card_type| pod.selector.accepts_model(&card_type.model))
         });
+        let is_elastic = pod.is_elastic();
+        // Elastic pods that are packed together have to take turns.
+        let default_policy = if is_elastic {
+            Policy::Spread
+        } else {
+            snapshot.cache.settings().default_policy
+        };
         Self {
             snapshot,
             pod,
-            policy: pod
-                .selector
-                .policy
-                .unwrap_or(snapshot.cache.default_policy()),
+            policy: pod.selector.policy.unwrap_or(default_policy),
             quotas: quota::headrooms(snapshot, &pod.meta),
             allowed_cards: Mask::MAX,
             avoided_cards: Vec::new(),
             accepted_types: accepted_types.collect(),
             within_guarantees: None,
             occupancy: Occupancy::Actual,
+            keeps_limits_reachable: false,
+            is_elastic,
+            ignored_bound: None,
         }
     }
 
@@ -167,6 +179,9 @@ impl<'a> Search<'a> {
         if !node.is_schedulable() || !self.has_slices(&node, without.on_cards()) {
             return None;
         }
+        if self.heeds(Bound::Agent) && !node.report.serves_elastic_pods {
+            return None;
+        }
         let cards = self.cards_on(index, node, without.on_cards());
         let headrooms: Vec<_> = self
             .quotas
@@ -174,10 +189,33 @@ impl<'a> Search<'a> {
             .map(|quota| Headroom {
                 cards: quota.masks[index],
                 room: self.room_in(quota, &node, without.in_quotas()),
+                room_for_limits: self.room_for_limits_in(quota, &node, without.in_quotas()),
             })
             .collect();
         let fit = fit::best(&cards, &self.pod.requests, &headrooms, self.policy)?;
+        if self.heeds(Bound::HostMemory) {
+            let free = match self.occupancy {
+                Occupancy::Empty => node.host_memory(),
+                _ => elastic::free_host_memory(node, without.on_cards()),
+            };
+            if self.pod.host_memory.with_parked(fit.limits) > free {
+                return None;
+            }
+        }
         Some(Spot { node: index, fit })
+    }
+
+    fn heeds(&self, bound: Bound) -> bool {
+        self.is_elastic && self.ignored_bound < Some(bound)
+    }
+
+    /// What the pod must leave unbooked on a card.
+    pub fn kept_for_bursts(&self, node: &NodeInfo, card: usize) -> Bytes {
+        if self.keeps_limits_reachable {
+            node.bursts(card).largest
+        } else {
+            Bytes::ZERO
+        }
     }
 
     /// Whether the pod's selector allows a card.
@@ -227,9 +265,17 @@ impl<'a> Search<'a> {
     }
 
     pub fn guarantees_with_room(&self) -> impl Iterator<Item = &QuotaHeadroom<'a>> {
-        let least = self.least_booking();
+        let smallest = self.snapshot.nodes().card_types.smallest_capacity();
+        let least = self.pod.least_room(smallest).max(Bytes(1));
         let quotas = self.quotas.iter();
-        quotas.filter(move |quota| quota.guarantee_taken() + least <= quota.guarantee)
+        quotas.filter(move |quota| self.guarantee_taken(quota) + least <= quota.guarantee)
+    }
+
+    /// For an elastic pod, its team's limits count. Otherwise pods that book nothing could clear any
+    /// number of cards.
+    pub fn guarantee_taken(&self, headroom: &QuotaHeadroom) -> Bytes {
+        let bursts = headroom.quota.usage.possible_bursts;
+        headroom.guarantee_taken() + if self.is_elastic { bursts } else { Bytes::ZERO }
     }
 
     /// The pod's guarantees, less those that are narrower than the ones that it must stay within.
@@ -253,15 +299,26 @@ impl<'a> Search<'a> {
         let usable = self.usable_cards(index, node, gone);
         let cards = node.cards.iter().enumerate().map(|(card, info)| {
             let capacity = info.capacity;
-            let mut free = Bytes::ZERO;
-            if fit::has(usable, card) && self.accepts(&node, card) {
-                let quotas = self.quotas.iter();
-                free = quotas
-                    .filter(|quota| fit::has(quota.masks[index], card))
-                    .map(|quota| quota.max_on_card(capacity))
-                    .fold(capacity - taken[card], Bytes::min);
+            if !fit::has(usable, card) || !self.accepts(&node, card) {
+                return fit::Card::new(capacity, Bytes::ZERO);
             }
-            fit::Card { capacity, free }
+            let quotas = self.quotas.iter();
+            let quotas = quotas.filter(|quota| fit::has(quota.masks[index], card));
+            let unbooked = capacity - taken[card];
+            let maxima = quotas.clone().map(|quota| quota.max_on_card(capacity));
+            let free = maxima.fold(unbooked - self.kept_for_bursts(&node, card), Bytes::min);
+            let mut offer = fit::Card::new(capacity, free);
+            if self.is_elastic {
+                let maxima = quotas.map(|quota| quota.max_limit_on_card(capacity));
+                offer.free_for_limits = maxima.fold(unbooked, Bytes::min);
+                offer.demand = taken[card] + elastic::expected_burst(&node, card);
+            }
+            if self.heeds(Bound::Oversubscription) && self.occupancy != Occupancy::Empty {
+                let most = self.snapshot.cache.settings().max_oversubscription;
+                let room = elastic::room_for_limits(&node, card, taken[card], gone, most);
+                offer.free_for_limits = offer.free_for_limits.min(room);
+            }
+            offer
         });
         cards.collect()
     }
@@ -304,5 +361,25 @@ impl<'a> Search<'a> {
         let evicted = covered().filter(|pod| pod.leaves_by.is_none());
         let freed = evicted.map(|pod| quota.charge(node, pod)).sum();
         room.min(most - (taken - freed))
+    }
+
+    /// The same for the limits of an elastic pod.
+    fn room_for_limits_in(
+        &self,
+        headroom: &QuotaHeadroom,
+        node: &NodeInfo,
+        gone: &[&Booking],
+    ) -> Bytes {
+        if !self.is_elastic {
+            return Bytes::MAX;
+        }
+        let quota = headroom.quota;
+        let covered = gone.iter().filter(|pod| quota.covers(&pod.meta));
+        let room =
+            headroom.room_for_limits(covered.map(|pod| quota.charge_for_limits(node, pod)).sum());
+        if headroom.has_guarantee() && self.within_guarantees == Some(quota.width()) {
+            return room.min(headroom.guarantee - self.guarantee_taken(headroom));
+        }
+        room
     }
 }

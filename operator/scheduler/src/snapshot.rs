@@ -78,12 +78,16 @@ impl<'a> Snapshot<'a> {
         }
     }
 
-    /// What the nominations take of a quota.
-    pub fn nominated_in(&self, quota: &Quota) -> Bytes {
+    /// What the nominations take of a quota, by one of its charges.
+    pub fn nominated_in(
+        &self,
+        quota: &Quota,
+        charge: impl Fn(&Quota, &NodeInfo, &Booking) -> Bytes,
+    ) -> Bytes {
         let nominations = self.nominations.iter();
         nominations
             .filter(|(_, pod)| quota.covers(&pod.meta))
-            .map(|(node, pod)| quota.charge(&self.nodes()[*node], pod))
+            .map(|(node, pod)| charge(quota, &self.nodes()[*node], pod))
             .sum()
     }
 }

@@ -1,5 +1,5 @@
-//! The loop that `driver_upgrade` and `failed_cards` share. It evicts the pods that must leave a node or
-//! a card, and tells each pod that stays why it does.
+//! The loop that `driver_upgrade`, `failed_cards` and `no_room` share. It evicts the pods that must leave
+//! a node or a card, and tells each pod that stays why it does.
 
 use std::{
     collections::HashMap,
@@ -8,7 +8,8 @@ use std::{
 
 use anyhow::Result;
 use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use kube::ResourceExt;
 use tranche_api::reasons::EventReason;
 use tranche_runtime::{EventType, ObjectRef};
 
@@ -17,6 +18,9 @@ use crate::{
     leader::{Context, MAX_PARALLEL_WRITES},
     pods::Mode,
 };
+
+/// The label that a Deployment gives its ReplicaSets' pods.
+pub const TEMPLATE_HASH: &str = "pod-template-hash";
 
 /// How soon a pod that was spared is looked at again. A controller may have adopted it by then.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(60);
@@ -37,6 +41,20 @@ pub trait Evacuation {
 
     /// Why this pod may not be evicted, and what its owner can do about that.
     fn reason_to_spare(&self, pod: &Pod) -> Option<String>;
+}
+
+/// Spares all but the pods of Deployments and StatefulSets, which are made again at no cost to their
+/// owners. An eviction would count against a Job, and would be the end of a bare pod.
+pub fn reason_if_not_replaced(pod: &Pod) -> Option<String> {
+    let replaces_pod = |owner: &OwnerReference| {
+        let is_deployment = owner.kind == "ReplicaSet" && pod.labels().contains_key(TEMPLATE_HASH);
+        owner.controller == Some(true)
+            && owner.api_version.starts_with("apps/")
+            && (is_deployment || owner.kind == "StatefulSet")
+    };
+    let is_replaced = pod.owner_references().iter().any(replaces_pod);
+    let reason = "it belongs to no Deployment or StatefulSet. Create it again to get another card";
+    (!is_replaced).then(|| reason.into())
 }
 
 pub struct Candidate {

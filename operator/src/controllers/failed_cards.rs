@@ -1,23 +1,16 @@
 //! Evicts servers from a card that stays `Unhealthy` or `Lost`.
-//!
-//! Only the pods of Deployments and StatefulSets are evicted, since those are made again at no cost
-//! to their owners. An eviction would count against a Job, and would be the end of a bare pod.
 
 use std::{
     collections::HashMap,
     time::{Duration, Instant},
 };
 
-use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::OwnerReference};
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::Pod;
 use tranche_api::reasons::EventReason;
 use tranche_scheduler::PodOnFailedCard;
 
 use super::evacuation::{self, Candidate, Evacuation};
 use crate::{index, leader::Context};
-
-/// The label that a Deployment gives its ReplicaSets' pods.
-pub const TEMPLATE_HASH: &str = "pod-template-hash";
 
 struct FailedCards {
     grace: Duration,
@@ -59,19 +52,6 @@ impl Evacuation for FailedCards {
     }
 
     fn reason_to_spare(&self, pod: &Pod) -> Option<String> {
-        let replaces_pod = |owner: &OwnerReference| {
-            let is_deployment =
-                owner.kind == "ReplicaSet" && pod.labels().contains_key(TEMPLATE_HASH);
-            owner.controller == Some(true)
-                && owner.api_version.starts_with("apps/")
-                && (is_deployment || owner.kind == "StatefulSet")
-        };
-        if pod.owner_references().iter().any(replaces_pod) {
-            return None;
-        }
-        Some(
-            "it belongs to no Deployment or StatefulSet. Create it again to get another card"
-                .into(),
-        )
+        evacuation::reason_if_not_replaced(pod)
     }
 }

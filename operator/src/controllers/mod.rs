@@ -17,6 +17,7 @@ mod claim_templates;
 mod driver_upgrade;
 mod failed_cards;
 mod gpu_node_readiness;
+mod no_room;
 mod node_taints;
 mod quota_status;
 pub mod replica_spread;
@@ -34,6 +35,8 @@ pub struct Config {
     pub driver_upgrades: DriverUpgrades,
     /// How long a card must have been failed before pods are evicted from it.
     pub failed_card_grace: Duration,
+    /// How long there must have been no room to wake a pod before it is evicted.
+    pub no_room_grace: Duration,
     pub autoscaler: Autoscaler,
 }
 
@@ -47,6 +50,7 @@ pub async fn run(ctx: &Context, config: &Config) {
         driver_upgrade::run(ctx, config.driver_upgrades),
         failed_cards::run(ctx, config.failed_card_grace),
         gpu_node_readiness::run(ctx),
+        no_room::run(ctx, config.no_room_grace),
         node_taints::run(ctx),
         placeholders::run(ctx, config.autoscaler),
         quota_status::run(ctx),

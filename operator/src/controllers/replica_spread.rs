@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use tranche_api::pod_condition;
 use tranche_runtime::{Lenient, ObjectRef};
 
-use super::failed_cards::TEMPLATE_HASH;
+use super::evacuation::TEMPLATE_HASH;
 use crate::{leader::Context, pods::Mode};
 
 const REPLICA_LABELS: &str = "app.kubernetes.io/name=tranche,app.kubernetes.io/component=operator";

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use tranche_api::{
-    DriverChange, GpuNode, GpuNodeStatus, PodUse, PoolUse, containers,
+    DriverChange, GpuNode, GpuNodeStatus, PodUse, PoolUse, containers, host_memory,
     names::{
         AUTOSCALER_GPU, CLOUD_GPU_LABELS, CONTESTED_TAINT, SCALE_DOWN_BLOCKED, SLICES,
         STARTUP_TAINT, WHOLE_CARDS,
@@ -47,10 +47,8 @@ pub fn taint_key(taint: Taint) -> &'static str {
 fn node_spec(node: &Node) -> NodeSpec {
     let spec = node.spec.as_ref();
     let status = node.status.as_ref();
-    let allocatable = |resource| {
-        let amount = status.and_then(|status| status.allocatable.as_ref()?.get(resource));
-        amount.map_or(0, containers::whole_number)
-    };
+    let quantity = |resource| status.and_then(|status| status.allocatable.as_ref()?.get(resource));
+    let allocatable = |resource| quantity(resource).map_or(0, containers::whole_number);
     let has_gpu_label = CLOUD_GPU_LABELS
         .iter()
         .any(|key| node.labels().contains_key(*key));
@@ -62,6 +60,7 @@ fn node_spec(node: &Node) -> NodeSpec {
     NodeSpec {
         labels: node.labels().clone(),
         slices: allocatable(SLICES),
+        host_memory: quantity("memory").map_or(Bytes::ZERO, host_memory::bytes),
         taints: [Taint::Contested, Taint::Startup]
             .into_iter()
             .filter(is_present)
@@ -93,6 +92,7 @@ fn card_report(node: &GpuNode, status: &GpuNodeStatus) -> CardReport {
     });
     CardReport {
         is_ready: node.is_ready(),
+        serves_elastic_pods: status.elastic_memory,
         cards: status.cards.iter().map(card).collect(),
         away: status.away.iter().map(|away| card(&away.card())).collect(),
         contested: contested.map(|card| card.uuid.clone()).collect(),

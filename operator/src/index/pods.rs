@@ -5,11 +5,11 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::ResourceExt;
 use tranche_api::{
-    containers, has_ended,
-    names::{APART, QUOTA_GATE, RESIZED},
+    containers, has_ended, host_memory,
+    names::{APART, PARKED, QUOTA_GATE, RESIZED},
     placement::{self, NoRoomForPlacement, Placement, PlacementError},
     pod_condition,
-    reasons::{EventReason, ResizeReason},
+    reasons::{EventReason, ParkedReason, ResizeReason},
     request::{Problems, Request},
 };
 use tranche_core::unschedulable::Unschedulable;
@@ -97,6 +97,7 @@ fn read_info(pod: &Pod, spec: &PodSpec, meta: Arc<PodMeta>) -> Result<Arc<PodInf
             .collect(),
         selector: request.selector,
         slices: containers::pod_slices(spec),
+        host_memory: host_memory::of_pod(spec),
         may_preempt: spec.preemption_policy.as_deref() != Some("Never"),
         defect,
     }))
@@ -123,16 +124,24 @@ fn pending_pod(pod: &Pod, spec: &PodSpec) -> PendingPod {
 fn bound_pod(pod: &Pod, spec: &PodSpec, node: &str) -> BoundPod {
     let meta = pod_meta(pod);
     let placement = Placement::of(pod);
-    let mut requested = Requested {
-        slices: containers::pod_slices(spec),
-        ..Requested::default()
-    };
-    match &placement {
-        Ok(placement) => requested.cards.extend(placement.booked(spec)),
-        // The node gives such a pod no card.
-        Err(PlacementError::Missing) => {}
-        Err(_) => requested.is_unknown = true,
+    let (mut cards, mut limits) = (Vec::new(), Vec::new());
+    if let Ok(placement) = &placement {
+        cards.extend(placement.booked(spec));
+        if placement.is_elastic() {
+            limits.extend(placement.limits(spec));
+        }
     }
+    let requested = Requested {
+        // The node gives no card to a pod with no placement.
+        is_unknown: !matches!(placement, Ok(_) | Err(PlacementError::Missing)),
+        ..Requested::new(
+            cards,
+            limits,
+            host_memory::of_pod(spec),
+            containers::pod_slices(spec),
+        )
+    };
+    let parked = pod_condition(pod, PARKED).and_then(|parked| parked.reason.as_deref());
     let placed_at = pod_condition(pod, "PodScheduled")
         .and_then(|condition| condition.last_transition_time.as_ref())
         .or(pod.metadata.creation_timestamp.as_ref());
@@ -154,6 +163,7 @@ fn bound_pod(pod: &Pod, spec: &PodSpec, node: &str) -> BoundPod {
         requested,
         placed_at: placed_at.map_or(0, |time| time.0.as_second()),
         deletion,
+        has_no_room: parked == Some(ParkedReason::NoRoom.as_str()),
         pending_resize_message: pending_resize
             .map(|resized| resized.message.clone().unwrap_or_default()),
     }

@@ -7,7 +7,7 @@ use tranche_api::{
     ClusterGpuMemoryQuota, GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, Rules,
     condition, request::Problems,
 };
-use tranche_core::QuotaName;
+use tranche_core::{Bytes, QuotaName};
 use tranche_runtime::{Change, ObjectRef};
 use tranche_scheduler::{Backing, QuotaReport};
 
@@ -124,6 +124,9 @@ impl Observed {
             booked: report.booked.to_string(),
             used: report.used.to_string(),
             borrowed: (report.booked - report.guarantee).to_string(),
+            elastic_limit: report.elastic_limit.map(|limit| limit.to_string()),
+            elastic_total: (report.elastic_total > Bytes::ZERO)
+                .then(|| report.elastic_total.to_string()),
             waiting_pods: count(report.waiting_pods),
             namespaces: is_cluster_quota.then(|| count(report.namespaces.len())),
             observed_generation: self.generation,

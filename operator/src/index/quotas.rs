@@ -69,6 +69,7 @@ fn quota_spec(scope: QuotaScope, spec: &GpuMemoryQuotaSpec) -> QuotaSpec {
         },
         limit: rules.limit,
         guaranteed: rules.guaranteed,
+        elastic_limit: rules.elastic_limit,
         max_per_pod: rules.max,
         weight: rules.weight,
         override_budgets_after: rules

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use backon::ConstantBuilder;
 use tranche_api::GpuMemoryQuotaSpec;
-use tranche_core::Policy;
+use tranche_scheduler::Settings;
 
 #[derive(Clone)]
 pub struct Config {
@@ -12,8 +12,7 @@ pub struct Config {
     pub name: String,
     /// The name of this replica's pod, which is also its host name.
     pub identity: String,
-    /// The policy of a pod that does not choose one.
-    pub pod_policy: Policy,
+    pub placement: Settings,
     /// The quota of each namespace that has none, and is in no team.
     pub default_quota: Option<GpuMemoryQuotaSpec>,
     pub timing: Timing,

@@ -49,7 +49,7 @@ pub struct Context {
 
 impl Context {
     pub fn new(client: Client, config: Config, metrics: Metrics, epoch: LeaseEpoch) -> Self {
-        let mut scheduler = Scheduler::new(config.pod_policy);
+        let mut scheduler = Scheduler::new(config.placement);
         if let Some(spec) = &config.default_quota {
             scheduler.apply(index::default_quota_event(spec));
         }

@@ -133,6 +133,16 @@ fn register_quotas(quotas: &[QuotaReport], registry: &mut Registry) {
         |quota| Some(quota.used.0),
     );
     gauge(
+        "quota_elastic_limit_bytes",
+        "The quota's elasticLimit",
+        |quota| Some(quota.elastic_limit?.0),
+    );
+    gauge(
+        "quota_elastic_total_bytes",
+        "The sum of the limits of the quota's elastic pods",
+        |quota| Some(quota.elastic_total.0).filter(|total| *total > 0),
+    );
+    gauge(
         "quota_waiting_pods",
         "The quota's pods that wait to be placed",
         |quota| Some(quota.waiting_pods as u64),

@@ -28,6 +28,9 @@ pub struct Settings {
     /// are waiting for quota
     #[arg(long)]
     pub autoscaler: bool,
+    /// The agents' flag of the same name, by which a pod's liveness probe is judged
+    #[arg(long, default_value_t = 30)]
+    pub turn_seconds: u32,
     /// The spec, as JSON, of a quota for each namespace that has none and is in no team
     #[arg(long, value_name = "JSON", value_parser = parse_json::<GpuMemoryQuotaSpec>)]
     pub default_quota: Option<GpuMemoryQuotaSpec>,

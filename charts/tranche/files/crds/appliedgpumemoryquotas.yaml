@@ -117,6 +117,14 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              elasticLimit:
+                description: '`elasticLimit`, converted to an amount. Absent if the quota has none.'
+                nullable: true
+                type: string
+              elasticTotal:
+                description: What the limits of the selected elastic pods add up to. Absent if there are none.
+                nullable: true
+                type: string
               guaranteed:
                 default: ''
                 description: The guarantee, converted to an amount. It is `0` if the quota has no guarantee.

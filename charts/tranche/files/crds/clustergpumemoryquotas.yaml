@@ -55,9 +55,21 @@ spec:
           spec:
             description: |-
               How much GPU memory the pods of the selected namespaces may book together, and how much they are
-              guaranteed. Set `namespaceSelector`, and at least one of `limit`, `guaranteed`, `perPod` and
-              `weight`.
+              guaranteed. Set `namespaceSelector`, and at least one of `limit`, `guaranteed`,
+              `elasticLimit`, `perPod` and `weight`.
             properties:
+              elasticLimit:
+                description: |-
+                  The most that the limits of the selected elastic pods may add up to. Those are the pods with
+                  the annotation `tranche.dev/gpu-memory-limit`. Write it like `limit`; `0` allows no elastic pod.
+                  If this is not set, `limit` and `perPod.max` also cap the limit of each elastic pod. If it is,
+                  they count only what pods book.
+                maxLength: 64
+                nullable: true
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: write an amount such as 120Gi, or a fraction such as 50%
+                  rule: 'type(self) == int ? self == 0 : self.matches(r''^[\s\pZ]*[+]?(0+[.]?|0*[.][0-9]+|0*1[.]0+|0*([0-9]{1,2}([.][0-9]*)?|[.][0-9]+|100([.]0*)?)[\s\pZ]*%|([0-9]+[.]?[0-9]*|[.][0-9]+)[\s\pZ]*([kKMgGtTpPeE]|(?i:[kmgtpe](ib?|b)|b)))[\s\pZ]*$'')'
               gpuSelector:
                 description: |-
                   The cards (GPUs) that the quota applies to. If this is empty or not set, it applies to all
@@ -244,8 +256,8 @@ spec:
             x-kubernetes-validations:
             - message: guaranteed is more than limit; lower the first or raise the second
               rule: '!has(self.guaranteed) || !has(self.limit) || type(self.guaranteed) == int || type(self.limit) == int || self.guaranteed.matches(''[a-zA-Z]'') != self.limit.matches(''[a-zA-Z]'') || double(''0'' + self.guaranteed.find(''[0-9]*[.]?[0-9]+'')) * (self.guaranteed.matches(''[%a-zA-Z]'') ? {'''': 1.0, ''%'': 1.0, ''k'': 1e3, ''ki'': 1024.0, ''m'': 1e6, ''mi'': 1048576.0, ''g'': 1e9, ''gi'': 1073741824.0, ''t'': 1e12, ''ti'': 1099511627776.0, ''p'': 1e15, ''pi'': 1125899906842624.0, ''e'': 1e18, ''ei'': 1152921504606846976.0}[self.guaranteed.lowerAscii().find(''[kmgtpe]i?|%'')] : 100.0) <= 1.000000001 * double(''0'' + self.limit.find(''[0-9]*[.]?[0-9]+'')) * (self.limit.matches(''[%a-zA-Z]'') ? {'''': 1.0, ''%'': 1.0, ''k'': 1e3, ''ki'': 1024.0, ''m'': 1e6, ''mi'': 1048576.0, ''g'': 1e9, ''gi'': 1073741824.0, ''t'': 1e12, ''ti'': 1099511627776.0, ''p'': 1e15, ''pi'': 1125899906842624.0, ''e'': 1e18, ''ei'': 1152921504606846976.0}[self.limit.lowerAscii().find(''[kmgtpe]i?|%'')] : 100.0)'
-            - message: set at least one of limit, guaranteed, perPod and weight
-              rule: has(self.limit) || has(self.guaranteed) || has(self.perPod) || has(self.weight)
+            - message: set at least one of limit, guaranteed, elasticLimit, perPod and weight
+              rule: has(self.limit) || has(self.guaranteed) || has(self.elasticLimit) || has(self.perPod) || has(self.weight)
             - message: overrideDisruptionBudgetsAfter applies only to a guarantee; set guaranteed too
               rule: '!has(self.overrideDisruptionBudgetsAfter) || has(self.guaranteed)'
           status:
@@ -301,6 +313,14 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              elasticLimit:
+                description: '`elasticLimit`, converted to an amount. Absent if the quota has none.'
+                nullable: true
+                type: string
+              elasticTotal:
+                description: What the limits of the selected elastic pods add up to. Absent if there are none.
+                nullable: true
+                type: string
               guaranteed:
                 default: ''
                 description: The guarantee, converted to an amount. It is `0` if the quota has no guarantee.

@@ -13,7 +13,7 @@ use serde_json::json;
 use super::bound::{Bound, at_most_rule, not_zero_rule};
 
 /// How much GPU memory the selected pods may book, and how much they are guaranteed. Set at least
-/// one of `limit`, `guaranteed`, `perPod` and `weight`.
+/// one of `limit`, `guaranteed`, `elasticLimit`, `perPod` and `weight`.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[kube(
     group = "tranche.dev",
@@ -56,8 +56,8 @@ use super::bound::{Bound, at_most_rule, not_zero_rule};
 #[schemars(extend("x-kubernetes-validations" = [
     at_most_rule("guaranteed", "limit"),
     json!({
-        "rule": "has(self.limit) || has(self.guaranteed) || has(self.perPod) || has(self.weight)",
-        "message": "set at least one of limit, guaranteed, perPod and weight",
+        "rule": "has(self.limit) || has(self.guaranteed) || has(self.elasticLimit) || has(self.perPod) || has(self.weight)",
+        "message": "set at least one of limit, guaranteed, elasticLimit, perPod and weight",
     }),
     json!({
         "rule": "!has(self.overrideDisruptionBudgetsAfter) || has(self.guaranteed)",
@@ -77,6 +77,12 @@ pub struct GpuMemoryQuotaSpec {
     /// this is not set, nothing is guaranteed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guaranteed: Option<Bound>,
+    /// The most that the limits of the selected elastic pods may add up to. Those are the pods with
+    /// the annotation `tranche.dev/gpu-memory-limit`. Write it like `limit`; `0` allows no elastic pod.
+    /// If this is not set, `limit` and `perPod.max` also cap the limit of each elastic pod. If it is,
+    /// they count only what pods book.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub elastic_limit: Option<Bound>,
     /// The default size and the largest size of a single pod. A fraction here is of the card that
     /// the pod is placed on.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -167,6 +173,12 @@ pub struct GpuMemoryQuotaStatus {
     pub used: String,
     /// The part of `booked` that is beyond the guarantee. Pods may be evicted to reclaim it.
     pub borrowed: String,
+    /// `elasticLimit`, converted to an amount. Absent if the quota has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub elastic_limit: Option<String>,
+    /// What the limits of the selected elastic pods add up to. Absent if there are none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub elastic_total: Option<String>,
     /// How many of the selected pods are waiting to be placed, for any reason.
     pub waiting_pods: i32,
     /// How many namespaces a ClusterGpuMemoryQuota selects.

@@ -19,6 +19,8 @@ pub struct Rules {
     pub limit: Option<Share>,
     /// `spec.guaranteed`.
     pub guaranteed: Option<Share>,
+    /// `spec.elasticLimit`.
+    pub elastic_limit: Option<Share>,
     /// `spec.perPod.default`.
     pub default: Option<Share>,
     /// `spec.perPod.max`.
@@ -49,6 +51,7 @@ impl Rules {
         let rules = Self {
             limit: read_size("limit", &spec.limit, Share::parse_bound),
             guaranteed: read_size("guaranteed", &spec.guaranteed, Share::parse_bound),
+            elastic_limit: read_size("elasticLimit", &spec.elastic_limit, Share::parse_bound),
             default: read_size("perPod.default", &per_pod.default, str::parse),
             max: read_size("perPod.max", &per_pod.max, Share::parse_bound),
             weight: spec.weight.map(i32::unsigned_abs),

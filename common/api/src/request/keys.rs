@@ -9,15 +9,16 @@ use super::types::MAX_HOLDERS;
 use crate::{
     containers,
     names::{
-        self, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPU_MEMORY_LIMIT, GPU_MODEL, GPU_UUIDS,
-        GPUS, PARK_AFTER, PLACEMENT, PoolKeys, SETTINGS, SHARER, SLICE_RESOURCES, SLICES, TOUCHED,
+        self, CONTAINER_GPU_MEMORY, CONTAINERS, ELASTIC, GPU_MEMORY, GPU_MEMORY_LIMIT, GPU_MODEL,
+        GPU_UUIDS, GPUS, PARK_AFTER, PLACEMENT, PoolKeys, SETTINGS, SHARER, SLICE_RESOURCES,
+        SLICES, TOUCHED,
     },
 };
 
 /// Prefixes of the words that people guess, each with the annotation that they mean.
 const SYNONYMS: [(&[&str], &str); 6] = [
     (&["park", "idle", "sleep", "suspend"], PARK_AFTER),
-    (&["limit", "max", "burst"], GPU_MEMORY_LIMIT),
+    (&["limit", "max", "burst", "elastic"], GPU_MEMORY_LIMIT),
     (&["uuid"], GPU_UUIDS),
     (&["count", "num"], GPUS),
     (&["model", "product", "type"], GPU_MODEL),
@@ -39,7 +40,7 @@ pub fn check(metadata: &ObjectMeta, spec: &PodSpec) -> Vec<String> {
             suggest(key, spec)
         ));
     }
-    for key in our_keys(&metadata.labels).filter(|key| *key != SHARER) {
+    for key in our_keys(&metadata.labels).filter(|key| ![SHARER, ELASTIC].contains(&key.as_str())) {
         problems.push(format!(
             "{key:?} is under labels; write it under annotations"
         ));

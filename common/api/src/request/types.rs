@@ -4,6 +4,8 @@ use std::{fmt, str::FromStr};
 
 use tranche_core::{excerpt, fit::PoolRequest, selector::DeviceSelector};
 
+use crate::names::PoolKeys;
+
 /// The most containers of one pod that can hold a share.
 pub const MAX_HOLDERS: usize = 32;
 /// The most cards that one pool can be on.
@@ -51,6 +53,14 @@ pub struct Pool {
     pub containers: Vec<String>,
     /// The pool's size and lifetime.
     pub need: PoolRequest,
+}
+
+impl Pool {
+    /// The name of the annotation or resource that gives the most that the pool may hold.
+    pub fn limit_source(&self) -> String {
+        let keys = PoolKeys::of(&self.source).filter(|_| self.need.elastic.is_some());
+        keys.map_or_else(|| self.source.clone(), |keys| keys.limit)
+    }
 }
 
 /// Where a program's frameworks get their GPU memory.

@@ -89,6 +89,8 @@ pub struct Booking {
     /// The pod is not evicted before this, because an attempt has failed.
     pub eviction_backoff_until: Timestamp,
     pub quota_charge: QuotaCharge,
+    /// Whether the pod is parked, and its node can make no room to wake it.
+    pub has_no_room: bool,
 }
 
 impl Booking {
@@ -106,6 +108,7 @@ impl Booking {
             leaves_by: None,
             eviction_backoff_until: 0,
             quota_charge: QuotaCharge::Lasting,
+            has_no_room: false,
         }
     }
 
@@ -116,6 +119,7 @@ impl Booking {
             resize: resize.map(Box::new),
         };
         let mut booking = Self::new(pod.meta, pod.requested, state, pod.placed_at);
+        booking.has_no_room = pod.has_no_room;
         if let Some(deletion) = pod.deletion {
             booking.leaves_by = Some(deletion.deadline);
             if let Some(grace_period) = deletion.grace_period {
@@ -234,6 +238,10 @@ impl Resize {
     /// What the pod asks for a pool, if that is not what the pool has.
     pub fn changed_request(&self, pool: &AssignedPool) -> Option<&PoolRequest> {
         let request = self.pod.request_for(pool)?;
-        (request.share.to_string() != pool.share).then_some(request)
+        let limit = request.elastic.map(|elastic| elastic.limit.to_string());
+        // A pool's containers were started as elastic or not, for good.
+        let may_change = limit.is_some() == pool.limit.is_some();
+        let has_changed = request.share.to_string() != pool.share || limit != pool.limit;
+        (may_change && has_changed).then_some(request)
     }
 }

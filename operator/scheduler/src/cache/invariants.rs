@@ -112,7 +112,10 @@ fn check_totals(node: &NodeInfo) -> Result<(), String> {
     }
     let slices: u64 = requests().map(|requested| requested.slices).sum();
     let unknown = requests().filter(|requested| requested.is_unknown).count();
-    if slices != node.booked_slices || unknown != node.unknown_placements {
+    if slices != node.booked_slices
+        || unknown != node.unknown_placements
+        || node.bursts != node.count_bursts()
+    {
         return Err(format!("the totals of node {} are wrong", node.name));
     }
     Ok(())

@@ -26,6 +26,17 @@ pub struct CardInfo {
     pub card_type: CardTypeIndex,
 }
 
+/// What the elastic pods of one card may hold beyond their bookings.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Bursts {
+    /// The sum of the most that each may.
+    pub possible: Bytes,
+    /// The most that any one may.
+    pub largest: Bytes,
+    /// The sum of what each was last seen to.
+    pub used: Bytes,
+}
+
 #[derive(Default)]
 pub struct NodeInfo {
     pub name: String,
@@ -37,6 +48,8 @@ pub struct NodeInfo {
     pub report: CardReport,
     /// One for each card of the report.
     pub cards: Vec<CardInfo>,
+    /// The same, or none while no elastic pod is booked here.
+    pub(super) bursts: Vec<Bursts>,
     pub bookings: Vec<Booking>,
     pub booked_slices: u64,
     /// How many pods here have a placement that cannot be read.
@@ -61,6 +74,20 @@ impl NodeInfo {
         self.spec.as_ref().map_or(0, |spec| spec.slices)
     }
 
+    pub fn host_memory(&self) -> Bytes {
+        self.spec
+            .as_ref()
+            .map_or(Bytes::ZERO, |spec| spec.host_memory)
+    }
+
+    pub fn has_elastic_pods(&self) -> bool {
+        !self.bursts.is_empty()
+    }
+
+    pub fn bursts(&self, card: usize) -> Bursts {
+        self.bursts.get(card).copied().unwrap_or_default()
+    }
+
     pub fn free_slices(&self) -> u64 {
         self.slices().saturating_sub(self.booked_slices)
     }
@@ -73,11 +100,13 @@ impl NodeInfo {
         self.report.cards.iter().position(|card| card.uuid == uuid)
     }
 
-    /// What a booking takes of each card that is in service.
+    /// What a booking takes of each card that is in service. A nomination keeps all the room that its
+    /// pod needs in order to be placed.
     pub fn parts<'a>(&'a self, booking: &'a Booking) -> impl Iterator<Item = (usize, Bytes)> + 'a {
         let cards = match booking.nomination() {
             Some((_, NominationScope::QuotasOnly)) => &[][..],
-            _ => &booking.requested.cards,
+            Some(_) => booking.requested.room_needed(),
+            None => &booking.requested.cards,
         };
         cards
             .iter()
@@ -118,6 +147,11 @@ impl NodeInfo {
     }
 
     pub(super) fn add(&mut self, booking: Booking) {
+        self.add_to_totals(&booking);
+        self.bookings.push(booking);
+    }
+
+    fn add_to_totals(&mut self, booking: &Booking) {
         if !booking.is_nominated() {
             let requested = &booking.requested;
             for (uuid, bytes) in &requested.cards {
@@ -129,8 +163,37 @@ impl NodeInfo {
             if requested.is_unknown {
                 self.unknown_placements += 1;
             }
+            let bursts = std::mem::take(&mut self.bursts);
+            self.bursts = self.with_bursts_of(bursts, booking);
         }
-        self.bookings.push(booking);
+    }
+
+    fn with_bursts_of(&self, mut bursts: Vec<Bursts>, booking: &Booking) -> Vec<Bursts> {
+        for (uuid, limit) in &booking.requested.limits {
+            let Some(card) = self.card_index(uuid) else {
+                continue;
+            };
+            bursts.resize(self.cards.len(), Bursts::default());
+            let booked = booking.requested.on(uuid);
+            let pools = self
+                .usage_of(booking.uid())
+                .into_iter()
+                .flat_map(|pod| &pod.cards);
+            let used: Bytes = pools
+                .filter(|pool| pool.uuid == *uuid)
+                .map(|pool| pool.used)
+                .sum();
+            let totals = &mut bursts[card];
+            totals.possible += *limit - booked;
+            totals.largest = totals.largest.max(*limit - booked);
+            totals.used += used.min(*limit) - booked;
+        }
+        bursts
+    }
+
+    pub(super) fn count_bursts(&self) -> Vec<Bursts> {
+        self.bookings()
+            .fold(Vec::new(), |bursts, pod| self.with_bursts_of(bursts, pod))
     }
 
     pub(super) fn remove(&mut self, uid: &str) -> Option<Booking> {
@@ -146,6 +209,9 @@ impl NodeInfo {
             self.booked_slices = self.booked_slices.saturating_sub(requested.slices);
             if requested.is_unknown {
                 self.unknown_placements -= 1;
+            }
+            if requested.is_elastic() {
+                self.bursts = self.count_bursts();
             }
         }
         Some(booking)
@@ -163,6 +229,7 @@ impl NodeInfo {
         for old in std::mem::replace(&mut self.cards, cards.collect()) {
             card_types.remove(old.card_type);
         }
+        self.bursts.clear();
         self.booked_slices = 0;
         self.unknown_placements = 0;
         for booking in std::mem::take(&mut self.bookings) {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, ops::Index};
 
 use rustc_hash::FxHashMap;
-use tranche_core::selector::CardSelector;
+use tranche_core::{Bytes, selector::CardSelector};
 
 use super::{
     card_types::CardTypes,
@@ -36,6 +36,8 @@ struct Offer {
     away: Vec<Card>,
     labels: Option<Labels>,
     is_ready: bool,
+    serves_elastic_pods: bool,
+    host_memory: Bytes,
     slices: u64,
 }
 
@@ -48,6 +50,8 @@ impl Offer {
             away: node.report.away.clone(),
             labels: node.labels().cloned(),
             is_ready: node.report.is_ready,
+            serves_elastic_pods: node.report.serves_elastic_pods,
+            host_memory: node.host_memory(),
             slices: node.slices(),
         }
     }

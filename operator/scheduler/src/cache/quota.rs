@@ -39,6 +39,10 @@ pub struct QuotaUsage {
     pub terminating: Bytes,
     /// What the pods hold, as their nodes report it.
     pub used: Bytes,
+    /// What the limits of the elastic pods add up to.
+    pub limits: Bytes,
+    /// The part of `limits` that is not booked.
+    pub possible_bursts: Bytes,
     /// `booked`, by when it was placed.
     by_time: BTreeMap<Timestamp, Bytes>,
 }
@@ -70,6 +74,9 @@ impl QuotaUsage {
         }
         let charge = charge(spec, node, booking);
         adjustment.apply(&mut self.booked, charge);
+        let limits = sum_on_its_cards(spec, node, &booking.requested.limits);
+        adjustment.apply(&mut self.limits, limits);
+        adjustment.apply(&mut self.possible_bursts, limits - charge);
         if booking.leaves_by.is_some() {
             adjustment.apply(&mut self.terminating, charge);
         }
@@ -96,8 +103,12 @@ fn charge(spec: &QuotaSpec, node: &NodeInfo, booking: &Booking) -> Bytes {
     if booking.quota_charge == QuotaCharge::Ended {
         return Bytes::ZERO;
     }
-    let cards = booking.requested.cards.iter();
+    sum_on_its_cards(spec, node, &booking.requested.cards)
+}
+
+fn sum_on_its_cards(spec: &QuotaSpec, node: &NodeInfo, cards: &[(String, Bytes)]) -> Bytes {
     cards
+        .iter()
         .filter(|(uuid, _)| node.is_selected(&spec.cards, uuid))
         .map(|(_, bytes)| *bytes)
         .sum()
@@ -156,6 +167,11 @@ impl Quota {
         }
     }
 
+    pub fn elastic_limit(&self, nodes: &Nodes) -> Option<Bytes> {
+        let whole = || nodes.selection(&self.spec.cards).whole();
+        self.spec.elastic_limit.map(|share| share.of(whole()))
+    }
+
     /// Never more than the limit.
     pub fn guarantee(&self, nodes: &Nodes) -> Bytes {
         let Some(share) = self.spec.guaranteed else {
@@ -168,5 +184,13 @@ impl Quota {
     /// What it counts of the booking of a pod that it covers.
     pub fn charge(&self, node: &NodeInfo, booking: &Booking) -> Bytes {
         charge(&self.spec, node, booking)
+    }
+
+    /// The same for the limits of an elastic pod.
+    pub fn charge_for_limits(&self, node: &NodeInfo, booking: &Booking) -> Bytes {
+        if booking.quota_charge == QuotaCharge::Ended {
+            return Bytes::ZERO;
+        }
+        sum_on_its_cards(&self.spec, node, &booking.requested.limits)
     }
 }

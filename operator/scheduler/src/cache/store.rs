@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use tranche_core::{Policy, fit::Mask};
+use tranche_core::fit::Mask;
 
 use super::{
     booking::{Booking, PodState, QuotaCharge, Resize},
@@ -19,7 +19,7 @@ use crate::types::{
     node::{CardReport, NodeSpec},
     object::{ObjectKey, Timestamp},
     pod::BoundPod,
-    specs::{PdbSpec, QuotaSpec},
+    specs::{PdbSpec, QuotaSpec, Settings},
 };
 
 /// What became of a bind.
@@ -47,8 +47,7 @@ impl Nomination {
 
 #[derive(Default)]
 pub struct Cache {
-    /// For pods that name none.
-    default_policy: Policy,
+    settings: Settings,
     nodes: Nodes,
     quotas: Quotas,
     pdbs: Pdbs,
@@ -59,15 +58,15 @@ pub struct Cache {
 
 /// Reading.
 impl Cache {
-    pub fn new(default_policy: Policy) -> Self {
+    pub fn new(settings: Settings) -> Self {
         Self {
-            default_policy,
+            settings,
             ..Self::default()
         }
     }
 
-    pub fn default_policy(&self) -> Policy {
-        self.default_policy
+    pub fn settings(&self) -> Settings {
+        self.settings
     }
 
     pub fn nodes(&self) -> &Nodes {
@@ -328,11 +327,7 @@ impl Cache {
     /// Raises what a bound pod books of each card to `wanted`, and lowers nothing. That lasts until the
     /// watch shows another version of the pod.
     pub fn book_growth(&mut self, uid: &str, wanted: &Requested) {
-        self.update(uid, |booking| {
-            for (uuid, bytes) in &mut booking.requested.cards {
-                *bytes = wanted.on(uuid).max(*bytes);
-            }
-        });
+        self.update(uid, |booking| booking.requested.raise_to(wanted));
     }
 
     /// Sets the times before which a resize is not patched again.

@@ -28,7 +28,7 @@ impl Contenders {
     /// A fraction is taken to be of `smallest_card`.
     pub fn push(&mut self, pod: &Arc<PodInfo>, feasible: &FeasibleNodes, smallest_card: Bytes) {
         let requests = pod.requests.iter();
-        let sizes = requests.map(|request| request.share.of(smallest_card));
+        let sizes = requests.map(|request| request.limit_on(smallest_card));
         self.0.push(Contender {
             pod: pod.clone(),
             size: sizes.max().unwrap_or_default(),

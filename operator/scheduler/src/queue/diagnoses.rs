@@ -38,14 +38,21 @@ impl Shortage {
     fn of(diagnosis: &Diagnosis) -> Self {
         match diagnosis.reason {
             Unschedulable::WaitingForEvictions { .. } | Unschedulable::AlreadyBinding => Self::Time,
-            Unschedulable::QuotaExceeded { .. } => Self::Quota,
-            Unschedulable::PodMaximumExceeded { .. } => Self::PodMaximum,
+            Unschedulable::QuotaExceeded { .. } | Unschedulable::ElasticQuotaExceeded { .. } => {
+                Self::Quota
+            }
+            Unschedulable::PodMaximumExceeded { .. } | Unschedulable::LimitAboveQuota { .. } => {
+                Self::PodMaximum
+            }
             Unschedulable::CardsTooSmall { .. }
             | Unschedulable::NoCardsAvailable { .. }
+            | Unschedulable::NoElasticNode { .. }
             | Unschedulable::NoMatchingCards { .. }
             | Unschedulable::TooFewCards { .. } => Self::SuitableCards,
             Unschedulable::InsufficientGpuMemory { .. }
             | Unschedulable::InsufficientSlices { .. }
+            | Unschedulable::CardsOversubscribed { .. }
+            | Unschedulable::InsufficientHostMemory { .. }
             | Unschedulable::AntiAffinity { .. }
             | Unschedulable::WaitingForOtherTeams { .. }
             | Unschedulable::AnnotationsTooLarge { .. } => Self::Room,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tranche_core::{Bytes, Resources};
+use tranche_core::{Bytes, Resources, elastic::HostMemory};
 
 /// Where a pod's pools are. The operator stores it as the pod's placement annotation.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -38,6 +38,10 @@ pub struct AssignedCard {
 }
 
 impl Assignment {
+    pub(crate) fn is_elastic(&self) -> bool {
+        self.pools.iter().any(|pool| pool.limit.is_some())
+    }
+
     /// Each card of each pool.
     pub fn cards(&self) -> impl Iterator<Item = &AssignedCard> {
         self.pools.iter().flat_map(|pool| &pool.cards)
@@ -49,6 +53,10 @@ impl Assignment {
 pub struct Requested {
     /// What it books of each card, in order of UUID. Pools that take turns count as their largest.
     pub cards: Vec<(String, Bytes)>,
+    /// The same for the most that an elastic pod may hold. It is empty for any other pod.
+    pub limits: Vec<(String, Bytes)>,
+    /// Its request for host memory, with room for an elastic pod to be parked.
+    pub host_memory: Bytes,
     /// The slices that the kubelet counts for it.
     pub slices: u64,
     /// Its placement cannot be read, so it may be anywhere on the node.
@@ -56,12 +64,69 @@ pub struct Requested {
 }
 
 impl Requested {
+    /// That of a pod with these bookings and limits, and this much host memory.
+    pub fn new(
+        cards: Vec<(String, Bytes)>,
+        limits: Vec<(String, Bytes)>,
+        host_memory: HostMemory,
+        slices: u64,
+    ) -> Self {
+        Self {
+            host_memory: host_memory.with_parked(sum(&limits)),
+            cards,
+            limits,
+            slices,
+            is_unknown: false,
+        }
+    }
+
+    pub(crate) fn is_elastic(&self) -> bool {
+        !self.limits.is_empty()
+    }
+
     pub(crate) fn total(&self) -> Bytes {
-        self.cards.iter().map(|(_, bytes)| *bytes).sum()
+        sum(&self.cards)
+    }
+
+    /// Whether it may use a card, even if it books none of it.
+    pub(crate) fn is_on(&self, uuid: &str) -> bool {
+        self.on(uuid) + self.limit_on(uuid) > Bytes::ZERO
     }
 
     pub(crate) fn on(&self, uuid: &str) -> Bytes {
-        let found = self.cards.iter().find(|(card, _)| card == uuid);
-        found.map_or(Bytes::ZERO, |(_, bytes)| *bytes)
+        amount_on(&self.cards, uuid)
     }
+
+    pub(crate) fn limit_on(&self, uuid: &str) -> Bytes {
+        amount_on(&self.limits, uuid)
+    }
+
+    /// What must be free on each card for the pod to be placed there.
+    pub(crate) fn room_needed(&self) -> &[(String, Bytes)] {
+        if self.is_elastic() {
+            &self.limits
+        } else {
+            &self.cards
+        }
+    }
+
+    /// Takes the larger of each amount.
+    pub(crate) fn raise_to(&mut self, wanted: &Self) {
+        for (uuid, bytes) in &mut self.cards {
+            *bytes = wanted.on(uuid).max(*bytes);
+        }
+        for (uuid, bytes) in &mut self.limits {
+            *bytes = wanted.limit_on(uuid).max(*bytes);
+        }
+        self.host_memory = self.host_memory.max(wanted.host_memory);
+    }
+}
+
+fn sum(cards: &[(String, Bytes)]) -> Bytes {
+    cards.iter().map(|(_, bytes)| *bytes).sum()
+}
+
+fn amount_on(cards: &[(String, Bytes)], uuid: &str) -> Bytes {
+    let found = cards.iter().find(|(card, _)| card == uuid);
+    found.map_or(Bytes::ZERO, |(_, bytes)| *bytes)
 }

@@ -11,6 +11,8 @@ pub struct NodeSpec {
     pub labels: Labels,
     /// The slices that the kubelet advertises. None while it has no word from the device plugin.
     pub slices: u64,
+    /// The host memory that pods can request.
+    pub host_memory: Bytes,
     /// Those of Tranche's taints that it has.
     pub taints: Vec<Taint>,
     /// Whether it has been cordoned.
@@ -47,6 +49,8 @@ pub enum Taint {
 pub struct CardReport {
     /// Whether the agent takes new pods.
     pub is_ready: bool,
+    /// Whether it takes elastic ones.
+    pub serves_elastic_pods: bool,
     /// The cards that are shared.
     pub cards: Vec<Card>,
     /// Cards that are expected back. Nothing is placed on them, but quotas count them.

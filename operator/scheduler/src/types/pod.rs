@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use tranche_core::{
-    Bytes,
+    Bytes, Resources,
+    elastic::HostMemory,
     fit::{self, PoolRequest},
     selector::DeviceSelector,
     unschedulable::{Demand, Unschedulable},
@@ -59,6 +60,8 @@ pub struct PodInfo {
     pub selector: DeviceSelector,
     /// The slices that the kubelet counts for it.
     pub slices: u64,
+    /// The host memory that it asks for.
+    pub host_memory: HostMemory,
     /// False if its `preemptionPolicy` is `Never`.
     pub may_preempt: bool,
     /// What keeps it from being bound to any node, whatever room there is.
@@ -84,12 +87,19 @@ impl PodInfo {
         fit::peak(pools).times(self.card_count())
     }
 
+    /// The least that must be free for it on cards of this capacity. For an elastic pod that is its limits.
+    pub(crate) fn least_room(&self, capacity: Bytes) -> Bytes {
+        let pools = self.requests.iter();
+        let pools = pools.map(|request| (&request.stages, request.limit_on(capacity)));
+        fit::peak(pools).times(self.card_count())
+    }
+
+    pub(crate) fn is_elastic(&self) -> bool {
+        fit::is_elastic(&self.requests)
+    }
+
     pub(crate) fn demand(&self) -> Demand {
-        Demand {
-            shares: self.requests.iter().map(|request| request.share).collect(),
-            cards: self.card_count(),
-            has_selector: self.selector.restricts_cards(),
-        }
+        Demand::new(&self.requests, self.selector.restricts_cards())
     }
 
     /// What it now asks for a pool that it was given.
@@ -111,17 +121,26 @@ impl PodInfo {
             let stages = request.map_or(&whole_life, |request| &request.stages);
             parts.extend(pool.cards.iter().map(|card| (card, stages)));
         }
-        let peak_on = |uuid: &String| {
-            let on_card = parts.iter().filter(|(card, _)| card.uuid == *uuid);
-            let sizes = on_card.map(|(card, stages)| (*stages, card.resources.booked));
-            (uuid.clone(), fit::peak(sizes))
-        };
         let uuids: BTreeSet<_> = assignment.cards().map(|card| &card.uuid).collect();
-        Requested {
-            cards: uuids.into_iter().map(peak_on).collect(),
-            slices: self.slices,
-            is_unknown: false,
-        }
+        let peaks = |size: fn(&Resources) -> Bytes| {
+            let peak_on = |uuid: &&String| {
+                let on_card = parts.iter().filter(|(card, _)| card.uuid == **uuid);
+                let sizes = on_card.map(|(card, stages)| (*stages, size(&card.resources)));
+                ((*uuid).clone(), fit::peak(sizes))
+            };
+            uuids.iter().map(peak_on).collect()
+        };
+        let limits = if assignment.is_elastic() {
+            peaks(|sizes| sizes.limit.max(sizes.booked))
+        } else {
+            Vec::new()
+        };
+        Requested::new(
+            peaks(|sizes| sizes.booked),
+            limits,
+            self.host_memory,
+            self.slices,
+        )
     }
 }
 
@@ -172,6 +191,8 @@ pub struct BoundPod {
     pub deletion: Option<Deletion>,
     /// The message of its resize condition, while that is false.
     pub pending_resize_message: Option<String>,
+    /// Whether it is parked, and its node can make no room to wake it.
+    pub has_no_room: bool,
 }
 
 /// The terms on which a pod is being deleted.

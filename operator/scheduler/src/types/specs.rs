@@ -1,11 +1,20 @@
-//! The administrator's rules: quotas and disruption budgets.
+//! The administrator's rules: settings, quotas and disruption budgets.
 
-use tranche_core::{Share, selector::CardSelector};
+use tranche_core::{Policy, Share, elastic::Oversubscription, selector::CardSelector};
 
 use super::{
     labels::LabelSelector,
     object::{ObjectKey, Seconds},
 };
+
+/// What holds for the whole cluster.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Settings {
+    /// For pods that name no policy, and are not elastic.
+    pub default_policy: Policy,
+    /// An elastic pod is placed, or grows, only within this.
+    pub max_oversubscription: Oversubscription,
+}
 
 /// The namespaces whose pods a quota counts.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -31,6 +40,9 @@ pub struct QuotaSpec {
     pub limit: Option<Share>,
     /// What they can count on.
     pub guaranteed: Option<Share>,
+    /// The most that the limits of the elastic ones may add up to. Without it, `limit` and `max_per_pod`
+    /// cap the limits of each.
+    pub elastic_limit: Option<Share>,
     /// An amount bounds what one pod books in all, and a fraction what it books of each card.
     pub max_per_pod: Option<Share>,
     /// The team's part of the memory that waiting teams borrow.

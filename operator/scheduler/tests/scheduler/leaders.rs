@@ -7,7 +7,7 @@ use fastrand::Rng;
 use tranche_core::{Bytes, Share};
 use tranche_scheduler::{
     AssignedCard, Assignment, BindOutcome, Candidates, CardUsage, Deletion, Event, ObjectKey,
-    PodUsage, ResizePatch, Scheduler, Timestamp,
+    PodUsage, ResizePatch, Scheduler, Settings, Timestamp,
 };
 
 use crate::{
@@ -18,12 +18,23 @@ use crate::{
 /// The cards of each node, in GiB.
 const NODES: [(&str, &[u64]); 3] = [("a", &[24, 24]), ("b", &[80]), ("c", &[24, 40])];
 
+/// What the limits of each quota's elastic pods may add up to.
+const ELASTIC_LIMIT: Bytes = Bytes::gib(70);
+
 const QUOTAS: [QuotaSelectors; 4] = [
     QuotaSelectors::new("t/all", None, None),
     QuotaSelectors::new("t/x", Some("x"), None),
     QuotaSelectors::new("u/all", None, None),
     QuotaSelectors::new("u/small", None, Some(24)),
 ];
+
+/// With a bound that the few pods of a run can reach.
+fn settings() -> Settings {
+    Settings {
+        max_oversubscription: "1.25".parse().unwrap(),
+        ..Settings::default()
+    }
+}
 
 struct QuotaSelectors {
     id: &'static str,
@@ -90,6 +101,7 @@ struct Counts {
     resizes: u32,
     evictions: u32,
     conflicts: u32,
+    elastic_writes: u32,
 }
 
 struct Run<'a> {
@@ -209,7 +221,10 @@ impl<'a> Run<'a> {
                 }
             }
             for (selectors, (limit, guaranteed)) in QUOTAS.iter().zip(self.bounds) {
-                let mut quota = quota(selectors.id).limit(limit).guaranteed(guaranteed);
+                let mut quota = quota(selectors.id)
+                    .limit(limit)
+                    .guaranteed(guaranteed)
+                    .elastic_limit(&ELASTIC_LIMIT.to_string());
                 if let Some(part) = selectors.part {
                     quota = quota.pods_labelled("part", part);
                 }
@@ -271,7 +286,37 @@ impl<'a> Run<'a> {
             );
         }
         for assigned in self.pods.values().flat_map(Pod::assigned_cards) {
-            assert!(assigned.resources.limit <= assigned.resources.booked);
+            assert!(assigned.resources.request <= assigned.resources.booked);
+        }
+        self.counts.elastic_writes += u32::from(self.pods[&write.pod].is_elastic());
+        self.check_elastic_limits();
+    }
+
+    fn check_elastic_limits(&self) {
+        let limits_on = |card: &SimulatedCard, is_counted: &dyn Fn(&Pod) -> bool| -> Bytes {
+            let pods = self
+                .pods
+                .values()
+                .filter(|pod| pod.is_elastic() && is_counted(pod));
+            pods.flat_map(Pod::assigned_cards)
+                .filter(|assigned| assigned.uuid == card.uuid)
+                .map(|assigned| assigned.resources.limit)
+                .sum()
+        };
+        for card in &self.cards {
+            let most = settings().max_oversubscription.of(Bytes::gib(card.gib));
+            assert!(
+                limits_on(card, &|_| true) <= most,
+                "{} is oversubscribed",
+                card.uuid
+            );
+        }
+        for quota in QUOTAS {
+            let counted = self.cards.iter().filter(|card| quota.counts(card));
+            let limits: Bytes = counted
+                .map(|card| limits_on(card, &|pod| quota.covers(pod)))
+                .sum();
+            assert!(limits <= ELASTIC_LIMIT, "{} has too many limits", quota.id);
         }
     }
 }
@@ -282,7 +327,7 @@ impl Run<'_> {
         if let Some(last) = self.leaders.last_mut() {
             last.deposed_at = Some(self.log.len());
         }
-        let mut scheduler = Scheduler::default();
+        let mut scheduler = Scheduler::new(settings());
         for pod in self.pods.values() {
             scheduler.apply(pod.event());
         }
@@ -414,6 +459,7 @@ impl Run<'_> {
         let number = rng.u8(2..40);
         let unit = if rng.u8(..3) == 0 { "%" } else { "Gi" };
         let share = format!("{number}{unit}");
+        let small_share = rng.choice(["0", "1Gi", "5%"]).unwrap();
         let from_last = if rng.u8(..3) == 0 { 2 } else { 1 };
         let leader = self.leaders.len().saturating_sub(from_last);
         match rng.u8(..100) {
@@ -423,12 +469,21 @@ impl Run<'_> {
                     .label("part", rng.choice(["x", "y"]).unwrap())
                     .cards(rng.choice([1, 1, 2]).unwrap())
                     .priority(rng.i32(0..3));
+                if rng.u8(..3) == 0 {
+                    pod = pod.limit(&share).share(small_share);
+                }
                 pod.info.created = self.now;
                 self.pods.insert(id.clone(), pod);
                 self.update(&id, identity);
             }
             0..14 => self.delete(&some_pod),
-            14..22 => self.update(&some_pod, |pod| pod.share(&share)),
+            14..22 => self.update(&some_pod, |pod| {
+                if pod.is_elastic() {
+                    pod.limit(&share).share(small_share)
+                } else {
+                    pod.share(&share)
+                }
+            }),
             22..24 => self.elect(),
             24..29 => {
                 self.is_node_lost = self.is_node_lost.map(|_| rng.u8(..8) == 0);
@@ -488,6 +543,7 @@ fn nothing_is_overbooked_or_leaked() {
         counts.resizes,
         counts.evictions,
         counts.conflicts,
+        counts.elastic_writes,
     ];
     assert!(
         each.iter().all(|count| *count > 100),

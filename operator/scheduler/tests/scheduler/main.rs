@@ -5,6 +5,7 @@ mod world;
 
 mod autoscaling;
 mod draining;
+mod elastic;
 mod fairness;
 mod leaders;
 mod maintenance;

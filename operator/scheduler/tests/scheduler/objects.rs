@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use tranche_core::{Bytes, Policy, Share, fit::PoolRequest, selector::CardSelector};
+use tranche_core::{
+    Bytes, Policy, Share, elastic::Elastic, fit::PoolRequest, selector::CardSelector,
+};
 use tranche_scheduler::{
     AssignedCard, Assignment, BoundPod, Card, CardReport, Deletion, Event, Gate, LabelRequirement,
     LabelSelector, NodeSpec, ObjectKey, PendingPod, PodInfo, PodMeta, QuotaScope, QuotaSpec,
@@ -35,6 +37,7 @@ pub fn card_report(node: &str, cards: &[u64]) -> CardReport {
     });
     CardReport {
         is_ready: true,
+        serves_elastic_pods: true,
         cards: cards.collect(),
         ..CardReport::default()
     }
@@ -45,6 +48,7 @@ pub fn node_spec(name: &str, cards: &[u64]) -> NodeSpec {
     NodeSpec {
         labels: [("name".into(), name.into())].into(),
         slices: cards.iter().sum::<u64>() * 4,
+        host_memory: Bytes::gib(1024),
         ..NodeSpec::default()
     }
 }
@@ -78,6 +82,7 @@ pub fn quota(id: &str) -> Quota {
         cards: CardSelector::default(),
         limit: None,
         guaranteed: None,
+        elastic_limit: None,
         max_per_pod: None,
         weight: None,
         override_budgets_after: None,
@@ -118,6 +123,11 @@ impl Quota {
 
     pub fn guaranteed(mut self, share: &str) -> Self {
         self.spec.guaranteed = Some(Share::parse_bound(share).unwrap());
+        self
+    }
+
+    pub fn elastic_limit(mut self, share: &str) -> Self {
+        self.spec.elastic_limit = Some(Share::parse_bound(share).unwrap());
         self
     }
 
@@ -188,6 +198,10 @@ pub fn pod(id: &str, share: &str) -> Pod {
     pod.pool("app", share)
 }
 
+pub fn elastic(id: &str, share: &str, limit: &str) -> Pod {
+    pod(id, limit).limit(limit).share(share)
+}
+
 impl Pod {
     pub fn pool(mut self, container: &str, share: &str) -> Self {
         self.info.containers.push(vec![container.into()]);
@@ -202,7 +216,16 @@ impl Pod {
     }
 
     pub fn share(mut self, share: &str) -> Self {
-        self.info.requests[0].share = share.parse().unwrap();
+        self.info.requests[0].share = Share::parse_elastic(share).unwrap();
+        self
+    }
+
+    pub fn limit(mut self, limit: &str) -> Self {
+        let limit = limit.parse().unwrap();
+        self.info.requests[0].elastic = Some(Elastic {
+            limit,
+            park_after: None,
+        });
         self
     }
 
@@ -287,6 +310,10 @@ impl Pod {
         self
     }
 
+    pub fn is_elastic(&self) -> bool {
+        self.info.requests[0].elastic.is_some()
+    }
+
     pub fn id(&self) -> &str {
         &self.info.meta.key.uid
     }
@@ -319,6 +346,7 @@ impl Pod {
                 placed_at: binding.at,
                 deletion: self.deletion,
                 pending_resize_message: self.pending_resize_message.clone(),
+                has_no_room: false,
             }),
             None if self.deletion.is_some() => Event::PodEnded(self.id().into()),
             None => Event::PodPending(PendingPod {

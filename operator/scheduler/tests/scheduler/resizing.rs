@@ -8,21 +8,9 @@ use crate::{
     world::World,
 };
 
-/// Lets the leader write. Gives what it tells the pod's owner.
-fn write_patches(world: &mut World) -> String {
-    let mut told = String::new();
-    for patch in world.scheduler.resize_patches(world.now) {
-        world.update(&patch.pod.uid, |pod| pod.patched(&patch));
-        if let Some(condition) = patch.condition {
-            told += &format!("{:?}: {}", condition.status, condition.message);
-        }
-    }
-    told
-}
-
 fn ask(world: &mut World, share: &str) -> String {
     world.update("t/0", |pod| pod.share(share));
-    write_patches(world)
+    world.write_resize_patches()
 }
 
 /// The limit and the booking, in GiB.
@@ -44,7 +32,7 @@ fn report(world: &mut World, revision: u32, limit_gib: u64, used_gib: u64) -> St
         }],
     });
     world.report("a", report);
-    write_patches(world)
+    world.write_resize_patches()
 }
 
 #[test]
@@ -56,7 +44,7 @@ fn growth_waits_with_a_reason_until_card_and_quota_have_room() {
     ask(&mut world, "25%");
     assert_eq!(
         report(&mut world, 1, 20, 1),
-        "Resized: the pod has been granted 25% of GPU memory"
+        "Resized: the pod has been given 25% of GPU memory"
     );
     let kept = "the pod asks for 50Gi but keeps 25%, because it needs 30Gi more and";
     assert_eq!(
@@ -70,12 +58,12 @@ fn growth_waits_with_a_reason_until_card_and_quota_have_room() {
         ask(&mut world, "50Gi"),
         format!("NoRoom: {kept} its card has 10Gi free")
     );
-    assert_eq!(write_patches(&mut world), "");
+    assert_eq!(world.write_resize_patches(), "");
     assert_eq!(sizes(&world), (20, 20));
     assert!(ask(&mut world, "0.25").starts_with("Resized"));
     ask(&mut world, "50Gi");
     world.delete("u/0");
-    assert!(write_patches(&mut world).starts_with("Applying"));
+    assert!(world.write_resize_patches().starts_with("Applying"));
     assert!(report(&mut world, 2, 50, 1).starts_with("Resized"));
     assert_eq!(sizes(&world), (50, 50));
 }
@@ -122,8 +110,8 @@ fn a_fraction_is_not_resized_by_a_change_of_its_card() {
 fn a_resize_is_done_only_when_the_node_says_so() {
     let mut world = World::new(&[("a", &[80])]);
     world.fill("t", &["20Gi"]);
-    let granted = "the pod has been granted 10Gi of GPU memory";
-    let applying = format!("Applying: {granted}, which its node has yet to apply");
+    let given = "the pod has been given 10Gi of GPU memory";
+    let applying = format!("Applying: {given}, which its node has yet to apply");
     assert_eq!(ask(&mut world, "10Gi"), applying);
     world.now = 100;
     assert_eq!(report(&mut world, 0, 20, 1), "");
@@ -136,11 +124,11 @@ fn a_resize_is_done_only_when_the_node_says_so() {
     });
     world.report("a", stuck);
     assert_eq!(
-        write_patches(&mut world),
+        world.write_resize_patches(),
         format!("{applying}: the disk is full")
     );
 
-    assert_eq!(report(&mut world, 1, 10, 1), format!("Resized: {granted}"));
+    assert_eq!(report(&mut world, 1, 10, 1), format!("Resized: {given}"));
     assert_eq!(sizes(&world), (10, 10));
-    assert_eq!(write_patches(&mut world), "");
+    assert_eq!(world.write_resize_patches(), "");
 }

@@ -120,6 +120,18 @@ impl World {
         pods.into_iter().map(|pod| pod.uid).collect()
     }
 
+    /// Lets the leader write. Gives what it tells the pods' owners.
+    pub fn write_resize_patches(&mut self) -> String {
+        let mut told = String::new();
+        for patch in self.scheduler.resize_patches(self.now) {
+            self.update(&patch.pod.uid, |pod| pod.patched(&patch));
+            if let Some(condition) = patch.condition {
+                told += &format!("{:?}: {}", condition.status, condition.message);
+            }
+        }
+        told
+    }
+
     /// The numbers of the cards of a pod's first pool.
     pub fn cards(&self, id: &str) -> Vec<u64> {
         let cards = self.pods[id].assigned_cards().iter();

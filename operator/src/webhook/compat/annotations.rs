@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tranche_api::names::{GPU_MODEL, GPU_UUIDS, POLICY};
 
-use super::{settings::Peer, translation::Translation};
+use super::{kai, settings::Peer, translation::Translation};
 use crate::webhook::json::entries;
 
 const MAX_IGNORED_KEY_WARNINGS: usize = 16;
@@ -12,7 +12,7 @@ const MAX_IGNORED_KEY_WARNINGS: usize = 16;
 /// Translates the settings of a pod that is known to be for `peer`, and warns of the rest.
 pub fn translate(translation: &mut Translation, peer: Peer) {
     let mut remaining = translation.original_annotations.clone();
-    remaining.retain(|key, _| peer.owns_key(key));
+    remaining.retain(|key, _| peer.owns_key(key) && !kai::is_container_size(key));
     translate_card_lists(translation, peer, &mut remaining);
     translate_policy(translation, &mut remaining);
 

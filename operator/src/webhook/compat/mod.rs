@@ -6,9 +6,10 @@ mod settings;
 mod translation;
 mod variables;
 
-mod annotations;
 mod kai;
 mod resources;
+
+mod annotations;
 
 #[cfg(test)]
 mod tests;

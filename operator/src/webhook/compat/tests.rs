@@ -183,3 +183,54 @@ fn volcano_has_lists_of_cards_and_prefers_a_percentage() {
         ["volcano.sh/vgpu-memory", "nvidia.com/use-gpuuuid"]
     );
 }
+
+#[test]
+fn kais_request_and_limit_make_an_elastic_pool() {
+    const REQUEST: &str = "nvidia.com/container.a.gpu-memory.request";
+    const LIMIT: &str = "nvidia.com/container.a.gpu-memory.limit";
+    let of_pod = |share, limit| json!({"tranche.dev/gpu-memory": share, "tranche.dev/gpu-memory-limit": limit, "tranche.dev/containers": "a"});
+    let containers = [json!({}), json!({})];
+    for (theirs, ours) in [
+        (
+            json!({REQUEST: "4G", LIMIT: "8589934592"}),
+            json!({"gpu-memory.tranche.dev/a": "4G", "gpu-memory-limit.tranche.dev/a": "8589934592B"}),
+        ),
+        (
+            json!({LIMIT: "8Gi"}),
+            json!({"gpu-memory.tranche.dev/a": "8Gi"}),
+        ),
+        (
+            json!({"gpu-memory": "4000", LIMIT: "80G"}),
+            of_pod("4000Mi", "80G"),
+        ),
+        (
+            json!({"gpu-fraction": "0.5", "kai.scheduler/container.a.gpu-memory.portion.limit": "1"}),
+            of_pod("0.5", "1.0"),
+        ),
+    ] {
+        assert_eq!(
+            translated("--peer=kai", theirs, &containers),
+            Ok((ours, String::new()))
+        );
+    }
+    for (theirs, why) in [
+        (
+            json!({"gpu-memory": "4000", REQUEST: "4G"}),
+            "remove one of the two",
+        ),
+        (
+            json!({"gpu-memory": "4000", "gpu-fraction-container-name": "b", LIMIT: "8G"}),
+            "the same container",
+        ),
+        (
+            json!({"nvidia.com/container.a.gpu-memory.requests": "4G"}),
+            "is not supported",
+        ),
+    ] {
+        assert!(
+            translated("--peer=kai", theirs, &containers)
+                .unwrap_err()
+                .contains(why)
+        );
+    }
+}

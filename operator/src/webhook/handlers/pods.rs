@@ -8,13 +8,14 @@ use serde_json::{Value, json};
 use tranche_api::{
     containers,
     delivery::Delivery,
-    names::{ALLOCATOR, APART, PLACEMENT, QUOTA_GATE, SCHEDULER, SHARER, TOUCHED},
+    names::{ALLOCATOR, APART, ELASTIC, PLACEMENT, QUOTA_GATE, SCHEDULER, SHARER, TOUCHED},
     request::{Allocator, Problems, Request},
 };
 
 use crate::webhook::{
     compat,
     context::{Context, Outcome},
+    directory::Quota,
     json::{container_mut, ensure_list, remove_annotation},
     pod::{
         checks::{self, Checked},
@@ -48,10 +49,16 @@ pub fn admit(context: &Context, pod: &mut Value, _: Option<&Value>) -> Outcome {
     kueue::add_slices_to_role(pod);
     confine_containers(pod, &spec, &request, settings.delivery);
     pod["metadata"]["labels"][SHARER] = "true".into();
+    if let Some(labels) = pod["metadata"]["labels"].as_object_mut() {
+        labels.remove(ELASTIC);
+        if request.is_elastic() {
+            labels.insert(ELASTIC.into(), "true".into());
+        }
+    }
     if request.allocator.is_none() && settings.allocator != Allocator::default() {
         pod["metadata"]["annotations"][ALLOCATOR] = settings.allocator.to_string().into();
     }
-    prepare_for_scheduling(context, pod, &spec);
+    prepare_for_scheduling(context, pod, &spec, &request);
     // This is checked again, because the steps above have added annotations.
     checks::check_annotation_size(pod, &request)?;
     Ok(warnings)
@@ -86,10 +93,12 @@ fn confine_containers(pod: &mut Value, spec: &PodSpec, request: &Request, delive
     }
 }
 
-fn prepare_for_scheduling(context: &Context, pod: &mut Value, parsed: &PodSpec) {
+fn prepare_for_scheduling(context: &Context, pod: &mut Value, parsed: &PodSpec, request: &Request) {
     let settings = &context.settings;
     let quotas = per_pod::matching_quotas(context, pod);
-    let has_limit = quotas.iter().any(|quota| quota.rules.limit.is_some());
+    let has_limit = quotas.iter().any(|Quota { rules, .. }| {
+        rules.limit.is_some() || (request.is_elastic() && rules.elastic_limit.is_some())
+    });
     let gates = parsed.scheduling_gates.as_deref().unwrap_or_default();
     let is_gated = gates.iter().any(|gate| gate.name == QUOTA_GATE);
 

@@ -12,7 +12,13 @@ use crate::webhook::{
 };
 
 /// The fields of the spec that hold a size, as JSON pointers.
-const SIZE_FIELDS: [&str; 4] = ["/limit", "/guaranteed", "/perPod/default", "/perPod/max"];
+const SIZE_FIELDS: [&str; 5] = [
+    "/limit",
+    "/guaranteed",
+    "/elasticLimit",
+    "/perPod/default",
+    "/perPod/max",
+];
 /// The fields of the spec that hold a list or a map of strings.
 const STRING_COLLECTIONS: [&str; 4] = [
     "/namespaceSelector/matchLabels",
@@ -146,6 +152,7 @@ fn size_warnings(rules: &Rules, capacities: &[Bytes]) -> Vec<String> {
     for (field, size) in [
         ("limit", rules.limit),
         ("guaranteed", rules.guaranteed),
+        ("elasticLimit", rules.elastic_limit),
         ("perPod.max", rules.max),
     ] {
         if let Some(Share::Amount(size)) = size

@@ -117,7 +117,8 @@ fn keep_translation(
 /// those keys.
 fn translate_afresh(settings: &Settings, pod: &Value) -> (Value, Vec<String>) {
     let mut without_sizes = pod.clone();
-    for (key, _) in annotations(pod).filter(|(key, _)| names::is_size(key)) {
+    for (key, _) in annotations(pod).filter(|(key, _)| names::is_size(key) || names::is_limit(key))
+    {
         remove_annotation(&mut without_sizes, key);
     }
     let mut translated = without_sizes.clone();

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::Value;
 use tranche_api::{
     containers,
-    names::{self, CONTAINER_GPU_MEMORY, GPU_MEMORY, SLICES},
+    names::{self, CONTAINER_GPU_MEMORY, GPU_MEMORY, GPU_MEMORY_LIMIT, SLICES},
     request::{Pool, Problems, Request},
 };
 use tranche_core::{Share, slices};
@@ -12,7 +12,7 @@ use tranche_core::{Share, slices};
 use crate::webhook::{
     context::{Context, Outcome},
     json::remove_annotation,
-    pod::{checks, per_pod},
+    pod::{checks, parking, per_pod},
 };
 
 pub fn admit(context: &Context, pod: &mut Value, old: Option<&Value>) -> Outcome {
@@ -31,8 +31,15 @@ pub fn admit(context: &Context, pod: &mut Value, old: Option<&Value>) -> Outcome
     let mut resized = Vec::new();
     let mut may_grow = false;
     for (old, new) in pairs {
+        if old.need.elastic.is_some() != new.need.elastic.is_some() {
+            return Err(Problems::one(
+                "once a pod exists, its GPU memory limit can be changed, but not added or removed; create the pod again",
+            ));
+        }
         if old.need != new.need {
-            may_grow |= !old.need.share.surely_exceeds(new.need.share);
+            let may_rise = |old: Share, new: Share| old != new && !old.surely_exceeds(new);
+            may_grow |= may_rise(old.need.share, new.need.share)
+                || may_rise(old.need.limit(), new.need.limit());
             resized.push(new.clone());
         }
     }
@@ -51,7 +58,8 @@ pub fn admit(context: &Context, pod: &mut Value, old: Option<&Value>) -> Outcome
     if may_grow {
         per_pod::check_maximum(context, pod, &after)?;
     }
-    checks::check_sizes(context, &resized)
+    let warnings = checks::check_sizes(context, &resized)?;
+    Ok([warnings, parking::warnings(context, &spec, &resized)].concat())
 }
 
 /// Each pool as it was and as it is to be, or `None` if a pool has been added or removed.
@@ -93,8 +101,8 @@ fn has_surplus_slices(context: &Context, spec: &PodSpec, pool: &Pool) -> bool {
     requested > slices::count(size).max(pool.need.containers)
 }
 
-/// Lets `tranche.dev/gpu-memory` resize a pod whose only pool belongs to one container, as it does
-/// in a pod that was translated from another project's resources.
+/// Lets `tranche.dev/gpu-memory` and its limit resize a pod whose only pool belongs to one container,
+/// as in a pod that was translated from another project's resources.
 fn redirect_to_only_pool(pod: &mut Value, before: &Request) -> Result<(), Problems> {
     let keys: Vec<_> = before
         .pools
@@ -112,6 +120,13 @@ fn redirect_to_only_pool(pod: &mut Value, before: &Request) -> Result<(), Proble
             )));
         };
         pod["metadata"]["annotations"][key] = size;
+    }
+    if let [pool] = &before.pools[..]
+        && pool.need.elastic.is_some()
+        && pool.source != GPU_MEMORY
+        && let Some(limit) = remove_annotation(pod, GPU_MEMORY_LIMIT)
+    {
+        pod["metadata"]["annotations"][pool.limit_source()] = limit;
     }
     Ok(())
 }

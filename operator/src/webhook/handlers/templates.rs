@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 use tranche_api::{
-    names::{self, CONTAINER_GPU_MEMORY, GPU_MEMORY},
+    names::{self, CONTAINER_GPU_MEMORY, GPU_MEMORY, PoolKeys},
     request::{Problems, Request},
 };
 
@@ -79,7 +79,11 @@ fn check_template(context: &Context, template: &Value) -> Result<Checked, Proble
             Err(problem) => {
                 quota_warnings.push(format!("{key}: {problem}"));
                 // Any valid size lets the other checks run.
-                "100%".into()
+                let limit = PoolKeys::of(&key)
+                    .map(|keys| keys.limit)
+                    .unwrap_or_default();
+                let is_elastic = template["metadata"]["annotations"][limit].is_string();
+                if is_elastic { "0" } else { "100%" }.into()
             }
         };
         template["metadata"]["annotations"][key] = size.into();
@@ -116,6 +120,7 @@ fn intended_key<'a>(request: &'a Request, key: &'a str) -> &'a str {
 fn how_to_set(context: &Context, workload: &Value, key: &str, value: &Value) -> String {
     let pointer = template_pointer(workload);
     let mut template = workload.pointer(pointer).cloned().unwrap_or_default();
+    let has_key = template["metadata"]["annotations"][key].is_string();
     template["metadata"]["annotations"][key] = value.clone();
     if let Err(Problems(problems)) = check_template(context, &template) {
         return format!(
@@ -136,7 +141,8 @@ fn how_to_set(context: &Context, workload: &Value, key: &str, value: &Value) -> 
         let patch = shell_quote(&patch.to_string());
         return format!("to set it there, run: {kubectl} patch {kind} {name} -p {patch}");
     }
-    if !names::is_size(key) {
+    let is_resize = names::is_size(key) || (names::is_limit(key) && has_key);
+    if !is_resize {
         return "create the Job again with it in spec.template.metadata.annotations".into();
     }
     let assignment = shell_quote(&format!("{key}={}", text(value).trim()));

@@ -13,10 +13,10 @@ use tranche_api::{
     placement,
     request::{Pool, Problems, Request, near_misses},
 };
-use tranche_core::{Share, context_warning, slices};
+use tranche_core::{Bytes, Share, context_warning, slices};
 
 use super::{
-    mounts,
+    mounts, parking,
     visible_devices::{self, Access},
 };
 use crate::webhook::{
@@ -89,6 +89,7 @@ pub fn check(context: &Context, pod: &Value) -> Result<Checked, Problems> {
     if !problems.is_empty() {
         return Err(Problems(problems));
     }
+    warnings.extend(parking::warnings(context, &spec, &request.pools));
     if let Some(cards) = &context.cards {
         warnings.extend(cards.warnings(&request));
     }
@@ -112,8 +113,8 @@ pub fn check_sizes(context: &Context, pools: &[Pool]) -> Outcome {
     for pool in pools {
         match check_size(pool, context.cards.as_deref()) {
             Ok(None) => {}
-            Ok(Some(warning)) => warnings.push(format!("{}: {warning}", pool.source)),
-            Err(problem) => problems.push(format!("{}: {problem}", pool.source)),
+            Ok(Some(warning)) => warnings.push(format!("{}: {warning}", pool.limit_source())),
+            Err(problem) => problems.push(problem),
         }
     }
     if problems.is_empty() {
@@ -125,20 +126,36 @@ pub fn check_sizes(context: &Context, pools: &[Pool]) -> Outcome {
 
 /// Returns a warning, if there is one, or a problem.
 fn check_size(pool: &Pool, cards: Option<&CardSummary>) -> Result<Option<String>, String> {
-    match (pool.need.share, cards) {
-        (Share::Amount(size), Some(cards)) if size > cards.largest => Ok(Some(format!(
-            "{size} is more than the largest card has ({}), so the pod will stay Pending",
-            cards.largest
-        ))),
-        (Share::Amount(size), _) => Ok(context_warning(size)),
-        (fraction, Some(cards)) if pool.need.size_on(cards.largest).is_none() => Err(format!(
-            "{fraction} of the largest card is {}, which is below the smallest share; write {} or more",
+    let need = &pool.need;
+    if let Some(cards) = cards
+        && need.size_on(cards.largest).is_none()
+    {
+        let (key, fraction) = match need.share {
+            Share::NONE => (pool.limit_source(), need.limit()),
+            share => (pool.source.clone(), share),
+        };
+        return Err(format!(
+            "{key}: {fraction} of the largest card is {}, which is below the smallest share; write {} or more",
             fraction.of(cards.largest),
-            slices::size(pool.need.containers),
-        )),
-        (fraction, Some(cards)) => Ok(context_warning(fraction.of(cards.smallest))),
-        (_, None) => Ok(None),
+            slices::size(need.containers),
+        ));
     }
+    let least = need.limit_on(Bytes::ZERO);
+    Ok(match (need.limit(), cards) {
+        (_, Some(cards)) if least > cards.largest => Some(format!(
+            "{least} is more than the largest card has ({}), so the pod will stay Pending",
+            cards.largest
+        )),
+        (limit, Some(cards)) if need.share.of(cards.largest) > limit.of(cards.largest) => {
+            Some(format!(
+                "{limit} is less than the share of {} on the largest card, so the pod has no burst there",
+                need.share
+            ))
+        }
+        (_, Some(cards)) => context_warning(need.limit_on(cards.smallest)),
+        (Share::Amount(limit), None) => context_warning(limit),
+        (Share::Fraction(_), None) => None,
+    })
 }
 
 /// What keeps a container from holding a share.

@@ -5,6 +5,7 @@ pub mod claims;
 pub mod kueue;
 pub mod mounts;
 pub mod node_name;
+pub mod parking;
 pub mod per_pod;
 pub mod slices;
 pub mod visible_devices;

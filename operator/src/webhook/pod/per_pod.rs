@@ -9,7 +9,10 @@ use tranche_api::{
     names::{self, DEFAULT_SIZE},
     request::{Problems, Request},
 };
-use tranche_core::{Share, fit};
+use tranche_core::{
+    Share,
+    fit::{self, PoolRequest},
+};
 
 use crate::webhook::{context::Context, directory::Quota, json::annotations};
 
@@ -90,23 +93,31 @@ pub fn fill_defaults(context: &Context, pod: &mut Value) -> Result<(), Problems>
 pub fn check_maximum(context: &Context, pod: &Value, request: &Request) -> Result<(), Problems> {
     let needs = || request.pools.iter().map(|pool| &pool.need);
     let smallest_card = context.smallest_card();
-    let least_total = fit::peak(
-        needs().map(|need| (&need.stages, need.share.of(smallest_card).times(need.cards))),
-    );
+    let size_above = |max: Share, size: fn(&PoolRequest) -> Share| {
+        let least_total = fit::peak(
+            needs().map(|need| (&need.stages, size(need).of(smallest_card).times(need.cards))),
+        );
+        let mut sizes = needs().map(size).chain([Share::Amount(least_total)]);
+        sizes.find(|size| size.surely_exceeds(max))
+    };
     for Quota { name, rules } in matching_quotas(context, pod) {
         // A quota for some cards leaves the pod the others.
-        if let Some(max) = rules.max
-            && rules.gpus.selects_all()
+        let Some(max) = rules.max.filter(|_| rules.gpus.selects_all()) else {
+            continue;
+        };
+        if let Some(asked) = size_above(max, |need| need.share) {
+            return Err(Problems::one(format!(
+                "the pod asks for {asked} of GPU memory, but {name} allows a pod at most \
+                 {max}; ask for less, or have the quota's perPod.max raised"
+            )));
+        }
+        if rules.elastic_limit.is_none()
+            && let Some(asked) = size_above(max, PoolRequest::limit)
         {
-            let mut sizes = needs()
-                .map(|need| need.share)
-                .chain([Share::Amount(least_total)]);
-            if let Some(asked) = sizes.find(|size| size.surely_exceeds(max)) {
-                return Err(Problems::one(format!(
-                    "the pod asks for {asked} of GPU memory, but {name} allows a pod at most \
-                     {max}; ask for less, or have the quota's perPod.max raised"
-                )));
-            }
+            return Err(Problems::one(format!(
+                "the pod's GPU memory limit is {asked}, but {name} allows a pod at most {max}; \
+                 lower that limit, or have the quota given an elasticLimit"
+            )));
         }
     }
     Ok(())
