@@ -6,7 +6,7 @@ use std::{
     ptr,
 };
 
-use crate::{cards, trap};
+use crate::{cards, driver::Holding, trap};
 
 /// A connection to the driver, with every visible card open.
 pub struct Client {
@@ -55,11 +55,40 @@ impl Client {
         Some(client)
     }
 
+    pub fn handle(&self) -> u32 {
+        self.handle
+    }
+
     pub fn alloc<T>(&self, parent: u32, class: u32, parameters: &mut T) -> Option<u32> {
+        self.alloc_as(0, parent, class, parameters)
+    }
+
+    /// Makes an object again, with the handle that it had.
+    pub fn restore(&self, held: &Holding) -> Option<u32> {
+        let mut parameters = [0; 16];
+        parameters[8] = held.bytes;
+        self.alloc_as(held.handle, held.parent, held.class, &mut parameters)
+    }
+
+    /// With a handle of 0, the driver chooses one.
+    fn alloc_as<T>(&self, handle: u32, parent: u32, class: u32, parameters: &mut T) -> Option<u32> {
         let [low, high] = halves(parameters);
         let answer = self.ioctl(
             0x2B,
-            [self.handle, parent, 0, class, low, high, 0, 0, 0, 0, 0, 0],
+            [
+                self.handle,
+                parent,
+                handle,
+                class,
+                low,
+                high,
+                0,
+                0,
+                0,
+                0,
+                0,
+                0,
+            ],
         );
         (answer[10] == 0).then_some(answer[2])
     }

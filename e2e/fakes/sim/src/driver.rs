@@ -30,6 +30,8 @@ type Status<T = ()> = Result<T, u32>;
 struct Object {
     parent: u32,
     card: u32,
+    /// That of an `RM_ALLOC` which took memory.
+    class: u32,
     /// What it takes of the process's holdings.
     bytes: u64,
     /// What it refers to instead, once that is shared.
@@ -41,6 +43,7 @@ impl Object {
         Self {
             parent,
             card,
+            class: 0,
             bytes: 0,
             block: None,
         }
@@ -83,6 +86,29 @@ fn with_driver<T>(step: impl FnOnce(&mut Driver) -> T) -> T {
 /// The process id and bytes of everyone who holds memory on a card.
 pub fn holders(card: u32) -> Vec<(i32, u64)> {
     with_driver(|driver| driver.holdings.holders(card))
+}
+
+/// An object that takes some of the process's holdings.
+pub struct Holding {
+    pub handle: u32,
+    pub parent: u32,
+    pub class: u32,
+    pub bytes: u64,
+}
+
+/// Those of one client, from the oldest.
+pub fn holdings_of(client: u32) -> Vec<Holding> {
+    with_driver(|driver| {
+        let own = driver.objects.range((client, 0)..=(client, u32::MAX));
+        own.filter(|(_, object)| object.bytes != 0)
+            .map(|(&(_, handle), object)| Holding {
+                handle,
+                parent: object.parent,
+                class: object.class,
+                bytes: object.bytes,
+            })
+            .collect()
+    })
 }
 
 /// Moves the pages of a managed range to a card, or with none to the host.
@@ -157,6 +183,7 @@ impl Driver {
             (client, handle),
             Object {
                 bytes,
+                class: call.get(12),
                 ..Object::empty(parent, card)
             },
         );

@@ -20,6 +20,7 @@ mod client;
 mod cuda;
 mod driver;
 mod nvml;
+mod process_lock;
 mod raw;
 mod replay;
 mod trap;

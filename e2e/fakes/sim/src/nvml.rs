@@ -9,7 +9,7 @@ use std::{
 use crate::{
     cards::{self, Card, TABLE},
     client::{Client, Device},
-    driver,
+    driver, process_lock,
     raw::Raw,
 };
 
@@ -42,6 +42,7 @@ pub struct Process {
 }
 
 fn with_device(handle: usize, step: impl FnOnce(&Client, Device, &Card) -> c_int) -> c_int {
+    process_lock::before_nvml_call();
     let Some(client) = CLIENT.get() else {
         return UNINITIALIZED;
     };

@@ -12,11 +12,12 @@ use std::{
 use super::{
     memory,
     state::{
-        CUDA, Cuda, INVALID_CONTEXT, INVALID_VALUE, NO_DEVICE, OUT_OF_MEMORY, STACK, call, current,
+        CUDA, Cuda, INVALID_CONTEXT, INVALID_VALUE, NO_DEVICE, OPERATING_SYSTEM, OUT_OF_MEMORY,
+        STACK, call, current,
     },
     work,
 };
-use crate::{cards::TABLE, driver::HAS_HMM};
+use crate::{cards::TABLE, driver::HAS_HMM, process_lock::IS_CHECKPOINTED};
 
 const PAGEABLE_MEMORY_ACCESS: u32 = 88;
 
@@ -217,6 +218,9 @@ pub unsafe extern "C" fn cuGetProcAddress_v2(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemGetInfo_v2(free: &mut u64, total: &mut u64) -> c_int {
+    if IS_CHECKPOINTED.load(Relaxed) {
+        return OPERATING_SYSTEM;
+    }
     call(|cuda| {
         cuda.current()
             .map(|(device, size)| (*free, *total) = (cuda.client.sizes(device).free, size))

@@ -20,6 +20,12 @@ use crate::driver;
 /// A device's default pool is its number plus 1.
 const FIRST_NEW_POOL: usize = 100;
 
+static MANAGED_RANGES: AtomicU64 = AtomicU64::new(0);
+
+pub fn has_managed_ranges() -> bool {
+    MANAGED_RANGES.load(Relaxed) != 0
+}
+
 fn reopen(process: u32, fd: c_int) -> Result<File, c_int> {
     File::options()
         .read(true)
@@ -43,7 +49,7 @@ pub extern "C" fn cuMemAllocManaged(pointer: &mut u64, bytes: u64, _flags: u32) 
     call(|cuda| {
         cuda.client
             .validate_range(*pointer, length)
-            .then_some(())
+            .then(|| _ = MANAGED_RANGES.fetch_add(1, Relaxed))
             .ok_or(UNKNOWN)
     })
 }
@@ -68,6 +74,7 @@ pub extern "C" fn cuMemFree_v2(pointer: u64) -> c_int {
         return free(pointer);
     }
     driver::move_managed(pointer, 0, None);
+    MANAGED_RANGES.fetch_sub(1, Relaxed);
     // SAFETY: nothing is mapped in that part of the address space.
     unsafe {
         libc::munmap(

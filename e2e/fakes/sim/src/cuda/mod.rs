@@ -9,4 +9,5 @@ mod work;
 mod memory;
 mod pointers;
 
+mod checkpoint;
 mod contexts;

@@ -12,6 +12,7 @@ use std::{
 use crate::{
     cards::TABLE,
     client::{Client, Device},
+    process_lock,
 };
 
 pub const INVALID_VALUE: c_int = 1;
@@ -20,6 +21,7 @@ pub const NOT_INITIALIZED: c_int = 3;
 pub const NO_DEVICE: c_int = 100;
 pub const INVALID_DEVICE: c_int = 101;
 pub const INVALID_CONTEXT: c_int = 201;
+pub const OPERATING_SYSTEM: c_int = 304;
 pub const UNKNOWN: c_int = 999;
 /// Where managed ranges start: far from anything that is really mapped.
 pub const MANAGED: u64 = 1 << 44;
@@ -104,7 +106,7 @@ pub fn call(step: impl FnOnce(&Cuda) -> Result<(), c_int>) -> c_int {
     CUDA.get()
         .and_then(Option::as_ref)
         .ok_or(NOT_INITIALIZED)
-        .and_then(step)
+        .and_then(|cuda| process_lock::during_call(|| step(cuda)))
         .err()
         .unwrap_or(0)
 }

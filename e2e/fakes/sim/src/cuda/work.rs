@@ -17,6 +17,7 @@ use super::{
     pieces,
     state::{INVALID_VALUE, current},
 };
+use crate::process_lock;
 
 const NOT_READY: c_int = 600;
 const PER_THREAD: usize = 2;
@@ -174,11 +175,22 @@ fn at<T>(address: usize) -> *mut T {
 }
 
 fn wait_for(ends: impl FnOnce(&mut Work) -> Vec<(usize, usize)>) -> c_int {
-    let ends = ends(&mut work());
-    while !work().has_reached(&ends) {
-        thread::sleep(Duration::from_micros(100));
-    }
+    process_lock::crash_if_checkpointed();
+    process_lock::during_call(|| {
+        let ends = ends(&mut work());
+        while !work().has_reached(&ends) {
+            thread::sleep(Duration::from_micros(100));
+        }
+    });
     0
+}
+
+/// Runs the work that is queued, and says whether none is left. It is for a thread that has locked the
+/// process.
+pub fn finish_what_can() -> bool {
+    let mut work = work();
+    work.has_reached(&[]);
+    work.queues.iter().all(|queue| queue.steps.is_empty())
 }
 
 pub fn run_what_can() {
@@ -186,13 +198,15 @@ pub fn run_what_can() {
 }
 
 pub fn enqueue(stream: usize, step: Step) -> c_int {
-    let mut work = work();
-    match (work.queue(stream).capture, step) {
-        // A graph's own memory is simply kept.
-        (Some(_), Step::Free(_)) => {}
-        (Some(graph), step) => work.graphs.get_mut(&graph).unwrap().steps.push(step),
-        (None, step) => work.queue(stream).steps.push_back(step),
-    }
+    process_lock::during_call(|| {
+        let mut work = work();
+        match (work.queue(stream).capture, step) {
+            // A graph's own memory is simply kept.
+            (Some(_), Step::Free(_)) => {}
+            (Some(graph), step) => work.graphs.get_mut(&graph).unwrap().steps.push(step),
+            (None, step) => work.queue(stream).steps.push_back(step),
+        }
+    });
     0
 }
 
@@ -317,6 +331,19 @@ pub extern "C" fn cuCtxRecordEvent(context: usize, event: usize) -> c_int {
     let mut work = work();
     work.events.get_mut(&event).unwrap().1 = work.ends_of_context(context);
     0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamQuery(stream: usize) -> c_int {
+    process_lock::crash_if_checkpointed();
+    let mut work = work();
+    let id = work.id(stream);
+    let ends = work.ends_of([id].into_iter());
+    if work.has_reached(&ends) {
+        0
+    } else {
+        NOT_READY
+    }
 }
 
 #[unsafe(no_mangle)]
