@@ -31,6 +31,11 @@ class Card:
         if status := self.nvml.nvmlInit_v2() or find(index, byref(self.handle)):
             raise NoCard(f"NVML gives error {status} for card {index}")
 
+    def uuid(self):
+        text = ctypes.create_string_buffer(96)
+        assert self.nvml.nvmlDeviceGetUUID(self.handle, text, len(text)) == 0
+        return text.value.decode()
+
     def memory(self):
         memory = Memory(version=ctypes.sizeof(Memory) | 2 << 24)
         assert self.nvml.nvmlDeviceGetMemoryInfo_v2(self.handle, byref(memory)) == 0

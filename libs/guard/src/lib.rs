@@ -14,7 +14,8 @@
 //! 6. `RmCall::refuse` in `ioctl.rs` answers as the driver does when the card is full, and CUDA turns
 //!    that into its out-of-memory error. *RM* is the driver's resource manager.
 //!
-//! Managed memory is refused in `hooks/managed/`, and imported memory in `hooks/sharing/`.
+//! Managed memory is refused in `hooks/managed/`, and imported memory in `hooks/sharing/`. In an
+//! elastic pool a charge may wait for a larger grant, and the process may be parked: see `elastic/`.
 //!
 //! As shipped (the `hook` profile) it has no standard library and needs no other, so that one file
 //! loads under any C library.
@@ -38,12 +39,15 @@ mod abi;
 mod environment;
 
 mod client;
+mod interpose;
 mod ioctl;
 mod refusal;
 
 mod pools;
 
 mod state;
+
+mod elastic;
 
 #[cfg(all(feature = "exec", not(test)))]
 mod exec;

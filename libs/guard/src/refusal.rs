@@ -26,7 +26,10 @@ pub enum Reason {
         card_index: usize,
         used: u64,
         limit: u64,
+        is_elastic: bool,
     },
+    /// It fits an elastic pool's limit, but not its grant.
+    OverGrant(Shortage),
     /// The limit file does not list the card.
     UnlistedCard {
         card: Uuid,
@@ -50,6 +53,14 @@ pub enum Reason {
     NoPool,
     NoHostMemory,
     NestedTooDeep,
+}
+
+/// What a process lacks of a grant.
+#[derive(Clone, Copy)]
+pub struct Shortage {
+    pub card_index: usize,
+    /// All that the process would hold of the card with the request.
+    pub needs: u64,
 }
 
 impl Reason {
@@ -77,6 +88,7 @@ impl fmt::Display for Reason {
                 folder,
                 used,
                 limit,
+                is_elastic,
                 ..
             } => write!(
                 f,
@@ -84,7 +96,12 @@ impl fmt::Display for Reason {
                  carry on. If it fails instead, raise {}.",
                 used.div_ceil(MIB),
                 limit / MIB,
-                limit_setting(folder)
+                limit_setting(folder, is_elastic)
+            ),
+            Self::OverGrant(_) => f.write_str(
+                "the request is within the pod's limit, but beyond its share, and no room could be \
+                 made for it on the card. To be sure of the memory, raise the pod's \
+                 tranche.dev/gpu-memory annotation.",
             ),
             Self::UnlistedCard { card } => write!(
                 f,
@@ -154,8 +171,10 @@ fn folder_name(folder: &[u8]) -> &str {
     str::from_utf8(folder).unwrap_or("…")
 }
 
-fn limit_setting(folder: &[u8]) -> &'static str {
-    if folder == POD_POOL.as_bytes() {
+fn limit_setting(folder: &[u8], is_elastic: bool) -> &'static str {
+    if is_elastic {
+        "the pod's tranche.dev/gpu-memory-limit annotation"
+    } else if folder == POD_POOL.as_bytes() {
         "the pod's tranche.dev/gpu-memory annotation"
     } else {
         "the --memory of `tranche run`"
@@ -181,6 +200,7 @@ mod tests {
             card_index: 0,
             used: 529 * MIB + 1,
             limit: 4096 * MIB,
+            is_elastic: false,
         };
         assert_eq!(
             reason.refusing(4096 * MIB).to_string(),

@@ -9,6 +9,9 @@
 //! Sizes are in bytes. A card's position is its index in the ledger, so a rewritten file must
 //! keep its cards in order. A card that is not listed gets nothing. The line `managed exempt`,
 //! after the first, leaves managed memory uncharged.
+//!
+//! The line `elastic`, just before the cards, says that the pool must also keep within its
+//! [grant](crate::grant). A guard that knows of no grants cannot read such a file, and gives no memory.
 
 use core::fmt;
 
@@ -19,6 +22,7 @@ pub const MAX_SIZE: usize = 2048;
 
 const FIRST_LINE: &str = "tranche-limit 1";
 const EXEMPT_LINE: &str = "managed exempt\n";
+const ELASTIC_LINE: &str = "elastic\n";
 const LAST_LINE: &str = "end";
 /// `GPU-`, 32 digits and four dashes.
 const UUID_LENGTH: usize = 40;
@@ -67,6 +71,8 @@ pub struct Limit {
     count: usize,
     /// Whether managed memory goes uncharged.
     pub managed_exempt: bool,
+    /// Whether the pool has a grant too.
+    pub is_elastic: bool,
 }
 
 impl Limit {
@@ -90,12 +96,15 @@ impl Limit {
             .strip_suffix(b"\n")?
             .strip_suffix(LAST_LINE.as_bytes())?;
         let after_exempt_line = body.strip_prefix(EXEMPT_LINE.as_bytes());
+        let body = after_exempt_line.unwrap_or(body);
+        let after_elastic_line = body.strip_prefix(ELASTIC_LINE.as_bytes());
         let mut limit = Self {
             managed_exempt: after_exempt_line.is_some(),
+            is_elastic: after_elastic_line.is_some(),
             ..Self::default()
         };
         // Not `split_inclusive`, whose bounds check would leave a way to panic in the guard.
-        let mut rest = after_exempt_line.unwrap_or(body);
+        let mut rest = after_elastic_line.unwrap_or(body);
         while !rest.is_empty() {
             let line_end = rest.iter().position(|byte| *byte == b'\n')?;
             let (card, size) = rest.get(..line_end)?.split_at_checked(UUID_LENGTH)?;
@@ -123,6 +132,9 @@ impl fmt::Display for Limit {
         writeln!(f, "{FIRST_LINE}")?;
         if self.managed_exempt {
             f.write_str(EXEMPT_LINE)?;
+        }
+        if self.is_elastic {
+            f.write_str(ELASTIC_LINE)?;
         }
         for (card, bytes) in self.cards() {
             writeln!(f, "{card} {bytes}")?;

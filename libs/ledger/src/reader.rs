@@ -14,7 +14,7 @@ use crate::{
 
 /// Testing a lock takes longer the more locks a file has. After this long, the owners of the
 /// remaining slots are taken to be alive.
-const LOCK_TEST_TIMEOUT_MS: u64 = 20;
+pub(crate) const LOCK_TEST_TIMEOUT_MS: u64 = 20;
 
 /// What a pool says of itself on one card, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,7 +90,7 @@ fn usage_in_header(header: &[u8], card_index: usize) -> Option<GpuUsage> {
     })
 }
 
-fn words<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u64; N]> {
+pub(crate) fn words<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u64; N]> {
     let (words, _) = bytes.get(offset..)?.as_chunks();
     Some(words.first_chunk()?.map(u64::from_le_bytes))
 }

@@ -28,7 +28,10 @@ pub use futex::{FutexScope, futex_wait, futex_wake_all, futex_wake_one};
 pub use memory::{
     PAGE, dont_fork, is_readable, is_writable, map_anonymous, map_shared, unmap, wipe_on_fork,
 };
-pub use process::{descriptor_limit, process_id, thread_id};
+pub use process::{
+    descriptor_limit, exit, process_id, set_thread_name, thread_id, thread_name,
+    with_signals_blocked,
+};
 pub use record_lock::{ByteRange, LockOwner, LockType};
 pub use syscall::{Errno, Result, Syscall, out_address, syscall};
 pub use time::{monotonic_ms, sleep_ms};

@@ -76,6 +76,24 @@ impl Image {
         })
     }
 
+    /// Shows `replace` the name and address of each of this library's functions. Every later lookup finds
+    /// the address that it gives, if it gives one.
+    pub fn redirect_exports(&self, replace: impl Fn(&CStr, usize) -> Option<usize>) -> Option<()> {
+        let table = self.dynamic_address(DT_GNU_HASH)?;
+        let [buckets, ..]: [u32; 4] = self.entry(table, 0);
+        for bucket in 0..buckets {
+            self.each_in_bucket(table, bucket, |_, location, symbol, name| {
+                if symbol.section != SHN_UNDEF
+                    && let Some(address) = replace(name, self.base.wrapping_add(symbol.value))
+                {
+                    let value = address.wrapping_sub(self.base);
+                    self.overwrite(location + offset_of!(Symbol, value), value);
+                }
+            });
+        }
+        Some(())
+    }
+
     /// The address of the default version of one of this library's functions.
     pub fn find_export(&self, name: &CStr) -> Option<usize> {
         let versions = self.dynamic_address(DT_VERSYM);
@@ -92,20 +110,36 @@ impl Image {
     /// Shows `visit` each version of a function: its index, its address in the table, and its entry.
     fn each_export(&self, name: &CStr, mut visit: impl FnMut(u32, usize, Symbol)) -> Option<()> {
         let table = self.dynamic_address(DT_GNU_HASH)?;
-        let [buckets, first_hashed, filter_words, _]: [u32; 4] = self.entry(table, 0);
+        let [buckets, ..]: [u32; 4] = self.entry(table, 0);
         let hash = name.to_bytes().iter().fold(5381u32, |hash, byte| {
             hash.wrapping_mul(33).wrapping_add((*byte).into())
         });
+        let bucket = hash.checked_rem(buckets)?;
+        self.each_in_bucket(table, bucket, |index, location, symbol, found| {
+            if found == name {
+                visit(index, location, symbol);
+            }
+        })
+    }
+
+    /// The same, with its name, for each function in one bucket of the hash table.
+    fn each_in_bucket(
+        &self,
+        table: usize,
+        bucket: u32,
+        mut visit: impl FnMut(u32, usize, Symbol, &CStr),
+    ) -> Option<()> {
+        let [buckets, first_hashed, filter_words, _]: [u32; 4] = self.entry(table, 0);
         let bucket_list = table + 16 + 8 * filter_words as usize;
-        let mut index: u32 = self.entry(bucket_list, hash.checked_rem(buckets)? as usize);
+        let mut index: u32 = self.entry(bucket_list, bucket as usize);
         loop {
             let link: u32 = self.entry(
                 bucket_list + 4 * buckets as usize,
                 index.checked_sub(first_hashed)? as usize,
             );
             let (location, symbol, found) = self.symbol(index)?;
-            if found == name && symbol.info & 0xF == STT_FUNC {
-                visit(index, location, symbol);
+            if symbol.info & 0xF == STT_FUNC {
+                visit(index, location, symbol, found);
             }
             if link & 1 != 0 {
                 return Some(());

@@ -42,8 +42,10 @@ pub enum Syscall {
     Fcntl = 72,
     Readlink = 89,
     Getrlimit = 97,
+    Prctl = 157,
     Futex = 202,
     ClockGettime = 228,
+    ExitGroup = 231,
     Openat = 257,
 }
 

@@ -60,9 +60,11 @@ fn redirect(hooks: &[Hook], driver: &Opened) {
     };
     tranche_sys::loader::each_image(|image| {
         let extent = image.extent();
-        let is_driver = hooks
-            .iter()
-            .any(|hook| extent.contains(&hook.real_address()));
+        // In an elastic pool, every function's address is in the guard.
+        let is_driver = image.find_export(c"cuInit").is_some()
+            || hooks
+                .iter()
+                .any(|hook| extent.contains(&hook.real_address()));
         let is_this_library = extent.contains(&ptr::from_ref(&HOOKS).addr());
         if is_driver {
             for hook in hooks {

@@ -14,6 +14,7 @@ use crate::{
         NVOS32_AllocSize, NVOS32_AllocSizeRange, NVOS32_AllocTiledPitchHeight, NVOS32_PARAMETERS,
     },
     client::RmClient,
+    elastic,
     ioctl::{Reply, RmCall},
     region::Region,
     state::{Key, with_state},
@@ -121,6 +122,7 @@ pub fn rm_alloc(call: &RmCall) -> Option<Reply> {
         }
         abi::FERMI_CONTEXT_SHARE_A => {
             managed::hook_cuda_libraries();
+            elastic::prepare_for_context();
             let managed_memory_fits =
                 || charge_or_shrink(|state| state.add_context(parent)).is_some();
             object.create_charged(|| Some(CONTEXT_OVERHEAD), managed_memory_fits)
@@ -141,6 +143,7 @@ pub fn rm_alloc(call: &RmCall) -> Option<Reply> {
         }),
         abi::NV01_ROOT | abi::NV01_ROOT_NON_PRIV | abi::NV01_ROOT_CLIENT => object
             .create_uncharged(|key| {
+                elastic::prepare_for_client();
                 // A new client cannot have the handle of one that is still alive.
                 let client = Key::new(key.handle, key.handle);
                 with_state(|state| state.tracker.remove(client));

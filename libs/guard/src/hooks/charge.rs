@@ -4,6 +4,7 @@ use tranche_ledger::SHRINK_TIMEOUT;
 use tranche_sys as sys;
 
 use crate::{
+    elastic,
     refusal::{Reason, Refusal},
     state::{ProcessState, with_state},
 };
@@ -20,8 +21,8 @@ pub fn charge_or_report<T>(
     with_state(|state| charge(state).map_err(|refusal| state.report(refusal)).ok())
 }
 
-/// Makes a charge, having other processes shrink if that could help, or reports why not. It holds no lock while
-/// it waits.
+/// Makes a charge, or reports why not. It has other processes shrink, or waits for a larger grant, if
+/// that could help. It holds no lock while it waits.
 #[inline]
 pub fn charge_or_shrink<T>(charge: impl Fn(&mut ProcessState) -> Result<T, Refusal>) -> Option<T> {
     let mut result = with_state(&charge);
@@ -29,7 +30,15 @@ pub fn charge_or_shrink<T>(charge: impl Fn(&mut ProcessState) -> Result<T, Refus
         && let Reason::OverLimit { limit, .. } = refusal.reason
         && refusal.bytes <= limit
     {
-        result = retry_while_shrinking(charge);
+        result = retry_while_shrinking(&charge);
+    }
+    if let Err(refusal) = result
+        && let Reason::OverGrant(shortage) = refusal.reason
+    {
+        if elastic::defer(shortage, refusal.bytes) {
+            return None;
+        }
+        result = elastic::wait_in_driver(refusal, || with_state(&charge));
     }
     result
         .map_err(|refusal| with_state(|state| state.report(refusal)))

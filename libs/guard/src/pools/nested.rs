@@ -12,7 +12,10 @@ use tranche_ledger::{
 };
 use tranche_sys::{self as sys, Fd, FileId};
 
-use super::pool::{MemoryInfo, Pool};
+use super::{
+    elastic::ElasticPool,
+    pool::{MemoryInfo, Pool},
+};
 use crate::{
     environment,
     refusal::{Reason, Refusal},
@@ -40,6 +43,8 @@ pub struct Pools {
     control_device: Option<FileId>,
     /// The last two descriptors of the driver's that every account has tracked.
     tracked_fds: [Option<Fd>; 2],
+    /// Whether the driver is parking or restoring the process. A refusal would then ruin it.
+    pub is_moving: bool,
 }
 
 impl Pools {
@@ -48,6 +53,7 @@ impl Pools {
             list: [const { None }; MAX_POOLS],
             control_device: None,
             tracked_fds: [None; 2],
+            is_moving: false,
         }
     }
 
@@ -56,6 +62,7 @@ impl Pools {
         for pool in &mut self.list {
             mem::forget(pool.take());
         }
+        self.is_moving = false;
         self.forget_tracked_fds();
     }
 
@@ -85,6 +92,12 @@ impl Pools {
     pub fn charge(&mut self, card: Uuid, bytes: u64) -> Result<(), Refusal> {
         self.discover().map_err(|reason| reason.refusing(bytes))?;
         let probe = self.probe();
+        if self.is_moving {
+            for pool in self.iter_mut() {
+                pool.charge_regardless(card, bytes, probe);
+            }
+            return Ok(());
+        }
         self.all_or_none(
             |pool| pool.charge(card, bytes, probe),
             |pool| pool.release(card, bytes),
@@ -190,6 +203,19 @@ impl Pools {
 
     pub fn exempts_managed_memory(&mut self) -> bool {
         self.discover().is_ok() && self.iter_mut().all(Pool::exempts_managed_memory)
+    }
+
+    pub fn is_elastic(&mut self) -> bool {
+        self.discover().is_ok() && self.iter_mut().any(Pool::is_elastic)
+    }
+
+    /// Runs `step` on the elastic pool, if there is one. Only a pod's pool can be elastic.
+    pub fn with_elastic<T>(&mut self, step: impl FnOnce(&mut ElasticPool<'_>) -> T) -> Option<T> {
+        self.discover().ok()?;
+        let probe = self.probe();
+        let mut pools = self.iter_mut();
+        let pool = pools.find_map(|pool| pool.is_elastic().then_some(pool))?;
+        pool.with_elastic(probe, step).ok()
     }
 
     /// Runs `step` in each pool. If it fails in one, `undo` runs in those before it.

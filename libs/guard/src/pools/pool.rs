@@ -3,12 +3,13 @@
 use core::ffi::CStr;
 
 use tranche_ledger::{
-    Account, Error, Import, LEDGER_FILE, LIMIT_FILE, POD_POOL, ShrinkRequest,
+    Account, Error, GRANT_FILE, Import, LEDGER_FILE, LIMIT_FILE, POD_POOL, ShrinkRequest,
     limit::{self, Limit, Uuid},
     reference_lock::{Probe, ReferenceLocks},
 };
 use tranche_sys::{self as sys, Access, Errno, Fd};
 
+use super::elastic::{ElasticPool, Membership};
 use crate::{refusal::Reason, text::Text};
 
 /// How long a limit is used before its file is read again.
@@ -43,6 +44,8 @@ pub struct Pool {
     read_at: Option<u64>,
     /// Opened when it is first needed.
     account: Option<Account>,
+    /// The same, in an elastic pool.
+    membership: Option<Membership>,
 }
 
 impl Pool {
@@ -52,6 +55,7 @@ impl Pool {
             limit: None,
             read_at: None,
             account: None,
+            membership: None,
         }
     }
 
@@ -64,15 +68,30 @@ impl Pool {
     }
 
     pub fn charge(&mut self, card: Uuid, bytes: u64, probe: Probe) -> Result<(), Reason> {
-        self.within_limit(card, |account, path, card_index, limit| {
+        let charge = |account: &mut Account, path: &CStr, card_index, limit| {
             account.charge(path, card_index, bytes, limit, probe)
-        })
+        };
+        let undo = |account: &Account, card_index| account.release(card_index, bytes);
+        self.within_limit(card, bytes, probe, charge, undo)
+    }
+
+    /// Charges whatever the limit and the grant, as far as the ledger can be used.
+    #[cold]
+    pub fn charge_regardless(&mut self, card: Uuid, bytes: u64, probe: Probe) {
+        if let Some(card_index) = self.card_index(card) {
+            let _ = self.with_account(|account, path| {
+                account.charge(path, card_index, bytes, u64::MAX, probe)
+            });
+            let _ = self.with_elastic(probe, |pool| pool.draw_on_prepaid(card_index, bytes));
+        }
     }
 
     pub fn import(&mut self, card: Uuid, import: Import, probe: Probe) -> Result<(), Reason> {
-        self.within_limit(card, |account, path, card_index, limit| {
+        let charge = |account: &mut Account, path: &CStr, card_index, limit| {
             account.import(path, card_index, import, limit, probe)
-        })
+        };
+        // `end_import` follows, and takes the charge back.
+        self.within_limit(card, import.bytes, probe, charge, |_, _| {})
     }
 
     pub fn end_import(&mut self, import: Import, probe: Probe) {
@@ -127,9 +146,11 @@ impl Pool {
     pub fn memory_info(&mut self, card: Uuid, probe: Probe) -> Option<MemoryInfo> {
         let (card_index, total) = self.find(card).ok()?;
         let used = self.with_account(|account, path| account.used(path, card_index, probe));
+        let parked = self.with_elastic(probe, |pool| pool.parked(card_index));
+        let room = total.saturating_sub(parked.unwrap_or(0));
         Some(MemoryInfo {
             total,
-            free: used.map_or(0, |used| total.saturating_sub(used)),
+            free: used.map_or(0, |used| room.saturating_sub(used)),
         })
     }
 
@@ -154,13 +175,79 @@ impl Pool {
             .is_some_and(|limit| limit.managed_exempt)
     }
 
-    /// Gives `charge` the card's index and limit.
+    pub fn is_elastic(&mut self) -> bool {
+        if self.limit.is_none() {
+            self.current_limit();
+        }
+        self.limit.as_ref().is_some_and(|limit| limit.is_elastic)
+    }
+
+    /// Fails for a pool that is not elastic.
+    #[inline]
+    pub fn with_elastic<T>(
+        &mut self,
+        probe: Probe,
+        step: impl FnOnce(&mut ElasticPool<'_>) -> T,
+    ) -> Result<T, Error> {
+        if !self.is_elastic() {
+            return Err(Error::Damaged);
+        }
+        self.with_grant(probe, step)
+    }
+
+    fn with_grant<T>(
+        &mut self,
+        probe: Probe,
+        step: impl FnOnce(&mut ElasticPool<'_>) -> T,
+    ) -> Result<T, Error> {
+        let (mut step, mut result) = (Some(step), None);
+        self.lend(probe, &mut |pool| {
+            result = step.take().map(|step| step(pool))
+        })?;
+        result.ok_or(Error::Damaged)
+    }
+
+    /// There is one copy of it, and other pools do not need its stack.
+    #[inline(never)]
+    fn lend(
+        &mut self,
+        probe: Probe,
+        step: &mut dyn FnMut(&mut ElasticPool<'_>),
+    ) -> Result<(), Error> {
+        if self.membership.is_none() {
+            let member = self.with_account(|account, _| account.join())?;
+            self.membership = Some(Membership::new(member));
+        }
+        let (ledger_path, grant_path) = (self.path(LEDGER_FILE), self.path(GRANT_FILE));
+        step(&mut ElasticPool {
+            folder: self.folder,
+            membership: self.membership.as_mut().ok_or(Error::Damaged)?,
+            account: self.account.as_mut().ok_or(Error::Damaged)?,
+            ledger_path: ledger_path.as_c_str().ok_or(Errno::ENOENT)?,
+            grant_path: grant_path.as_c_str().ok_or(Errno::ENOENT)?,
+            probe,
+        });
+        Ok(())
+    }
+
+    /// Gives `charge` the card's index, and the most that the pool may hold there.
     fn within_limit(
         &mut self,
         card: Uuid,
+        bytes: u64,
+        probe: Probe,
         charge: impl FnOnce(&mut Account, &CStr, usize, u64) -> Result<(), Error>,
+        undo: impl FnOnce(&Account, usize),
     ) -> Result<(), Reason> {
         let (card_index, limit) = self.find(card)?;
+        if self.is_elastic() {
+            let folder = self.folder;
+            return self
+                .with_grant(probe, |pool| {
+                    pool.charge((card_index, limit), bytes, charge, undo)
+                })
+                .map_err(|error| Reason::BadLedger { folder, error })?;
+        }
         let result = self.with_account(|account, path| charge(account, path, card_index, limit));
         result.map_err(|error| match error {
             Error::OverLimit { used } => Reason::OverLimit {
@@ -168,6 +255,7 @@ impl Pool {
                 card_index,
                 used,
                 limit,
+                is_elastic: false,
             },
             error => Reason::BadLedger {
                 folder: self.folder,

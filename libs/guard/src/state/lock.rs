@@ -16,6 +16,7 @@ use core::{
 use tranche_sys::{self as sys, FutexScope, PAGE};
 
 use super::process::ProcessState;
+use crate::pools::ElasticPool;
 
 const UNLOCKED: u32 = 0;
 /// Set beside the holder's id when a thread may be asleep on the lock.
@@ -43,6 +44,11 @@ pub fn with_state<T>(step: impl FnOnce(&mut ProcessState) -> T) -> T {
     let result = step(unsafe { &mut *acquire() });
     release();
     result
+}
+
+/// The same for the process's elastic pool, if it has one.
+pub fn with_elastic<T>(step: impl FnOnce(&mut ElasticPool<'_>) -> T) -> Option<T> {
+    with_state(|state| state.tracker.pools.with_elastic(step))
 }
 
 fn acquire() -> *mut ProcessState {

@@ -66,8 +66,15 @@ impl ManagedMemory {
                 *entry = Some(charge);
             }
         }
-        self.context_ranges_due = self.context_ranges_due.saturating_add(1);
+        if !tracker.pools.is_moving {
+            self.context_ranges_due = self.context_ranges_due.saturating_add(1);
+        }
         Ok(())
+    }
+
+    /// Whether the process has managed memory that is charged.
+    pub fn is_in_use(&self) -> bool {
+        self.bytes != 0
     }
 
     /// Charges a range on every card, or on none.
@@ -77,6 +84,10 @@ impl ManagedMemory {
         start: usize,
         bytes: u64,
     ) -> Result<(), Refusal> {
+        // A process with managed memory is never parked, so a restore makes only the contexts' ranges.
+        if tracker.pools.is_moving {
+            return Ok(());
+        }
         if bytes == CONTEXT_RANGE && self.context_ranges_due > 0 {
             self.context_ranges_due -= 1;
             return Ok(());

@@ -15,6 +15,6 @@ mod process;
 
 mod lock;
 
-pub use lock::with_state;
+pub use lock::{with_elastic, with_state};
 pub use object_table::Key;
 pub use process::ProcessState;

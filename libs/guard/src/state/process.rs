@@ -74,6 +74,10 @@ impl ProcessState {
         self.managed.remove_range(&mut self.tracker, start);
     }
 
+    pub fn has_managed_memory(&self) -> bool {
+        self.managed.is_in_use()
+    }
+
     /// The figures to report for the card that an object is on.
     pub fn memory_info(&mut self, key: Key) -> MemoryInfo {
         first_total::memory_info(&mut self.tracker, key)

@@ -283,7 +283,7 @@ impl Account {
         SharedBlocks::new(&self.slot)
     }
 
-    fn ledger(&self) -> &Ledger {
+    pub(super) fn ledger(&self) -> &Ledger {
         self.slot.ledger()
     }
 }

@@ -12,7 +12,10 @@ mod shared_blocks;
 
 mod charges;
 
+mod elastic;
+
 #[cfg(test)]
 mod tests;
 
 pub use charges::{Account, Import};
+pub(crate) use liveness::SlotByte;

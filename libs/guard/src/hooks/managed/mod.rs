@@ -4,8 +4,6 @@
 //! a range has gone, so the guard hooks the calls by which NVIDIA's libraries unmap memory. It leaves
 //! every other library's alone: RDMA stacks and allocators hook those calls themselves.
 
-mod page_map;
-
 mod error_code;
 
 mod ranges;

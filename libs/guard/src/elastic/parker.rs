@@ -1,0 +1,236 @@
+//! The thread that parks this process when the agent orders it, and restores it at its next CUDA call.
+
+use core::{
+    ffi::{c_int, c_void},
+    mem, ptr,
+    sync::atomic::{AtomicU32, Ordering::SeqCst},
+};
+
+use tranche_ledger::{Member, Obstacle, Phase, grant::Order};
+use tranche_sys::{self as sys, Fd, loader};
+
+use super::{
+    calls::CUDA_ERROR_DEINITIALIZED, checkpoint::Checkpointer, gate, threads::GUARD_THREAD,
+};
+use crate::{
+    pools::CardBytes,
+    state::{with_elastic, with_state},
+    text::Text,
+};
+
+/// How often an awake process looks for an order.
+const ORDER_INTERVAL_MS: u64 = 100;
+/// How often a process that waits to wake looks at its grant.
+const WAKE_INTERVAL_MS: u64 = 10;
+/// A process that has made a call within this time has stopped being idle since the agent looked.
+const RECENT_MS: u64 = 1000;
+/// An idle process locks within a few milliseconds, unless its kernels are still running.
+const IDLE_LOCK_TIMEOUT_MS: u32 = 200;
+/// The time that a busy process gets to end its calls, and again to finish what it has queued.
+const BUSY_LOCK_TIMEOUT_MS: u32 = 8000;
+const EXIT_TIMEOUT_MS: u64 = 30_000;
+/// `EX_SOFTWARE`, for a process that has lost its GPU state.
+const RUINED: u8 = 70;
+
+type ThreadMain = extern "C" fn(*mut c_void) -> *mut c_void;
+type PthreadCreate = unsafe extern "C" fn(*mut usize, usize, ThreadMain, usize) -> c_int;
+
+/// Starts the thread, once in each process. `can_wake` says whether the driver's functions and locks are hooked.
+pub fn start(can_wake: bool) {
+    static STARTED_IN: AtomicU32 = AtomicU32::new(0);
+    let pid = sys::process_id();
+    if STARTED_IN.swap(pid, SeqCst) == pid {
+        return;
+    }
+    gate::reset();
+    if !(can_wake && spawn(thread_main)) {
+        with_elastic(|pool| pool.member().set_obstacle(Some(Obstacle::NoThread)));
+    }
+}
+
+/// The guard links no thread library, but the driver has loaded one.
+fn spawn(main: ThreadMain) -> bool {
+    let mut address = 0;
+    loader::each_image(|image| {
+        if address == 0 {
+            address = image.find_export(c"pthread_create").unwrap_or(0);
+        }
+    });
+    // SAFETY: it is null or the address of that function.
+    let create = unsafe { mem::transmute::<usize, Option<PthreadCreate>>(address) };
+    // SAFETY: there is a place for the thread's id, and it takes no attributes and no argument.
+    let start = |create: PthreadCreate| unsafe { create(&mut 0, 0, main, 0) };
+    create.is_some_and(|create| sys::with_signals_blocked(|| start(create)) == 0)
+}
+
+extern "C" fn thread_main(_: *mut c_void) -> *mut c_void {
+    sys::set_thread_name(GUARD_THREAD);
+    let joined = with_elastic(|pool| (pool.member(), pool.grant().order_number));
+    if let Some((member, last_order)) = joined {
+        // An order that is older than the process was given without it in mind.
+        member.answer(last_order, Some(Obstacle::Busy));
+        member.set_phase(Phase::Awake);
+        let parker = Parker {
+            member,
+            last_order,
+            active_at: sys::monotonic_ms(),
+            lasting_obstacle: Checkpointer::find().err(),
+        };
+        parker.run();
+    }
+    ptr::null_mut()
+}
+
+struct Parker {
+    member: Member,
+    /// The number of the last order that has been answered.
+    last_order: u64,
+    /// When the program was last seen to use the GPU.
+    active_at: u64,
+    lasting_obstacle: Option<Obstacle>,
+}
+
+impl Parker {
+    fn run(mut self) -> ! {
+        loop {
+            sys::sleep_ms(ORDER_INTERVAL_MS);
+            if gate::take_work() {
+                self.note_activity();
+            }
+            let obstacle = self.lasting_obstacle.or_else(obstacle_in_memory);
+            self.member.set_idle(self.idle_ms());
+            self.member.set_obstacle(obstacle);
+            let Some((order, number)) = with_elastic(|pool| {
+                let grant = pool.grant();
+                (grant.order, grant.order_number)
+            }) else {
+                continue;
+            };
+            if order == Order::None || number == self.last_order {
+                continue;
+            }
+            self.last_order = number;
+            match obstacle.map_or_else(|| self.park(order), Err) {
+                Ok((driver, parked)) => {
+                    self.member.answer(number, None);
+                    self.member.set_phase(Phase::Parked);
+                    gate::wait_for_a_call();
+                    self.wake(&driver, &parked);
+                }
+                Err(refusal) => {
+                    if refusal == Obstacle::Busy {
+                        self.note_activity();
+                    }
+                    self.member.answer(number, Some(refusal));
+                }
+            }
+        }
+    }
+
+    fn note_activity(&mut self) {
+        self.active_at = sys::monotonic_ms();
+        self.member.set_idle(0);
+    }
+
+    fn idle_ms(&self) -> u64 {
+        sys::monotonic_ms().wrapping_sub(self.active_at)
+    }
+
+    /// Gives what the process held. A failure leaves it running as it was.
+    fn park(&self, order: Order) -> Result<(Checkpointer, CardBytes), Obstacle> {
+        let only_if_idle = order == Order::ParkIfIdle;
+        if self.member.waits_in_driver() || (only_if_idle && self.idle_ms() < RECENT_MS) {
+            return Err(Obstacle::Busy);
+        }
+        let driver = Checkpointer::find()?;
+        let timeout_ms = if only_if_idle {
+            IDLE_LOCK_TIMEOUT_MS
+        } else {
+            BUSY_LOCK_TIMEOUT_MS
+        };
+        let calls_ended = gate::close(timeout_ms.into());
+        let parked = calls_ended
+            .then_some(())
+            .ok_or(Obstacle::Busy)
+            .and_then(|()| driver.lock(timeout_ms))
+            .and_then(|()| {
+                self.checkpoint(&driver)
+                    .inspect_err(|_| driver.unlock().unwrap_or_else(|status| give_up(status)))
+            })
+            .inspect_err(|_| gate::open())?;
+        Ok((driver, parked))
+    }
+
+    fn checkpoint(&self, driver: &Checkpointer) -> Result<CardBytes, Obstacle> {
+        gate::note_drained();
+        // The program ran on until it was locked.
+        if let Some(obstacle) = obstacle_in_memory() {
+            return Err(obstacle);
+        }
+        let held = with_elastic(|pool| pool.record_parked()).ok_or(Obstacle::Driver)?;
+        self.member.set_phase(Phase::Parking);
+        moving(|| driver.checkpoint()).inspect_err(|_| {
+            with_elastic(|pool| pool.end_parked());
+            self.member.set_phase(Phase::Awake);
+        })?;
+        Ok(held)
+    }
+
+    /// A restore that meets a full card ruins the process. So it waits, for as long as it takes, until
+    /// the agent has checked the driver's figures and all of its memory is charged.
+    fn wake(&mut self, driver: &Checkpointer, parked: &CardBytes) {
+        self.note_activity();
+        let mut request = self.member.request_wake();
+        loop {
+            if with_elastic(|pool| pool.grant().wake_number >= request) == Some(true) {
+                self.member.set_phase(Phase::Restoring);
+                if with_elastic(|pool| pool.prepay(parked)) == Some(true) {
+                    break;
+                }
+                // The grant has been lowered again, or another process of the pool has used it.
+                request = self.member.request_wake();
+            }
+            sys::sleep_ms(WAKE_INTERVAL_MS);
+        }
+        let restored = moving(|| driver.restore());
+        with_elastic(|pool| pool.end_parked());
+        if let Err(status) = restored.and_then(|()| driver.unlock()) {
+            give_up(status);
+        }
+        gate::open();
+        self.note_activity();
+        self.member.set_phase(Phase::Awake);
+    }
+}
+
+/// The driver cannot park managed memory. It would park memory that is shared between processes, but
+/// the others would go on using what was left behind.
+fn obstacle_in_memory() -> Option<Obstacle> {
+    if with_state(|state| state.has_managed_memory()) {
+        return Some(Obstacle::ManagedMemory);
+    }
+    with_elastic(|pool| pool.has_shared_blocks())?.then_some(Obstacle::SharedMemory)
+}
+
+/// Runs `step`, during which no request for memory is refused.
+fn moving<T>(step: impl FnOnce() -> T) -> T {
+    with_state(|state| state.tracker.pools.is_moving = true);
+    let result = step();
+    with_state(|state| state.tracker.pools.is_moving = false);
+    result
+}
+
+/// Every CUDA call would block for ever. An exit at least has the container restarted.
+fn give_up(status: u32) -> ! {
+    // The process is exiting already, and must keep its own exit status.
+    if status == CUDA_ERROR_DEINITIALIZED {
+        gate::open();
+        sys::sleep_ms(EXIT_TIMEOUT_MS);
+    }
+    let line = Text::<256>::format(format_args!(
+        "tranche: the NVIDIA driver could not resume this parked process (CUDA error {status}), so \
+         it exits. Look for a fault of the card, or for a program that uses the card with no share.\n"
+    ));
+    let _ = Fd::STDERR.write(line.as_bytes());
+    sys::exit(RUINED)
+}
