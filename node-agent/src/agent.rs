@@ -15,7 +15,9 @@ use tokio::{
     task::block_in_place,
     time::{sleep, timeout},
 };
-use tranche_api::{delivery::Delivery, has_ended, names::SCHEDULER, reasons::ReadyReason};
+use tranche_api::{
+    delivery::Delivery, has_ended, own_scheduler::is_placed_by_tranche, reasons::ReadyReason,
+};
 use tranche_runtime::{
     Change, Events,
     http::{self, Limits, Server},
@@ -29,6 +31,7 @@ use crate::{
     conditions::NotReady,
     config::Options,
     edits::CDI_FOLDER,
+    elastic::{Arbiter, ElasticReport},
     frontends::{
         device_plugin::{DevicePlugin, read_delivered},
         dra::{self, DraDriver},
@@ -47,6 +50,7 @@ use crate::{
         card_events,
         gpu_node::{self, StatusSources, Written},
         metrics::MetricSources,
+        parking::ParkingStatus,
         refusal_events,
         usage::Usage,
         usage_conditions,
@@ -125,6 +129,8 @@ struct Channels {
     meter: watch::Sender<Option<Arc<SharedMeter>>>,
     xid_counts: watch::Sender<XidCounts>,
     eviction_count: watch::Sender<u64>,
+    elastic: watch::Sender<Arc<ElasticReport>>,
+    burst_eviction_count: watch::Sender<u64>,
     /// Why the agent must re-execute itself.
     restart: watch::Sender<Option<NotReady>>,
     stopping: watch::Sender<Option<NotReady>>,
@@ -185,10 +191,28 @@ impl Agent {
             &channels.node_status,
         );
 
+        let arbiter = Arbiter::new(
+            options,
+            installation.clone(),
+            inventory.clone(),
+            manager.clone(),
+        );
+        let parking = ParkingStatus {
+            client,
+            events: &events,
+            eviction_count: &channels.burst_eviction_count,
+        };
+
         // Samples flow from the monitor to the audit, and evaluations from there to the rest.
         let samples = watch::Sender::new(None);
         let state = StateDir::new(&options.state_dir);
-        let sampler = Sampler::new(installation, state, inventory.clone(), manager.subscribe());
+        let sampler = Sampler::new(
+            installation,
+            state,
+            inventory.clone(),
+            manager.subscribe(),
+            channels.elastic.subscribe(),
+        );
         let audit = audit::run(samples.subscribe(), &channels.evaluation);
         let enforcer = Enforcer::new(client.clone(), &events, options, &channels.eviction_count);
 
@@ -199,6 +223,8 @@ impl Agent {
             never = readiness => never,
             never = gc::run(&manager, &kubelet) => never,
             never = sampler.run(client, &kubelet, &samples) => never,
+            never = arbiter.run(&channels.elastic) => never,
+            never = parking.run(&kubelet, channels.elastic.subscribe()) => never,
             never = audit => never,
             never = meter.run(samples.subscribe()) => never,
             never = enforcer.run(&kubelet, channels.evaluation.subscribe()) => never,
@@ -303,6 +329,8 @@ impl Agent {
             pods: channels.usage.pods.subscribe(),
             xid_counts: channels.xid_counts.subscribe(),
             eviction_count: channels.eviction_count.subscribe(),
+            elastic: channels.elastic.subscribe(),
+            burst_eviction_count: channels.burst_eviction_count.subscribe(),
             meter: channels.meter.subscribe(),
         };
         let health = http::health(move || written.borrow().is_settled);
@@ -369,11 +397,21 @@ async fn watch_pods(
     meter: Arc<SharedMeter>,
     has_claims: watch::Sender<bool>,
 ) -> Infallible {
-    let selector = format!("spec.nodeName={node_name},spec.schedulerName={SCHEDULER}");
+    let selector = format!("spec.nodeName={node_name}");
     let config = watcher::Config::default()
         .fields(&selector)
         .page_size(POD_PAGE_SIZE);
+    // No selector can match both the pods of Tranche's scheduler and those that keep their own.
+    let mut other_pods = std::collections::HashSet::new();
     let on_change = move |change: Change<Pod>| {
+        match &change {
+            Change::Apply(pod) if !is_placed_by_tranche(pod) => {
+                other_pods.extend(pod.uid());
+                return;
+            }
+            Change::Delete(pod) if other_pods.remove(&pod.uid) => return,
+            _ => {}
+        }
         meter.pod_changed(&change);
         block_in_place(|| match change {
             Change::Apply(pod) if has_ended(&pod) => manager.end(&pod.uid().unwrap_or_default()),

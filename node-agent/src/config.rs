@@ -60,6 +60,9 @@ pub struct Options {
     /// Also set the driver's own limit on each pod's cgroup, from driver 615 (experimental)
     #[arg(long)]
     pub(crate) driver_limit: bool,
+    /// The least time for which a busy elastic pod keeps the card while others wait, in seconds
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..=86_400))]
+    pub(crate) turn_seconds: u32,
     /// Where /metrics, /livez and /readyz are served
     #[arg(long, default_value = "[::]:8080")]
     pub(crate) health_address: SocketAddr,

@@ -6,7 +6,7 @@
 //! 1. `inventory` says which cards are shared, and `readiness` offers them to the operator.
 //! 2. The kubelet calls a front end in `frontends`, which finds the pod and the container.
 //! 3. `allocations` records what the container gets, checks that it fits, and makes its pool.
-//!    `edits` describes what is added to it.
+//!    `edits` describes what is added to it. If the pool is elastic, `elastic` then gives it grants.
 //! 4. `monitor` measures what it holds, and `policy` decides what that means and acts on it.
 //! 5. `metering` adds up what it books and holds, and `status` tells the cluster.
 //!
@@ -37,6 +37,8 @@ mod inventory;
 mod edits;
 
 mod allocations;
+
+mod elastic;
 
 mod monitor;
 

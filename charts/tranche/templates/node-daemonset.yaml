@@ -61,6 +61,9 @@ spec:
             {{- if .Values.enforcement.driverLimit }}
             - --driver-limit
             {{- end }}
+            {{- with dig "elastic" "turnSeconds" "" .Values.AsMap }}
+            - --turn-seconds={{ int . }}
+            {{- end }}
             - {{ print "--reserve=" .Values.node.reserve | quote }}
             - {{ print "--state-dir=" .Values.node.stateDir | quote }}
             {{- range .Values.node.cards }}

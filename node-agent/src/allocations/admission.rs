@@ -3,26 +3,36 @@
 //! The operator never overbooks a card. The node makes sure, since a pod that is let in cannot be
 //! taken back without harm.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, bail, ensure};
 use tranche_core::Bytes;
 
 use super::record::PodRecords;
 use crate::{host::cgroup::pods_with_processes, inventory::Inventory};
 
-/// A booking fits only once a deleted pod's processes have exited, which takes seconds.
+/// How much each pod may book of each card as far as bursts go, by the pod's UID and the card's UUID.
+pub type Clearances = HashMap<(String, String), Bytes>;
+
+/// A booking fits only once others have left its memory, which takes seconds.
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "the pod needs {wanted} of {card}, but a deleted pod still runs there; this pod gets the \
-     memory when that one has exited"
-)]
-pub struct MemoryStillHeld {
-    wanted: Bytes,
-    card: String,
+pub enum MemoryStillHeld {
+    #[error(
+        "the pod needs {wanted} of {card}, but a deleted pod still runs there; this pod gets the \
+         memory when that one has exited"
+    )]
+    ByDeletedPod { wanted: Bytes, card: String },
+    #[error(
+        "the pod needs {wanted} of {card}, but elastic pods are using that memory; this pod gets it \
+         when they have been parked or have ended"
+    )]
+    ByBursts { wanted: Bytes, card: String },
 }
 
 /// Fails unless the pod `uid` can book `wanted` of a card, beside the other admitted pods.
 pub fn check_capacity(
     records: &PodRecords,
+    clearances: &Clearances,
     inventory: &Inventory,
     uid: &str,
     card_uuid: &str,
@@ -52,6 +62,18 @@ pub fn check_capacity(
         "the pod's placement books {wanted} of {card_uuid}, which has only {free} free"
     );
 
+    // An elastic pool that comes later gets only the grants that leave room for this booking.
+    let may_have_bursts = records
+        .values()
+        .any(|it| it.admitted && it.is_elastic_on(card_uuid));
+    let cleared = clearances.get(&(uid.into(), card_uuid.into()));
+    if may_have_bursts && cleared.copied().unwrap_or_default() < wanted {
+        bail!(MemoryStillHeld::ByBursts {
+            wanted,
+            card: card_uuid.into(),
+        });
+    }
+
     // A pod that is deleted by force leaves the API server before its processes exit, and until
     // they do they can take all of their share.
     let booked_by_ended: Bytes = ended.iter().map(|(_, booked)| *booked).sum();
@@ -65,7 +87,7 @@ pub fn check_capacity(
         .map(|(_, booked)| *booked)
         .sum();
     if wanted > free - still_held {
-        bail!(MemoryStillHeld {
+        bail!(MemoryStillHeld::ByDeletedPod {
             wanted,
             card: card_uuid.into(),
         });

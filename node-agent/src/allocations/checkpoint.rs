@@ -22,7 +22,9 @@ use crate::{
     },
 };
 
-const VERSION: u32 = 1;
+const FIRST_VERSION: u32 = 1;
+/// That of a pod with an elastic pool, whose limit an earlier agent would take for its share.
+const ELASTIC_VERSION: u32 = 2;
 
 #[derive(Deserialize, Serialize)]
 struct PodFile {
@@ -37,9 +39,9 @@ pub fn read_records(state: &StateDir) -> Result<PodRecords> {
     for uid in ownership::pod_uids(state.root())? {
         let contents = fs::read(state.pod(&uid).join(POD_CHECKPOINT)).unwrap_or_default();
         let record = match serde_json::from_slice::<PodFile>(&contents) {
-            Ok(file) if file.version == VERSION => file.record,
+            Ok(file) if [FIRST_VERSION, ELASTIC_VERSION].contains(&file.version) => file.record,
             _ => PodRecord {
-                is_of_later_version: version_of(&contents) > Some(VERSION.into()),
+                is_of_later_version: version_of(&contents) > Some(ELASTIC_VERSION.into()),
                 ..PodRecord::default()
             },
         };
@@ -96,7 +98,11 @@ impl Checkpoint {
             _ => return Ok(()),
         };
         let contents = serde_json::to_vec(&PodFile {
-            version: VERSION,
+            version: if record.is_elastic() {
+                ELASTIC_VERSION
+            } else {
+                FIRST_VERSION
+            },
             record,
         })?;
         let folder = self.state.pod(uid);
@@ -234,7 +240,7 @@ mod tests {
 
     #[test]
     fn a_record_of_a_later_version_is_not_overwritten() {
-        let later = r#"{"version":2,"containers":7}"#;
+        let later = r#"{"version":3,"containers":7}"#;
         let (root, host) = node_with(&[(&record_file(), later), (OLD_GUARD, "")]);
         let (mut checkpoint, libraries) = open(root.path()).unwrap();
         libraries.remove_unused(&checkpoint.records).unwrap();

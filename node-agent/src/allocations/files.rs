@@ -1,10 +1,18 @@
 //! Making and updating the files that a pod's containers mount.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use tranche_api::placement::PlacedCard;
-use tranche_ledger::{LIMIT_FILE, limit::Limit};
+use tranche_ledger::{
+    GRANT_FILE, LIMIT_FILE,
+    grant::{CardGrant, Grant},
+    limit::Limit,
+};
 
 use super::record::{Allocation, ContainerKey};
 use crate::{
@@ -14,6 +22,9 @@ use crate::{
     inventory::Inventory,
     state_dir::layout::StateDir,
 };
+
+/// How long a new elastic pool waits for its first grant, should the agent stop before it gives one.
+const FIRST_WAIT_MS: u64 = 60_000;
 
 /// What became of an attempt to change a pool's limit file.
 pub enum LimitUpdate {
@@ -52,8 +63,9 @@ impl PodFiles {
             reset_image_list(&pod_folder, &key.container)?;
         }
         // The ledger comes after the limit, so that a pool with one is complete.
-        pool_files::create_limit(&folder, &limit)
-            .and_then(|()| ledger_volume::create(&folder))
+        create_grant(&folder, &allocation.cards)
+            .and_then(|()| pool_files::create_limit(&folder, &limit))
+            .and_then(|()| ledger_volume::create(&folder, limit.is_elastic))
             .with_context(|| format!("cannot make a pool in {}", folder.display()))?;
         if allocation.own_control_device {
             let original = self.installation.device_path(CONTROL_DEVICE);
@@ -83,7 +95,7 @@ impl PodFiles {
         &self,
         uid: &str,
         pool: usize,
-        grants: &[PlacedCard],
+        cards: &[PlacedCard],
         inventory: &Inventory,
     ) -> Result<LimitUpdate> {
         let folder = self.state.pool(uid, pool);
@@ -95,7 +107,7 @@ impl PodFiles {
                 LimitUpdate::Missing
             });
         };
-        let mut limit = limit_of(grants, inventory)?;
+        let mut limit = limit_of(cards, inventory)?;
         limit.managed_exempt = current.managed_exempt;
         if limit != current {
             pool_files::replace(&file, limit.to_string().as_bytes(), 0o444)
@@ -105,11 +117,36 @@ impl PodFiles {
     }
 }
 
-fn limit_of(grants: &[PlacedCard], inventory: &Inventory) -> Result<Limit> {
+/// An elastic pool starts with its share. From then on `elastic` writes the file.
+fn create_grant(folder: &Path, cards: &[PlacedCard]) -> io::Result<()> {
+    if !cards.iter().any(PlacedCard::is_elastic) {
+        return Ok(());
+    }
+    let mut grant = Grant {
+        wait_ms: FIRST_WAIT_MS,
+        ..Grant::default()
+    };
+    for (first, card) in grant.cards.iter_mut().zip(cards) {
+        *first = CardGrant {
+            granted: card.share(),
+            reachable: card.limit,
+            reserved: card.share(),
+            peak: card.share(),
+        };
+    }
+    pool_files::write_once(
+        &folder.join(GRANT_FILE),
+        grant.to_string().as_bytes(),
+        0o444,
+    )
+}
+
+fn limit_of(cards: &[PlacedCard], inventory: &Inventory) -> Result<Limit> {
     let mut limit = Limit::default();
-    for grant in grants {
+    limit.is_elastic = cards.iter().any(PlacedCard::is_elastic);
+    for card in cards {
         limit = limit
-            .with(inventory.card(&grant.uuid)?.uuid, grant.limit)
+            .with(inventory.card(&card.uuid)?.uuid, card.limit)
             .context("the pod's placement has more cards than a pool can have")?;
     }
     Ok(limit)

@@ -11,7 +11,7 @@ use tranche_api::placement::{PlacedPool, Placement};
 use tranche_core::Bytes;
 
 use super::{
-    admission::check_capacity,
+    admission::{Clearances, check_capacity},
     checkpoint::Checkpoint,
     driver_limits::DriverLimits,
     files::PodFiles,
@@ -53,6 +53,7 @@ struct State {
     checkpoint: Checkpoint,
     /// The latest of each pod on the node, by UID.
     placements: HashMap<String, PlacedPod>,
+    clearances: Clearances,
     /// Whether the API server has listed the node's pods, so that lost records have been rebuilt.
     has_listed_pods: bool,
     /// Whether this agent has made the files that all containers share.
@@ -93,6 +94,7 @@ impl Manager {
             state: Mutex::new(State {
                 checkpoint,
                 placements: HashMap::new(),
+                clearances: Clearances::new(),
                 has_listed_pods: false,
                 has_prepared_node: false,
             }),
@@ -123,7 +125,7 @@ impl Manager {
         let cards: Vec<_> = pool
             .cards
             .iter()
-            .filter_map(|grant| inventory.card(&grant.uuid).ok())
+            .filter_map(|card| inventory.card(&card.uuid).ok())
             .collect();
         let injected = self.injector.inject(&ContainerRequest {
             pod,
@@ -193,11 +195,18 @@ impl Manager {
                 .context(LostRecord)?
                 .clone();
             let is_first_start = record.is_some_and(|record| !record.admitted);
-            admit(&mut state.checkpoint.records, &inventory, uid)?;
+            admit(
+                &mut state.checkpoint.records,
+                &state.clearances,
+                &inventory,
+                uid,
+            )?;
             if is_first_start
                 && self.sets_driver_limits
                 && let Some(limits) = &self.driver_limits
                 && let Some(record) = state.checkpoint.records.get_mut(uid)
+                // A restore that the driver refused would ruin its process.
+                && !record.is_elastic()
             {
                 limits.start(uid, record);
             }
@@ -256,6 +265,14 @@ impl Manager {
             self.apply_resizes(state);
             removed
         })
+    }
+
+    /// Says which bookings no burst is in the way of.
+    pub fn set_clearances(&self, clearances: Clearances) {
+        self.update(|state| {
+            state.clearances = clearances;
+            self.apply_resizes(state);
+        });
     }
 
     /// Tries again to apply the sizes that pods, or the driver, could not be given.
@@ -325,6 +342,7 @@ impl Manager {
         apply_resizes(
             &mut state.checkpoint,
             &state.placements,
+            &state.clearances,
             &inventory,
             &self.files,
         );
@@ -420,19 +438,24 @@ fn find_pool(
         .enumerate()
         .find(|(_, pool)| pool.containers.iter().any(|name| name == container))
         .context("the pod's placement has no pool for this container; create the pod again")?;
-    for grant in &pool.cards {
-        inventory.card(&grant.uuid)?;
+    for card in &pool.cards {
+        inventory.card(&card.uuid)?;
     }
     Ok((number, pool.clone()))
 }
 
 /// Lets a pod's containers start, once its cards have room for it.
-fn admit(records: &mut PodRecords, inventory: &Inventory, uid: &str) -> Result<()> {
+fn admit(
+    records: &mut PodRecords,
+    clearances: &Clearances,
+    inventory: &Inventory,
+    uid: &str,
+) -> Result<()> {
     if let Some(record) = records.get(uid)
         && !record.admitted
     {
         for (card, bytes) in &record.booked {
-            check_capacity(records, inventory, uid, card, Bytes(*bytes))?;
+            check_capacity(records, clearances, inventory, uid, card, Bytes(*bytes))?;
         }
     }
     if let Some(record) = records.get_mut(uid) {

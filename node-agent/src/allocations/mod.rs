@@ -26,7 +26,7 @@ mod manager;
 
 pub mod gc;
 
-pub use admission::MemoryStillHeld;
+pub use admission::{Clearances, MemoryStillHeld};
 pub use checkpoint::read_records;
 pub use manager::{LostRecord, Manager};
 pub use placed_pod::PlacedPod;

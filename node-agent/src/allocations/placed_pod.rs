@@ -18,6 +18,7 @@ pub struct PlacedPod {
     /// The containers that are running, by the pod's status.
     pub running: BTreeSet<String>,
     pub is_terminating: bool,
+    pub priority: i32,
     /// With DRA, the container of each of its claims, by the `ResourceClaim`'s name.
     pub claims: BTreeMap<String, String>,
 }
@@ -34,6 +35,11 @@ impl PlacedPod {
                 .collect(),
             running: running_containers(pod),
             is_terminating: pod.metadata.deletion_timestamp.is_some(),
+            priority: pod
+                .spec
+                .as_ref()
+                .and_then(|spec| spec.priority)
+                .unwrap_or(0),
             claims: containers_by_claim(pod),
             placement,
         })

@@ -108,20 +108,43 @@ impl PodRecord {
         Bytes(self.booked.get(card).copied().unwrap_or(0))
     }
 
-    /// The most that it may take of a card, which a shrink puts below what it has booked.
-    pub fn limit_on(&self, card: &str) -> Bytes {
+    /// Whether one of its pools is elastic.
+    pub fn is_elastic(&self) -> bool {
+        self.parts().any(PlacedCard::is_elastic)
+    }
+
+    /// Whether it may hold more of a card than it has booked.
+    pub fn is_elastic_on(&self, card: &str) -> bool {
+        self.parts()
+            .any(|part| part.uuid == card && part.is_elastic())
+    }
+
+    /// What it is guaranteed of a card, which a shrink puts below what it has booked.
+    pub fn share_on(&self, card: &str) -> Bytes {
         let Some(booked) = self.booked.get(card) else {
             return Bytes::ZERO;
         };
         let mut shrunk_by = Bytes::ZERO;
-        let mut largest_limit = Bytes::ZERO;
-        for grant in self.pools().into_values().flatten() {
-            if grant.uuid == card {
-                shrunk_by += Bytes(grant.booked) - Bytes(grant.limit);
-                largest_limit = largest_limit.max(Bytes(grant.limit));
+        let mut largest_share = Bytes::ZERO;
+        for part in self.pools().into_values().flatten() {
+            if part.uuid == card {
+                shrunk_by += Bytes(part.booked) - Bytes(part.share());
+                largest_share = largest_share.max(Bytes(part.share()));
             }
         }
-        (Bytes(*booked) - shrunk_by).max(largest_limit)
+        (Bytes(*booked) - shrunk_by).max(largest_share)
+    }
+
+    /// The most that it may take of a card.
+    pub fn limit_on(&self, card: &str) -> Bytes {
+        let parts = self.pools().into_values().flatten();
+        let on_card = parts.filter(|part| part.uuid == card);
+        let bursts = on_card.map(|part| Bytes(part.limit) - Bytes(part.share()));
+        self.share_on(card) + bursts.sum()
+    }
+
+    fn parts(&self) -> impl Iterator<Item = &PlacedCard> {
+        self.containers.values().flat_map(|it| &it.cards)
     }
 
     /// The cards of each of its pools that a container has been given, by the pool's number.

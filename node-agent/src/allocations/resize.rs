@@ -7,7 +7,7 @@ use tranche_api::StuckResize;
 use tranche_core::Bytes;
 
 use super::{
-    admission::check_capacity,
+    admission::{Clearances, check_capacity},
     checkpoint::Checkpoint,
     files::{LimitUpdate, PodFiles},
     placed_pod::PlacedPod,
@@ -19,6 +19,7 @@ use crate::inventory::Inventory;
 pub fn apply_resizes(
     checkpoint: &mut Checkpoint,
     placements: &HashMap<String, PlacedPod>,
+    clearances: &Clearances,
     inventory: &Inventory,
     files: &PodFiles,
 ) {
@@ -33,7 +34,7 @@ pub fn apply_resizes(
     // Pods that shrink come first, since one that grows may need their memory.
     outdated.sort_by_key(|(record, placed)| placed.booked.values().gt(record.booked.values()));
     for (record, placed) in outdated {
-        if let Err(error) = resize(checkpoint, &record, placed, inventory, files)
+        if let Err(error) = resize(checkpoint, &record, placed, clearances, inventory, files)
             && let Some(record) = checkpoint.records.get_mut(&placed.id.uid)
         {
             mark_stuck(record, placed, &error);
@@ -45,6 +46,7 @@ fn resize(
     checkpoint: &mut Checkpoint,
     current: &PodRecord,
     placed: &PlacedPod,
+    clearances: &Clearances,
     inventory: &Inventory,
     files: &PodFiles,
 ) -> Result<()> {
@@ -52,7 +54,14 @@ fn resize(
     if current.admitted {
         for (card, bytes) in &placed.booked {
             if current.booked.get(card) < Some(bytes) {
-                check_capacity(&checkpoint.records, inventory, uid, card, Bytes(*bytes))?;
+                check_capacity(
+                    &checkpoint.records,
+                    clearances,
+                    inventory,
+                    uid,
+                    card,
+                    Bytes(*bytes),
+                )?;
             }
         }
     }
@@ -61,12 +70,12 @@ fn resize(
     if let Some(record) = checkpoint.records.get_mut(uid) {
         record.book_at_least(&resized);
     }
-    for (pool, grants) in resized.pools() {
+    for (pool, cards) in resized.pools() {
         let is_in_use = resized
             .containers
             .iter()
             .any(|(name, allocation)| allocation.pool == pool && placed.running.contains(name));
-        match files.update_limit(uid, pool, grants, inventory)? {
+        match files.update_limit(uid, pool, cards, inventory)? {
             LimitUpdate::Applied => {}
             // A pool that has yet to be made will be made from the record.
             LimitUpdate::Missing if !is_in_use => {}
@@ -87,9 +96,9 @@ fn with_sizes_of(placed: &PlacedPod, mut record: PodRecord) -> PodRecord {
             continue;
         };
         // A container cannot be given other cards, and their order is that of its ledger.
-        for grant in &mut allocation.cards {
-            if let Some(resized) = pool.cards.iter().find(|resized| resized.uuid == grant.uuid) {
-                grant.clone_from(resized);
+        for card in &mut allocation.cards {
+            if let Some(resized) = pool.cards.iter().find(|resized| resized.uuid == card.uuid) {
+                card.clone_from(resized);
             }
         }
     }

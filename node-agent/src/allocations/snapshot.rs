@@ -40,6 +40,35 @@ impl Snapshot {
         booked
     }
 
+    /// What each pod has booked of a card or is about to, by its UID. A booking that would pass the
+    /// card's `capacity` is left out, since it will not be admitted.
+    pub fn bookings_on(&self, card: &str, capacity: Bytes) -> BTreeMap<String, Bytes> {
+        let live = self.records.iter().filter(|(_, record)| record.is_live());
+        let mut bookings: BTreeMap<_, _> = live
+            .map(|(uid, record)| (uid.clone(), record.booked_on(card)))
+            .collect();
+        let mut free = capacity - bookings.values().copied().sum();
+        let allocated = self
+            .records
+            .iter()
+            .filter(|(_, record)| record.ended_at.is_none());
+        let mut wanted: Vec<_> = allocated
+            .map(|(uid, record)| (uid, &record.booked))
+            .collect();
+        wanted.extend(self.placements.iter().map(|(uid, pod)| (uid, &pod.booked)));
+        wanted.sort_by_key(|(uid, _)| *uid);
+        for (uid, booked) in wanted {
+            let before = bookings.get(uid).copied().unwrap_or_default();
+            let more = Bytes(booked.get(card).copied().unwrap_or(0)) - before;
+            if more <= free {
+                free -= more;
+                bookings.insert(uid.clone(), before + more);
+            }
+        }
+        bookings.retain(|_, bytes| *bytes > Bytes::ZERO);
+        bookings
+    }
+
     /// The new sizes that could not be applied, and are to be tried again.
     pub fn stuck_resizes(&self) -> Vec<StuckResize> {
         let mut stuck: Vec<_> = self

@@ -30,6 +30,8 @@ use crate::{
 /// Stands for the release of a driver whose files are gone. It equals no real one.
 const UNKNOWN_DRIVER: &str = "unknown";
 
+const JAX_PREALLOCATE: &str = "XLA_PYTHON_CLIENT_PREALLOCATE";
+
 pub const CONTROL_DEVICE: &str = "nvidiactl";
 
 /// A container, and what it is to get.
@@ -197,6 +199,10 @@ impl Injector {
                 .push(Mount::writable(&device.join(CONTROL_DEVICE), path));
         }
         add_framework_variables(&mut edits, pod, request.pool);
+        // JAX would take three quarters of the limit as it starts, and all of that would be burst.
+        if request.pool.is_elastic() && !sets_variable(pod, container, JAX_PREALLOCATE) {
+            edits.env.insert(JAX_PREALLOCATE.into(), "false".into());
+        }
 
         Injected {
             edits,
@@ -209,8 +215,22 @@ impl Injector {
     }
 }
 
+fn sets_variable(pod: &Pod, container: &str, name: &str) -> bool {
+    let specs = pod.spec.iter();
+    let containers = specs.flat_map(|spec| {
+        spec.init_containers
+            .iter()
+            .flatten()
+            .chain(&spec.containers)
+    });
+    containers
+        .filter(|found| found.name == container)
+        .flat_map(|found| found.env.iter().flatten())
+        .any(|variable| variable.name == name)
+}
+
 fn add_framework_variables(edits: &mut ContainerEdits, pod: &Pod, pool: &PlacedPool) {
-    let smallest_limit = pool.cards.iter().map(|grant| Bytes(grant.limit)).min();
+    let smallest_limit = pool.cards.iter().map(|card| Bytes(card.limit)).min();
     if let Some(fraction) = smallest_limit.and_then(jax_fraction) {
         edits.env.insert(JAX_DEFAULT.into(), fraction);
     }

@@ -53,13 +53,13 @@ pub fn holders(allocations: &Snapshot, slices: &Slices) -> Vec<ContainerKey> {
 }
 
 /// The kubelet cannot take slices back from a pod that shrinks, so spare ones stand for the memory
-/// that it has given back.
+/// that it has given back. They also make up for the slice that a container with no share holds.
 fn spare_slices(record: &PodRecord) -> u64 {
-    if record.revision == 0 {
+    if record.revision == 0 && !record.is_elastic() {
         return 0;
     }
     let held: BTreeSet<_> = held_slices(record).collect();
-    let size = record.booked.keys().map(|card| record.limit_on(card)).sum();
+    let size = record.booked.keys().map(|card| record.share_on(card)).sum();
     (held.len() as u64).saturating_sub(slices::count(size))
 }
 
@@ -73,7 +73,7 @@ fn memory_to_cover(allocations: &Snapshot, inventory: &Inventory) -> Bytes {
         .filter(|record| record.is_live())
     {
         for card in record.booked.keys() {
-            *by_card.entry(card.clone()).or_default() += record.limit_on(card);
+            *by_card.entry(card.clone()).or_default() += record.share_on(card);
         }
     }
     for card in inventory.shared_cards() {

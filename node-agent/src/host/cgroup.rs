@@ -19,6 +19,16 @@ pub fn pod_of_process(pid: u32) -> Option<String> {
     parse(&String::from_utf8_lossy(&file))
 }
 
+/// The path of a process's memory cgroup below that of the pod `uid`, if it is in that pod.
+pub fn path_within_pod(pid: u32, uid: &str) -> Option<PathBuf> {
+    let file = fs::read(format!("/proc/{pid}/cgroup")).ok()?;
+    let file = String::from_utf8_lossy(&file);
+    let is_of_pod = |line: &&str| parse_hierarchy(line).is_some_and(|found| found == uid);
+    let line = file.lines().find(is_of_pod)?;
+    let from_pod = line.split('/').skip_while(|name| pod_uid(name).is_none());
+    Some(from_pod.skip(1).collect())
+}
+
 /// The folder of a pod's cgroup, in the hierarchy that has the memory controller.
 pub fn find_pod_folder(uid: &str) -> Option<PathBuf> {
     let root = Path::new("/sys/fs/cgroup");

@@ -13,7 +13,7 @@ use std::{
 
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use tempfile::NamedTempFile;
-use tranche_ledger::{LEDGER_FILE, layout};
+use tranche_ledger::{ELASTIC_SIZE, LEDGER_FILE, layout};
 
 use super::{
     pool_files::{can_hold_devices, make_folder, write_once},
@@ -38,20 +38,25 @@ pub fn device_folder(pool: &Path, root: &Path, host: &HostRoot) -> PathBuf {
 }
 
 /// Gives a pool its ledger, unless it has one.
-pub fn create(pool: &Path) -> io::Result<()> {
+pub fn create(pool: &Path, is_elastic: bool) -> io::Result<()> {
+    let size = if is_elastic {
+        ELASTIC_SIZE
+    } else {
+        layout::SIZE
+    };
     // A container gets the ledger mounted over this.
     write_once(&pool.join(LEDGER_FILE), &[], 0o444)?;
     let volume = pool.with_extension(EXTENSION);
     make_folder(&volume)?;
     if fs::metadata(&volume)?.dev() == fs::metadata(pool)?.dev() {
-        let options = CString::new(format!("size={},nr_inodes=4,mode=755", layout::SIZE))?;
+        let options = CString::new(format!("size={size},nr_inodes=4,mode=755"))?;
         let flags = MountFlags::NOSUID | MountFlags::NOEXEC;
         mount("tranche", &volume, "tmpfs", flags, options.as_c_str())?;
     }
     if !path(pool).exists() {
         let mut file = NamedTempFile::new_in(&volume)?;
         file.write_all(layout::SIGNATURE)?;
-        file.as_file().set_len(layout::SIZE as u64)?;
+        file.as_file().set_len(size as u64)?;
         file.as_file()
             .set_permissions(Permissions::from_mode(0o666))?;
         file.persist(path(pool))?;

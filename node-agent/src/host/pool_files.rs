@@ -14,7 +14,10 @@ use std::{
 use rustix::fs::{Advice, CWD, FileType, Mode, StatVfsMountFlags, fadvise, mknodat, statvfs};
 use tempfile::NamedTempFile;
 use tranche_ledger::{
-    LEDGER_FILE, LIMIT_FILE, MAX_CARDS, layout,
+    GRANT_FILE, LEDGER_FILE, LIMIT_FILE, MAX_CARDS,
+    demand::{self, Demand},
+    grant::Grant,
+    layout,
     limit::Limit,
     reader::{self, GpuUsage},
 };
@@ -47,6 +50,25 @@ pub fn read_ledger(path: &Path) -> Option<[GpuUsage; MAX_CARDS]> {
 /// A limit file, unless it is missing or damaged.
 pub fn read_limit(folder: &Path) -> Option<Limit> {
     Limit::parse(&fs::read(folder.join(LIMIT_FILE)).ok()?)
+}
+
+/// What an elastic pool needs, unless its ledger is missing or damaged.
+pub(crate) fn read_demand(ledger: &Path, order_number: u64) -> Option<Demand> {
+    let path = CString::new(ledger.as_os_str().as_bytes()).ok()?;
+    demand::read(&path, order_number)
+}
+
+/// A grant file, unless it is missing or damaged.
+pub(crate) fn read_grant(folder: &Path) -> Option<Grant> {
+    Grant::parse(&fs::read(folder.join(GRANT_FILE)).ok()?)
+}
+
+/// Replaces a grant file. It does not wait for the disk, since no process outlasts a crash of the node.
+pub(crate) fn write_grant(folder: &Path, grant: &Grant) -> io::Result<()> {
+    let path = folder.join(GRANT_FILE);
+    let next = path.with_extension("next");
+    write_scratch(&next, grant.to_string().as_bytes(), 0o444)?;
+    fs::rename(next, path)
 }
 
 /// Makes a folder that any user of a container can read.

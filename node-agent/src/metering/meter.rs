@@ -34,6 +34,9 @@ pub struct Counter {
     pub used: f64,
     /// The part of `used` that was beyond what was booked.
     pub burst: f64,
+    /// What was in host memory, which is no part of `used`.
+    #[serde(default)]
+    pub parked: f64,
     changed_at: Time,
 }
 
@@ -54,6 +57,8 @@ struct CardRates {
     model: String,
     booked: u64,
     used: u64,
+    #[serde(default)]
+    parked: u64,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -115,10 +120,15 @@ impl Counters {
 
     fn add_used(&mut self, pod: &mut PodRates, now: Time) {
         let seconds = (now - pod.used_until).max(0.0);
-        for card in pod.cards.values().filter(|card| card.used > 0) {
+        for card in pod
+            .cards
+            .values()
+            .filter(|card| card.used > 0 || card.parked > 0)
+        {
             let counter = self.of(pod, card, now);
             counter.used += card.used as f64 * seconds;
             counter.burst += card.used.saturating_sub(card.booked) as f64 * seconds;
+            counter.parked += card.parked as f64 * seconds;
         }
         pod.used_until += seconds;
     }
@@ -237,6 +247,7 @@ impl Meter {
                 for (uuid, card) in &mut pod.cards {
                     let after = held.get(uuid).filter(|_| is_short);
                     card.used = card.used.min(after.map_or(0, |bytes| bytes.0));
+                    card.parked = if is_short { card.parked } else { 0 };
                 }
             }
             self.counters.add_used(pod, now);
@@ -251,6 +262,15 @@ impl Meter {
         self.pods.retain(|_, pod| {
             pod.booked_until.is_some() || pod.cards.values().any(|card| card.used > 0)
         });
+    }
+
+    /// Takes in what each pod has parked from each card. It must follow [`Self::measure`].
+    pub fn set_parked(&mut self, parked: impl Fn(&str, &str) -> Bytes) {
+        for (uid, pod) in &mut self.pods {
+            for (uuid, card) in &mut pod.cards {
+                card.parked = parked(uid, uuid).0;
+            }
+        }
     }
 
     /// Brings the counters up to the present.
@@ -281,6 +301,7 @@ impl PodRates {
             model: model_of(uuid),
             booked: 0,
             used: 0,
+            parked: 0,
         })
     }
 }

@@ -157,6 +157,10 @@ impl SharedMeter {
         state
             .meter
             .measure(held, |uuid| self.model_of(uuid), self.now());
+        state.meter.set_parked(|uid, uuid| {
+            let memory = sample.pods.get(uid).and_then(|pod| pod.cards.get(uuid));
+            memory.map(|memory| memory.parked).unwrap_or_default()
+        });
         if booked_cards.all(|uuid| sample.used.contains_key(uuid)) {
             state.measured_at = Some(Instant::now());
         }

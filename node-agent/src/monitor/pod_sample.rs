@@ -11,6 +11,7 @@ use tranche_ledger::{limit::Uuid, reader::GpuUsage};
 
 use crate::{
     allocations::{PlacedPod, PodRecord},
+    elastic::{PartReport, PodReport},
     host::{ledger_volume, pool_files},
 };
 
@@ -22,12 +23,23 @@ pub const GRANULARITY: Bytes = Bytes::mib(64);
 pub struct PodMemory {
     pub booked: Bytes,
     pub limit: Bytes,
+    /// What its elastic pools have been granted beyond their bookings.
+    pub granted_burst: Bytes,
+    /// What they say that they have in host memory.
+    pub parked: Bytes,
     /// By NVML.
     pub held: Bytes,
     /// How many processes hold that.
     pub processes: usize,
     /// By its ledgers, which it can write.
     pub counted: Bytes,
+}
+
+impl PodMemory {
+    /// The most that it may be found to hold.
+    pub fn allowed(&self) -> Bytes {
+        self.booked + self.granted_burst
+    }
 }
 
 /// One card of one pool.
@@ -38,6 +50,8 @@ pub struct PoolSample {
     pub grant: PlacedCard,
     /// What the pool's ledger says of the card.
     pub ledger: GpuUsage,
+    /// Only for an elastic pool, once it has its files.
+    pub elastic: Option<PartReport>,
 }
 
 /// The state of all of a pod's pools.
@@ -149,7 +163,29 @@ impl PodSample {
             number,
             grant: grant.clone(),
             ledger: GpuUsage::default(),
+            elastic: None,
         }));
+    }
+
+    /// Takes in its grants. They change while a card is measured, so call this both before and after.
+    pub(super) fn add_grants(&mut self, report: Option<&PodReport>) {
+        let mut sums = BTreeMap::<String, (Bytes, Bytes)>::new();
+        for pool in self.pools.iter_mut().filter(|pool| pool.grant.is_elastic()) {
+            let key = (pool.number, pool.grant.uuid.clone());
+            pool.elastic = report.and_then(|report| report.parts.get(&key).copied());
+            // No pod is evicted for a grant that the agent has yet to read.
+            let reserved = pool
+                .elastic
+                .map_or(Bytes(pool.grant.limit), |it| it.reserved);
+            let (burst, parked) = sums.entry(key.1).or_default();
+            *burst += reserved - Bytes(pool.grant.booked);
+            *parked += pool.elastic.map(|it| it.parked).unwrap_or_default();
+        }
+        for (card, (burst, parked)) in sums {
+            let memory = self.cards.entry(card).or_default();
+            memory.granted_burst = memory.granted_burst.max(burst);
+            memory.parked = parked;
+        }
     }
 
     /// Whether the kubelet may have yet to admit it, so that there is nothing to measure.
@@ -159,16 +195,17 @@ impl PodSample {
             && self.cards.values().all(|memory| memory.processes == 0)
     }
 
+    /// A share of 0 counts too.
     pub(super) fn has_booked(&self, card: &str) -> bool {
-        self.cards
-            .get(card)
-            .is_some_and(|memory| memory.booked > Bytes::ZERO)
+        let is_booked = |memory: &PodMemory| memory.booked > Bytes::ZERO;
+        self.cards.get(card).is_some_and(is_booked)
+            || self.pools.iter().any(|pool| pool.grant.uuid == card)
     }
 
     /// Whether its booking and its ledgers both account for what NVML says that it holds.
     pub(super) fn is_accounted_for(&self) -> bool {
         self.cards.values().all(|memory| {
-            memory.held <= memory.booked && memory.held <= memory.counted + GRANULARITY
+            memory.held <= memory.allowed() && memory.held <= memory.counted + GRANULARITY
         })
     }
 

@@ -77,7 +77,7 @@ impl Sample {
         let memory = pod.cards.entry(card.into()).or_default();
         memory.held += bytes;
         memory.processes += 1;
-        if memory.held > memory.booked && info.is_none() {
+        if memory.held > memory.allowed() && info.is_none() {
             self.unknown_pods.insert(uid.into());
         }
     }

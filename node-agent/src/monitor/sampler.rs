@@ -23,6 +23,7 @@ use super::{
 };
 use crate::{
     allocations::Snapshot,
+    elastic::ElasticReport,
     host::{cgroup, driver::Card, installation::Installation},
     inventory::Inventory,
     state_dir::layout::StateDir,
@@ -46,6 +47,7 @@ struct Fingerprint {
     used: BTreeMap<String, Bytes>,
     allocations: Arc<Snapshot>,
     inventory: Arc<Inventory>,
+    elastic: Arc<ElasticReport>,
     pods_looked_up: usize,
 }
 
@@ -62,6 +64,7 @@ pub struct Sampler {
     state: StateDir,
     inventory: watch::Receiver<Arc<Inventory>>,
     allocations: watch::Receiver<Arc<Snapshot>>,
+    elastic: watch::Receiver<Arc<ElasticReport>>,
     pod_infos: Arc<PodInfoCache>,
     /// The UID of the agent's pod, whose self-test takes memory.
     own_pod: Option<String>,
@@ -78,12 +81,14 @@ impl Sampler {
         state: StateDir,
         inventory: watch::Receiver<Arc<Inventory>>,
         allocations: watch::Receiver<Arc<Snapshot>>,
+        elastic: watch::Receiver<Arc<ElasticReport>>,
     ) -> Self {
         Self {
             installation,
             state,
             inventory,
             allocations,
+            elastic,
             pod_infos: Arc::default(),
             own_pod: cgroup::pod_of_process(std::process::id()),
             pods_by_pid: HashMap::new(),
@@ -126,6 +131,7 @@ impl Sampler {
             used: self.read_used(),
             allocations: self.allocations.borrow().clone(),
             inventory: self.inventory.borrow().clone(),
+            elastic: self.elastic.borrow().clone(),
             pods_looked_up: self.pod_infos.lock().len(),
         };
         if let Some(last) = &self.last
@@ -173,6 +179,7 @@ impl Sampler {
             pods: self.pods_with_shares(allocations),
             ..Sample::default()
         };
+        self.add_grants(&mut sample);
         for card in inventory.cards() {
             let uuid = card.uuid.to_string();
             if inventory.withheld(card).is_none() || sample.booked(&uuid) > Bytes::ZERO {
@@ -194,9 +201,17 @@ impl Sampler {
                 }
             }
         }
+        self.add_grants(&mut sample);
         sample.pods.retain(|_, pod| !pod.is_only_bound());
         self.prune_caches(&sample);
         sample
+    }
+
+    fn add_grants(&self, sample: &mut Sample) {
+        let report = self.elastic.borrow().clone();
+        for (uid, pod) in &mut sample.pods {
+            pod.add_grants(report.pods.get(uid));
+        }
     }
 
     fn pods_with_shares(&self, allocations: &Snapshot) -> HashMap<String, PodSample> {

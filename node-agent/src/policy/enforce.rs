@@ -9,21 +9,19 @@ use std::{
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, Client, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, Preconditions},
-};
-use serde_json::json;
+use kube::{Client, ResourceExt};
 use tokio::{sync::watch, time::timeout};
 use tranche_api::{condition, names::LIMITED, pod_condition, reasons::EventReason};
 use tranche_device_plugin::Kubelet;
 use tranche_runtime::{EventType, Events};
 
-use super::{audit::Evaluation, limit_status::LimitStatus};
+use super::{
+    audit::Evaluation,
+    eviction::{evict, write_conditions},
+    limit_status::LimitStatus,
+};
 use crate::{channels::next, config::Options};
 
-/// What an evicted pod gets, whatever it asked for: other pods are short of memory meanwhile.
-const GRACE_SECONDS: u32 = 5;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The pause after a failed write, which doubles with each.
 const INITIAL_BACKOFF: Duration = Duration::from_secs(1);
@@ -229,77 +227,32 @@ impl<'a> Enforcer<'a> {
     }
 
     async fn perform(&self, status: &LimitStatus, action: Action) -> Result<()> {
-        let write = async {
-            match action {
-                Action::Report => self.write_conditions(status, action).await,
-                Action::Evict => self.evict(status).await,
-            }
-        };
-        let written = timeout(WRITE_TIMEOUT, write).await;
-        Ok(written.context("the API server did not answer")??)
-    }
-
-    fn api_for(&self, status: &LimitStatus) -> Api<Pod> {
-        Api::namespaced(self.client.clone(), &status.pod.namespace)
-    }
-
-    async fn write_conditions(&self, status: &LimitStatus, action: Action) -> kube::Result<()> {
         let LimitStatus {
             pod,
             finding,
             message,
             ..
         } = status;
-        let mut conditions = Vec::new();
-        if finding.has_share() {
-            let reason = finding.reason();
-            conditions.push(condition(
-                &[],
-                LIMITED,
-                finding.is_in_force(),
-                reason,
-                message.clone(),
-            ));
-        }
-        if action == Action::Evict {
-            let reason = event_reason(status, action);
-            conditions.push(condition(
-                &[],
-                "DisruptionTarget",
-                true,
-                reason,
-                message.clone(),
-            ));
-        }
-        if conditions.is_empty() {
-            return Ok(());
-        }
-        // A UID cannot be changed, so naming it keeps this off a successor of the same name.
-        let patch = json!({"metadata": {"uid": pod.uid}, "status": {"conditions": conditions}});
-        self.api_for(status)
-            .patch_status(&pod.name, &PatchParams::default(), &Patch::Strategic(patch))
-            .await?;
-        Ok(())
-    }
-
-    /// Not through the eviction API, where a pod's own disruption budget could prevent it.
-    async fn evict(&self, status: &LimitStatus) -> kube::Result<()> {
-        let api = self.api_for(status);
-        let pod = &status.pod;
-        let this_pod = Preconditions {
-            uid: Some(pod.uid.clone()),
-            resource_version: None,
+        let (is_in_force, reason) = (finding.is_in_force(), finding.reason());
+        let limited = || condition(&[], LIMITED, is_in_force, reason, message.clone());
+        let conditions = Vec::from_iter(finding.has_share().then(limited));
+        let write = async {
+            match action {
+                Action::Report => write_conditions(&self.client, pod, &conditions).await,
+                Action::Evict => {
+                    evict(
+                        &self.client,
+                        pod,
+                        eviction_reason(status),
+                        message,
+                        conditions,
+                    )
+                    .await
+                }
+            }
         };
-        let params = DeleteParams::default()
-            .grace_period(GRACE_SECONDS)
-            .preconditions(this_pod);
-        // A pod that will stay must not be marked as disrupted, which Jobs act on.
-        api.delete(&pod.name, &params.clone().dry_run()).await?;
-        if let Err(error) = self.write_conditions(status, Action::Evict).await {
-            tracing::warn!(pod.namespace, pod.name, %error, "cannot record why a pod is evicted");
-        }
-        api.delete(&pod.name, &params).await?;
-        Ok(())
+        let written = timeout(WRITE_TIMEOUT, write).await;
+        Ok(written.context("the API server did not answer")??)
     }
 
     async fn warn(&self, status: &LimitStatus, action: Action) {
@@ -331,8 +284,15 @@ fn event_reason(status: &LimitStatus, action: Action) -> &'static str {
     match action {
         Action::Report if has_share => status.finding.reason(),
         Action::Report => EventReason::WithoutShare.as_str(),
-        Action::Evict if has_share => EventReason::OverLimit.as_str(),
-        Action::Evict => EventReason::TakenWithoutShare.as_str(),
+        Action::Evict => eviction_reason(status).as_str(),
+    }
+}
+
+fn eviction_reason(status: &LimitStatus) -> EventReason {
+    if status.finding.has_share() {
+        EventReason::OverLimit
+    } else {
+        EventReason::TakenWithoutShare
     }
 }
 

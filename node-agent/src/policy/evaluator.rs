@@ -23,7 +23,7 @@ const UNCOUNTED_AFTER: Duration = Duration::from_secs(3);
 /// How far NVML's figure may pass the guard's in an honest pod. Each context takes some memory that
 /// no request shows, and how much depends on the card.
 fn tolerance(memory: &PodMemory) -> Bytes {
-    let tenth_of_booking = Bytes(memory.booked.0 / 10);
+    let tenth_of_booking = Bytes(memory.allowed().0 / 10);
     GRANULARITY
         .times(memory.processes)
         .min(tenth_of_booking)
@@ -106,9 +106,9 @@ impl PodTimers {
     ) -> Option<LimitStatus> {
         let over_booking = self
             .over_booking
-            .check(pod, now, |memory| memory.held > memory.booked);
+            .check(pod, now, |memory| memory.held > memory.allowed());
         let past_tolerance = self.past_tolerance.check(pod, now, |memory| {
-            memory.held > memory.booked + tolerance(memory)
+            memory.held > memory.allowed() + tolerance(memory)
         });
         let uncounted = self.uncounted.check(pod, now, |memory| {
             memory.held > memory.counted + tolerance(memory)
@@ -144,6 +144,14 @@ impl PodTimers {
 }
 
 fn describe_over_booking(Violation { card, memory, .. }: &Violation) -> String {
+    if memory.limit > memory.booked {
+        return format!(
+            "the pod holds {} MiB of {card}, but its share and its grants come to {} MiB, so some \
+             program in it does not wait for a grant",
+            memory.held.whole_mib(),
+            memory.allowed().whole_mib()
+        );
+    }
     format!(
         "the pod holds {} MiB of {card}, but has booked {} MiB. Raise its {GPU_MEMORY}, or have it \
          use less",
@@ -183,6 +191,7 @@ pub mod tests {
                 held: Bytes::mib(*held),
                 processes: 1,
                 counted: Bytes::mib(*counted),
+                ..PodMemory::default()
             };
             (
                 i.to_string(),

@@ -14,7 +14,10 @@ mod unbooked_use;
 
 pub mod audit;
 
+mod eviction;
+
 mod enforce;
 
 pub use audit::Evaluation;
 pub use enforce::Enforcer;
+pub use eviction::evict;

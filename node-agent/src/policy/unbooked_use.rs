@@ -1,4 +1,4 @@
-//! How much of each card is in use beyond every pod's booking. The operator places no pod on that.
+//! How much of each card is in use beyond every pod's booking and grants. The operator places no pod on that.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -67,7 +67,7 @@ fn used_within_bookings(sample: &Sample, card: &str) -> Bytes {
         .values()
         .filter(|pod| pod.is_live)
         .filter_map(|pod| pod.cards.get(card))
-        .map(|memory| memory.held.max(memory.counted).min(memory.booked))
+        .map(|memory| memory.held.max(memory.counted).min(memory.allowed()))
         .sum()
 }
 

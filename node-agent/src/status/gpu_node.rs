@@ -111,6 +111,7 @@ impl DesiredStatus {
         };
         status.driver_version = Some(allocatable.driver_version.clone());
         status.injection = Some(allocatable.injection.into());
+        status.elastic_memory = true;
         status.summary = Some(summarize(&allocatable.cards));
         status.cards = allocatable
             .cards

@@ -17,6 +17,7 @@ use tranche_runtime::metrics::register_gauge;
 
 use super::gpu_node::StatusSources;
 use crate::{
+    elastic::ElasticReport,
     inventory::XidCounts,
     metering::{self, Reading, SharedMeter},
     policy::Evaluation,
@@ -72,7 +73,7 @@ struct PodCardLabels {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
-struct LimitLabels {
+struct PodReasonLabels {
     node: String,
     namespace: String,
     pod: String,
@@ -97,6 +98,8 @@ pub struct MetricSources {
     pub pods: watch::Receiver<Vec<PodUse>>,
     pub xid_counts: watch::Receiver<XidCounts>,
     pub eviction_count: watch::Receiver<u64>,
+    pub elastic: watch::Receiver<Arc<ElasticReport>>,
+    pub burst_eviction_count: watch::Receiver<u64>,
     pub meter: watch::Receiver<Option<Arc<SharedMeter>>>,
 }
 
@@ -108,6 +111,7 @@ impl MetricSources {
         self.collect_health(registry, &status);
         self.collect_cards(registry, &status, evaluation.as_deref());
         self.collect_pools(registry);
+        self.collect_parking(registry);
         if let Some(evaluation) = evaluation {
             self.collect_audit(registry, &evaluation);
         }
@@ -223,6 +227,25 @@ impl MetricSources {
             "Requests that hit a pool's limit, including those after which the program freed cached \
              memory and carried on",
         );
+        let [share, granted, burst, parked] = [
+            (
+                "pool_share_bytes",
+                "What an elastic pool is guaranteed of a card",
+            ),
+            (
+                "pool_grant_bytes",
+                "What an elastic pool may hold of a card at present",
+            ),
+            (
+                "pool_burst_bytes",
+                "What an elastic pool holds of a card beyond its share",
+            ),
+            (
+                "pool_parked_bytes",
+                "What an elastic pool has moved from a card to host memory",
+            ),
+        ]
+        .map(|(name, help)| register_gauge(registry, name, help));
         for pod in self.pods.borrow().iter() {
             for grant in &pod.grants {
                 let labels = PoolLabels {
@@ -236,7 +259,53 @@ impl MetricSources {
                 used.get_or_create(&labels).set(grant.used_bytes);
                 peak.get_or_create(&labels).set(grant.peak_bytes);
                 refusals.get_or_create(&labels).inc_by(grant.refusals);
+                if let Some(elastic) = &grant.elastic {
+                    share.get_or_create(&labels).set(elastic.share_bytes);
+                    granted.get_or_create(&labels).set(elastic.grant_bytes);
+                    burst.get_or_create(&labels).set(grant.burst().0);
+                    parked.get_or_create(&labels).set(elastic.parked_bytes);
+                }
             }
+        }
+    }
+
+    fn collect_parking(&self, registry: &mut Registry) {
+        let report = self.elastic.borrow().clone();
+        let evictions = *self.burst_eviction_count.borrow();
+        for (name, help, count) in [
+            (
+                "parkings",
+                "Elastic pools that were parked",
+                report.parkings,
+            ),
+            (
+                "parking_failures",
+                "Attempts to park an elastic pool that failed",
+                report.failures,
+            ),
+            (
+                "burst_evictions",
+                "Elastic pods that were deleted for a booking, because they could not be parked",
+                evictions,
+            ),
+        ] {
+            register_counter(registry, name, help)
+                .get_or_create(&NodeLabels { node: self.node() })
+                .inc_by(count);
+        }
+        let state = register_gauge(
+            registry,
+            "pod_parking_state",
+            "Where an elastic pod's GPU memory is",
+        );
+        for pod in report.pods.values().filter(|pod| !pod.has_ended) {
+            let labels = PodReasonLabels {
+                node: self.node(),
+                namespace: pod.id.namespace.clone(),
+                pod: pod.id.name.clone(),
+                reason: pod.state.as_str(),
+            };
+            state.get_or_create(&labels).set(1);
         }
     }
 
@@ -277,6 +346,11 @@ impl MetricSources {
             "burst_byte_seconds",
             "What it has held beyond its booking, over time",
             |counter| counter.burst,
+        );
+        register(
+            "parked_byte_seconds",
+            "What it has had parked in host memory, over time",
+            |counter| counter.parked,
         );
     }
 
@@ -323,7 +397,7 @@ impl MetricSources {
             "Whether a pod's limit is in force",
         );
         for status in &evaluation.statuses {
-            let labels = LimitLabels {
+            let labels = PodReasonLabels {
                 node: self.node(),
                 namespace: status.pod.namespace.clone(),
                 pod: status.pod.name.clone(),

@@ -9,6 +9,8 @@ pub mod metrics;
 
 pub mod card_events;
 
+pub mod parking;
+
 pub mod refusal_events;
 
 pub mod usage_conditions;

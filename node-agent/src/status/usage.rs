@@ -9,7 +9,9 @@ use std::{
 };
 
 use tokio::sync::watch;
-use tranche_api::{PodUse, PodWithoutShare, PoolUse, RefusedRequest};
+use tranche_api::{
+    ElasticUse, PodUse, PodWithoutShare, PoolUse, RefusedRequest, reasons::ParkedReason,
+};
 use tranche_core::Bytes;
 
 use crate::{
@@ -70,7 +72,7 @@ impl Usage {
 enum Urgency {
     /// Only sizes have changed.
     Routine,
-    /// There is a new pod, peak or first refusal, or a pod has gone.
+    /// There is a new pod, peak or first refusal, or a pod has gone, been parked or woken.
     Soon,
     /// The operator waits for it, to finish a resize.
     Immediate,
@@ -201,7 +203,15 @@ fn urgency_of(pod: &PodSample, before: Option<&PodUse>, current: &PodUse) -> Urg
     let milestones = |pod: &PodUse| -> Vec<_> {
         pod.grants
             .iter()
-            .map(|grant| (grant.limit_bytes, grant.peak_bytes, grant.refusals > 0))
+            .map(|grant| {
+                let state = grant.elastic.as_ref().map(|elastic| elastic.state.clone());
+                (
+                    grant.limit_bytes,
+                    grant.peak_bytes,
+                    grant.refusals > 0,
+                    state,
+                )
+            })
             .collect()
     };
     if before.map(milestones) == Some(milestones(current)) {
@@ -212,7 +222,7 @@ fn urgency_of(pod: &PodSample, before: Option<&PodUse>, current: &PodUse) -> Urg
 }
 
 fn is_shrinking(pool: &PoolSample) -> bool {
-    pool.grant.booked > pool.grant.limit
+    pool.grant.booked > pool.grant.share()
 }
 
 fn pod_use(uid: &str, pod: &PodSample, sample: &Sample, before: Option<&PodUse>) -> PodUse {
@@ -252,7 +262,18 @@ fn grant_use(pool: &PoolSample, used_bytes: u64, earlier: Option<&PoolUse>) -> P
             asked_bytes: ledger.last_asked.min(MAX_FIGURE),
             held_bytes: ledger.last_held.min(MAX_FIGURE),
         }),
-        elastic: None,
+        elastic: pool.grant.share.map(|share_bytes| {
+            let part = pool.elastic;
+            let parked = part.map_or(0, |part| part.parked.0);
+            ElasticUse {
+                share_bytes,
+                grant_bytes: part.map_or(share_bytes, |part| part.granted.0),
+                parked_bytes: parked.next_multiple_of(GRANULARITY.0),
+                state: part
+                    .map_or(ParkedReason::Awake, |part| part.state)
+                    .to_string(),
+            }
+        }),
     }
 }
 
@@ -318,6 +339,7 @@ mod tests {
             revision,
             cards,
             pools: vec![PoolSample {
+                elastic: None,
                 number: 0,
                 grant,
                 ledger: GpuUsage {

@@ -8,6 +8,7 @@ use axum::{
 use clap::{Args, Command, FromArgMatches};
 use parking_lot::Mutex;
 use serde_json::Value;
+use serde_json::json;
 use tranche_api::reasons::LimitReason;
 use tranche_runtime::ObjectRef;
 
