@@ -47,6 +47,10 @@ pods:
   # scheduler and GKE's.
   # @schema schedulerNames
   replaceSchedulers: ["*user-scheduler", gke.io/optimize-utilization-scheduler]
+  # If such a pod names one of these schedulers, it keeps that scheduler, which may be default-scheduler.
+  # This needs delivery: dra. See docs/schedulers.md.
+  # @schema {type: array, items: {type: string, pattern: '^[a-z0-9][a-z0-9./-]*$', not: {const: tranche}}}
+  keepSchedulers: []
 
 # How a new pod gets its share from the node: device-plugin, or dra, with which pods survive a reboot.
 # It can change while pods run. See docs/dra.md.

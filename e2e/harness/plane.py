@@ -206,6 +206,19 @@ class Plane(Api):
         self.start(f"scheduler{number}", *named, "kube-scheduler", *flags)
         until(lambda: self.bound(number) is not None)
 
+    def start_stock_scheduler(self, name):
+        """A kube-scheduler that knows nothing of Tranche, for the pods that name it."""
+        (self.state / "stock.conf").write_text(json.dumps(self.admin))
+        config = {
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            "leaderElection": {"leaderElect": False},
+            "clientConnection": {"kubeconfig": f"{self.state}/stock.conf"},
+            "profiles": [{"schedulerName": name}],
+        }
+        (path := self.state / "stock.yaml").write_text(json.dumps(config))
+        self.start("stock", "kube-scheduler", f"--config={path}", "--secure-port=0")
+
     def start_replica(self, number):
         self.start_operator(number)
         self.start_scheduler(number)

@@ -91,6 +91,7 @@ impl Options {
             failed_card_grace: self.evict_from_failed_card_after,
             no_room_grace: self.evict_with_no_room_after,
             autoscaler,
+            keeps_schedulers: !self.admission.compat.kept_schedulers.is_empty(),
         }
     }
 }

@@ -22,6 +22,11 @@ key.matches('(?i)^({{ $domain }}/gpu|gpu-memory[.]{{ $domain }}/)')
 (key in ['tranche.dev/gpu-memory', 'tranche.dev/gpu-memory-limit'] || key.startsWith('gpu-memory.tranche.dev/') || key.startsWith('gpu-memory-limit.tranche.dev/'))
 {{- end }}
 
+{{/* Whether Tranche chooses a pod's cards. It matches `is_placed_by_tranche` in common/api. Takes the pod. */}}
+{{- define "tranche.cel.isPlacedByTranche" -}}
+({{ . }}.spec.schedulerName == 'tranche' || 'tranche.dev/own-scheduler' in {{ . }}.metadata.?labels.orValue({}))
+{{- end }}
+
 {{/* Whether a container asks for a resource whose name, as `key`, passes a test. Takes "pod" and "test". */}}
 {{- define "tranche.cel.hasResource" -}}
 [{{ .pod }}.?spec.?containers.orValue([]), {{ .pod }}.?spec.?initContainers.orValue([])].exists(list, list.exists(c,

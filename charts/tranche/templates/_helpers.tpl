@@ -104,7 +104,7 @@ The operator, or cert-manager, fills in the caBundle.
 */}}
 {{- define "tranche.webhookClient" -}}
 admissionReviewVersions: [v1]
-sideEffects: None
+sideEffects: {{ .sideEffects | default "None" }}
 clientConfig:
   service: {name: tranche, namespace: {{ .root.Release.Namespace | quote }}, path: {{ .path }}}
 {{- end }}

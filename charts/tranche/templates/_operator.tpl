@@ -56,6 +56,9 @@ securityContext:
 {{- range .Values.pods.replaceSchedulers }}
 - {{ print "--replace-scheduler=" . | quote }}
 {{- end }}
+{{- range .Values.pods.keepSchedulers }}
+- {{ print "--keep-scheduler=" . | quote }}
+{{- end }}
 {{- range list "hami" "kai" "volcano" "aliyun" }}
 {{- if get $.Values.peers . }}
 - --peer={{ . }}

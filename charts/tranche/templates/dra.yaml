@@ -12,6 +12,8 @@ spec:
   selectors:
     - cel: {expression: device.driver == 'tranche.dev'}
 ---
+{{- else if .Values.pods.keepSchedulers }}
+{{- fail "pods.keepSchedulers needs delivery: dra, because only then does a pod wait on its node for its card; set delivery to dra" }}
 {{- end }}
 # The kubelet gives a claim's devices to every pod that the claim is reserved for, without asking the
 # agent again. Pods keep their claims after a change to the device plugin, so this policy always stays.

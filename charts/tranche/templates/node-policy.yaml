@@ -23,7 +23,7 @@ spec:
     - expression: >-
         request.resource.resource == 'pods'
         ? oldObject.spec.?nodeName.orValue('') in variables.own
-        && (oldObject.spec.schedulerName == 'tranche'
+        && ({{ include "tranche.cel.isPlacedByTranche" "oldObject" }}
         {{- if .Values.enforcement.evict }}
         || !(oldObject.spec.?priorityClassName.orValue('').startsWith('system-')
         || 'kubernetes.io/config.mirror' in oldObject.metadata.?annotations.orValue({})

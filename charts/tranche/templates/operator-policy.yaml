@@ -44,7 +44,7 @@ spec:
   validations:
     - expression: >-
         {{ $sameMetadataButAnnotations }} && variables.annotations.all(key,
-        key in ['tranche.dev/placement', 'tranche.dev/touched'] && oldObject.spec.schedulerName == 'tranche')
+        key in ['tranche.dev/placement', 'tranche.dev/touched'] && {{ include "tranche.cel.isPlacedByTranche" "oldObject" }})
       message: Tranche's operator may change only its own annotations in a pod's metadata, and only on the pods that it schedules
       reason: Forbidden
     - expression: >-
@@ -96,6 +96,8 @@ spec:
       expression: {{ include "tranche.cel.changedKeys" "metadata.?annotations" | quote }}
     - name: status
       expression: {{ include "tranche.cel.changedKeys" "status" | quote }}
+    - name: labels
+      expression: {{ include "tranche.cel.changedKeys" "metadata.?labels" | quote }}
     - name: capacity
       expression: {{ include "tranche.cel.changedKeys" "status.?capacity" | quote }}
     - name: allocatable
@@ -106,18 +108,21 @@ spec:
       expression: {{ include "tranche.cel.changedItems" "spec.?taints" | quote }}
   validations:
     - expression: >-
-        {{ $sameMetadataButAnnotations }} && variables.annotations.all(key, key in ['tranche.dev/scale-down-blocked',
+        object.metadata.?finalizers == oldObject.metadata.?finalizers
+        && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+        && variables.labels.all(key, key.startsWith('no-room.tranche.dev/'))
+        && variables.annotations.all(key, key in ['tranche.dev/scale-down-blocked',
         'cluster-autoscaler.kubernetes.io/scale-down-disabled', 'karpenter.sh/do-not-disrupt'])
         && variables.spec.all(key, key == 'taints') && variables.taints.all(taint,
         taint in object.spec.?taints.orValue([])
         ? taint.key == 'tranche.dev/contested' && taint.effect == 'NoSchedule'
         : taint.key in ['tranche.dev/contested', 'startup-taint.cluster-autoscaler.kubernetes.io/tranche'])
-      message: Tranche's operator may change only its own taints on a node, and the annotations that keep it from scale-down
+      message: Tranche's operator may change only its own taints and labels on a node, and the annotations that keep it from scale-down
       reason: Forbidden
     - expression: >-
         variables.status.all(key, key in ['capacity', 'allocatable'])
-        && [variables.capacity, variables.allocatable].all(keys, keys.all(key, key == 'microsoft.com/directx'))
-      message: Tranche's operator may change only the resource microsoft.com/directx in a node's status
+        && [variables.capacity, variables.allocatable].all(keys, keys.all(key, key in ['microsoft.com/directx', 'tranche.dev/claimed-slices']))
+      message: Tranche's operator may change only the resources microsoft.com/directx and tranche.dev/claimed-slices in a node's status
       reason: Forbidden
 
 {{- include "tranche.operatorPolicy" (dict "root" $ "subject" "gpunodes") }}

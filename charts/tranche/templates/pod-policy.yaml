@@ -33,13 +33,17 @@ spec:
       expression: >-
         request.kind.kind == 'Pod' && request.?subResource.orValue('') == ''
         ? variables.changed.filter(key, request.operation == 'UPDATE' && !{{ include "tranche.cel.isSizeKey" . }})
+        {{- if .Values.pods.keepSchedulers }}
+        {{- /* Some schedulers copy a pod's annotations to its Binding. */}}
+        : request.kind.kind == 'Binding' ? []
+        {{- end }}
         : variables.changed
   validations:
     - expression: "!('tranche.dev/placement' in variables.changed)"
       message: only Tranche's operator may write the annotation tranche.dev/placement
       reason: Forbidden
     - expression: >-
-        request.operation != 'CREATE' || request.kind.kind != 'Pod' || object.spec.schedulerName == 'tranche'
+        request.operation != 'CREATE' || request.kind.kind != 'Pod' || {{ include "tranche.cel.isPlacedByTranche" "object" }}
         || !variables.changed.exists(key, {{ include "tranche.cel.isSizeKey" . }})
       message: >-
         a webhook that runs after Tranche's added this pod's share or changed its scheduler; give that
@@ -52,6 +56,11 @@ spec:
       message: >-
         a webhook that runs after Tranche's mounted /etc/ld.so.preload, which would turn off the pod's GPU memory
         limit; give that webhook's configuration a name that sorts before tranche
+    # The operator finds such pods by this label, and would forget the booking of one that lost it.
+    - expression: >-
+        request.operation != 'UPDATE'
+        || object.metadata.?labels[?'tranche.dev/own-scheduler'] == oldObject.metadata.?labels[?'tranche.dev/own-scheduler']
+      message: the label tranche.dev/own-scheduler cannot be changed once the pod exists
     - expression: size(variables.fixed) == 0
       messageExpression: variables.fixed[0] + ' cannot be changed once the pod exists; create the pod again'
 ---

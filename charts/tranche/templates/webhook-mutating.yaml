@@ -53,7 +53,7 @@ webhooks:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
     matchConditions:
       - name: was-admitted
-        expression: oldObject.spec.schedulerName == 'tranche'
+        expression: {{ include "tranche.cel.isPlacedByTranche" "oldObject" | quote }}
       - name: not-the-operator
         expression: request.userInfo.username != '{{ include "tranche.operatorUser" . }}'
       - name: changes-what-admission-reads

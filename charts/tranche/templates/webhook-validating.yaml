@@ -32,3 +32,19 @@ webhooks:
           .exists(all, all.exists(key, {{ include "tranche.cel.isOurKey" $ }})) ||
           {{- include "tranche.cel.isOurPod" (dict "root" $ "pod" (print $job ".?spec.?template")) | nindent 10 }}
   {{- end }}
+  {{- with .Values.pods.keepSchedulers }}
+  # A Binding does not show whether its pod has a share, so this gets those of all pods, and must fail
+  # open. A pod that is bound unchecked waits on its node until it has room there.
+  - name: bindings.tranche.dev
+    {{- include "tranche.webhookClient" (dict "root" $ "path" "/bindings" "sideEffects" "NoneOnDryRun") | nindent 4 }}
+    failurePolicy: Ignore
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/binding, bindings], operations: [CREATE]}
+    matchConditions:
+      - name: not-the-operator
+        expression: request.userInfo.username != '{{ include "tranche.operatorUser" $ }}'
+      {{- if not (has "default-scheduler" .) }}
+      - name: not-the-default-scheduler
+        expression: request.userInfo.username != 'system:kube-scheduler'
+      {{- end }}
+  {{- end }}

@@ -9,7 +9,7 @@ use k8s_openapi::{
     apimachinery::pkg::version::Info,
 };
 use kube::ResourceExt;
-use tranche_api::names::SCHEDULER;
+use tranche_api::own_scheduler::is_placed_by_tranche;
 
 use super::check::Check;
 use crate::model::{
@@ -86,8 +86,7 @@ pub fn operator(operator: &Deployment, release_pods: &[Pod]) -> Vec<Check> {
 pub fn webhook(dry_run: Result<Pod>, operator: &Deployment) -> Check {
     let message = match dry_run {
         Ok(pod) => {
-            let scheduler = pod.spec.and_then(|spec| spec.scheduler_name);
-            return if scheduler.as_deref() == Some(SCHEDULER) {
+            return if is_placed_by_tranche(&pod) {
                 Check::ok(
                     "webhook",
                     "the API server calls it for pods that ask for a share",

@@ -6,10 +6,10 @@
 use std::mem::discriminant;
 
 use k8s_openapi::api::core::v1::Pod;
-use tranche_api::{names::QUOTA_GATE, pod_condition};
+use tranche_api::{names::QUOTA_GATE, own_scheduler::Reservation, pod_condition};
 use tranche_core::{
     Bytes, QuotaName,
-    unschedulable::{Demand, Diagnosis, QuotaBalance, Unschedulable},
+    unschedulable::{Demand, Diagnosis, NODES_REFUSED, QuotaBalance, Unschedulable},
 };
 
 use super::{capacity::NodeCapacity, request::PodRequest};
@@ -78,6 +78,11 @@ impl PendingStatus {
         if let Some(gated) = Self::of_gates(pod) {
             return gated;
         }
+        // The pod's own scheduler does not know the reason.
+        if let Some(Reservation::NoRoom(why)) = Reservation::of(pod) {
+            let quoted = || Self::new(Cause::RefusedOtherwise, &why);
+            return Diagnosis::parse(&why).map_or_else(quoted, Self::refused);
+        }
         let scheduled = pod_condition(pod, "PodScheduled");
         let reason = scheduled.and_then(|condition| condition.reason.as_deref());
         let message = scheduled.and_then(|condition| condition.message.as_deref());
@@ -87,10 +92,12 @@ impl PendingStatus {
                 Cause::NotAttempted,
                 "the scheduler has not looked at the pod yet",
             ),
-            (Some("SchedulerError"), Some(message)) => Self::new(
-                Cause::SchedulerError,
-                format!("the scheduler failed: {message}"),
-            ),
+            (Some("SchedulerError"), Some(message)) if !message.contains(NODES_REFUSED) => {
+                Self::new(
+                    Cause::SchedulerError,
+                    format!("the scheduler failed: {message}"),
+                )
+            }
             (_, Some(message)) => match (Diagnosis::parse(message), Diagnosis::text_in(message)) {
                 (Some(diagnosis), _) => Self::refused(diagnosis),
                 (None, Some(text)) => Self::new(Cause::RefusedOtherwise, text),
@@ -240,8 +247,6 @@ fn demand(request: &PodRequest) -> Demand {
 
 #[cfg(test)]
 mod tests {
-    use tranche_core::unschedulable::NODES_REFUSED;
-
     use super::*;
     use crate::fixtures::pod;
 

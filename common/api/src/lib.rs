@@ -26,6 +26,7 @@ mod quota;
 mod crds;
 pub mod delivery;
 pub mod host_memory;
+pub mod own_scheduler;
 mod pod_usage;
 pub mod request;
 

@@ -67,6 +67,8 @@ pub const TOUCHED: &str = "tranche.dev/touched";
 pub const SHARER: &str = "tranche.dev/shares-gpu";
 /// The label that it also puts on each elastic pod, so that they can be listed.
 pub const ELASTIC: &str = "tranche.dev/elastic";
+/// The label on a pod that keeps its own scheduler. See [`crate::own_scheduler`].
+pub const OWN_SCHEDULER: &str = "tranche.dev/own-scheduler";
 /// The scheduling gate that hides a pod from node autoscalers until its quotas have room.
 pub const QUOTA_GATE: &str = "tranche.dev/quota";
 /// The pod condition that says whether the pod's limit is in force, and what enforces it.
@@ -77,9 +79,13 @@ pub const RESIZED: &str = "tranche.dev/GpuMemoryResized";
 pub const USAGE: &str = "tranche.dev/GpuMemoryUsage";
 /// The pod condition that says whether an elastic pod's GPU state is in host memory, and why.
 pub const PARKED: &str = "tranche.dev/GpuMemoryParked";
+/// The pod condition that says whether there is room on the node that a pod's own scheduler has chosen.
+pub const RESERVED: &str = "tranche.dev/GpuMemoryReserved";
 
 // Nodes.
 
+/// Followed by a pod's [`OWN_SCHEDULER`] label: the node label that keeps that pod away.
+pub const NO_ROOM_FOR: &str = "no-room.tranche.dev/";
 /// The node annotation that says that the operator has told autoscalers not to remove the node.
 pub const SCALE_DOWN_BLOCKED: &str = "tranche.dev/scale-down-blocked";
 /// The labels by which Cluster Autoscaler knows a node with GPUs on GKE, EKS and AKS.

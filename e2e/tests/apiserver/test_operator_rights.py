@@ -99,7 +99,7 @@ def test_on_nodes_it_writes_only_its_taints(plane, team):
         {"addresses": [{"type": "InternalIP", "address": "192.0.2.1"}]},
     ]:
         refusal = try_patch(team, "node/node1", {"status": status}, "--subresource=status")
-        assert "only the resource microsoft.com/directx" in refusal, status
+        assert "only the resources microsoft.com/directx" in refusal, status
 
 
 def test_it_can_mark_a_gpunode_not_ready_and_change_nothing_else(team):

@@ -10,6 +10,7 @@ from harness.cluster import (
     cluster,
     container,
     delivery,
+    operator_settings,
     ours,
     pod,
     quota,
@@ -47,6 +48,22 @@ def test_a_cluster_switches_to_dra_and_back_with_pods_running(kubernetes, team):
     until(lambda: is_limited(team, "new", 7168), 120)
     settle(kubernetes)
     team.kubectl("delete", "pod", "new", "--timeout=30s")
+
+
+def test_a_pod_that_keeps_the_default_scheduler_runs_limited_through_a_reboot(kubernetes, team):
+    with operator_settings(kubernetes, "delivery=dra", "pods.keepSchedulers={default-scheduler}"):
+        team.apply(*(pod(name, "14Gi", node="node1", schedulerName="tranche") for name in "ab"))
+        team.held("a")
+        team.held("b")
+        team.apply(pod("p", "16Gi"))
+        assert team.held("p") == (1, 16384)
+        spec = team.get("pod", "p")["spec"]
+        assert (spec["schedulerName"], spec["nodeName"]) == ("default-scheduler", "node2")
+        team.resize("p", "17Gi")
+        cluster("reboot", "node2")
+        until(lambda: is_limited(team, "p", 17408), 120)
+        settle(kubernetes)
+    team.kubectl("delete", "pod", "--all", "--timeout=30s")
 
 
 def test_cards_that_another_dra_driver_offers_are_left_alone(kubernetes):

@@ -30,6 +30,8 @@ use crate::{
 
 /// How long room is kept between kube-scheduler's question and its bind. A later bind chooses again.
 const RESERVATION_TIMEOUT: Seconds = 5;
+/// How much longer it is kept for another scheduler, whose bind is seen only once it has landed.
+const OTHER_SCHEDULERS_DELAY: Seconds = 10;
 /// How long a pod that could not be evicted is left alone.
 const EVICTION_BACKOFF: Seconds = 30;
 
@@ -199,6 +201,19 @@ pub fn begin_bind(
 
 pub fn reserve_again(cache: &mut Cache, pod: &Arc<PodInfo>, now: Timestamp) {
     cache.undo_bind(pod.uid(), reserved(pod, now));
+}
+
+/// Reserves room on a node that another scheduler has chosen. The pod is not queued, and evicts nobody.
+pub fn reserve_on(
+    cache: &mut Cache,
+    queue: &mut Queue,
+    pod: &Arc<PodInfo>,
+    node: &str,
+    now: Timestamp,
+) -> Result<(), Unschedulable> {
+    begin_bind(cache, queue, pod, node, now)?;
+    cache.undo_bind(pod.uid(), reserved(pod, now + OTHER_SCHEDULERS_DELAY));
+    Ok(())
 }
 
 fn reserved(pod: &Arc<PodInfo>, now: Timestamp) -> PodState {

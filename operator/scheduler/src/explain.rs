@@ -157,9 +157,12 @@ fn card_shortage(search: &Search, nodes: &[NodeIndex]) -> Unschedulable {
             .first(nodes)
         {
             let node = &all_nodes[spot.node];
+            let claimed = node
+                .free_claimed_slices(&[])
+                .filter(|_| pod.claimed_slices > 0);
             return Unschedulable::InsufficientSlices {
-                needed: pod.slices,
-                free: node.free_slices(),
+                needed: pod.slices.max(pod.claimed_slices),
+                free: claimed.unwrap_or(node.free_slices()),
                 node: node.name.clone(),
             };
         }

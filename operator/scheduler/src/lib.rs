@@ -53,6 +53,7 @@ mod explain;
 mod fairness;
 mod maintenance;
 mod nomination;
+mod other_schedulers;
 mod preemption;
 mod preferences;
 mod reports;
@@ -75,6 +76,7 @@ pub use self::{
     cache::store::BindOutcome,
     cycle::{Candidates, FilterFailure, NodeVictims},
     maintenance::{PodOnFailedCard, TaintAction, TaintChange},
+    other_schedulers::Prospect,
     preemption::{Eviction, EvictionCause},
     queue::waiting::RequeueFailure,
     reports::{QuotaReport, Stats},

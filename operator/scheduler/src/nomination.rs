@@ -83,6 +83,7 @@ pub fn nominate(
     // With slices, a nomination that overlaps the pods of one card would keep others off the next.
     let requested = Requested {
         slices: 0,
+        claimed_slices: 0,
         ..pod.requested(&spot.assignment(search.snapshot, pod))
     };
     let state = PodState::Nominated { rank, scope };

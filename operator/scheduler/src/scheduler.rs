@@ -2,6 +2,7 @@
 
 use std::{
     cmp::Reverse,
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,6 +18,7 @@ use crate::{
     },
     cycle::{self, Candidates, FilterFailure, NodeVictims},
     maintenance::{self, PodOnFailedCard, TaintChange},
+    other_schedulers::{self, Prospect},
     preemption::Eviction,
     queue::waiting::{Queue, RequeueFailure},
     reports::{self, QuotaReport, Stats},
@@ -300,6 +302,34 @@ impl Scheduler {
     /// How many pods are booked, and how many wait.
     pub fn stats(&self, now: Timestamp) -> Stats {
         reports::stats(&self.cache, &self.queue, now)
+    }
+}
+
+/// For pods that keep their own scheduler.
+impl Scheduler {
+    /// Keeps room for a pod on the node that its scheduler has chosen, for [`Self::begin_bind`].
+    pub fn reserve_on(
+        &mut self,
+        pod: &Arc<PodInfo>,
+        node: &str,
+        now: Timestamp,
+    ) -> Result<(), Unschedulable> {
+        cycle::reserve_on(&mut self.cache, &mut self.queue, pod, node, now)
+    }
+
+    /// Whether a pod fits anywhere, and where its scheduler would wrongly think so.
+    pub fn prospect(&self, pod: &PodInfo) -> Prospect {
+        other_schedulers::prospect(&Snapshot::of(&self.cache), pod)
+    }
+
+    /// The nodes that advertise the wrong number of slices for pods with claims, each with the right one.
+    pub fn claimed_slice_changes(&self, are_advertised: bool) -> Vec<(String, Option<u64>)> {
+        other_schedulers::claimed_slice_changes(self.cache.nodes(), are_advertised)
+    }
+
+    /// Each node's name with each of its labels that has this prefix.
+    pub fn node_labels_with_prefix(&self, prefix: &str) -> BTreeSet<(String, String)> {
+        other_schedulers::labels_with_prefix(self.cache.nodes(), prefix)
     }
 }
 

@@ -229,7 +229,13 @@ impl<'a> Search<'a> {
     pub fn has_slices(&self, node: &NodeInfo, gone: &[&Booking]) -> bool {
         let freed: u64 = gone.iter().map(|pod| pod.requested.slices).sum();
         let needed = node.booked_slices.saturating_sub(freed) + self.pod.slices;
-        self.occupancy != Occupancy::Actual || needed <= node.slices()
+        let claimed = self.pod.claimed_slices;
+        let has_claimed = || {
+            node.free_claimed_slices(gone)
+                .is_none_or(|free| claimed <= free)
+        };
+        self.occupancy != Occupancy::Actual
+            || (needed <= node.slices() && (claimed == 0 || has_claimed()))
     }
 
     pub fn allowed_on(&self, node: NodeIndex) -> Mask {

@@ -8,17 +8,20 @@ mod trigger;
 
 mod evacuation;
 
+mod late_placement;
 mod placeholders;
 
 mod applied_quotas;
 mod autoscaled_nodes;
 mod availability;
 mod claim_templates;
+mod claimed_slices;
 mod driver_upgrade;
 mod failed_cards;
 mod gpu_node_readiness;
 mod no_room;
 mod node_taints;
+mod own_schedulers;
 mod quota_status;
 pub mod replica_spread;
 mod requeue;
@@ -38,6 +41,8 @@ pub struct Config {
     /// How long there must have been no room to wake a pod before it is evicted.
     pub no_room_grace: Duration,
     pub autoscaler: Autoscaler,
+    /// Whether pods may keep their own schedulers.
+    pub keeps_schedulers: bool,
 }
 
 /// Runs every controller until it is dropped.
@@ -47,11 +52,13 @@ pub async fn run(ctx: &Context, config: &Config) {
         autoscaled_nodes::run(ctx, config.autoscaler),
         availability::run(ctx),
         claim_templates::run(ctx),
+        claimed_slices::run(ctx, config.keeps_schedulers),
         driver_upgrade::run(ctx, config.driver_upgrades),
         failed_cards::run(ctx, config.failed_card_grace),
         gpu_node_readiness::run(ctx),
         no_room::run(ctx, config.no_room_grace),
         node_taints::run(ctx),
+        own_schedulers::run(ctx),
         placeholders::run(ctx, config.autoscaler),
         quota_status::run(ctx),
         replica_spread::run(ctx),

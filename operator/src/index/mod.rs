@@ -15,6 +15,7 @@ mod quota_statuses;
 
 mod applied_quotas;
 mod awaiting_claims;
+mod unplaced_pods;
 
 #[cfg(test)]
 mod tests;
@@ -29,4 +30,5 @@ pub use self::{
     pods::{eviction_reason, pod_event, pod_info, resize_reason},
     quota_statuses::QuotaStatuses,
     quotas::{cluster_quota_event, default_quota_event, namespace_event, quota_event},
+    unplaced_pods::{UnplacedPod, UnplacedPods},
 };

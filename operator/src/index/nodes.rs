@@ -5,8 +5,8 @@ use kube::ResourceExt;
 use tranche_api::{
     DriverChange, GpuNode, GpuNodeStatus, PodUse, PoolUse, containers, host_memory,
     names::{
-        AUTOSCALER_GPU, CLOUD_GPU_LABELS, CONTESTED_TAINT, SCALE_DOWN_BLOCKED, SLICES,
-        STARTUP_TAINT, WHOLE_CARDS,
+        AUTOSCALER_GPU, CLAIMED_SLICES, CLOUD_GPU_LABELS, CONTESTED_TAINT, SCALE_DOWN_BLOCKED,
+        SLICES, STARTUP_TAINT, WHOLE_CARDS,
     },
     reasons::WithheldReason,
 };
@@ -60,6 +60,7 @@ fn node_spec(node: &Node) -> NodeSpec {
     NodeSpec {
         labels: node.labels().clone(),
         slices: allocatable(SLICES),
+        claimed_slices: quantity(CLAIMED_SLICES).map(containers::whole_number),
         host_memory: quantity("memory").map_or(Bytes::ZERO, host_memory::bytes),
         taints: [Taint::Contested, Taint::Startup]
             .into_iter()

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::ResourceExt;
 use tranche_api::{
     containers, has_ended, host_memory,
-    names::{APART, PARKED, QUOTA_GATE, RESIZED},
+    names::{APART, CLAIMED_SLICES, OWN_SCHEDULER, PARKED, PLACEMENT, QUOTA_GATE, RESIZED},
     placement::{self, NoRoomForPlacement, Placement, PlacementError},
     pod_condition,
     reasons::{EventReason, ParkedReason, ResizeReason},
@@ -28,7 +28,10 @@ pub fn pod_event(change: &Change<Pod>) -> Option<Event> {
         Change::InitDone { began } => return Some(Event::PodsListed(*began)),
     };
     let spec = pod.spec.as_ref()?;
-    let node = spec.node_name.as_ref().filter(|node| !node.is_empty());
+    let node = spec
+        .node_name
+        .as_ref()
+        .filter(|node| !node.is_empty() && !awaits_placement(pod));
     if has_ended(pod) || (node.is_none() && pod.metadata.deletion_timestamp.is_some()) {
         return Some(Event::PodEnded(pod.uid().unwrap_or_default()));
     }
@@ -36,6 +39,11 @@ pub fn pod_event(change: &Change<Pod>) -> Option<Event> {
         Some(node) => Event::PodBound(bound_pod(pod, spec, node)),
         None => Event::PodPending(pending_pod(pod, spec)),
     })
+}
+
+/// Whether a pod keeps its own scheduler, and has no cards yet. It counts as pending even if it is bound.
+pub fn awaits_placement(pod: &Pod) -> bool {
+    pod.labels().contains_key(OWN_SCHEDULER) && !pod.annotations().contains_key(PLACEMENT)
 }
 
 /// What a pod asks for.
@@ -97,6 +105,7 @@ fn read_info(pod: &Pod, spec: &PodSpec, meta: Arc<PodMeta>) -> Result<Arc<PodInf
             .collect(),
         selector: request.selector,
         slices: containers::pod_slices(spec),
+        claimed_slices: containers::pod_count(spec, CLAIMED_SLICES),
         host_memory: host_memory::of_pod(spec),
         may_preempt: spec.preemption_policy.as_deref() != Some("Never"),
         defect,
@@ -134,12 +143,9 @@ fn bound_pod(pod: &Pod, spec: &PodSpec, node: &str) -> BoundPod {
     let requested = Requested {
         // The node gives no card to a pod with no placement.
         is_unknown: !matches!(placement, Ok(_) | Err(PlacementError::Missing)),
-        ..Requested::new(
-            cards,
-            limits,
-            host_memory::of_pod(spec),
-            containers::pod_slices(spec),
-        )
+        slices: containers::pod_slices(spec),
+        claimed_slices: containers::pod_count(spec, CLAIMED_SLICES),
+        ..Requested::new(cards, limits, host_memory::of_pod(spec))
     };
     let parked = pod_condition(pod, PARKED).and_then(|parked| parked.reason.as_deref());
     let placed_at = pod_condition(pod, "PodScheduled")

@@ -5,7 +5,10 @@ use std::{fmt::Debug, sync::Arc};
 use kube::{Api, Resource, runtime::watcher};
 use serde::de::DeserializeOwned;
 use tokio::sync::{SetOnce, watch};
-use tranche_api::{names::SCHEDULER, reasons::EventReason};
+use tranche_api::{
+    names::{OWN_SCHEDULER, SCHEDULER},
+    reasons::EventReason,
+};
 use tranche_runtime::{Change, watch_objects};
 use tranche_scheduler::Event;
 
@@ -38,6 +41,7 @@ pub async fn run(
         gpu_nodes,
         pdbs,
         pods,
+        other_pods,
     ] = std::array::from_fn(|_| Synced::new());
     let watch_pods = async {
         // A quota that arrives after the pods has to go through all of them, so quotas come first.
@@ -49,10 +53,19 @@ pub async fn run(
             ctx.awaiting_claims.lock().observe(change);
             index::pod_event(change)
         };
-        feed_scheduler(&ctx, ours, pod_event, &pods).await;
+        let with_own_scheduler = watcher::Config::default().labels(OWN_SCHEDULER);
+        let other_pod_event = |change: &Change<_>| {
+            ctx.unplaced_pods.lock().observe(change);
+            // The end of this list says nothing of the pods that the extender has bound.
+            pod_event(change).filter(|event| !matches!(event, Event::PodsListed(_)))
+        };
+        tokio::join!(
+            feed_scheduler(&ctx, ours, pod_event, &pods),
+            feed_scheduler(&ctx, with_own_scheduler, other_pod_event, &other_pods),
+        );
     };
     let lead = async {
-        for synced in [&nodes, &gpu_nodes, &pdbs, &pods] {
+        for synced in [&nodes, &gpu_nodes, &pdbs, &pods, &other_pods] {
             synced.wait().await;
         }
         fence_off_old_leader(&ctx).await;

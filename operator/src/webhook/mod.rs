@@ -9,6 +9,7 @@
 //! a newer Kubernetes has added.
 
 // Each group imports only from the groups above it.
+mod bindings;
 mod cards;
 mod certificate;
 mod directory;

@@ -1,6 +1,6 @@
 //! Answers an `AdmissionReview`: runs a handler, and turns its outcome into a patch or a denial.
 //!
-//! Everything that admission asks of the API server while it answers is in this file.
+//! Everything that admission asks of the API server while it answers is in this file, or in `bindings`.
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
@@ -21,7 +21,11 @@ use kube::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::time::timeout;
-use tranche_api::{ClusterGpuMemoryQuota, GpuMemoryQuota, names::SCHEDULER, request::Problems};
+use tranche_api::{
+    ClusterGpuMemoryQuota, GpuMemoryQuota,
+    names::{OWN_SCHEDULER, SCHEDULER},
+    request::Problems,
+};
 use tranche_core::Bytes;
 use tranche_runtime::{Change, Lenient};
 
@@ -197,7 +201,12 @@ impl Reviewer {
         }
         let pod_api = Api::<Pod>::namespaced(self.client.clone(), namespace);
         let with_shares = ListParams::default().fields(&format!("spec.schedulerName={SCHEDULER}"));
-        Ok((quotas, pod_api.list(&with_shares).await?.items))
+        let with_own_scheduler = ListParams::default().labels(OWN_SCHEDULER);
+        let (ours, others) = tokio::try_join!(
+            pod_api.list(&with_shares),
+            pod_api.list(&with_own_scheduler)
+        )?;
+        Ok((quotas, [ours.items, others.items].concat()))
     }
 }
 

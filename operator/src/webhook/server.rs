@@ -7,7 +7,9 @@ use kube::Client;
 use tokio::sync::watch;
 use tranche_runtime::http::{Limits, Server};
 
-use super::{cert_rotator::CertRotator, index::Index, review::Reviewer, settings::Settings};
+use super::{
+    bindings, cert_rotator::CertRotator, index::Index, review::Reviewer, settings::Settings,
+};
 use crate::metrics::{Metrics, timed};
 
 /// The body has room for the largest object that the API server stores, and for its old version.
@@ -42,6 +44,7 @@ pub async fn run(
 ) -> Result<()> {
     let index = Arc::new(Index::default());
     let routes = Reviewer::new(client.clone(), index.clone(), config.admission).into_routes();
+    let routes = routes.merge(bindings::routes(client.clone()));
     let mut rotator = CertRotator::new(
         client.clone(),
         config.name,

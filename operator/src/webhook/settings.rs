@@ -44,6 +44,12 @@ impl Settings {
         Rules::read(self.default_quota.as_ref()?).ok()
     }
 
+    /// Whether a pod that names this scheduler keeps it. Only with DRA does the kubelet wait for the
+    /// placement, which then comes after the bind.
+    pub fn keeps(&self, scheduler: Option<&str>) -> bool {
+        self.delivery == Delivery::Dra && self.compat.keeps(scheduler)
+    }
+
     /// Whether a pod that names this scheduler may be handed to Tranche's instead.
     pub fn may_replace(&self, scheduler: &str) -> bool {
         let matches = |pattern: &String| match pattern.strip_prefix('*') {

@@ -10,8 +10,8 @@ use crate::{
     containers,
     names::{
         self, CONTAINER_GPU_MEMORY, CONTAINERS, ELASTIC, GPU_MEMORY, GPU_MEMORY_LIMIT, GPU_MODEL,
-        GPU_UUIDS, GPUS, PARK_AFTER, PLACEMENT, PoolKeys, SETTINGS, SHARER, SLICE_RESOURCES,
-        SLICES, TOUCHED,
+        GPU_UUIDS, GPUS, OWN_SCHEDULER, PARK_AFTER, PLACEMENT, PoolKeys, SETTINGS, SHARER,
+        SLICE_RESOURCES, SLICES, TOUCHED,
     },
 };
 
@@ -40,7 +40,9 @@ pub fn check(metadata: &ObjectMeta, spec: &PodSpec) -> Vec<String> {
             suggest(key, spec)
         ));
     }
-    for key in our_keys(&metadata.labels).filter(|key| ![SHARER, ELASTIC].contains(&key.as_str())) {
+    for key in our_keys(&metadata.labels)
+        .filter(|key| ![SHARER, ELASTIC, OWN_SCHEDULER].contains(&key.as_str()))
+    {
         problems.push(format!(
             "{key:?} is under labels; write it under annotations"
         ));

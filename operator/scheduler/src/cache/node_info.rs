@@ -74,6 +74,23 @@ impl NodeInfo {
         self.spec.as_ref().map_or(0, |spec| spec.slices)
     }
 
+    pub fn claimed_slices(&self) -> Option<u64> {
+        self.spec.as_ref()?.claimed_slices
+    }
+
+    /// None if the node advertises none, so that the kubelet does not count them.
+    pub fn free_claimed_slices(&self, gone: &[&Booking]) -> Option<u64> {
+        let freed: u64 = gone.iter().map(|pod| pod.requested.claimed_slices).sum();
+        let offered = self.claimed_slices()?.saturating_add(freed);
+        Some(
+            offered.saturating_sub(
+                self.bookings()
+                    .map(|pod| pod.requested.claimed_slices)
+                    .sum(),
+            ),
+        )
+    }
+
     pub fn host_memory(&self) -> Bytes {
         self.spec
             .as_ref()

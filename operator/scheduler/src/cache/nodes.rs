@@ -39,6 +39,7 @@ struct Offer {
     serves_elastic_pods: bool,
     host_memory: Bytes,
     slices: u64,
+    claimed_slices: Option<u64>,
 }
 
 impl Offer {
@@ -53,6 +54,7 @@ impl Offer {
             serves_elastic_pods: node.report.serves_elastic_pods,
             host_memory: node.host_memory(),
             slices: node.slices(),
+            claimed_slices: node.claimed_slices(),
         }
     }
 }

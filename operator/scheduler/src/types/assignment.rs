@@ -59,6 +59,8 @@ pub struct Requested {
     pub host_memory: Bytes,
     /// The slices that the kubelet counts for it.
     pub slices: u64,
+    /// The same for a pod with claims.
+    pub claimed_slices: u64,
     /// Its placement cannot be read, so it may be anywhere on the node.
     pub is_unknown: bool,
 }
@@ -69,14 +71,12 @@ impl Requested {
         cards: Vec<(String, Bytes)>,
         limits: Vec<(String, Bytes)>,
         host_memory: HostMemory,
-        slices: u64,
     ) -> Self {
         Self {
             host_memory: host_memory.with_parked(sum(&limits)),
             cards,
             limits,
-            slices,
-            is_unknown: false,
+            ..Self::default()
         }
     }
 

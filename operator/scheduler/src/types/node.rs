@@ -11,6 +11,8 @@ pub struct NodeSpec {
     pub labels: Labels,
     /// The slices that the kubelet advertises. None while it has no word from the device plugin.
     pub slices: u64,
+    /// The slices that the operator advertises for pods with claims, if it does.
+    pub claimed_slices: Option<u64>,
     /// The host memory that pods can request.
     pub host_memory: Bytes,
     /// Those of Tranche's taints that it has.

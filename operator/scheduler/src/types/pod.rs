@@ -60,6 +60,8 @@ pub struct PodInfo {
     pub selector: DeviceSelector,
     /// The slices that the kubelet counts for it.
     pub slices: u64,
+    /// The same for a pod with claims.
+    pub claimed_slices: u64,
     /// The host memory that it asks for.
     pub host_memory: HostMemory,
     /// False if its `preemptionPolicy` is `Never`.
@@ -135,12 +137,11 @@ impl PodInfo {
         } else {
             Vec::new()
         };
-        Requested::new(
-            peaks(|sizes| sizes.booked),
-            limits,
-            self.host_memory,
-            self.slices,
-        )
+        Requested {
+            slices: self.slices,
+            claimed_slices: self.claimed_slices,
+            ..Requested::new(peaks(|sizes| sizes.booked), limits, self.host_memory)
+        }
     }
 }
 

@@ -4,17 +4,26 @@ use std::collections::BTreeMap;
 
 use tranche_api::names::{GPU_MODEL, GPU_UUIDS, POLICY};
 
-use super::{kai, settings::Peer, translation::Translation};
+use super::{
+    kai,
+    settings::{CompatSettings, Peer},
+    translation::Translation,
+};
 use crate::webhook::json::entries;
 
 const MAX_IGNORED_KEY_WARNINGS: usize = 16;
 
 /// Translates the settings of a pod that is known to be for `peer`, and warns of the rest.
-pub fn translate(translation: &mut Translation, peer: Peer) {
+pub fn translate(translation: &mut Translation, peer: Peer, settings: &CompatSettings) {
     let mut remaining = translation.original_annotations.clone();
     remaining.retain(|key, _| peer.owns_key(key) && !kai::is_container_size(key));
     translate_card_lists(translation, peer, &mut remaining);
     translate_policy(translation, &mut remaining);
+    let scheduler = translation.pod["spec"]["schedulerName"].as_str();
+    if scheduler == scheduler_of(peer) && scheduler.is_some() && settings.keeps(scheduler) {
+        // The other keys are for that scheduler.
+        return;
+    }
 
     let labels = entries(&translation.pod["metadata"]["labels"]);
     let label_keys: Vec<_> = labels
@@ -86,13 +95,19 @@ fn translate_policy(translation: &mut Translation, remaining: &mut BTreeMap<Stri
     }
 }
 
+fn scheduler_of(peer: Peer) -> Option<&'static str> {
+    match peer {
+        Peer::Hami => Some("hami-scheduler"),
+        Peer::Kai => Some("kai-scheduler"),
+        Peer::Volcano => Some("volcano"),
+        Peer::Aliyun => None,
+    }
+}
+
 /// Takes the pod from the project's own scheduler, so that admission can give it to Tranche's.
 fn reset_scheduler(translation: &mut Translation, peer: Peer) {
-    let scheduler = match peer {
-        Peer::Hami => "hami-scheduler",
-        Peer::Kai => "kai-scheduler",
-        Peer::Volcano => "volcano",
-        Peer::Aliyun => return,
+    let Some(scheduler) = scheduler_of(peer) else {
+        return;
     };
     if translation.pod["spec"]["schedulerName"] != scheduler {
         return;

@@ -32,7 +32,7 @@ pub fn translate(settings: &CompatSettings, pod: &mut Value) -> Result<Vec<Strin
             Peer::Aliyun => resources::translate_aliyun(&mut translation, settings),
         };
         if is_for_peer {
-            annotations::translate(&mut translation, peer);
+            annotations::translate(&mut translation, peer, settings);
         }
     }
     translation.finish()

@@ -1,5 +1,7 @@
 //! Which projects' manifests are accepted.
 
+use tranche_api::names::SCHEDULER;
+
 /// Another GPU-sharing project, whose manifests can be translated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Peer {
@@ -57,4 +59,17 @@ pub struct CompatSettings {
     /// How many MiB one unit of aliyun.com/gpu-mem stands for
     #[arg(long, default_value_t = 1024)]
     pub aliyun_memory_factor: u32,
+    /// A schedulerName that a pod with a share keeps, if it gets its share through DRA; may be repeated
+    #[arg(long = "keep-scheduler", value_name = "NAME")]
+    pub kept_schedulers: Vec<String>,
+}
+
+impl CompatSettings {
+    /// Whether a pod that names this scheduler keeps it. A template may name none.
+    pub fn keeps(&self, scheduler: Option<&str>) -> bool {
+        let name = scheduler
+            .filter(|name| !name.is_empty())
+            .unwrap_or("default-scheduler");
+        name != SCHEDULER && self.kept_schedulers.iter().any(|kept| kept == name)
+    }
 }

@@ -1,7 +1,7 @@
 //! Prepares a new pod for the scheduler and the kubelet.
 //!
 //! The API server calls this again if another webhook changes the pod, so a second pass must change
-//! nothing more.
+//! nothing more, but for the ID of a pod that keeps its own scheduler.
 
 use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ use crate::webhook::{
     json::{container_mut, ensure_list, remove_annotation},
     pod::{
         checks::{self, Checked},
-        claims, kueue, mounts, node_name, per_pod, slices,
+        claims, kueue, mounts, node_name, own_scheduler, per_pod, slices,
         visible_devices::{self, Access},
     },
 };
@@ -40,6 +40,7 @@ pub fn admit(context: &Context, pod: &mut Value, _: Option<&Value>) -> Outcome {
     // A manifest that was copied from a running pod carries these.
     remove_annotation(pod, PLACEMENT);
     remove_annotation(pod, TOUCHED);
+    own_scheduler::unmark(pod);
     if request.pools.is_empty() {
         return Ok(warnings);
     }
@@ -107,13 +108,17 @@ fn prepare_for_scheduling(context: &Context, pod: &mut Value, parsed: &PodSpec, 
     if settings.autoscaler && has_limit && !is_gated {
         ensure_list(&mut spec["schedulingGates"]).push(json!({"name": QUOTA_GATE}));
     }
-    spec["schedulerName"] = SCHEDULER.into();
     node_name::turn_into_affinity(spec);
     let own_tolerations = parsed.tolerations.as_deref().unwrap_or_default();
     for toleration in &settings.tolerations {
         if !own_tolerations.contains(toleration) {
             ensure_list(&mut spec["tolerations"]).push(json!(toleration));
         }
+    }
+    if settings.keeps(parsed.scheduler_name.as_deref()) {
+        own_scheduler::mark(pod);
+    } else {
+        spec["schedulerName"] = SCHEDULER.into();
     }
 }
 

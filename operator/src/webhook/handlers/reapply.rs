@@ -7,7 +7,7 @@
 use serde_json::{Value, json};
 use tranche_api::{
     containers,
-    names::{self, CLAIMED_SLICES, PLACEMENT, QUOTA_GATE, SCHEDULER, SLICES},
+    names::{self, CLAIMED_SLICES, OWN_SCHEDULER, PLACEMENT, QUOTA_GATE, SCHEDULER, SLICES},
     request::{Problems, Request},
 };
 
@@ -15,7 +15,7 @@ use crate::webhook::{
     compat,
     context::{Context, Outcome},
     json::{CONTAINER_LISTS, RESOURCE_LISTS, annotations, copy_field, items, remove_annotation},
-    pod::{checks, claims, mounts, node_name, per_pod, slices, visible_devices},
+    pod::{checks, claims, mounts, node_name, own_scheduler, per_pod, slices, visible_devices},
     settings::Settings,
 };
 
@@ -35,7 +35,11 @@ pub fn admit_pod(context: &Context, pod: &mut Value, old: Option<&Value>) -> Out
 
     let spec = &mut pod["spec"];
     let old_spec = &old["spec"];
-    keep_node_affinity(spec, old_spec);
+    keep_node_affinity(
+        spec,
+        old_spec,
+        old["metadata"]["labels"][OWN_SCHEDULER].as_str(),
+    );
     keep_gate_removed(spec, old_spec);
     warnings.extend(keep_tolerations(&context.settings, spec, old_spec));
     Ok(warnings)
@@ -243,9 +247,12 @@ fn keep_placement(pod: &mut Value, old: &Value) {
     }
 }
 
-fn keep_node_affinity(spec: &mut Value, old: &Value) {
+fn keep_node_affinity(spec: &mut Value, old: &Value, own_scheduler_id: Option<&str>) {
     let mut admitted = spec.clone();
     node_name::turn_into_affinity(&mut admitted);
+    if let Some(id) = own_scheduler_id {
+        own_scheduler::require_room(&mut admitted, id);
+    }
     let stored = &old["affinity"]["nodeAffinity"];
     if !stored.is_null() && admitted["affinity"]["nodeAffinity"] == *stored {
         spec["affinity"]["nodeAffinity"] = stored.clone();

@@ -59,10 +59,11 @@ pub fn check(context: &Context, pod: &Value) -> Result<Checked, Problems> {
 
     if has_share {
         let scheduler = spec.scheduler_name.as_deref().unwrap_or_default();
-        if !context.settings.may_replace(scheduler) {
+        if !context.settings.may_replace(scheduler) && !context.settings.keeps(Some(scheduler)) {
             problems.push(format!(
                 "the scheduler {scheduler:?} cannot place a pod with a share of a GPU; remove \
-                 schedulerName, or list that scheduler in the chart value pods.replaceSchedulers"
+                 schedulerName, or list that scheduler in the chart value pods.replaceSchedulers or \
+                 pods.keepSchedulers"
             ));
         }
         if let Err(Problems(found)) = check_annotation_size(pod, &request) {

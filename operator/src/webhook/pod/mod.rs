@@ -11,3 +11,4 @@ pub mod slices;
 pub mod visible_devices;
 
 pub mod checks;
+pub mod own_scheduler;

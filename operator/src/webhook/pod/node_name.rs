@@ -12,6 +12,12 @@ pub fn turn_into_affinity(spec: &mut Value) {
     let Some(node) = node.filter(|node| node != "") else {
         return;
     };
+    let on_node = json!({"key": "metadata.name", "operator": "In", "values": [node]});
+    require(spec, "matchFields", &on_node);
+}
+
+/// Adds a requirement on a node's fields or labels to a pod's required affinity.
+pub fn require(spec: &mut Value, list: &str, requirement: &Value) {
     let required =
         &mut spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
     let terms = ensure_list(&mut required["nodeSelectorTerms"]);
@@ -19,11 +25,10 @@ pub fn turn_into_affinity(spec: &mut Value) {
         terms.push(json!({}));
     }
     // A node has to match only one of the terms, so every term needs the requirement.
-    let on_node = json!({"key": "metadata.name", "operator": "In", "values": [node]});
     for term in terms {
-        let fields = ensure_list(&mut term["matchFields"]);
-        if !fields.contains(&on_node) {
-            fields.push(on_node.clone());
+        let requirements = ensure_list(&mut term[list]);
+        if !requirements.contains(requirement) {
+            requirements.push(requirement.clone());
         }
     }
 }
