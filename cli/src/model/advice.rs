@@ -3,9 +3,9 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use tranche_api::{
-    GrantUse, containers, has_ended,
-    names::{CONTAINER_GPU_MEMORY, GPU_MEMORY, SLICES},
-    placement::{Grant, PlacedPool},
+    PoolUse, containers, has_ended,
+    names::{PoolKeys, SLICES},
+    placement::{PlacedCard, PlacedPool},
 };
 use tranche_core::{
     Bytes,
@@ -29,12 +29,14 @@ pub const GIVE_IT_A_SHARE: &str = "Give the pod a share with the annotation tran
 
 /// A smaller size for a pool whose peak is under half of its limit. It is a quarter above the peak.
 ///
-/// There is none for a pool that has not used its card yet, or has ever hit its limit.
-pub fn smaller_size(usage: &[&GrantUse]) -> Option<Bytes> {
+/// There is none for a pool that has not used its card yet, or has ever hit its limit. Nor is there
+/// for an elastic pool, whose limit books nothing.
+pub fn smaller_size(usage: &[&PoolUse]) -> Option<Bytes> {
     let peak = usage.iter().map(|card| card.peak_bytes).max()?;
     let limit = usage.iter().map(|card| card.limit_bytes).min()?;
     let has_hit_limit = usage.iter().any(|card| card.refusals > 0);
-    if peak == 0 || peak >= limit / 2 || has_hit_limit {
+    let is_elastic = usage.iter().any(|card| card.elastic.is_some());
+    if peak == 0 || peak >= limit / 2 || has_hit_limit || is_elastic {
         return None;
     }
     let size = round_up(Bytes(peak) + Bytes(peak / 4));
@@ -92,12 +94,12 @@ pub fn restart_after_raise(pod: &Pod, container_names: &[String]) -> Option<Stri
 
 /// Describes a pool whose limit was lowered, if it has not freed enough memory to be under it.
 /// `usage` is None if the pool's use is not known.
-pub fn describe_unfinished_shrink(grant: &Grant, usage: Option<&GrantUse>) -> Option<String> {
-    let held = usage.map_or(grant.booked, |usage| usage.used_bytes.min(grant.booked));
-    if held <= grant.limit.checked_next_multiple_of(USAGE_GRANULARITY.0)? {
+pub fn describe_unfinished_shrink(part: &PlacedCard, usage: Option<&PoolUse>) -> Option<String> {
+    let held = usage.map_or(part.booked, |usage| usage.used_bytes.min(part.booked));
+    if held <= part.limit.checked_next_multiple_of(USAGE_GRANULARITY.0)? {
         return None;
     }
-    let limit = Bytes(grant.limit);
+    let limit = Bytes(part.limit);
     let held = format_bytes(held);
     Some(match usage {
         Some(_) => format!("its limit was lowered to {limit}, but it still uses {held}"),
@@ -105,12 +107,22 @@ pub fn describe_unfinished_shrink(grant: &Grant, usage: Option<&GrantUse>) -> Op
     })
 }
 
-/// The annotation that sets a pool's size. There is none if the pod requests slices instead.
+/// The annotation that sets a pool's limit. There is none if the pod requests slices instead.
 pub fn size_annotation(pod: &Pod, pool: &PlacedPool) -> Option<String> {
-    let per_container = format!("{CONTAINER_GPU_MEMORY}{}", pool.containers.first()?);
-    [per_container, GPU_MEMORY.into()]
+    let keys = pool_keys(pod, pool)?;
+    Some(if pool.is_elastic() {
+        keys.limit
+    } else {
+        keys.share
+    })
+}
+
+/// The annotations that describe a pool. There are none if the pod requests slices instead.
+pub fn pool_keys(pod: &Pod, pool: &PlacedPool) -> Option<PoolKeys> {
+    [Some(pool.containers.first()?.as_str()), None]
         .into_iter()
-        .find(|key| pod.annotations().contains_key(key))
+        .map(PoolKeys::new)
+        .find(|keys| pod.annotations().contains_key(&keys.share))
 }
 
 /// What to write in the pod's manifest for this size.
@@ -141,11 +153,11 @@ mod tests {
     #[test]
     fn a_smaller_size_is_suggested_only_for_a_limit_far_above_the_peak() {
         let suggestion = |limit_mib: u64, peak_mib: u64, refusals| {
-            let usage = GrantUse {
+            let usage = PoolUse {
                 limit_bytes: limit_mib << 20,
                 peak_bytes: peak_mib << 20,
                 refusals,
-                ..GrantUse::default()
+                ..PoolUse::default()
             };
             smaller_size(&[&usage]).map(Bytes::whole_mib)
         };

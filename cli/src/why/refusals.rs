@@ -1,12 +1,13 @@
 //! A pod that has hit its limit, so that one of its allocations was refused.
 
 use k8s_openapi::api::core::v1::Event;
-use tranche_api::{GrantUse, RefusedRequest, names::GPU_MEMORY, reasons::EventReason};
+use tranche_api::{PoolUse, RefusedRequest, names::GPU_MEMORY, reasons::EventReason};
 use tranche_core::{Bytes, CUDA_CONTEXT};
 use tranche_node_agent::messages::RefusalEvent;
 
 use super::{
     finding::{Finding, Topic},
+    parking,
     placed::PlacedPod,
     resizing::how_to_raise,
 };
@@ -25,15 +26,17 @@ pub fn from_node(placed: &PlacedPod) -> Vec<Finding> {
         .collect()
 }
 
-fn from_usage(placed: &PlacedPod, usage: &GrantUse) -> Option<Finding> {
+fn from_usage(placed: &PlacedPod, usage: &PoolUse) -> Option<Finding> {
     let request = usage.last_refusal?;
     let pool = placed.placement.pools.get(usage.pool)?;
     let limit = Bytes(usage.limit_bytes);
-    let summary = format!(
-        "Pod {} has hit its limit {}.",
-        placed.name,
-        times(usage.refusals)
-    );
+    let may_lack_room = pool.is_elastic() && request.needed() <= limit;
+    let what = if may_lack_room {
+        "has been refused GPU memory"
+    } else {
+        "has hit its limit"
+    };
+    let summary = format!("Pod {} {what} {}.", placed.name, times(usage.refusals));
     let limit_detail = if placed.placement.pools.len() > 1 {
         let containers = noun_and_names("container", &pool.containers);
         format!("The GPU memory limit of {containers} is {limit}.")
@@ -43,6 +46,9 @@ fn from_usage(placed: &PlacedPod, usage: &GrantUse) -> Option<Finding> {
     let finding = Finding::new(Topic::LimitHit, summary)
         .detail(limit_detail)
         .detail(describe_request(request));
+    if may_lack_room {
+        return Some(parking::explain_refusal(finding, placed, pool, request));
+    }
     if request.needed() <= limit {
         let finding = finding
             .detail("The limit has been raised since, and that request would now fit.")
@@ -85,10 +91,12 @@ pub fn from_events(pod: &str, events: &[&Event], placed: Option<&PlacedPod>) -> 
     // The event does not say which pool it was, so the advice is exact only if there is one.
     if let Some(placed) = placed
         && let [pool] = &placed.placement.pools[..]
-        && let Some(grant) = pool.cards.first()
+        && let Some(part) = pool.cards.first()
     {
-        let limit = Bytes(grant.limit);
-        return Some(if needed <= limit {
+        let limit = Bytes(part.limit);
+        return Some(if needed <= limit && pool.is_elastic() {
+            parking::explain_refusal(finding, placed, pool, event.request)
+        } else if needed <= limit {
             finding
                 .detail(format!(
                     "The limit has been raised to {limit} since, and that request would now fit."
@@ -96,7 +104,7 @@ pub fn from_events(pod: &str, events: &[&Event], placed: Option<&PlacedPod>) -> 
                 .fixes(advice::restart_after_raise(placed.pod, &pool.containers))
         } else {
             finding
-                .fixes(how_to_raise(placed, pool, &grant.uuid, needed))
+                .fixes(how_to_raise(placed, pool, &part.uuid, needed))
                 .fix(USE_LESS)
         });
     }

@@ -25,6 +25,8 @@ mod quota;
 
 mod crds;
 pub mod delivery;
+pub mod host_memory;
+pub mod own_scheduler;
 mod pod_usage;
 pub mod request;
 
@@ -37,8 +39,8 @@ pub use condition::{condition, pod_condition};
 pub use crds::crds;
 pub use driver_change::DriverChange;
 pub use gpu_node::{
-    AwayCard, Card, GpuNode, GpuNodeSpec, GpuNodeStatus, GrantUse, PodUse, PodWithoutShare,
-    RefusedRequest, StuckResize, WithheldCard,
+    AwayCard, Card, ElasticUse, GpuNode, GpuNodeSpec, GpuNodeStatus, PodUse, PodWithoutShare,
+    PoolUse, RefusedRequest, StuckResize, WithheldCard,
 };
 pub use node_readiness::NodeReadiness;
 pub use phase::has_ended;

@@ -29,6 +29,14 @@ pub const GPU_MEMORY: &str = "tranche.dev/gpu-memory";
 pub const CONTAINERS: &str = "tranche.dev/containers";
 /// Followed by a container's name: the size of a pool for that container alone.
 pub const CONTAINER_GPU_MEMORY: &str = "gpu-memory.tranche.dev/";
+/// The most that the pod's pool may hold. It makes the pool elastic.
+pub const GPU_MEMORY_LIMIT: &str = "tranche.dev/gpu-memory-limit";
+/// Followed by a container's name: the same for that container's own pool.
+pub const CONTAINER_GPU_MEMORY_LIMIT: &str = "gpu-memory-limit.tranche.dev/";
+/// How long the pod's elastic pool stays on its cards while idle.
+pub const PARK_AFTER: &str = "tranche.dev/park-after";
+/// Followed by a container's name: the same for that container's own pool.
+pub const CONTAINER_PARK_AFTER: &str = "park-after.tranche.dev/";
 /// Whether the pod's frameworks use the shared allocator: `shared` or `native`.
 pub const ALLOCATOR: &str = "tranche.dev/allocator";
 /// How many distinct cards each pool is on.
@@ -57,6 +65,10 @@ pub const PLACEMENT: &str = "tranche.dev/placement";
 pub const TOUCHED: &str = "tranche.dev/touched";
 /// The label that the webhook puts on each pod with a share.
 pub const SHARER: &str = "tranche.dev/shares-gpu";
+/// The label that it also puts on each elastic pod, so that they can be listed.
+pub const ELASTIC: &str = "tranche.dev/elastic";
+/// The label on a pod that keeps its own scheduler. See [`crate::own_scheduler`].
+pub const OWN_SCHEDULER: &str = "tranche.dev/own-scheduler";
 /// The scheduling gate that hides a pod from node autoscalers until its quotas have room.
 pub const QUOTA_GATE: &str = "tranche.dev/quota";
 /// The pod condition that says whether the pod's limit is in force, and what enforces it.
@@ -65,9 +77,15 @@ pub const LIMITED: &str = "tranche.dev/GpuMemoryLimited";
 pub const RESIZED: &str = "tranche.dev/GpuMemoryResized";
 /// The pod condition that has the pod's use, its peak and its refusals.
 pub const USAGE: &str = "tranche.dev/GpuMemoryUsage";
+/// The pod condition that says whether an elastic pod's GPU state is in host memory, and why.
+pub const PARKED: &str = "tranche.dev/GpuMemoryParked";
+/// The pod condition that says whether there is room on the node that a pod's own scheduler has chosen.
+pub const RESERVED: &str = "tranche.dev/GpuMemoryReserved";
 
 // Nodes.
 
+/// Followed by a pod's [`OWN_SCHEDULER`] label: the node label that keeps that pod away.
+pub const NO_ROOM_FOR: &str = "no-room.tranche.dev/";
 /// The node annotation that says that the operator has told autoscalers not to remove the node.
 pub const SCALE_DOWN_BLOCKED: &str = "tranche.dev/scale-down-blocked";
 /// The labels by which Cluster Autoscaler knows a node with GPUs on GKE, EKS and AKS.
@@ -126,7 +144,56 @@ pub const NIX_PRELOAD_FILE: &str = "/etc/ld-nix.so.preload";
 /// that it lists loaded along with the guard.
 pub const POD_PRELOAD_FILE: &str = "/etc/ld.so.preload.pod";
 
-/// Whether an annotation gives the size of a pool.
+/// The annotations that describe one pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PoolKeys {
+    /// That of its share.
+    pub share: String,
+    /// That of its limit.
+    pub limit: String,
+    /// That of how long it stays on its cards while idle.
+    pub park_after: String,
+}
+
+impl PoolKeys {
+    /// Those of a container's own pool, or with `None`, of the pod's pool.
+    pub fn new(container: Option<&str>) -> Self {
+        let key = |of_pod: &str, prefix: &str| {
+            container.map_or_else(|| of_pod.into(), |name| format!("{prefix}{name}"))
+        };
+        Self {
+            share: key(GPU_MEMORY, CONTAINER_GPU_MEMORY),
+            limit: key(GPU_MEMORY_LIMIT, CONTAINER_GPU_MEMORY_LIMIT),
+            park_after: key(PARK_AFTER, CONTAINER_PARK_AFTER),
+        }
+    }
+
+    /// Those of the pool that an annotation describes, if it describes one.
+    pub fn of(key: &str) -> Option<Self> {
+        if [GPU_MEMORY, GPU_MEMORY_LIMIT, PARK_AFTER].contains(&key) {
+            return Some(Self::new(None));
+        }
+        Some(Self::new(Some(container_in(key)?)))
+    }
+}
+
+/// The container whose own pool an annotation describes.
+pub fn container_in(key: &str) -> Option<&str> {
+    [
+        CONTAINER_GPU_MEMORY,
+        CONTAINER_GPU_MEMORY_LIMIT,
+        CONTAINER_PARK_AFTER,
+    ]
+    .into_iter()
+    .find_map(|prefix| key.strip_prefix(prefix))
+}
+
+/// Whether an annotation gives the limit of an elastic pool.
+pub fn is_limit(key: &str) -> bool {
+    key == GPU_MEMORY_LIMIT || key.starts_with(CONTAINER_GPU_MEMORY_LIMIT)
+}
+
+/// Whether an annotation gives the share of a pool.
 pub fn is_size(key: &str) -> bool {
     key == GPU_MEMORY || key.starts_with(CONTAINER_GPU_MEMORY)
 }

@@ -2,11 +2,12 @@
 
 use std::{
     cmp::Reverse,
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use tranche_core::{Bytes, Policy, unschedulable::Unschedulable};
+use tranche_core::{Bytes, unschedulable::Unschedulable};
 
 use crate::{
     autoscaling::{self, FragmentedPod, GatedPod},
@@ -17,6 +18,7 @@ use crate::{
     },
     cycle::{self, Candidates, FilterFailure, NodeVictims},
     maintenance::{self, PodOnFailedCard, TaintChange},
+    other_schedulers::{self, Prospect},
     preemption::Eviction,
     queue::waiting::{Queue, RequeueFailure},
     reports::{self, QuotaReport, Stats},
@@ -30,6 +32,7 @@ use crate::{
         node::ScaleDown,
         object::{ObjectKey, Seconds, Timestamp},
         pod::{Gate, PodInfo},
+        specs::Settings,
     },
 };
 
@@ -46,10 +49,10 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// One that knows of nothing yet. The policy is for pods that name none.
-    pub fn new(default_policy: Policy) -> Self {
+    /// One that knows of nothing yet.
+    pub fn new(settings: Settings) -> Self {
         Self {
-            cache: Cache::new(default_policy),
+            cache: Cache::new(settings),
             queue: Queue::default(),
         }
     }
@@ -203,7 +206,7 @@ impl Scheduler {
         self.queue.record_failure(uid, failure, now);
     }
 
-    /// The writes that resizes now call for. The growth that they grant is booked from now on, until
+    /// The writes that resizes now call for. The growth that they allow is booked from now on, until
     /// the watch shows the pod in any later version.
     pub fn resize_patches(&mut self, now: Timestamp) -> Vec<ResizePatch> {
         let due = self.cache.resizes().filter(|resize| resize.retry_at <= now);
@@ -271,6 +274,11 @@ impl Scheduler {
         maintenance::pods_on_failed_cards(self.cache.nodes())
     }
 
+    /// The parked pods that cannot be woken for lack of room, and have yet to be told to leave.
+    pub fn pods_with_no_room(&self) -> Vec<ObjectKey> {
+        maintenance::pods_with_no_room(self.cache.nodes())
+    }
+
     /// Where each quota stands.
     pub fn quota_reports(&self) -> Vec<QuotaReport> {
         reports::quota_reports(&self.cache, &self.queue)
@@ -294,6 +302,34 @@ impl Scheduler {
     /// How many pods are booked, and how many wait.
     pub fn stats(&self, now: Timestamp) -> Stats {
         reports::stats(&self.cache, &self.queue, now)
+    }
+}
+
+/// For pods that keep their own scheduler.
+impl Scheduler {
+    /// Keeps room for a pod on the node that its scheduler has chosen, for [`Self::begin_bind`].
+    pub fn reserve_on(
+        &mut self,
+        pod: &Arc<PodInfo>,
+        node: &str,
+        now: Timestamp,
+    ) -> Result<(), Unschedulable> {
+        cycle::reserve_on(&mut self.cache, &mut self.queue, pod, node, now)
+    }
+
+    /// Whether a pod fits anywhere, and where its scheduler would wrongly think so.
+    pub fn prospect(&self, pod: &PodInfo) -> Prospect {
+        other_schedulers::prospect(&Snapshot::of(&self.cache), pod)
+    }
+
+    /// The nodes that advertise the wrong number of slices for pods with claims, each with the right one.
+    pub fn claimed_slice_changes(&self, are_advertised: bool) -> Vec<(String, Option<u64>)> {
+        other_schedulers::claimed_slice_changes(self.cache.nodes(), are_advertised)
+    }
+
+    /// Each node's name with each of its labels that has this prefix.
+    pub fn node_labels_with_prefix(&self, prefix: &str) -> BTreeSet<(String, String)> {
+        other_schedulers::labels_with_prefix(self.cache.nodes(), prefix)
     }
 }
 

@@ -3,10 +3,10 @@
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use tranche_api::{
-    DriverChange, GpuNode, GpuNodeStatus, GrantUse, PodUse, containers,
+    DriverChange, GpuNode, GpuNodeStatus, PodUse, PoolUse, containers, host_memory,
     names::{
-        AUTOSCALER_GPU, CLOUD_GPU_LABELS, CONTESTED_TAINT, SCALE_DOWN_BLOCKED, SLICES,
-        STARTUP_TAINT, WHOLE_CARDS,
+        AUTOSCALER_GPU, CLAIMED_SLICES, CLOUD_GPU_LABELS, CONTESTED_TAINT, SCALE_DOWN_BLOCKED,
+        SLICES, STARTUP_TAINT, WHOLE_CARDS,
     },
     reasons::WithheldReason,
 };
@@ -47,10 +47,8 @@ pub fn taint_key(taint: Taint) -> &'static str {
 fn node_spec(node: &Node) -> NodeSpec {
     let spec = node.spec.as_ref();
     let status = node.status.as_ref();
-    let allocatable = |resource| {
-        let amount = status.and_then(|status| status.allocatable.as_ref()?.get(resource));
-        amount.map_or(0, containers::whole_number)
-    };
+    let quantity = |resource| status.and_then(|status| status.allocatable.as_ref()?.get(resource));
+    let allocatable = |resource| quantity(resource).map_or(0, containers::whole_number);
     let has_gpu_label = CLOUD_GPU_LABELS
         .iter()
         .any(|key| node.labels().contains_key(*key));
@@ -62,6 +60,8 @@ fn node_spec(node: &Node) -> NodeSpec {
     NodeSpec {
         labels: node.labels().clone(),
         slices: allocatable(SLICES),
+        claimed_slices: quantity(CLAIMED_SLICES).map(containers::whole_number),
+        host_memory: quantity("memory").map_or(Bytes::ZERO, host_memory::bytes),
         taints: [Taint::Contested, Taint::Startup]
             .into_iter()
             .filter(is_present)
@@ -93,6 +93,7 @@ fn card_report(node: &GpuNode, status: &GpuNodeStatus) -> CardReport {
     });
     CardReport {
         is_ready: node.is_ready(),
+        serves_elastic_pods: status.elastic_memory,
         cards: status.cards.iter().map(card).collect(),
         away: status.away.iter().map(|away| card(&away.card())).collect(),
         contested: contested.map(|card| card.uuid.clone()).collect(),
@@ -112,11 +113,11 @@ fn card(card: &tranche_api::Card) -> Card {
 }
 
 fn pod_usage(pod: &PodUse) -> PodUsage {
-    let card_usage = |grant: &GrantUse| CardUsage {
-        pool: grant.pool,
-        uuid: grant.uuid.clone(),
-        limit: Bytes(grant.limit_bytes),
-        used: Bytes(grant.used_bytes),
+    let card_usage = |part: &PoolUse| CardUsage {
+        pool: part.pool,
+        uuid: part.uuid.clone(),
+        limit: Bytes(part.limit_bytes),
+        used: Bytes(part.used_bytes),
     };
     PodUsage {
         uid: pod.uid.clone(),

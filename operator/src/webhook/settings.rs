@@ -28,6 +28,9 @@ pub struct Settings {
     /// are waiting for quota
     #[arg(long)]
     pub autoscaler: bool,
+    /// The agents' flag of the same name, by which a pod's liveness probe is judged
+    #[arg(long, default_value_t = 30)]
+    pub turn_seconds: u32,
     /// The spec, as JSON, of a quota for each namespace that has none and is in no team
     #[arg(long, value_name = "JSON", value_parser = parse_json::<GpuMemoryQuotaSpec>)]
     pub default_quota: Option<GpuMemoryQuotaSpec>,
@@ -39,6 +42,12 @@ impl Settings {
     /// Those of the default quota, if there is a valid one.
     pub fn default_rules(&self) -> Option<Rules> {
         Rules::read(self.default_quota.as_ref()?).ok()
+    }
+
+    /// Whether a pod that names this scheduler keeps it. Only with DRA does the kubelet wait for the
+    /// placement, which then comes after the bind.
+    pub fn keeps(&self, scheduler: Option<&str>) -> bool {
+        self.delivery == Delivery::Dra && self.compat.keeps(scheduler)
     }
 
     /// Whether a pod that names this scheduler may be handed to Tranche's instead.

@@ -6,9 +6,10 @@ mod settings;
 mod translation;
 mod variables;
 
-mod annotations;
 mod kai;
 mod resources;
+
+mod annotations;
 
 #[cfg(test)]
 mod tests;
@@ -31,7 +32,7 @@ pub fn translate(settings: &CompatSettings, pod: &mut Value) -> Result<Vec<Strin
             Peer::Aliyun => resources::translate_aliyun(&mut translation, settings),
         };
         if is_for_peer {
-            annotations::translate(&mut translation, peer);
+            annotations::translate(&mut translation, peer, settings);
         }
     }
     translation.finish()

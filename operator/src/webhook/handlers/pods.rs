@@ -1,24 +1,25 @@
 //! Prepares a new pod for the scheduler and the kubelet.
 //!
 //! The API server calls this again if another webhook changes the pod, so a second pass must change
-//! nothing more.
+//! nothing more, but for the ID of a pod that keeps its own scheduler.
 
 use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 use tranche_api::{
     containers,
     delivery::Delivery,
-    names::{ALLOCATOR, APART, PLACEMENT, QUOTA_GATE, SCHEDULER, SHARER, TOUCHED},
+    names::{ALLOCATOR, APART, ELASTIC, PLACEMENT, QUOTA_GATE, SCHEDULER, SHARER, TOUCHED},
     request::{Allocator, Problems, Request},
 };
 
 use crate::webhook::{
     compat,
     context::{Context, Outcome},
+    directory::Quota,
     json::{container_mut, ensure_list, remove_annotation},
     pod::{
         checks::{self, Checked},
-        claims, kueue, mounts, node_name, per_pod, slices,
+        claims, kueue, mounts, node_name, own_scheduler, per_pod, slices,
         visible_devices::{self, Access},
     },
 };
@@ -39,6 +40,7 @@ pub fn admit(context: &Context, pod: &mut Value, _: Option<&Value>) -> Outcome {
     // A manifest that was copied from a running pod carries these.
     remove_annotation(pod, PLACEMENT);
     remove_annotation(pod, TOUCHED);
+    own_scheduler::unmark(pod);
     if request.pools.is_empty() {
         return Ok(warnings);
     }
@@ -48,10 +50,16 @@ pub fn admit(context: &Context, pod: &mut Value, _: Option<&Value>) -> Outcome {
     kueue::add_slices_to_role(pod);
     confine_containers(pod, &spec, &request, settings.delivery);
     pod["metadata"]["labels"][SHARER] = "true".into();
+    if let Some(labels) = pod["metadata"]["labels"].as_object_mut() {
+        labels.remove(ELASTIC);
+        if request.is_elastic() {
+            labels.insert(ELASTIC.into(), "true".into());
+        }
+    }
     if request.allocator.is_none() && settings.allocator != Allocator::default() {
         pod["metadata"]["annotations"][ALLOCATOR] = settings.allocator.to_string().into();
     }
-    prepare_for_scheduling(context, pod, &spec);
+    prepare_for_scheduling(context, pod, &spec, &request);
     // This is checked again, because the steps above have added annotations.
     checks::check_annotation_size(pod, &request)?;
     Ok(warnings)
@@ -86,10 +94,12 @@ fn confine_containers(pod: &mut Value, spec: &PodSpec, request: &Request, delive
     }
 }
 
-fn prepare_for_scheduling(context: &Context, pod: &mut Value, parsed: &PodSpec) {
+fn prepare_for_scheduling(context: &Context, pod: &mut Value, parsed: &PodSpec, request: &Request) {
     let settings = &context.settings;
     let quotas = per_pod::matching_quotas(context, pod);
-    let has_limit = quotas.iter().any(|quota| quota.rules.limit.is_some());
+    let has_limit = quotas.iter().any(|Quota { rules, .. }| {
+        rules.limit.is_some() || (request.is_elastic() && rules.elastic_limit.is_some())
+    });
     let gates = parsed.scheduling_gates.as_deref().unwrap_or_default();
     let is_gated = gates.iter().any(|gate| gate.name == QUOTA_GATE);
 
@@ -98,13 +108,17 @@ fn prepare_for_scheduling(context: &Context, pod: &mut Value, parsed: &PodSpec) 
     if settings.autoscaler && has_limit && !is_gated {
         ensure_list(&mut spec["schedulingGates"]).push(json!({"name": QUOTA_GATE}));
     }
-    spec["schedulerName"] = SCHEDULER.into();
     node_name::turn_into_affinity(spec);
     let own_tolerations = parsed.tolerations.as_deref().unwrap_or_default();
     for toleration in &settings.tolerations {
         if !own_tolerations.contains(toleration) {
             ensure_list(&mut spec["tolerations"]).push(json!(toleration));
         }
+    }
+    if settings.keeps(parsed.scheduler_name.as_deref()) {
+        own_scheduler::mark(pod);
+    } else {
+        spec["schedulerName"] = SCHEDULER.into();
     }
 }
 
