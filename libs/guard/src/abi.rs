@@ -423,3 +423,60 @@ layout! {
         rmStatus: u32 = 16,
     }
 }
+
+// Scheduling a context's channels.
+
+/// `NV2080_ENGINE_TYPE_GRAPHICS`, the engine that runs kernels.
+pub const NV2080_ENGINE_TYPE_GRAPHICS: u32 = 1;
+
+/// Whether a class is that of a channel, such as `HOPPER_CHANNEL_GPFIFO_A`. Each generation has its own.
+pub fn is_channel_class(class: u32) -> bool {
+    (0xA000..=0xFFFF).contains(&class) && class & 0xFF == 0x6F
+}
+
+layout! {
+    NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS in "nvos.h", size 20 {
+        hObjectError: u32 = 0,
+        hObjectEccError: u32 = 4,
+        hVASpace: u32 = 8,
+        engineType: u32 = 12,
+        bIsCallingContextVgpuPlugin: u8 = 16,
+    }
+}
+
+/// The parameter of these two is the slice in microseconds, as a `u64`.
+pub const NVA06C_CTRL_CMD_SET_TIMESLICE: u32 = 0xA06C_0103;
+pub const NVA06C_CTRL_CMD_GET_TIMESLICE: u32 = 0xA06C_0104;
+
+pub const NV2080_CTRL_CMD_FIFO_DISABLE_CHANNELS: u32 = 0x2080_110B;
+pub const NV2080_CTRL_FIFO_DISABLE_CHANNELS_MAX_ENTRIES: usize = 64;
+
+layout! {
+    NV2080_CTRL_FIFO_DISABLE_CHANNELS_PARAMS in "ctrl2080fifo.h", size 536 {
+        bDisable: u8 = 0,
+        numChannels: u32 = 4,
+        bOnlyDisableScheduling: u8 = 8,
+        bRewindGpPut: u8 = 9,
+        pRunlistPreemptEvent: usize = 16,
+        hClientList: [u32; NV2080_CTRL_FIFO_DISABLE_CHANNELS_MAX_ENTRIES] = 24,
+        hChannelList: [u32; NV2080_CTRL_FIFO_DISABLE_CHANNELS_MAX_ENTRIES] = 280,
+    }
+}
+
+pub const NV2080_CTRL_CMD_GR_GET_CTXSW_STATS: u32 = 0x2080_1215;
+
+layout! {
+    /// How often the engine has switched to a channel group, and how it has left it: between kernels
+    /// (`wfi`), or by preempting one (`cta` and `cilp`).
+    #[derive(Default)]
+    NV2080_CTRL_GR_GET_CTXSW_STATS_PARAMS in "ctrl2080gr.h", size 32 {
+        hChannel: u32 = 0,
+        flags: u32 = 4,
+        saveCnt: u32 = 8,
+        restoreCnt: u32 = 12,
+        wfiSaveCnt: u32 = 16,
+        ctaSaveCnt: u32 = 20,
+        cilpSaveCnt: u32 = 24,
+        gfxpSaveCnt: u32 = 28,
+    }
+}

@@ -100,7 +100,7 @@ impl RmClient {
     }
 
     /// Gives the parameters back as the driver has filled them in.
-    fn control<T>(self, object: u32, command: u32, mut parameters: T) -> Option<T> {
+    pub fn control<T>(self, object: u32, command: u32, mut parameters: T) -> Option<T> {
         let mut argument = NVOS54_PARAMETERS {
             hClient: self.handle,
             hObject: object,

@@ -15,7 +15,8 @@
 //!    that into its out-of-memory error. *RM* is the driver's resource manager.
 //!
 //! Managed memory is refused in `hooks/managed/`, and imported memory in `hooks/sharing/`. In an
-//! elastic pool a charge may wait for a larger grant, and the process may be parked: see `elastic/`.
+//! elastic pool a charge may wait for a larger grant, and the process may be parked: see `elastic/`. A pool's
+//! part of a card's time is kept in `compute/`.
 //!
 //! As shipped (the `hook` profile) it has no standard library and needs no other, so that one file
 //! loads under any C library.
@@ -33,6 +34,7 @@ mod errno;
 mod no_unwinding;
 mod region;
 mod text;
+mod thread;
 mod units;
 
 mod abi;
@@ -47,6 +49,7 @@ mod pools;
 
 mod state;
 
+mod compute;
 mod elastic;
 
 #[cfg(all(feature = "exec", not(test)))]

@@ -23,6 +23,7 @@ use core::{
 use tranche_sys::ByteRange;
 
 use crate::{
+    activity::ActivityWords,
     limit::MAX_CARDS,
     reference_lock::{Probe, ReferenceLock, ReferenceLocks},
 };
@@ -68,8 +69,10 @@ pub(crate) struct Ledger {
     pub slot_cursor: AtomicU64,
     /// The record at which it starts to look for blocks that nobody holds.
     pub record_cursor: AtomicU64,
+    /// For each card, how much work the pool's contexts have lately had.
+    pub activity: [ActivityWords; MAX_CARDS],
     /// Zero. A later release may count things here that older guards can ignore.
-    reserved: [AtomicU64; 168],
+    reserved: [AtomicU64; 136],
     pub slots: [Slot; SLOTS],
     pub records: [BlockRecord; SHARED_BLOCKS],
 }
@@ -85,6 +88,7 @@ const _: () = {
     assert!(offset_of!(Ledger, charge_sequence) == 2728);
     assert!(offset_of!(Ledger, slot_cursor) == 2736);
     assert!(offset_of!(Ledger, record_cursor) == 2744);
+    assert!(offset_of!(Ledger, activity) == 2752);
     assert!(offset_of!(Ledger, slots) == 4096);
     assert!(offset_of!(Ledger, records) == 135_168);
     assert!(SIZE == 659_456);

@@ -6,6 +6,9 @@
 //! An elastic pool also has a read-only [`grant`]. Each of its processes is a [`Member`], which says in
 //! the ledger what it needs. The agent reads that with [`demand`].
 //!
+//! On a card whose time is shared by weights or limits, a pool also has a read-only [`compute`] file, and
+//! its processes report their [`activity`] in the ledger.
+//!
 //! A ledger can be shared with an *older guard*, which is one of release 0.1. It makes each change
 //! under one exclusive lock, so later guards must watch for that lock.
 //!
@@ -23,6 +26,8 @@ pub mod limit;
 mod names;
 pub mod reference_lock;
 
+pub mod activity;
+pub mod compute;
 pub mod grant;
 pub mod layout;
 
@@ -42,7 +47,7 @@ pub use error::Error;
 pub use limit::MAX_CARDS;
 pub use members::{ELASTIC_SIZE, Member, Obstacle, Phase};
 pub use names::{
-    GRANT_FILE, GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, LIMIT_FILE, MAX_POOLS, NVIDIA_FOLDER,
-    POD_DRIVER, POD_LIBRARIES, POD_POOL, POD_ROOT, PYTHON_FOLDERS,
+    COMPUTE_FILE, GRANT_FILE, GUARD_FILE, JAX_DEFAULT, LEDGER_FILE, LIMIT_FILE, MAX_POOLS,
+    NVIDIA_FOLDER, POD_DRIVER, POD_LIBRARIES, POD_POOL, POD_ROOT, PYTHON_FOLDERS,
 };
 pub use shrinker::{SHRINK_TIMEOUT, ShrinkRequest, Shrinker};

@@ -4,6 +4,8 @@
 pub const LIMIT_FILE: &str = "limit";
 /// The grant's name in an elastic pool's folder.
 pub const GRANT_FILE: &str = "grant";
+/// The compute file's name in a pool's folder.
+pub const COMPUTE_FILE: &str = "compute";
 /// The ledger's name in a pool's folder.
 pub const LEDGER_FILE: &str = "ledger";
 /// The guard's file name. Each folder from which `LD_PRELOAD` takes it is a pool.

@@ -3,11 +3,12 @@
 //! The pool's processes can write anything there, cut the file short, or hold its locks for ever.
 //! So this maps nothing, waits for nothing, and reads a bounded amount.
 
-use core::{ffi::CStr, mem::offset_of};
+use core::{array, ffi::CStr, mem::offset_of};
 
 use tranche_sys::{self as sys, Access, ByteRange, Fd, LockOwner, LockType};
 
 use crate::{
+    activity::{Activity, ActivityWords, INTERVAL_US},
     layout::{CardStatistics, Ledger, SIGNATURE, SLOTS, Slot},
     limit::MAX_CARDS,
 };
@@ -38,6 +39,20 @@ pub fn read(path: &CStr) -> Option<[GpuUsage; MAX_CARDS]> {
     let cards = read_open(fd);
     fd.close();
     cards
+}
+
+/// The pool's activity on each card in the interval that has last ended, unless the ledger is missing.
+pub fn read_activity(path: &CStr) -> Option<[Activity; MAX_CARDS]> {
+    let fd = Fd::open(path, Access::ReadOnly).ok()?;
+    let interval = (sys::monotonic_us() / INTERVAL_US).wrapping_sub(1);
+    let mut buffer = [0; MAX_CARDS * size_of::<ActivityWords>()];
+    let bytes = fd.read_at(offset_of!(Ledger, activity), &mut buffer);
+    fd.close();
+    let bytes = bytes.ok()?;
+    Some(array::from_fn(|card_index| {
+        let words = words(bytes, card_index * size_of::<ActivityWords>());
+        Activity::of(words.unwrap_or_default(), interval)
+    }))
 }
 
 fn read_open(fd: Fd) -> Option<[GpuUsage; MAX_CARDS]> {

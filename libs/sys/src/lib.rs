@@ -34,4 +34,4 @@ pub use process::{
 };
 pub use record_lock::{ByteRange, LockOwner, LockType};
 pub use syscall::{Errno, Result, Syscall, out_address, syscall};
-pub use time::{monotonic_ms, sleep_ms, use_clock_of};
+pub use time::{monotonic_ms, monotonic_us, sleep_ms, sleep_us, use_clock_of};

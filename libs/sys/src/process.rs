@@ -55,8 +55,8 @@ pub fn with_signals_blocked<T>(step: impl FnOnce() -> T) -> T {
     const SIG_SETMASK: usize = 2;
     /// Signals 32 to 34, by which C libraries have every thread change its user.
     const RESERVED: u64 = 0b111 << 31;
-    /// `SIGILL`, `SIGBUS`, `SIGFPE` and `SIGSEGV`, which are the thread's own faults.
-    const FAULTS: u64 = 1 << 3 | 1 << 6 | 1 << 7 | 1 << 10;
+    /// `SIGILL`, `SIGBUS`, `SIGFPE`, `SIGSEGV` and `SIGSYS`, which are the thread's own faults.
+    const FAULTS: u64 = 1 << 3 | 1 << 6 | 1 << 7 | 1 << 10 | 1 << 30;
     let replace_mask = |mut mask: u64| {
         let mut before = 0u64;
         let (new, old) = (out_address(&mut mask), out_address(&mut before));

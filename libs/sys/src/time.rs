@@ -1,4 +1,4 @@
-//! The monotonic clock, in milliseconds.
+//! The monotonic clock.
 
 use core::{
     mem,
@@ -40,8 +40,13 @@ pub fn use_clock_of(image: &Image) {
     }
 }
 
-/// The time on the monotonic clock.
+/// The time on the monotonic clock, in milliseconds.
 pub fn monotonic_ms() -> u64 {
+    monotonic_us() / 1000
+}
+
+/// The same in microseconds.
+pub fn monotonic_us() -> u64 {
     const CLOCK_MONOTONIC: usize = 1;
     type ClockGettime = extern "C" fn(usize, &mut Timespec) -> i32;
     let mut now = Timespec::default();
@@ -58,13 +63,21 @@ pub fn monotonic_ms() -> u64 {
         };
     }
     now.seconds
-        .wrapping_mul(1000)
-        .wrapping_add(now.nanoseconds / 1_000_000)
+        .wrapping_mul(1_000_000)
+        .wrapping_add(now.nanoseconds / 1000)
 }
 
 /// Sleeps for that long, or until a signal comes.
 pub fn sleep_ms(milliseconds: u64) {
-    let mut duration = Timespec::from_ms(milliseconds);
+    sleep_us(milliseconds.saturating_mul(1000));
+}
+
+/// The same in microseconds.
+pub fn sleep_us(microseconds: u64) {
+    let mut duration = Timespec {
+        seconds: microseconds / 1_000_000,
+        nanoseconds: microseconds % 1_000_000 * 1000,
+    };
     // SAFETY: the kernel reads one `struct timespec`.
     let _ = unsafe { syscall(Syscall::Nanosleep, [out_address(&mut duration)]) };
 }

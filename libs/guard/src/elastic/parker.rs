@@ -1,13 +1,13 @@
 //! The thread that parks this process when the agent orders it, and restores it at its next CUDA call.
 
 use core::{
-    ffi::{c_int, c_void},
-    mem, ptr,
+    ffi::c_void,
+    ptr,
     sync::atomic::{AtomicU32, Ordering::SeqCst},
 };
 
 use tranche_ledger::{Member, Obstacle, Phase, grant::Order};
-use tranche_sys::{self as sys, Fd, loader};
+use tranche_sys::{self as sys, Fd};
 
 use super::{
     calls::CUDA_ERROR_DEINITIALIZED, checkpoint::Checkpointer, gate, threads::GUARD_THREAD,
@@ -16,6 +16,7 @@ use crate::{
     pools::CardBytes,
     state::{with_elastic, with_state},
     text::Text,
+    thread::spawn,
 };
 
 /// How often an awake process looks for an order.
@@ -32,9 +33,6 @@ const EXIT_TIMEOUT_MS: u64 = 30_000;
 /// `EX_SOFTWARE`, for a process that has lost its GPU state.
 const RUINED: u8 = 70;
 
-type ThreadMain = extern "C" fn(*mut c_void) -> *mut c_void;
-type PthreadCreate = unsafe extern "C" fn(*mut usize, usize, ThreadMain, usize) -> c_int;
-
 /// Starts the thread, once in each process. `can_wake` says whether the driver's functions and locks are hooked.
 pub fn start(can_wake: bool) {
     static STARTED_IN: AtomicU32 = AtomicU32::new(0);
@@ -46,21 +44,6 @@ pub fn start(can_wake: bool) {
     if !(can_wake && spawn(thread_main)) {
         with_elastic(|pool| pool.member().set_obstacle(Some(Obstacle::NoThread)));
     }
-}
-
-/// The guard links no thread library, but the driver has loaded one.
-fn spawn(main: ThreadMain) -> bool {
-    let mut address = 0;
-    loader::each_image(|image| {
-        if address == 0 {
-            address = image.find_export(c"pthread_create").unwrap_or(0);
-        }
-    });
-    // SAFETY: it is null or the address of that function.
-    let create = unsafe { mem::transmute::<usize, Option<PthreadCreate>>(address) };
-    // SAFETY: there is a place for the thread's id, and it takes no attributes and no argument.
-    let start = |create: PthreadCreate| unsafe { create(&mut 0, 0, main, 0) };
-    create.is_some_and(|create| sys::with_signals_blocked(|| start(create)) == 0)
 }
 
 extern "C" fn thread_main(_: *mut c_void) -> *mut c_void {

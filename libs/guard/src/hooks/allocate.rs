@@ -10,14 +10,15 @@ use super::{
 };
 use crate::{
     abi::{
-        self, NV_MEMORY_ALLOCATION_PARAMS, NV0080_ALLOC_PARAMETERS, NVOS21_PARAMETERS,
-        NVOS32_AllocSize, NVOS32_AllocSizeRange, NVOS32_AllocTiledPitchHeight, NVOS32_PARAMETERS,
+        self, NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS, NV_MEMORY_ALLOCATION_PARAMS,
+        NV0080_ALLOC_PARAMETERS, NVOS21_PARAMETERS, NVOS32_AllocSize, NVOS32_AllocSizeRange,
+        NVOS32_AllocTiledPitchHeight, NVOS32_PARAMETERS,
     },
     client::RmClient,
-    elastic,
+    compute, elastic,
     ioctl::{Reply, RmCall},
     region::Region,
-    state::{Key, with_state},
+    state::{Key, Role, with_state},
     units::MIB,
 };
 
@@ -138,8 +139,35 @@ pub fn rm_alloc(call: &RmCall) -> Option<Reply> {
                 with_state(|state| state.tracker.add_device(key, card));
             })
         }
-        abi::NV20_SUBDEVICE_0 | abi::KEPLER_CHANNEL_GROUP_A => object.create_uncharged(|key| {
-            with_state(|state| state.tracker.add_parent(key, parent.handle));
+        abi::NV20_SUBDEVICE_0 => object.create_uncharged(|key| {
+            with_state(|state| {
+                state
+                    .tracker
+                    .add_uncharged(key, parent.handle, Role::Subdevice)
+            });
+        }),
+        abi::KEPLER_CHANNEL_GROUP_A => {
+            type Parameters = NV_CHANNEL_GROUP_ALLOCATION_PARAMETERS;
+            let engine = parameters(size_of::<Parameters>())
+                .and_then(|parameters| parameters.read(offset_of!(Parameters, engineType)));
+            object.create_uncharged(|key| {
+                if engine == Some(abi::NV2080_ENGINE_TYPE_GRAPHICS) {
+                    compute::add_group(key, parent.handle, call.ioctl.fd);
+                } else {
+                    with_state(|state| {
+                        state
+                            .tracker
+                            .add_uncharged(key, parent.handle, Role::Parent)
+                    });
+                }
+            })
+        }
+        class if abi::is_channel_class(class) => object.create_uncharged(|key| {
+            with_state(|state| {
+                state
+                    .compute_groups
+                    .add_channel(&mut state.tracker, key, parent)
+            });
         }),
         abi::NV01_ROOT | abi::NV01_ROOT_NON_PRIV | abi::NV01_ROOT_CLIENT => object
             .create_uncharged(|key| {

@@ -7,6 +7,8 @@ use core::{
 
 use tranche_ledger::{
     Import, MAX_POOLS, POD_POOL, POD_ROOT, ShrinkRequest,
+    activity::Activity,
+    compute::CardTime,
     limit::Uuid,
     reference_lock::{Probe, ReferenceLocks},
 };
@@ -203,6 +205,37 @@ impl Pools {
 
     pub fn exempts_managed_memory(&mut self) -> bool {
         self.discover().is_ok() && self.iter_mut().all(Pool::exempts_managed_memory)
+    }
+
+    pub fn may_get_compute_file(&mut self) -> bool {
+        self.discover().is_ok() && self.iter_mut().any(|pool| pool.may_get_compute_file())
+    }
+
+    /// This process's part of a card's time. An inner pool can narrow the window, but only the outermost
+    /// sets the slice. Otherwise `tranche run` in a pod would win time from the pod's neighbours.
+    pub fn card_time(&mut self, card: Uuid) -> Option<CardTime> {
+        let mut pools = self.iter_mut();
+        let outermost = pools.next()?.card_time(card);
+        pools
+            .filter_map(|pool| pool.card_time(card))
+            .fold(outermost, |outer, inner| {
+                let outer = outer.unwrap_or(CardTime::USUAL);
+                let window = inner.window.within(outer.window);
+                Some(CardTime { window, ..outer })
+            })
+    }
+
+    /// As [`Pool::add_activity`], in the outermost pool.
+    pub fn add_activity(
+        &mut self,
+        card: Uuid,
+        interval: u64,
+        switches: u32,
+        is_busy: bool,
+    ) -> Option<(Activity, Activity)> {
+        self.iter_mut()
+            .next()?
+            .add_activity(card, interval, switches, is_busy)
     }
 
     pub fn is_elastic(&mut self) -> bool {

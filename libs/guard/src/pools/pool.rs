@@ -3,7 +3,10 @@
 use core::ffi::CStr;
 
 use tranche_ledger::{
-    Account, Error, GRANT_FILE, Import, LEDGER_FILE, LIMIT_FILE, POD_POOL, ShrinkRequest,
+    Account, COMPUTE_FILE, Error, GRANT_FILE, Import, LEDGER_FILE, LIMIT_FILE, POD_POOL,
+    ShrinkRequest,
+    activity::Activity,
+    compute::{self, CardTime, ComputeFile},
     limit::{self, Limit, Uuid},
     reference_lock::{Probe, ReferenceLocks},
 };
@@ -42,6 +45,8 @@ pub struct Pool {
     limit: Option<Limit>,
     /// When the limit was last found sound.
     read_at: Option<u64>,
+    /// The last compute file that could be read.
+    compute: ComputeFile,
     /// Opened when it is first needed.
     account: Option<Account>,
     /// The same, in an elastic pool.
@@ -54,6 +59,7 @@ impl Pool {
             folder,
             limit: None,
             read_at: None,
+            compute: ComputeFile::default(),
             account: None,
             membership: None,
         }
@@ -152,6 +158,49 @@ impl Pool {
             total,
             free: used.map_or(0, |used| room.saturating_sub(used)),
         })
+    }
+
+    /// The pool's part of a card's time, if its compute file lists the card.
+    pub fn card_time(&mut self, card: Uuid) -> Option<CardTime> {
+        let path = self.path(COMPUTE_FILE);
+        match Fd::open(path.as_c_str()?, Access::ReadOnly) {
+            Ok(fd) => {
+                let file = fd
+                    .read_at(0, &mut [0; compute::MAX_SIZE])
+                    .map(ComputeFile::parse);
+                fd.close();
+                self.compute = file.ok().flatten().unwrap_or(self.compute);
+            }
+            // Only the agent ends a pool's limits by removing the file. A cleaner may remove any other.
+            Err(Errno::ENOENT) if self.folder == POD_POOL.as_bytes() => {
+                self.compute = ComputeFile::default()
+            }
+            Err(_) => {}
+        }
+        *self.compute.cards.get(self.card_index(card)?)?
+    }
+
+    /// A pod can get a compute file at any time, when a neighbour comes. Other pools start with theirs.
+    pub fn may_get_compute_file(&self) -> bool {
+        let path = self.path(COMPUTE_FILE);
+        self.folder == POD_POOL.as_bytes()
+            || path.as_c_str().is_some_and(|path| !sys::is_absent(path))
+    }
+
+    /// Adds a context's work. Gives the sums of this interval before that, and those of the last.
+    pub fn add_activity(
+        &self,
+        card: Uuid,
+        interval: u64,
+        switches: u32,
+        is_busy: bool,
+    ) -> Option<(Activity, Activity)> {
+        let (account, card_index) = self.account.as_ref().zip(self.card_index(card))?;
+        let so_far = account.add_activity(card_index, interval, switches, is_busy);
+        Some((
+            so_far,
+            account.activity(card_index, interval.wrapping_sub(1)),
+        ))
     }
 
     pub fn record_refusal(&self, card_index: usize, bytes: u64, used: u64) {

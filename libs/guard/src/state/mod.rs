@@ -7,6 +7,7 @@ mod refusal_log;
 
 mod tracker;
 
+mod compute_groups;
 mod first_total;
 mod managed;
 pub mod sharing;
@@ -15,6 +16,7 @@ mod process;
 
 mod lock;
 
+pub use compute_groups::{ComputeGroup, MAX_GROUPS};
 pub use lock::{with_elastic, with_state};
-pub use object_table::Key;
+pub use object_table::{Key, Role};
 pub use process::ProcessState;

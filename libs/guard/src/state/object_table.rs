@@ -43,13 +43,26 @@ pub enum Role {
     /// Another has made it. Where the creator's reference lock cannot be taken afresh, `source_copy`
     /// is a copy of the descriptor that it came through. Otherwise it is [`Fd::INVALID`].
     Imported { import: Import, source_copy: Fd },
+    /// The card itself, under a device. Memory can be made under it too.
+    Subdevice,
+    /// The channel group in which a context's kernels run. It was made through `fd`.
+    ComputeGroup { fd: Fd },
+    /// One of those channels.
+    Channel,
     /// A range of managed memory.
     Managed { bytes: u64 },
 }
 
 impl Role {
+    pub fn is_compute_group(self) -> bool {
+        matches!(self, Self::ComputeGroup { .. })
+    }
+
     pub fn is_parent(self) -> bool {
-        matches!(self, Self::Parent | Self::Device { .. })
+        matches!(
+            self,
+            Self::Parent | Self::Device { .. } | Self::Subdevice | Self::ComputeGroup { .. }
+        )
     }
 }
 
@@ -127,6 +140,10 @@ impl ObjectTable {
                 None => return Some(object),
             }
         }
+    }
+
+    pub fn iter(&mut self) -> impl Iterator<Item = &Object> {
+        self.buckets().iter().filter(|object| !object.is_vacant())
     }
 
     /// Removes every object that `should_remove` picks, and shows each to `removed`.

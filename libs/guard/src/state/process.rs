@@ -3,6 +3,7 @@
 use tranche_sys::Fd;
 
 use super::{
+    compute_groups::ComputeGroups,
     first_total::{self, UnmappedRuns},
     managed::ManagedMemory,
     object_table::Key,
@@ -13,6 +14,7 @@ use crate::{pools::MemoryInfo, refusal::Refusal};
 
 pub struct ProcessState {
     pub tracker: Tracker,
+    pub compute_groups: ComputeGroups,
     managed: ManagedMemory,
     unmapped_runs: UnmappedRuns,
     refusal_log: RefusalLog,
@@ -22,6 +24,7 @@ impl ProcessState {
     pub const fn new() -> Self {
         Self {
             tracker: Tracker::new(),
+            compute_groups: ComputeGroups::new(),
             managed: ManagedMemory::new(),
             unmapped_runs: UnmappedRuns::new(),
             refusal_log: RefusalLog::new(),

@@ -40,8 +40,10 @@ impl Tracker {
     /// Leaves the charges to the parent process, and keeps what is known of its devices.
     pub fn reset_after_fork(&mut self) {
         self.pools.reset_after_fork();
-        self.table
-            .remove_all(|_, object| !object.role.is_parent(), drop);
+        self.table.remove_all(
+            |_, object| !object.role.is_parent() || object.role.is_compute_group(),
+            drop,
+        );
     }
 
     /// The serial number of the newest object, or zero if there has been none.
@@ -51,6 +53,11 @@ impl Tracker {
 
     pub fn get(&mut self, key: Key) -> Option<Object> {
         self.table.get(key)
+    }
+
+    /// Every object, in no order.
+    pub fn objects(&mut self) -> impl Iterator<Item = &Object> {
+        self.table.iter()
     }
 
     /// The device that an object is, or is under.
@@ -96,10 +103,10 @@ impl Tracker {
         }
     }
 
-    /// Records an object under which memory can be made.
-    pub fn add_parent(&mut self, key: Key, parent: u32) {
+    /// Records an object that takes no memory itself.
+    pub fn add_uncharged(&mut self, key: Key, parent: u32, role: Role) {
         if let Some(Object { card, .. }) = self.table.get(key.with_handle(parent)) {
-            let _ = self.add(key, parent, card, Role::Parent);
+            let _ = self.add(key, parent, card, role);
         }
     }
 
@@ -189,7 +196,12 @@ impl Tracker {
 
 fn release(pools: &mut Pools, object: Object) {
     match object.role {
-        Role::Parent | Role::Device { .. } | Role::Managed { .. } => {}
+        Role::Parent
+        | Role::Device { .. }
+        | Role::Subdevice
+        | Role::ComputeGroup { .. }
+        | Role::Channel
+        | Role::Managed { .. } => {}
         Role::Owned {
             bytes,
             locks: ReferenceLocks::NONE,

@@ -10,6 +10,7 @@ use super::{
     slot::OwnSlot,
 };
 use crate::{
+    activity::Activity,
     error::Error,
     layout::{Ledger, PEAK_STEP},
     reference_lock::{Probe, ReferenceLock, ReferenceLocks},
@@ -121,6 +122,27 @@ impl Account {
             statistics.last_held.store(used, SeqCst);
             statistics.refusals.fetch_add(1, SeqCst);
         }
+    }
+
+    /// Adds one context's work to an interval. Gives the sums of the contexts that came before it.
+    pub fn add_activity(
+        &self,
+        card_index: usize,
+        interval: u64,
+        switches: u32,
+        is_busy: bool,
+    ) -> Activity {
+        let words = self.ledger().activity.get(card_index);
+        words.map_or_else(Activity::default, |words| {
+            Activity::add(words, interval, switches, is_busy)
+        })
+    }
+
+    /// The sums of an interval that has just ended.
+    pub fn activity(&self, card_index: usize, interval: u64) -> Activity {
+        let words = self.ledger().activity.get(card_index);
+        let words = words.map(|words| words.each_ref().map(|word| word.load(SeqCst)));
+        Activity::of(words.unwrap_or_default(), interval)
     }
 
     /// Asks every shrinker of the pool to give back its idle memory.
