@@ -37,6 +37,12 @@ defaultQuota:
   properties:
     limit: {$ref: '#/definitions/quotaSize'}
     elasticLimit: {$ref: '#/definitions/quotaSize'}
+    compute:
+      type: object
+      additionalProperties: false
+      properties:
+        maxWeight: {type: integer, minimum: 10, maximum: 100}
+        allowLatency: {type: boolean}
     perPod:
       type: object
       additionalProperties: false

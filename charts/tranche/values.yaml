@@ -33,7 +33,8 @@ pods:
   # @schema required {enum: [native, shared]}
   allocator: native
   # How to choose a card (GPU) for a pod without the annotation tranche.dev/policy. pack chooses the
-  # fullest card that has room, and spread chooses the emptiest. Elastic pods are spread whatever this says.
+  # fullest card that has room, and spread chooses the emptiest. Pods that are elastic or have
+  # a compute annotation are spread whatever this says.
   # @schema required {enum: [pack, binpack, spread]}
   policy: pack
   # Tolerations to add to each such pod. GPU nodes are usually tainted, and Kubernetes adds a
@@ -58,7 +59,7 @@ pods:
 delivery: device-plugin
 
 # The quota of each namespace that has no GpuMemoryQuota and is in no team, such as {limit: 16Gi}. It can
-# have a limit, an elasticLimit and a perPod. If empty, such namespaces have no limit.
+# have a limit, an elasticLimit, a perPod and a compute. If empty, such namespaces have no limit.
 # See docs/teams.md.
 # @schema defaultQuota
 defaultQuota: {}
@@ -98,6 +99,9 @@ peers:
   volcano: false
   # Whether to accept Aliyun's.
   aliyun: false
+  # Whether HAMi's nvidia.com/gpucores and nvidia.com/priority, and Volcano's vgpu-cores, take effect.
+  # If false, they are ignored with a warning.
+  compute: false
   # With hami on, whether a pod that requests only nvidia.com/gpu gets 100% of a shared card. Turn this
   # off if NVIDIA's device plugin still hands out whole cards in the cluster.
   # @schema required

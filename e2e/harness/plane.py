@@ -116,7 +116,7 @@ class Plane(Api):
             }
             for index, size in enumerate(cards)
         ]
-        self.report(name, cards=cards, conditions=[ready], elasticMemory=True)
+        self.report(name, cards=cards, conditions=[ready], elasticMemory=True, compute=True)
 
     def report(self, node, **status):
         """Writes these fields of a GpuNode's status, as its agent would."""

@@ -17,9 +17,9 @@ This only gets the pod sent to the webhook, where `near_misses` in common/api de
 key.matches('(?i)^({{ $domain }}/gpu|gpu-memory[.]{{ $domain }}/)')
 {{- end }}
 
-{{/* Whether the key gives the share or the limit of a pool. It matches `is_size` and `is_limit` in common/api/src/names.rs. */}}
-{{- define "tranche.cel.isSizeKey" -}}
-(key in ['tranche.dev/gpu-memory', 'tranche.dev/gpu-memory-limit'] || key.startsWith('gpu-memory.tranche.dev/') || key.startsWith('gpu-memory-limit.tranche.dev/'))
+{{/* Whether the key can change on a running pod. It matches `is_resizable` in common/api/src/names.rs. */}}
+{{- define "tranche.cel.isResizableKey" -}}
+(key in ['tranche.dev/gpu-memory', 'tranche.dev/gpu-memory-limit', 'tranche.dev/compute-weight', 'tranche.dev/compute-limit'] || key.startsWith('gpu-memory.tranche.dev/') || key.startsWith('gpu-memory-limit.tranche.dev/'))
 {{- end }}
 
 {{/* Whether Tranche chooses a pod's cards. It matches `is_placed_by_tranche` in common/api. Takes the pod. */}}

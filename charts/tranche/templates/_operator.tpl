@@ -65,6 +65,9 @@ securityContext:
 {{- end }}
 {{- end }}
 {{- with .Values.peers }}
+{{- if .compute }}
+- --peer-compute
+{{- end }}
 - --hami-bare-gpus={{ .hamiBareGpus }}
 - --hami-memory-factor={{ int .hamiMemoryFactor }}
 - --volcano-memory-factor={{ int .volcanoMemoryFactor }}

@@ -32,7 +32,7 @@ spec:
     - name: fixed
       expression: >-
         request.kind.kind == 'Pod' && request.?subResource.orValue('') == ''
-        ? variables.changed.filter(key, request.operation == 'UPDATE' && !{{ include "tranche.cel.isSizeKey" . }})
+        ? variables.changed.filter(key, request.operation == 'UPDATE' && !{{ include "tranche.cel.isResizableKey" . }})
         {{- if .Values.pods.keepSchedulers }}
         {{- /* Some schedulers copy a pod's annotations to its Binding. */}}
         : request.kind.kind == 'Binding' ? []
@@ -44,7 +44,7 @@ spec:
       reason: Forbidden
     - expression: >-
         request.operation != 'CREATE' || request.kind.kind != 'Pod' || {{ include "tranche.cel.isPlacedByTranche" "object" }}
-        || !variables.changed.exists(key, {{ include "tranche.cel.isSizeKey" . }})
+        || !variables.changed.exists(key, {{ include "tranche.cel.isResizableKey" . }})
       message: >-
         a webhook that runs after Tranche's added this pod's share or changed its scheduler; give that
         webhook's configuration a name that sorts before tranche

@@ -75,7 +75,7 @@ webhooks:
       - name: changes-a-size
         expression: >-
           [object, oldObject].exists(pod, pod.metadata.?annotations.orValue({}).exists(key,
-          {{ include "tranche.cel.isSizeKey" . }}
+          {{ include "tranche.cel.isResizableKey" . }}
           && object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]))
   - name: ephemeral-containers.tranche.dev
     {{- include "tranche.webhookClient" (dict "root" $ "path" "/ephemeral-containers") | nindent 4 }}

@@ -44,9 +44,13 @@ impl<'a> PodRequest<'a> {
 
     /// A node whose `Node` the user may not read is taken to be allowed.
     pub fn allows_node(&self, node: &NodeCapacity) -> bool {
+        let is_served = node.info.status().is_none_or(|status| {
+            (status.elastic_memory || !self.request.is_elastic())
+                && (status.compute || self.request.compute.is_none())
+        });
         match (&self.pod.spec, &node.info.node) {
-            (Some(spec), Some(node)) => eligibility::allows(spec, node),
-            _ => true,
+            (Some(spec), Some(node)) => is_served && eligibility::allows(spec, node),
+            _ => is_served,
         }
     }
 

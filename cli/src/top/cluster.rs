@@ -106,6 +106,7 @@ fn card_rows(node: &NodeInfo) -> Vec<CardRow> {
                 is_current.then_some(card.used_bytes),
                 pools.filter(|pool| pool.uuid == card.uuid),
             ),
+            utilization_percent: card.utilization_percent.filter(|_| is_current),
             problem: node_problem.clone().or(card_problem),
         });
     }
@@ -170,6 +171,7 @@ fn add_pods(view: &mut View, snapshot: &Snapshot, nodes: &NodesByName, ready_bef
             view.finished.extend(rows.into_iter().map(|row| PoolRow {
                 problem: None,
                 state: None,
+                gpu_time_percent: None,
                 ..row
             }));
         }
@@ -213,6 +215,8 @@ fn pool_rows(
                 card: part.uuid.clone(),
                 figures,
                 share_bytes: part.share,
+                compute: placement.compute,
+                gpu_time_percent: usage.and_then(|usage| usage.gpu_time_percent),
                 state: usage.and_then(|usage| Some(usage.elastic.as_ref()?.state.clone())),
                 suggested_bytes: suggestion
                     .map(|size| size.0)

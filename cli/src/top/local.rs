@@ -133,6 +133,7 @@ fn add_card(view: &mut View, driver: &Driver, card: &Card, survey: &Survey) {
     }
     let used_bytes = driver.used(card).ok().map(|used| used.0);
     view.cards.push(CardRow {
+        utilization_percent: None,
         node: None,
         uuid,
         model: card.model.clone(),

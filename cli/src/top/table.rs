@@ -18,6 +18,28 @@ const UUID_CHARS: usize = 12;
 /// The most rows of finished pods, and of advice. The JSON has them all.
 const MAX_EXTRA_ROWS: usize = 10;
 
+/// The columns that are shown only if some row has something in them.
+#[allow(clippy::struct_excessive_bools, reason = "each is a column")]
+struct Columns {
+    card_bursts: bool,
+    utilization: bool,
+    pool_bursts: bool,
+    gpu_time: bool,
+    compute: bool,
+}
+
+impl Columns {
+    fn of(View { cards, pools, .. }: &View) -> Self {
+        Self {
+            card_bursts: cards.iter().any(|card| card.figures.elastic.is_some()),
+            utilization: cards.iter().any(|card| card.utilization_percent.is_some()),
+            pool_bursts: pools.iter().any(|pool| pool.share_bytes.is_some()),
+            gpu_time: pools.iter().any(|pool| pool.gpu_time_percent.is_some()),
+            compute: pools.iter().any(|pool| pool.compute.is_some()),
+        }
+    }
+}
+
 pub fn render(view: &View) -> String {
     let extent = view.extent;
     let mut notes: String = view
@@ -31,18 +53,13 @@ pub fn render(view: &View) -> String {
     if let Some(size) = view.largest_share_bytes {
         notes.insert_str(0, &(advice::describe_largest_share(Bytes(size)) + "\n"));
     }
-    let has_elastic_cards = view.cards.iter().any(|card| card.figures.elastic.is_some());
-    let has_elastic_pools = view.pools.iter().any(|pool| pool.share_bytes.is_some());
+    let columns = Columns::of(view);
     let mut sections = vec![
-        table(
-            view.cards
-                .iter()
-                .map(|card| card_cells(card, has_elastic_cards)),
-        ),
+        table(view.cards.iter().map(|card| card_cells(card, &columns))),
         table(
             view.pools
                 .iter()
-                .map(|pool| pool_cells(pool, extent, has_elastic_pools)),
+                .map(|pool| pool_cells(pool, extent, &columns)),
         ),
         table(view.pending.iter().map(|pod| pending_cells(pod, extent))),
         first_rows(&view.finished, |pool| finished_cells(pool, extent)),
@@ -80,7 +97,7 @@ pub fn redraw_screen(text: &str, (height, width): (u16, u16)) -> String {
     format!("{CURSOR_HOME}{lines}{CLEAR_REST_OF_SCREEN}")
 }
 
-fn card_cells(card: &CardRow, shows_elastic: bool) -> Vec<Cell> {
+fn card_cells(card: &CardRow, columns: &Columns) -> Vec<Cell> {
     let booked = Some(card.booked_bytes);
     let mut cells = location_cells(card.node.as_deref(), &card.uuid);
     cells.push(Cell::text(
@@ -89,8 +106,11 @@ fn card_cells(card: &CardRow, shows_elastic: bool) -> Vec<Cell> {
     ));
     cells.extend(figure_cells(&card.figures, booked));
     cells.push(Cell::bytes("BOOKED", booked));
-    if shows_elastic {
+    if columns.card_bursts {
         cells.extend(elastic_cells(&card.figures));
+    }
+    if columns.utilization {
+        cells.push(percent_cell("BUSY", "", card.utilization_percent));
     }
     cells.push(card.problem.as_deref().map_or(Cell::empty(), Cell::problem));
     cells
@@ -135,7 +155,7 @@ fn advice_cells(advice: &AdviceRow, extent: Extent) -> Vec<Cell> {
     cells
 }
 
-fn pool_cells(pool: &PoolRow, extent: Extent, shows_elastic: bool) -> Vec<Cell> {
+fn pool_cells(pool: &PoolRow, extent: Extent, columns: &Columns) -> Vec<Cell> {
     if let Some(job) = &pool.job {
         let mut cells = location_cells(None, &pool.card);
         cells.extend(figure_cells(&pool.figures, pool.figures.peak_bytes));
@@ -146,13 +166,24 @@ fn pool_cells(pool: &PoolRow, extent: Extent, shows_elastic: bool) -> Vec<Cell> 
     let mut cells = name_cells(extent, namespace, Cell::text("POD", &name));
     cells.extend(location_cells(pool.node.as_deref(), &pool.card));
     cells.extend(figure_cells(&pool.figures, pool.figures.peak_bytes));
-    if shows_elastic {
+    if columns.pool_bursts {
         cells.push(Cell::bytes(
             "SHARE",
             pool.share_bytes.or(pool.figures.limit_bytes),
         ));
         cells.extend(elastic_cells(&pool.figures));
         cells.push(Cell::text("STATE", pool.state.as_deref().unwrap_or("-")));
+    }
+    if columns.gpu_time {
+        cells.push(percent_cell("GPU TIME", "~", pool.gpu_time_percent));
+    }
+    if columns.compute {
+        let compute = pool.compute.unwrap_or_default();
+        cells.extend([
+            Cell::number("WEIGHT", compute.weight().to_string()),
+            percent_cell("MAX TIME", "", compute.limit_percent),
+            Cell::text("CLASS", if compute.is_latency { "latency" } else { "-" }),
+        ]);
     }
     cells.push(match (&pool.problem, pool.suggested_bytes) {
         (Some(problem), _) => Cell::problem(problem),
@@ -232,6 +263,13 @@ fn figure_cells(figures: &Figures, shaded_bytes: Option<u64>) -> [Cell; 5] {
         Cell::bytes("LIMIT", figures.limit_bytes),
         Cell::number("REFUSED", refusals),
     ]
+}
+
+fn percent_cell(heading: &'static str, prefix: &str, percent: Option<u8>) -> Cell {
+    Cell::number(
+        heading,
+        percent.map_or("-".into(), |percent| format!("{prefix}{percent}%")),
+    )
 }
 
 fn elastic_cells(figures: &Figures) -> [Cell; 2] {

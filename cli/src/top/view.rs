@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use tranche_api::PoolUse;
+use tranche_core::compute::Compute;
 
 #[derive(Default, Serialize)]
 pub struct View {
@@ -92,6 +93,9 @@ pub struct CardRow {
     pub booked_bytes: u64,
     #[serde(flatten)]
     pub figures: Figures,
+    /// Absent if it is not known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub utilization_percent: Option<u8>,
     /// Why no pod is placed on the card, or why those on it can run out of memory.
     pub problem: Option<String>,
 }
@@ -115,6 +119,12 @@ pub struct PoolRow {
     /// The reason of an elastic pool's parking condition, such as `Awake` or `Parked`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<String>,
+    /// Absent unless the pod has a compute annotation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute: Option<Compute>,
+    /// An estimate. Absent if it is not known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_time_percent: Option<u8>,
     pub suggested_bytes: Option<u64>,
     /// What is wrong with the pool's limit, card or node.
     pub problem: Option<String>,

@@ -34,6 +34,12 @@ pub fn as_table(report: &Report) -> String {
             hours("WASTED", figures.wasted_byte_seconds),
             Cell::number("", format!("{:.0}%", 100.0 * wasted_part)),
         ]);
+        if report.total.gpu_seconds > 0.0 {
+            cells.push(Cell::number(
+                "GPU-HOURS",
+                format!("~{:.2}", figures.gpu_seconds / 3600.0),
+            ));
+        }
         cells.extend(
             figures
                 .cost
@@ -59,6 +65,7 @@ pub fn as_csv(report: &Report) -> Result<String> {
         "cost",
         "complete",
         "parked_gib_hours",
+        "estimated_gpu_hours",
     ])?;
     for row in &report.rows {
         let hours = |byte_seconds: f64| format!("{:.4}", byte_seconds / GIB_HOUR);
@@ -77,6 +84,7 @@ pub fn as_csv(report: &Report) -> Result<String> {
                 .unwrap_or_default(),
             report.gaps.is_empty().to_string(),
             hours(figures.parked_byte_seconds),
+            format!("{:.4}", figures.gpu_seconds / 3600.0),
         ])?;
     }
     Ok(String::from_utf8(writer.into_inner()?)?)

@@ -75,6 +75,8 @@ pub struct Figures {
     pub burst_byte_seconds: f64,
     /// Held in host memory, and not on a card.
     pub parked_byte_seconds: f64,
+    /// An estimate of the time that cards spent on the work. It is never priced.
+    pub gpu_seconds: f64,
     /// Booked and not used.
     pub wasted_byte_seconds: f64,
     /// Of what was booked, and of the burst. It is null if no price was given.
@@ -97,6 +99,7 @@ impl Figures {
             used,
             burst,
             parked,
+            gpu_seconds,
         }: Amounts,
         price: Option<f64>,
     ) {
@@ -104,6 +107,7 @@ impl Figures {
         self.used_byte_seconds += used;
         self.burst_byte_seconds += burst;
         self.parked_byte_seconds += parked;
+        self.gpu_seconds += gpu_seconds;
         self.wasted_byte_seconds += (booked + burst - used).max(0.0);
         if let Some(price) = price {
             *self.cost.get_or_insert(0.0) += (booked + burst) / GIB_HOUR * price;

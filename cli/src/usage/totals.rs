@@ -19,18 +19,22 @@ const LOOKBACK: Time = 3600;
 /// A counter that started at most this long before the period may have been scraped first within it.
 const MAX_FIRST_SCRAPE_DELAY: Time = 300;
 
-/// In byte-seconds.
+/// In byte-seconds, but for the GPU time.
 #[derive(Clone, Copy, Default)]
 pub struct Amounts {
     pub booked: f64,
     pub used: f64,
     pub burst: f64,
     pub parked: f64,
+    pub gpu_seconds: f64,
 }
 
 type Field = fn(&mut Amounts) -> &mut f64;
 
-const COUNTERS: [(&str, Field); 4] = [
+const COUNTERS: [(&str, Field); 5] = [
+    ("tranche_gpu_seconds_total", |amounts| {
+        &mut amounts.gpu_seconds
+    }),
     ("tranche_booked_byte_seconds_total", |amounts| {
         &mut amounts.booked
     }),

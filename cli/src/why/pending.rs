@@ -5,7 +5,9 @@ use kube::{
     ResourceExt,
     core::{Selector, SelectorExt},
 };
-use tranche_api::names::{APART, GPU_MEMORY_LIMIT, GPU_MODEL, GPU_UUIDS, GPUS, SLICES};
+use tranche_api::names::{
+    APART, COMPUTE_CLASS, COMPUTE_WEIGHT, GPU_MEMORY_LIMIT, GPU_MODEL, GPU_UUIDS, GPUS, SLICES,
+};
 use tranche_core::{Bytes, QuotaName, Share, slices, unschedulable::Unschedulable};
 
 use super::finding::{Finding, RUN_DOCTOR, Topic};
@@ -125,6 +127,25 @@ impl<'a> Adviser<'a> {
                     "Wait until the agents have been upgraded, or create the pod again with its whole \
                      size as its share and no {GPU_MEMORY_LIMIT}."
                 ));
+            }
+            Unschedulable::ComputeWeightExceeded { quota, max, .. } => {
+                fixes.push(format!("Set the pod's {COMPUTE_WEIGHT} to {max}, or less."));
+                fixes.push(self.raise_quota(quota));
+            }
+            Unschedulable::LatencyNotAllowed { .. } => {
+                fixes.push("An administrator can set compute.allowLatency in each quota that matches the pod.".into());
+                fixes.push(format!("Or create the pod again without {COMPUTE_CLASS}."));
+            }
+            Unschedulable::NoComputeNode { .. } => {
+                let problems = self.schedulable_nodes().filter_map(|node| {
+                    let problem = node.info.status()?.compute_problem.as_ref()?;
+                    Some(format!(
+                        "Node {} cannot divide its cards' time: {problem}",
+                        node.info.name
+                    ))
+                });
+                fixes.extend(problems.take(MAX_UNAVAILABLE_NODES));
+                fixes.push("Without its compute annotations, the pod could start now.".into());
             }
             Unschedulable::CardsOversubscribed { .. } => {
                 fixes.push("The pod starts automatically when other pods end. With a smaller limit it may fit now.".into());

@@ -97,13 +97,24 @@ pub fn unfinished_resize(placed: &PlacedPod) -> Option<Finding> {
 
 fn waiting_for_operator(placed: &PlacedPod) -> Option<Finding> {
     let condition = false_condition(placed.pod, RESIZED)?;
+    let request = PodRequest::of(placed.pod);
+    if request
+        .as_ref()
+        .is_some_and(|asked| asked.request.compute != placed.placement.compute)
+    {
+        let summary = format!(
+            "Pod {} is waiting for its new compute weight or limit.",
+            placed.name
+        );
+        let finding = Finding::new(Topic::Resizing, summary).quote("Reason", condition.message);
+        return Some(finding.fix("The pod gets it automatically once that cause has gone."));
+    }
     let summary = format!(
         "Pod {} is waiting for its new GPU memory limit.",
         placed.name
     );
     let finding = Finding::new(Topic::Resizing, summary).quote("Reason", condition.message);
 
-    let request = PodRequest::of(placed.pod);
     let capacity = placed.cards().map(|card| card.capacity()).min();
     if let (Some(request), Some(capacity)) = (&request, capacity) {
         let mut pools = request.request.pools.iter();

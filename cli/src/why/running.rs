@@ -137,6 +137,9 @@ pub fn healthy(placed: &PlacedPod) -> Finding {
             ));
         }
     }
+    if let Some(compute) = placed.placement.compute {
+        finding = finding.detail(format!("It has {compute}."));
+    }
     if !without_card.is_empty() {
         finding = finding.fix(containers::how_to_share(&without_card));
     }

@@ -47,7 +47,7 @@ pub use phase::has_ended;
 pub use pod_usage::ReportedUsage;
 pub use quota::{
     AppliedGpuMemoryQuota, AppliedGpuMemoryQuotaSpec, Bound, ClusterGpuMemoryQuota,
-    ClusterGpuMemoryQuotaSpec, GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus,
-    GpuSelector, PerPod, QuotaSource, Rules,
+    ClusterGpuMemoryQuotaSpec, ComputeRules, GpuMemoryQuota, GpuMemoryQuotaSpec,
+    GpuMemoryQuotaStatus, GpuSelector, PerPod, QuotaSource, Rules,
 };
 pub use workload::WorkloadName;

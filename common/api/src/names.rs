@@ -10,9 +10,8 @@
 //! 4. Test its spellings and its mistakes in `tests/request.rs`. Check that `request/keys.rs` gives no
 //!    advice that it makes untrue. Describe it in `docs/pods.md` and in the changelog.
 //!
-//! **If it can change on a running pod,** the chart must allow that in two places, which now allow
-//! only sizes: the variable `fixed` in `pod-policy.yaml`, and the match condition of
-//! `resizes.tranche.dev` in `webhook-mutating.yaml`. Without the second, nothing checks the new value.
+//! **If it can change on a running pod,** add it to [`is_resizable`] and to the chart's copy of that. The
+//! admission policy then lets it change, and the webhook `resizes.tranche.dev` checks the new value.
 //!
 //! **If the agent needs it,** note that the agent reads a pod's placement, and not its `Request`. Add
 //! a field to `PlacedPod` in `node-agent/src/allocations/placed_pod.rs`, which is read again at each
@@ -49,9 +48,25 @@ pub const GPU_UUIDS: &str = "tranche.dev/gpu-uuids";
 pub const POLICY: &str = "tranche.dev/policy";
 /// A label key. Pods of a namespace that have the same value for it get different cards.
 pub const APART: &str = "tranche.dev/apart";
+/// The pod's part of a busy card's time, against the weights of the other pods.
+pub const COMPUTE_WEIGHT: &str = "tranche.dev/compute-weight";
+/// The most of a card's time that the pod gets.
+pub const COMPUTE_LIMIT: &str = "tranche.dev/compute-limit";
+/// With `latency`, the pod's work waits as little as possible for that of other pods.
+pub const COMPUTE_CLASS: &str = "tranche.dev/compute-class";
 
 /// The optional annotations. Each is refused on a pod that has no share.
-pub const SETTINGS: &[&str] = &[ALLOCATOR, GPUS, GPU_MODEL, GPU_UUIDS, POLICY, APART];
+pub const SETTINGS: &[&str] = &[
+    ALLOCATOR,
+    GPUS,
+    GPU_MODEL,
+    GPU_UUIDS,
+    POLICY,
+    APART,
+    COMPUTE_WEIGHT,
+    COMPUTE_LIMIT,
+    COMPUTE_CLASS,
+];
 
 /// The size that stands for a quota's `perPod.default`.
 pub const DEFAULT_SIZE: &str = "default";
@@ -186,6 +201,12 @@ pub fn container_in(key: &str) -> Option<&str> {
     ]
     .into_iter()
     .find_map(|prefix| key.strip_prefix(prefix))
+}
+
+/// Whether an annotation can change on a running pod. The chart's `tranche.cel.isResizableKey` says
+/// the same in CEL.
+pub fn is_resizable(key: &str) -> bool {
+    is_size(key) || is_limit(key) || [COMPUTE_WEIGHT, COMPUTE_LIMIT].contains(&key)
 }
 
 /// Whether an annotation gives the limit of an elastic pool.

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
-use tranche_core::{Bytes, fit};
+use tranche_core::{Bytes, compute::Compute, fit};
 
 use crate::{
     containers,
@@ -81,6 +81,11 @@ fn most_bytes_added(request: &Request) -> usize {
     });
     let largest = Placement {
         revision: u32::MAX,
+        compute: request.compute.map(|compute| Compute {
+            weight: Some(u8::MAX),
+            limit_percent: Some(u8::MAX),
+            ..compute
+        }),
         ..Placement::new(pools.collect())
     };
     PLACEMENT.len() + largest.to_annotation().len() + TOUCHED.len() + longest().len()
@@ -95,6 +100,10 @@ pub struct Placement {
     pub revision: u32,
     /// The pod's pools. Each container is in at most one.
     pub pools: Vec<PlacedPool>,
+    /// What the pod has been given of its cards' time. Absent if it asks for nothing. It needs no version
+    /// of its own, because an agent that ignores it breaks no booking.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compute: Option<Compute>,
 }
 
 /// One memory budget, and the containers that share it.
@@ -181,6 +190,7 @@ impl Placement {
             },
             revision: 0,
             pools,
+            compute: None,
         }
     }
 

@@ -154,11 +154,11 @@ fn a_suggestion_means_what_was_written() {
     for (key, expected) in [
         (
             "tranche.dev/gpu-cores",
-            "remove it, because Tranche limits only GPU memory, not compute",
+            "write tranche.dev/compute-weight or tranche.dev/compute-limit",
         ),
         (
             "tranche.dev/gpucores",
-            "remove it, because Tranche limits only GPU memory, not compute",
+            "write tranche.dev/compute-weight or tranche.dev/compute-limit",
         ),
         ("tranche.dev/gpu-mem", "write tranche.dev/gpu-memory"),
         ("tranche.dev/vram", "write tranche.dev/gpu-memory"),

@@ -8,6 +8,7 @@ mod bytes;
 mod text;
 
 mod advice;
+pub mod compute;
 pub mod model;
 mod policy;
 mod quota_name;

@@ -16,6 +16,7 @@ use std::fmt;
 
 use crate::{
     bytes::Bytes,
+    compute::{Compute, ComputeAllowance},
     elastic::Oversubscription,
     fit::{self, PoolRequest},
     quota_name::QuotaName,
@@ -76,6 +77,16 @@ pub enum Unschedulable {
         free: Bytes,
         node: String,
     },
+    /// The pod's compute weight is above a quota's `compute.maxWeight`.
+    ComputeWeightExceeded {
+        weight: u8,
+        quota: QuotaName,
+        max: u8,
+    },
+    /// The pod is in the latency class, which a quota does not allow.
+    LatencyNotAllowed { quota: QuotaName },
+    /// The pod has a compute annotation, and no node with room for it can divide its cards' time.
+    NoComputeNode { demand: Demand },
     /// No card has enough free. The one that comes closest is on `node`, and has this `capacity`.
     InsufficientGpuMemory {
         demand: Demand,
@@ -195,6 +206,23 @@ impl fmt::Display for Unschedulable {
 impl std::error::Error for Unschedulable {}
 
 impl Unschedulable {
+    /// Why a quota with this allowance refuses what a pod asks of its cards' time, if it does.
+    pub fn for_compute(
+        compute: Compute,
+        allowance: ComputeAllowance,
+        quota: impl FnOnce() -> QuotaName,
+    ) -> Option<Self> {
+        if compute.is_latency && !allowance.allows_latency {
+            return Some(Self::LatencyNotAllowed { quota: quota() });
+        }
+        let (weight, max) = (compute.weight?, allowance.max_weight?);
+        (weight > max).then(|| Self::ComputeWeightExceeded {
+            weight,
+            quota: quota(),
+            max,
+        })
+    }
+
     /// The word with which the text starts.
     pub fn token(&self) -> &'static str {
         match self {
@@ -205,6 +233,9 @@ impl Unschedulable {
             Self::NoElasticNode { .. } => "NoElasticNode",
             Self::CardsOversubscribed { .. } => "CardsOversubscribed",
             Self::InsufficientHostMemory { .. } => "InsufficientHostMemory",
+            Self::ComputeWeightExceeded { .. } => "ComputeWeightExceeded",
+            Self::LatencyNotAllowed { .. } => "LatencyNotAllowed",
+            Self::NoComputeNode { .. } => "NoComputeNode",
             Self::InsufficientGpuMemory { .. } => "InsufficientGpuMemory",
             Self::InsufficientSlices { .. } => "InsufficientSlices",
             Self::CardsTooSmall { .. } => "CardsTooSmall",
@@ -259,6 +290,18 @@ impl Unschedulable {
             ),
             Self::InsufficientHostMemory { needed, free, node } => format!(
                 "the pod needs {needed} of host memory in case it is parked, but node {node} has {free} left"
+            ),
+            Self::ComputeWeightExceeded { weight, quota, max } => {
+                format!(
+                    "the pod has a compute weight of {weight}, but {quota} allows at most {max}"
+                )
+            }
+            Self::LatencyNotAllowed { quota } => {
+                format!("the pod is in the latency class, but {quota} does not allow that")
+            }
+            Self::NoComputeNode { demand } => needs(
+                demand,
+                "but no node with room can apply its compute annotations (see kubectl get gpunodes -o yaml)",
             ),
             Self::InsufficientGpuMemory {
                 demand,
@@ -352,6 +395,15 @@ impl Unschedulable {
                 free: amount(" has ", ' ')?,
                 node: word(" node ", ' ')?,
             },
+            "ComputeWeightExceeded" => Self::ComputeWeightExceeded {
+                weight: word(" weight of ", ',')?.parse().ok()?,
+                quota: QuotaName::find_in(sentence)?,
+                max: word(" at most ", ';')?.parse().ok()?,
+            },
+            "LatencyNotAllowed" => Self::LatencyNotAllowed {
+                quota: QuotaName::find_in(sentence)?,
+            },
+            "NoComputeNode" => Self::NoComputeNode { demand: demand()? },
             "InsufficientGpuMemory" => Self::InsufficientGpuMemory {
                 demand: demand()?,
                 most_free: amount(" is ", ' ')?,
@@ -526,6 +578,15 @@ mod tests {
                 total: Bytes::gib(30),
             },
             Unschedulable::NoElasticNode { demand: demand() },
+            Unschedulable::NoComputeNode { demand: demand() },
+            Unschedulable::LatencyNotAllowed {
+                quota: QuotaName::Default,
+            },
+            Unschedulable::ComputeWeightExceeded {
+                weight: 50,
+                quota: QuotaName::Namespaced("q".into()),
+                max: 20,
+            },
             Unschedulable::CardsOversubscribed {
                 demand: demand(),
                 most: "1.5".parse().unwrap(),

@@ -36,7 +36,11 @@ MISTAKES = [
     ({LIMIT: "2Gi"}, f"needs a share; add {SIZE}"),
     ({SIZE: "0", LIMIT: "2Gi", PARK_AFTER: "10"}, "has no unit; write 10s or 10m"),
     ({SIZE: "1Gi", PARK_AFTER: "10m"}, f"needs a limit; add {LIMIT}"),
-    ({SIZE: "4Gi", "tranche.dev/gpu-cores": "30"}, "Tranche limits only GPU memory"),
+    ({SIZE: "4Gi", "tranche.dev/gpu-cores": "30"}, "write tranche.dev/compute-weight or"),
+    ({SIZE: "4Gi", "tranche.dev/compute-weight": "30%"}, "write a whole number from 1 to 100"),
+    ({SIZE: "4Gi", "tranche.dev/compute-limit": "1"}, "write 100% or 1%"),
+    ({SIZE: "4Gi", "tranche.dev/compute-class": "fast"}, "write latency or default"),
+    ({"tranche.dev/compute-weight": "30"}, f"needs a share of a GPU; add {SIZE}"),
 ]
 
 

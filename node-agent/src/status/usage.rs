@@ -248,6 +248,7 @@ fn grant_use(pool: &PoolSample, used_bytes: u64, earlier: Option<&PoolUse>) -> P
     let earlier_peak = earlier.map_or(0, |earlier| earlier.peak_bytes);
     let earlier_refusals = earlier.map_or(0, |earlier| earlier.refusals);
     PoolUse {
+        gpu_time_percent: None,
         pool: pool.number,
         uuid: pool.grant.uuid.clone(),
         limit_bytes: pool.grant.limit,

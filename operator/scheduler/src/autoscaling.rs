@@ -147,7 +147,8 @@ fn quotas_admit(search: &Search, nodes: &[NodeIndex]) -> bool {
         let grows = matches!(headroom.quota.spec.limit, Some(Share::Fraction(1..)));
         let fits = headroom.taken + size <= headroom.limit
             && (!search.is_elastic || limits <= headroom.room_for_limits(Bytes::ZERO));
-        fits || (grows && headroom.taken == Bytes::ZERO)
+        headroom.refusal_of_compute(search.pod.compute).is_none()
+            && (fits || (grows && headroom.taken == Bytes::ZERO))
     })
 }
 

@@ -15,7 +15,7 @@ pub enum Bound {
     HostMemory,
     /// The limits on a card may add up to only so many times its capacity.
     Oversubscription,
-    /// The agent must serve elastic pods.
+    /// The agent must serve elastic pods. This also stands for dividing compute, for a pod that asks.
     Agent,
 }
 

@@ -30,7 +30,7 @@ pub fn diagnose(
         });
     }
     let reason = quota_shortage(search, nodes)
-        .or_else(|| elastic_shortage(search, nodes))
+        .or_else(|| node_shortage(search, nodes))
         .unwrap_or_else(|| card_shortage(&search.without_quotas(), nodes));
     Diagnosis {
         reason,
@@ -60,6 +60,11 @@ pub fn quota_shortage(search: &Search, nodes: &[NodeIndex]) -> Option<Unschedula
         let alone = unbounded.with_quotas(vec![(*quota).clone()]);
         alone.fit(spot.node).is_none()
     };
+    let counts_spot = |quota: &&QuotaHeadroom| quota.masks[spot.node] & spot.fit.cards() != 0;
+    let mut counting = search.quotas.iter().filter(counts_spot);
+    if let Some(refusal) = counting.find_map(|quota| quota.refusal_of_compute(search.pod.compute)) {
+        return Some(refusal);
+    }
     let refusing = search.quotas.iter().filter(refuses_alone);
     let tightest = refusing.min_by_key(|quota| quota.room(Bytes::ZERO));
     let blamed = tightest.unwrap_or(first);
@@ -88,9 +93,9 @@ fn allows_booking(quota: &QuotaHeadroom, search: &Search, spot: &Spot) -> bool {
         && parts.all(|(card, size)| *size <= quota.max_on_card(node.cards[*card].capacity))
 }
 
-/// Why an elastic pod does not fit, if some card has room for its limit.
-fn elastic_shortage(search: &Search, nodes: &[NodeIndex]) -> Option<Unschedulable> {
-    if !search.is_elastic {
+/// Why a pod that is elastic or has a compute annotation does not fit, if some card has room for it.
+fn node_shortage(search: &Search, nodes: &[NodeIndex]) -> Option<Unschedulable> {
+    if !search.is_elastic && search.pod.compute.is_none() {
         return None;
     }
     let mut relaxed = search.without_quotas();
@@ -111,7 +116,10 @@ fn elastic_shortage(search: &Search, nodes: &[NodeIndex]) -> Option<Unschedulabl
             demand,
             most: search.snapshot.cache.settings().max_oversubscription,
         },
-        Bound::Agent => Unschedulable::NoElasticNode { demand },
+        Bound::Agent if search.is_elastic && !node.report.serves_elastic_pods => {
+            Unschedulable::NoElasticNode { demand }
+        }
+        Bound::Agent => Unschedulable::NoComputeNode { demand },
     })
 }
 

@@ -1,19 +1,20 @@
 //! Choosing among the places in which a pod fits. Nothing here makes a pod wait.
 //!
-//! A pod first leaves elastic pods enough to reach their limits, then keeps off cards that others need,
-//! then away from its fellow replicas, and only then follows its policy.
+//! A pod first keeps off the cards of pods in the latency class, then leaves elastic pods enough to reach
+//! their limits, then keeps off cards that others need, then away from its fellow replicas, and only then
+//! follows its policy.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use tranche_core::{
-    Bytes,
+    Bytes, Policy,
     fit::{self, Mask},
 };
 
 use crate::{
     cache::node_info::NodeIndex,
     queue::waiting::Queue,
-    search::{Search, Spot, Without},
+    search::{Neighbours, Search, Spot, Without},
     types::{object::Timestamp, pod::PodInfo},
 };
 
@@ -36,6 +37,8 @@ pub fn preferred(
         Some(_) => best_for_replica(search, nodes).unwrap_or(found),
         None => found,
     };
+    let (search, first) = away_from_neighbours(search, nodes, first);
+    let search = &search;
     if puts_a_limit_out_of_reach(search, &first) {
         let mut search = search.clone();
         search.keeps_limits_reachable = true;
@@ -44,6 +47,29 @@ pub fn preferred(
         }
     }
     clear_of_others(search, queue, nodes, first, now)
+}
+
+/// Every pod keeps off the cards of pods in the latency class. One that has a compute annotation, and is
+/// spread, keeps off those of all that have one. The search that is given back goes on doing so.
+fn away_from_neighbours<'a>(
+    search: &Search<'a>,
+    nodes: &[NodeIndex],
+    first: Spot,
+) -> (Search<'a>, Spot) {
+    let mut search = search.clone();
+    let is_spread = search.pod.compute.is_some() && search.policy == Policy::Spread;
+    let strictest = is_spread.then_some(Neighbours::WithCompute);
+    for neighbours in strictest.into_iter().chain([Neighbours::InLatencyClass]) {
+        search.avoided_neighbours = neighbours;
+        if neighbours.cards(&search.snapshot.nodes()[first.node]) & first.fit.cards() == 0 {
+            return (search, first);
+        }
+        if let Some(spot) = best_for_replica(&search, nodes) {
+            return (search, spot);
+        }
+    }
+    search.avoided_neighbours = Neighbours::None;
+    (search, first)
 }
 
 fn puts_a_limit_out_of_reach(search: &Search, spot: &Spot) -> bool {

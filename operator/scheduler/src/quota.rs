@@ -2,6 +2,7 @@
 
 use tranche_core::{
     Bytes, Share,
+    compute::Compute,
     fit::Mask,
     unschedulable::{QuotaBalance, Unschedulable},
 };
@@ -104,6 +105,11 @@ impl QuotaHeadroom<'_> {
         let max = self.quota.spec.max_per_pod.filter(|_| needed <= self.limit);
         let max = max.unwrap_or(Share::Amount(self.limit));
         Unschedulable::LimitAboveQuota { needed, quota, max }
+    }
+
+    /// Why it refuses what a pod asks of its cards' time, if it does.
+    pub fn refusal_of_compute(&self, compute: Option<Compute>) -> Option<Unschedulable> {
+        Unschedulable::for_compute(compute?, self.quota.spec.compute, || self.quota.name())
     }
 
     pub fn has_guarantee(&self) -> bool {

@@ -1,11 +1,11 @@
-//! Changing the share or the limit of a pod that has been placed.
+//! Changing the share, the limit or the compute of a pod that has been placed.
 //!
 //! Growth is booked before it is written. A shrink lowers the limit at once, and the booking only as the
 //! node reports the memory free. Either is done once the node reports the new limit in force.
 
 use std::{fmt::Display, time::Instant};
 
-use tranche_core::{Bytes, Share, fit::PoolRequest, slices};
+use tranche_core::{Bytes, Share, compute::Compute, fit::PoolRequest, slices};
 
 use crate::{
     cache::booking::{Booking, Resize},
@@ -133,7 +133,20 @@ impl Planner<'_> {
             }
         }
 
-        let has_new_sizes = !sizes(&assignment).eq(sizes(written));
+        match self.check_compute() {
+            Ok(()) => assignment.compute = resize.wanted_compute(),
+            Err(Obstacle { status, cause }) => {
+                let kept = written.compute.unwrap_or_default();
+                condition.get_or_insert(ResizeCondition {
+                    status,
+                    message: format!("the pod keeps {kept}, because {cause}"),
+                    needs_event: true,
+                });
+            }
+        }
+
+        let has_new_sizes =
+            !sizes(&assignment).eq(sizes(written)) || assignment.compute != written.compute;
         if condition.is_none() && (resize.is_due() || resize.pending_message.is_some()) {
             condition = Some(if has_new_sizes {
                 self.applying(None)
@@ -203,6 +216,40 @@ impl Planner<'_> {
             self.check_growth(&resized)?;
         }
         Ok(resized)
+    }
+
+    /// A pod that is above a newer maximum may keep its weight, or lower it.
+    fn check_compute(&self) -> Result<(), Obstacle> {
+        let now = self.resize.assignment.compute;
+        let Some(wanted) = self
+            .resize
+            .wanted_compute()
+            .filter(|wanted| Some(*wanted) != now)
+        else {
+            return Ok(());
+        };
+        if !self.node.report.divides_compute {
+            let cause = "its node cannot divide its cards' time (see kubectl get gpunodes -o yaml)";
+            return Err(Obstacle::new(ResizeStatus::NoRoom, cause));
+        }
+        if wanted.weight() <= now.unwrap_or_default().weight() {
+            return Ok(());
+        }
+        let weight_alone = Compute {
+            is_latency: false,
+            ..wanted
+        };
+        for headroom in quota::headrooms(self.snapshot, &self.resize.pod.meta) {
+            let mut cards = self.resize.assignment.cards();
+            if cards.any(|card| {
+                self.node
+                    .is_selected(&headroom.quota.spec.cards, &card.uuid)
+            }) && let Some(refusal) = headroom.refusal_of_compute(Some(weight_alone))
+            {
+                return Err(Obstacle::new(ResizeStatus::OverQuota, refusal.sentence()));
+            }
+        }
+        Ok(())
     }
 
     fn check_growth(&self, resized: &Assignment) -> Result<(), Obstacle> {
@@ -354,6 +401,13 @@ impl Planner<'_> {
     }
 
     fn given(&self) -> String {
+        match self.resize.wanted_compute() {
+            Some(compute) => format!("{}, with {compute}", self.given_memory()),
+            None => self.given_memory(),
+        }
+    }
+
+    fn given_memory(&self) -> String {
         let pod = &self.resize.pod;
         if !pod.is_elastic() {
             return format!("the pod has been given {}", pod.demand());

@@ -54,6 +54,7 @@ impl Spot {
         Assignment {
             revision: 0,
             pools: pools.collect(),
+            compute: pod.compute,
         }
     }
 }
@@ -66,6 +67,25 @@ pub enum Occupancy {
     IgnoringSlices,
     /// No pods and no bound on slices. Quotas still count what they have.
     Empty,
+}
+
+/// The pods whose cards a search keeps off.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Neighbours {
+    None,
+    InLatencyClass,
+    /// Those with any compute annotation.
+    WithCompute,
+}
+
+impl Neighbours {
+    pub fn cards(self, node: &NodeInfo) -> Mask {
+        match self {
+            Self::None => 0,
+            Self::InLatencyClass => node.compute_cards.latency,
+            Self::WithCompute => node.compute_cards.any,
+        }
+    }
 }
 
 /// Pods to be thought of as gone from a node.
@@ -103,6 +123,7 @@ pub struct Search<'a> {
     pub allowed_cards: Mask,
     /// Cards of single nodes that may not.
     pub avoided_cards: Vec<(NodeIndex, Mask)>,
+    pub avoided_neighbours: Neighbours,
     /// Whether the pod accepts each type of card, by the type's index.
     pub accepted_types: Vec<bool>,
     /// Set if the pod must stay within its guarantees of this width. Narrower ones do not bind it, and
@@ -122,8 +143,8 @@ impl<'a> Search<'a> {
             entry.is_some_and(|card_type| pod.selector.accepts_model(&card_type.model))
         });
         let is_elastic = pod.is_elastic();
-        // Elastic pods that are packed together have to take turns.
-        let default_policy = if is_elastic {
+        // Such pods would have to take turns, for memory or for time, if they were packed together.
+        let default_policy = if is_elastic || pod.compute.is_some() {
             Policy::Spread
         } else {
             snapshot.cache.settings().default_policy
@@ -135,6 +156,7 @@ impl<'a> Search<'a> {
             quotas: quota::headrooms(snapshot, &pod.meta),
             allowed_cards: Mask::MAX,
             avoided_cards: Vec::new(),
+            avoided_neighbours: Neighbours::None,
             accepted_types: accepted_types.collect(),
             within_guarantees: None,
             occupancy: Occupancy::Actual,
@@ -180,6 +202,12 @@ impl<'a> Search<'a> {
             return None;
         }
         if self.heeds(Bound::Agent) && !node.report.serves_elastic_pods {
+            return None;
+        }
+        if self.pod.compute.is_some()
+            && !node.report.divides_compute
+            && self.ignored_bound < Some(Bound::Agent)
+        {
             return None;
         }
         let cards = self.cards_on(index, node, without.on_cards());
@@ -243,7 +271,10 @@ impl<'a> Search<'a> {
             .avoided_cards
             .iter()
             .filter(|(index, _)| *index == node);
-        avoided.fold(self.allowed_cards, |cards, (_, avoided)| cards & !avoided)
+        let neighbours = self.avoided_neighbours.cards(&self.snapshot.nodes()[node]);
+        avoided.fold(self.allowed_cards & !neighbours, |cards, (_, avoided)| {
+            cards & !avoided
+        })
     }
 
     /// The sets of a node's cards on which to look for room in turn: each card alone, if one will do.
@@ -329,9 +360,15 @@ impl<'a> Search<'a> {
         cards.collect()
     }
 
-    /// The allowed cards, less those outside the pod's guarantees and those of pods that it avoids.
+    /// The allowed cards, less those outside the pod's guarantees, those of quotas that refuse its
+    /// compute, and those of pods that it avoids.
     fn usable_cards(&self, index: NodeIndex, node: NodeView, gone: &[&Booking]) -> Mask {
         let mut usable = self.allowed_on(index);
+        for quota in &self.quotas {
+            if quota.refusal_of_compute(self.pod.compute).is_some() {
+                usable &= !quota.masks[index];
+            }
+        }
         if let Some(width) = self.within_guarantees {
             let guaranteeing = self
                 .guarantees()

@@ -94,6 +94,7 @@ fn card_report(node: &GpuNode, status: &GpuNodeStatus) -> CardReport {
     CardReport {
         is_ready: node.is_ready(),
         serves_elastic_pods: status.elastic_memory,
+        divides_compute: status.compute,
         cards: status.cards.iter().map(card).collect(),
         away: status.away.iter().map(|away| card(&away.card())).collect(),
         contested: contested.map(|card| card.uuid.clone()).collect(),

@@ -23,6 +23,7 @@ pub fn assignment(placement: &Placement) -> Assignment {
     Assignment {
         revision: placement.revision,
         pools: placement.pools.iter().map(pool).collect(),
+        compute: placement.compute,
     }
 }
 
@@ -42,5 +43,6 @@ pub fn placement(assignment: &Assignment) -> Placement {
     };
     let mut placement = Placement::new(assignment.pools.iter().map(pool).collect());
     placement.revision = assignment.revision;
+    placement.compute = assignment.compute;
     placement
 }

@@ -106,6 +106,7 @@ fn read_info(pod: &Pod, spec: &PodSpec, meta: Arc<PodMeta>) -> Result<Arc<PodInf
         selector: request.selector,
         slices: containers::pod_slices(spec),
         claimed_slices: containers::pod_count(spec, CLAIMED_SLICES),
+        compute: request.compute,
         host_memory: host_memory::of_pod(spec),
         may_preempt: spec.preemption_policy.as_deref() != Some("Never"),
         defect,
@@ -145,6 +146,10 @@ fn bound_pod(pod: &Pod, spec: &PodSpec, node: &str) -> BoundPod {
         is_unknown: !matches!(placement, Ok(_) | Err(PlacementError::Missing)),
         slices: containers::pod_slices(spec),
         claimed_slices: containers::pod_count(spec, CLAIMED_SLICES),
+        compute: placement
+            .as_ref()
+            .ok()
+            .and_then(|placement| placement.compute),
         ..Requested::new(cards, limits, host_memory::of_pod(spec))
     };
     let parked = pod_condition(pod, PARKED).and_then(|parked| parked.reason.as_deref());

@@ -71,6 +71,7 @@ fn quota_spec(scope: QuotaScope, spec: &GpuMemoryQuotaSpec) -> QuotaSpec {
         guaranteed: rules.guaranteed,
         elastic_limit: rules.elastic_limit,
         max_per_pod: rules.max,
+        compute: rules.compute,
         weight: rules.weight,
         override_budgets_after: rules
             .override_budgets_after

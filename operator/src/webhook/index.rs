@@ -103,6 +103,7 @@ impl Index {
                     booked_bytes: 0,
                     used_bytes: 0,
                     unbooked_use_bytes: 0,
+                    utilization_percent: None,
                     ..card.clone()
                 };
                 let current: Vec<_> = node.cards().iter().map(without_usage).collect();

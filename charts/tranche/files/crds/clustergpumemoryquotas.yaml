@@ -56,8 +56,28 @@ spec:
             description: |-
               How much GPU memory the pods of the selected namespaces may book together, and how much they are
               guaranteed. Set `namespaceSelector`, and at least one of `limit`, `guaranteed`,
-              `elasticLimit`, `perPod` and `weight`.
+              `elasticLimit`, `perPod`, `compute` and `weight`.
             properties:
+              compute:
+                description: |-
+                  What the selected pods may ask of their cards' time. If this is not set, they may have any weight,
+                  but not the latency class.
+                nullable: true
+                properties:
+                  allowLatency:
+                    description: |-
+                      Whether a pod may have `tranche.dev/compute-class: latency`, which slows the other pods on its
+                      card. Every quota that matches the pod must allow it.
+                    nullable: true
+                    type: boolean
+                  maxWeight:
+                    description: The highest `tranche.dev/compute-weight`, from 10 to 100. A pod that names no weight has 10.
+                    format: int32
+                    maximum: 100.0
+                    minimum: 10.0
+                    nullable: true
+                    type: integer
+                type: object
               elasticLimit:
                 description: |-
                   The most that the limits of the selected elastic pods may add up to. Those are the pods with
@@ -256,8 +276,8 @@ spec:
             x-kubernetes-validations:
             - message: guaranteed is more than limit; lower the first or raise the second
               rule: '!has(self.guaranteed) || !has(self.limit) || type(self.guaranteed) == int || type(self.limit) == int || self.guaranteed.matches(''[a-zA-Z]'') != self.limit.matches(''[a-zA-Z]'') || double(''0'' + self.guaranteed.find(''[0-9]*[.]?[0-9]+'')) * (self.guaranteed.matches(''[%a-zA-Z]'') ? {'''': 1.0, ''%'': 1.0, ''k'': 1e3, ''ki'': 1024.0, ''m'': 1e6, ''mi'': 1048576.0, ''g'': 1e9, ''gi'': 1073741824.0, ''t'': 1e12, ''ti'': 1099511627776.0, ''p'': 1e15, ''pi'': 1125899906842624.0, ''e'': 1e18, ''ei'': 1152921504606846976.0}[self.guaranteed.lowerAscii().find(''[kmgtpe]i?|%'')] : 100.0) <= 1.000000001 * double(''0'' + self.limit.find(''[0-9]*[.]?[0-9]+'')) * (self.limit.matches(''[%a-zA-Z]'') ? {'''': 1.0, ''%'': 1.0, ''k'': 1e3, ''ki'': 1024.0, ''m'': 1e6, ''mi'': 1048576.0, ''g'': 1e9, ''gi'': 1073741824.0, ''t'': 1e12, ''ti'': 1099511627776.0, ''p'': 1e15, ''pi'': 1125899906842624.0, ''e'': 1e18, ''ei'': 1152921504606846976.0}[self.limit.lowerAscii().find(''[kmgtpe]i?|%'')] : 100.0)'
-            - message: set at least one of limit, guaranteed, elasticLimit, perPod and weight
-              rule: has(self.limit) || has(self.guaranteed) || has(self.elasticLimit) || has(self.perPod) || has(self.weight)
+            - message: set at least one of limit, guaranteed, elasticLimit, perPod, compute and weight
+              rule: has(self.limit) || has(self.guaranteed) || has(self.elasticLimit) || has(self.perPod) || has(self.compute) || has(self.weight)
             - message: overrideDisruptionBudgetsAfter applies only to a guarantee; set guaranteed too
               rule: '!has(self.overrideDisruptionBudgetsAfter) || has(self.guaranteed)'
           status:

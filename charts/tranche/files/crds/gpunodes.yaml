@@ -119,6 +119,11 @@ spec:
                       format: int64
                       minimum: 0.0
                       type: integer
+                    utilizationPercent:
+                      description: How much of the recent time the card has been at work. Absent if that is not known.
+                      format: int64
+                      minimum: 0.0
+                      type: integer
                     uuid:
                       description: The card's UUID, as `nvidia-smi -L` shows it.
                       type: string
@@ -129,6 +134,13 @@ spec:
                   - uuid
                   type: object
                 type: array
+              compute:
+                description: Whether the node can divide its cards' time, for the pods with a `tranche.dev/compute-` annotation.
+                type: boolean
+              computeProblem:
+                description: Why it cannot.
+                nullable: true
+                type: string
               conditions:
                 description: |-
                   `Ready` says whether pods can be placed on the node, and if not, why. `Exclusive` is false
@@ -222,6 +234,13 @@ spec:
                             - shareBytes
                             - state
                             type: object
+                          gpuTimePercent:
+                            description: |-
+                              An estimate of how much of the card's recent time went to the pool, in steps of 5. Absent if
+                              that is not known.
+                            format: int64
+                            minimum: 0.0
+                            type: integer
                           lastRefusal:
                             description: The most recent allocation that was refused. Absent if none has been.
                             nullable: true

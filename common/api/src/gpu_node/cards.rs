@@ -36,6 +36,10 @@ pub struct Card {
     #[serde(default)]
     #[schemars(schema_with = "unsigned")]
     pub unbooked_use_bytes: u64,
+    /// How much of the recent time the card has been at work. Absent if that is not known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "unsigned")]
+    pub utilization_percent: Option<u8>,
 }
 
 impl Card {

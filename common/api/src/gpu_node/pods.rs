@@ -57,6 +57,11 @@ pub struct PoolUse {
     /// Present only for an elastic pool, which is one with `tranche.dev/gpu-memory-limit`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub elastic: Option<ElasticUse>,
+    /// An estimate of how much of the card's recent time went to the pool, in steps of 5. Absent if
+    /// that is not known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "unsigned")]
+    pub gpu_time_percent: Option<u8>,
 }
 
 impl PoolUse {

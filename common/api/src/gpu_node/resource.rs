@@ -67,6 +67,12 @@ pub struct GpuNodeStatus {
     /// Whether the agent can run elastic pods, which are those with `tranche.dev/gpu-memory-limit`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub elastic_memory: bool,
+    /// Whether the node can divide its cards' time, for the pods with a `tranche.dev/compute-` annotation.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub compute: bool,
+    /// Why it cannot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compute_problem: Option<String>,
     /// The cards that pods can share. If there are none, the `Ready` condition says why.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cards: Vec<Card>,

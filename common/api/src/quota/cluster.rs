@@ -11,7 +11,7 @@ use super::resource::{GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, label_selector};
 
 /// How much GPU memory the pods of the selected namespaces may book together, and how much they are
 /// guaranteed. Set `namespaceSelector`, and at least one of `limit`, `guaranteed`,
-/// `elasticLimit`, `perPod` and `weight`.
+/// `elasticLimit`, `perPod`, `compute` and `weight`.
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[kube(
     group = "tranche.dev",

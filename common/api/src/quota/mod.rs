@@ -16,5 +16,7 @@ mod rules;
 pub use applied::{AppliedGpuMemoryQuota, AppliedGpuMemoryQuotaSpec, QuotaSource};
 pub use bound::Bound;
 pub use cluster::{ClusterGpuMemoryQuota, ClusterGpuMemoryQuotaSpec};
-pub use resource::{GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, GpuSelector, PerPod};
+pub use resource::{
+    ComputeRules, GpuMemoryQuota, GpuMemoryQuotaSpec, GpuMemoryQuotaStatus, GpuSelector, PerPod,
+};
 pub use rules::Rules;

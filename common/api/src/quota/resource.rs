@@ -13,7 +13,7 @@ use serde_json::json;
 use super::bound::{Bound, at_most_rule, not_zero_rule};
 
 /// How much GPU memory the selected pods may book, and how much they are guaranteed. Set at least
-/// one of `limit`, `guaranteed`, `elasticLimit`, `perPod` and `weight`.
+/// one of `limit`, `guaranteed`, `elasticLimit`, `perPod`, `compute` and `weight`.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[kube(
     group = "tranche.dev",
@@ -56,8 +56,8 @@ use super::bound::{Bound, at_most_rule, not_zero_rule};
 #[schemars(extend("x-kubernetes-validations" = [
     at_most_rule("guaranteed", "limit"),
     json!({
-        "rule": "has(self.limit) || has(self.guaranteed) || has(self.elasticLimit) || has(self.perPod) || has(self.weight)",
-        "message": "set at least one of limit, guaranteed, elasticLimit, perPod and weight",
+        "rule": "has(self.limit) || has(self.guaranteed) || has(self.elasticLimit) || has(self.perPod) || has(self.compute) || has(self.weight)",
+        "message": "set at least one of limit, guaranteed, elasticLimit, perPod, compute and weight",
     }),
     json!({
         "rule": "!has(self.overrideDisruptionBudgetsAfter) || has(self.guaranteed)",
@@ -87,6 +87,10 @@ pub struct GpuMemoryQuotaSpec {
     /// the pod is placed on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub per_pod: Option<PerPod>,
+    /// What the selected pods may ask of their cards' time. If this is not set, they may have any weight,
+    /// but not the latency class.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute: Option<ComputeRules>,
     /// When several teams wait for memory beyond their guarantees, it goes to them in proportion to
     /// their weights. Write a whole number from 1 to 1000. The default is 1. It has an effect only
     /// on a quota with no `podSelector` and no `gpuSelector`, and not on the quota of a namespace
@@ -135,6 +139,20 @@ pub struct PerPod {
     /// fraction limits its part of each card. If this is not set, there is no maximum.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max: Option<Bound>,
+}
+
+/// What a pod may ask of its cards' time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ComputeRules {
+    /// The highest `tranche.dev/compute-weight`, from 10 to 100. A pod that names no weight has 10.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 10, max = 100))]
+    pub max_weight: Option<i32>,
+    /// Whether a pod may have `tranche.dev/compute-class: latency`, which slows the other pods on its
+    /// card. Every quota that matches the pod must allow it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_latency: Option<bool>,
 }
 
 /// Selects some of the cluster's cards.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use kube::core::{Selector, SelectorExt};
-use tranche_core::{Bytes, Share, excerpt, model, share::BadShare};
+use tranche_core::{Bytes, Share, compute::ComputeAllowance, excerpt, model, share::BadShare};
 
 use super::{
     bound::Bound,
@@ -25,6 +25,8 @@ pub struct Rules {
     pub default: Option<Share>,
     /// `spec.perPod.max`.
     pub max: Option<Share>,
+    /// `spec.compute`.
+    pub compute: ComputeAllowance,
     /// `spec.weight`.
     pub weight: Option<u32>,
     /// `spec.overrideDisruptionBudgetsAfter`.
@@ -54,6 +56,10 @@ impl Rules {
             elastic_limit: read_size("elasticLimit", &spec.elastic_limit, Share::parse_bound),
             default: read_size("perPod.default", &per_pod.default, str::parse),
             max: read_size("perPod.max", &per_pod.max, Share::parse_bound),
+            compute: spec.compute.map_or_else(ComputeAllowance::default, |compute| ComputeAllowance {
+                max_weight: compute.max_weight.and_then(|weight| weight.try_into().ok()),
+                allows_latency: compute.allow_latency == Some(true),
+            }),
             weight: spec.weight.map(i32::unsigned_abs),
             override_budgets_after: spec.override_disruption_budgets_after.as_ref().and_then(|text| {
                 let problem = || {

@@ -9,9 +9,9 @@ use super::types::MAX_HOLDERS;
 use crate::{
     containers,
     names::{
-        self, CONTAINER_GPU_MEMORY, CONTAINERS, ELASTIC, GPU_MEMORY, GPU_MEMORY_LIMIT, GPU_MODEL,
-        GPU_UUIDS, GPUS, OWN_SCHEDULER, PARK_AFTER, PLACEMENT, PoolKeys, SETTINGS, SHARER,
-        SLICE_RESOURCES, SLICES, TOUCHED,
+        self, COMPUTE_CLASS, COMPUTE_LIMIT, COMPUTE_WEIGHT, CONTAINER_GPU_MEMORY, CONTAINERS,
+        ELASTIC, GPU_MEMORY, GPU_MEMORY_LIMIT, GPU_MODEL, GPU_UUIDS, GPUS, OWN_SCHEDULER,
+        PARK_AFTER, PLACEMENT, PoolKeys, SETTINGS, SHARER, SLICE_RESOURCES, SLICES, TOUCHED,
     },
 };
 
@@ -116,8 +116,11 @@ fn suggest(key: &str, spec: &PodSpec) -> String {
             prefixes.iter().any(|prefix| word.starts_with(prefix))
         })
     };
-    if has_word(&["core", "compute", "util"]) {
-        return "remove it, because Tranche limits only GPU memory, not compute".into();
+    if has_word(&["class", "latency"]) {
+        return format!("write {COMPUTE_CLASS}");
+    }
+    if has_word(&["core", "compute", "util", "weight"]) {
+        return format!("write {COMPUTE_WEIGHT} or {COMPUTE_LIMIT}");
     }
     match SYNONYMS.iter().find(|(prefixes, _)| has_word(prefixes)) {
         Some((_, meant)) => format!("write {meant}"),

@@ -8,6 +8,7 @@ use k8s_openapi::{
 };
 use tranche_core::{
     Share,
+    compute::{self, Compute},
     elastic::{self, Elastic},
     excerpt,
     fit::PoolRequest,
@@ -23,8 +24,8 @@ use super::{
 use crate::{
     containers,
     names::{
-        self, ALLOCATOR, APART, CONTAINER_GPU_MEMORY, CONTAINERS, GPU_MEMORY, GPU_MODEL, GPU_UUIDS,
-        GPUS, POLICY, PoolKeys, SETTINGS, SLICES,
+        self, ALLOCATOR, APART, COMPUTE_CLASS, COMPUTE_LIMIT, COMPUTE_WEIGHT, CONTAINER_GPU_MEMORY,
+        CONTAINERS, GPU_MEMORY, GPU_MODEL, GPU_UUIDS, GPUS, POLICY, PoolKeys, SETTINGS, SLICES,
     },
     problems::Problems,
 };
@@ -135,6 +136,12 @@ impl Reader<'_> {
             policy: self.setting(POLICY, str::parse),
             apart: self.setting(APART, selector::parse_label_key),
         };
+        let compute = Compute {
+            weight: self.setting(COMPUTE_WEIGHT, compute::parse_weight),
+            limit_percent: self.setting(COMPUTE_LIMIT, compute::parse_limit),
+            is_latency: self.setting(COMPUTE_CLASS, compute::parse_class) == Some(true),
+        };
+        self.request.compute = compute.if_set();
     }
 
     fn finish(mut self) -> Result<Request, Problems> {

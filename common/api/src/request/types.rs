@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use tranche_core::{excerpt, fit::PoolRequest, selector::DeviceSelector};
+use tranche_core::{compute::Compute, excerpt, fit::PoolRequest, selector::DeviceSelector};
 
 use crate::names::PoolKeys;
 
@@ -20,6 +20,8 @@ pub struct Request {
     pub allocator: Option<Allocator>,
     /// Which cards the pod accepts.
     pub selector: DeviceSelector,
+    /// What it asks of its cards' time, if anything.
+    pub compute: Option<Compute>,
 }
 
 impl Request {

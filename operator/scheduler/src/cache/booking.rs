@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc, time::Instant};
 
-use tranche_core::{Bytes, fit::PoolRequest};
+use tranche_core::{Bytes, compute::Compute, fit::PoolRequest};
 
 use crate::types::{
     assignment::{AssignedPool, Assignment, Requested},
@@ -233,6 +233,17 @@ impl Resize {
     pub fn is_due(&self) -> bool {
         let mut pools = self.assignment.pools.iter();
         pools.any(|pool| self.changed_request(pool).is_some())
+            || self.wanted_compute() != self.assignment.compute
+    }
+
+    /// What the pod asks of its cards' time. It stays in the class that it was placed with.
+    pub fn wanted_compute(&self) -> Option<Compute> {
+        let is_latency = self.assignment.compute.unwrap_or_default().is_latency;
+        Compute {
+            is_latency,
+            ..self.pod.compute.unwrap_or_default()
+        }
+        .if_set()
     }
 
     /// What the pod asks for a pool, if that is not what the pool has.

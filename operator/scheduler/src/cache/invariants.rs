@@ -115,6 +115,7 @@ fn check_totals(node: &NodeInfo) -> Result<(), String> {
     if slices != node.booked_slices
         || unknown != node.unknown_placements
         || node.bursts != node.count_bursts()
+        || node.compute_cards != node.find_compute_cards()
     {
         return Err(format!("the totals of node {} are wrong", node.name));
     }

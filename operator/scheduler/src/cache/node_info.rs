@@ -37,6 +37,14 @@ pub struct Bursts {
     pub used: Bytes,
 }
 
+/// The cards of one node whose pods have asked for a part of their time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ComputeCards {
+    pub any: Mask,
+    /// Those with a pod in the latency class.
+    pub latency: Mask,
+}
+
 #[derive(Default)]
 pub struct NodeInfo {
     pub name: String,
@@ -50,6 +58,7 @@ pub struct NodeInfo {
     pub cards: Vec<CardInfo>,
     /// The same, or none while no elastic pod is booked here.
     pub(super) bursts: Vec<Bursts>,
+    pub compute_cards: ComputeCards,
     pub bookings: Vec<Booking>,
     pub booked_slices: u64,
     /// How many pods here have a placement that cannot be read.
@@ -182,6 +191,7 @@ impl NodeInfo {
             }
             let bursts = std::mem::take(&mut self.bursts);
             self.bursts = self.with_bursts_of(bursts, booking);
+            self.compute_cards = self.with_compute_of(self.compute_cards, booking);
         }
     }
 
@@ -208,6 +218,22 @@ impl NodeInfo {
         bursts
     }
 
+    fn with_compute_of(&self, mut cards: ComputeCards, booking: &Booking) -> ComputeCards {
+        if let Some(compute) = booking.requested.compute {
+            cards.any |= self.cards_of(booking);
+            if compute.is_latency {
+                cards.latency |= self.cards_of(booking);
+            }
+        }
+        cards
+    }
+
+    pub(super) fn find_compute_cards(&self) -> ComputeCards {
+        self.bookings().fold(ComputeCards::default(), |cards, pod| {
+            self.with_compute_of(cards, pod)
+        })
+    }
+
     pub(super) fn count_bursts(&self) -> Vec<Bursts> {
         self.bookings()
             .fold(Vec::new(), |bursts, pod| self.with_bursts_of(bursts, pod))
@@ -230,6 +256,9 @@ impl NodeInfo {
             if requested.is_elastic() {
                 self.bursts = self.count_bursts();
             }
+            if requested.compute.is_some() {
+                self.compute_cards = self.find_compute_cards();
+            }
         }
         Some(booking)
     }
@@ -247,6 +276,7 @@ impl NodeInfo {
             card_types.remove(old.card_type);
         }
         self.bursts.clear();
+        self.compute_cards = ComputeCards::default();
         self.booked_slices = 0;
         self.unknown_placements = 0;
         for booking in std::mem::take(&mut self.bookings) {

@@ -41,12 +41,14 @@ impl Shortage {
             Unschedulable::QuotaExceeded { .. } | Unschedulable::ElasticQuotaExceeded { .. } => {
                 Self::Quota
             }
-            Unschedulable::PodMaximumExceeded { .. } | Unschedulable::LimitAboveQuota { .. } => {
-                Self::PodMaximum
-            }
+            Unschedulable::PodMaximumExceeded { .. }
+            | Unschedulable::LimitAboveQuota { .. }
+            | Unschedulable::ComputeWeightExceeded { .. }
+            | Unschedulable::LatencyNotAllowed { .. } => Self::PodMaximum,
             Unschedulable::CardsTooSmall { .. }
             | Unschedulable::NoCardsAvailable { .. }
             | Unschedulable::NoElasticNode { .. }
+            | Unschedulable::NoComputeNode { .. }
             | Unschedulable::NoMatchingCards { .. }
             | Unschedulable::TooFewCards { .. } => Self::SuitableCards,
             Unschedulable::InsufficientGpuMemory { .. }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tranche_core::{Bytes, Resources, elastic::HostMemory};
+use tranche_core::{Bytes, Resources, compute::Compute, elastic::HostMemory};
 
 /// Where a pod's pools are. The operator stores it as the pod's placement annotation.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -11,6 +11,8 @@ pub struct Assignment {
     pub revision: u32,
     /// Each container is in at most one.
     pub pools: Vec<AssignedPool>,
+    /// What the pod has been given of its cards' time, if it asks for anything.
+    pub compute: Option<Compute>,
 }
 
 /// One pool and its cards.
@@ -61,6 +63,8 @@ pub struct Requested {
     pub slices: u64,
     /// The same for a pod with claims.
     pub claimed_slices: u64,
+    /// What it has of its cards' time, if it asks for anything.
+    pub compute: Option<Compute>,
     /// Its placement cannot be read, so it may be anywhere on the node.
     pub is_unknown: bool,
 }

@@ -53,6 +53,8 @@ pub struct CardReport {
     pub is_ready: bool,
     /// Whether it takes elastic ones.
     pub serves_elastic_pods: bool,
+    /// Whether it takes those that ask for a part of their cards' time.
+    pub divides_compute: bool,
     /// The cards that are shared.
     pub cards: Vec<Card>,
     /// Cards that are expected back. Nothing is placed on them, but quotas count them.

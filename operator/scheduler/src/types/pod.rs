@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use tranche_core::{
     Bytes, Resources,
+    compute::Compute,
     elastic::HostMemory,
     fit::{self, PoolRequest},
     selector::DeviceSelector,
@@ -62,6 +63,8 @@ pub struct PodInfo {
     pub slices: u64,
     /// The same for a pod with claims.
     pub claimed_slices: u64,
+    /// What it asks of its cards' time, if anything.
+    pub compute: Option<Compute>,
     /// The host memory that it asks for.
     pub host_memory: HostMemory,
     /// False if its `preemptionPolicy` is `Never`.
@@ -140,6 +143,7 @@ impl PodInfo {
         Requested {
             slices: self.slices,
             claimed_slices: self.claimed_slices,
+            compute: assignment.compute,
             ..Requested::new(peaks(|sizes| sizes.booked), limits, self.host_memory)
         }
     }

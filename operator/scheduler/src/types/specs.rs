@@ -1,6 +1,8 @@
 //! The administrator's rules: settings, quotas and disruption budgets.
 
-use tranche_core::{Policy, Share, elastic::Oversubscription, selector::CardSelector};
+use tranche_core::{
+    Policy, Share, compute::ComputeAllowance, elastic::Oversubscription, selector::CardSelector,
+};
 
 use super::{
     labels::LabelSelector,
@@ -10,7 +12,7 @@ use super::{
 /// What holds for the whole cluster.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
-    /// For pods that name no policy, and are not elastic.
+    /// For pods that name no policy, are not elastic and have no compute annotation.
     pub default_policy: Policy,
     /// An elastic pod is placed, or grows, only within this.
     pub max_oversubscription: Oversubscription,
@@ -45,6 +47,8 @@ pub struct QuotaSpec {
     pub elastic_limit: Option<Share>,
     /// An amount bounds what one pod books in all, and a fraction what it books of each card.
     pub max_per_pod: Option<Share>,
+    /// What a pod may ask of its cards' time.
+    pub compute: ComputeAllowance,
     /// The team's part of the memory that waiting teams borrow.
     pub weight: Option<u32>,
     /// How long a pod within the guarantee waits before disruption budgets stop protecting borrowers.

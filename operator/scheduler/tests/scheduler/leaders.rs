@@ -472,6 +472,11 @@ impl Run<'_> {
                 if rng.u8(..3) == 0 {
                     pod = pod.limit(&share).share(small_share);
                 }
+                match rng.u8(..8) {
+                    0 => pod = pod.latency(),
+                    1 => pod = pod.weight(30),
+                    _ => {}
+                }
                 pod.info.created = self.now;
                 self.pods.insert(id.clone(), pod);
                 self.update(&id, identity);

@@ -4,6 +4,7 @@ mod objects;
 mod world;
 
 mod autoscaling;
+mod compute;
 mod draining;
 mod elastic;
 mod fairness;

@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use tranche_core::{
-    Bytes, Policy, Share, elastic::Elastic, fit::PoolRequest, selector::CardSelector,
+    Bytes, Policy, Share,
+    compute::{Compute, ComputeAllowance},
+    elastic::Elastic,
+    fit::PoolRequest,
+    selector::CardSelector,
 };
 use tranche_scheduler::{
     AssignedCard, Assignment, BoundPod, Card, CardReport, Deletion, Event, Gate, LabelRequirement,
@@ -38,6 +42,7 @@ pub fn card_report(node: &str, cards: &[u64]) -> CardReport {
     CardReport {
         is_ready: true,
         serves_elastic_pods: true,
+        divides_compute: true,
         cards: cards.collect(),
         ..CardReport::default()
     }
@@ -84,6 +89,7 @@ pub fn quota(id: &str) -> Quota {
         guaranteed: None,
         elastic_limit: None,
         max_per_pod: None,
+        compute: ComputeAllowance::default(),
         weight: None,
         override_budgets_after: None,
     };
@@ -128,6 +134,14 @@ impl Quota {
 
     pub fn elastic_limit(mut self, share: &str) -> Self {
         self.spec.elastic_limit = Some(Share::parse_bound(share).unwrap());
+        self
+    }
+
+    pub fn compute(mut self, max_weight: u8, allows_latency: bool) -> Self {
+        self.spec.compute = ComputeAllowance {
+            max_weight: Some(max_weight),
+            allows_latency,
+        };
         self
     }
 
@@ -237,6 +251,22 @@ impl Pod {
     /// With the slices that the webhook would give it.
     pub fn with_slices(mut self) -> Self {
         self.info.slices = tranche_core::slices::count(self.info.requests[0].share.of(Bytes::ZERO));
+        self
+    }
+
+    pub fn weight(mut self, weight: u8) -> Self {
+        self.info
+            .compute
+            .get_or_insert_with(Compute::default)
+            .weight = Some(weight);
+        self
+    }
+
+    pub fn latency(mut self) -> Self {
+        self.info
+            .compute
+            .get_or_insert_with(Compute::default)
+            .is_latency = true;
         self
     }
 

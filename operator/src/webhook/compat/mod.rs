@@ -6,10 +6,11 @@ mod settings;
 mod translation;
 mod variables;
 
+mod compute;
 mod kai;
-mod resources;
 
 mod annotations;
+mod resources;
 
 #[cfg(test)]
 mod tests;

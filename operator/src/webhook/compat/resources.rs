@@ -11,6 +11,7 @@ use tranche_api::{
 use tranche_core::Bytes;
 
 use super::{
+    compute,
     settings::{CompatSettings, Peer},
     translation::Translation,
     variables,
@@ -21,8 +22,11 @@ use crate::webhook::json::{CONTAINER_LISTS, RESOURCE_LISTS, container_mut, items
 const OVERRIDING_VARIABLES: [&str; 3] = [
     "CUDA_DISABLE_CONTROL",
     "CUDA_OVERSUBSCRIBE",
-    "GPU_CORE_UTILIZATION_POLICY",
+    compute::POLICY_VARIABLE,
 ];
+
+const HAMI_CORES: &str = "nvidia.com/gpucores";
+const VOLCANO_CORES: &str = "volcano.sh/vgpu-cores";
 
 /// The names of one project's resources.
 struct ResourceNames {
@@ -34,8 +38,10 @@ struct ResourceNames {
     percent: Option<&'static str>,
     /// Which of those two counts if a container has both.
     precedence: Precedence,
-    /// The resources that have no equivalent in Tranche.
+    /// The resources that are not about memory.
     compute: &'static [&'static str],
+    /// The first of those, if it is a percentage of cores and they are to take effect.
+    cores: Option<&'static str>,
     unit_mib: u32,
 }
 
@@ -61,7 +67,8 @@ pub fn translate_hami(translation: &mut Translation, settings: &CompatSettings) 
         amount: "nvidia.com/gpumem",
         percent: Some("nvidia.com/gpumem-percentage"),
         precedence: Precedence::Amount,
-        compute: &["nvidia.com/gpucores", "nvidia.com/priority"],
+        compute: &[HAMI_CORES, compute::PRIORITY],
+        cores: settings.peer_compute.then_some(HAMI_CORES),
         unit_mib: settings.hami_memory_factor,
     };
     // `nvidia.com/gpu` alone is also how a pod asks NVIDIA's device plugin for whole cards.
@@ -83,7 +90,8 @@ pub fn translate_volcano(translation: &mut Translation, settings: &CompatSetting
         amount: "volcano.sh/vgpu-memory",
         percent: Some("volcano.sh/vgpu-memory-percentage"),
         precedence: Precedence::Percent,
-        compute: &["volcano.sh/vgpu-cores"],
+        compute: &[VOLCANO_CORES],
+        cores: settings.peer_compute.then_some(VOLCANO_CORES),
         unit_mib: settings.volcano_memory_factor,
     };
     translate(translation, &resources)
@@ -96,6 +104,7 @@ pub fn translate_aliyun(translation: &mut Translation, settings: &CompatSettings
         percent: None,
         precedence: Precedence::Amount,
         compute: &["aliyun.com/gpu-core.percentage", "aliyun.com/gpu-count"],
+        cores: None,
         unit_mib: settings.aliyun_memory_factor,
     };
     for index in 0..containers(translation.pod).count() {
@@ -128,6 +137,9 @@ fn translate(translation: &mut Translation, resources: &ResourceNames) -> bool {
         .count
         .is_some_and(|name| pod_asks_for(translation.pod, name));
 
+    if let Some(cores) = resources.cores {
+        compute::translate(translation, cores);
+    }
     let mut card_counts = Vec::new();
     for index in 0..containers(translation.pod).count() {
         let container = container_mut(translation.pod, index);
@@ -167,12 +179,23 @@ fn translate_container(
     if !resources.all().any(asks_for) {
         return None;
     }
-    for name in resources.compute.iter().filter(|name| asks_for(name)) {
-        translation.ignore(name, "Tranche limits only GPU memory, not compute");
+    let takes_effect = resources.cores.is_some();
+    for name in resources
+        .compute
+        .iter()
+        .filter(|name| !takes_effect && asks_for(name))
+    {
+        let reason = if name.starts_with("aliyun") {
+            "Tranche has no equivalent"
+        } else {
+            "the chart value peers.compute is off"
+        };
+        translation.ignore(name, reason);
     }
     for variable in items(&container["env"]) {
         if let Some(name) = variable["name"].as_str()
             && OVERRIDING_VARIABLES.contains(&name)
+            && !(takes_effect && name == compute::POLICY_VARIABLE)
         {
             translation.ignore(name, "no environment variable can change a pod's limit");
         }

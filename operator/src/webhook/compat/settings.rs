@@ -50,6 +50,9 @@ pub struct CompatSettings {
     /// Whether a pod that asks only for nvidia.com/gpu gets all of a shared card, as it does under HAMi
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     pub hami_bare_gpus: bool,
+    /// Whether HAMi's and Volcano's resources for compute take effect, instead of being ignored
+    #[arg(long)]
+    pub peer_compute: bool,
     /// How many MiB one unit of nvidia.com/gpumem stands for
     #[arg(long, default_value_t = 1)]
     pub hami_memory_factor: u32,

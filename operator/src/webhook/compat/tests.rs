@@ -234,3 +234,34 @@ fn kais_request_and_limit_make_an_elastic_pool() {
         );
     }
 }
+
+#[test]
+fn cores_are_a_weight_and_under_force_a_limit_too() {
+    let flags = ["x", "--peer=hami", "--peer=volcano", "--peer-compute"];
+    let settings = Flags::parse_from(flags).settings;
+    let hami = json!({"nvidia.com/gpumem": "1024", "nvidia.com/gpucores": "30"});
+    let urgent = json!({"nvidia.com/gpumem": "1024", "nvidia.com/priority": "0"});
+    let volcano = json!({"volcano.sh/vgpu-memory": "1024", "volcano.sh/vgpu-cores": "20"});
+    for (limits, policy, expected) in [
+        (vec![&hami], "", json!(["30", null, null])),
+        (vec![&hami], "FORCE", json!(["30", "30%", null])),
+        (vec![&hami], "disable", json!([null, null, null])),
+        (vec![&hami, &urgent], "", json!(["30", null, "latency"])),
+        (
+            vec![&volcano, &volcano],
+            "force",
+            json!(["40", "40%", null]),
+        ),
+    ] {
+        let env = json!([{"name": "GPU_CORE_UTILIZATION_POLICY", "value": policy}]);
+        let named = limits.iter().zip(["a", "b"]);
+        let containers = named.map(
+            |(limits, name)| json!({"name": name, "env": env, "resources": {"limits": limits}}),
+        );
+        let mut pod = json!({"spec": {"containers": containers.collect::<Vec<_>>()}});
+        assert_eq!(translate(&settings, &mut pod).unwrap(), [""; 0]);
+        let found = ["weight", "limit", "class"]
+            .map(|key| &pod["metadata"]["annotations"][format!("tranche.dev/compute-{key}")]);
+        assert_eq!(json!(found), expected);
+    }
+}

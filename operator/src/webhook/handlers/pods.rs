@@ -36,6 +36,7 @@ pub fn admit(context: &Context, pod: &mut Value, _: Option<&Value>) -> Outcome {
     let warnings = [compat_warnings, warnings].concat();
     check_apart_label(pod, &request)?;
     per_pod::check_maximum(context, pod, &request)?;
+    per_pod::check_compute(context, pod, request.compute)?;
 
     // A manifest that was copied from a running pod carries these.
     remove_annotation(pod, PLACEMENT);

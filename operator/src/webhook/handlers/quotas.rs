@@ -94,10 +94,12 @@ fn quote_scalars(spec: &mut Value) {
     if let Some(wait) = spec.get_mut("overrideDisruptionBudgetsAfter") {
         quote(wait);
     }
-    if let Some(weight) = spec.get_mut("weight")
-        && let Some(Ok(number)) = weight.as_str().map(|text| text.trim().parse::<i32>())
-    {
-        *weight = number.into();
+    for field in ["/weight", "/compute/maxWeight"] {
+        if let Some(weight) = spec.pointer_mut(field)
+            && let Some(Ok(number)) = weight.as_str().map(|text| text.trim().parse::<i32>())
+        {
+            *weight = number.into();
+        }
     }
     for field in STRING_COLLECTIONS {
         match spec.pointer_mut(field) {

@@ -121,8 +121,7 @@ fn keep_translation(
 /// those keys.
 fn translate_afresh(settings: &Settings, pod: &Value) -> (Value, Vec<String>) {
     let mut without_sizes = pod.clone();
-    for (key, _) in annotations(pod).filter(|(key, _)| names::is_size(key) || names::is_limit(key))
-    {
+    for (key, _) in annotations(pod).filter(|(key, _)| names::is_resizable(key)) {
         remove_annotation(&mut without_sizes, key);
     }
     let mut translated = without_sizes.clone();

@@ -7,7 +7,7 @@ use tranche_api::{
     names::{self, CONTAINER_GPU_MEMORY, GPU_MEMORY, GPU_MEMORY_LIMIT, SLICES},
     request::{Pool, Problems, Request},
 };
-use tranche_core::{Share, slices};
+use tranche_core::{Share, compute::Compute, slices};
 
 use crate::webhook::{
     context::{Context, Outcome},
@@ -57,6 +57,14 @@ pub fn admit(context: &Context, pod: &mut Value, old: Option<&Value>) -> Outcome
     // A pod that is above a newer maximum may still shrink towards it.
     if may_grow {
         per_pod::check_maximum(context, pod, &after)?;
+    }
+    let weight = |request: &Request| request.compute.unwrap_or_default().weight();
+    if weight(&after) > weight(&before) {
+        let raised = Compute {
+            weight: Some(weight(&after)),
+            ..Compute::default()
+        };
+        per_pod::check_compute(context, pod, Some(raised))?;
     }
     let warnings = checks::check_sizes(context, &resized)?;
     Ok([warnings, parking::warnings(context, &spec, &resized)].concat())

@@ -94,6 +94,11 @@ fn check_template(context: &Context, template: &Value) -> Result<Checked, Proble
     {
         quota_warnings = found;
     }
+    if let Err(Problems(found)) =
+        per_pod::check_compute(context, &template, checked.request.compute)
+    {
+        quota_warnings.extend(found);
+    }
     checked.warnings = [compat_warnings, checked.warnings, quota_warnings].concat();
     Ok(checked)
 }
@@ -141,7 +146,7 @@ fn how_to_set(context: &Context, workload: &Value, key: &str, value: &Value) -> 
         let patch = shell_quote(&patch.to_string());
         return format!("to set it there, run: {kubectl} patch {kind} {name} -p {patch}");
     }
-    let is_resize = names::is_size(key) || (names::is_limit(key) && has_key);
+    let is_resize = names::is_resizable(key) && (has_key || !names::is_limit(key));
     if !is_resize {
         return "create the Job again with it in spec.template.metadata.annotations".into();
     }

@@ -1,4 +1,4 @@
-//! Applies the `perPod` settings of quotas: the default size and the maximum.
+//! Applies what quotas say of a single pod: its default size, its largest size and its compute.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,9 @@ use tranche_api::{
 };
 use tranche_core::{
     Share,
+    compute::Compute,
     fit::{self, PoolRequest},
+    unschedulable::Unschedulable,
 };
 
 use crate::webhook::{context::Context, directory::Quota, json::annotations};
@@ -121,4 +123,29 @@ pub fn check_maximum(context: &Context, pod: &Value, request: &Request) -> Resul
         }
     }
     Ok(())
+}
+
+/// Refuses what a quota does not let a pod ask of any card's time.
+pub fn check_compute(
+    context: &Context,
+    pod: &Value,
+    compute: Option<Compute>,
+) -> Result<(), Problems> {
+    let refusal = |Quota { name, rules }: &Quota| {
+        let reason = Unschedulable::for_compute(compute?, rules.compute, || name.clone())?;
+        let fix = match reason {
+            Unschedulable::LatencyNotAllowed { .. } => {
+                "remove the class, or have the quota given compute.allowLatency"
+            }
+            _ => "lower the weight, or have the quota's compute.maxWeight raised",
+        };
+        rules
+            .gpus
+            .selects_all()
+            .then(|| Problems::one(format!("{}; {fix}", reason.sentence())))
+    };
+    matching_quotas(context, pod)
+        .into_iter()
+        .find_map(refusal)
+        .map_or(Ok(()), Err)
 }
