@@ -48,6 +48,8 @@ pub enum Command {
     ListCards { nvml: PathBuf },
     #[command(hide = true, name = tranche_node_agent::host::self_test::SUBCOMMAND)]
     Fill,
+    #[command(hide = true, name = tranche_node_agent::host::compute_test::SUBCOMMAND)]
+    WaitForCard,
     /// Run the webhook, the scheduler extender and the controllers (the Helm chart starts this)
     Operator(Box<tranche_operator::Options>),
     /// Run the node agent and the device plugin (the Helm chart starts this)

@@ -58,6 +58,7 @@ fn main() -> ExitCode {
         }
         Command::ListCards { nvml } => exit_status(list_cards(&nvml).map(succeed)),
         Command::Fill => self_test::fill(),
+        Command::WaitForCard => self_test::wait_for_card(),
         Command::Operator(options) => {
             daemon::run(|shutdown| tranche_operator::run(*options, shutdown))
         }

@@ -1,11 +1,15 @@
-//! `tranche self-test`, and the hidden `tranche fill`, which is the process that it limits.
+//! `tranche self-test`, and the hidden subcommands that are the processes which it limits.
 
-use std::process::ExitCode;
+use std::{
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use cudarc::driver::{DriverError, result, sys};
 use tranche_core::Bytes;
 use tranche_node_agent::host::{
+    compute_test::{self, LONG_WAIT},
     driver::{Card, Driver},
     self_test::{self, ENOUGH, LIMIT},
 };
@@ -16,9 +20,20 @@ pub fn run() -> Result<()> {
     let driver = Driver::probe(None)?;
     let outcome = test_limit(&driver, &driver.cards)?;
     let version = &driver.version;
-    Ok(print(&format!(
-        "Limits work with driver {version}: {outcome}.\n"
-    ))?)
+    print(&format!("Limits work with driver {version}: {outcome}.\n"))?;
+    Ok(print(&match test_compute(&driver.cards) {
+        Ok(()) => "Compute weights and limits work too.\n".into(),
+        Err(error) => format!("Compute weights and limits do not work: {error:#}.\n"),
+    })?)
+}
+
+fn test_compute(cards: &[Card]) -> Result<()> {
+    let folder = create_in_temp_dir(|parent| Ok(tempfile::tempdir_in(parent)?))?;
+    let card = cards
+        .iter()
+        .max_by_key(|card| card.free)
+        .context("there is no card")?;
+    compute_test::run(card, LIBRARIES.guard(), folder.path())
 }
 
 /// Has a process take all that it can under a limit. If the limit held, says where it was stopped.
@@ -43,12 +58,48 @@ pub fn fill() -> ExitCode {
     ExitCode::SUCCESS
 }
 
+/// Keeps waiting for the card until one wait is long, and prints the longest in milliseconds.
+pub fn wait_for_card() -> ExitCode {
+    // SAFETY: loading the driver's library runs nothing but its own start-up code.
+    match unsafe { sys::is_culib_present() }.then(longest_wait) {
+        Some(Ok(longest)) => println!("{}", longest.as_millis()),
+        Some(Err(DriverError(error))) => println!("{error:?}"),
+        None => println!("libcuda.so.1 was not found"),
+    }
+    ExitCode::SUCCESS
+}
+
+fn longest_wait() -> Result<Duration, DriverError> {
+    /// The guard takes charge of a new context within this time.
+    const SETTLING: Duration = Duration::from_millis(700);
+    const TIMEOUT: Duration = Duration::from_secs(4);
+    make_context()?;
+    // The card itself writes the time of such an event, so it needs a channel that is running.
+    let event = result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT)?;
+    std::thread::sleep(SETTLING);
+    let (started, mut longest) = (Instant::now(), Duration::ZERO);
+    while longest < LONG_WAIT && started.elapsed() < TIMEOUT {
+        let before = Instant::now();
+        // SAFETY: the event is never destroyed, and the null stream always exists.
+        unsafe {
+            result::event::record(event, result::stream::null())?;
+            result::event::synchronize(event)?;
+        }
+        longest = longest.max(before.elapsed());
+    }
+    Ok(longest)
+}
+
+fn make_context() -> Result<(), DriverError> {
+    result::init()?;
+    // SAFETY: the device comes from the driver, and its context is never released.
+    unsafe { result::ctx::set_current(result::primary_ctx::retain(result::device::get(0)?)?) }
+}
+
 /// Returns the card's size as CUDA reports it, and the amount allocated.
 fn allocate_until_refused() -> Result<(usize, Bytes), DriverError> {
     const BLOCK: usize = 16 << 20;
-    result::init()?;
-    // SAFETY: the device comes from the driver, and its context is never released.
-    unsafe { result::ctx::set_current(result::primary_ctx::retain(result::device::get(0)?)?) }?;
+    make_context()?;
     let mut taken = Bytes::ZERO;
     // SAFETY: the memory is never read.
     while taken < ENOUGH && unsafe { result::malloc_sync(BLOCK) }.is_ok() {

@@ -28,6 +28,7 @@ use crate::{
     allocations::{Manager, gc, read_records},
     blocking::{join, unblock},
     channels::{changed, current, next, publish},
+    compute::{TimeReport, TimeSharer},
     conditions::NotReady,
     config::Options,
     edits::CDI_FOLDER,
@@ -131,6 +132,7 @@ struct Channels {
     eviction_count: watch::Sender<u64>,
     elastic: watch::Sender<Arc<ElasticReport>>,
     burst_eviction_count: watch::Sender<u64>,
+    times: watch::Sender<Arc<TimeReport>>,
     /// Why the agent must re-execute itself.
     restart: watch::Sender<Option<NotReady>>,
     stopping: watch::Sender<Option<NotReady>>,
@@ -206,6 +208,7 @@ impl Agent {
         // Samples flow from the monitor to the audit, and evaluations from there to the rest.
         let samples = watch::Sender::new(None);
         let state = StateDir::new(&options.state_dir);
+        let sharer = TimeSharer::new(installation.clone(), state.clone());
         let sampler = Sampler::new(
             installation,
             state,
@@ -225,10 +228,11 @@ impl Agent {
             never = sampler.run(client, &kubelet, &samples) => never,
             never = arbiter.run(&channels.elastic) => never,
             never = parking.run(&kubelet, channels.elastic.subscribe()) => never,
+            never = sharer.run(manager.subscribe(), &channels.times) => never,
             never = audit => never,
-            never = meter.run(samples.subscribe()) => never,
+            never = meter.run(samples.subscribe(), channels.times.subscribe()) => never,
             never = enforcer.run(&kubelet, channels.evaluation.subscribe()) => never,
-            never = channels.usage.run(channels.evaluation.subscribe()) => never,
+            never = channels.usage.run(channels.evaluation.subscribe(), channels.times.subscribe()) => never,
             never = refusal_events::run(&events, &manager, channels.usage.pods.subscribe()) => never,
             never = usage_conditions::run(client, &kubelet, channels.usage.pods.subscribe()) => never,
             never = card_events::run(&events, inventory, manager.subscribe()) => never,
@@ -331,6 +335,7 @@ impl Agent {
             eviction_count: channels.eviction_count.subscribe(),
             elastic: channels.elastic.subscribe(),
             burst_eviction_count: channels.burst_eviction_count.subscribe(),
+            times: channels.times.subscribe(),
             meter: channels.meter.subscribe(),
         };
         let health = http::health(move || written.borrow().is_settled);

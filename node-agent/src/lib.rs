@@ -7,6 +7,7 @@
 //! 2. The kubelet calls a front end in `frontends`, which finds the pod and the container.
 //! 3. `allocations` records what the container gets, checks that it fits, and makes its pool.
 //!    `edits` describes what is added to it. If the pool is elastic, `elastic` then gives it grants.
+//!    `compute` gives it its part of each card's time.
 //! 4. `monitor` measures what it holds, and `policy` decides what that means and acts on it.
 //! 5. `metering` adds up what it books and holds, and `status` tells the cluster.
 //!
@@ -38,6 +39,7 @@ mod edits;
 
 mod allocations;
 
+mod compute;
 mod elastic;
 
 mod monitor;

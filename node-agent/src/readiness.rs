@@ -32,6 +32,8 @@ pub struct NodeStatus {
     pub allocatable: Option<Allocatable>,
     pub not_ready: Option<NotReady>,
     pub stuck_resizes: Vec<StuckResize>,
+    /// Whether the cards' time can be divided, or else why not. `None` until that is known.
+    pub compute_support: Option<Result<(), String>>,
     /// Whether the agent has done all that it can.
     pub is_settled: bool,
 }
@@ -52,6 +54,7 @@ impl NodeStatus {
             allocatable: None,
             not_ready: Some(why),
             stuck_resizes: Vec::new(),
+            compute_support: None,
             is_settled: true,
         }
     }
@@ -147,6 +150,7 @@ impl ReadinessCheck {
             allocatable: may_publish.then_some(allocatable),
             not_ready,
             stuck_resizes: allocations.stuck_resizes(),
+            compute_support: self.tracker.compute_support(),
             is_settled: kubelet_answers && !is_testing,
         }
     }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use tranche_core::{Bytes, jax_fraction};
+use tranche_core::{Bytes, compute::Compute, jax_fraction};
 use tranche_ledger::{GUARD_FILE, JAX_DEFAULT, PYTHON_FOLDERS};
 use tranche_node_agent::host::{driver::Card, python_variables};
 
@@ -22,7 +22,7 @@ use super::{
     inherited,
     options::Options,
     parent::{Parent, end_like},
-    summary,
+    plan, summary,
     watcher::{self, Holdings},
 };
 use crate::{terminal::say, workstation::booking::NoRoom};
@@ -72,7 +72,15 @@ fn is_missing(program: &OsStr) -> bool {
 fn prepare(options: &Options) -> Result<(Command, Holdings)> {
     folder::check_nesting()?;
     let admission = admit(options)?;
-    let folder = PoolFolder::create(&admission.limit)?;
+    let compute = Compute {
+        weight: options.compute_weight,
+        limit_percent: options.compute_limit,
+        is_latency: false,
+    };
+    let folder = PoolFolder::create(
+        &admission.limit,
+        plan::compute_file(compute, admission.cards.len()),
+    )?;
     let command = limited_command(options, &admission, folder.path());
     let booking = admission.booking;
     let mut holdings = Holdings { booking, folder };

@@ -16,7 +16,8 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::geteuid;
 use tempfile::TempDir;
 use tranche_ledger::{
-    GUARD_FILE, LEDGER_FILE, LIMIT_FILE, MAX_CARDS, MAX_POOLS, limit::Limit, reader::GpuUsage,
+    COMPUTE_FILE, GUARD_FILE, LEDGER_FILE, LIMIT_FILE, MAX_CARDS, MAX_POOLS, compute::ComputeFile,
+    limit::Limit, reader::GpuUsage,
 };
 use tranche_node_agent::host::pool_files;
 
@@ -37,6 +38,7 @@ const SEARCHABLE_MODE: u32 = 0o711;
 pub struct PoolFolder {
     folder: TempDir,
     limit: Limit,
+    compute: ComputeFile,
     /// A lock on the folder, held for as long as it is in use. systemd-tmpfiles respects it too.
     lock: File,
     ledger: OpenLedger,
@@ -74,11 +76,11 @@ pub fn check_nesting() -> Result<()> {
 }
 
 impl PoolFolder {
-    pub fn create(limit: &Limit) -> Result<Self> {
-        create_in_temp_dir(|parent| Self::create_in(parent, limit))
+    pub fn create(limit: &Limit, compute: ComputeFile) -> Result<Self> {
+        create_in_temp_dir(|parent| Self::create_in(parent, limit, compute))
     }
 
-    fn create_in(parent: &Path, limit: &Limit) -> Result<Self> {
+    fn create_in(parent: &Path, limit: &Limit, compute: ComputeFile) -> Result<Self> {
         remove_abandoned(parent);
         let folder = tempfile::Builder::new()
             .prefix(NAME_PREFIX)
@@ -86,6 +88,7 @@ impl PoolFolder {
             .tempdir_in(parent)?;
         let lock = lock_folder(folder.path())?;
         pool_files::create(folder.path(), limit)?;
+        pool_files::write_compute(folder.path(), &compute)?;
         let ledger = File::open(folder.path().join(LEDGER_FILE))?;
         // Whoever can write the ledger can truncate it, which kills every process that has it mapped.
         ledger.set_permissions(Permissions::from_mode(0o600))?;
@@ -93,6 +96,7 @@ impl PoolFolder {
         Ok(Self {
             folder,
             limit: *limit,
+            compute,
             lock,
             ledger: OpenLedger(ledger),
         })
@@ -131,6 +135,7 @@ impl PoolFolder {
         let libraries = LIBRARIES.0.iter().map(|(name, _)| *name);
         libraries
             .chain([LIMIT_FILE, LEDGER_FILE])
+            .chain((self.compute != ComputeFile::default()).then_some(COMPUTE_FILE))
             .filter(|name| !self.path().join(name).exists())
             .count()
     }
@@ -151,6 +156,7 @@ impl PoolFolder {
             symlink(self.ledger.path_for_others(), ledger)?;
         }
         pool_files::create_limit(self.path(), &self.limit)?;
+        pool_files::write_compute(self.path(), &self.compute)?;
         Ok(add_libraries(self.path(), pool_files::write_once)?)
     }
 }

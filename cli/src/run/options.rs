@@ -3,7 +3,7 @@
 use std::{ffi::OsString, time::Duration};
 
 use tranche_api::request::Allocator;
-use tranche_core::Share;
+use tranche_core::{Share, compute};
 use tranche_node_agent::ManagedMemory;
 
 use crate::{cluster::connection::parse_duration, terminal::sanitize};
@@ -18,19 +18,25 @@ const MAX_NAME_CHARS: usize = 64;
 )]
 pub struct Options {
     /// The limit on each card, which is also booked: an amount such as 4Gi, or a fraction of the card
-    /// such as 30% [default with --allocator: the whole card, not booked]
+    /// such as 30% [default with --allocator or a compute flag: the whole card, not booked]
     #[arg(
         long,
         short,
         value_name = "SHARE",
         allow_hyphen_values = true,
-        required_unless_present = "allocator"
+        required_unless_present_any = ["allocator", "compute_weight", "compute_limit"]
     )]
     pub memory: Option<Share>,
     /// Whether a Python program's frameworks all use Tranche's allocator (shared), or each uses its
     /// own (native)
     #[arg(long, value_name = "shared|native")]
     pub allocator: Option<Allocator>,
+    /// The command's part of a busy card's time, from 1 to 100, where any other process has 10
+    #[arg(long, value_name = "WEIGHT", allow_hyphen_values = true, value_parser = compute::parse_weight)]
+    pub compute_weight: Option<u8>,
+    /// The most of each card's time that the command gets, such as 30%, even on an idle card
+    #[arg(long, value_name = "PERCENT", allow_hyphen_values = true, value_parser = compute::parse_limit)]
+    pub compute_limit: Option<u8>,
     /// Use only these cards: numbers from nvidia-smi or UUIDs, such as 0 or 0,2. With `auto`, use one
     /// card that has room [default: every card in CUDA_VISIBLE_DEVICES]
     #[arg(long, short, value_name = "LIST|auto")]

@@ -11,6 +11,7 @@ use nvml_wrapper::{
         event::XidError,
     },
     error::NvmlError,
+    struct_wrappers::device::ProcessUtilizationSample,
     structs::device::FieldId,
     sys_exports::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
 };
@@ -177,6 +178,19 @@ impl Driver {
     /// How much of a card's memory is in use, by anything.
     pub fn used(&self, card: &Card) -> Result<Bytes, NvmlError> {
         Ok(Bytes(self.device(card)?.memory_info()?.used))
+    }
+
+    /// For how much of the last second or so a card has had a kernel running.
+    pub(crate) fn utilization_percent(&self, card: &Card) -> Result<u32, NvmlError> {
+        Ok(self.device(card)?.utilization_rates()?.gpu)
+    }
+
+    /// NVML's figures for the processes that have run on a card since a time of its own.
+    pub(crate) fn process_samples(&self, card: &Card, since: u64) -> Vec<ProcessUtilizationSample> {
+        let samples = self
+            .device(card)
+            .and_then(|device| device.process_utilization_stats(since));
+        samples.unwrap_or_default()
     }
 
     /// Why each skipped card was skipped, in one line.

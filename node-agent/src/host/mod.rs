@@ -23,6 +23,8 @@ pub(crate) mod libraries;
 
 pub mod self_test;
 
+pub mod compute_test;
+
 pub(crate) mod reexec;
 
 pub use libraries::{Libraries, python_variables};

@@ -14,7 +14,9 @@ use std::{
 use rustix::fs::{Advice, CWD, FileType, Mode, StatVfsMountFlags, fadvise, mknodat, statvfs};
 use tempfile::NamedTempFile;
 use tranche_ledger::{
-    GRANT_FILE, LEDGER_FILE, LIMIT_FILE, MAX_CARDS,
+    COMPUTE_FILE, GRANT_FILE, LEDGER_FILE, LIMIT_FILE, MAX_CARDS,
+    activity::Activity,
+    compute::ComputeFile,
     demand::{self, Demand},
     grant::Grant,
     layout,
@@ -68,6 +70,25 @@ pub(crate) fn write_grant(folder: &Path, grant: &Grant) -> io::Result<()> {
     let path = folder.join(GRANT_FILE);
     let next = path.with_extension("next");
     write_scratch(&next, grant.to_string().as_bytes(), 0o444)?;
+    fs::rename(next, path)
+}
+
+/// A pool's activity on each card, unless its ledger is missing.
+pub(crate) fn read_activity(ledger: &Path) -> Option<[Activity; MAX_CARDS]> {
+    reader::read_activity(&CString::new(ledger.as_os_str().as_bytes()).ok()?)
+}
+
+/// Replaces a compute file, or removes it if it would list no card.
+pub fn write_compute(folder: &Path, file: &ComputeFile) -> io::Result<()> {
+    let path = folder.join(COMPUTE_FILE);
+    if *file == ComputeFile::default() {
+        return fs::remove_file(path).or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound => Ok(()),
+            _ => Err(error),
+        });
+    }
+    let next = path.with_extension("next");
+    write_scratch(&next, file.to_string().as_bytes(), 0o444)?;
     fs::rename(next, path)
 }
 

@@ -47,25 +47,7 @@ pub fn run(driver: &Driver, cards: &[Card], guard: &[u8], folder: &Path) -> Resu
 
 /// The same, on one card.
 pub(crate) fn run_on(driver: &Driver, card: &Card, guard: &[u8], folder: &Path) -> Result<Bytes> {
-    let limit = Limit::default()
-        .with(card.uuid, LIMIT.0)
-        .context("cannot make the self-test's limit")?;
-    pool_files::create(folder, &limit)?;
-    pool_files::write_once(&folder.join(GUARD_FILE), guard, 0o555)?;
-
-    let inherited = std::env::var_os("LD_LIBRARY_PATH");
-    let search = [folder.to_owned()]
-        .into_iter()
-        .chain(inherited.iter().flat_map(std::env::split_paths));
-    let mut child = Command::new(std::env::current_exe()?)
-        .arg(SUBCOMMAND)
-        .env("LD_PRELOAD", folder.join(GUARD_FILE))
-        .env("LD_LIBRARY_PATH", std::env::join_paths(search)?)
-        .env("CUDA_VISIBLE_DEVICES", card.uuid.to_string())
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()?;
+    let mut child = start_limited(SUBCOMMAND, card, guard, folder)?;
     let answer = first_line(&mut child).unwrap_or_else(|| "the process did not answer".into());
     let processes = driver.processes(card);
     let _ = child.kill();
@@ -90,8 +72,37 @@ pub(crate) fn run_on(driver: &Driver, card: &Card, guard: &[u8], folder: &Path) 
     Ok(held)
 }
 
+/// Starts a subcommand of this binary in a new pool of [`LIMIT`], with pipes for its three streams.
+pub(super) fn start_limited(
+    subcommand: &str,
+    card: &Card,
+    guard: &[u8],
+    folder: &Path,
+) -> Result<Child> {
+    let limit = Limit::default()
+        .with(card.uuid, LIMIT.0)
+        .context("cannot make the self-test's limit")?;
+    pool_files::create(folder, &limit)?;
+    pool_files::write_once(&folder.join(GUARD_FILE), guard, 0o555)?;
+
+    let inherited = std::env::var_os("LD_LIBRARY_PATH");
+    let search = [folder.to_owned()]
+        .into_iter()
+        .chain(inherited.iter().flat_map(std::env::split_paths));
+    let child = Command::new(std::env::current_exe()?)
+        .arg(subcommand)
+        .env("LD_PRELOAD", folder.join(GUARD_FILE))
+        .env("LD_LIBRARY_PATH", std::env::join_paths(search)?)
+        .env("CUDA_VISIBLE_DEVICES", card.uuid.to_string())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    Ok(child)
+}
+
 /// The first line that the child prints, if that comes in time.
-fn first_line(child: &mut Child) -> Option<String> {
+pub(super) fn first_line(child: &mut Child) -> Option<String> {
     let output = BufReader::new(child.stdout.take()?);
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || sender.send(output.lines().next()));

@@ -10,6 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use tempfile::TempDir;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tranche_api::reasons::ReadyReason;
 use tranche_core::Bytes;
@@ -117,7 +118,7 @@ impl DriverTest {
 }
 
 /// The shared card with the most memory that is neither in use nor booked, if that is enough.
-fn choose_card(
+pub(super) fn choose_card(
     driver: &Driver,
     inventory: &Inventory,
     booked: &BTreeMap<String, Bytes>,
@@ -139,11 +140,21 @@ fn choose_card(
 
 impl TestSetup {
     fn run_on(&self, card: &Card) -> Result<()> {
-        let Installation {
-            host,
-            driver,
-            files,
-        } = &*self.installation;
+        let driver = &self.installation.driver;
+        self_test::run_on(driver, card, self.guard, self.new_folder()?.path()).with_context(
+            || {
+                format!(
+                    "Tranche's self-test did not pass with driver {}",
+                    driver.version
+                )
+            },
+        )?;
+        Ok(write_once(&mark(&self.state, driver), &[], 0o644)?)
+    }
+
+    /// A folder for a test's pool, in which its process finds the driver's libraries.
+    pub(super) fn new_folder(&self) -> Result<TempDir> {
+        let Installation { host, files, .. } = &*self.installation;
         let tested = self.state.join(TESTED_DRIVERS);
         make_folder(&tested)?;
         let folder = tempfile::tempdir_in(tested)?;
@@ -151,17 +162,11 @@ impl TestSetup {
         for library in &files.libraries {
             symlink(host.view(&library.file), folder.path().join(&library.name))?;
         }
-        self_test::run_on(driver, card, self.guard, folder.path()).with_context(|| {
-            format!(
-                "Tranche's self-test did not pass with driver {}",
-                driver.version
-            )
-        })?;
-        Ok(write_once(&mark(&self.state, driver), &[], 0o644)?)
+        Ok(folder)
     }
 }
 
-fn mark(state: &Path, driver: &Driver) -> PathBuf {
+pub(super) fn mark(state: &Path, driver: &Driver) -> PathBuf {
     state
         .join(TESTED_DRIVERS)
         .join(driver.version.replace('/', "-"))

@@ -16,6 +16,8 @@ mod health;
 
 mod driver_test;
 
+mod compute_check;
+
 mod tracker;
 
 pub use cards::Inventory;

@@ -10,6 +10,7 @@ use tranche_device_plugin::{Devices, Kubelet};
 
 use super::{
     cards::{Inventory, update},
+    compute_check::ComputeCheck,
     driver_test::{self, DriverTest, TestSetup},
     foreign_plugins::{Contested, ForeignPlugins, GRACE_PERIOD, Scan},
     health::{InitialHealth, Watcher, XidCounts},
@@ -31,6 +32,7 @@ pub struct Tracker {
     next_scan: Scan,
     test_setup: TestSetup,
     driver_test: DriverTest,
+    compute_check: ComputeCheck,
 }
 
 impl Tracker {
@@ -74,6 +76,7 @@ impl Tracker {
                 guard: libraries.guard(),
             },
             driver_test: DriverTest::default(),
+            compute_check: ComputeCheck::default(),
         })
     }
 
@@ -146,13 +149,20 @@ impl Tracker {
         let inventory = self.inventory();
         if !inventory.is_driver_trusted() {
             self.driver_test
-                .poll(&self.test_setup, inventory, booked)
+                .poll(&self.test_setup, inventory.clone(), booked.clone())
                 .await?;
             update(&self.inventory, |inventory| {
                 inventory.is_driver_trusted = true
             });
         }
-        Ok(())
+        self.compute_check
+            .poll(&self.test_setup, inventory, booked)
+            .await
+    }
+
+    /// Whether the cards' time can be divided, or else why not. None until the driver has been tested.
+    pub fn compute_support(&self) -> Option<Result<(), String>> {
+        self.compute_check.outcome()
     }
 
     async fn try_scan(

@@ -37,6 +37,9 @@ pub struct Counter {
     /// What was in host memory, which is no part of `used`.
     #[serde(default)]
     pub parked: f64,
+    /// An estimate of its time on the card, in seconds.
+    #[serde(default)]
+    pub gpu_seconds: f64,
     changed_at: Time,
 }
 
@@ -59,6 +62,9 @@ struct CardRates {
     used: u64,
     #[serde(default)]
     parked: u64,
+    /// Its part of the card's time. Nothing is assumed of the time while no agent runs.
+    #[serde(skip)]
+    gpu_time: f64,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -128,6 +134,7 @@ impl Counters {
             let counter = self.of(pod, card, now);
             counter.used += card.used as f64 * seconds;
             counter.burst += card.used.saturating_sub(card.booked) as f64 * seconds;
+            counter.gpu_seconds += card.gpu_time * seconds;
             counter.parked += card.parked as f64 * seconds;
         }
         pod.used_until += seconds;
@@ -248,6 +255,7 @@ impl Meter {
                     let after = held.get(uuid).filter(|_| is_short);
                     card.used = card.used.min(after.map_or(0, |bytes| bytes.0));
                     card.parked = if is_short { card.parked } else { 0 };
+                    card.gpu_time = 0.0;
                 }
             }
             self.counters.add_used(pod, now);
@@ -269,6 +277,15 @@ impl Meter {
         for (uid, pod) in &mut self.pods {
             for (uuid, card) in &mut pod.cards {
                 card.parked = parked(uid, uuid).0;
+            }
+        }
+    }
+
+    /// The same for each pod's part of each card's time.
+    pub fn set_gpu_time(&mut self, part: impl Fn(&str, &str) -> f64) {
+        for (uid, pod) in &mut self.pods {
+            for (uuid, card) in &mut pod.cards {
+                card.gpu_time = part(uid, uuid);
             }
         }
     }
@@ -302,6 +319,7 @@ impl PodRates {
             booked: 0,
             used: 0,
             parked: 0,
+            gpu_time: 0.0,
         })
     }
 }

@@ -23,6 +23,7 @@ use super::meter::{Account, Counter, Meter, PodBooking, Time};
 use crate::{
     blocking::unblock,
     channels::next,
+    compute::TimeReport,
     host::pool_files,
     inventory::Inventory,
     monitor::{Sample, TimedSample},
@@ -114,12 +115,13 @@ impl SharedMeter {
     pub async fn run(
         self: &Arc<Self>,
         mut samples: watch::Receiver<Option<TimedSample>>,
+        times: watch::Receiver<Arc<TimeReport>>,
     ) -> Infallible {
         loop {
             let TimedSample { sample, .. } = next(&mut samples).await;
-            let meter = self.clone();
+            let (meter, times) = (self.clone(), times.borrow().clone());
             unblock(move || {
-                let has_unsaved_booking = meter.measure(&sample);
+                let has_unsaved_booking = meter.measure(&sample, &times);
                 meter.save_unless_newer_than(if has_unsaved_booking {
                     Duration::ZERO
                 } else {
@@ -144,7 +146,7 @@ impl SharedMeter {
     }
 
     /// Says whether a booking has changed since the last write.
-    fn measure(&self, sample: &Sample) -> bool {
+    fn measure(&self, sample: &Sample, times: &TimeReport) -> bool {
         let held = |uid: &str| -> BTreeMap<_, _> {
             let cards = sample.pods.get(uid).into_iter().flat_map(|pod| &pod.cards);
             cards
@@ -161,6 +163,9 @@ impl SharedMeter {
             let memory = sample.pods.get(uid).and_then(|pod| pod.cards.get(uuid));
             memory.map(|memory| memory.parked).unwrap_or_default()
         });
+        state
+            .meter
+            .set_gpu_time(|uid, uuid| times.of_pod(uid, uuid).map_or(0.0, |part| part.now));
         if booked_cards.all(|uuid| sample.used.contains_key(uuid)) {
             state.measured_at = Some(Instant::now());
         }

@@ -112,6 +112,8 @@ impl DesiredStatus {
         status.driver_version = Some(allocatable.driver_version.clone());
         status.injection = Some(allocatable.injection.into());
         status.elastic_memory = true;
+        status.compute = node_status.compute_support == Some(Ok(()));
+        status.compute_problem = node_status.compute_support.clone().and_then(Result::err);
         status.summary = Some(summarize(&allocatable.cards));
         status.cards = allocatable
             .cards
@@ -161,6 +163,7 @@ impl DesiredStatus {
             booked_bytes: usage.booked.0,
             used_bytes: usage.used.0,
             unbooked_use_bytes: unbooked_use.0,
+            utilization_percent: usage.utilization_percent,
             ..card.clone()
         }
     }

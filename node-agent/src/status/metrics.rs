@@ -8,7 +8,7 @@ use std::{
 
 use prometheus_client::{
     encoding::EncodeLabelSet,
-    metrics::{counter::Counter, family::Family},
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
 };
 use tokio::{sync::watch, task::block_in_place};
@@ -17,6 +17,7 @@ use tranche_runtime::metrics::register_gauge;
 
 use super::gpu_node::StatusSources;
 use crate::{
+    compute::TimeReport,
     elastic::ElasticReport,
     inventory::XidCounts,
     metering::{self, Reading, SharedMeter},
@@ -100,6 +101,7 @@ pub struct MetricSources {
     pub eviction_count: watch::Receiver<u64>,
     pub elastic: watch::Receiver<Arc<ElasticReport>>,
     pub burst_eviction_count: watch::Receiver<u64>,
+    pub times: watch::Receiver<Arc<TimeReport>>,
     pub meter: watch::Receiver<Option<Arc<SharedMeter>>>,
 }
 
@@ -112,6 +114,7 @@ impl MetricSources {
         self.collect_cards(registry, &status, evaluation.as_deref());
         self.collect_pools(registry);
         self.collect_parking(registry);
+        self.collect_times(registry, &status);
         if let Some(evaluation) = evaluation {
             self.collect_audit(registry, &evaluation);
         }
@@ -309,6 +312,47 @@ impl MetricSources {
         }
     }
 
+    fn collect_times(&self, registry: &mut Registry, status: &GpuNodeStatus) {
+        let times = self.times.borrow().clone();
+        let of_cards = Family::<CardLabels, Gauge<f64, AtomicU64>>::default();
+        for card in &status.cards {
+            if let Some(report) = times.0.get(&card.uuid) {
+                let labels = CardLabels {
+                    node: self.node(),
+                    card: card.uuid.clone(),
+                    model: card.model.clone(),
+                };
+                of_cards
+                    .get_or_create(&labels)
+                    .set(report.utilization.recent);
+            }
+        }
+        let of_pods = Family::<PodCardLabels, Gauge<f64, AtomicU64>>::default();
+        for pod in self.pods.borrow().iter() {
+            for pool in &pod.grants {
+                if let Some(part) = times.of_pod(&pod.uid, &pool.uuid) {
+                    let labels = PodCardLabels {
+                        node: self.node(),
+                        namespace: pod.namespace.clone(),
+                        pod: pod.name.clone(),
+                        card: pool.uuid.clone(),
+                    };
+                    of_pods.get_or_create(&labels).set(part.recent);
+                }
+            }
+        }
+        registry.register(
+            "card_utilization_ratio",
+            "How much of the recent time a card has been at work",
+            of_cards,
+        );
+        registry.register(
+            "pod_gpu_time_ratio",
+            "An estimate of a pod's part of a card's recent time",
+            of_pods,
+        );
+    }
+
     fn collect_usage(&self, registry: &mut Registry, reading: &Reading) {
         if let Some(age) = reading.age {
             let help =
@@ -351,6 +395,11 @@ impl MetricSources {
             "parked_byte_seconds",
             "What it has had parked in host memory, over time",
             |counter| counter.parked,
+        );
+        register(
+            "gpu_seconds",
+            "An estimate of the time for which it has had a card at work",
+            |counter| counter.gpu_seconds,
         );
     }
 

@@ -2,7 +2,7 @@
 //! others on this word.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     convert::Infallible,
     sync::Arc,
     time::{Duration, Instant},
@@ -16,6 +16,7 @@ use tranche_core::Bytes;
 
 use crate::{
     channels::{next, publish},
+    compute::TimeReport,
     monitor::{GRANULARITY, PodSample, PoolSample, Sample},
     policy::Evaluation,
 };
@@ -36,6 +37,7 @@ pub struct UsageReport {
 pub struct CardUsage {
     pub booked: Bytes,
     pub used: Bytes,
+    pub utilization_percent: Option<u8>,
 }
 
 /// What this module publishes.
@@ -53,11 +55,13 @@ impl Usage {
     pub async fn run(
         &self,
         mut evaluations: watch::Receiver<Option<Arc<Evaluation>>>,
+        times: watch::Receiver<Arc<TimeReport>>,
     ) -> Infallible {
         let mut tracker = UsageTracker::default();
         loop {
             let evaluation = next(&mut evaluations).await;
             publish(&self.unbooked_use, evaluation.unbooked_use.clone());
+            tracker.times = times.borrow().clone();
             tracker.observe(&evaluation.sample, evaluation.pods_without_share.clone());
             self.pods.send_replace(tracker.pods());
             if let Some(report) = tracker.take_report(Instant::now()) {
@@ -94,6 +98,7 @@ struct UsageTracker {
     /// Of each pod in the last sample. A process goes by an old limit for less than the time between
     /// samples, so a revision is in force once two have had it.
     revisions: HashMap<String, u32>,
+    times: Arc<TimeReport>,
     pods: BTreeMap<String, PodUse>,
     without_share: Vec<PodWithoutShare>,
     cards: BTreeMap<String, CardUsage>,
@@ -165,7 +170,8 @@ impl UsageTracker {
                 continue;
             }
             let before = self.pods.get(uid);
-            let current = pod_use(uid, pod, sample, before);
+            let mut current = pod_use(uid, pod, sample, before);
+            add_gpu_time(&mut current, &self.times);
             if before != Some(&current) {
                 self.note_change(urgency_of(pod, before, &current));
                 self.pods.insert(uid.clone(), current);
@@ -185,6 +191,7 @@ impl UsageTracker {
             let usage = CardUsage {
                 booked: sample.booked(uuid),
                 used: Bytes(nearest_step * GRANULARITY.0),
+                utilization_percent: self.times.0.get(uuid).map(|card| card.utilization.percent),
             };
             cards.insert(uuid.clone(), usage);
         }
@@ -239,6 +246,16 @@ fn pod_use(uid: &str, pod: &PodSample, sample: &Sample, before: Option<&PodUse>)
         uid: uid.into(),
         revision: pod.revision,
         grants: grants.collect(),
+    }
+}
+
+/// NVML knows only the pod, so its time on a card is shown in its first pool there.
+fn add_gpu_time(pod: &mut PodUse, times: &TimeReport) {
+    let mut seen = BTreeSet::new();
+    for pool in &mut pod.grants {
+        let part = times.of_pod(&pod.uid, &pool.uuid);
+        let is_first = seen.insert(pool.uuid.clone());
+        pool.gpu_time_percent = part.filter(|_| is_first).map(|part| part.percent);
     }
 }
 

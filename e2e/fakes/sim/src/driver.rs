@@ -12,7 +12,7 @@ use std::{
 use crate::{
     cards::{self, Holdings, TABLE},
     raw::Raw,
-    replay,
+    replay, scheduling,
     unowned::{self, Block, Handles},
 };
 
@@ -364,7 +364,12 @@ impl Driver {
             (0x41_0110, 16) => self.describe(call, parameters.follow(8))?,
             (0x2080_1301, 16) => self.sizes(call, parameters.follow(8), 0)?,
             (0x2080_1303, 1028) => self.sizes(call, parameters, 4)?,
-            _ => return Err(NOT_SUPPORTED),
+            (command, size) => {
+                let card = self
+                    .card_of(call.get(0), call.get(4))
+                    .or(Err(NOT_SUPPORTED))?;
+                scheduling::control(card, command, size, parameters).ok_or(NOT_SUPPORTED)?;
+            }
         }
         Ok(())
     }

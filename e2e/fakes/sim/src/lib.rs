@@ -23,5 +23,6 @@ mod nvml;
 mod process_lock;
 mod raw;
 mod replay;
+mod scheduling;
 mod trap;
 mod unowned;

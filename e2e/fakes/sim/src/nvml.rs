@@ -302,3 +302,52 @@ pub unsafe extern "C" fn nvmlDeviceSetMemoryLimits_v1(handle: usize, limits: &Li
         }
     })
 }
+
+/// A card works for as many percent of the time as a line such as `busy 80` among its faults says.
+fn utilization(device: Device) -> u32 {
+    let faults = cards::faults(device.card);
+    let percent = faults
+        .iter()
+        .find_map(|line| line.strip_prefix("busy ")?.parse().ok());
+    percent.unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn nvmlDeviceGetUtilizationRates(handle: usize, rates: &mut [u32; 2]) -> c_int {
+    with_device(handle, |_, device, _| give(rates, [utilization(device), 0]))
+}
+
+/// `nvmlProcessUtilizationSample_t`
+#[repr(C)]
+pub struct ProcessSample {
+    pid: i32,
+    timestamp: u64,
+    percentages: [u32; 4],
+}
+
+/// As on a real card, each process shows the same figure whatever its time slice.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
+    handle: usize,
+    list: *mut ProcessSample,
+    count: &mut u32,
+    since: u64,
+) -> c_int {
+    with_device(handle, |_, device, _| {
+        let holders = driver::holders(device.card);
+        let needed = holders.len().try_into().unwrap();
+        if std::mem::replace(count, needed) < needed || list.is_null() {
+            return INSUFFICIENT_SIZE;
+        }
+        for (i, (pid, _)) in holders.into_iter().enumerate() {
+            let sample = ProcessSample {
+                pid,
+                timestamp: since + 1,
+                percentages: [utilization(device) / needed, 0, 0, 0],
+            };
+            // SAFETY: the caller's list has room for the count that it passed.
+            unsafe { list.add(i).write(sample) };
+        }
+        0
+    })
+}

@@ -91,7 +91,10 @@ impl Cuda {
     }
 
     pub fn new_context(&self, device: Device) -> Option<[u32; 2]> {
-        let group = self.client.alloc(device.handle, 0xA06C, &mut ())?;
+        let group = self
+            .client
+            .alloc(device.handle, 0xA06C, &mut [0u32, 0, 0, 1, 0])?;
+        self.client.alloc(group, 0xC86F, &mut ())?;
         let share = self.client.alloc(group, 0x9067, &mut ());
         let memory = share.and_then(|_| self.client.alloc_video_memory(device, CONTEXT_BYTES));
         match memory {

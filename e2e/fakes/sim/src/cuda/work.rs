@@ -178,6 +178,7 @@ fn wait_for(ends: impl FnOnce(&mut Work) -> Vec<(usize, usize)>) -> c_int {
     process_lock::crash_if_checkpointed();
     process_lock::during_call(|| {
         let ends = ends(&mut work());
+        crate::scheduling::wait_until_running();
         while !work().has_reached(&ends) {
             thread::sleep(Duration::from_micros(100));
         }

@@ -1,0 +1,108 @@
+"""Compute weights, limits and the latency class on a node. Pods report what the driver was told."""
+
+import json
+import re
+
+import pytest
+
+from harness.cluster import metrics_of, python_pod, send_signal, settle
+from harness.node import Node
+from support import until
+
+NODE = "node2"
+PROGRAM = """
+import json, time
+from support.cuda import Cuda
+cuda = Cuda()
+while True:
+    paused, began = 0, time.monotonic()
+    while (before := time.monotonic()) < began + 0.9:
+        cuda.must("cuCtxSynchronize")
+        paused += (took := time.monotonic() - before) * (took > 0.02)
+        time.sleep(0.005)
+    print(json.dumps([cuda.api.simulated_time_slice(), paused / (time.monotonic() - began)]))
+"""
+
+
+@pytest.fixture
+def node(kubernetes):
+    found = Node(kubernetes, NODE)
+    yield found
+    found.tell_nvml()
+
+
+def worker(name, **annotations):
+    return python_pod(name, PROGRAM, "2Gi", NODE, **annotations)
+
+
+def runs_with(team, name, microseconds, paused=0):
+    def find():
+        lines = team.logs(name).splitlines()
+        time_slice, part = json.loads(lines[-1]) if lines else (0, 0)
+        return abs(time_slice / microseconds - 1) < 0.05 and abs(part - paused) < 0.15
+
+    until(find)
+
+
+def test_weights_and_limits_follow_the_annotations_and_the_neighbours(node, team):
+    team.apply(worker("plain"), worker("heavy", compute_weight="30"))
+    runs_with(team, "heavy", 6404)
+    runs_with(team, "plain", 2048)
+    team.kubectl("annotate", "--overwrite", "pod", "heavy", "tranche.dev/compute-weight=5")
+    runs_with(team, "plain", 4226)
+    team.kubectl("annotate", "pod", "plain", "tranche.dev/compute-limit=25%")
+    runs_with(team, "plain", 17294, paused=0.75)
+    team.kubectl("annotate", "pod", "plain", "tranche.dev/compute-limit-")
+    team.kubectl("delete", "pod", "heavy", "--wait=false", "--grace-period=1")
+    runs_with(team, "plain", 2048)
+
+
+def test_gpu_time_is_divided_by_the_slices_and_shown(node, team):
+    team.apply(worker("plain"), worker("heavy", compute_weight="30"))
+    runs_with(team, "heavy", 6404)
+    node.tell_nvml("0 busy 80")
+
+    def figure(name, pod):
+        found = re.search(rf'tranche_{name}{{.*{pod}".*}} (.*)', metrics_of(node.agent()))
+        return float(found[1]) if found else 0
+
+    until(lambda: figure("pod_gpu_time_ratio", "heavy") > 0.5)
+    assert 2.5 < figure("pod_gpu_time_ratio", "heavy") / figure("pod_gpu_time_ratio", "plain") < 3.7
+    assert figure("gpu_seconds_total", "heavy") > 2 * figure("gpu_seconds_total", "plain") > 0
+    until(lambda: 50 <= node.status()["cards"][0].get("utilizationPercent", 0) <= 80)
+    until(lambda: re.search(r"heavy .*~[456]\d%", team.tranche("top").stdout))
+
+
+@pytest.mark.slow
+def test_neighbours_of_a_latency_pod_take_turns_and_need_no_agent_for_that(kubernetes, node, team):
+    team.apply(worker("first"), worker("second"), worker("server", compute_class="latency"))
+    for name in ("first", "second"):
+        runs_with(team, name, 256, paused=0.5)
+    runs_with(team, "server", 16384)
+
+    agent, lines_before = node.agent(), team.logs("first").count("\n")
+    send_signal(agent, "STOP", "agent")
+    until(lambda: team.logs("first").count("\n") > lines_before + 2)
+    send_signal(agent, "KILL", "agent")
+    settle(kubernetes)
+    runs_with(team, "first", 256, paused=0.5)
+    team.kubectl("delete", "pod", "second", "--wait=false", "--grace-period=1")
+    runs_with(team, "first", 256)
+
+
+@pytest.mark.slow
+def test_a_node_whose_driver_cannot_pause_says_so_and_takes_only_plain_pods(node, team):
+    def restart_with(*faults):
+        node.tell_nvml(*faults)
+        node.shell("rm -f /var/lib/tranche/tested/*.compute")
+        node.replace_agent()
+
+    try:
+        restart_with("0 no-pausing")
+        until(lambda: "refused to pause" in node.status().get("computeProblem", ""))
+        team.apply(worker("limited", compute_limit="50%"), worker("plain"))
+        runs_with(team, "plain", 2048)
+        assert team.phase("limited") == "Pending"
+    finally:
+        restart_with()
+    runs_with(team, "limited", 4226, paused=0.5)

@@ -1,0 +1,301 @@
+//! The slice and the window of each pod on one card. Nothing here does I/O or reads a clock.
+
+use tranche_core::compute::Compute;
+use tranche_ledger::compute::{
+    CardTime, MIN_SLICE_US, Sharing, USUAL_SLICE_US, Window, scale_slice,
+};
+
+/// About the longest slice that a weight gives, and half of the longest that a limit can make of it.
+/// Every neighbour waits for as long.
+const MAX_SLICE_US: u32 = 40_000;
+/// Slices grow by at most this factor for the sake of a pod that has many contexts.
+const MAX_GROWTH: u32 = 4;
+/// Long enough for a server to answer most requests without being preempted.
+const LATENCY_SLICE_US: u32 = 16_384;
+/// In this time, each busy neighbour of a latency pod has one turn.
+const TURN_PERIOD_US: u32 = 300_000;
+
+/// What is known of a pod on the card.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pod {
+    /// None if it has no compute annotation.
+    pub compute: Option<Compute>,
+    /// How many of its contexts have work, in hundredths.
+    pub contexts: u32,
+    /// Whether one of them has lately used whole slices.
+    pub is_busy: bool,
+}
+
+impl Pod {
+    fn weight(self) -> u32 {
+        self.compute.unwrap_or_default().weight().into()
+    }
+
+    fn limit_percent(self) -> u32 {
+        let limit = self.compute.and_then(|compute| compute.limit_percent);
+        limit.map_or(100, |percent| percent.clamp(1, 100).into())
+    }
+
+    fn is_latency(self) -> bool {
+        self.compute.is_some_and(|compute| compute.is_latency)
+    }
+
+    /// In hundredths. A pod that runs for only part of the time needs longer slices, to get what its weight says.
+    fn weight_while_running(self) -> u32 {
+        self.weight() * 10_000 / self.limit_percent()
+    }
+}
+
+/// Each pod's part, in the same order. It is empty if the driver's own schedule will do.
+pub fn plan(pods: &[Pod]) -> Vec<CardTime> {
+    let is_shared = pods.len() > 1 && pods.iter().any(|pod| pod.compute.is_some());
+    if !is_shared && pods.iter().all(|pod| pod.limit_percent() == 100) {
+        return Vec::new();
+    }
+    let windows = windows_of_limits(pods);
+    if pods.iter().any(|pod| pod.is_latency()) {
+        beside_latency(pods, windows)
+    } else {
+        by_weight(pods, windows)
+    }
+}
+
+/// Each window starts where the last ended, so that limited pods meet as little as they can.
+fn windows_of_limits(pods: &[Pod]) -> Vec<Window> {
+    let mut start = 0;
+    let window_of = |pod: &Pod| match pod.limit_percent() {
+        100 => Window::ALWAYS,
+        percent => {
+            start += percent;
+            Window::of_limit(start - percent, percent)
+        }
+    };
+    pods.iter().map(window_of).collect()
+}
+
+fn by_weight(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
+    let has_work = |pod: &&Pod| pod.contexts > 0 || pod.is_busy;
+    let working: Vec<_> = pods.iter().filter(has_work).collect();
+    // The weight that gets the usual slice. Shorter slices lose time to switching, so it is the least
+    // that any one context has. Until two pods have work, all count, so that their slices are ready.
+    let counted = if working.len() > 1 {
+        working.clone()
+    } else {
+        pods.iter().collect()
+    };
+    let per_context =
+        |pod: &&Pod| pod.weight_while_running() * 100 / pod.contexts.clamp(100, 100 * MAX_GROWTH);
+    let least = counted.iter().map(per_context).min().unwrap_or(1);
+    let most = counted
+        .iter()
+        .map(|pod| 100 * pod.weight())
+        .max()
+        .unwrap_or(1);
+    let unit = least.max((most * USUAL_SLICE_US).div_ceil(MAX_SLICE_US));
+
+    let time_of = |(pod, window): (&Pod, Window)| {
+        let slice_us =
+            scale_slice(USUAL_SLICE_US, pod.weight_while_running(), unit).min(2 * MAX_SLICE_US);
+        // Its contexts take time only from each other, so they may as well keep whole slices.
+        let is_alone = working.len() == 1 && has_work(&pod);
+        CardTime {
+            sharing: if is_alone {
+                Sharing::Whole
+            } else {
+                Sharing::Divided
+            },
+            slice_us,
+            window,
+        }
+    };
+    pods.iter().zip(windows).map(time_of).collect()
+}
+
+/// Only one busy neighbour runs at a time, and with the shortest slice. So the latency pod waits for one
+/// such slice, however many they are. A neighbour with little work is not made to wait for a turn.
+fn beside_latency(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
+    let lengths = turn_lengths(pods);
+    let mut start = 0;
+    let time_of = |((pod, window), turn): ((&Pod, Window), Option<u32>)| {
+        if pod.is_latency() {
+            return CardTime {
+                sharing: Sharing::Whole,
+                slice_us: LATENCY_SLICE_US,
+                window,
+            };
+        }
+        let window = turn.map_or(window, |length| {
+            start += length;
+            Window::new(TURN_PERIOD_US, start - length, length)
+        });
+        CardTime {
+            sharing: Sharing::Turns,
+            slice_us: MIN_SLICE_US,
+            window,
+        }
+    };
+    pods.iter().zip(windows).zip(lengths).map(time_of).collect()
+}
+
+/// Divides the period among the busy neighbours by weight. What a limit leaves over goes to the others.
+fn turn_lengths(pods: &[Pod]) -> Vec<Option<u32>> {
+    let takes_turns = |place: &usize| pods[*place].is_busy && !pods[*place].is_latency();
+    let mut places: Vec<_> = (0..pods.len()).filter(takes_turns).collect();
+    // Those that meet their limits soonest come first.
+    places.sort_by_key(|place| std::cmp::Reverse(pods[*place].weight_while_running()));
+    let mut time_left = TURN_PERIOD_US;
+    let mut weight_left: u32 = places.iter().map(|place| pods[*place].weight()).sum();
+    let mut lengths = vec![None; pods.len()];
+    for place in places {
+        let pod = pods[place];
+        let fair = time_left * pod.weight() / weight_left.max(1);
+        let length = fair.min(TURN_PERIOD_US / 100 * pod.limit_percent());
+        time_left -= length;
+        weight_left -= pod.weight();
+        lengths[place] = Some(length);
+    }
+    lengths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn busy(weight: u8, limit_percent: Option<u8>) -> Pod {
+        let compute = Compute {
+            weight: Some(weight),
+            limit_percent,
+            is_latency: false,
+        };
+        Pod {
+            compute: Some(compute),
+            contexts: 100,
+            is_busy: true,
+        }
+    }
+
+    fn plain() -> Pod {
+        Pod {
+            compute: None,
+            ..busy(10, None)
+        }
+    }
+
+    fn server() -> Pod {
+        let compute = Compute {
+            is_latency: true,
+            ..Compute::default()
+        };
+        Pod {
+            compute: Some(compute),
+            ..Pod::default()
+        }
+    }
+
+    /// Each busy pod's percentage of the time, if the driver gives each runnable context its slice in turn.
+    fn percentages(pods: &[Pod]) -> Vec<u32> {
+        let times = plan(pods);
+        let mut totals = vec![0.0; pods.len()];
+        for now in (0..300_000).step_by(100) {
+            let running = |(pod, time): (&Pod, &CardTime)| {
+                let contexts = pod.contexts / 100;
+                let slice = match time.sharing {
+                    Sharing::Divided => scale_slice(time.slice_us, 1, contexts),
+                    _ => time.slice_us,
+                };
+                let is_runnable = pod.is_busy && time.window.at(now).0;
+                f64::from(u32::from(is_runnable) * contexts * (slice + 130))
+            };
+            let round: Vec<_> = pods.iter().zip(&times).map(running).collect();
+            let length: f64 = round.iter().sum();
+            for (total, part) in totals.iter_mut().zip(round) {
+                *total += part / length.max(1.0) / 30.0;
+            }
+        }
+        let rounded = |total: f64| {
+            (0..=100)
+                .find(|whole| f64::from(*whole) + 0.5 > total)
+                .unwrap()
+        };
+        totals.into_iter().map(rounded).collect()
+    }
+
+    #[test]
+    fn the_driver_is_left_alone_where_nobody_asks_or_nobody_else_is_there() {
+        for pods in [
+            &[plain(), plain()][..],
+            &[busy(90, Some(100))],
+            &[server()],
+            &[],
+        ] {
+            assert_eq!(plan(pods), []);
+        }
+    }
+
+    #[test]
+    fn weights_give_their_ratios_and_no_slice_is_needlessly_short() {
+        for (first, second, expected) in [
+            (1, 1, [50, 50]),
+            (1, 3, [25, 75]),
+            (10, 90, [10, 90]),
+            (1, 99, [1, 99]),
+        ] {
+            let pods = [busy(first, None), busy(second, None)];
+            assert_eq!(percentages(&pods), expected);
+            assert!(second > 9 * first || plan(&pods)[0].slice_us == USUAL_SLICE_US);
+        }
+        assert_eq!(percentages(&[plain(), busy(30, None)]), [25, 75]);
+    }
+
+    #[test]
+    fn more_processes_win_no_more_time() {
+        for contexts in [200, 400, 1600] {
+            let many = Pod {
+                contexts,
+                ..plain()
+            };
+            assert_eq!(percentages(&[many, busy(10, None)]), [50, 50]);
+        }
+    }
+
+    #[test]
+    fn a_pod_whose_neighbours_are_idle_keeps_whole_slices() {
+        let idle = Pod {
+            contexts: 0,
+            is_busy: false,
+            ..busy(100, None)
+        };
+        let many = Pod {
+            contexts: 400,
+            ..plain()
+        };
+        let times = plan(&[many, idle]);
+        assert!(times[0].sharing == Sharing::Whole && times[0].slice_us >= USUAL_SLICE_US);
+    }
+
+    #[test]
+    fn limits_hold_alone_and_together() {
+        assert_eq!(percentages(&[busy(10, Some(20))]), [20]);
+        assert_eq!(
+            percentages(&[busy(10, Some(50)), busy(90, Some(30))]),
+            [50, 30]
+        );
+        assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [17, 83]);
+    }
+
+    #[test]
+    fn the_busy_neighbours_of_a_latency_pod_take_turns_and_leave_no_time_unused() {
+        let light = Pod {
+            is_busy: false,
+            ..plain()
+        };
+        let pods = [plain(), server(), busy(30, None), light, busy(90, Some(20))];
+        assert_eq!(percentages(&pods), [20, 0, 60, 0, 20]);
+        let times = plan(&pods);
+        for now in (0..600_000).step_by(1000) {
+            let open = [0, 2, 4].map(|place| u8::from(times[place].window.at(now).0));
+            assert_eq!(open.iter().sum::<u8>(), 1);
+        }
+        assert_eq!([times[1].window, times[3].window], [Window::ALWAYS; 2]);
+    }
+}
