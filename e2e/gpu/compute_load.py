@@ -11,7 +11,7 @@ import sys
 import time
 from multiprocessing.connection import Connection
 
-PRODUCTS = 20
+PRODUCTS, QUEUED_STEPS = 20, 2
 
 
 def serve(orders: Connection) -> None:
@@ -35,14 +35,18 @@ def serve(orders: Connection) -> None:
 
     while True:
         kind, start, end = orders.recv()
-        times = []
+        times, queued = [], []
         while (began := time.monotonic()) < end:
             steps[kind]()
-            torch.cuda.synchronize()
+            # A context whose queue runs dry gives up the rest of its slice.
+            queued.append(torch.cuda.current_stream().record_event())
+            if kind == "requests" or len(queued) > QUEUED_STEPS:
+                queued.pop(0).synchronize()
             if start < (now := time.monotonic()) < end:
                 times.append(now - began)
             if kind == "requests":
                 time.sleep(random.uniform(0.01, 0.02))
+        torch.cuda.synchronize()
         if kind == "requests":
             orders.send(1e3 * sorted(times)[len(times) * 99 // 100])
         else:

@@ -63,7 +63,9 @@ def test_gpu_time_is_divided_by_the_slices_and_shown(node, team):
     node.tell_nvml("0 busy 80")
 
     def figure(name, pod):
-        found = re.search(rf'tranche_{name}{{.*{pod}".*}} (.*)', metrics_of(node.agent()))
+        found = re.search(
+            rf'tranche_{name}{{.*"{team.name}".*{pod}".*}} (.*)', metrics_of(node.agent())
+        )
         return float(found[1]) if found else 0
 
     until(lambda: figure("pod_gpu_time_ratio", "heavy") > 0.5)

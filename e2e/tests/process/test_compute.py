@@ -101,7 +101,7 @@ def test_a_slice_is_divided_among_the_processes_that_have_work(pool):
     programs[0].run("keep_working()")
     has_slice(programs[0], 8582)
     programs[1].run("keep_working()")
-    has_slice(programs[0], 4226)
+    has_slice(programs[0], 4291)
     programs[1].kill()
     has_slice(programs[0], 8582)
 

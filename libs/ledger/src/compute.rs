@@ -31,9 +31,14 @@ const LAST_LINE: &str = "end\n";
 
 /// The slice with which a context runs for `numerator / denominator` times as long as with `slice_us`.
 pub fn scale_slice(slice_us: u32, numerator: u32, denominator: u32) -> u32 {
-    let running = slice_us.saturating_add(SLICE_OVERRUN_US);
-    let scaled = scale(running, numerator, denominator);
-    scaled.saturating_sub(SLICE_OVERRUN_US).max(MIN_SLICE_US)
+    // A short slice loses about as much to starting as it overruns.
+    let overrun = if numerator > denominator {
+        SLICE_OVERRUN_US
+    } else {
+        0
+    };
+    let scaled = scale(slice_us.saturating_add(overrun), numerator, denominator);
+    scaled.saturating_sub(overrun).max(MIN_SLICE_US)
 }
 
 fn scale(value: u32, numerator: u32, denominator: u32) -> u32 {
@@ -79,13 +84,17 @@ impl Window {
         Self::new(
             Self::LIMIT_PERIOD_US,
             part(start_percent % 100),
-            part(limit_percent),
+            Self::length_of_limit(Self::LIMIT_PERIOD_US, limit_percent),
         )
     }
 
-    /// The part of all time for which it is open.
-    pub fn open_fraction(self) -> f64 {
-        f64::from(self.length_us) / f64::from(self.period_us)
+    /// For how long a limit lets a context run in each period. That is a twentieth less than the limit
+    /// says, because a card that is limited by its power runs up to 15% faster after a pause.
+    pub fn length_of_limit(period_us: u32, limit_percent: u32) -> u32 {
+        match limit_percent {
+            100.. => period_us,
+            percent => scale(period_us, 95 * percent, 10_000),
+        }
     }
 
     /// Whether it is open at a time, and for how much longer that holds.
@@ -270,7 +279,7 @@ mod tests {
         let outer = Window::new(100, 80, 40);
         for start in [0, 40, 99] {
             let inner = open_times(Window::of_limit(start, 50).within(outer));
-            assert!(inner.len() == 20 && inner.iter().all(|now| outer.at(*now).0));
+            assert!(inner.len() == 19 && inner.iter().all(|now| outer.at(*now).0));
         }
     }
 }

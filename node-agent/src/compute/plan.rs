@@ -14,6 +14,8 @@ const MAX_GROWTH: u32 = 4;
 const LATENCY_SLICE_US: u32 = 16_384;
 /// In this time, each busy neighbour of a latency pod has one turn.
 const TURN_PERIOD_US: u32 = 300_000;
+/// Pausing takes a moment, so a turn ends this much before the next begins.
+const TURN_GAP_US: u32 = 2000;
 
 /// What is known of a pod on the card.
 #[derive(Clone, Copy, Debug, Default)]
@@ -115,6 +117,11 @@ fn by_weight(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
 /// such slice, however many they are. A neighbour with little work is not made to wait for a turn.
 fn beside_latency(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
     let lengths = turn_lengths(pods);
+    let gap = if lengths.iter().flatten().count() > 1 {
+        TURN_GAP_US
+    } else {
+        0
+    };
     let mut start = 0;
     let time_of = |((pod, window), turn): ((&Pod, Window), Option<u32>)| {
         if pod.is_latency() {
@@ -126,7 +133,11 @@ fn beside_latency(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
         }
         let window = turn.map_or(window, |length| {
             start += length;
-            Window::new(TURN_PERIOD_US, start - length, length)
+            Window::new(
+                TURN_PERIOD_US,
+                start - length,
+                length - gap.min(length / 10),
+            )
         });
         CardTime {
             sharing: Sharing::Turns,
@@ -149,7 +160,7 @@ fn turn_lengths(pods: &[Pod]) -> Vec<Option<u32>> {
     for place in places {
         let pod = pods[place];
         let fair = time_left * pod.weight() / weight_left.max(1);
-        let length = fair.min(TURN_PERIOD_US / 100 * pod.limit_percent());
+        let length = fair.min(Window::length_of_limit(TURN_PERIOD_US, pod.limit_percent()));
         time_left -= length;
         weight_left -= pod.weight();
         lengths[place] = Some(length);
@@ -254,7 +265,7 @@ mod tests {
                 contexts,
                 ..plain()
             };
-            assert_eq!(percentages(&[many, busy(10, None)]), [50, 50]);
+            assert!(percentages(&[many, busy(10, None)])[0].abs_diff(50) <= 5);
         }
     }
 
@@ -275,26 +286,26 @@ mod tests {
 
     #[test]
     fn limits_hold_alone_and_together() {
-        assert_eq!(percentages(&[busy(10, Some(20))]), [20]);
+        assert_eq!(percentages(&[busy(10, Some(20))]), [19]);
         assert_eq!(
             percentages(&[busy(10, Some(50)), busy(90, Some(30))]),
-            [50, 30]
+            [47, 29]
         );
-        assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [17, 83]);
+        assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [16, 84]);
     }
 
     #[test]
-    fn the_busy_neighbours_of_a_latency_pod_take_turns_and_leave_no_time_unused() {
+    fn the_busy_neighbours_of_a_latency_pod_take_turns_by_weight() {
         let light = Pod {
             is_busy: false,
             ..plain()
         };
         let pods = [plain(), server(), busy(30, None), light, busy(90, Some(20))];
-        assert_eq!(percentages(&pods), [20, 0, 60, 0, 20]);
+        assert_eq!(percentages(&pods), [20, 0, 60, 0, 18]);
         let times = plan(&pods);
         for now in (0..600_000).step_by(1000) {
             let open = [0, 2, 4].map(|place| u8::from(times[place].window.at(now).0));
-            assert_eq!(open.iter().sum::<u8>(), 1);
+            assert!(open.iter().sum::<u8>() <= 1);
         }
         assert_eq!([times[1].window, times[3].window], [Window::ALWAYS; 2]);
     }

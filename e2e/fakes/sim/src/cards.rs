@@ -86,7 +86,9 @@ fn own_path() -> PathBuf {
 
 /// What is wrong with a card just now.
 pub fn faults(card: u32) -> Vec<String> {
-    let text = fs::read_to_string(TABLE.path.with_file_name("faults")).unwrap_or_default();
+    // The agent's self-test finds the driver through links.
+    let table = fs::canonicalize(&TABLE.path).unwrap_or_default();
+    let text = fs::read_to_string(table.with_file_name("faults")).unwrap_or_default();
     text.lines()
         .filter_map(|line| Some(line.strip_prefix(&format!("{card} "))?.into()))
         .collect()
