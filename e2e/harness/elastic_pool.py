@@ -84,7 +84,7 @@ class ElasticPool:
         self.state = {"number": 0, "order": "none", "wake": 0, "wait": 30_000, "reachable": limit}
         (self.folder / "limit").write_text(f"tranche-limit 1\nelastic\n{card} {limit}\nend\n")
         (self.folder / "ledger").write_bytes(b"tranche-ledger 1".ljust(ELASTIC_SIZE, b"\0"))
-        self.grant(limit)
+        self.grant(limit, shrink=0)
 
     def __enter__(self) -> Self:
         return self
@@ -104,7 +104,8 @@ class ElasticPool:
 
     def write(self, **changes: Any) -> None:
         self.state |= changes
-        text = "order {number} {order}\nwake {wake}\nwait {wait}\ncard {granted} {reachable} 0 0\n"
+        text = "order {number} {order}\nwake {wake}\nshrink {shrink}\nwait {wait}\n"
+        text += "card {granted} {reachable} 0 0\n"
         (self.folder / "new").write_text(f"tranche-grant 1\n{text.format(**self.state)}end\n")
         (self.folder / "new").rename(self.folder / "grant")
 

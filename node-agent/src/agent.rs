@@ -224,7 +224,7 @@ impl Agent {
             never = gc::run(&manager, &kubelet) => never,
             never = sampler.run(client, &kubelet, &samples) => never,
             never = arbiter.run(&channels.elastic) => never,
-            never = parking.run(&kubelet, channels.elastic.subscribe()) => never,
+            never = parking.run(channels.elastic.subscribe()) => never,
             never = audit => never,
             never = meter.run(samples.subscribe()) => never,
             never = enforcer.run(&kubelet, channels.evaluation.subscribe()) => never,

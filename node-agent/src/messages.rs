@@ -3,7 +3,10 @@
 
 use std::fmt;
 
-use tranche_api::{RefusedRequest, names::GPU_MEMORY};
+use tranche_api::{
+    RefusedRequest,
+    names::{GPU_MEMORY, GPU_MEMORY_LIMIT},
+};
 use tranche_core::{Bytes, Share};
 
 /// Why the agent holds back a container for a reason that passes by itself. It reaches the pod
@@ -68,6 +71,26 @@ impl fmt::Display for RefusalEvent {
 }
 
 impl RefusalEvent {
+    /// The note for an elastic pool, which is also refused when no room can be made on its card.
+    pub fn for_elastic_pool(&self) -> String {
+        let round_up = |bytes: u64| Bytes::mib(bytes.div_ceil(Bytes::mib(1).0));
+        let fix = if self.request.needed() > self.limit {
+            format!("raise the pod's {GPU_MEMORY_LIMIT}")
+        } else {
+            format!("the card had no room for its burst, so raise its {GPU_MEMORY}")
+        };
+        format!(
+            "the pod, whose GPU memory limit is {limit}, was refused {asked} more while it held \
+             {held}. That request needs {needed} in all (refusals so far: {count}). This is harmless \
+             if the program freed cached memory and carried on. If it ran out of memory, {fix}",
+            limit = self.limit,
+            asked = round_up(self.request.asked_bytes),
+            held = round_up(self.request.held_bytes),
+            needed = self.request.needed(),
+            count = self.count,
+        )
+    }
+
     /// Reads a note by the order of its five figures, which is the same in every release.
     pub fn parse(note: &str) -> Option<Self> {
         let figures: Vec<u64> = note
@@ -121,6 +144,7 @@ mod tests {
             refusal(Bytes(1_234_567_891), 1 << 20, 1000),
         ] {
             assert_eq!(RefusalEvent::parse(&event.to_string()), Some(event));
+            assert_eq!(RefusalEvent::parse(&event.for_elastic_pool()), Some(event));
         }
         assert_eq!(RefusalEvent::parse("it was refused 4Gi"), None);
     }

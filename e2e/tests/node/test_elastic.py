@@ -127,6 +127,7 @@ def test_a_pod_with_no_share_bursts_and_the_audit_and_the_scheduler_know_it(team
     until(lambda: metric(node, "parked_byte_seconds_total", namespace=team.name) > 0)
 
 
+@pytest.mark.slow
 def test_six_servers_start_at_once_on_room_for_two_and_all_answer(team, node):
     names = [f"server-{number}" for number in range(6)]
     before = metric(node, "parkings_total")
@@ -143,6 +144,16 @@ def test_park_after_parks_a_pod_within_its_share_and_a_call_wakes_it(team):
         reaches(team, "timed", "Parked")
         ask(team, "timed")
         reaches(team, "timed", "Awake")
+
+
+def test_a_shared_allocator_gives_back_its_idle_memory_and_nothing_is_parked(team, node):
+    cache = "from support.pool import *; heap = Pool(); heap.free(heap.alloc(3 * GIB))"
+    load = "import support.pool; support.pool.LIBRARIES = support.Path('/.tranche/lib')"
+    start(team, server("cache", "MIB", limit="4Gi", more=f"{load}; {cache}"))
+    before = metric(node, "parkings_total")
+    team.apply(pod("booked", "4Gi", hold="3Gi", node=NODE))
+    team.held("booked")
+    assert metric(node, "parkings_total") == before
 
 
 def test_a_raise_parks_what_is_in_its_way_and_a_pod_with_no_room_says_so(team):
@@ -172,6 +183,7 @@ def test_a_pod_that_cannot_be_parked_says_why_and_is_evicted_only_for_a_booking(
     assert "managed (unified) memory" in reaches(team, "managed", "CannotPark")["message"]
     team.apply(elastic("late", "0", "4Gi", hold="3Gi", node=NODE, restartPolicy="Never"))
     until(lambda: "no room could be made" in team.logs("late"), 30)
+    team.event("late", "the card had no room for its burst")
     ask(team, "managed")
 
     team.apply(pod("booked", "4Gi", hold="3Gi", node=NODE))

@@ -347,3 +347,13 @@ def from_its_cuda_pool(size):
     pool.grant(4 * GIB)
     pool.let_wake()
     assert program.answer()
+
+
+def test_the_shared_allocator_gives_back_idle_memory_when_asked_and_stays_idle(pool):
+    pool.start("from support.pool import *; Cuda(); heap = Pool(); heap.free(heap.alloc(2 << 30))")
+    until(lambda: pool.member().idle_ms > 500)
+    assert pool.member().held > 2 * GIB
+    pool.write(shrink=1)
+    until(lambda: pool.member().held < GIB, 10)
+    time.sleep(0.25)
+    assert pool.member().idle_ms > 700

@@ -41,6 +41,8 @@ pub struct Demand {
     pub is_restoring: bool,
     /// Whether some thread waits for a grant inside the driver, so that its process cannot be parked.
     pub waits_in_driver: bool,
+    /// Whether some process has had a [shrinker](crate::Shrinker).
+    pub has_shrinker: bool,
     /// What keeps some process from parking.
     pub obstacle: Option<Obstacle>,
     /// Whether some process has yet to deal with the order.
@@ -58,7 +60,7 @@ pub fn read(path: &CStr, order_number: u64) -> Option<Demand> {
 }
 
 fn read_open(fd: Fd, order_number: u64) -> Option<Demand> {
-    let mut buffer = [0; offset_of!(Ledger, shrink_requests)];
+    let mut buffer = [0; offset_of!(Ledger, shrinker_slots)];
     let header = fd.read_at(0, &mut buffer).ok()?;
     if !header.starts_with(SIGNATURE) {
         return None;
@@ -66,7 +68,11 @@ fn read_open(fd: Fd, order_number: u64) -> Option<Demand> {
     let [slots_used] = words(header, offset_of!(Ledger, slots_used))?;
     let shared: [u64; MAX_CARDS] = words(header, offset_of!(Ledger, shared_totals))?;
     let [wake_requests] = words(fd.read_at(SIZE, &mut [0; 8]).ok()?, 0)?;
-    let mut demand = Demand::default();
+    let shrinker_slots_used = header.get(offset_of!(Ledger, shrinker_slots_used)..)?;
+    let mut demand = Demand {
+        has_shrinker: shrinker_slots_used != [0; 4],
+        ..Demand::default()
+    };
     for (card, bytes) in demand.cards.iter_mut().zip(shared) {
         (card.held, card.needed) = (bytes, bytes);
     }

@@ -4,6 +4,7 @@
 //! tranche-grant 1
 //! order 7 park-if-idle
 //! wake 12
+//! shrink 3
 //! wait 100000
 //! card 2147483648 8589934592 2147483648 4294967296
 //! end
@@ -74,6 +75,8 @@ pub struct Grant {
     pub order_number: u64,
     /// The last of the pool's [requests to wake](crate::Member::request_wake) that may go ahead.
     pub wake_number: u64,
+    /// It rises whenever the pool's [shrinkers](crate::Shrinker) are to give back their idle memory.
+    pub shrink_number: u64,
     /// How long an allocation waits for a larger grant, in milliseconds.
     pub wait_ms: u64,
     /// By the card's index.
@@ -98,6 +101,7 @@ impl Grant {
                     grant.order = Order::parse(words.next()?);
                 }
                 b"wake" => grant.wake_number = number()?,
+                b"shrink" => grant.shrink_number = number()?,
                 b"wait" => grant.wait_ms = number()?,
                 b"card" => {
                     *cards.next()? = CardGrant {
@@ -124,6 +128,7 @@ impl fmt::Display for Grant {
         f.write_str(FIRST_LINE)?;
         writeln!(f, "order {} {}", self.order_number, self.order.word())?;
         writeln!(f, "wake {}", self.wake_number)?;
+        writeln!(f, "shrink {}", self.shrink_number)?;
         writeln!(f, "wait {}", self.wait_ms)?;
         let is_listed = |card: &CardGrant| *card != CardGrant::default();
         let count = self.cards.iter().rposition(is_listed).map_or(0, |i| i + 1);
@@ -144,8 +149,7 @@ impl fmt::Display for Grant {
 mod tests {
     use super::*;
 
-    const VERSION_1: &str =
-        "tranche-grant 1\norder 7 park\nwake 12\nwait 900\ncard 0 0 0 0\ncard 1 4 2 3\nend\n";
+    const VERSION_1: &str = "tranche-grant 1\norder 7 park\nwake 12\nshrink 3\nwait 900\ncard 0 0 0 0\ncard 1 4 2 3\nend\n";
 
     #[test]
     fn version_1_is_read_and_written() {

@@ -168,10 +168,9 @@ impl Arbiter {
                 let ledger = ledger_volume::path(&folder);
                 pool.demand = pool_files::read_demand(&ledger, pool.grant.order_number);
                 // A reboot takes the ledger, along with the processes.
-                if pool.demand.is_none()
-                    && !ledger.exists()
-                    && placed.is_none_or(|it| it.running.is_empty())
-                {
+                let runs = |name| placed.is_some_and(|pod| pod.running.contains(name));
+                let is_in_use = wanted.is_some_and(|pool| pool.containers.iter().any(runs));
+                if pool.demand.is_none() && !is_in_use && !ledger.exists() {
                     pool.demand = Some(Default::default());
                 }
                 self.pools.push(pool);

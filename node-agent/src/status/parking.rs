@@ -15,8 +15,8 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{
-    Api, Client, ResourceExt,
-    api::{Patch, PatchParams},
+    Api, Client,
+    api::{ListParams, Patch, PatchParams},
 };
 use serde_json::json;
 use tokio::{
@@ -28,7 +28,6 @@ use tranche_api::{
     pod_condition,
     reasons::{EventReason, ParkedReason},
 };
-use tranche_device_plugin::Kubelet;
 use tranche_runtime::{EventType, Events};
 
 use crate::{
@@ -42,7 +41,8 @@ const MIN_INTERVAL: Duration = Duration::from_millis(500);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// The least time between two events of one pod with one reason. Busy pods are parked at every turn.
 const EVENT_INTERVAL: Duration = Duration::from_secs(300);
-const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
+const NO_ANSWER: &str = "the API server did not answer";
 
 /// What has been done about one pod.
 #[derive(Default)]
@@ -59,20 +59,8 @@ pub struct ParkingStatus<'a> {
 }
 
 impl ParkingStatus<'_> {
-    pub async fn run(
-        self,
-        kubelet: &Kubelet,
-        mut reports: watch::Receiver<Arc<ElasticReport>>,
-    ) -> Infallible {
-        while reports.borrow_and_update().pods.is_empty() {
-            changed(&mut reports).await;
-        }
-        // An earlier agent's conditions say since when each pod has been in its state.
+    pub async fn run(self, mut reports: watch::Receiver<Arc<ElasticReport>>) -> Infallible {
         let mut histories = HashMap::<String, History>::new();
-        for pod in kubelet.pods().await.unwrap_or_default() {
-            let history = histories.entry(pod.uid().unwrap_or_default()).or_default();
-            history.condition = pod_condition(&pod, PARKED).cloned();
-        }
         loop {
             let report = reports.borrow_and_update().clone();
             histories.retain(|uid, _| report.pods.contains_key(uid));
@@ -127,13 +115,24 @@ impl ParkingStatus<'_> {
     }
 
     async fn write_condition(&self, pod: &PodReport, history: &mut History) -> Result<()> {
+        let api = Api::<Pod>::namespaced(self.client.clone(), &pod.id.namespace);
+        // An earlier agent's condition says since when the pod has been in its state. Agents may not `get`.
+        if history.condition.is_none() {
+            let by_name = ListParams::default().fields(&format!("metadata.name={}", pod.id.name));
+            let listed = timeout(TIMEOUT, api.list(&by_name))
+                .await
+                .context(NO_ANSWER)??;
+            let mut conditions = listed
+                .iter()
+                .filter_map(|found| pod_condition(found, PARKED));
+            history.condition = conditions.next().cloned();
+        }
         let condition = condition_of(pod, history.condition.as_ref(), Timestamp::now());
         if history.condition.as_ref() == Some(&condition) {
             return Ok(());
         }
         // A UID cannot be changed, so naming it keeps this off a successor of the same name.
         let patch = json!({"metadata": {"uid": pod.id.uid}, "status": {"conditions": [condition]}});
-        let api = Api::<Pod>::namespaced(self.client.clone(), &pod.id.namespace);
         let (params, patch) = (PatchParams::default(), Patch::Strategic(patch));
         write(api.patch_status(&pod.id.name, &params, &patch)).await?;
 
@@ -173,10 +172,7 @@ impl ParkingStatus<'_> {
 
 /// A pod that has gone needs no write.
 async fn write<T>(request: impl Future<Output = kube::Result<T>>) -> Result<()> {
-    match timeout(WRITE_TIMEOUT, request)
-        .await
-        .context("the API server did not answer")?
-    {
+    match timeout(TIMEOUT, request).await.context(NO_ANSWER)? {
         Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
         result => Ok(result.map(drop)?),
     }

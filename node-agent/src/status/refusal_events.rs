@@ -32,23 +32,22 @@ pub async fn run(
             .iter()
             .filter_map(last_refusal)
             .collect();
-        for (pod, event) in refused {
-            if published_at.contains_key(&pod.uid)
-                || !mark_reported(manager, &pod.uid, event.count).await
+        for (pod, count, note) in refused {
+            if published_at.contains_key(&pod.uid) || !mark_reported(manager, &pod.uid, count).await
             {
                 continue;
             }
             published_at.insert(pod.uid.clone(), Instant::now());
             let reason = EventReason::Refused.as_str();
             events
-                .publish(&pod, EventType::Warning, reason, &event.to_string())
+                .publish(&pod, EventType::Warning, reason, &note)
                 .await;
         }
     }
 }
 
-/// That of the pool which has been refused most often.
-fn last_refusal(pod: &PodUse) -> Option<(ObjectRef, RefusalEvent)> {
+/// The pod's count of refusals, and a note on the last of the pool which has been refused most often.
+fn last_refusal(pod: &PodUse) -> Option<(ObjectRef, u64, String)> {
     let worst = pod.grants.iter().max_by_key(|grant| grant.refusals)?;
     let counts = pod.grants.iter().map(|grant| grant.refusals);
     let event = RefusalEvent {
@@ -61,7 +60,11 @@ fn last_refusal(pod: &PodUse) -> Option<(ObjectRef, RefusalEvent)> {
         name: pod.name.clone(),
         uid: pod.uid.clone(),
     };
-    Some((id, event))
+    let note = match worst.elastic {
+        Some(_) => event.for_elastic_pool(),
+        None => event.to_string(),
+    };
+    Some((id, event.count, note))
 }
 
 /// Says whether the count is a new one.

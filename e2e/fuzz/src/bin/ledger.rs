@@ -1,5 +1,5 @@
 //! A pod can write anything into its ledger. Neither the agent's reader nor an account may crash on
-//! it, and the same goes for a damaged limit.
+//! it, and the same goes for a damaged limit or grant.
 
 #![no_main]
 
@@ -11,7 +11,8 @@ use std::{
 
 use tempfile::NamedTempFile;
 use tranche_ledger::{
-    Account,
+    Account, ELASTIC_SIZE, demand,
+    grant::Grant,
     layout::{SIGNATURE, SIZE},
     limit::Limit,
     reader,
@@ -20,14 +21,17 @@ use tranche_ledger::{
 
 static FILE: LazyLock<NamedTempFile> = LazyLock::new(|| NamedTempFile::new_in("/dev/shm").unwrap());
 
-/// Where the header's figures, the statistics, the slots and the shared records start.
-const PARTS: [u64; 5] = [0, 16, 2216, 4096, 135_168];
+/// Where the header's figures, the statistics, the slots, the shared records and the members start.
+const PARTS: [u64; 7] = [0, 16, 2216, 4096, 135_168, 659_456, 663_552];
 
 /// A part, a word within it, and what to write there.
 type Write<'a> = (u8, u8, &'a [u8]);
 
 libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<Write<'_>>)| {
     let (limit, cut, writes) = input;
+    if let Some(grant) = Grant::parse(limit) {
+        assert_eq!(Grant::parse(grant.to_string().as_bytes()), Some(grant));
+    }
     if let Some(limit) = Limit::parse(limit) {
         assert_eq!(Limit::parse(limit.to_string().as_bytes()), Some(limit));
     }
@@ -35,7 +39,7 @@ libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<Write<'_>>)| {
     let file = FILE.as_file();
     let path = CString::new(FILE.path().as_os_str().as_bytes()).unwrap();
     file.set_len(0)
-        .and_then(|()| file.set_len(SIZE as u64))
+        .and_then(|()| file.set_len(ELASTIC_SIZE as u64))
         .unwrap();
     file.write_all_at(SIGNATURE, 0).unwrap();
     let mut account = Account::open(&path).unwrap();
@@ -54,6 +58,7 @@ libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<Write<'_>>)| {
         let _ = account.share(&path, 0, 10, locks, Probe::NONE);
         account.release_shared(&path, locks, Probe::NONE).unwrap();
     }
+    let _ = demand::read(&path, 0);
     // Once the pool has put its figures right, the reader agrees with it.
     let seen_from_outside = reader::read(&path);
     let used = account.used(&path, 0, Probe::NONE).unwrap();
@@ -66,5 +71,5 @@ libfuzzer_sys::fuzz_target!(|input: (&[u8], Option<u32>, Vec<Write<'_>>)| {
         Account::open(&path).is_ok(),
         cut.is_none() && seen_from_outside.is_some()
     );
-    let _ = reader::read(&path);
+    let _ = (reader::read(&path), demand::read(&path, 0));
 });

@@ -10,7 +10,10 @@ use core::{
     sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst},
 };
 
-use super::{gate, threads::is_programs_thread};
+use super::{
+    gate,
+    threads::{is_programs_thread, is_shrinker_thread},
+};
 use crate::interpose::CUDA_SUCCESS;
 
 pub const CUDA_ERROR_DEINITIALIZED: u32 = 4;
@@ -93,7 +96,7 @@ pub unsafe extern "C" fn admit(first: usize, second: usize, kind: u8) -> bool {
         END_CAPTURE => _ = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)),
         _ => {}
     }
-    if !is_poll {
+    if !is_poll && !is_shrinker_thread() {
         gate::note_work();
     }
     false

@@ -65,14 +65,16 @@ fn spawn(main: ThreadMain) -> bool {
 
 extern "C" fn thread_main(_: *mut c_void) -> *mut c_void {
     sys::set_thread_name(GUARD_THREAD);
-    let joined = with_elastic(|pool| (pool.member(), pool.grant().order_number));
-    if let Some((member, last_order)) = joined {
+    let joined = with_elastic(|pool| (pool.member(), *pool.grant()));
+    if let Some((member, grant)) = joined {
+        let last_order = grant.order_number;
         // An order that is older than the process was given without it in mind.
         member.answer(last_order, Some(Obstacle::Busy));
         member.set_phase(Phase::Awake);
         let parker = Parker {
             member,
             last_order,
+            last_shrink: grant.shrink_number,
             active_at: sys::monotonic_ms(),
             lasting_obstacle: Checkpointer::find().err(),
         };
@@ -85,6 +87,7 @@ struct Parker {
     member: Member,
     /// The number of the last order that has been answered.
     last_order: u64,
+    last_shrink: u64,
     /// When the program was last seen to use the GPU.
     active_at: u64,
     lasting_obstacle: Option<Obstacle>,
@@ -100,12 +103,13 @@ impl Parker {
             let obstacle = self.lasting_obstacle.or_else(obstacle_in_memory);
             self.member.set_idle(self.idle_ms());
             self.member.set_obstacle(obstacle);
-            let Some((order, number)) = with_elastic(|pool| {
-                let grant = pool.grant();
-                (grant.order, grant.order_number)
-            }) else {
+            let Some(grant) = with_elastic(|pool| *pool.grant()) else {
                 continue;
             };
+            if mem::replace(&mut self.last_shrink, grant.shrink_number) != grant.shrink_number {
+                with_state(|state| state.tracker.pools.request_shrink());
+            }
+            let (order, number) = (grant.order, grant.order_number);
             if order == Order::None || number == self.last_order {
                 continue;
             }

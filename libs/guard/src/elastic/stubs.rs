@@ -46,7 +46,8 @@ pub fn install() {
         }
     });
     if is_new {
-        redirect_earlier_lookups(&TARGETS, &|_| false, &find_stub);
+        let is_thorough = redirect_earlier_lookups(&TARGETS, &|_| false, &find_stub);
+        HAS_GAP.fetch_or(!is_thorough, SeqCst);
         LOOKUPS.install();
     }
 }

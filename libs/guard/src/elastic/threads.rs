@@ -13,6 +13,12 @@ pub fn is_programs_thread() -> bool {
     !is_of_driver_or_guard(name.split(|byte| *byte == 0).next().unwrap_or_default())
 }
 
+/// Whether it is the thread from which the shared allocator gives back idle memory.
+#[cold]
+pub fn is_shrinker_thread() -> bool {
+    sys::thread_name().starts_with(b"tranche-trim\0")
+}
+
 /// A program's threads have its name, which may well start with `cuda`. Taking one of the driver's for
 /// the program's would only wake the process for nothing.
 fn is_of_driver_or_guard(name: &[u8]) -> bool {

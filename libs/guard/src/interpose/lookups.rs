@@ -19,16 +19,16 @@ pub fn is_driver_library(image: &Image) -> bool {
 }
 
 /// Replaces each of the `originals` with its hook, in all but the driver, the guard and the libraries that
-/// are spared. Zero stands for no address.
+/// are spared. Zero stands for no address. It says whether it could look in every library.
 pub fn redirect_earlier_lookups(
     originals: &[AtomicUsize],
     is_spared: &dyn Fn(&Image) -> bool,
     hook_for: &dyn Fn(usize) -> Option<usize>,
-) {
+) -> bool {
     let addresses = originals.iter().map(|original| original.load(SeqCst));
     let known = addresses.filter(|address| *address != 0);
     let Some((lowest, highest)) = known.clone().min().zip(known.max()) else {
-        return;
+        return true;
     };
     let within = lowest..highest + 1;
     let page_map = PageMap::open();
@@ -54,4 +54,5 @@ pub fn redirect_earlier_lookups(
             image.redirect_kept(&within, needs_rewriting, hook_for);
         }
     });
+    page_map.is_some()
 }

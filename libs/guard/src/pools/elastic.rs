@@ -140,6 +140,11 @@ impl ElasticPool<'_> {
         }
     }
 
+    pub(super) fn record_refusal(&mut self, card_index: usize, bytes: u64) {
+        let used = self.used(card_index);
+        self.account.record_refusal(card_index, bytes, used);
+    }
+
     /// Records what this process holds, as it is about to leave its cards.
     pub fn record_parked(&self) -> CardBytes {
         core::array::from_fn(|card_index| {

@@ -111,7 +111,7 @@ impl Pools {
         }
     }
 
-    /// Counts a refusal in the ledger of the pool whose limit was in the way, if one was.
+    /// Counts a refusal in the ledger of the pool whose limit or grant was in the way, if one was.
     pub fn record_refusal(&mut self, refusal: Refusal) {
         let probe = self.probe();
         match refusal.reason {
@@ -124,6 +124,9 @@ impl Pools {
                 if let Some(pool) = self.iter_mut().find(|pool| pool.folder() == folder) {
                     pool.record_refusal(card_index, refusal.bytes, used);
                 }
+            }
+            Reason::OverGrant(shortage) => {
+                self.with_elastic(|pool| pool.record_refusal(shortage.card_index, refusal.bytes));
             }
             Reason::PastFirstTotal { card, .. } => {
                 if let Some(pool) = self.iter_mut().next()

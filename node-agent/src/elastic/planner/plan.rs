@@ -247,10 +247,11 @@ fn spare_after(
         let more = (pool.beyond_booking(index, *wanted) - pool.burst_on(number)).max(0);
         let room = card.for_bursts().min(card.proven(MARGIN)?);
         let spare = room - taken - claimed[number] - more;
-        // A pool that needs no further burst waits for no other, as long as its memory is really free.
+        // A pool that has its grant already waits for no other, as long as its memory is really free.
         let returning = wanted.saturating_sub(pool.held(index));
         let is_free = taken <= card.proven(0)? || returning + MARGIN <= card.measurement?.free;
-        (spare >= 0 || returning == 0 || (more == 0 && is_free))
+        let has_grant = *wanted <= pool.granted(index);
+        (spare >= 0 || returning == 0 || (has_grant && is_free))
             .then(|| spare.max(0).cast_unsigned())
     };
     wanted.iter().enumerate().map(spare_on).collect()
@@ -290,6 +291,6 @@ fn serve(
     }
     if is_served {
         pool.history.served_at = Some(now);
-        pool.history.turn_began.get_or_insert(now);
+        pool.history.turn_used.get_or_insert_default();
     }
 }

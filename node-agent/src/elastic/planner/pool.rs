@@ -20,6 +20,9 @@ const SLOWEST_COPY: u64 = 512 << 20;
 const MAX_MISSES: u32 = 3;
 const RETRY_AFTER_MISS: Duration = Duration::from_secs(1);
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(30);
+/// How long a shared allocator gets to give back its idle memory, and how often it is asked to.
+const SHRINK_TIME: Duration = Duration::from_secs(1);
+const SHRINK_INTERVAL: Duration = Duration::from_secs(30);
 /// A restore takes less than half as long as parking, so the card then works for 7/8 of the time.
 const TURN_PER_PARKING: u32 = 10;
 
@@ -73,13 +76,17 @@ pub struct Pool {
 pub(super) struct History {
     /// When it joined the queue. It keeps that place until its turn is over.
     pub place: Option<Instant>,
-    pub turn_began: Option<Instant>,
+    /// How long it has run in its present turn. Waiting and copying do not count.
+    pub turn_used: Option<Duration>,
     pub served_at: Option<Instant>,
     pub in_driver_since: Option<Instant>,
     /// Whether it waits to wake, and no room can be made for it.
     pub has_no_room: bool,
     is_turn_over: bool,
+    /// When it was last seen, if it was running then.
+    running_at: Option<Instant>,
     ordered_at: Option<Instant>,
+    shrunk_at: Option<Instant>,
     last_parking: Duration,
     misses: u32,
     failure: Option<Failure>,
@@ -201,7 +208,7 @@ impl Pool {
     }
 
     pub(super) fn is_in_turn(&self) -> bool {
-        self.history.turn_began.is_some() && !self.history.is_turn_over
+        self.history.turn_used.is_some() && !self.history.is_turn_over
     }
 
     /// Whether parking it is not worth another attempt yet.
@@ -245,6 +252,28 @@ impl Pool {
         self.grant.order = order;
         self.grant.order_number += 1;
         self.history.ordered_at = Some(now);
+    }
+
+    /// Has its shared allocators give back their idle memory, unless that would wake one of them.
+    pub(super) fn ask_to_shrink(&mut self, now: Instant) {
+        let can_shrink = self
+            .demand
+            .is_some_and(|it| it.has_shrinker && !it.is_parked);
+        if can_shrink
+            && self
+                .history
+                .shrunk_at
+                .is_none_or(|at| now - at >= SHRINK_INTERVAL)
+        {
+            self.grant.shrink_number += 1;
+            self.history.shrunk_at = Some(now);
+        }
+    }
+
+    pub(super) fn is_shrinking(&self, now: Instant) -> bool {
+        self.history
+            .shrunk_at
+            .is_some_and(|at| now - at < SHRINK_TIME)
     }
 
     pub(super) fn fail(&mut self, failure: Failure, now: Instant) {
@@ -305,7 +334,7 @@ impl Pool {
                 }
                 let history = &mut self.history;
                 (history.last_parking, history.misses, history.failure) = (took, 0, None);
-                (history.turn_began, history.is_turn_over) = (None, false);
+                (history.turn_used, history.is_turn_over) = (None, false);
                 return Some(Ending::Parked);
             }
         };
@@ -326,16 +355,23 @@ impl Pool {
 
     fn settle_turn(&mut self, least_turn: Duration, now: Instant) {
         let (is_idle, is_waiting) = (self.idle_for(now).is_some(), self.is_waiting());
+        let is_returning = self
+            .demand
+            .is_some_and(|it| it.wake_number.is_some() || it.is_restoring);
+        let is_running = !is_waiting && !is_returning && !self.is_under_order();
         let history = &mut self.history;
+        let running_at = history.running_at.take();
         if is_idle {
-            (history.place, history.turn_began, history.is_turn_over) = (None, None, false);
+            (history.place, history.turn_used, history.is_turn_over) = (None, None, false);
             return;
         }
-        if !is_waiting {
-            history.turn_began.get_or_insert(now);
+        if is_running {
+            let used = history.turn_used.get_or_insert_default();
+            *used += running_at.map_or(Duration::ZERO, |at| now - at);
+            history.running_at = Some(now);
         }
         let turn = least_turn.max(history.last_parking * TURN_PER_PARKING);
-        if !history.is_turn_over && history.turn_began.is_some_and(|at| now - at >= turn) {
+        if !history.is_turn_over && history.turn_used >= Some(turn) {
             (history.place, history.is_turn_over) = (None, true);
         }
         if history.is_turn_over && !is_waiting {

@@ -1,4 +1,4 @@
-//! Making room on a card: taking back unused grants, and choosing the pools to park or evict.
+//! Making room on a card: taking back unused grants and idle memory, and choosing the pools to park or evict.
 
 use std::{
     cmp::Reverse,
@@ -50,6 +50,19 @@ pub fn make_room(
         }
     }
 
+    let excess = lasting_bursts(pools, card) - most;
+    let mut is_shrinking = false;
+    for pool in pools
+        .iter_mut()
+        .filter(|pool| excess > 0 && pool.lasting_burst_on(card) > 0)
+    {
+        pool.ask_to_shrink(now);
+        is_shrinking |= pool.is_shrinking(now);
+    }
+    if is_shrinking {
+        return;
+    }
+
     let mut candidates: Vec<_> = (0..pools.len())
         .filter(|place| may_be_parked(pools, *place, card, claimant, now))
         .collect();
@@ -61,10 +74,9 @@ pub fn make_room(
             idle_for,
             pool.priority,
             Reverse(pool.is_waiting()),
-            pool.history.turn_began,
+            Reverse(pool.history.turn_used),
         )
     });
-    let excess = lasting_bursts(pools, card) - most;
     let (chosen, is_enough) = choose(pools, &candidates, card, excess);
     if !is_enough && !is_for_booking {
         return;
@@ -88,7 +100,9 @@ pub fn choose_evictions(pools: &[Pool], card: usize, most: i64, now: Instant) ->
     let is_in_the_way = |pool: &Pool| {
         let in_driver = pool.history.in_driver_since;
         let is_late = in_driver.is_some_and(|since| now - since >= IN_DRIVER_TIMEOUT);
-        pool.lasting_burst_on(card) > 0 && (pool.is_stuck(now) || is_late)
+        pool.lasting_burst_on(card) > 0
+            && (pool.is_stuck(now) || is_late)
+            && !pool.is_shrinking(now)
     };
     let mut stuck: Vec<_> = (0..pools.len())
         .filter(|it| is_in_the_way(&pools[*it]))

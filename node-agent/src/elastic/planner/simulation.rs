@@ -42,6 +42,8 @@ pub struct Pod {
     /// What it allocates, a GiB at a time, before it works.
     pub size: u64,
     pub work_left: Duration,
+    /// The part of that which its shared allocator would give back.
+    pub cached: u64,
 
     pub phase: Phase,
     /// On its cards or parked.
@@ -105,6 +107,9 @@ impl Pod {
             self.waited + STEP
         };
         self.longest_wait = self.longest_wait.max(self.waited);
+        if grant.shrink_number > 0 {
+            self.size -= std::mem::take(&mut self.cached);
+        }
         match self.phase {
             Phase::Awake if is_ordered => self.obey(grant, now),
             Phase::Awake => self.run(granted, reachable, Duration::from_millis(grant.wait_ms)),
@@ -112,6 +117,8 @@ impl Pod {
                 (self.phase, self.answered, self.refusal) =
                     (Phase::Parked, grant.order_number, None);
                 self.parkings += 1;
+                // A busy program is at the gate before the agent has seen it leave the card.
+                self.step(grant, now);
             }
             Phase::Waking(number) if grant.wake_number >= number && granted >= self.held => {
                 self.phase = Phase::Restoring(now + self.copy_time(150));
@@ -182,6 +189,7 @@ impl Pod {
             wake_number: matches!(self.phase, Phase::Waking(_)).then_some(self.wake_requests),
             is_restoring,
             waits_in_driver: self.waits_in_driver && self.needs != 0,
+            has_shrinker: self.cached > 0,
             obstacle: self.obstacle,
             is_obeying: takes_orders && !has_answered,
             refusal: self.refusal.filter(|_| takes_orders && has_answered),

@@ -86,6 +86,18 @@ fn two_busy_pods_that_do_not_fit_together_share_the_time_and_waste_little_of_it(
 }
 
 #[test]
+fn the_time_that_a_pod_waits_is_no_part_of_its_turn() {
+    let busy = Pod {
+        work_left: FOR_EVER,
+        ..Pod::new(8)
+    };
+    let mut node = Node::new(&[12], vec![busy; 2]);
+    node.run_until(|node| node.pods.iter().all(|pod| !pod.worked.is_zero()));
+    node.run_for(25);
+    assert!(node.pods.iter().all(|pod| pod.worked >= 24 * SECOND));
+}
+
+#[test]
 fn unused_grants_are_taken_back_before_anybody_is_parked() {
     let mut node = Node::new(
         &[16],
@@ -99,6 +111,27 @@ fn unused_grants_are_taken_back_before_anybody_is_parked() {
     assert!(node.pools[0].grant.cards[0].granted > 9 * GIB);
     assert!(book_and_wait(&mut node, 8) < SECOND / 5);
     assert_eq!(parkings(&node), [0]);
+}
+
+#[test]
+fn a_shared_allocator_gives_back_its_idle_memory_before_anybody_is_parked_or_evicted() {
+    for pod in [Pod::new(8), managed(8)] {
+        let mut node = settled(
+            13,
+            vec![
+                Pod::new(4),
+                Pod {
+                    cached: 6 * GIB,
+                    ..pod
+                },
+            ],
+        );
+        assert!(book_and_wait(&mut node, 7) < SECOND);
+        assert_eq!(
+            (parkings(&node), evicted(&node)),
+            (vec![0; 2], vec![false; 2])
+        );
+    }
 }
 
 #[test]
