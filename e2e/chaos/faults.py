@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections import Counter
 
+from chaos.outcomes import has_ended, parking_state
 from harness.api import Refused
 from harness.cluster import AGENT, OPERATOR, cluster
 from support import until
@@ -29,9 +30,9 @@ def kill(pod, name):
 
 
 class Faults(threading.Thread):
-    def __init__(self, system, random, with_reboots):
+    def __init__(self, system, random, watcher, with_reboots):
         super().__init__(daemon=True)
-        self.system, self.random = system, random
+        self.system, self.random, self.watcher = system, random, watcher
         self.kinds = [self.agent, self.operator, self.kubelet, self.api_server]
         self.kinds += [self.node] if with_reboots else []
         self.done, self.made, self.missed = threading.Event(), Counter(), Counter()
@@ -75,7 +76,16 @@ class Faults(threading.Thread):
             ):
                 self.system.kubectl("delete", "pod", name, "--wait=false", "--ignore-not-found")
 
+    def node_with_parked_pod(self):
+        for pod in self.watcher.pods.values():
+            if parking_state(pod) in ("Parked", "Waking") and not has_ended(pod):
+                return pod["spec"]["nodeName"]
+        return None
+
     def agent(self, which):
+        """If it can be, that of a node whose pods are being parked and woken."""
+        with contextlib.suppress(AssertionError):
+            which = NODES.index(until(self.node_with_parked_pod, 10, pause=0.1))
         for pod in self.system.pods("-l", AGENT).values():
             if pod["spec"].get("nodeName") == NODES[which]:
                 return kill(pod, "agent")

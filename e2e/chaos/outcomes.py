@@ -6,9 +6,12 @@ from harness.cluster import pools
 from support import MIB
 
 # Exit statuses of the pods' own script.
-UNLIMITED, STARVED = 42, 43
+UNLIMITED, STARVED, NO_BURST = 42, 43, 44
+PARKED = "tranche.dev/GpuMemoryParked"
 
 RAN = "ran under the limit in its placement"
+WOKE = "held a burst under the limit in its placement, and made all of its calls"
+REFUSED_BURST = "found no room for its burst"
 EVICTED = "evicted for a guarantee"
 # These pods never restart, and their containers' ends were not seen.
 REBOOTED = "was running when its node rebooted"
@@ -30,25 +33,30 @@ def has_ended(pod):
     return pod["status"]["phase"] in ("Succeeded", "Failed")
 
 
-def grants(pod):
+def parking_state(pod):
+    conditions = pod["status"].get("conditions", [])
+    return next((each["reason"] for each in conditions if each["type"] == PARKED), None)
+
+
+def limits(pod):
     """Each card in a pod's placement, with its limit in bytes."""
     return {(card["uuid"], card["limit"]) for pool in pools(pod) for card in pool["cards"]}
 
 
-def has_own_limits(report, granted):
-    """Whether the guard's refusals and the limit files in a container's report are all as granted."""
+def has_own_limits(report, placed):
+    """Whether the guard's refusals and the limit files in a container's report are all as placed."""
     enforced = {int(size) for size in re.findall(r"of the (\d+) MiB limit", report)}
     files = {(card, int(size)) for card, size in re.findall(r"(?m)^(GPU-\S+) (\d+)$", report)}
     return (
         bool(enforced)
-        and enforced <= {limit // MIB for _, limit in granted}
-        and files <= granted
-        and {card for card, _ in files} == {card for card, _ in granted}
+        and enforced <= {limit // MIB for _, limit in placed}
+        and files <= placed
+        and {card for card, _ in files} == {card for card, _ in placed}
     )
 
 
-def outcome(pod, granted):
-    """`granted` has the grants of every placement that the pod has had."""
+def outcome(pod, placed):
+    """`placed` has the limits of every placement that the pod has had."""
     status = pod["status"]
     statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
     ends = [each["state"]["terminated"] for each in statuses if "terminated" in each["state"]]
@@ -58,8 +66,13 @@ def outcome(pod, granted):
             return f"UNLIMITED: {report}"
         if end["exitCode"] == STARVED:
             return f"DENIED ITS SHARE: {report}"
-        if end["exitCode"] == 0 and not has_own_limits(report, granted):
-            return f"WRONG LIMIT: granted {sorted(granted)}, and saw {report!r}"
+        if end["exitCode"] == NO_BURST:
+            return REFUSED_BURST
+        if end["exitCode"] == 0 and (total := re.match(r"held \d+ of (\d+)", report)):
+            is_right = int(total[1]) in {limit // MIB for _, limit in placed}
+            return WOKE if is_right else f"WRONG LIMIT: placed {sorted(placed)}, and saw {report!r}"
+        if end["exitCode"] == 0 and not has_own_limits(report, placed):
+            return f"WRONG LIMIT: placed {sorted(placed)}, and saw {report!r}"
     conditions = status.get("conditions", [])
     if any(each.get("reason") == "EvictionByEvictionAPI" for each in conditions):
         return EVICTED
@@ -85,8 +98,11 @@ def judge(outcomes, at_once, reboots=None):
     `reboots` is None with the device plugin. With DRA, no pod may fail for want of the agent.
     """
     allowed = KNOWN_FAILURES if reboots is None else (REBOOTED, CUT_OFF)
-    unknown = [each for each in outcomes if each not in (RAN, EVICTED, *allowed)]
+    unknown = [
+        each for each in outcomes if each not in (RAN, WOKE, REFUSED_BURST, EVICTED, *allowed)
+    ]
     assert not unknown, unknown
+    assert outcomes[REFUSED_BURST] <= outcomes[WOKE], "most bursts were refused"
     assert outcomes[REBOOTED] <= (reboots or 0) * at_once
     # One in twenty, and what one unlucky kill can catch: every pod that is starting.
     few = outcomes.total() // 20 + at_once

@@ -6,7 +6,7 @@ from collections import Counter
 from random import Random
 
 from chaos.faults import NODES, Faults
-from chaos.outcomes import STARVED, UNLIMITED, has_ended, judge
+from chaos.outcomes import NO_BURST, STARVED, UNLIMITED, has_ended, judge
 from chaos.watcher import PodWatcher
 from harness.api import Api, Refused, counters
 from harness.cluster import (
@@ -14,6 +14,7 @@ from harness.cluster import (
     Namespace,
     cluster,
     container,
+    elastic,
     labelled,
     pod,
     quota,
@@ -40,9 +41,29 @@ gpu-hold 512Mi >/tmp/said 2>&1 &
 until [ -s /tmp/said ]; do sleep 0.2; done
 grep -q ^held /tmp/said || {{ cat /tmp/said >/dev/termination-log; exit {STARVED}; }}
 """
+# It is idle for long enough to be parked between its calls.
+BURST = f"""
+gpu-hold 1Gi 5 >/dev/termination-log 2>&1 &
+until grep -q 'call 3' /dev/termination-log; do
+  grep -q '^gpu-hold: out of memory' /dev/termination-log && exit {NO_BURST}
+  grep -q '^gpu-hold:' /dev/termination-log && exit 1
+  sleep 0.5
+done
+"""
+
+
+def elastic_plan(random, number):
+    app = container(command=["sh", "-c", BURST])
+    share, park_after = random.choice(["0", "512Mi"]), random.choice(["2s", "2s", None])
+    limit = f"{2048 - number % 200}Mi"
+    made = elastic(f"p{number}", share, limit, park_after, containers=[app], restartPolicy="Never")
+    new_share = random.choice(["0", "1536Mi"]) if random.random() < 0.2 else None
+    return random.choice([*TEAMS]), labelled(made, chaos="yes"), new_share
 
 
 def plan(random, number):
+    if number % 5 == 0:
+        return elastic_plan(random, number)
     # No two pods that run together have the same amount, so a neighbour's limit would show.
     amounts = [f"{1024 * size - number % 200}Mi" for size in SIZES_GIB]
     script = f"{TRY_FOR_MORE} {USE_SHARE} sleep {random.randint(1, 12)}; {TRY_FOR_MORE}"
@@ -125,7 +146,7 @@ def run(count, seed, at_once=30, has_dra=False):
     }
     watcher = PodWatcher(api, cards, {name: limit * GIB for name, (limit, _) in TEAMS.items()})
     plans = [plan(random, number) for number in range(count)]
-    faults, began = Faults(system, random, with_reboots=has_dra), time.monotonic()
+    faults, began = Faults(system, random, watcher, with_reboots=has_dra), time.monotonic()
     watcher.start()
     faults.start()
     try:
@@ -143,6 +164,8 @@ def run(count, seed, at_once=30, has_dra=False):
     print(f"Creating a pod had to be tried again {failed_calls} times")
     fullest = ", ".join(f"{fraction:.0%}" for _, fraction in sorted(watcher.fullest.items()))
     print(f"In {watcher.states} states, the cards and quotas were at most this full: {fullest}")
+    print(f"{len(watcher.parked)} pods were seen parked")
+    assert watcher.parked, "no pod was parked"
     assert not watcher.breaches, watcher.breaches
     assert outcomes.total() == count
     judge(outcomes, at_once, faults.made["node"] if has_dra else None)

@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from datetime import datetime
 
-from chaos.outcomes import grants, has_ended, outcome
+from chaos.outcomes import has_ended, limits, outcome, parking_state
 from harness.cluster import booked
 
 
@@ -24,7 +24,8 @@ class PodWatcher(threading.Thread):
         self.api, self.bounds, self.teams = api, {**cards, **quotas}, quotas
         self.pods, self.outcomes, self.breaches = {}, {}, set()
         self.states, self.fullest = 0, Counter()
-        self.granted, self.heard = defaultdict(set), time.monotonic()
+        self.parked = set()
+        self.placed, self.heard = defaultdict(set), time.monotonic()
 
     def silence(self):
         return time.monotonic() - self.heard
@@ -35,9 +36,11 @@ class PodWatcher(threading.Thread):
             self.check([pod for pod in known.values() if not has_ended(pod)])
             now = {pod["metadata"]["name"]: pod for pod in known.values()}
             for name, pod in (self.pods | now).items():
-                self.granted[name] |= grants(pod)
+                self.placed[name] |= limits(pod)
+                if parking_state(pod) in ("Parked", "Waking", "NoRoom"):
+                    self.parked.add(name)
                 if has_ended(pod) or name not in now:
-                    self.outcomes.setdefault(name, outcome(pod, self.granted[name]))
+                    self.outcomes.setdefault(name, outcome(pod, self.placed[name]))
             self.pods = now
 
     def check(self, live):
