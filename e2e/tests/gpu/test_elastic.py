@@ -38,6 +38,10 @@ def server(name, image, *mode):
     return framework_pod(name, "0", image, *program, annotations=ours(gpu_memory_limit=limit))
 
 
+def first_answer(team, name):
+    return until(lambda: says(team, name, r"^ready (\S+)"), 300)[0]
+
+
 def ask(team, name):
     """Gives the server's answer, and the seconds that it took."""
     pattern = r"^answered (\S+) at (\S+)"
@@ -55,16 +59,17 @@ def is_parked(team, name):
 def test_nine_servers_of_8_gib_share_25(needs, card, team, image, offer):
     needs("torch")
     offer(25)
+    size = str(SERVER_MIB)
+    team.apply(framework_pod("never-moved", f"{size}Mi", image, "parked_server.py", size))
+    expected = first_answer(team, "never-moved")
+    team.kubectl("delete", "pod", "never-moved")
     names, before = [f"server-{number}" for number in range(9)], card.memory().used
     with Peaks(lambda: {"card": card.memory().used}) as peaks:
         team.apply(*(server(name, image) for name in names))
-        first = {
-            until(lambda name=name: says(team, name, r"^ready (\S+)"), 300)[0] for name in names
-        }
-        # Each gave this answer before it was first parked with all of its memory.
-        (expected,) = first
+        assert [first_answer(team, name) for name in names] == [expected] * 9
         order = names * 5
-        random.Random(17).shuffle(order)
+        # With this seed, every server has left the three most recently used at least three times.
+        random.Random(18).shuffle(order)
         wakes = {name: [] for name in names}
         for name in order:
             was_parked = is_parked(team, name)
@@ -89,7 +94,7 @@ def test_a_pod_with_no_limit_gets_its_whole_share_beside_them(needs, team, image
     offer(25)
     names = [f"server-{number}" for number in range(3)]
     team.apply(*(server(name, image) for name in names))
-    answers = [until(lambda name=name: says(team, name, r"^ready (\S+)"), 300)[0] for name in names]
+    answers = [first_answer(team, name) for name in names]
     began = time.monotonic()
     team.apply(pod("fixed", "8Gi", hold="0"))
     team.held("fixed")

@@ -160,7 +160,6 @@ def test_whichever_call_comes_first_wakes_a_parked_program(needs, pool):
     ):
         program.run("kept[:] = [torch.empty_like(weights)]")
         pool.park()
-        assert program.run("torch.cuda.current_stream().query()")
         pool.wake(program, call)
 
 

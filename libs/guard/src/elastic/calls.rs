@@ -1,8 +1,7 @@
 //! What becomes of a CUDA call at the gate.
 //!
 //! Most calls are work, and wake a parked process. But idle programs poll: JAX asks after each of its
-//! streams every few seconds, and PyTorch after NCCL's events. Those calls are no work, and in a parked
-//! process their answers are known.
+//! streams every few seconds. Those calls are no work, and in a parked process their answers are known.
 
 use core::{
     ffi::CStr,
