@@ -236,3 +236,26 @@ time.perf_counter() - began
     print(f"{pool.member().held // MIB} MiB woke in {min(ours):.2f} s, and {min(drivers):.2f} s by")
     print(f"  the driver alone. Small kernels ran at {speed:.3f} of their speed in a fixed pool")
     assert min(ours) <= 1.15 * min(drivers) and speed >= 0.99
+
+
+def test_a_program_with_a_compute_limit_is_parked_and_is_still_limited_when_it_wakes(needs, pool):
+    needs("torch")
+    (pool.folder / "compute").write_text(
+        "tranche-compute 1\ncard 0 whole 512 100000 0 20000\nend\n"
+    )
+    program = pool.start(f"""{TORCH}
+import time
+def longest_wait():
+    waits = [0]
+    while sum(waits) < 1:
+        began = time.monotonic()
+        (weights @ weights).sum().item()
+        waits.append(time.monotonic() - began)
+    return sorted(waits)[-5]
+""")
+    expected = program.run("answer()")
+    for _ in range(3):
+        until(lambda: program.run("longest_wait()") > 0.07, 10)
+        pool.park()
+        assert pool.wake(program, "answer()") == expected
+    assert program.said() == ""

@@ -2,7 +2,7 @@
 
 use core::{
     ffi::c_void,
-    ptr,
+    mem, ptr,
     sync::atomic::{AtomicU32, Ordering::SeqCst},
 };
 

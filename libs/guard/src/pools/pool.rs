@@ -151,13 +151,29 @@ impl Pool {
 
     pub fn memory_info(&mut self, card: Uuid, probe: Probe) -> Option<MemoryInfo> {
         let (card_index, total) = self.find(card).ok()?;
+        let alone = self
+            .account
+            .as_ref()
+            .and_then(|account| account.used_if_alone(card_index));
+        if let Some(used) = alone
+            && !self.limit.as_ref()?.is_elastic
+        {
+            let free = total.saturating_sub(used);
+            return Some(MemoryInfo { total, free });
+        }
+        Some(self.shared_memory_info(card_index, total, probe))
+    }
+
+    /// Not inlined, so that the usual case needs little stack. Programs ask for the figures in their loops.
+    #[inline(never)]
+    fn shared_memory_info(&mut self, card_index: usize, total: u64, probe: Probe) -> MemoryInfo {
         let used = self.with_account(|account, path| account.used(path, card_index, probe));
         let parked = self.with_elastic(probe, |pool| pool.parked(card_index));
         let room = total.saturating_sub(parked.unwrap_or(0));
-        Some(MemoryInfo {
+        MemoryInfo {
             total,
             free: used.map_or(0, |used| room.saturating_sub(used)),
-        })
+        }
     }
 
     /// The pool's part of a card's time, if its compute file lists the card.
@@ -361,6 +377,7 @@ impl Pool {
         self.read_at.and(self.limit.as_ref())
     }
 
+    #[inline(never)]
     fn read_limit(&self) -> sys::Result<Option<Limit>> {
         let path = self.path(LIMIT_FILE);
         let fd = Fd::open(path.as_c_str().ok_or(Errno::ENOENT)?, Access::ReadOnly)?;

@@ -98,21 +98,21 @@ impl Account {
     /// What the pool's living processes hold on a card. In a pool with many processes or shared
     /// blocks, it can for a moment include some that have just gone. A charge never does.
     pub fn used(&mut self, path: &CStr, card_index: usize, probe: Probe) -> Result<u64, Error> {
-        let bound = self.ledger().upper_bound(card_index);
-        let own = self.slot.figure(card_index).map(|own| own.load(SeqCst));
-        // If no other process holds anything, none can have gone, and no system call is needed.
-        if own == Some(bound) {
-            return Ok(bound);
-        }
         if let Some(since) = self.backoff_since
             && sys::monotonic_ms().wrapping_sub(since) < SCAN_BACKOFF_MS
         {
-            return Ok(bound);
+            return Ok(self.ledger().upper_bound(card_index));
         }
         self.slot.file.keep_open(path)?;
         let usage = self.scan(card_index, probe, Scan::Bounded)?;
         self.backoff_since = (usage.holders >= MANY_HOLDERS).then(sys::monotonic_ms);
         Ok(usage.bytes)
+    }
+
+    /// The same with no system call, if no other process holds anything and so none can have gone.
+    pub fn used_if_alone(&self, card_index: usize) -> Option<u64> {
+        let own = self.slot.figure(card_index)?.load(SeqCst);
+        (own == self.ledger().upper_bound(card_index)).then_some(own)
     }
 
     /// Records that a program has been refused `bytes` while the pool held `used`.
