@@ -100,7 +100,7 @@ impl Window {
     /// Whether it is open at a time, and for how much longer that holds.
     pub fn at(self, now_us: u64) -> (bool, u64) {
         let [period, start, length] =
-            [self.period_us, self.start_us, self.length_us].map(u64::from);
+            [self.period_us.max(1), self.start_us, self.length_us].map(u64::from);
         let since_start = (now_us % period + period - start) % period;
         match since_start < length {
             true if length == period => (true, u64::MAX),
