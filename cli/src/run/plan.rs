@@ -8,7 +8,7 @@ use tranche_core::{
 };
 use tranche_ledger::{
     MAX_CARDS,
-    compute::{CardTime, ComputeFile, Sharing, USUAL_SLICE_US, Window, scale_slice},
+    compute::{CardTime, ComputeFile, MAX_SLICE_US, Sharing, USUAL_SLICE_US, Window, scale_slice},
     limit::Limit,
 };
 use tranche_node_agent::host::driver::Card;
@@ -67,12 +67,11 @@ pub fn shortage(card: &Card, share: Share) -> Option<String> {
 /// A command's part of the time of each of its cards. No agent plans for the whole card here, so the
 /// default weight stands for the slice that every other process has.
 pub fn compute_file(compute: Compute, card_count: usize) -> ComputeFile {
-    /// A limit lengthens slices, so that the command gets its weight's worth while it runs.
-    const MAX_SLICE_US: u32 = 40_000;
     let mut file = ComputeFile::default();
     if compute.if_set().is_some() {
         let percent = compute.limit_percent.map_or(100, u32::from);
         let weight = 100 * u32::from(compute.weight());
+        // A limit lengthens the slice, so that the command gets its weight's worth while it runs.
         let slice_us = scale_slice(USUAL_SLICE_US, weight, percent * u32::from(DEFAULT_WEIGHT));
         // Windows start at random, so that limited commands do not all run at the same moments.
         let start_percent = std::process::id().wrapping_mul(37);

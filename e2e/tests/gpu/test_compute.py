@@ -15,7 +15,7 @@ from support import TRANCHE
 KINDS = ["launches", "graphs"]
 JOBS = {
     "plain": ([], 1),
-    **{f"weight {n}": ([f"--compute-weight={n}"], 1) for n in (10, 30, 90)},
+    **{f"weight {n}": ([f"--compute-weight={n}"], 1) for n in (5, 10, 30, 45)},
     **{f"limit {n}": ([f"--compute-limit={n}%"], 1) for n in (20, 50, 80)},
     "four": (["--compute-weight=10"], 4),
 }
@@ -45,11 +45,14 @@ def rates(request, jobs):
     return lambda *names: [rate / alone for rate in of(*names)]
 
 
-@pytest.mark.parametrize("weight", [10, 30, 90])
-def test_weights_give_their_ratio_and_lose_little(rates, weight):
-    usual, weighted = rates("plain", f"weight {weight}")
-    print(f"10 to {weight}: ratio {weighted / usual:.2f}, together {usual + weighted:.3f}")
-    assert weighted / usual == pytest.approx(weight / 10, rel=0.1) and usual + weighted >= 0.88
+@pytest.mark.parametrize(
+    ("first", "second", "ratio"),
+    [("plain", "weight 10", 1), ("plain", "weight 30", 3), ("weight 5", "weight 45", 9)],
+)
+def test_weights_give_their_ratio_and_lose_little(rates, first, second, ratio):
+    light, heavy = rates(first, second)
+    print(f"1 to {ratio}: ratio {heavy / light:.2f}, together {light + heavy:.3f}")
+    assert heavy / light == pytest.approx(ratio, rel=0.1) and light + heavy >= 0.88
 
 
 def test_four_processes_get_what_one_gets(rates):

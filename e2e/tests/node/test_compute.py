@@ -46,12 +46,12 @@ def runs_with(team, name, microseconds, paused=0):
 
 def test_weights_and_limits_follow_the_annotations_and_the_neighbours(node, team):
     team.apply(worker("plain"), worker("heavy", compute_weight="30"))
-    runs_with(team, "heavy", 6404)
+    runs_with(team, "heavy", 6544)
     runs_with(team, "plain", 2048)
     team.kubectl("annotate", "--overwrite", "pod", "heavy", "tranche.dev/compute-weight=5")
-    runs_with(team, "plain", 4226)
+    runs_with(team, "plain", 4296)
     team.kubectl("annotate", "pod", "plain", "tranche.dev/compute-limit=25%")
-    runs_with(team, "plain", 17294, paused=0.75)
+    runs_with(team, "plain", 16384, paused=0.75)
     team.kubectl("annotate", "pod", "plain", "tranche.dev/compute-limit-")
     team.kubectl("delete", "pod", "heavy", "--wait=false", "--grace-period=1")
     runs_with(team, "plain", 2048)
@@ -59,7 +59,7 @@ def test_weights_and_limits_follow_the_annotations_and_the_neighbours(node, team
 
 def test_gpu_time_is_divided_by_the_slices_and_shown(node, team):
     team.apply(worker("plain"), worker("heavy", compute_weight="30"))
-    runs_with(team, "heavy", 6404)
+    runs_with(team, "heavy", 6544)
     node.tell_nvml("0 busy 80")
 
     def figure(name, pod):
@@ -107,4 +107,4 @@ def test_a_node_whose_driver_cannot_pause_says_so_and_takes_only_plain_pods(node
         assert team.phase("limited") == "Pending"
     finally:
         restart_with()
-    runs_with(team, "limited", 4226, paused=0.5)
+    runs_with(team, "limited", 4296, paused=0.5)

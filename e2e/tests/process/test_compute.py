@@ -66,7 +66,7 @@ def has_slice(program: Program, microseconds):
     return until(lambda: abs(program.run("time_slice()") / microseconds - 1) < 0.25, 20)
 
 
-@pytest.mark.parametrize(("weight", "microseconds"), [("30", 6404), (" 10", 2048), ("1", 256)])
+@pytest.mark.parametrize(("weight", "microseconds"), [("30", 6544), (" 10", 2048), ("1", 256)])
 def test_a_weight_sets_the_time_slice_and_pauses_nothing(machine, weight, microseconds):
     (time_slice, paused), said = under(
         machine, ["--compute-weight", weight], "[time_slice(), part_paused(0.5)]"
@@ -83,7 +83,7 @@ def test_a_limit_pauses_the_context_and_an_inner_run_cannot_undo_it(machine):
     inner = [TRANCHE, "run", "--compute-weight=100", "--compute-limit=100%"]
     flags = ["--compute-limit=25%", "--", *inner]
     (time_slice, paused), _ = under(machine, flags, "[time_slice(), part_paused()]")
-    assert time_slice == 4 * 2178 - 130 and 0.6 < paused < 0.95
+    assert time_slice == 4 * 2248 - 200 and 0.6 < paused < 0.95
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,12 @@ pub const MAX_SIZE: usize = 2048;
 pub const USUAL_SLICE_US: u32 = 2048;
 /// With shorter slices the card does little but switch between contexts.
 pub const MIN_SLICE_US: u32 = 256;
+/// The driver accepts a longer slice, but a context then runs for no longer.
+pub const MAX_SLICE_US: u32 = 16_384;
 /// A context runs on for about this long after its slice has ended.
-const SLICE_OVERRUN_US: u32 = 130;
+const SLICE_OVERRUN_US: u32 = 200;
+/// A slice that is shorter than this loses about as much to starting as it overruns.
+const SHORT_SLICE_US: u32 = 900;
 /// A longer period is taken for damage, since it would hold a program up for so long.
 const MAX_PERIOD_US: u32 = 1_000_000;
 
@@ -31,14 +35,16 @@ const LAST_LINE: &str = "end\n";
 
 /// The slice with which a context runs for `numerator / denominator` times as long as with `slice_us`.
 pub fn scale_slice(slice_us: u32, numerator: u32, denominator: u32) -> u32 {
-    // A short slice loses about as much to starting as it overruns.
-    let overrun = if numerator > denominator {
-        SLICE_OVERRUN_US
-    } else {
-        0
-    };
-    let scaled = scale(slice_us.saturating_add(overrun), numerator, denominator);
-    scaled.saturating_sub(overrun).max(MIN_SLICE_US)
+    let running = scale(
+        slice_us.saturating_add(SLICE_OVERRUN_US),
+        numerator,
+        denominator,
+    );
+    let if_short = scale(slice_us, numerator, denominator).min(SHORT_SLICE_US);
+    running
+        .saturating_sub(SLICE_OVERRUN_US)
+        .max(if_short)
+        .max(MIN_SLICE_US)
 }
 
 fn scale(value: u32, numerator: u32, denominator: u32) -> u32 {
@@ -88,12 +94,12 @@ impl Window {
         )
     }
 
-    /// For how long a limit lets a context run in each period. That is a twentieth less than the limit
+    /// For how long a limit lets a context run in each period. That is 6% less than the limit
     /// says, because a card that is limited by its power runs up to 15% faster after a pause.
     pub fn length_of_limit(period_us: u32, limit_percent: u32) -> u32 {
         match limit_percent {
             100.. => period_us,
-            percent => scale(period_us, 95 * percent, 10_000),
+            percent => scale(period_us, 94 * percent, 10_000),
         }
     }
 
@@ -279,7 +285,7 @@ mod tests {
         let outer = Window::new(100, 80, 40);
         for start in [0, 40, 99] {
             let inner = open_times(Window::of_limit(start, 50).within(outer));
-            assert!(inner.len() == 19 && inner.iter().all(|now| outer.at(*now).0));
+            assert!(inner.len() == 18 && inner.iter().all(|now| outer.at(*now).0));
         }
     }
 }

@@ -2,16 +2,11 @@
 
 use tranche_core::compute::Compute;
 use tranche_ledger::compute::{
-    CardTime, MIN_SLICE_US, Sharing, USUAL_SLICE_US, Window, scale_slice,
+    CardTime, MAX_SLICE_US, MIN_SLICE_US, Sharing, USUAL_SLICE_US, Window, scale_slice,
 };
 
-/// About the longest slice that a weight gives, and half of the longest that a limit can make of it.
-/// Every neighbour waits for as long.
-const MAX_SLICE_US: u32 = 40_000;
 /// Slices grow by at most this factor for the sake of a pod that has many contexts.
 const MAX_GROWTH: u32 = 4;
-/// Long enough for a server to answer most requests without being preempted.
-const LATENCY_SLICE_US: u32 = 16_384;
 /// In this time, each busy neighbour of a latency pod has one turn.
 const TURN_PERIOD_US: u32 = 300_000;
 /// Pausing takes a moment, so a turn ends this much before the next begins.
@@ -88,16 +83,16 @@ fn by_weight(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
     let per_context =
         |pod: &&Pod| pod.weight_while_running() * 100 / pod.contexts.clamp(100, 100 * MAX_GROWTH);
     let least = counted.iter().map(per_context).min().unwrap_or(1);
+    // That gives way if some context's weight would need a longer slice than there can be.
     let most = counted
         .iter()
-        .map(|pod| 100 * pod.weight())
-        .max()
-        .unwrap_or(1);
-    let unit = least.max((most * USUAL_SLICE_US).div_ceil(MAX_SLICE_US));
+        .map(|pod| pod.weight() * 10_000 / pod.contexts.max(100))
+        .max();
+    let fits = |unit: &u32| scale_slice(USUAL_SLICE_US, most.unwrap_or(1), *unit) <= MAX_SLICE_US;
+    let unit = (least..).find(fits).unwrap_or(least);
 
     let time_of = |(pod, window): (&Pod, Window)| {
-        let slice_us =
-            scale_slice(USUAL_SLICE_US, pod.weight_while_running(), unit).min(2 * MAX_SLICE_US);
+        let slice_us = scale_slice(USUAL_SLICE_US, pod.weight_while_running(), unit);
         // Its contexts take time only from each other, so they may as well keep whole slices.
         let is_alone = working.len() == 1 && has_work(&pod);
         CardTime {
@@ -106,7 +101,7 @@ fn by_weight(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
             } else {
                 Sharing::Divided
             },
-            slice_us,
+            slice_us: slice_us.min(MAX_SLICE_US * pod.contexts.div_ceil(100).max(1)),
             window,
         }
     };
@@ -127,7 +122,7 @@ fn beside_latency(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
         if pod.is_latency() {
             return CardTime {
                 sharing: Sharing::Whole,
-                slice_us: LATENCY_SLICE_US,
+                slice_us: MAX_SLICE_US,
                 window,
             };
         }
@@ -215,7 +210,9 @@ mod tests {
                     _ => time.slice_us,
                 };
                 let is_runnable = pod.is_busy && time.window.at(now).0;
-                f64::from(u32::from(is_runnable) * contexts * (slice + 130))
+                f64::from(
+                    u32::from(is_runnable) * contexts * (slice + if slice < 900 { 0 } else { 200 }),
+                )
             };
             let round: Vec<_> = pods.iter().zip(&times).map(running).collect();
             let length: f64 = round.iter().sum();
@@ -249,11 +246,11 @@ mod tests {
             (1, 1, [50, 50]),
             (1, 3, [25, 75]),
             (10, 90, [10, 90]),
-            (1, 99, [1, 99]),
+            (1, 49, [2, 98]),
         ] {
             let pods = [busy(first, None), busy(second, None)];
             assert_eq!(percentages(&pods), expected);
-            assert!(second > 9 * first || plan(&pods)[0].slice_us == USUAL_SLICE_US);
+            assert!(second > 7 * first || plan(&pods)[0].slice_us == USUAL_SLICE_US);
         }
         assert_eq!(percentages(&[plain(), busy(30, None)]), [25, 75]);
     }
@@ -289,7 +286,7 @@ mod tests {
         assert_eq!(percentages(&[busy(10, Some(20))]), [19]);
         assert_eq!(
             percentages(&[busy(10, Some(50)), busy(90, Some(30))]),
-            [47, 29]
+            [47, 28]
         );
         assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [16, 84]);
     }
