@@ -29,8 +29,21 @@ KNOWN_FAILURES = {
 }
 
 
+def is_stranded(pod):
+    """Whether a reboot came between the creation of a container and its start.
+
+    The kubelet leaves such a pod Pending for ever if it never restarts (kubernetes#118321).
+    """
+    status = pod["status"]
+    conditions = {each["type"]: each["status"] for each in status.get("conditions", [])}
+    statuses = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    return conditions.get("PodReadyToStartContainers") == "False" and any(
+        "containerID" in each and each["state"] == {"waiting": {}} for each in statuses
+    )
+
+
 def has_ended(pod):
-    return pod["status"]["phase"] in ("Succeeded", "Failed")
+    return pod["status"]["phase"] in ("Succeeded", "Failed") or is_stranded(pod)
 
 
 def parking_state(pod):
@@ -76,6 +89,8 @@ def outcome(pod, placed):
     conditions = status.get("conditions", [])
     if any(each.get("reason") == "EvictionByEvictionAPI" for each in conditions):
         return EVICTED
+    if is_stranded(pod):
+        return REBOOTED
     if not has_ended(pod):
         return "VANISHED"
     if status["phase"] == "Succeeded" and ends:
