@@ -95,6 +95,11 @@ fn by_weight(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
         let slice_us = scale_slice(USUAL_SLICE_US, pod.weight_while_running(), unit);
         // Its contexts take time only from each other, so they may as well keep whole slices.
         let is_alone = working.len() == 1 && has_work(&pod);
+        let slice_us = if is_alone {
+            slice_us.max(USUAL_SLICE_US)
+        } else {
+            slice_us
+        };
         CardTime {
             sharing: if is_alone {
                 Sharing::Whole
