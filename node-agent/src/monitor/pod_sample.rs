@@ -47,7 +47,7 @@ impl PodMemory {
 pub struct PoolSample {
     /// The pool's number in the placement.
     pub number: usize,
-    pub grant: PlacedCard,
+    pub placed: PlacedCard,
     /// What the pool's ledger says of the card.
     pub ledger: GpuUsage,
     /// Only for an elastic pool, once it has its files.
@@ -133,8 +133,8 @@ impl PodSample {
             memory.booked = Bytes(*booked);
             memory.limit = record.limit_on(card);
         }
-        for (number, grants) in record.pools() {
-            sample.add_pool(number, grants);
+        for (number, cards) in record.pools() {
+            sample.add_pool(number, cards);
         }
         sample
     }
@@ -158,10 +158,10 @@ impl PodSample {
         sample
     }
 
-    fn add_pool(&mut self, number: usize, grants: &[PlacedCard]) {
-        self.pools.extend(grants.iter().map(|grant| PoolSample {
+    fn add_pool(&mut self, number: usize, cards: &[PlacedCard]) {
+        self.pools.extend(cards.iter().map(|placed| PoolSample {
             number,
-            grant: grant.clone(),
+            placed: placed.clone(),
             ledger: GpuUsage::default(),
             elastic: None,
         }));
@@ -170,15 +170,19 @@ impl PodSample {
     /// Takes in its grants. They change while a card is measured, so call this both before and after.
     pub(super) fn add_grants(&mut self, report: Option<&PodReport>) {
         let mut sums = BTreeMap::<String, (Bytes, Bytes)>::new();
-        for pool in self.pools.iter_mut().filter(|pool| pool.grant.is_elastic()) {
-            let key = (pool.number, pool.grant.uuid.clone());
+        for pool in self
+            .pools
+            .iter_mut()
+            .filter(|pool| pool.placed.is_elastic())
+        {
+            let key = (pool.number, pool.placed.uuid.clone());
             pool.elastic = report.and_then(|report| report.parts.get(&key).copied());
             // No pod is evicted for a grant that the agent has yet to read.
             let reserved = pool
                 .elastic
-                .map_or(Bytes(pool.grant.limit), |it| it.reserved);
+                .map_or(Bytes(pool.placed.limit), |it| it.reserved);
             let (burst, parked) = sums.entry(key.1).or_default();
-            *burst += reserved - Bytes(pool.grant.booked);
+            *burst += reserved - Bytes(pool.placed.booked);
             *parked += pool.elastic.map(|it| it.parked).unwrap_or_default();
         }
         for (card, (burst, parked)) in sums {
@@ -199,7 +203,7 @@ impl PodSample {
     pub(super) fn has_booked(&self, card: &str) -> bool {
         let is_booked = |memory: &PodMemory| memory.booked > Bytes::ZERO;
         self.cards.get(card).is_some_and(is_booked)
-            || self.pools.iter().any(|pool| pool.grant.uuid == card)
+            || self.pools.iter().any(|pool| pool.placed.uuid == card)
     }
 
     /// Whether its booking and its ledgers both account for what NVML says that it holds.
@@ -253,14 +257,14 @@ impl PodSample {
         let cards_of_pool = self.pools.iter_mut().filter(|pool| pool.number == number);
         for (pool, usage) in cards_of_pool.zip(usages) {
             pool.ledger = usage;
-            let memory = self.cards.entry(pool.grant.uuid.clone()).or_default();
+            let memory = self.cards.entry(pool.placed.uuid.clone()).or_default();
             memory.counted += Bytes(usage.held);
             // With no record, only the file says which limit is in force.
             if self.source == Source::Placement
-                && let Some(card) = Uuid::parse(pool.grant.uuid.as_bytes())
+                && let Some(card) = Uuid::parse(pool.placed.uuid.as_bytes())
                 && let Some((_, in_force)) = limit.find(card)
             {
-                pool.grant.limit = in_force;
+                pool.placed.limit = in_force;
                 let most = memory.booked.max(Bytes(in_force));
                 memory.limit = (memory.limit + Bytes(in_force)).min(most);
             }
@@ -347,6 +351,6 @@ mod tests {
         pod.read_pools(folder.path());
         assert_eq!((&pod.files, pod.revision), (&PoolFiles::Readable, 0));
         assert_eq!(pod.cards[&CARD.to_string()].limit, Bytes::gib(4));
-        assert_eq!(pod.pools[0].grant.limit, 4 << 30);
+        assert_eq!(pod.pools[0].placed.limit, 4 << 30);
     }
 }

@@ -250,22 +250,22 @@ impl MetricSources {
         ]
         .map(|(name, help)| register_gauge(registry, name, help));
         for pod in self.pods.borrow().iter() {
-            for grant in &pod.grants {
+            for pool in &pod.grants {
                 let labels = PoolLabels {
                     node: self.node(),
                     namespace: pod.namespace.clone(),
                     pod: pod.name.clone(),
-                    pool: grant.pool,
-                    card: grant.uuid.clone(),
+                    pool: pool.pool,
+                    card: pool.uuid.clone(),
                 };
-                limit.get_or_create(&labels).set(grant.limit_bytes);
-                used.get_or_create(&labels).set(grant.used_bytes);
-                peak.get_or_create(&labels).set(grant.peak_bytes);
-                refusals.get_or_create(&labels).inc_by(grant.refusals);
-                if let Some(elastic) = &grant.elastic {
+                limit.get_or_create(&labels).set(pool.limit_bytes);
+                used.get_or_create(&labels).set(pool.used_bytes);
+                peak.get_or_create(&labels).set(pool.peak_bytes);
+                refusals.get_or_create(&labels).inc_by(pool.refusals);
+                if let Some(elastic) = &pool.elastic {
                     share.get_or_create(&labels).set(elastic.share_bytes);
                     granted.get_or_create(&labels).set(elastic.grant_bytes);
-                    burst.get_or_create(&labels).set(grant.burst().0);
+                    burst.get_or_create(&labels).set(pool.burst().0);
                     parked.get_or_create(&labels).set(elastic.parked_bytes);
                 }
             }

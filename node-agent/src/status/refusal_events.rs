@@ -48,8 +48,8 @@ pub async fn run(
 
 /// The pod's count of refusals, and a note on the last of the pool which has been refused most often.
 fn last_refusal(pod: &PodUse) -> Option<(ObjectRef, u64, String)> {
-    let worst = pod.grants.iter().max_by_key(|grant| grant.refusals)?;
-    let counts = pod.grants.iter().map(|grant| grant.refusals);
+    let worst = pod.grants.iter().max_by_key(|pool| pool.refusals)?;
+    let counts = pod.grants.iter().map(|pool| pool.refusals);
     let event = RefusalEvent {
         limit: Bytes(worst.limit_bytes),
         request: worst.last_refusal?,

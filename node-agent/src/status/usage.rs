@@ -210,14 +210,9 @@ fn urgency_of(pod: &PodSample, before: Option<&PodUse>, current: &PodUse) -> Urg
     let milestones = |pod: &PodUse| -> Vec<_> {
         pod.grants
             .iter()
-            .map(|grant| {
-                let state = grant.elastic.as_ref().map(|elastic| elastic.state.clone());
-                (
-                    grant.limit_bytes,
-                    grant.peak_bytes,
-                    grant.refusals > 0,
-                    state,
-                )
+            .map(|pool| {
+                let state = pool.elastic.as_ref().map(|elastic| elastic.state.clone());
+                (pool.limit_bytes, pool.peak_bytes, pool.refusals > 0, state)
             })
             .collect()
     };
@@ -229,16 +224,16 @@ fn urgency_of(pod: &PodSample, before: Option<&PodUse>, current: &PodUse) -> Urg
 }
 
 fn is_shrinking(pool: &PoolSample) -> bool {
-    pool.grant.booked > pool.grant.share()
+    pool.placed.booked > pool.placed.share()
 }
 
 fn pod_use(uid: &str, pod: &PodSample, sample: &Sample, before: Option<&PodUse>) -> PodUse {
-    let earlier_grants = before.map_or(&[][..], |before| &before.grants);
+    let earlier_pools = before.map_or(&[][..], |before| &before.grants);
     let grants = pod.pools.iter().map(|pool| {
-        let earlier = earlier_grants
+        let earlier = earlier_pools
             .iter()
-            .find(|earlier| earlier.pool == pool.number && earlier.uuid == pool.grant.uuid);
-        grant_use(pool, used_bytes(pool, pod, sample), earlier)
+            .find(|earlier| earlier.pool == pool.number && earlier.uuid == pool.placed.uuid);
+        pool_use(pool, used_bytes(pool, pod, sample), earlier)
     });
     PodUse {
         namespace: pod.namespace.clone(),
@@ -260,15 +255,15 @@ fn add_gpu_time(pod: &mut PodUse, times: &TimeReport) {
 }
 
 /// Peaks and counts never fall, whatever becomes of the ledger.
-fn grant_use(pool: &PoolSample, used_bytes: u64, earlier: Option<&PoolUse>) -> PoolUse {
+fn pool_use(pool: &PoolSample, used_bytes: u64, earlier: Option<&PoolUse>) -> PoolUse {
     let ledger = &pool.ledger;
     let earlier_peak = earlier.map_or(0, |earlier| earlier.peak_bytes);
     let earlier_refusals = earlier.map_or(0, |earlier| earlier.refusals);
     PoolUse {
         gpu_time_percent: None,
         pool: pool.number,
-        uuid: pool.grant.uuid.clone(),
-        limit_bytes: pool.grant.limit,
+        uuid: pool.placed.uuid.clone(),
+        limit_bytes: pool.placed.limit,
         used_bytes,
         peak_bytes: ledger
             .peak
@@ -280,7 +275,7 @@ fn grant_use(pool: &PoolSample, used_bytes: u64, earlier: Option<&PoolUse>) -> P
             asked_bytes: ledger.last_asked.min(MAX_FIGURE),
             held_bytes: ledger.last_held.min(MAX_FIGURE),
         }),
-        elastic: pool.grant.share.map(|share_bytes| {
+        elastic: pool.placed.share.map(|share_bytes| {
             let part = pool.elastic;
             let parked = part.map_or(0, |part| part.parked.0);
             ElasticUse {
@@ -297,13 +292,13 @@ fn grant_use(pool: &PoolSample, used_bytes: u64, earlier: Option<&PoolUse>) -> P
 
 /// It is rounded up, but never past a limit that the pool is within.
 fn used_bytes(pool: &PoolSample, pod: &PodSample, sample: &Sample) -> u64 {
-    let grant = &pool.grant;
+    let placed = &pool.placed;
     let Bytes(used) = Bytes(pool.ledger.held) + uncounted_part(pool, pod);
-    let used_of_card = sample.used.get(&grant.uuid).map_or(0, |bytes| bytes.0);
-    let most_plausible = used_of_card.max(grant.booked);
+    let used_of_card = sample.used.get(&placed.uuid).map_or(0, |bytes| bytes.0);
+    let most_plausible = used_of_card.max(placed.booked);
     let rounded = used.min(most_plausible).next_multiple_of(GRANULARITY.0);
-    if used <= grant.limit {
-        rounded.min(grant.limit)
+    if used <= placed.limit {
+        rounded.min(placed.limit)
     } else {
         rounded
     }
@@ -312,8 +307,8 @@ fn used_bytes(pool: &PoolSample, pod: &PodSample, sample: &Sample) -> u64 {
 /// NVML knows only the pod. What no ledger explains goes to the pools that are shrinking, or else to
 /// the first on the card.
 fn uncounted_part(pool: &PoolSample, pod: &PodSample) -> Bytes {
-    let card = &pool.grant.uuid;
-    let mut on_card = pod.pools.iter().filter(|other| other.grant.uuid == *card);
+    let card = &pool.placed.uuid;
+    let mut on_card = pod.pools.iter().filter(|other| other.placed.uuid == *card);
     let takes_it = if on_card.clone().any(is_shrinking) {
         is_shrinking(pool)
     } else {
@@ -338,7 +333,7 @@ mod tests {
     /// A pod that has booked 8 GiB. Sizes are in MiB.
     fn sample(revision: u32, limit: u64, held: u64, counted: u64) -> Sample {
         let [limit, held, counted] = [limit, held, counted].map(Bytes::mib);
-        let grant = PlacedCard {
+        let placed = PlacedCard {
             uuid: "card".into(),
             limit: limit.0,
             booked: 8 << 30,
@@ -359,7 +354,7 @@ mod tests {
             pools: vec![PoolSample {
                 elastic: None,
                 number: 0,
-                grant,
+                placed,
                 ledger: GpuUsage {
                     held: counted.0,
                     ..GpuUsage::default()

@@ -135,12 +135,12 @@ mod tests {
     use super::*;
 
     fn using(peak_bytes: u64) -> PodUse {
-        let grant = PoolUse {
+        let pool = PoolUse {
             peak_bytes,
             ..PoolUse::default()
         };
         PodUse {
-            grants: vec![grant],
+            grants: vec![pool],
             ..PodUse::default()
         }
     }
