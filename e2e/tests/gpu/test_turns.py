@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpu import turns_with_jax
 from support import GIB, TRANCHE
 
 
@@ -17,7 +16,7 @@ def test_it_works_beside_jax_only_on_the_shared_allocator(needs, framework):
 
     def run(allocator, company):
         command = ["timeout", "200", TRANCHE, "run", "--memory=8Gi", f"--allocator={allocator}"]
-        command += [sys.executable, turns_with_jax.__file__, framework, company]
+        command += [sys.executable, "-m", "gpu.turns_with_jax", framework, company]
         return subprocess.run(command, capture_output=True, text=True, check=False)
 
     with ThreadPoolExecutor() as threads:

@@ -92,7 +92,9 @@ def reaches(team, name, reason, seconds=30):
 
 def use_of(node, name, state):
     def find():
-        pools = (each["grants"][0] for each in node.status()["pods"] if each["name"] == name)
+        pools = (
+            each["grants"][0] for each in node.status().get("pods", []) if each["name"] == name
+        )
         return next((pool for pool in pools if pool["elastic"]["state"] == state), None)
 
     return until(find)

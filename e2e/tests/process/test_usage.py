@@ -14,6 +14,7 @@ from support import GIB, TRANCHE, until
 HOUR = 3600
 # The start of the day before yesterday.
 START = (int(time.time()) // 86400 - 2) * 86400
+LATE = 21 * HOUR + 600
 FORMULA = '=cmd|" /C calc"!A0,\x1b[2J'
 # Namespace, workload, node, model, the first and the last second, and the GiB booked and used.
 PODS = [
@@ -65,6 +66,15 @@ def history():
             yield from series(
                 f"tranche_{kind}_byte_seconds_total", labels, first, last + HOUR, total
             )
+    # In the day's last hours, a notebook has 8 GiB parked for one, and a quarter of a card's time in the next.
+    labels = {"namespace": "solo", "workload": "pod/notebook", "node": "n1", "model": "NVIDIA L4"}
+    labels["since"] = str(START + LATE)
+    for name, first, rate in (("parked_byte", LATE, 8 * GIB), ("gpu", LATE + HOUR, 0.25)):
+
+        def late_total(second, first=first, rate=rate):
+            return min(max(second - first, 0), HOUR) * rate
+
+        yield from series(f"tranche_{name}_seconds_total", labels, LATE, 24 * HOUR, late_total)
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +144,13 @@ def test_prices_are_for_each_model(prometheus):
     ]
     assert done.stderr == ""
     assert "NVIDIA L4" in usage(prometheus, 0, 11, "--price", "h100=0.05").stderr
+
+
+def test_parked_memory_and_gpu_time_are_shown_and_never_priced(prometheus):
+    (row,) = json.loads(usage(prometheus, 21.1, 23.5, "-ojson", "--price=1").stdout)["rows"]
+    assert (row["parkedByteSeconds"], row["gpuSeconds"], row["cost"]) == (8 * GIB * HOUR, 900, 0)
+    table = usage(prometheus, 21.1, 23.5).stdout
+    assert all(text in table for text in ("PARKED", "8.00", "GPU-HOURS", "~0.25")), table
 
 
 def test_gaps_are_reported_in_every_format(prometheus):
