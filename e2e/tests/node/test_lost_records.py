@@ -38,7 +38,7 @@ def restart_container(team, name):
 
 def test_an_emptied_record_is_rebuilt_and_a_later_one_is_kept(node, team):
     emptied, later = start(team, "emptied"), start(team, "later")
-    node.shell(f""": >{emptied}; echo '{{"version": 2}}' >{later}""")
+    node.shell(f""": >{emptied}; echo '{{"version": 99}}' >{later}""")
     node.replace_agent()
     node.shows()
     for name in ("emptied", "later"):
@@ -49,7 +49,7 @@ def test_an_emptied_record_is_rebuilt_and_a_later_one_is_kept(node, team):
         restart_container(team, name)
         assert team.held(name) == (1, 3072)
     assert '"name":"emptied"' in node.shell(f"cat {emptied}")
-    assert node.shell(f"cat {later}") == '{"version": 2}\n'
+    assert node.shell(f"cat {later}") == '{"version": 99}\n'
 
 
 def test_after_a_wipe_a_pod_says_so_and_is_limited_again_when_it_restarts(node, team):

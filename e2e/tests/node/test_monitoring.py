@@ -18,6 +18,7 @@ from harness.cluster import (
     AGENT,
     OPERATOR,
     container,
+    elastic,
     pod,
     process_of,
     quota,
@@ -42,11 +43,15 @@ def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(p
 
     greedy = container(command=["sh", "-c", "gpu-hold 5Gi; exec gpu-hold 1Gi"])
     team.join("vision")
-    team.apply(quota("team", "8Gi", guaranteed="1Gi"), team_quota("vision", "9Gi"))
+    team.apply(
+        quota("team", "8Gi", guaranteed="1Gi", elasticLimit="20Gi"),
+        team_quota("vision", "9Gi", elasticLimit="20Gi"),
+    )
     team.apply(
         pod("p", "4Gi", containers=[greedy]),
         unguarded_pod("slipped", "2Gi", "1Gi"),
         pod("late", "7Gi"),
+        elastic("burst", "0", "1Gi"),
     )
     mine = f'namespace="{team.name}"'
     for expression, expected in {
@@ -91,7 +96,7 @@ def test_the_dashboard_and_alerts_work_on_real_series_which_go_with_their_pods(p
 
     team.kubectl("delete", "pods,gmq", "--all")
     # A namespace's team stays, and so do the counters, until Prometheus is sure to have had them.
-    lasting = "__name__!~'tranche_namespace_team|.*_byte_seconds_total'"
+    lasting = "__name__!~'tranche_namespace_team|.*_byte_seconds_total|.*_gpu_seconds_total'"
     until(lambda: prometheus(f"{{__name__=~'tranche_.*', {lasting}, {mine}}}") == [])
 
 

@@ -105,9 +105,9 @@ def test_the_bill_is_within_one_percent_of_a_known_schedule(kubernetes, team, tm
     assert row["bookedByteSeconds"] == pytest.approx(seen.byte_seconds, rel=0.01)
     assert row["usedByteSeconds"] == pytest.approx(used, rel=0.01)
     assert row["burstByteSeconds"] == 0
-    # Use is measured every 2 s, so that of a pod of 3 s is known only roughly.
+    # Use is measured every 2 s, so a pod of 3 s counts for 2 s or for 4.
     short = by_workload[f"{team.name}/job/short"]
-    assert short["usedByteSeconds"] == pytest.approx(used_by_short, rel=0.25)
+    assert short["usedByteSeconds"] == pytest.approx(used_by_short, rel=0.35)
 
 
 @pytest.mark.slow
