@@ -48,25 +48,25 @@ pub fn test_limit(driver: &Driver, cards: &[Card]) -> Result<String> {
 /// Takes GPU memory until it is refused, prints the card's size and what it took, and keeps that
 /// memory until its input ends.
 pub fn fill() -> ExitCode {
-    // SAFETY: loading the driver's library runs nothing but its own start-up code.
-    match unsafe { sys::is_culib_present() }.then(allocate_until_refused) {
-        Some(Ok((total, taken))) => println!("{total} {}", taken.0),
-        Some(Err(DriverError(error))) => println!("{error:?}"),
-        None => println!("libcuda.so.1 was not found"),
-    }
+    print_outcome(|| allocate_until_refused().map(|(total, taken)| format!("{total} {}", taken.0)));
     let _ = std::io::stdin().read_line(&mut String::new());
     ExitCode::SUCCESS
 }
 
 /// Keeps waiting for the card until one wait is long, and prints the longest in milliseconds.
 pub fn wait_for_card() -> ExitCode {
+    print_outcome(|| longest_wait().map(|longest| longest.as_millis().to_string()));
+    ExitCode::SUCCESS
+}
+
+/// Runs a test that calls CUDA, and prints one line: its result, or why it has none.
+fn print_outcome(test: impl FnOnce() -> Result<String, DriverError>) {
     // SAFETY: loading the driver's library runs nothing but its own start-up code.
-    match unsafe { sys::is_culib_present() }.then(longest_wait) {
-        Some(Ok(longest)) => println!("{}", longest.as_millis()),
+    match unsafe { sys::is_culib_present() }.then(test) {
+        Some(Ok(result)) => println!("{result}"),
         Some(Err(DriverError(error))) => println!("{error:?}"),
         None => println!("libcuda.so.1 was not found"),
     }
-    ExitCode::SUCCESS
 }
 
 fn longest_wait() -> Result<Duration, DriverError> {

@@ -14,6 +14,7 @@ use tranche_ledger::{JAX_DEFAULT, LEDGER_FILE, POD_LIBRARIES, POD_POOL};
 use super::{
     cdi,
     container_edits::{ContainerEdits, Mount},
+    container_spec::sets_variable,
     detect::{self, Injection},
     driver_edits::{driver_edits, for_container},
     driver_folder, links,
@@ -213,20 +214,6 @@ impl Injector {
             preload_source,
         }
     }
-}
-
-fn sets_variable(pod: &Pod, container: &str, name: &str) -> bool {
-    let specs = pod.spec.iter();
-    let containers = specs.flat_map(|spec| {
-        spec.init_containers
-            .iter()
-            .flatten()
-            .chain(&spec.containers)
-    });
-    containers
-        .filter(|found| found.name == container)
-        .flat_map(|found| found.env.iter().flatten())
-        .any(|variable| variable.name == name)
 }
 
 fn add_framework_variables(edits: &mut ContainerEdits, pod: &Pod, pool: &PlacedPool) {

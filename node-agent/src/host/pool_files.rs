@@ -46,7 +46,7 @@ pub fn create_limit(folder: &Path, limit: &Limit) -> io::Result<()> {
 
 /// What the pool with this ledger says of itself, unless the ledger is missing or damaged.
 pub fn read_ledger(path: &Path) -> Option<[GpuUsage; MAX_CARDS]> {
-    reader::read(&CString::new(path.as_os_str().as_bytes()).ok()?)
+    reader::read(&c_path(path)?)
 }
 
 /// A limit file, unless it is missing or damaged.
@@ -56,8 +56,7 @@ pub fn read_limit(folder: &Path) -> Option<Limit> {
 
 /// What an elastic pool needs, unless its ledger is missing or damaged.
 pub(crate) fn read_demand(ledger: &Path, order_number: u64) -> Option<Demand> {
-    let path = CString::new(ledger.as_os_str().as_bytes()).ok()?;
-    demand::read(&path, order_number)
+    demand::read(&c_path(ledger)?, order_number)
 }
 
 /// A grant file, unless it is missing or damaged.
@@ -65,17 +64,14 @@ pub(crate) fn read_grant(folder: &Path) -> Option<Grant> {
     Grant::parse(&fs::read(folder.join(GRANT_FILE)).ok()?)
 }
 
-/// Replaces a grant file. It does not wait for the disk, since no process outlasts a crash of the node.
+/// Replaces a grant file.
 pub(crate) fn write_grant(folder: &Path, grant: &Grant) -> io::Result<()> {
-    let path = folder.join(GRANT_FILE);
-    let next = path.with_extension("next");
-    write_scratch(&next, grant.to_string().as_bytes(), 0o444)?;
-    fs::rename(next, path)
+    replace_without_sync(&folder.join(GRANT_FILE), &grant.to_string())
 }
 
 /// A pool's activity on each card, unless its ledger is missing.
 pub(crate) fn read_activity(ledger: &Path) -> Option<[Activity; MAX_CARDS]> {
-    reader::read_activity(&CString::new(ledger.as_os_str().as_bytes()).ok()?)
+    reader::read_activity(&c_path(ledger)?)
 }
 
 /// Replaces a compute file, or removes it if it would list no card.
@@ -87,9 +83,19 @@ pub fn write_compute(folder: &Path, file: &ComputeFile) -> io::Result<()> {
             _ => Err(error),
         });
     }
+    replace_without_sync(&path, &file.to_string())
+}
+
+/// Replaces a read-only file in one step. It does not wait for the disk, since no process that reads
+/// the file outlasts a crash of the node.
+fn replace_without_sync(path: &Path, text: &str) -> io::Result<()> {
     let next = path.with_extension("next");
-    write_scratch(&next, file.to_string().as_bytes(), 0o444)?;
+    write_scratch(&next, text.as_bytes(), 0o444)?;
     fs::rename(next, path)
+}
+
+fn c_path(path: &Path) -> Option<CString> {
+    CString::new(path.as_os_str().as_bytes()).ok()
 }
 
 /// Makes a folder that any user of a container can read.

@@ -22,8 +22,7 @@ pub enum ComputeCheck {
     #[default]
     Due,
     Running(JoinHandle<Result<()>>),
-    /// With what is wrong, if anything is.
-    Done(Option<String>),
+    Done(Result<(), String>),
 }
 
 impl ComputeCheck {
@@ -42,7 +41,7 @@ impl ComputeCheck {
             }
             Self::Running(test) if test.is_finished() => {
                 let result = test.await.unwrap_or_else(|panic| Err(panic.into()));
-                *self = Self::Done(result.err().map(|error| format!("{error:#}")));
+                *self = Self::Done(result.map_err(|error| format!("{error:#}")));
             }
             _ => {}
         }
@@ -58,14 +57,14 @@ impl ComputeCheck {
     /// None until that is known.
     pub fn outcome(&self) -> Option<Result<(), String>> {
         match self {
-            Self::Done(problem) => Some(problem.clone().map_or(Ok(()), Err)),
+            Self::Done(outcome) => Some(outcome.clone()),
             _ => None,
         }
     }
 
     fn start(setup: TestSetup, inventory: &Inventory, mut booked: BTreeMap<String, Bytes>) -> Self {
         if passed_mark(&setup).exists() {
-            return Self::Done(None);
+            return Self::Done(Ok(()));
         }
         // A card that has any pod is left alone. Its free memory may be promised to a parked one.
         booked
@@ -74,12 +73,12 @@ impl ComputeCheck {
         let driver = &setup.installation.driver;
         match choose_card(driver, inventory, &booked) {
             Some(card) => Self::Running(spawn_blocking(move || test_on(&setup, &card))),
-            None if driver.is_newer_than_known() => Self::Done(Some(
+            None if driver.is_newer_than_known() => Self::Done(Err(
                 "this driver is newer than Tranche knows, and testing it needs a card with no pods; \
                  restart the agent when there is one"
                     .into(),
             )),
-            None => Self::Done(None),
+            None => Self::Done(Ok(())),
         }
     }
 }
