@@ -379,6 +379,9 @@ class Namespace:
         """The pod's condition that says whether its limit is in force, if it has one yet."""
         return self.condition(name, "tranche.dev/GpuMemoryLimited")
 
+    def is_parked(self, name):
+        return (self.condition(name, "tranche.dev/GpuMemoryParked") or {}).get("status") == "True"
+
     def limit_says(self, name, text):
         """Waits for `text` in that condition's message."""
         until(lambda: text in (self.limited(name) or {}).get("message", ""))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from harness.images import compile_c
 from support import GUARD, ROOT, until
 
 # The longest that any step may take, in seconds.
@@ -149,3 +150,16 @@ class ElasticPool:
         program.begin(source)
         self.let_wake(slot)
         return program.answer()
+
+
+def calls_cuda_when_loaded(folder: Path) -> Path:
+    """Builds such a library."""
+    source = """
+#include <dlfcn.h>
+__attribute__((constructor)) static void at_load(void) {
+    ((int (*)(void))dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuCtxSynchronize"))();
+}
+"""
+    library = folder / "eager.so"
+    compile_c(source, library, "-shared", "-fPIC")
+    return library

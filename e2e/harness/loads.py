@@ -8,6 +8,7 @@ from os import PathLike
 from support import ROOT
 
 PROGRAM = ROOT / "e2e/gpu/compute_load.py"
+KINDS = ["launches", "graphs"]
 # The guard and the agent follow a change in who has work within this many seconds.
 SETTLING = 1.3
 

@@ -9,10 +9,9 @@ import time
 
 import pytest
 
-from harness.loads import PROGRAM, Load, measure
+from harness.loads import KINDS, PROGRAM, Load, measure
 from support import TRANCHE
 
-KINDS = ["launches", "graphs"]
 JOBS = {
     "plain": ([], 1),
     **{f"weight {n}": ([f"--compute-weight={n}"], 1) for n in (5, 10, 30, 45)},

@@ -6,6 +6,8 @@ import random
 import signal
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -52,8 +54,8 @@ def ask(team, name):
     return answer, float(at) - began
 
 
-def is_parked(team, name):
-    return (team.condition(name, "tranche.dev/GpuMemoryParked") or {}).get("status") == "True"
+def resident(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def test_nine_servers_of_8_gib_share_25(needs, card, team, image, offer):
@@ -72,7 +74,7 @@ def test_nine_servers_of_8_gib_share_25(needs, card, team, image, offer):
         random.Random(18).shuffle(order)
         wakes = {name: [] for name in names}
         for name in order:
-            was_parked = is_parked(team, name)
+            was_parked = team.is_parked(name)
             answer, seconds = ask(team, name)
             assert answer == expected
             if was_parked:
@@ -89,21 +91,42 @@ def test_nine_servers_of_8_gib_share_25(needs, card, team, image, offer):
     assert {each["status"]["phase"] for each in team.pods().values()} == {"Running"}
 
 
-def test_a_pod_with_no_limit_gets_its_whole_share_beside_them(needs, team, image, offer):
+def test_a_pod_with_no_limit_gets_its_whole_share_beside_them(needs, card, team, image, offer):
     needs("torch")
     offer(25)
     names = [f"server-{number}" for number in range(3)]
     team.apply(*(server(name, image) for name in names))
     answers = [first_answer(team, name) for name in names]
-    began = time.monotonic()
+    pids = [process_of(team.get("pod", name)) for name in names]
+    before, moments = {pid: resident(pid) for pid in pids}, {}
+
+    def has_its_memory():
+        happened = {
+            "bound": "nodeName" in team.get("pod", "fixed")["spec"],
+            "parking": any(resident(pid) > before[pid] + 32 * MIB for pid in pids),
+            "parked": not card.processes().keys() >= set(pids),
+            "held": "held 7168" in team.logs("fixed"),
+        }
+        for what in filter(happened.get, happened):
+            moments.setdefault(what, time.monotonic())
+        return happened["held"]
+
+    team.api.call("POST", f"{team.path}/pods", pod("fixed", "8Gi", hold="7Gi"))
+    until(has_its_memory, pause=0.02)
+    print("a new pod:", {what: round(at - moments["bound"], 2) for what, at in moments.items()})
+    parking = moments["parked"] - moments["parking"]
+
+    team.kubectl("delete", "pod", "fixed")
     team.apply(pod("fixed", "8Gi", hold="0"))
     team.held("fixed")
-    print(f"a new pod ran {time.monotonic() - began:.1f} s after it was created, parking included")
     for name, expected in zip(names, answers, strict=True):
-        assert ask(team, name)[0] == expected
-        # Its first process has a context, and this one needs another.
-        taken = team.run_in("fixed", "timeout", "3", "gpu-hold", "6656Mi")
+        with ThreadPoolExecutor() as threads:
+            answer = threads.submit(ask, team, name)
+            # Its first process has a context, and this one needs another.
+            taken = team.run_in("fixed", "timeout", "3", "gpu-hold", "6656Mi")
         assert taken.stdout.startswith("held 6656 of 8192"), taken.stderr
+        assert answer.result()[0] == expected
+    assert moments["held"] - moments["bound"] <= 2 + parking
 
 
 def test_two_busy_pods_that_do_not_fit_together_keep_the_card_at_work(needs, team, image, offer):
@@ -119,8 +142,8 @@ def test_two_busy_pods_that_do_not_fit_together_keep_the_card_at_work(needs, tea
         return [at for (_, last), (at, name) in itertools.pairwise(everyone) if name != last]
 
     team.apply(*(server(name, image, "busy") for name in "ab"))
-    # The first turns are short, since the agent has yet to time a parking.
-    *_, began, _, ended = until(lambda: len(found := turns()) >= 5 and found[:5], 600, 5)
+    # Each pod's first turn is short, since the agent has yet to time a parking.
+    *_, began, _, ended = until(lambda: len(found := turns()) >= 4 and found[:4], 600, 2)
     step = statistics.median(after - before for before, after in itertools.pairwise(steps("a")))
     counts = [sum(began <= at < ended for at in steps(name)) for name in "ab"]
     useful = sum(counts) * step / (ended - began)

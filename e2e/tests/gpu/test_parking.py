@@ -4,10 +4,11 @@ import os
 import signal
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.elastic_pool import ElasticPool
+from harness.elastic_pool import ElasticPool, calls_cuda_when_loaded
 from support import GIB, LIBRARIES, MIB, until
 
 TORCH = """
@@ -98,9 +99,10 @@ def test_a_program_grows_is_parked_and_wakes_with_the_same_answer(needs, card, p
     assert "tranche:" not in program.said()
 
 
-def test_a_busy_program_is_parked_between_two_steps(needs, pool):
+@pytest.mark.parametrize("name", ["torch", "torch-shared"])
+def test_a_busy_program_is_parked_between_two_steps(needs, pool, name):
     needs("torch")
-    program = pool.start(f"""{TORCH}
+    source = f"""{TORCH}
 import threading
 count, graph, done = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph(), threading.Event()
 answer()
@@ -113,7 +115,8 @@ def work():
         if done.is_set():
             return
 (worker := threading.Thread(target=work)).start()
-""")
+"""
+    program = pool.start(source, **PROGRAMS[name][1])
     time.sleep(1.5)
     assert pool.order("park-if-idle") == ["Busy"]
     for _ in range(3):
@@ -123,7 +126,7 @@ def work():
     assert program.run("done.set(); worker.join(); count.item() == steps > 100")
 
 
-@pytest.mark.parametrize("name", ["torch", "torch-expandable"])
+@pytest.mark.parametrize("name", ["torch", "torch-expandable", "torch-shared"])
 def test_a_program_that_keeps_allocating_and_waiting_is_parked_again_and_again(needs, pool, name):
     needs("torch")
     source = f"""{TORCH}
@@ -161,6 +164,27 @@ def test_whichever_call_comes_first_wakes_a_parked_program(needs, pool):
         program.run("kept[:] = [torch.empty_like(weights)]")
         pool.park()
         pool.wake(program, call)
+
+
+def test_a_function_that_was_looked_up_before_cuda_started_wakes_it_too(pool):
+    program = pool.start("""
+import ctypes
+early = ctypes.CDLL("libcuda.so.1").cuCtxSynchronize
+from support.cuda import Cuda
+cuda = Cuda()
+""")
+    pool.park()
+    assert pool.wake(program, "early()") == 0
+
+
+@pytest.mark.parametrize("name", ["torch", "torch-shared"])
+def test_a_library_that_calls_cuda_as_it_is_loaded_wakes_it(needs, pool, tmp_path, name):
+    """Its thread holds the loader's lock while it waits."""
+    needs("torch", programs=["cc"])
+    program = pool.start(f"{TORCH}\nimport ctypes", **PROGRAMS[name][1])
+    expected, library = program.run("answer()"), calls_cuda_when_loaded(tmp_path)
+    pool.park()
+    assert pool.wake(program, f"ctypes.CDLL('{library}'); answer()") == expected
 
 
 def test_polling_nvml_neither_hangs_nor_wakes_a_parked_program(needs, pool):
@@ -209,33 +233,71 @@ def test_a_parked_program_ends_at_a_signal(needs, pool):
     assert program.process.wait(5) == -signal.SIGTERM
 
 
-def test_waking_and_running_cost_little_more_than_the_driver_alone(needs, card, pool):
-    needs("torch")
-    source = f"{TORCH}\nkept.append(take(7 << 30)); answer(); import time"
-    with new_pool(card) as fixed:
-        limit = fixed.folder / "limit"
+@pytest.fixture
+def fixed(card):
+    with new_pool(card) as made:
+        limit = made.folder / "limit"
         limit.write_text(limit.read_text().replace("elastic\n", ""))
-        plain, program = fixed.start(source), pool.start(source)
-        launches = """
-small, began = weights[:8, :8].clone(), time.perf_counter()
-for _ in range(5000):
-    small.neg_()
+        yield made
+
+
+def test_an_awake_program_is_as_fast_as_in_a_fixed_pool(needs, pool, fixed):
+    """Processes differ by a few percent with no guard too, so several of each are compared."""
+    needs("torch")
+    launches = """
+began = time.perf_counter()
+for _ in range(200):
+    out = layers(batch)
 torch.cuda.synchronize()
 time.perf_counter() - began
 """
-        rounds = [plain.run(launches) / program.run(launches) for _ in range(41)]
-        speed = statistics.median(rounds)
+    model = f"""{TORCH}
+import time
+torch.set_grad_enabled(False)
+layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.LayerNorm(64)).cuda()
+batch = weights[:8, :64].clone()
+"""
+    with ThreadPoolExecutor() as threads:
+        programs = list(threads.map(lambda of: of.start(model), [fixed, pool] * 5))
+    for program in programs:
+        os.sched_setaffinity(program.process.pid, [max(os.sched_getaffinity(0))])
+    rounds = [[program.run(launches) for program in programs] for _ in range(41)]
+    times = [statistics.median(each) for each in zip(*rounds, strict=True)]
+    speed = statistics.median(times[::2]) / statistics.median(times[1::2])
+    print(f"small kernels ran at {speed:.3f} of their speed in a fixed pool")
+    print(f"  in ms, fixed and elastic in turn: {[round(1e3 * each, 2) for each in times]}")
+    assert speed >= 0.99
 
-        drivers, ours = [], []
-        for _ in range(2):
-            drivers.append(plain.run(BY_THE_DRIVER)[1])
-            pool.park()
-            began = time.monotonic()
-            pool.wake(program, "torch.cuda.synchronize()")
-            ours.append(time.monotonic() - began)
-    print(f"{pool.member().held // MIB} MiB woke in {min(ours):.2f} s, and {min(drivers):.2f} s by")
-    print(f"  the driver alone. Small kernels ran at {speed:.3f} of their speed in a fixed pool")
-    assert min(ours) <= 1.15 * min(drivers) and speed >= 0.99
+
+# The most time to park and to wake, over the driver's own.
+@pytest.mark.parametrize(
+    ("name", "tensor_mib", "most_out", "most_in"),
+    [("torch", 64, 1.15, 1.15), ("torch-shared", 64, 0.35, 0.4), ("torch-shared", 4, 0.35, 0.6)],
+)
+def test_8_gib_are_parked_and_woken_in_time(
+    needs, pool, fixed, name, tensor_mib, most_out, most_in
+):
+    needs("torch")
+    source = f"{TORCH}\nkept += [take({tensor_mib} << 20) for _ in range({8192 // tensor_mib})]"
+    with ThreadPoolExecutor() as threads:
+        plain = threads.submit(fixed.start, source)
+        program, plain = pool.start(source, **PROGRAMS[name][1]), plain.result()
+    expected, drivers, ours = program.run("answer()"), [], []
+    assert plain.run("answer()") == expected
+    for _ in range(2):
+        drivers.append(plain.run(BY_THE_DRIVER))
+        began = time.monotonic()
+        pool.park()
+        parked = time.monotonic()
+        pool.wake(program, "torch.cuda.synchronize()")
+        ours.append((parked - began, time.monotonic() - parked))
+        assert program.run("answer()") == expected
+    (out, back), (drivers_out, drivers_back) = (
+        map(min, zip(*times, strict=True)) for times in (ours, drivers)
+    )
+    print(f"{name}, {tensor_mib} MiB: out in {out:.2f} s, {out / drivers_out:.2f} of the driver's")
+    print(f"  and back in {back:.2f} s, {back / drivers_back:.2f} of the driver's")
+    assert out <= most_out * drivers_out and back <= most_in * drivers_back
 
 
 def test_a_program_with_a_compute_limit_is_parked_and_is_still_limited_when_it_wakes(needs, pool):

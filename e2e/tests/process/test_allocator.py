@@ -268,8 +268,8 @@ def test_it_exports_what_the_header_declares():
     header = (LIBRARIES / "include/tranche.h").read_text()
     declared = set(re.findall(r"^(?:int |const char \*)(tranche_\w+)\(", header, re.MULTILINE))
     exported = subprocess.check_output(["nm", "-Dj", "--defined-only", LIBRARY], text=True).split()
-    for_python = re.compile("tranche_(python|torch|cupy|buffer)_")
-    assert {name for name in exported if not for_python.match(name)} == declared
+    internal = re.compile("tranche_(python|torch|cupy|buffer|guard)_")
+    assert {name for name in exported if not internal.match(name)} == declared
 
 
 # Each line compiles only if the header gives a name exactly the type or value that was released.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.elastic_pool import ElasticPool
+from harness.elastic_pool import ElasticPool, calls_cuda_when_loaded
 from support import GIB, MIB, until
 
 CONTEXT = 72 * MIB
@@ -199,12 +199,25 @@ def test_calls_that_the_driver_would_let_into_a_parked_process_wake_it_first(poo
     assert pool.wake(program, f"{call}; first_word(block)") == 7
 
 
-def test_a_call_that_misses_the_gate_wakes_the_process_from_the_drivers_lock(pool):
-    """Python keeps the address of a function that it has looked up where the guard cannot find it."""
-    early = "import ctypes; early = ctypes.CDLL('libcuda.so.1').cuMemsetD32Async"
+def test_a_function_that_was_looked_up_before_cuda_started_passes_the_gate(pool):
+    """Python keeps its address on the heap, where the guard could not find it later."""
+    early = "import ctypes; early = ctypes.CDLL('libcuda.so.1').cuCtxSynchronize"
     program = pool.start(f"{early}\n{HOLD}")
     pool.park()
-    assert pool.wake(program, "early(block, 9, c_size_t(1), None), first_word(block)") == [0, 9]
+    assert pool.wake(program, "early(), first_word(block)") == [0, 7]
+
+
+# The guard does not see this way of loading the driver, so the function is not behind the gate.
+UNGATED = """
+import ctypes, os
+ungated = ctypes.CDLL("libcuda.so.1", os.RTLD_DEEPBIND).cuMemsetD32Async
+"""
+
+
+def test_a_call_that_misses_the_gate_wakes_the_process_from_the_drivers_lock(pool):
+    program = pool.start(UNGATED + HOLD)
+    pool.park()
+    assert pool.wake(program, "ungated(block, 9, c_size_t(1), None), first_word(block)") == [0, 9]
 
 
 POLL = """
@@ -284,9 +297,13 @@ def test_a_process_that_cannot_be_parked_says_why_and_is_unharmed(pool, obstacle
     pool.park()
 
 
-def test_managed_memory_that_is_not_charged_is_found_out_by_the_driver(pool):
+def exempt_managed_memory(pool):
     limit = pool.folder / "limit"
     limit.write_text(limit.read_text().replace("elastic", "managed exempt\nelastic"))
+
+
+def test_managed_memory_that_is_not_charged_is_found_out_by_the_driver(pool):
+    exempt_managed_memory(pool)
     program = pool.start(f"{HOLD}; cuda.alloc_managed(4 * MIB)")
     assert pool.order() == ["Unsupported"]
     assert program.run("first_word(block)") == 7 and pool.member().parked == 0
@@ -357,3 +374,79 @@ def test_the_shared_allocator_gives_back_idle_memory_when_asked_and_stays_idle(p
     until(lambda: pool.member().held < GIB, 10)
     time.sleep(0.25)
     assert pool.member().idle_ms > 700
+
+
+# Blocks on pages of both sizes, with holes between them. Each has a number at both of its ends.
+HEAP = f"""{START}
+from support.pool import Pool
+heap = Pool()
+sizes = [3 * MIB, 100 * MIB, 512, 40 * MIB, 5 * MIB, 70 * MIB, 9 * MIB]
+blocks = [(heap.alloc(size), size) for size in sizes]
+holes = [heap.alloc(200 * MIB), blocks.pop(3)[0], blocks.pop(3)[0]]
+ends = [ctypes.c_uint64(start + at) for start, size in blocks for at in (0, size - 4)]
+for number, end in enumerate(ends):
+    fill(end, number + 1)
+for hole in holes:
+    heap.free(hole)
+is_intact = lambda: [first_word(end) for end in ends] == list(range(1, len(ends) + 1))
+"""
+
+
+def mapped_pages(program):
+    """The simulated driver leaves its pages mapped in a checkpoint, so only the allocator removes them."""
+    return Path(f"/proc/{program.process.pid}/maps").read_text().count("memfd:gpu")
+
+
+def test_the_shared_allocator_parks_its_own_pages_and_skips_the_free_ones(pool):
+    program = pool.start(HEAP)
+    assert pool.member().held > CONTEXT + 420 * MIB
+    for _ in range(2):
+        assert mapped_pages(program) > 0
+        pool.park()
+        parked = pool.member().parked
+        assert (mapped_pages(program), pool.member().held) == (0, 0)
+        assert CONTEXT + 182 * MIB < parked < CONTEXT + 230 * MIB
+        assert pool.wake(program, "is_intact()") and pool.member().held == parked
+    program.run("[heap.free(start) for start, _ in blocks], heap.must('shrink', 0)")
+    assert pool.member().held == CONTEXT
+
+
+def test_its_pages_come_back_if_the_driver_refuses_the_rest(pool):
+    exempt_managed_memory(pool)
+    program = pool.start(f"{HEAP}\ncuda.alloc_managed(4 * MIB)")
+    assert pool.order() == ["Unsupported"] and program.run("is_intact()")
+
+
+def test_no_thread_reaches_the_card_while_its_pages_are_away(pool):
+    program = pool.start(f"""{UNGATED}{HEAP}
+done = threading.Event()
+def write_past_the_gate():
+    global count
+    cuda = Cuda()
+    for count in range(1, 1 << 30):
+        assert ungated(ends[0], count, c_size_t(1), None) == 0
+        if done.wait(0.001):
+            return
+def grow_and_shrink():
+    cuda = Cuda()
+    while not done.is_set():
+        fill(ctypes.c_uint64(block := heap.alloc(7 * MIB)), 0)
+        heap.free(block), heap.must("shrink", 0)
+threads = [threading.Thread(target=work) for work in (write_past_the_gate, grow_and_shrink)]
+[thread.start() for thread in threads]
+""")
+    for _ in range(5):
+        pool.park()
+        pool.let_wake()
+        pool.reaches("Awake")
+    finish = "done.set(); [thread.join() for thread in threads]"
+    assert program.run(f"{finish}; first_word(ends[0]) == count > 5")
+    assert program.run("fill(ends[0], 1); is_intact()") and program.said() == ""
+
+
+def test_a_library_that_calls_cuda_as_it_is_loaded_wakes_the_allocator(pool, tmp_path):
+    """Its thread holds the loader's lock while it waits."""
+    program = pool.start(HEAP)
+    pool.park()
+    library = calls_cuda_when_loaded(tmp_path)
+    assert pool.wake(program, f"ctypes.CDLL('{library}'); is_intact()")

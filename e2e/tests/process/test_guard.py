@@ -148,7 +148,10 @@ def test_no_name_but_ioctl_resolves_differently():
     after = subprocess.check_output(
         program, env={**os.environ, "LD_PRELOAD": str(GUARD)}, text=True
     )
-    assert {line.split()[0] for line in {*before.splitlines()} ^ {*after.splitlines()}} == {"ioctl"}
+    assert {line.split()[0] for line in {*before.splitlines()} ^ {*after.splitlines()}} == {
+        "ioctl",
+        "sched_get_priority_max",
+    }
 
 
 def test_managed_memory_can_be_exempt_but_not_from_within(machine):

@@ -40,6 +40,8 @@ mod ipc;
 
 mod trim_thread;
 
+mod parking;
+
 mod allocation;
 
 // The ways in: calls meant for the driver, calls from frameworks, and the C functions.

@@ -34,7 +34,6 @@ mod errno;
 mod no_unwinding;
 mod region;
 mod text;
-mod thread;
 mod units;
 
 mod abi;
@@ -46,6 +45,7 @@ mod ioctl;
 mod refusal;
 
 mod pools;
+mod thread;
 
 mod state;
 
@@ -58,6 +58,8 @@ mod hooks;
 mod startup;
 
 use core::ffi::{c_int, c_ulong, c_void};
+
+use tranche_sys::{Errno, Syscall, syscall};
 
 /// Replaces the C library's `ioctl`. On x86-64 a variadic call passes these three alike.
 ///
@@ -75,18 +77,34 @@ pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_voi
 unsafe extern "C" fn guarded_ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
     // SAFETY: the program is making this call, and the value is dropped before it returns.
     let call = unsafe { ioctl::Ioctl::new(fd, request, argument.expose_provenance()) };
-    #[expect(
-        clippy::cast_possible_truncation,
-        clippy::cast_possible_wrap,
-        reason = "as libc does"
-    )]
-    match hooks::handle(call) {
+    to_c(hooks::handle(call))
+}
+
+/// A system call's result, as the C library gives it.
+#[inline(always)]
+#[expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_possible_wrap,
+    reason = "as libc does"
+)]
+fn to_c(result: Result<usize, Errno>) -> c_int {
+    match result {
         Ok(value) => value as c_int,
         Err(error) => {
             errno::set(error);
             -1
         }
     }
+}
+
+/// Replaces the C library's function, only because CUDA's library calls it as it is loaded. That is the one
+/// sign of its loading that comes before a program can look up its functions, and keep their addresses.
+#[cfg_attr(not(test), unsafe(no_mangle))]
+pub extern "C" fn sched_get_priority_max(policy: c_int) -> c_int {
+    elastic::prepare_for_library();
+    let policy = policy.cast_unsigned() as usize;
+    // SAFETY: it takes only a number.
+    to_c(unsafe { syscall(Syscall::SchedGetPriorityMax, [policy]) })
 }
 
 #[cfg(not(test))]

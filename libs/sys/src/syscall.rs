@@ -42,6 +42,7 @@ pub enum Syscall {
     Fcntl = 72,
     Readlink = 89,
     Getrlimit = 97,
+    SchedGetPriorityMax = 146,
     Prctl = 157,
     Futex = 202,
     ClockGettime = 228,

@@ -26,3 +26,14 @@ mod replay;
 mod scheduling;
 mod trap;
 mod unowned;
+
+/// The real library makes this call as it is loaded.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = {
+    extern "C" fn at_load() {
+        // SAFETY: it takes only a number.
+        unsafe { libc::sched_get_priority_max(libc::SCHED_RR) };
+    }
+    at_load
+};

@@ -4,6 +4,7 @@ use std::{
     ffi::c_int,
     os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
     ptr,
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
@@ -27,6 +28,8 @@ pub struct PageProperties(sys::CUmemAllocationProp);
 
 // SAFETY: its one pointer is null.
 unsafe impl Send for PageProperties {}
+// SAFETY: the same, and it is never changed.
+unsafe impl Sync for PageProperties {}
 
 impl PageProperties {
     pub fn for_device(device: c_int) -> Result<Self> {
@@ -84,20 +87,58 @@ pub fn import_page(source: BorrowedFd) -> Result<PageHandle> {
     unsafe { get!(cuMemImportFromShareableHandle(number, FILE_DESCRIPTOR)) }
 }
 
+/// A page that is mapped.
 #[derive(Clone, Copy)]
-struct Page {
+pub struct Page {
+    pub address: u64,
+    pub size: u64,
     handle: PageHandle,
-    size: u64,
+}
+
+impl Page {
+    /// Takes over the handle, and releases it if it cannot be mapped.
+    fn map(address: u64, size: u64, handle: PageHandle) -> Result<Self> {
+        // SAFETY: the addresses are ours and empty, and the handle is new.
+        if let Err(error) = unsafe { call!(cuMemMap(address, to_usize(size), 0, handle, 0)) } {
+            // SAFETY: nothing else has the handle.
+            let _ = unsafe { call!(cuMemRelease(handle)) };
+            return Err(error);
+        }
+        Ok(Self {
+            address,
+            size,
+            handle,
+        })
+    }
+
+    /// Gives it back to the driver, which does not wait for work that uses it. If this fails, the page
+    /// is still mapped.
+    pub fn unmap(self) -> Result<()> {
+        // SAFETY: the page and its handle are ours, and the caller answers for its being unused.
+        unsafe {
+            call!(cuMemUnmap(self.address, to_usize(self.size)))?;
+            let _ = call!(cuMemRelease(self.handle));
+        }
+        Ok(())
+    }
 }
 
 /// A reserved range of addresses, and the pages that are mapped in it.
+///
+/// A process may be parked while one of its threads is in any of these functions, and parking replaces
+/// the pages in the table. So a thread takes a page out of the table for as long as it uses the handle,
+/// and never calls the driver while it has the table locked.
 pub struct Reservation {
     pub start: u64,
     pub size: u64,
-    /// The devices that can use its pages.
+    table: Mutex<Table>,
+}
+
+struct Table {
+    /// The devices that can use the pages.
     devices: Vec<c_int>,
-    /// By address.
-    pages: FxHashMap<u64, Page>,
+    /// By address. None is a page that [`Reservation::take_all`] has taken.
+    pages: FxHashMap<u64, Option<Page>>,
 }
 
 impl Reservation {
@@ -105,95 +146,126 @@ impl Reservation {
         let alignment = to_usize(COARSE_PAGE);
         // SAFETY: it takes only a place for its result.
         let start = unsafe { get!(cuMemAddressReserve(to_usize(size), alignment, 0, 0)) }?;
-        Ok(Self {
-            start,
-            size,
+        let table = Mutex::new(Table {
             devices: vec![device],
             pages: FxHashMap::default(),
-        })
+        });
+        Ok(Self { start, size, table })
     }
 
     /// Fills an empty part of the range with pages from `next_page`, or else leaves it empty.
     pub fn map(
-        &mut self,
+        &self,
         start: u64,
         size: u64,
         page_size: u64,
         mut next_page: impl FnMut() -> Result<PageHandle>,
     ) -> Result<()> {
         let count = to_usize(size / page_size);
-        let reserved = self.pages.try_reserve(count);
+        let mut mapped = Vec::new();
+        let reserved = self.table().pages.try_reserve(count);
+        let reserved = reserved.and_then(|()| mapped.try_reserve(count));
         reserved.map_err(|_| Error::OutOfHostMemory)?;
+        let devices = self.table().devices.clone();
         let result = (start..start + size)
             .step_by(to_usize(page_size))
-            .try_for_each(|address| self.map_page(address, page_size, next_page()?))
-            .and_then(|()| set_access(&self.devices, start, size));
-        if result.is_err() {
-            let _ = self.unmap(start, size, page_size);
+            .try_for_each(|address| {
+                Page::map(address, page_size, next_page()?).map(|page| mapped.push(page))
+            })
+            .and_then(|()| set_access(&devices, start, size));
+        match result {
+            Ok(()) => self.put(&mapped),
+            Err(_) => mapped.into_iter().for_each(|page| _ = page.unmap()),
         }
         result
     }
 
     /// Gives back whichever of these pages are mapped. The driver does not wait for work that uses
     /// them.
-    pub fn unmap(&mut self, start: u64, size: u64, page_size: u64) -> Result<()> {
+    pub fn unmap(&self, start: u64, size: u64, page_size: u64) -> Result<()> {
         for address in (start..start + size).step_by(to_usize(page_size)) {
-            let Some(&page) = self.pages.get(&address) else {
-                continue;
-            };
-            // SAFETY: the page is ours, and the caller answers for its being unused.
-            unsafe { call!(cuMemUnmap(address, to_usize(page_size))) }?;
-            self.pages.remove(&address);
-            // SAFETY: the handle is ours, and has just been forgotten.
-            unsafe { call!(cuMemRelease(page.handle)) }?;
+            if let Some(page) = self.take(address)? {
+                page.unmap().inspect_err(|_| self.put(&[page]))?;
+            }
         }
         Ok(())
     }
 
     /// Lets another device use every page, now and later.
-    pub fn enable_peer_access(&mut self, peer: c_int) -> Result<()> {
-        if !self.devices.contains(&peer) {
-            for (address, page) in &self.pages {
-                set_access(&[peer], *address, page.size)?;
-            }
-            self.devices.push(peer);
+    pub fn enable_peer_access(&self, peer: c_int) -> Result<()> {
+        let mut table = self.table();
+        if table.devices.contains(&peer) {
+            return Ok(());
         }
-        Ok(())
+        // This comes first, so that a page which is mapped again meanwhile gets the access too.
+        table.devices.push(peer);
+        let pages: Vec<_> = table.pages.values().flatten().copied().collect();
+        drop(table);
+        let allow = |page: &Page| set_access(&[peer], page.address, page.size);
+        let allowed = pages.iter().try_for_each(allow);
+        allowed.inspect_err(|_| self.table().devices.retain(|device| *device != peer))
     }
 
     /// A descriptor by which another process can import the page at this address.
     pub fn export_page(&self, address: u64) -> Result<OwnedFd> {
-        let page = self.pages.get(&address).ok_or(Error::NotABlock(address))?;
+        let page = self.take(address)?.ok_or(Error::NotABlock(address))?;
         let mut descriptor = -1;
         // SAFETY: for this type of handle the driver writes a new descriptor, which is then ours.
-        unsafe {
+        let exported = unsafe {
             call!(cuMemExportToShareableHandle(
                 (&raw mut descriptor).cast(),
                 page.handle,
                 FILE_DESCRIPTOR,
                 0
-            ))?;
-            Ok(OwnedFd::from_raw_fd(descriptor))
+            ))
+            .map(|()| OwnedFd::from_raw_fd(descriptor))
+        };
+        self.put(&[page]);
+        exported
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.table().pages.is_empty()
+    }
+
+    /// Takes the pages in order to park them. Each must be put back, or be mapped again, before the
+    /// process wakes.
+    pub fn take_all(&self) -> Result<Vec<Page>> {
+        let mut table = self.table();
+        let mut pages = Vec::new();
+        let reserved = pages.try_reserve(table.pages.len());
+        reserved.map_err(|_| Error::OutOfHostMemory)?;
+        pages.extend(table.pages.values_mut().filter_map(Option::take));
+        Ok(pages)
+    }
+
+    pub fn put(&self, pages: &[Page]) {
+        let entries = pages.iter().map(|page| (page.address, Some(*page)));
+        self.table().pages.extend(entries);
+    }
+
+    fn take(&self, address: u64) -> Result<Option<Page>> {
+        loop {
+            let mut table = self.table();
+            if !matches!(table.pages.get(&address), Some(None)) {
+                return Ok(table.pages.remove(&address).flatten());
+            }
+            drop(table);
+            // The page is parked. Any call wakes the process, and returns once it is awake.
+            // SAFETY: it takes only a place for its result.
+            unsafe { get!(cuDeviceGetCount()) }?;
         }
     }
 
-    /// Takes over the handle, and releases it if it cannot be mapped.
-    fn map_page(&mut self, address: u64, size: u64, handle: PageHandle) -> Result<()> {
-        // SAFETY: the addresses are ours and empty, and the handle is new.
-        if let Err(error) = unsafe { call!(cuMemMap(address, to_usize(size), 0, handle, 0)) } {
-            // SAFETY: nothing else has the handle.
-            let _ = unsafe { call!(cuMemRelease(handle)) };
-            return Err(error);
-        }
-        self.pages.insert(address, Page { handle, size });
-        Ok(())
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        for (address, page) in self.pages.clone() {
-            let _ = self.unmap(address, page.size, page.size);
+        for (_, page) in self.table().pages.drain() {
+            let _ = page.map(Page::unmap);
         }
         // SAFETY: the range is ours.
         let _ = unsafe { call!(cuMemAddressFree(self.start, to_usize(self.size))) };

@@ -22,7 +22,8 @@ pub use self::{
     registry::{any_started, configure, enable_peer_access, if_started, index, start, started},
     state::Device,
     trim::{
-        flush_framework_cache, set_out_of_memory_callback, trim_all, trim_all_within, trim_backends,
+        flush_framework_cache, set_out_of_memory_callback, trim_all, trim_all_within,
+        trim_backends, trim_backends_until,
     },
     usage::{usage, usage_in_pod},
 };

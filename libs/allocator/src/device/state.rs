@@ -4,7 +4,10 @@ use std::{
     ffi::c_int,
     hint,
     ops::Range,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -14,9 +17,9 @@ use tranche_core::{Bytes, Share};
 use tranche_heap::{MAX_HOLDERS, Timeout};
 
 use crate::{
-    backends::{Backend, BackendControl, FastPath},
+    backends::{Backend, BackendControl, FastPath, VmmBackend},
     config::{BackendKind, DeviceConfig},
-    cuda::Context,
+    cuda::{Context, vmm::Reservation},
     error::{Result, warn},
     limits,
 };
@@ -50,6 +53,8 @@ pub struct Device {
     pub backend_kind: BackendKind,
     /// Its primary context.
     pub context: Context,
+    /// The pages of its heap, if it has one.
+    pub reservation: Option<Arc<Reservation>>,
     /// Where its blocks can lie.
     pub(super) addresses: Range<u64>,
     /// Where those that belong to a stream's cache can lie.
@@ -63,17 +68,18 @@ impl Device {
     /// `context` must be the device's primary context, and must have been entered.
     pub(super) fn new(ordinal: c_int, context: Context, config: &DeviceConfig) -> Result<Self> {
         let (backend, backend_kind) = Backend::start(ordinal, context, config.backend)?;
-        let (addresses, cacheable, fast_path) = match &backend {
-            Backend::Vmm(vmm) => (vmm.addresses(), vmm.fine_addresses(), Some(vmm.fast_path())),
-            Backend::Driver(_) => (0..u64::MAX, 0..0, None),
+        let vmm = match &backend {
+            Backend::Vmm(vmm) => Some(vmm),
+            Backend::Driver(_) => None,
         };
         let device = Self {
             ordinal,
             backend_kind,
             context,
-            addresses,
-            cacheable,
-            fast_path,
+            reservation: vmm.map(VmmBackend::reservation),
+            addresses: vmm.map_or(0..u64::MAX, VmmBackend::addresses),
+            cacheable: vmm.map_or(0..0, VmmBackend::fine_addresses),
+            fast_path: vmm.map(VmmBackend::fast_path),
             backend: SpinMutex::new(backend),
         };
         device.apply(config)?;

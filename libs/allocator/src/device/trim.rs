@@ -45,6 +45,11 @@ pub fn trim_all() -> Result<()> {
 pub fn trim_all_within(timeout: Duration) -> bool {
     let deadline = Instant::now() + timeout;
     flush_framework_cache();
+    trim_backends_until(deadline)
+}
+
+/// The same for [`trim_backends`].
+pub fn trim_backends_until(deadline: Instant) -> bool {
     loop {
         let mut has_more = false;
         for device in started() {

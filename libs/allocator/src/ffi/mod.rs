@@ -10,5 +10,6 @@ mod devices;
 mod result;
 
 mod functions;
+mod guard;
 mod python;
 mod python_holders;

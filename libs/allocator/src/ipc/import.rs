@@ -148,7 +148,7 @@ fn map_pages(handle: &IpcHandle, device: c_int) -> Result<Reservation> {
     let socket = connect(handle).map_err(|_| unreachable_error())?;
     let pages = handle.pages();
     let size = pages.end - pages.start;
-    let mut reservation = Reservation::new(size, device)?;
+    let reservation = Reservation::new(size, device)?;
     let next_page = || {
         let descriptor = receive_descriptor(&socket).ok_or_else(unreachable_error)?;
         import_page(descriptor.as_fd())

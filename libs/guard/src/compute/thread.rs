@@ -1,9 +1,6 @@
 //! The thread that follows the compute file. While there is none, it only looks for one now and then.
 
-use core::{
-    ffi::c_void,
-    sync::atomic::{AtomicU32, Ordering::SeqCst},
-};
+use core::ffi::c_void;
 
 use tranche_ledger::activity::INTERVAL_US;
 use tranche_sys::{self as sys, Fd};
@@ -11,14 +8,13 @@ use tranche_sys::{self as sys, Fd};
 use super::context::{Context, Refused};
 use crate::{
     state::{ComputeGroup, MAX_GROUPS, with_state},
-    thread::spawn,
+    thread::{OncePerProcess, spawn},
 };
 
 /// Starts the thread, once in each process.
 pub fn start() {
-    static STARTED_IN: AtomicU32 = AtomicU32::new(0);
-    let pid = sys::process_id();
-    if STARTED_IN.swap(pid, SeqCst) != pid && !spawn(thread_main) {
+    static STARTED: OncePerProcess = OncePerProcess::new();
+    if STARTED.is_first() && !spawn(thread_main) {
         let _ = Fd::STDERR.write(
             b"tranche: no thread could be started, so no compute weight or limit will apply to \
               this process. Look for a limit on the number of processes.\n",

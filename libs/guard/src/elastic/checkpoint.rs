@@ -3,9 +3,9 @@
 use core::{ffi::CStr, mem};
 
 use tranche_ledger::Obstacle;
-use tranche_sys::{self as sys, loader};
+use tranche_sys as sys;
 
-use crate::interpose::{CUDA_SUCCESS, is_driver_library};
+use crate::interpose::{CUDA_SUCCESS, find_function, is_driver_library};
 
 const CUDA_ERROR_NOT_READY: u32 = 600;
 const CUDA_ERROR_NOT_SUPPORTED: u32 = 801;
@@ -20,6 +20,7 @@ pub struct Checkpointer {
     checkpoint: Function,
     restore: Function,
     unlock: Function,
+    is_locked: bool,
 }
 
 impl Checkpointer {
@@ -29,16 +30,19 @@ impl Checkpointer {
             checkpoint: find(c"cuCheckpointProcessCheckpoint")?,
             restore: find(c"cuCheckpointProcessRestore")?,
             unlock: find(c"cuCheckpointProcessUnlock")?,
+            is_locked: false,
         })
     }
 
     /// Blocks further CUDA calls, once those under way and the work that is queued have ended.
-    pub fn lock(&self, timeout_ms: u32) -> Result<(), Obstacle> {
+    pub fn lock(&mut self, timeout_ms: u32) -> Result<(), Obstacle> {
         call(self.lock, timeout_ms).map_err(|status| match status {
             CUDA_ERROR_NOT_READY => Obstacle::Busy,
             CUDA_ERROR_NOT_SUPPORTED => Obstacle::OldDriver,
             _ => Obstacle::Driver,
-        })
+        })?;
+        self.is_locked = true;
+        Ok(())
     }
 
     /// Moves a locked process's GPU state to host memory. A failure leaves it as it was.
@@ -54,18 +58,17 @@ impl Checkpointer {
         call(self.restore, 0)
     }
 
-    pub fn unlock(&self) -> Result<(), u32> {
-        call(self.unlock, 0)
+    /// It does nothing to a process that is not locked.
+    pub fn unlock(&mut self) -> Result<(), u32> {
+        if mem::take(&mut self.is_locked) {
+            call(self.unlock, 0)?;
+        }
+        Ok(())
     }
 }
 
 fn find(name: &CStr) -> Result<Function, Obstacle> {
-    let mut address = 0;
-    loader::each_image(|image| {
-        if address == 0 && is_driver_library(image) {
-            address = image.find_export(name).unwrap_or(0);
-        }
-    });
+    let address = find_function(name, is_driver_library).unwrap_or(0);
     // SAFETY: it is null, or one of the four functions, which all have this signature.
     unsafe { mem::transmute::<usize, Option<Function>>(address) }.ok_or(Obstacle::OldDriver)
 }

@@ -18,6 +18,8 @@ const IDLE: u32 = 1;
 const CLOSED: u32 = 2;
 /// No work is queued, and none can be until the gate opens.
 const DRAINED: u32 = 4;
+/// The driver is unlocked, so that the shared allocator can copy its pages.
+const COPYING: u32 = 8;
 
 /// While it is zero, a call goes straight through.
 pub static FLAGS: AtomicU32 = AtomicU32::new(0);
@@ -92,8 +94,21 @@ pub fn note_drained() {
     sys::futex_wake_all(&FLAGS, FutexScope::Private);
 }
 
+pub fn note_copying(is_copying: bool) {
+    if is_copying {
+        FLAGS.fetch_or(COPYING, SeqCst);
+    } else {
+        FLAGS.fetch_and(!COPYING, SeqCst);
+    }
+}
+
+#[inline]
+pub fn is_copying() -> bool {
+    FLAGS.load(SeqCst) & COPYING != 0 && is_closed()
+}
+
 pub fn open() {
-    FLAGS.fetch_and(!(CLOSED | DRAINED), SeqCst);
+    FLAGS.fetch_and(!(CLOSED | DRAINED | COPYING), SeqCst);
     sys::futex_wake_all(&FLAGS, FutexScope::Private);
 }
 

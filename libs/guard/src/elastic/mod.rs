@@ -3,12 +3,14 @@
 //!
 //! - An allocation that is beyond the pool's grant asks the agent for more, and waits: `waiting.rs`.
 //! - A thread parks the process when the agent orders it, and restores it: `parker.rs`. As the process
-//!   does that itself, the agent's death leaves nothing half done.
+//!   does that itself, the agent's death leaves nothing half done. `moves.rs` has the steps that
+//!   take its memory off the card and back.
 //! - Every CUDA call passes a gate, which is closed while the process is parked. A call that waits there
 //!   has the thread wake the process: `gate.rs`, `calls.rs` and `stubs.rs`.
 //! - `locks.rs` does that for the calls that miss the gate, and `nvml.rs` keeps a thread that polls for
 //!   metrics from doing so.
 
+mod allocator;
 mod checkpoint;
 mod gate;
 mod threads;
@@ -20,11 +22,23 @@ mod waiting;
 
 mod stubs;
 
+mod moves;
+
 mod parker;
 
 pub use waiting::{defer, wait_in_driver};
 
-use crate::state::with_state;
+use crate::{
+    interpose::{find_function, is_driver_library},
+    state::with_state,
+};
+
+/// Call this when one of the driver's libraries is being loaded, before the program can look up a function.
+pub fn prepare_for_library() {
+    if find_function(c"cuInit", is_driver_library).is_some() && is_elastic() {
+        stubs::install();
+    }
+}
 
 /// Call this when the driver has a new client, as when CUDA or NVML starts.
 pub fn prepare_for_client() {

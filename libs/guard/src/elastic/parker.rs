@@ -1,22 +1,15 @@
 //! The thread that parks this process when the agent orders it, and restores it at its next CUDA call.
 
-use core::{
-    ffi::c_void,
-    mem, ptr,
-    sync::atomic::{AtomicU32, Ordering::SeqCst},
-};
+use core::{ffi::c_void, mem, ptr};
 
 use tranche_ledger::{Member, Obstacle, Phase, grant::Order};
-use tranche_sys::{self as sys, Fd};
+use tranche_sys as sys;
 
-use super::{
-    calls::CUDA_ERROR_DEINITIALIZED, checkpoint::Checkpointer, gate, threads::GUARD_THREAD,
-};
+use super::{checkpoint::Checkpointer, gate, moves::Stopped, threads::GUARD_THREAD};
 use crate::{
     pools::CardBytes,
     state::{with_elastic, with_state},
-    text::Text,
-    thread::spawn,
+    thread::{OncePerProcess, spawn},
 };
 
 /// How often an awake process looks for an order.
@@ -29,15 +22,11 @@ const RECENT_MS: u64 = 1000;
 const IDLE_LOCK_TIMEOUT_MS: u32 = 200;
 /// The time that a busy process gets to end its calls, and again to finish what it has queued.
 const BUSY_LOCK_TIMEOUT_MS: u32 = 8000;
-const EXIT_TIMEOUT_MS: u64 = 30_000;
-/// `EX_SOFTWARE`, for a process that has lost its GPU state.
-const RUINED: u8 = 70;
 
 /// Starts the thread, once in each process. `can_wake` says whether the driver's functions and locks are hooked.
 pub fn start(can_wake: bool) {
-    static STARTED_IN: AtomicU32 = AtomicU32::new(0);
-    let pid = sys::process_id();
-    if STARTED_IN.swap(pid, SeqCst) == pid {
+    static STARTED: OncePerProcess = OncePerProcess::new();
+    if !STARTED.is_first() {
         return;
     }
     gate::reset();
@@ -98,11 +87,11 @@ impl Parker {
             }
             self.last_order = number;
             match obstacle.map_or_else(|| self.park(order), Err) {
-                Ok((driver, parked)) => {
+                Ok((stopped, parked)) => {
                     self.member.answer(number, None);
                     self.member.set_phase(Phase::Parked);
                     gate::wait_for_a_call();
-                    self.wake(&driver, &parked);
+                    self.wake(stopped, &parked);
                 }
                 Err(refusal) => {
                     if refusal == Obstacle::Busy {
@@ -124,48 +113,32 @@ impl Parker {
     }
 
     /// Gives what the process held. A failure leaves it running as it was.
-    fn park(&self, order: Order) -> Result<(Checkpointer, CardBytes), Obstacle> {
+    fn park(&self, order: Order) -> Result<(Stopped, CardBytes), Obstacle> {
         let only_if_idle = order == Order::ParkIfIdle;
         if self.member.waits_in_driver() || (only_if_idle && self.idle_ms() < RECENT_MS) {
             return Err(Obstacle::Busy);
         }
-        let driver = Checkpointer::find()?;
-        let timeout_ms = if only_if_idle {
+        let mut stopped = Stopped::within(if only_if_idle {
             IDLE_LOCK_TIMEOUT_MS
         } else {
             BUSY_LOCK_TIMEOUT_MS
-        };
-        let calls_ended = gate::close(timeout_ms.into());
-        let parked = calls_ended
-            .then_some(())
-            .ok_or(Obstacle::Busy)
-            .and_then(|()| driver.lock(timeout_ms))
-            .and_then(|()| {
-                self.checkpoint(&driver)
-                    .inspect_err(|_| driver.unlock().unwrap_or_else(|status| give_up(status)))
-            })
-            .inspect_err(|_| gate::open())?;
-        Ok((driver, parked))
-    }
-
-    fn checkpoint(&self, driver: &Checkpointer) -> Result<CardBytes, Obstacle> {
-        gate::note_drained();
+        })?;
         // The program ran on until it was locked.
         if let Some(obstacle) = obstacle_in_memory() {
             return Err(obstacle);
         }
         let held = with_elastic(|pool| pool.record_parked()).ok_or(Obstacle::Driver)?;
         self.member.set_phase(Phase::Parking);
-        moving(|| driver.checkpoint()).inspect_err(|_| {
+        stopped.move_out().inspect_err(|_| {
             with_elastic(|pool| pool.end_parked());
             self.member.set_phase(Phase::Awake);
         })?;
-        Ok(held)
+        Ok((stopped, held))
     }
 
     /// A restore that meets a full card ruins the process. So it waits, for as long as it takes, until
     /// the agent has checked the driver's figures and all of its memory is charged.
-    fn wake(&mut self, driver: &Checkpointer, parked: &CardBytes) {
+    fn wake(&mut self, mut stopped: Stopped, parked: &CardBytes) {
         self.note_activity();
         let mut request = self.member.request_wake();
         loop {
@@ -179,12 +152,8 @@ impl Parker {
             }
             sys::sleep_ms(WAKE_INTERVAL_MS);
         }
-        let restored = moving(|| driver.restore());
+        stopped.move_in();
         with_elastic(|pool| pool.end_parked());
-        if let Err(status) = restored.and_then(|()| driver.unlock()) {
-            give_up(status);
-        }
-        gate::open();
         self.note_activity();
         self.member.set_phase(Phase::Awake);
     }
@@ -197,27 +166,4 @@ fn obstacle_in_memory() -> Option<Obstacle> {
         return Some(Obstacle::ManagedMemory);
     }
     with_elastic(|pool| pool.has_shared_blocks())?.then_some(Obstacle::SharedMemory)
-}
-
-/// Runs `step`, during which no request for memory is refused.
-fn moving<T>(step: impl FnOnce() -> T) -> T {
-    with_state(|state| state.tracker.pools.is_moving = true);
-    let result = step();
-    with_state(|state| state.tracker.pools.is_moving = false);
-    result
-}
-
-/// Every CUDA call would block for ever. An exit at least has the container restarted.
-fn give_up(status: u32) -> ! {
-    // The process is exiting already, and must keep its own exit status.
-    if status == CUDA_ERROR_DEINITIALIZED {
-        gate::open();
-        sys::sleep_ms(EXIT_TIMEOUT_MS);
-    }
-    let line = Text::<256>::format(format_args!(
-        "tranche: the NVIDIA driver could not resume this parked process (CUDA error {status}), so \
-         it exits. Look for a fault of the card, or for a program that uses the card with no share.\n"
-    ));
-    let _ = Fd::STDERR.write(line.as_bytes());
-    sys::exit(RUINED)
 }

@@ -1,6 +1,7 @@
 //! Finding the addresses that libraries have already looked up, and kept in their variables.
 
 use core::{
+    ffi::CStr,
     ptr,
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
@@ -16,6 +17,17 @@ use super::page_map::PageMap;
 pub fn is_driver_library(image: &Image) -> bool {
     let name = image.file_name();
     name.starts_with(b"libcuda.so") || name.starts_with(b"libnvidia-ml.so")
+}
+
+/// The address of a function, in the first library that has it and that `is_wanted`.
+pub fn find_function(name: &CStr, is_wanted: fn(&Image) -> bool) -> Option<usize> {
+    let mut found = None;
+    loader::each_image(|image| {
+        if found.is_none() && is_wanted(image) {
+            found = image.find_export(name);
+        }
+    });
+    found
 }
 
 /// Replaces each of the `originals` with its hook, in all but the driver, the guard and the libraries that

@@ -7,5 +7,5 @@ mod lookups;
 
 mod table;
 
-pub use lookups::{is_driver_library, redirect_earlier_lookups};
+pub use lookups::{find_function, is_driver_library, redirect_earlier_lookups};
 pub use table::{CUDA_SUCCESS, Function, HookTable};

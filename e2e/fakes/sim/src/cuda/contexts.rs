@@ -120,7 +120,8 @@ pub extern "C" fn cuDevicePrimaryCtxGetState(ordinal: u32, _: usize, active: &mu
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuCtxSetCurrent(context: usize) -> c_int {
-    STACK.with_borrow_mut(|stack| {
+    STACK.with(|stack| {
+        let mut stack = stack.borrow_mut();
         stack.pop();
         stack.push(context);
     });
@@ -137,7 +138,7 @@ pub extern "C" fn cuCtxPushCurrent_v2(context: usize) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuCtxPopCurrent_v2(context: &mut usize) -> c_int {
     STACK
-        .with_borrow_mut(Vec::pop)
+        .with(|stack| stack.borrow_mut().pop())
         .map(|popped| *context = popped)
         .map_or(INVALID_CONTEXT, |()| 0)
 }

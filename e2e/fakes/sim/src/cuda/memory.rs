@@ -256,6 +256,9 @@ pub extern "C" fn cuMemMap(address: u64, size: u64, _offset: u64, handle: u64) -
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemUnmap(address: u64, size: u64) -> c_int {
+    if size == 0 {
+        return INVALID_VALUE;
+    }
     map(address, size, None, libc::PROT_NONE);
     let access = &mut memory().access;
     access

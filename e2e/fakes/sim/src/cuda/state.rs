@@ -6,6 +6,7 @@ use std::{
     collections::BTreeMap,
     env,
     ffi::c_int,
+    mem::ManuallyDrop,
     sync::{Mutex, OnceLock},
 };
 
@@ -39,15 +40,12 @@ pub struct Cuda {
 pub static CUDA: OnceLock<Option<Cuda>> = OnceLock::new();
 
 thread_local! {
-    pub static STACK: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+    /// It has no destructor, since registering one takes the loader's lock.
+    pub static STACK: ManuallyDrop<RefCell<Vec<usize>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
 }
 
 pub fn current() -> usize {
-    STACK
-        .try_with(|stack| stack.borrow().last().copied())
-        .ok()
-        .flatten()
-        .unwrap_or(0)
+    STACK.with(|stack| stack.borrow().last().copied().unwrap_or(0))
 }
 
 impl Cuda {

@@ -264,11 +264,16 @@ pub extern "C" fn cuCtxSynchronize() -> c_int {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn cuMemHostAlloc(address: &mut usize, bytes: usize) -> c_int {
-    *address = vec![0u32; bytes.div_ceil(4)]
-        .leak()
-        .as_mut_ptr()
-        .expose_provenance();
+pub extern "C" fn cuMemHostAlloc(address: &mut *mut libc::c_void, bytes: usize) -> c_int {
+    // SAFETY: it takes only sizes.
+    *address = unsafe { libc::calloc(bytes, 1) };
+    0
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuMemFreeHost(address: *mut libc::c_void) -> c_int {
+    // SAFETY: the caller got it from `cuMemHostAlloc`, or it is null.
+    unsafe { libc::free(address) };
     0
 }
 
@@ -296,6 +301,16 @@ pub extern "C" fn cuMemsetD32Async(
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemcpyDtoHAsync_v2(
+    to: usize,
+    from: usize,
+    bytes: usize,
+    stream: usize,
+) -> c_int {
+    enqueue(stream, Step::Copy { to, from, bytes })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemcpyHtoDAsync_v2(
     to: usize,
     from: usize,
     bytes: usize,

@@ -57,7 +57,7 @@ impl VmmBackend {
             device,
             context,
             properties,
-            reservation,
+            reservation: Arc::new(reservation),
             started_at: Instant::now(),
         };
         let any_stream = Stream {
@@ -82,8 +82,12 @@ impl VmmBackend {
     }
 
     pub fn addresses(&self) -> Range<u64> {
-        let Reservation { start, size, .. } = self.heap.upstream.reservation;
+        let Reservation { start, size, .. } = *self.heap.upstream.reservation;
         start..start + size
+    }
+
+    pub fn reservation(&self) -> Arc<Reservation> {
+        Arc::clone(&self.heap.upstream.reservation)
     }
 
     /// The addresses of the small pages, on which all small blocks lie.

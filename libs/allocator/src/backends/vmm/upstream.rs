@@ -2,6 +2,7 @@
 
 use std::{
     ffi::c_int,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -29,7 +30,7 @@ pub struct VmmUpstream {
     /// The device's primary context.
     pub context: Context,
     pub properties: PageProperties,
-    pub reservation: Reservation,
+    pub reservation: Arc<Reservation>,
     pub started_at: Instant,
 }
 
