@@ -54,7 +54,8 @@ spec:
       reason: Forbidden
     # The scheduler writes these on the pods that it preempts too, which need not have a share.
     - expression: >-
-        variables.status.all(key, key in ['conditions', 'nominatedNodeName'] || key.contains('ResourceClaimStatus'))
+        variables.status.all(key, key in ['conditions', 'nominatedNodeName'] || key.contains('ResourceClaimStatus')
+        || (key == 'resourceClaimStatuses' && {{ include "tranche.cel.isPlacedByTranche" "oldObject" }}))
         && variables.conditions.all(condition,
         condition.type in ['PodScheduled', 'DisruptionTarget'] || condition.type.startsWith('tranche.dev/'))
       message: Tranche's operator may write only its own conditions, and the fields that a scheduler writes, in a pod's status

@@ -14,6 +14,7 @@ mod placeholders;
 mod applied_quotas;
 mod autoscaled_nodes;
 mod availability;
+mod claim_statuses;
 mod claim_templates;
 mod claimed_slices;
 mod driver_upgrade;
@@ -51,6 +52,7 @@ pub async fn run(ctx: &Context, config: &Config) {
         applied_quotas::run(ctx),
         autoscaled_nodes::run(ctx, config.autoscaler),
         availability::run(ctx),
+        claim_statuses::run(ctx),
         claim_templates::run(ctx),
         claimed_slices::run(ctx, config.keeps_schedulers),
         driver_upgrade::run(ctx, config.driver_upgrades),

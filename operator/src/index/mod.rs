@@ -15,6 +15,7 @@ mod quota_statuses;
 
 mod applied_quotas;
 mod awaiting_claims;
+mod partial_claims;
 mod unplaced_pods;
 
 #[cfg(test)]
@@ -25,6 +26,7 @@ pub use self::{
     awaiting_claims::AwaitingClaims,
     nodes::{gpu_node_event, node_event, taint_key},
     objects::object_ref,
+    partial_claims::PartialClaims,
     pdbs::pdb_event,
     placements::placement,
     pods::{eviction_reason, pod_event, pod_info, resize_reason},

@@ -15,7 +15,7 @@ use super::{
     memberships::Memberships,
 };
 use crate::{
-    index::{self, AwaitingClaims, QuotaStatuses, UnplacedPods},
+    index::{self, AwaitingClaims, PartialClaims, QuotaStatuses, UnplacedPods},
     metrics::Metrics,
     pods::Pods,
 };
@@ -42,6 +42,7 @@ pub struct Context {
     pub quota_statuses: Mutex<QuotaStatuses>,
     pub memberships: Mutex<Memberships>,
     pub awaiting_claims: Mutex<AwaitingClaims>,
+    pub partial_claims: Mutex<PartialClaims>,
     pub unplaced_pods: Mutex<UnplacedPods>,
     /// Wakes the controllers. It is sent after each watch event, and after the extender refuses a pod.
     pub scheduler_changed: watch::Sender<()>,
@@ -62,6 +63,7 @@ impl Context {
             quota_statuses: Mutex::new(QuotaStatuses::new(config.default_quota.as_ref())),
             memberships: Mutex::default(),
             awaiting_claims: Mutex::default(),
+            partial_claims: Mutex::default(),
             unplaced_pods: Mutex::default(),
             scheduler_changed: watch::Sender::new(()),
             bind_permits: Semaphore::new(MAX_PARALLEL_BINDS),
