@@ -50,6 +50,8 @@ pub enum Command {
     Fill,
     #[command(hide = true, name = tranche_node_agent::host::compute_test::SUBCOMMAND)]
     WaitForCard,
+    #[command(hide = true, name = tranche_node_agent::host::compute_test::NEIGHBOUR_SUBCOMMAND)]
+    TimeWaits,
     /// Run the webhook, the scheduler extender and the controllers (the Helm chart starts this)
     Operator(Box<tranche_operator::Options>),
     /// Run the node agent and the device plugin (the Helm chart starts this)

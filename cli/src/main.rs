@@ -59,6 +59,7 @@ fn main() -> ExitCode {
         Command::ListCards { nvml } => exit_status(list_cards(&nvml).map(succeed)),
         Command::Fill => self_test::fill(),
         Command::WaitForCard => self_test::wait_for_card(),
+        Command::TimeWaits => self_test::time_waits(),
         Command::Operator(options) => {
             daemon::run(|shutdown| tranche_operator::run(*options, shutdown))
         }

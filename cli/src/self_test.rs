@@ -1,7 +1,9 @@
 //! `tranche self-test`, and the hidden subcommands that are the processes which it limits.
 
 use std::{
+    iter,
     process::ExitCode,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -53,9 +55,30 @@ pub fn fill() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-/// Keeps waiting for the card until one wait is long, and prints the longest in milliseconds.
+/// Keeps waiting for the card until one wait is long, prints the longest in microseconds, and then keeps
+/// the card busy for a while.
 pub fn wait_for_card() -> ExitCode {
-    print_outcome(|| longest_wait().map(|longest| longest.as_millis().to_string()));
+    print_outcome(|| {
+        let (mut waits, mut longest) = (waits()?, Duration::ZERO);
+        let started = Instant::now();
+        while longest < LONG_WAIT && started.elapsed() < Duration::from_secs(4) {
+            longest = longest.max(waits()?);
+        }
+        Ok(longest.as_micros().to_string())
+    });
+    let _ = keep_busy();
+    ExitCode::SUCCESS
+}
+
+/// Waits for the card a few times, and prints the median in microseconds.
+pub fn time_waits() -> ExitCode {
+    print_outcome(|| {
+        let mut times: Vec<_> = iter::repeat_with(waits()?)
+            .take(15)
+            .collect::<Result<_, _>>()?;
+        times.sort();
+        Ok(times[times.len() / 2].as_micros().to_string())
+    });
     ExitCode::SUCCESS
 }
 
@@ -69,25 +92,47 @@ fn print_outcome(test: impl FnOnce() -> Result<String, DriverError>) {
     }
 }
 
-fn longest_wait() -> Result<Duration, DriverError> {
-    /// The guard takes charge of a new context within this time.
+/// Gives a function that times one wait for the card.
+fn waits() -> Result<impl FnMut() -> Result<Duration, DriverError>, DriverError> {
+    /// The guard takes charge of a new context, or follows a new compute file, within this time.
     const SETTLING: Duration = Duration::from_millis(700);
-    const TIMEOUT: Duration = Duration::from_secs(4);
     make_context()?;
     // The card itself writes the time of such an event, so it needs a channel that is running.
     let event = result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT)?;
-    std::thread::sleep(SETTLING);
-    let (started, mut longest) = (Instant::now(), Duration::ZERO);
-    while longest < LONG_WAIT && started.elapsed() < TIMEOUT {
+    thread::sleep(SETTLING);
+    Ok(move || {
+        // The context must have lost the card to any other that has work.
+        thread::sleep(Duration::from_micros(300));
         let before = Instant::now();
         // SAFETY: the event is never destroyed, and the null stream always exists.
         unsafe {
             result::event::record(event, result::stream::null())?;
             result::event::synchronize(event)?;
         }
-        longest = longest.max(before.elapsed());
+        Ok(before.elapsed())
+    })
+}
+
+/// It stops by itself, in case the process that started it has died.
+fn keep_busy() -> Result<(), DriverError> {
+    const SIZE: usize = 64 << 20;
+    let started = Instant::now();
+    // SAFETY: the fills stay within the block, and the null stream always exists. The driver's library is
+    // looked for first.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Ok(());
+        }
+        let block = result::malloc_sync(SIZE)?;
+        while started.elapsed() < Duration::from_secs(30) {
+            for _ in 0..4000 {
+                sys::cuMemsetD32Async(block, 0x0102_0304, SIZE / 4, result::stream::null())
+                    .result()?;
+            }
+            result::ctx::synchronize()?;
+        }
     }
-    Ok(longest)
+    Ok(())
 }
 
 fn make_context() -> Result<(), DriverError> {

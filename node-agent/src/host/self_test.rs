@@ -85,20 +85,25 @@ pub(super) fn start_limited(
     pool_files::create(folder, &limit)?;
     pool_files::write_once(&folder.join(GUARD_FILE), guard, 0o555)?;
 
+    let mut command = command(subcommand, card, folder)?;
+    Ok(command.env("LD_PRELOAD", folder.join(GUARD_FILE)).spawn()?)
+}
+
+/// The same with no guard, and not yet started.
+pub(super) fn command(subcommand: &str, card: &Card, folder: &Path) -> Result<Command> {
     let inherited = std::env::var_os("LD_LIBRARY_PATH");
     let search = [folder.to_owned()]
         .into_iter()
         .chain(inherited.iter().flat_map(std::env::split_paths));
-    let child = Command::new(std::env::current_exe()?)
+    let mut command = Command::new(std::env::current_exe()?);
+    command
         .arg(subcommand)
-        .env("LD_PRELOAD", folder.join(GUARD_FILE))
         .env("LD_LIBRARY_PATH", std::env::join_paths(search)?)
         .env("CUDA_VISIBLE_DEVICES", card.uuid.to_string())
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()?;
-    Ok(child)
+        .stderr(Stdio::piped());
+    Ok(command)
 }
 
 /// The first line that the child prints, if that comes in time.

@@ -1,8 +1,10 @@
 //! The driver's scheduling of this process's compute channels. All of its contexts are treated as one.
 //!
-//! A card's faults can be `no-slices` and `no-pausing`, which refuse those controls.
+//! A card's faults can be `no-slices` and `no-pausing`, which refuse those controls. With the first
+//! card's fault `usual-slices`, each wait is as long as beside a busy context that has CUDA's own slice.
 
 use std::{
+    sync::LazyLock,
     sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst},
     thread,
     time::Duration,
@@ -12,6 +14,8 @@ use crate::{cards, raw::Raw};
 
 static SLICE_US: AtomicU64 = AtomicU64::new(2048);
 static IS_PAUSED: AtomicBool = AtomicBool::new(false);
+static HAS_USUAL_SLICES: LazyLock<bool> =
+    LazyLock::new(|| cards::faults(0).iter().any(|line| line == "usual-slices"));
 static SWITCHES: AtomicU32 = AtomicU32::new(0);
 
 /// Answers a control, unless it is another one or is refused.
@@ -37,6 +41,9 @@ pub fn control(card: u32, command: u32, size: u32, parameters: Raw) -> Option<()
 pub fn wait_until_running() {
     while IS_PAUSED.load(SeqCst) {
         thread::sleep(Duration::from_micros(100));
+    }
+    if *HAS_USUAL_SLICES {
+        thread::sleep(Duration::from_micros(2048));
     }
     SWITCHES.fetch_add(1, SeqCst);
 }
