@@ -59,6 +59,12 @@ fn own_count() -> Option<&'static AtomicU32> {
     }
 }
 
+/// Whether this thread is in a call that has passed the gate. The process cannot be parked meanwhile.
+#[inline]
+pub fn is_inside() -> bool {
+    own_count().is_some() && FLAGS.load(SeqCst) & CLOSED == 0
+}
+
 pub fn is_closed() -> bool {
     FLAGS.load(SeqCst) & CLOSED != 0 && CLOSED_IN.load(SeqCst) == sys::process_id()
 }

@@ -74,6 +74,21 @@ unsafe extern "C" fn lock<const WAIT: usize, const TRY: usize>(
     lock: *mut c_void,
     deadline: usize,
 ) -> c_int {
+    // SAFETY: the caller's own call.
+    unsafe {
+        if gate::is_inside() {
+            forward(WAIT, lock, deadline)
+        } else {
+            lock_outside::<WAIT, TRY>(lock, deadline)
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn lock_outside<const WAIT: usize, const TRY: usize>(
+    lock: *mut c_void,
+    deadline: usize,
+) -> c_int {
     // SAFETY: the caller's own call, the same without waiting, or the undoing of it.
     let call = |index| unsafe { forward(index, lock, deadline) };
     loop {
