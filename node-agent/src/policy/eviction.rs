@@ -48,7 +48,7 @@ pub async fn evict(
 pub async fn write_conditions(
     client: &Client,
     pod: &ObjectRef,
-    conditions: &[Condition],
+    conditions: &[impl serde::Serialize],
 ) -> kube::Result<()> {
     if conditions.is_empty() {
         return Ok(());

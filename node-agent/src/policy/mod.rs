@@ -20,4 +20,4 @@ mod enforce;
 
 pub use audit::Evaluation;
 pub use enforce::Enforcer;
-pub use eviction::evict;
+pub use eviction::{evict, write_conditions};

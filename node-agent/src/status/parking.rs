@@ -14,11 +14,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::Time,
     jiff::Timestamp,
 };
-use kube::{
-    Api, Client,
-    api::{ListParams, Patch, PatchParams},
-};
-use serde_json::json;
+use kube::{Api, Client, api::ListParams};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -33,7 +29,7 @@ use tranche_runtime::{EventType, Events};
 use crate::{
     channels::changed,
     elastic::{ElasticReport, PodReport},
-    policy::evict,
+    policy::{evict, write_conditions},
 };
 
 /// The least time between two writes for one pod. States that last for less may not be shown.
@@ -115,9 +111,9 @@ impl ParkingStatus<'_> {
     }
 
     async fn write_condition(&self, pod: &PodReport, history: &mut History) -> Result<()> {
-        let api = Api::<Pod>::namespaced(self.client.clone(), &pod.id.namespace);
         // An earlier agent's condition says since when the pod has been in its state. Agents may not `get`.
         if history.condition.is_none() {
+            let api = Api::<Pod>::namespaced(self.client.clone(), &pod.id.namespace);
             let by_name = ListParams::default().fields(&format!("metadata.name={}", pod.id.name));
             let listed = timeout(TIMEOUT, api.list(&by_name))
                 .await
@@ -131,10 +127,7 @@ impl ParkingStatus<'_> {
         if history.condition.as_ref() == Some(&condition) {
             return Ok(());
         }
-        // A UID cannot be changed, so naming it keeps this off a successor of the same name.
-        let patch = json!({"metadata": {"uid": pod.id.uid}, "status": {"conditions": [condition]}});
-        let (params, patch) = (PatchParams::default(), Patch::Strategic(patch));
-        write(api.patch_status(&pod.id.name, &params, &patch)).await?;
+        write(write_conditions(self.client, &pod.id, &[&condition])).await?;
 
         let before = history.condition.replace(condition);
         let was_parked = before.is_some_and(|before| before.status == "True");
