@@ -148,6 +148,27 @@ def test_park_after_parks_a_pod_within_its_share_and_a_call_wakes_it(team):
         reaches(team, "timed", "Awake")
 
 
+@pytest.mark.slow
+def test_a_pool_on_two_cards_leaves_both_for_a_booking_on_one(team, kubernetes):
+    """The shared allocator has pages on each, and the answer comes from the second."""
+    load = "import support.pool; support.pool.LIBRARIES = support.Path('/.tranche/lib')"
+    more = f"""{load}
+heap = support.pool.Pool()
+heap.alloc(100 * MIB), cuda.use(1), cuda.alloc(5 * GIB)
+block = ctypes.c_uint64(heap.alloc(100 * MIB, device=1))
+cuda.must("cuMemsetD32Async", block, mark, ctypes.c_size_t(1), None)"""
+    node, source = Node(kubernetes), PROGRAM.format(size="5 * GIB", more=more)
+    start(team, python_pod("wide", source, "0", node.name, gpu_memory_limit="6Gi", gpus="2"))
+    team.apply(node.pod_on_card("booked", 0))
+    team.held("booked")
+    reaches(team, "wide", "Parked")
+    until(lambda: metric(node, "pool_parked_bytes", pod="wide") > 10 * GIB)
+    request(team, "wide")
+    reaches(team, "wide", "NoRoom")
+    team.kubectl("delete", "pod", "booked")
+    until(lambda: answers(team, "wide") == ["True"], 30)
+
+
 def test_a_shared_allocator_gives_back_its_idle_memory_and_nothing_is_parked(team, node):
     cache = "from support.pool import *; heap = Pool(); heap.free(heap.alloc(3 * GIB))"
     load = "import support.pool; support.pool.LIBRARIES = support.Path('/.tranche/lib')"
