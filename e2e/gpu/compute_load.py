@@ -2,16 +2,36 @@
 
 Each line of its input is `KIND START END`, with times on the monotonic clock. It works until END, and
 prints a figure for the time after START. For `launches` and `graphs` that is the matrix products that all
-its processes made in a second. For `requests` it is the 99th percentile of a small request's time, in ms.
+its processes made in a second, and for `training` it is a measure of the steps. For `requests`
+ it is the 99th percentile of a small request's time, in ms.
 """
 
+import functools
 import multiprocessing
 import random
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 PRODUCTS, QUEUED_STEPS = 20, 2
+
+
+@functools.cache
+def training_step() -> Callable[[], None]:
+    import torch
+
+    layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 6).to("cuda", torch.bfloat16)
+    batch = torch.randn(24, 512, 1024, device="cuda", dtype=torch.bfloat16)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step() -> None:
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
 def serve(orders: Connection) -> None:
@@ -31,6 +51,7 @@ def serve(orders: Connection) -> None:
     with torch.cuda.graph(request):
         multiply(small, 400)
     steps = {"launches": multiply, "graphs": batch.replay, "requests": request.replay}
+    steps["training"] = lambda: training_step()()
     orders.send(None)
 
     while True:

@@ -1,6 +1,6 @@
-"""Asks vLLM servers for completions, all at once: vllm_client.py SECONDS ADDRESS...
+"""Asks vLLM servers for completions, all at once: vllm_client.py SECONDS CALLERS ADDRESS...
 
-It prints the tokens that each gave. A request that fails, or comes back short, ends it.
+For each server, it prints the seconds that each request took. One that fails, or comes back short, ends it.
 """
 
 import json
@@ -9,7 +9,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-CALLERS, TOKENS = 16, 64
+TOKENS = 64
 REQUEST = {
     "model": "random",
     "prompt": "w5 w6 w7 w8 " * 16,
@@ -20,18 +20,19 @@ REQUEST = {
 
 def ask_until(deadline, address):
     body, headers = json.dumps(REQUEST).encode(), {"Content-Type": "application/json"}
-    request, tokens = urllib.request.Request(f"http://{address}/v1/completions", body, headers), 0
-    while time.monotonic() < deadline:
+    request, times = urllib.request.Request(f"http://{address}/v1/completions", body, headers), []
+    while (began := time.monotonic()) < deadline:
         with urllib.request.urlopen(request, timeout=60) as response:
             answer = json.load(response)
         assert answer["usage"]["completion_tokens"] == TOKENS and answer["choices"][0]["text"], (
             answer
         )
-        tokens += TOKENS
-    return tokens
+        times.append(time.monotonic() - began)
+    return times
 
 
-end, addresses = time.monotonic() + float(sys.argv[1]), sys.argv[2:]
-with ThreadPoolExecutor(CALLERS * len(addresses)) as threads:
-    calls = [[threads.submit(ask_until, end, to) for _ in range(CALLERS)] for to in addresses]
-print(json.dumps([sum(call.result() for call in each) for each in calls]))
+if __name__ == "__main__":
+    end, callers, addresses = time.monotonic() + float(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+    with ThreadPoolExecutor(callers * len(addresses)) as threads:
+        calls = [[threads.submit(ask_until, end, to) for _ in range(callers)] for to in addresses]
+    print(json.dumps([[took for call in each for took in call.result()] for each in calls]))

@@ -14,7 +14,7 @@ from support import TRANCHE
 
 JOBS = {
     "plain": ([], 1),
-    **{f"weight {n}": ([f"--compute-weight={n}"], 1) for n in (5, 10, 30, 45)},
+    **{f"weight {n}": ([f"--compute-weight={n}"], 1) for n in (8, 10, 30, 72)},
     **{f"limit {n}": ([f"--compute-limit={n}%"], 1) for n in (20, 50, 80)},
     "four": (["--compute-weight=10"], 4),
 }
@@ -46,7 +46,7 @@ def rates(request, jobs):
 
 @pytest.mark.parametrize(
     ("first", "second", "ratio"),
-    [("plain", "weight 10", 1), ("plain", "weight 30", 3), ("weight 5", "weight 45", 9)],
+    [("plain", "weight 10", 1), ("plain", "weight 30", 3), ("weight 8", "weight 72", 9)],
 )
 def test_weights_give_their_ratio_and_lose_little(rates, first, second, ratio):
     light, heavy = rates(first, second)

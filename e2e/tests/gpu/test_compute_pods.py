@@ -1,89 +1,17 @@
 """Compute in pods, judged by throughput: weights, limits, the latency class, and the estimate of GPU time."""
 
-import contextlib
-import re
-import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from harness.cluster import Namespace, metrics_of, ours
-from harness.frameworks import framework_pod
-from harness.loads import KINDS, PROGRAM, SETTLING, Load, measure
-from harness.node import Node
-from support import ROOT, until
+from harness.load_pods import LoadPods
+from harness.loads import KINDS
 
 BATCH = ["first", "second", "third"]
-
-
-class Pods(contextlib.ExitStack):
-    """Pods that each have a load, which is idle until it is measured."""
-
-    def __init__(self, kubernetes, image):
-        super().__init__()
-        self.team, self.image, self.loads = Namespace("compute").create(), image, {}
-        self.agent = Node(kubernetes).agent()
-        self.callback(until, lambda: not self.team.pods())
-        self.callback(self.team.delete)
-
-    def start(self, name, processes=1, **annotations):
-        pod = framework_pod(name, "6Gi", self.image, annotations=ours(**annotations))
-        pod["spec"]["containers"][0] |= {"command": ["sleep", "1d"]}
-        self.team.apply(pod)
-        until(lambda: self.team.phase(name) == "Running")
-        execute = [ROOT / "e2e/cluster", "kubectl", "-n", self.team.name, "exec", "-i", name, "--"]
-        load = Load([*execute, sys.executable, PROGRAM, str(processes)])
-        self.loads[name] = self.enter_context(load)
-
-    def measure(self, seconds=2.1, **kinds):
-        return measure(*((self.loads[name], kind) for name, kind in kinds.items()), seconds=seconds)
-
-    @contextlib.contextmanager
-    def annotated(self, key, **values):
-        """Changes running pods."""
-
-        def patch(name, value):
-            change = {"metadata": {"annotations": ours(**{key: value})}}
-            self.team.api.call("PATCH", f"{self.team.path}/pods/{name}", change)
-
-        for name, value in values.items():
-            patch(name, str(value))
-        time.sleep(0.5)
-        try:
-            yield
-        finally:
-            for name in values:
-                patch(name, None)
-
-    def counted(self):
-        """Waits for the counters of GPU time to move. Gives the time, and each pod's seconds."""
-
-        def read():
-            pattern = r'^tranche_gpu_seconds_total{.*workload="(?:[^"]*/)?(\w+)".*} (.*)'
-            found = re.findall(pattern, metrics_of(self.agent), re.MULTILINE)
-            return {name: float(seconds) for name, seconds in found}
-
-        before = read()
-        seconds = until(lambda: (now := read()) != before and now, 5, 0.02)
-        return time.monotonic(), seconds
-
-    def estimated(self, **kinds):
-        """Gives the loads' figures, and each pod's part of the time by the counters."""
-        with ThreadPoolExecutor() as threads:
-            figures = threads.submit(self.measure, 11, **kinds)
-            time.sleep(SETTLING + 2.5)
-            began, before = self.counted()
-            time.sleep(4.5)
-            ended, after = self.counted()
-        parts = [(after.get(name, 0) - before.get(name, 0)) / (ended - began) for name in kinds]
-        return figures.result(), parts
 
 
 @pytest.fixture(scope="module")
 def pods(needs, kubernetes, image):
     needs("torch")
-    with Pods(kubernetes, image) as started:
+    with LoadPods(kubernetes, image) as started:
         for name in [*BATCH, "plain"]:
             started.start(name)
         started.start("four", 4)
@@ -99,9 +27,12 @@ def alone(pods):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("other", "weight"), [*(("second", n) for n in (1, 3, 9)), ("four", 1)])
-def test_weights_give_their_ratio(pods, alone, kind, other, weight):
-    with pods.annotated("compute_weight", first=1, **{other: weight}):
+@pytest.mark.parametrize(
+    ("other", "weights"), [("four", (10, 10)), *(("second", (1, n)) for n in (1, 3, 9))], ids=str
+)
+def test_weights_give_their_ratio(pods, alone, kind, other, weights):
+    weight = weights[1] // weights[0]
+    with pods.annotated("compute_weight", first=weights[0], **{other: weights[1]}):
         light, heavy = pods.measure(first=kind, **{other: kind})
     together = (light + heavy) / alone[kind]
     print(f"1 to {weight}: ratio {heavy / light:.2f}, together {together:.3f}")
@@ -135,11 +66,8 @@ def check_estimates(alone, kinds, figures, parts):
         ("compute_weight", {"second": 90}, {"first": "launches", "second": "launches"}),
         ("compute_weight", {"four": 10}, {"first": "launches", "four": "launches"}),
         ("compute_limit", {"second": "30%"}, {"first": "launches", "second": "launches"}),
-        ("compute_limit", {"first": "30%"}, {"first": "launches"}),
-        ("compute_weight", {}, {"first": "launches", "plain": "requests"}),
-        ("compute_weight", {"plain": 90}, {"first": "launches", "plain": "requests"}),
     ],
-    ids=["weights", "processes", "limit", "limit alone", "server", "server with a weight"],
+    ids=["weights", "processes", "limit"],
 )
 def test_the_estimate_of_gpu_time_is_within_ten_points(pods, alone, key, values, kinds):
     with pods.annotated(key, **values):

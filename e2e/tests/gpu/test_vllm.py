@@ -2,15 +2,54 @@
 
 import json
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
-from harness.cluster import cluster, placement
+from gpu.vllm_client import TOKENS
+from harness.cluster import cluster, ours, placement
 from harness.frameworks import PROGRAMS, by_pod, framework_pod, says
+from harness.load_pods import LoadPods
+from harness.loads import SETTLING
 from support import GIB, MIB, until
 from support.nvml import Peaks
 
 SERVERS = ["first", "second"]
 SHARES = {"first": 10 * GIB, "second": 10 * GIB, "hog": 8 * GIB}
 SECONDS = 8
+
+
+def ask(team, callers, *names, seconds=SECONDS):
+    addresses = [f"{team.get('pod', name)['status']['podIP']}:8000" for name in names]
+    client = [sys.executable, PROGRAMS / "vllm_client.py", seconds, callers, *addresses]
+    return json.loads(cluster("on", "control", *client).stdout)
+
+
+def test_a_server_in_the_latency_class_is_faster_beside_training(needs, kubernetes, team, image):
+    needs("vllm", programs=["gcc"])
+    servers = {"latency": ours(compute_class="latency"), "plain": {}}
+    for name, annotations in servers.items():
+        team.apply(
+            framework_pod(name, "10Gi", image, "vllm_server.py", "0.8", annotations=annotations)
+        )
+    with LoadPods(kubernetes, image) as pods, ThreadPoolExecutor() as threads:
+        pods.start("trainer")
+        pods.measure(0.1, trainer="training")
+        until(lambda: all(says(team, name, "startup complete") for name in servers), 300, pause=1)
+        ask(team, 1, *servers, seconds=1)
+        (full_rate,), slower = pods.measure(trainer="training"), {}
+        for name in servers:
+            (alone,) = ask(team, 1, name, seconds=3)
+            rate = threads.submit(pods.measure, 6, trainer="training")
+            time.sleep(SETTLING)
+            (crowded,) = ask(team, 1, name, seconds=6)
+            slower[name] = max(crowded) / max(alone)
+            for label, times in (("alone", alone), ("beside training", crowded)):
+                print(f"{name}, {label}: {len(times)} requests,", end=" ")
+                print(f"median {1e3 * median(times):.0f} ms, longest {1e3 * max(times):.0f}")
+            print(f"  the trainer keeps {rate.result()[0] / full_rate:.2f} of its rate alone")
+            team.kubectl("delete", "pod", name)
+    assert slower["latency"] <= 1.5 < slower["plain"]
 
 
 def test_two_servers_answer_while_a_third_pod_is_refused_memory(needs, card, team, image):
@@ -26,9 +65,7 @@ def test_two_servers_answer_while_a_third_pod_is_refused_memory(needs, card, tea
         team.apply(framework_pod("hog", "8Gi", image, "model_server.py"))
         until(lambda: all(says(team, name, "startup complete") for name in SERVERS), 300, pause=1)
         pods, before = team.pods(), until(refusals)
-        addresses = [f"{pods[name]['status']['podIP']}:8000" for name in SERVERS]
-        client = [sys.executable, PROGRAMS / "vllm_client.py", SECONDS, *addresses]
-        tokens = json.loads(cluster("on", "control", *client).stdout)
+        tokens = [TOKENS * len(times) for times in ask(team, 16, *SERVERS)]
         refused = refusals() - before
 
     print(

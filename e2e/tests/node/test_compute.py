@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness.cluster import metrics_of, python_pod, send_signal, settle
+from harness.cluster import metrics_of, process_of, python_pod, send_signal, settle
 from harness.node import Node
 from support import until
 
@@ -46,7 +46,7 @@ def runs_with(team, name, microseconds, paused=0):
 
 def test_weights_and_limits_follow_the_annotations_and_the_neighbours(node, team):
     team.apply(worker("plain"), worker("heavy", compute_weight="30"))
-    runs_with(team, "heavy", 6544)
+    runs_with(team, "heavy", 6264)
     runs_with(team, "plain", 2048)
     team.kubectl("annotate", "--overwrite", "pod", "heavy", "tranche.dev/compute-weight=5")
     runs_with(team, "plain", 4296)
@@ -57,10 +57,11 @@ def test_weights_and_limits_follow_the_annotations_and_the_neighbours(node, team
     runs_with(team, "plain", 2048)
 
 
-def test_gpu_time_is_divided_by_the_slices_and_shown(node, team):
-    team.apply(worker("plain"), worker("heavy", compute_weight="30"))
-    runs_with(team, "heavy", 6544)
-    node.tell_nvml("0 busy 80")
+def test_gpu_time_is_divided_by_nvmls_samples_and_shown(node, team):
+    """They already show the time that each process has had, so a weight must not count again."""
+    team.apply(worker("plain", compute_weight="30"), worker("heavy"))
+    runs_with(team, "plain", 6264)
+    node.tell_nvml("0 busy 80", f"0 samples {process_of(team.get('pod', 'heavy'))} 3")
 
     def figure(name, pod):
         found = re.search(

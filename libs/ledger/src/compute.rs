@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! tranche-compute 1
-//! card 0 divided 6404 100000 20000 30000
+//! card 0 divided 6264 83970 16794 23679
 //! end
 //! ```
 //!
@@ -23,8 +23,9 @@ pub const USUAL_SLICE_US: u32 = 2048;
 pub const MIN_SLICE_US: u32 = 256;
 /// The driver accepts a longer slice, but a context then runs for no longer.
 pub const MAX_SLICE_US: u32 = 16_384;
-/// A context runs on for about this long after its slice has ended.
-const SLICE_OVERRUN_US: u32 = 200;
+/// A context runs on for about this long after its slice has ended. It is midway between what two machines
+/// showed: 250 more than the slice, and 85 less.
+const SLICE_OVERRUN_US: u32 = 60;
 /// A slice that is shorter than this loses about as much to starting as it overruns.
 const SHORT_SLICE_US: u32 = 900;
 /// A longer period is taken for damage, since it would hold a program up for so long.
@@ -63,7 +64,8 @@ pub struct Window {
 
 impl Window {
     /// The period of a compute limit. Pausing takes up to a millisecond, which must be a small part of it.
-    pub const LIMIT_PERIOD_US: u32 = 100_000;
+    /// NVML samples a card every 200 ms, and must not always meet the same part of the period.
+    pub const LIMIT_PERIOD_US: u32 = 83_970;
     /// One that never closes.
     pub const ALWAYS: Self = Self::new(Self::LIMIT_PERIOD_US, 0, Self::LIMIT_PERIOD_US);
 

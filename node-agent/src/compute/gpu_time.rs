@@ -1,12 +1,12 @@
 //! Estimating each pod's part of a card's time.
 //!
-//! NVML knows how much of the time a card works. Its figure for each process mostly counts how often the
-//! driver has switched to that process, whatever the length of its slices. So each is weighed by the slice.
+//! NVML knows how much of the time a card works. For its figures by process, it only looks five times a
+//! second at which context has the card. That is fair in the long run, and noisy over a few seconds.
 
 use std::collections::BTreeMap;
 
-/// Each reading moves a mean this far towards itself.
-const SMOOTHING: f64 = 0.25;
+/// Each reading moves a mean this far towards itself. The mean then rests on about 150 of those looks.
+const SMOOTHING: f64 = 0.125;
 /// The `GpuNode` shows percentages in steps of this.
 const STEP: u8 = 5;
 
@@ -117,9 +117,10 @@ mod tests {
                 .zip(expected)
                 .all(|(shown, expected)| shown.abs_diff(expected) <= STEP)
         );
-        assert!(shown[20..].iter().all(|each| *each == shown[79]));
+        // The means rise from zero, and a figure that followed the noise would also fall.
+        assert!(shown.is_sorted() && shown[60] == shown[79]);
         assert!((report.pods["b"].now - 0.425).abs() < 1e-9);
-        for _ in 0..30 {
+        for _ in 0..60 {
             report = report.followed_by(reading(0.0));
         }
         assert_eq!((report.utilization, report.pods["b"]), Default::default());

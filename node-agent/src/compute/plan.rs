@@ -7,8 +7,9 @@ use tranche_ledger::compute::{
 
 /// Slices grow by at most this factor for the sake of a pod that has many contexts.
 const MAX_GROWTH: u32 = 4;
-/// In this time, each busy neighbour of a latency pod has one turn.
-const TURN_PERIOD_US: u32 = 300_000;
+/// In this time, each busy neighbour of a latency pod has one turn. As with the period of a limit, NVML's
+/// samples fall evenly over it.
+const TURN_PERIOD_US: u32 = 323_600;
 /// Pausing takes a moment, so a turn ends this much before the next begins.
 const TURN_GAP_US: u32 = 2000;
 
@@ -204,10 +205,11 @@ mod tests {
     }
 
     /// Each busy pod's percentage of the time, if the driver gives each runnable context its slice in turn.
-    fn percentages(pods: &[Pod]) -> Vec<u32> {
+    /// A context runs for `overrun_us` longer than any but a short slice.
+    fn exact_percentages(pods: &[Pod], overrun_us: i32) -> Vec<f64> {
         let times = plan(pods);
         let mut totals = vec![0.0; pods.len()];
-        for now in (0..300_000).step_by(100) {
+        for now in (0..30_000).map(|step| step * 1013) {
             let running = |(pod, time): (&Pod, &CardTime)| {
                 let contexts = pod.contexts / 100;
                 let slice = match time.sharing {
@@ -215,22 +217,28 @@ mod tests {
                     _ => time.slice_us,
                 };
                 let is_runnable = pod.is_busy && time.window.at(now).0;
-                f64::from(
-                    u32::from(is_runnable) * contexts * (slice + if slice < 900 { 0 } else { 200 }),
-                )
+                let runs_us = slice.saturating_add_signed(if slice < 900 { 0 } else { overrun_us });
+                f64::from(u32::from(is_runnable) * contexts * runs_us)
             };
             let round: Vec<_> = pods.iter().zip(&times).map(running).collect();
             let length: f64 = round.iter().sum();
             for (total, part) in totals.iter_mut().zip(round) {
-                *total += part / length.max(1.0) / 30.0;
+                *total += part / length.max(1.0) / 300.0;
             }
         }
+        totals
+    }
+
+    fn percentages(pods: &[Pod]) -> Vec<u32> {
         let rounded = |total: f64| {
             (0..=100)
                 .find(|whole| f64::from(*whole) + 0.5 > total)
                 .unwrap()
         };
-        totals.into_iter().map(rounded).collect()
+        exact_percentages(pods, 60)
+            .into_iter()
+            .map(rounded)
+            .collect()
     }
 
     #[test]
@@ -258,6 +266,32 @@ mod tests {
             assert!(second > 7 * first || plan(&pods)[0].slice_us == USUAL_SLICE_US);
         }
         assert_eq!(percentages(&[plain(), busy(30, None)]), [25, 75]);
+    }
+
+    #[test]
+    fn weights_hold_within_a_tenth_on_both_machines_that_were_measured() {
+        for (overrun_us, weight) in [(-85, 3), (-85, 9), (250, 3), (250, 9)] {
+            let parts = exact_percentages(&[busy(1, None), busy(weight, None)], overrun_us);
+            let error = parts[1] / parts[0] / f64::from(weight) - 1.0;
+            assert!(error.abs() < 0.1, "{overrun_us}, {weight}: {error}");
+        }
+    }
+
+    /// Were a period to divide NVML's, a pod's GPU time could be any figure at all.
+    #[test]
+    fn a_hundred_of_nvmls_samples_fall_evenly_over_every_window() {
+        let limits = (1..100).map(|percent| Window::of_limit(0, percent));
+        let turns = plan(&[server(), plain(), busy(20, None), busy(70, None)]);
+        for window in limits.chain(turns.iter().map(|time| time.window)) {
+            let percent_open = |first: u64, step: u64, count: usize| {
+                let times = (first..).step_by(step.try_into().unwrap()).take(count);
+                100 * times.filter(|now| window.at(*now).0).count() / count
+            };
+            let truth = percent_open(0, 1013, 30_000);
+            for first in (0..200_000).step_by(7001) {
+                assert!(percent_open(first, 200_000, 100).abs_diff(truth) <= 3);
+            }
+        }
     }
 
     #[test]

@@ -15,7 +15,7 @@ use tranche_core::compute::Compute;
 use tranche_ledger::{
     MAX_CARDS,
     activity::{Activity, INTERVAL_US},
-    compute::{CardTime, ComputeFile, Sharing, USUAL_SLICE_US, scale_slice},
+    compute::{CardTime, ComputeFile, Sharing, scale_slice},
 };
 
 use super::{
@@ -69,8 +69,6 @@ pub struct TimeSharer {
     state: StateDir,
     /// What each pool's compute file says, by the pool's folder. With no card, it has none.
     written: HashMap<PathBuf, ComputeFile>,
-    /// The slice of each of a pod's contexts, by its UID and then the card's UUID.
-    slices_us: HashMap<(String, String), u32>,
     report: TimeReport,
     read_at: Option<Instant>,
     /// The time of NVML's last sample of each card, by the card's index.
@@ -84,7 +82,6 @@ impl TimeSharer {
             installation,
             state,
             written: HashMap::new(),
-            slices_us: HashMap::new(),
             report: TimeReport::default(),
             read_at: None,
             sampled_until: HashMap::new(),
@@ -119,7 +116,7 @@ impl TimeSharer {
         let cards = self.pods_by_card(snapshot);
         // A new agent that has yet to list the pods must not take their limits away.
         let is_known = |pod: &PodOnCard| snapshot.placements.contains_key(pod.uid);
-        let mut files = self.plan_files(&cards);
+        let mut files = Self::plan_files(&cards);
         for pods in cards.values().filter(|pods| !pods.iter().all(is_known)) {
             for pool in pods.iter().flat_map(|pod| &pod.pools) {
                 files.remove(&pool.folder);
@@ -185,13 +182,9 @@ impl TimeSharer {
         cards
     }
 
-    fn plan_files(
-        &mut self,
-        cards: &BTreeMap<&str, Vec<PodOnCard>>,
-    ) -> HashMap<PathBuf, ComputeFile> {
+    fn plan_files(cards: &BTreeMap<&str, Vec<PodOnCard>>) -> HashMap<PathBuf, ComputeFile> {
         let mut files = HashMap::<_, ComputeFile>::new();
-        self.slices_us.clear();
-        for (uuid, pods) in cards {
+        for pods in cards.values() {
             let times = plan(&pods.iter().map(PodOnCard::for_plan).collect::<Vec<_>>());
             for (place, pod) in pods.iter().enumerate() {
                 let (time, contexts) =
@@ -200,11 +193,6 @@ impl TimeSharer {
                     let own = pool.activity.contexts_in_hundredths().max(100);
                     let file = files.entry(pool.folder.clone()).or_default();
                     file.cards[pool.card_index] = time.map(|time| part_of(time, own, contexts));
-                }
-                if let Some(time) = time {
-                    let slice_us = part_of(time, 100, contexts).slice_us;
-                    self.slices_us
-                        .insert((pod.uid.into(), (*uuid).into()), slice_us);
                 }
             }
         }
@@ -248,10 +236,7 @@ impl TimeSharer {
         for sample in driver.process_samples(card, *since) {
             *since = sample.timestamp.max(*since);
             let uid = cgroup::pod_of_process(sample.pid).unwrap_or_default();
-            let slice_us = self.slices_us.get(&(uid.clone(), card.uuid.to_string()));
-            let had =
-                f64::from(sample.sm_util) * f64::from(slice_us.copied().unwrap_or(USUAL_SLICE_US));
-            *reading.pods.get_mut(&uid).unwrap_or(&mut reading.others) += had;
+            *reading.pods.get_mut(&uid).unwrap_or(&mut reading.others) += f64::from(sample.sm_util);
         }
         Some(reading)
     }

@@ -325,7 +325,8 @@ pub struct ProcessSample {
     percentages: [u32; 4],
 }
 
-/// As on a real card, each process shows the same figure whatever its time slice.
+/// The processes share the card's utilisation evenly. With a line `samples PID 3` among the card's faults, that
+/// one has three times as much as each other.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
     handle: usize,
@@ -339,11 +340,18 @@ pub unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
         if std::mem::replace(count, needed) < needed || list.is_null() {
             return INSUFFICIENT_SIZE;
         }
+        let faults = cards::faults(device.card);
+        let part_of = |pid: i32| {
+            let start = format!("samples {pid} ");
+            let mut parts = faults.iter().filter_map(|line| line.strip_prefix(&start));
+            parts.find_map(|part| part.parse().ok()).unwrap_or(1)
+        };
+        let parts: u32 = holders.iter().map(|(pid, _)| part_of(*pid)).sum();
         for (i, (pid, _)) in holders.into_iter().enumerate() {
             let sample = ProcessSample {
                 pid,
                 timestamp: since + 1,
-                percentages: [utilization(device) / needed, 0, 0, 0],
+                percentages: [utilization(device) * part_of(pid) / parts, 0, 0, 0],
             };
             // SAFETY: the caller's list has room for the count that it passed.
             unsafe { list.add(i).write(sample) };
