@@ -2,8 +2,8 @@
 
 Each line of its input is `KIND START END`, with times on the monotonic clock. It works until END, and
 prints a figure for the time after START. For `launches` and `graphs` that is the matrix products that all
-its processes made in a second, and for `training` it is a measure of the steps. For `requests`
- it is the 99th percentile of a small request's time, in ms.
+its processes made in a second, and for `training` it is in proportion to the steps. For `requests` it is the
+99th percentile of a small request's time, in ms.
 """
 
 import functools

@@ -65,7 +65,7 @@ class LoadPods(contextlib.ExitStack):
         seconds = until(lambda: (now := read()) != before and now, 5, 0.02)
         return time.monotonic(), seconds
 
-    def estimated(self, seconds=20, **kinds):
+    def estimated(self, seconds, **kinds):
         """Gives the loads' figures, and each pod's part of the time by the counters."""
         with ThreadPoolExecutor() as threads:
             figures = threads.submit(self.measure, seconds + 4, **kinds)

@@ -71,7 +71,7 @@ def check_estimates(alone, kinds, figures, parts):
 )
 def test_the_estimate_of_gpu_time_is_within_ten_points(pods, alone, key, values, kinds):
     with pods.annotated(key, **values):
-        assert all([*check_estimates(alone, kinds, *pods.estimated(**kinds))])
+        assert all([*check_estimates(alone, kinds, *pods.estimated(40, **kinds))])
 
 
 def test_a_latency_pod_stays_fast_beside_three_busy_ones(pods, alone):
@@ -84,7 +84,7 @@ def test_a_latency_pod_stays_fast_beside_three_busy_ones(pods, alone):
     verdicts = []
     for kind, (crowded, *before) in today.items():
         kinds = {"server": "requests", **dict.fromkeys(BATCH, kind)}
-        figures, parts = pods.estimated(**kinds)
+        figures, parts = pods.estimated(20, **kinds)
         slower, kept = figures[0] / alone["requests"], sum(figures[1:]) / sum(before)
         print(f"{kind}: the 99th percentile is {alone['requests']:.1f} ms alone, {crowded:.1f}")
         print(f"  crowded, and {slower:.2f} of alone in the class. The others keep {kept:.3f}")

@@ -310,13 +310,8 @@ pub extern "C" fn cuMemcpyDtoHAsync_v2(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn cuMemcpyHtoDAsync_v2(
-    to: usize,
-    from: usize,
-    bytes: usize,
-    stream: usize,
-) -> c_int {
-    enqueue(stream, Step::Copy { to, from, bytes })
+pub extern "C" fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, size: usize, on: usize) -> c_int {
+    cuMemcpyDtoHAsync_v2(to, from, size, on)
 }
 
 #[unsafe(no_mangle)]
