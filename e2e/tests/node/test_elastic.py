@@ -140,12 +140,15 @@ def test_six_servers_start_at_once_on_room_for_two_and_all_answer(team, node):
     assert {each["status"]["phase"] for each in team.pods().values()} == {"Running"}
 
 
-def test_park_after_parks_a_pod_within_its_share_and_a_call_wakes_it(team):
+def test_park_after_parks_a_pod_within_its_share_and_a_call_wakes_it(team, node):
     start(team, server("timed", "GIB", share="2Gi", park_after="3s"))
     for _ in range(2):
         reaches(team, "timed", "Parked")
         ask(team, "timed")
         reaches(team, "timed", "Awake")
+    reaches(team, "timed", "Parked")
+    time.sleep(2.5)
+    assert GIB < metric(node, "pool_peak_bytes", pod="timed") < 1.25 * GIB
 
 
 @pytest.mark.slow

@@ -167,13 +167,14 @@ impl ElasticPool<'_> {
         fits
     }
 
-    /// Notes that the driver has asked for some of that.
-    pub(super) fn draw_on_prepaid(&mut self, card_index: usize, bytes: u64) {
-        if let Some(prepaid) = self.membership.prepaid.get_mut(card_index) {
-            let drawn = bytes.min(*prepaid);
-            *prepaid -= drawn;
-            self.account.release(card_index, drawn);
-        }
+    /// Notes that the driver has asked for some of that. Gives how many of the bytes are charged already.
+    pub(super) fn draw_on_prepaid(&mut self, card_index: usize, bytes: u64) -> u64 {
+        let Some(prepaid) = self.membership.prepaid.get_mut(card_index) else {
+            return 0;
+        };
+        let drawn = bytes.min(*prepaid);
+        *prepaid -= drawn;
+        drawn
     }
 
     /// Notes that this process's memory is on its cards.
@@ -198,7 +199,8 @@ impl ElasticPool<'_> {
 
     fn refund(&mut self) {
         for card_index in 0..MAX_CARDS {
-            self.draw_on_prepaid(card_index, u64::MAX);
+            let left = self.draw_on_prepaid(card_index, u64::MAX);
+            self.account.release(card_index, left);
         }
     }
 

@@ -85,10 +85,11 @@ impl Pool {
     #[cold]
     pub fn charge_regardless(&mut self, card: Uuid, bytes: u64, probe: Probe) {
         if let Some(card_index) = self.card_index(card) {
+            let prepaid = self.with_elastic(probe, |pool| pool.draw_on_prepaid(card_index, bytes));
+            let due = bytes.saturating_sub(prepaid.unwrap_or(0));
             let _ = self.with_account(|account, path| {
-                account.charge(path, card_index, bytes, u64::MAX, probe)
+                account.charge(path, card_index, due, u64::MAX, probe)
             });
-            let _ = self.with_elastic(probe, |pool| pool.draw_on_prepaid(card_index, bytes));
         }
     }
 
