@@ -168,3 +168,8 @@ def test_pods_that_fit_together_bind_at_once_beside_one_that_cannot(team):
         team.kubectl(
             "delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", team.name
         )
+
+
+def test_a_fraction_can_be_read_in_the_event_of_a_pod_that_waits(team):
+    team.apply(pod("wide", "25%", annotations={"tranche.dev/gpus": "16"}))
+    assert "%!" not in team.event("wide", "needs 25 percent of GPU memory")

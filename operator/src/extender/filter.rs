@@ -83,7 +83,8 @@ async fn until_known(ctx: &Context, namespace: &str) {
 }
 
 fn refuse(nodes: &[NodeName], why: impl Display) -> Value {
-    let message = format!("{NODES_REFUSED}{why}");
+    // `kube-scheduler` takes the message for a format string when it writes the pod's event.
+    let message = format!("{NODES_REFUSED}{why}").replace('%', " percent");
     let failed: HashMap<_, _> = nodes.iter().map(|node| (&node.0, &message)).collect();
     // On a node that is merely "failed", `kube-scheduler` would evict pods without freeing any one card.
     json!({"NodeNames": [], "FailedAndUnresolvableNodes": failed})
