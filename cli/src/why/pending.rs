@@ -6,7 +6,8 @@ use kube::{
     core::{Selector, SelectorExt},
 };
 use tranche_api::names::{
-    APART, COMPUTE_CLASS, COMPUTE_WEIGHT, GPU_MEMORY_LIMIT, GPU_MODEL, GPU_UUIDS, GPUS, SLICES,
+    APART, COMPUTE_CLASS, COMPUTE_WEIGHT, GPU_MEMORY_LIMIT, GPU_MODEL, GPU_UUIDS, GPUS,
+    OWN_SCHEDULER, SLICES,
 };
 use tranche_core::{Bytes, QuotaName, Share, slices, unschedulable::Unschedulable};
 
@@ -444,6 +445,11 @@ impl<'a> Adviser<'a> {
             return None;
         }
         let pod = self.request.pod;
+        if pod.labels().contains_key(OWN_SCHEDULER) {
+            return Some(
+                "Tranche evicts no other pod for it, because it keeps its own scheduler.".into(),
+            );
+        }
         if pod.spec.as_ref()?.preemption_policy.as_deref() == Some("Never") {
             return Some(
                 "No other pod is evicted for it, because its preemptionPolicy is Never.".into(),

@@ -141,3 +141,10 @@ def test_a_copy_of_a_pod_keeps_nothing_of_the_original(team):
         assert original["metadata"]["labels"][OWN] not in json.dumps(
             [copy["spec"], copy["metadata"]["labels"]]
         )
+
+
+def test_why_promises_no_eviction_for_a_pod_that_keeps_its_scheduler(team):
+    team.apply(kept("first", "60Gi"))
+    until(lambda: "first" in with_cards(team), 30)
+    team.apply(kept("second", "60Gi"))
+    assert "could evict" not in team.why("second", "because it keeps its own scheduler")
