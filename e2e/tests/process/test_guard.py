@@ -142,7 +142,7 @@ for name in (name.split(b"@")[0] for name in names.split()):
 """
 
 
-def test_no_name_but_ioctl_resolves_differently():
+def test_no_name_but_the_guards_two_resolves_differently():
     program = [sys.executable, "-c", LOOK_UP_EVERYTHING]
     before = subprocess.check_output(program, text=True)
     after = subprocess.check_output(
@@ -223,7 +223,7 @@ def test_the_file_needs_no_library_and_cannot_panic():
     def names(flag):
         return set(tool("nm", "-D", "--format=just-symbols", flag).split())
 
-    assert names("--defined-only") == {"ioctl"}
+    assert names("--defined-only") == {"ioctl", "sched_get_priority_max"}
     everywhere = """__errno_location dl_iterate_phdr environ program_invocation_short_name
         Py_Initialize bcmp memcmp memcpy memmove memset mmap munmap strlen"""
     assert names("--undefined-only") <= set(everywhere.split())
