@@ -1,6 +1,8 @@
 """`delivery: dra`, with a real kubelet."""
 
 import json
+import os
+import signal
 import time
 
 import pytest
@@ -19,6 +21,7 @@ from harness.cluster import (
     wrapped,
 )
 from harness.node import STATE, Node
+from harness.plane import DRA
 from support import until
 
 pytestmark = pytest.mark.slow
@@ -170,6 +173,29 @@ class TestWithDra:
         until(lambda: is_limited(team, "p", 5120))
         assert json.loads(node.shell(f"cat {record}"))["containers"]["app"]["guard"]
         settle(kubernetes)
+
+    def test_a_bound_pod_whose_claim_has_lost_its_slot_starts_all_the_same(self, kubernetes, team):
+        """That is what `kube-scheduler` does to it after a bind that only seemed to fail."""
+
+        def claim():
+            (found,) = team.get("resourceclaims")["items"]
+            return found
+
+        kubelet = int((team.api.state / "node1/kubelet.pid").read_text())
+        os.kill(kubelet, signal.SIGSTOP)
+        try:
+            team.apply(pod("p", "4Gi", node="node1"))
+            team.placed("p")
+            path = f"{DRA}/namespaces/{team.name}/resourceclaims/{claim()['metadata']['name']}"
+            lost = {"status": {"reservedFor": None, "allocation": None}}
+            team.api.call("PATCH", f"{path}/status", lost)
+            team.api.call("PATCH", path, {"metadata": {"finalizers": None}})
+        finally:
+            os.kill(kubelet, signal.SIGCONT)
+        team.event("p", "is not allowed to use ResourceClaim")
+        assert team.held("p") == (1, 4096)
+        team.kubectl("delete", "pod", "p")
+        until(lambda: not team.get("resourceclaims")["items"])
 
     def test_a_claim_gives_no_card_to_any_other_pod(self, team):
         team.apply(pod("owner", "4Gi", node="node1"))

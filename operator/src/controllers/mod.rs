@@ -20,6 +20,7 @@ mod claimed_slices;
 mod driver_upgrade;
 mod failed_cards;
 mod gpu_node_readiness;
+mod lost_slots;
 mod no_room;
 mod node_taints;
 mod own_schedulers;
@@ -58,6 +59,7 @@ pub async fn run(ctx: &Context, config: &Config) {
         driver_upgrade::run(ctx, config.driver_upgrades),
         failed_cards::run(ctx, config.failed_card_grace),
         gpu_node_readiness::run(ctx),
+        lost_slots::run(ctx),
         no_room::run(ctx, config.no_room_grace),
         node_taints::run(ctx),
         own_schedulers::run(ctx),

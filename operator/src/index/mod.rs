@@ -17,6 +17,7 @@ mod applied_quotas;
 mod awaiting_claims;
 mod partial_claims;
 mod unplaced_pods;
+mod unstarted_pods;
 
 #[cfg(test)]
 mod tests;
@@ -33,4 +34,5 @@ pub use self::{
     quota_statuses::QuotaStatuses,
     quotas::{cluster_quota_event, default_quota_event, namespace_event, quota_event},
     unplaced_pods::{UnplacedPod, UnplacedPods},
+    unstarted_pods::{UnstartedPod, UnstartedPods},
 };

@@ -15,7 +15,7 @@ use super::{
     memberships::Memberships,
 };
 use crate::{
-    index::{self, AwaitingClaims, PartialClaims, QuotaStatuses, UnplacedPods},
+    index::{self, AwaitingClaims, PartialClaims, QuotaStatuses, UnplacedPods, UnstartedPods},
     metrics::Metrics,
     pods::Pods,
 };
@@ -43,6 +43,7 @@ pub struct Context {
     pub memberships: Mutex<Memberships>,
     pub awaiting_claims: Mutex<AwaitingClaims>,
     pub partial_claims: Mutex<PartialClaims>,
+    pub unstarted_pods: Mutex<UnstartedPods>,
     pub unplaced_pods: Mutex<UnplacedPods>,
     /// Wakes the controllers. It is sent after each watch event, and after the extender refuses a pod.
     pub scheduler_changed: watch::Sender<()>,
@@ -64,6 +65,7 @@ impl Context {
             memberships: Mutex::default(),
             awaiting_claims: Mutex::default(),
             partial_claims: Mutex::default(),
+            unstarted_pods: Mutex::default(),
             unplaced_pods: Mutex::default(),
             scheduler_changed: watch::Sender::new(()),
             bind_permits: Semaphore::new(MAX_PARALLEL_BINDS),

@@ -52,6 +52,7 @@ pub async fn run(
         let pod_event = |change: &Change<_>| {
             ctx.awaiting_claims.lock().observe(change);
             ctx.partial_claims.lock().observe(change);
+            ctx.unstarted_pods.lock().observe(change);
             index::pod_event(change)
         };
         let with_own_scheduler = watcher::Config::default().labels(OWN_SCHEDULER);
