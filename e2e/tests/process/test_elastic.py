@@ -450,3 +450,14 @@ def test_a_library_that_calls_cuda_as_it_is_loaded_wakes_the_allocator(pool, tmp
     pool.park()
     library = calls_cuda_when_loaded(tmp_path)
     assert pool.wake(program, f"ctypes.CDLL('{library}'); is_intact()")
+
+
+def test_a_process_whose_pages_are_away_wakes_to_unmap_some_and_can_exit(pool):
+    program = pool.start(HEAP)
+    pool.park()
+    program.run("heap.free(blocks.pop()[0]); del ends[-2:]")
+    assert pool.member().phase == "Parked"
+    assert pool.wake(program, "heap.must('shrink', 0); is_intact()")
+    pool.park()
+    program.process.stdin.close()
+    assert program.process.wait(10) == 0
