@@ -100,6 +100,8 @@ def test_a_node_whose_driver_cannot_pause_says_so_and_takes_only_plain_pods(node
         node.shell("rm -f /var/lib/tranche/tested/*.compute")
         node.replace_agent()
 
+    # The agent tests no card on which it still has the record of a pod.
+    until(lambda: not node.shell("ls /var/lib/tranche/pods"))
     try:
         restart_with("0 no-pausing")
         until(lambda: "refused to pause" in node.status().get("computeProblem", ""))
