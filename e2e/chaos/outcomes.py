@@ -2,12 +2,11 @@
 
 import re
 
-from harness.cluster import pools
+from harness.cluster import PARKED, pools
 from support import MIB
 
 # Exit statuses of the pods' own script.
 UNLIMITED, STARVED, NO_BURST = 42, 43, 44
-PARKED = "tranche.dev/GpuMemoryParked"
 
 RAN = "ran under the limit in its placement"
 WOKE = "held a burst under the limit in its placement, and made all of its calls"

@@ -21,6 +21,7 @@ OURS = "/apis/tranche.dev/v1alpha1"
 SIZE = "tranche.dev/gpu-memory"
 LIMIT = "tranche.dev/gpu-memory-limit"
 PARK_AFTER = "tranche.dev/park-after"
+PARKED = "tranche.dev/GpuMemoryParked"
 
 
 def cluster(*args, stdin=None, check=True, env=None):
@@ -380,7 +381,7 @@ class Namespace:
         return self.condition(name, "tranche.dev/GpuMemoryLimited")
 
     def is_parked(self, name):
-        return (self.condition(name, "tranche.dev/GpuMemoryParked") or {}).get("status") == "True"
+        return (self.condition(name, PARKED) or {}).get("status") == "True"
 
     def limit_says(self, name, text):
         """Waits for `text` in that condition's message."""

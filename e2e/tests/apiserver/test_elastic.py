@@ -2,10 +2,8 @@
 
 import json
 
-from harness.cluster import LIMIT, PARK_AFTER, SIZE, container, elastic, pod, quota, wrapped
+from harness.cluster import LIMIT, PARK_AFTER, PARKED, SIZE, container, elastic, pod, quota, wrapped
 from support import GIB, until
-
-PARKED = "tranche.dev/GpuMemoryParked"
 
 
 def stored_placement(team, name):

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from harness.cluster import (
+    PARKED,
     container,
     delivery,
     elastic,
@@ -23,7 +24,7 @@ from harness.node import Node
 from support import GIB, MIB, until
 
 NODE = "node2"
-PARKED = "tranche.dev/GpuMemoryParked"
+USE_PODS_ALLOCATOR = "import support.pool; support.pool.LIBRARIES = support.Path('/.tranche/lib')"
 PROGRAM = """
 import ctypes, os, signal, time
 from support import GIB, MIB
@@ -154,8 +155,7 @@ def test_park_after_parks_a_pod_within_its_share_and_a_call_wakes_it(team, node)
 @pytest.mark.slow
 def test_a_pool_on_two_cards_leaves_both_for_a_booking_on_one(team, kubernetes):
     """The shared allocator has pages on each, and the answer comes from the second."""
-    load = "import support.pool; support.pool.LIBRARIES = support.Path('/.tranche/lib')"
-    more = f"""{load}
+    more = f"""{USE_PODS_ALLOCATOR}
 heap = support.pool.Pool()
 heap.alloc(100 * MIB), cuda.use(1), cuda.alloc(5 * GIB)
 block = ctypes.c_uint64(heap.alloc(100 * MIB, device=1))
@@ -174,8 +174,7 @@ cuda.must("cuMemsetD32Async", block, mark, ctypes.c_size_t(1), None)"""
 
 def test_a_shared_allocator_gives_back_its_idle_memory_and_nothing_is_parked(team, node):
     cache = "from support.pool import *; heap = Pool(); heap.free(heap.alloc(3 * GIB))"
-    load = "import support.pool; support.pool.LIBRARIES = support.Path('/.tranche/lib')"
-    start(team, server("cache", "MIB", limit="4Gi", more=f"{load}; {cache}"))
+    start(team, server("cache", "MIB", limit="4Gi", more=f"{USE_PODS_ALLOCATOR}; {cache}"))
     before = metric(node, "parkings_total")
     team.apply(pod("booked", "4Gi", hold="3Gi", node=NODE))
     team.held("booked")

@@ -29,6 +29,8 @@ mod limits;
 
 mod streams;
 
+mod staging;
+
 mod watchers;
 
 // Blocks: where they come from, and each device's state.

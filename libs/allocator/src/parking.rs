@@ -19,13 +19,13 @@ use memmap2::{Advice, MmapMut};
 
 use crate::{
     cuda::{
-        staging::Staging,
         sys, to_usize,
         vmm::{Page, PageProperties, Reservation},
     },
     device::{self, Device},
     error::{Error, Result},
     panic_boundary::catch_ffi,
+    staging::Staging,
     streams, threads,
 };
 

@@ -23,8 +23,8 @@ pub const USUAL_SLICE_US: u32 = 2048;
 pub const MIN_SLICE_US: u32 = 256;
 /// The driver accepts a longer slice, but a context then runs for no longer.
 pub const MAX_SLICE_US: u32 = 16_384;
-/// A context runs on for about this long after its slice has ended. It is midway between what two machines
-/// showed: 250 more than the slice, and 85 less.
+/// A context runs on for about this long after its slice has ended. It lies between what the throughput
+/// of two machines implied: 250 more than the slice, and 85 less.
 const SLICE_OVERRUN_US: u32 = 60;
 /// A slice that is shorter than this loses about as much to starting as it overruns.
 const SHORT_SLICE_US: u32 = 900;

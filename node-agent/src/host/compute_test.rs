@@ -8,7 +8,7 @@ use tranche_ledger::compute::{CardTime, ComputeFile, MAX_SLICE_US, Window};
 use super::{
     driver::Card,
     pool_files,
-    self_test::{command, first_line, start_limited},
+    self_test::{command, first_line, start_limited, stop},
 };
 
 /// The subcommand of this binary that keeps waiting for the card, until one wait lasts for [`LONG_WAIT`] or
@@ -79,9 +79,4 @@ fn wait_of(child: &mut Child) -> Result<Duration> {
     let answer = first_line(child).context("the test process did not answer")?;
     let wait = answer.parse().ok().map(Duration::from_micros);
     wait.with_context(|| format!("CUDA did not work under the guard: {answer}"))
-}
-
-fn stop(child: &mut Child) {
-    let _ = child.kill();
-    let _ = child.wait();
 }

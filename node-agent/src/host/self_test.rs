@@ -50,8 +50,7 @@ pub(crate) fn run_on(driver: &Driver, card: &Card, guard: &[u8], folder: &Path) 
     let mut child = start_limited(SUBCOMMAND, card, guard, folder)?;
     let answer = first_line(&mut child).unwrap_or_else(|| "the process did not answer".into());
     let processes = driver.processes(card);
-    let _ = child.kill();
-    let _ = child.wait();
+    stop(&mut child);
 
     let [seen, _] = read_answer(&answer)?;
     let held = *processes?
@@ -104,6 +103,11 @@ pub(super) fn command(subcommand: &str, card: &Card, folder: &Path) -> Result<Co
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
     Ok(command)
+}
+
+pub(super) fn stop(child: &mut Child) {
+    let _ = child.kill();
+    let _ = child.wait();
 }
 
 /// The first line that the child prints, if that comes in time.

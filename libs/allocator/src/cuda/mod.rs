@@ -14,8 +14,6 @@ mod fence;
 
 pub mod vmm;
 
-pub mod staging;
-
 pub use cudarc::driver::sys;
 
 pub(crate) use self::api::{call, get};

@@ -4,15 +4,14 @@
 
 use std::{ffi::c_void, ptr, slice};
 
-use cudarc::driver::sys;
-
-use super::api::{call, get, pointer};
-use crate::error::Result;
+use crate::{
+    cuda::{call, get, pointer, sys},
+    error::Result,
+    streams::PER_THREAD,
+};
 
 /// Large enough that the calls cost little, and small enough to stay in a processor's cache.
 const BUFFER_SIZE: usize = 2 << 20;
-/// `CU_STREAM_PER_THREAD`
-const OWN_STREAM: usize = 2;
 
 /// One thread's buffer, in the context that is current for as long as it lasts.
 pub struct Staging(*mut c_void);
@@ -30,9 +29,9 @@ impl Staging {
         unsafe {
             let _ = sys::cuMemHostAlloc(&mut ptr::null_mut(), 0, 0);
             let _ = sys::cuMemFreeHost(ptr::null_mut());
-            let _ = sys::cuMemcpyDtoHAsync_v2(ptr::dangling_mut(), 1, 0, pointer(OWN_STREAM));
-            let _ = sys::cuMemcpyHtoDAsync_v2(1, ptr::dangling(), 0, pointer(OWN_STREAM));
-            let _ = sys::cuStreamSynchronize(pointer(OWN_STREAM));
+            let _ = sys::cuMemcpyDtoHAsync_v2(ptr::dangling_mut(), 1, 0, pointer(PER_THREAD));
+            let _ = sys::cuMemcpyHtoDAsync_v2(1, ptr::dangling(), 0, pointer(PER_THREAD));
+            let _ = sys::cuStreamSynchronize(pointer(PER_THREAD));
         }
     }
 
@@ -48,9 +47,9 @@ impl Staging {
                     self.0,
                     from,
                     piece.len(),
-                    pointer(OWN_STREAM)
+                    pointer(PER_THREAD)
                 ))?;
-                call!(cuStreamSynchronize(pointer(OWN_STREAM)))?;
+                call!(cuStreamSynchronize(pointer(PER_THREAD)))?;
                 piece.copy_from_slice(slice::from_raw_parts(self.0.cast(), piece.len()));
             }
         }
@@ -70,9 +69,9 @@ impl Staging {
                     to,
                     self.0,
                     piece.len(),
-                    pointer(OWN_STREAM)
+                    pointer(PER_THREAD)
                 ))?;
-                call!(cuStreamSynchronize(pointer(OWN_STREAM)))?;
+                call!(cuStreamSynchronize(pointer(PER_THREAD)))?;
             }
         }
         Ok(())
