@@ -71,7 +71,8 @@ pub struct TimeSharer {
     written: HashMap<PathBuf, ComputeFile>,
     report: TimeReport,
     read_at: Option<Instant>,
-    /// The time of NVML's last sample of each card, by the card's index.
+    /// The time of the last sample that has been read, by the card's index. Asked for those since 0, NVML
+    /// gives all that the driver has kept, which is over 10 s of them.
     sampled_until: HashMap<u32, u64>,
     has_write_failed: bool,
 }
@@ -228,8 +229,10 @@ impl TimeSharer {
             pods: pods.iter().map(|pod| (pod.uid.into(), 0.0)).collect(),
             others: 0.0,
         };
-        if reading.utilization == 0.0 || pods.is_empty() {
-            self.sampled_until.remove(&card.index);
+        // A card that has just gone idle still has samples, which must not count for whoever works next.
+        let before = self.report.0.get(&card.uuid.to_string());
+        let was_idle = before.is_some_and(|before| before.utilization.now == 0.0);
+        if pods.is_empty() || (was_idle && reading.utilization == 0.0) {
             return Some(reading);
         }
         let since = self.sampled_until.entry(card.index).or_default();

@@ -26,6 +26,7 @@ mod replay;
 mod scheduling;
 mod trap;
 mod unowned;
+mod utilization;
 
 /// The real library makes this call as it is loaded.
 #[used]

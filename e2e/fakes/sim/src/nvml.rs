@@ -11,11 +11,13 @@ use crate::{
     client::{Client, Device},
     driver, process_lock,
     raw::Raw,
+    utilization,
 };
 
 const UNINITIALIZED: c_int = 1;
 const INVALID_ARGUMENT: c_int = 2;
 const NOT_SUPPORTED: c_int = 3;
+const NOT_FOUND: c_int = 6;
 const INSUFFICIENT_SIZE: c_int = 7;
 const DRIVER_NOT_LOADED: c_int = 9;
 const TIMEOUT: c_int = 10;
@@ -303,18 +305,11 @@ pub unsafe extern "C" fn nvmlDeviceSetMemoryLimits_v1(handle: usize, limits: &Li
     })
 }
 
-/// A card works for as many percent of the time as a line such as `busy 80` among its faults says.
-fn utilization(device: Device) -> u32 {
-    let faults = cards::faults(device.card);
-    let percent = faults
-        .iter()
-        .find_map(|line| line.strip_prefix("busy ")?.parse().ok());
-    percent.unwrap_or(0)
-}
-
 #[unsafe(no_mangle)]
 pub extern "C" fn nvmlDeviceGetUtilizationRates(handle: usize, rates: &mut [u32; 2]) -> c_int {
-    with_device(handle, |_, device, _| give(rates, [utilization(device), 0]))
+    with_device(handle, |_, device, _| {
+        give(rates, [utilization::read(device.card), 0])
+    })
 }
 
 /// `nvmlProcessUtilizationSample_t`
@@ -325,8 +320,6 @@ pub struct ProcessSample {
     percentages: [u32; 4],
 }
 
-/// The processes share the card's utilisation evenly. With a line `samples PID 3` among the card's faults, that
-/// one has three times as much as each other.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
     handle: usize,
@@ -335,23 +328,19 @@ pub unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
     since: u64,
 ) -> c_int {
     with_device(handle, |_, device, _| {
-        let holders = driver::holders(device.card);
-        let needed = holders.len().try_into().unwrap();
+        let (timestamp, processes) = utilization::by_process(device.card, since);
+        if processes.is_empty() {
+            return NOT_FOUND;
+        }
+        let needed = processes.len().try_into().unwrap();
         if std::mem::replace(count, needed) < needed || list.is_null() {
             return INSUFFICIENT_SIZE;
         }
-        let faults = cards::faults(device.card);
-        let part_of = |pid: i32| {
-            let start = format!("samples {pid} ");
-            let mut parts = faults.iter().filter_map(|line| line.strip_prefix(&start));
-            parts.find_map(|part| part.parse().ok()).unwrap_or(1)
-        };
-        let parts: u32 = holders.iter().map(|(pid, _)| part_of(*pid)).sum();
-        for (i, (pid, _)) in holders.into_iter().enumerate() {
+        for (i, (pid, percent)) in processes.into_iter().enumerate() {
             let sample = ProcessSample {
                 pid,
-                timestamp: since + 1,
-                percentages: [utilization(device) * part_of(pid) / parts, 0, 0, 0],
+                timestamp,
+                percentages: [percent, 0, 0, 0],
             };
             // SAFETY: the caller's list has room for the count that it passed.
             unsafe { list.add(i).write(sample) };
