@@ -117,19 +117,22 @@ def test_neighbours_of_a_latency_pod_take_turns_and_need_no_agent_for_that(kuber
 
 @pytest.mark.slow
 def test_a_node_whose_driver_cannot_pause_says_so_and_takes_only_plain_pods(node, team):
-    def restart_with(*faults):
-        node.tell_nvml(*faults)
-        node.shell("rm -f /var/lib/tranche/tested/*.compute")
-        node.replace_agent()
+    """As in an upgrade, the card has a pod when the agent first meets the driver."""
+    team.apply(worker("old"))
+    runs_with(team, "old", 2048)
+    node.tell_nvml("0 no-pausing")
+    node.shell("rm -f /var/lib/tranche/tested/*.compute")
+    node.replace_agent()
+    assert node.shows()["compute"]
 
-    # The agent tests no card on which it still has the record of a pod.
-    until(lambda: not node.shell("ls /var/lib/tranche/pods"))
-    try:
-        restart_with("0 no-pausing")
-        until(lambda: "refused to pause" in node.status().get("computeProblem", ""))
-        team.apply(worker("limited", compute_limit="50%"), worker("plain"))
-        runs_with(team, "plain", 2048)
-        assert team.phase("limited") == "Pending"
-    finally:
-        restart_with()
-    runs_with(team, "limited", 4296, paused=0.5)
+    team.kubectl("delete", "pod", "old", "--grace-period=1")
+    until(lambda: "refused to pause" in node.status().get("computeProblem", ""))
+    team.apply(worker("limited", compute_limit="50%"), worker("plain"))
+    runs_with(team, "plain", 2048)
+    assert team.phase("limited") == "Pending"
+
+    # A test may fail by chance, so the agent tries again.
+    node.tell_nvml()
+    team.kubectl("delete", "pod", "plain", "--grace-period=1")
+    until(lambda: team.phase("limited") == "Running", 120)
+    runs_with(team, "limited", 2048, paused=0.5)

@@ -74,7 +74,8 @@ impl DriverTest {
         }
         if self.is_due(Instant::now()) {
             let installation = setup.installation.clone();
-            let choose = move || choose_card(&installation.driver, &inventory, &booked);
+            let choose =
+                move || choose_card(&installation.driver, inventory.shared_cards(), &booked);
             let Some(card) = unblock(choose).await else {
                 let message = format!(
                     "this driver is newer than Tranche knows, and its self-test needs \
@@ -117,10 +118,10 @@ impl DriverTest {
     }
 }
 
-/// The shared card with the most memory that is neither in use nor booked, if that is enough.
-pub(super) fn choose_card(
+/// The card with the most memory that is neither in use nor booked, if that is enough.
+pub(super) fn choose_card<'a>(
     driver: &Driver,
-    inventory: &Inventory,
+    cards: impl Iterator<Item = &'a Card>,
     booked: &BTreeMap<String, Bytes>,
 ) -> Option<Card> {
     let with_free_memory = |card: &Card| {
@@ -131,8 +132,7 @@ pub(super) fn choose_card(
             ..card.clone()
         })
     };
-    inventory
-        .shared_cards()
+    cards
         .filter_map(with_free_memory)
         .filter(|card| card.free >= FREE_MEMORY_NEEDED)
         .max_by_key(|card| card.free)
