@@ -109,10 +109,15 @@ fn waiting_for_operator(placed: &PlacedPod) -> Option<Finding> {
         let finding = Finding::new(Topic::Resizing, summary).quote("Reason", condition.message);
         return Some(finding.fix("The pod gets it automatically once that cause has gone."));
     }
-    let summary = format!(
-        "Pod {} is waiting for its new GPU memory limit.",
-        placed.name
-    );
+    let reason = ResizeReason::parse(condition.reason);
+    let awaited = match (reason, placed.placement.compute) {
+        // The condition does not say which of them has changed.
+        (Some(ResizeReason::Applying), Some(_)) => {
+            "GPU memory limit, compute weight or compute limit"
+        }
+        _ => "GPU memory limit",
+    };
+    let summary = format!("Pod {} is waiting for its new {awaited}.", placed.name);
     let finding = Finding::new(Topic::Resizing, summary).quote("Reason", condition.message);
 
     let capacity = placed.cards().map(|card| card.capacity()).min();
@@ -127,7 +132,7 @@ fn waiting_for_operator(placed: &PlacedPod) -> Option<Finding> {
     }
     let is_over_maximum =
         request.is_some_and(|request| exceeds_pod_maximum(placed, &request, capacity));
-    Some(finding.fix(match ResizeReason::parse(condition.reason) {
+    Some(finding.fix(match reason {
         Some(ResizeReason::Applying) => RUN_DOCTOR,
         Some(ResizeReason::TooSmall) => "Ask for a larger size.",
         Some(ResizeReason::OverQuota) if is_over_maximum => {

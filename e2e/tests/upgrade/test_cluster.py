@@ -124,6 +124,10 @@ def test_pods_and_quotas_go_through_an_upgrade_and_a_rollback(
     team.quota_shows("q", booked="11Gi", waitingPods=1)
     comes_to(team, "old", 5)
     assert "exit code 3" in team.run_in("old", "gpu-hold", "2Gi").stderr
+    team.kubectl("annotate", "pod", "old", "tranche.dev/compute-limit=20%")
+    team.event("old", "the guard of release 0.1")
+    team.why("old", "create the pod again")
+    team.kubectl("annotate", "pod", "old", "tranche.dev/compute-limit-")
     resize(team, "old", 7)
     resize(team, "old", 3)
     assert team.held("waits") == (1, 10240)

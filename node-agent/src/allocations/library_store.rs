@@ -17,6 +17,9 @@ use crate::{
     },
 };
 
+/// A folder by which a build of that release is known.
+const ONLY_IN_RELEASE_0_1: &str = "python/tranche/_startup";
+
 pub struct LibraryStore {
     state: StateDir,
     libraries: Libraries,
@@ -46,6 +49,11 @@ impl LibraryStore {
     pub fn has_guard(&self, digest: &str) -> bool {
         let folder = self.state.build(digest);
         folder.join(GUARD_FILE).is_file() && folder.join(PRELOAD_LIST).is_file()
+    }
+
+    /// Whether this build's guard follows a compute file, as all do but that of release 0.1.
+    pub fn divides_compute(&self, digest: &str) -> bool {
+        !self.state.build(digest).join(ONLY_IN_RELEASE_0_1).exists()
     }
 
     /// Writes whatever is missing of this agent's own build.

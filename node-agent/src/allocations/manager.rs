@@ -345,6 +345,7 @@ impl Manager {
             &state.clearances,
             &inventory,
             &self.files,
+            &self.libraries,
         );
         if let Some(limits) = &self.driver_limits {
             limits.update(&mut state.checkpoint.records, &state.placements);

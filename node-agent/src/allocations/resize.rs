@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, io};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use tranche_api::StuckResize;
 use tranche_core::Bytes;
 
@@ -10,6 +10,7 @@ use super::{
     admission::{Clearances, check_capacity},
     checkpoint::Checkpoint,
     files::{LimitUpdate, PodFiles},
+    library_store::LibraryStore,
     placed_pod::PlacedPod,
     record::PodRecord,
 };
@@ -22,6 +23,7 @@ pub fn apply_resizes(
     clearances: &Clearances,
     inventory: &Inventory,
     files: &PodFiles,
+    libraries: &LibraryStore,
 ) {
     let mut outdated = Vec::new();
     for (uid, placed) in placements {
@@ -34,12 +36,26 @@ pub fn apply_resizes(
     // Pods that shrink come first, since one that grows may need their memory.
     outdated.sort_by_key(|(record, placed)| placed.booked.values().gt(record.booked.values()));
     for (record, placed) in outdated {
-        if let Err(error) = resize(checkpoint, &record, placed, clearances, inventory, files)
+        let result = check_guard(&record, placed, libraries)
+            .and_then(|()| resize(checkpoint, &record, placed, clearances, inventory, files));
+        if let Err(error) = result
             && let Some(record) = checkpoint.records.get_mut(&placed.id.uid)
         {
             mark_stuck(record, placed, &error);
         }
     }
+}
+
+/// A weight or a limit that the pod's guard would ignore must not be reported as applied.
+fn check_guard(record: &PodRecord, placed: &PlacedPod, libraries: &LibraryStore) -> Result<()> {
+    let mut allocations = record.containers.values();
+    ensure!(
+        placed.placement.compute.is_none()
+            || allocations.all(|allocation| libraries.divides_compute(&allocation.digest)),
+        "the pod still has the guard of release 0.1, which knows no compute weight or limit; \
+         create the pod again, or remove those annotations"
+    );
+    Ok(())
 }
 
 fn resize(
