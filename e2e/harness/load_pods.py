@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import secrets
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,9 @@ class LoadPods(contextlib.ExitStack):
 
     def __init__(self, kubernetes, image):
         super().__init__()
-        self.team, self.image, self.loads = Namespace("compute").create(), image, {}
+        # An earlier test's namespace may still be there, and its counters stay for an hour.
+        self.team = Namespace(f"loads-{secrets.token_hex(4)}").create()
+        self.image, self.loads = image, {}
         self.agent = Node(kubernetes).agent()
         self.callback(until, lambda: not self.team.pods())
         self.callback(self.team.delete)
@@ -57,7 +60,8 @@ class LoadPods(contextlib.ExitStack):
         """Waits for the counters of GPU time to move. Gives the time, and each pod's seconds."""
 
         def read():
-            pattern = r'^tranche_gpu_seconds_total{.*workload="(?:[^"]*/)?(\w+)".*} (.*)'
+            labels = rf'namespace="{self.team.name}".*workload="(?:[^"]*/)?(\w+)"'
+            pattern = rf"^tranche_gpu_seconds_total{{.*{labels}.*}} (.*)"
             found = re.findall(pattern, metrics_of(self.agent), re.MULTILINE)
             return {name: float(seconds) for name, seconds in found}
 

@@ -49,7 +49,8 @@ def test_a_server_in_the_latency_class_is_faster_beside_training(needs, kubernet
                 print(f"median {1e3 * median(times):.0f} ms, longest {1e3 * max(times):.0f}")
             print(f"  the trainer keeps {rate.result()[0] / full_rate:.2f} of its rate alone")
             team.kubectl("delete", "pod", name)
-    assert slower["latency"] < slower["plain"]
+    # Without a margin, a class that did nothing would pass every other time.
+    assert slower["latency"] < 0.9 * slower["plain"]
 
 
 def test_two_servers_answer_while_a_third_pod_is_refused_memory(needs, card, team, image):
