@@ -1,5 +1,7 @@
 """Compute in pods, judged by throughput: weights, limits, the latency class, and the estimate of GPU time."""
 
+import time
+
 import pytest
 
 from harness.load_pods import LoadPods
@@ -46,6 +48,17 @@ def test_a_limit_holds_on_an_idle_card(pods, alone, percent):
         (rate,) = pods.measure(first="graphs")
     print(f"a limit of {percent}% gives {100 * rate / alone['graphs']:.1f}%")
     assert 100 * rate / alone["graphs"] == pytest.approx(percent, abs=5)
+
+
+@pytest.mark.parametrize("busy", [["first", "second"], ["first", "third"], BATCH], ids="+".join)
+def test_three_limits_of_half_share_the_card_evenly(pods, alone, busy):
+    with pods.annotated("compute_limit", **dict.fromkeys(BATCH, "50%")):
+        # By then, the last test's pods no longer count as busy.
+        time.sleep(1.5)
+        rates = pods.measure(**dict.fromkeys(busy, "graphs"))
+    percentages = [round(100 * rate / alone["graphs"], 1) for rate in rates]
+    print(f"{len(busy)} busy pods get {percentages}%")
+    assert percentages == pytest.approx([100 / len(busy)] * len(busy), abs=5)
 
 
 def check_estimates(alone, kinds, figures, parts):

@@ -58,17 +58,41 @@ pub fn plan(pods: &[Pod]) -> Vec<CardTime> {
     }
 }
 
-/// Each window starts where the last ended, so that limited pods meet as little as they can.
+/// Limited pods should meet as little as they can, so each window starts where the last ended.
 fn windows_of_limits(pods: &[Pod]) -> Vec<Window> {
-    let mut start = 0;
+    let mut end = 0;
     let window_of = |pod: &Pod| match pod.limit_percent() {
         100 => Window::ALWAYS,
         percent => {
-            start += percent;
-            Window::of_limit(start - percent, percent)
+            end += percent;
+            Window::of_limit(end - percent, percent)
         }
     };
-    pods.iter().map(window_of).collect()
+    let mut windows: Vec<_> = pods.iter().map(window_of).collect();
+    if end > 100 {
+        spread_busy_windows(pods, &mut windows);
+    }
+    windows
+}
+
+/// Where the limits do not fit in one period, some windows overlap. The period is then divided among the
+/// busy pods alone, and each one's window is centred on its part. No window is made shorter, so a pod can
+/// still have the time that the others leave.
+fn spread_busy_windows(pods: &[Pod], windows: &mut [Window]) {
+    const PERIOD_US: u32 = Window::LIMIT_PERIOD_US;
+    let parts = divide(PERIOD_US, pods, |pod| {
+        pod.is_busy && pod.limit_percent() < 100
+    });
+    let total: u32 = parts.iter().flatten().sum();
+    let count = u32::try_from(parts.iter().flatten().count()).unwrap_or(u32::MAX);
+    let gap = (PERIOD_US - total) / count.max(1);
+    let mut start = 0;
+    for ((pod, window), part) in pods.iter().zip(windows).zip(parts) {
+        let Some(part) = part else { continue };
+        let length = Window::length_of_limit(PERIOD_US, pod.limit_percent());
+        *window = Window::new(PERIOD_US, PERIOD_US + start - (length - part) / 2, length);
+        start += part + gap;
+    }
 }
 
 fn by_weight(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
@@ -117,7 +141,7 @@ fn by_weight(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
 /// Only one busy neighbour runs at a time, and with the shortest slice. So the latency pod waits for one
 /// such slice, however many they are. A neighbour with little work is not made to wait for a turn.
 fn beside_latency(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
-    let lengths = turn_lengths(pods);
+    let lengths = divide(TURN_PERIOD_US, pods, |pod| pod.is_busy && !pod.is_latency());
     let gap = if lengths.iter().flatten().count() > 1 {
         TURN_GAP_US
     } else {
@@ -149,19 +173,20 @@ fn beside_latency(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
     pods.iter().zip(windows).zip(lengths).map(time_of).collect()
 }
 
-/// Divides the period among the busy neighbours by weight. What a limit leaves over goes to the others.
-fn turn_lengths(pods: &[Pod]) -> Vec<Option<u32>> {
-    let takes_turns = |place: &usize| pods[*place].is_busy && !pods[*place].is_latency();
-    let mut places: Vec<_> = (0..pods.len()).filter(takes_turns).collect();
+/// Divides a period by weight among the pods that take part. What a limit leaves over goes to the others.
+fn divide(period_us: u32, pods: &[Pod], takes_part: fn(Pod) -> bool) -> Vec<Option<u32>> {
+    let mut places: Vec<_> = (0..pods.len())
+        .filter(|place| takes_part(pods[*place]))
+        .collect();
     // Those that meet their limits soonest come first.
     places.sort_by_key(|place| std::cmp::Reverse(pods[*place].weight_while_running()));
-    let mut time_left = TURN_PERIOD_US;
+    let mut time_left = period_us;
     let mut weight_left: u32 = places.iter().map(|place| pods[*place].weight()).sum();
     let mut lengths = vec![None; pods.len()];
     for place in places {
         let pod = pods[place];
         let fair = time_left * pod.weight() / weight_left.max(1);
-        let length = fair.min(Window::length_of_limit(TURN_PERIOD_US, pod.limit_percent()));
+        let length = fair.min(Window::length_of_limit(period_us, pod.limit_percent()));
         time_left -= length;
         weight_left -= pod.weight();
         lengths[place] = Some(length);
@@ -328,6 +353,36 @@ mod tests {
             [47, 28]
         );
         assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [16, 84]);
+    }
+
+    #[test]
+    fn an_idle_pods_limit_costs_the_busy_ones_nothing() {
+        let half = busy(10, Some(50));
+        let idle = Pod {
+            contexts: 0,
+            is_busy: false,
+            ..half
+        };
+        assert_eq!(percentages(&[half, idle, half, idle]), [47, 0, 47, 0]);
+    }
+
+    #[test]
+    fn equal_pods_get_equal_time_whatever_their_limits_add_up_to() {
+        for (count, limit) in
+            (2..=7u8).flat_map(|count| [15, 30, 50, 80].map(|limit| (count, limit)))
+        {
+            let mut pods = vec![busy(10, Some(limit)); count.into()];
+            let expected = (0.94 * f64::from(limit)).min(100.0 / f64::from(count));
+            for part in exact_percentages(&pods, 60) {
+                assert!((part - expected).abs() < 0.5, "{count} at {limit}%: {part}");
+            }
+            pods.push(plain());
+            let parts = &percentages(&pods)[..count.into()];
+            assert!(
+                parts.iter().all(|part| part.abs_diff(parts[0]) <= 1),
+                "{parts:?}"
+            );
+        }
     }
 
     #[test]
