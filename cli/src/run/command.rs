@@ -17,12 +17,13 @@ use tranche_node_agent::host::{driver::Card, python_variables};
 
 use super::{
     admission::{Admission, admit},
+    compute,
     folder::{self, PoolFolder},
     fork::close_descriptors_except,
     inherited,
     options::Options,
     parent::{Parent, end_like},
-    plan, summary,
+    summary,
     watcher::{self, Holdings},
 };
 use crate::{terminal::say, workstation::booking::NoRoom};
@@ -72,18 +73,20 @@ fn is_missing(program: &OsStr) -> bool {
 fn prepare(options: &Options) -> Result<(Command, Holdings)> {
     folder::check_nesting()?;
     let admission = admit(options)?;
-    let compute = Compute {
+    let asked = Compute {
         weight: options.compute_weight,
         limit_percent: options.compute_limit,
         is_latency: false,
     };
-    let folder = PoolFolder::create(
-        &admission.limit,
-        plan::compute_file(compute, admission.cards.len()),
-    )?;
+    let (compute_file, sockets) = compute::plan(asked, &admission.cards);
+    let folder = PoolFolder::create(&admission.limit, compute_file)?;
     let command = limited_command(options, &admission, folder.path());
     let booking = admission.booking;
-    let mut holdings = Holdings { booking, folder };
+    let mut holdings = Holdings {
+        booking,
+        folder,
+        sockets,
+    };
     if options.summary
         && let Some(parent) = Parent::fork().context("cannot start the command")?
     {

@@ -5,6 +5,7 @@
 //! command. Only for `--summary` does it stay as the command's [`parent`].
 
 mod cards;
+mod compute;
 mod folder;
 mod fork;
 mod inherited;

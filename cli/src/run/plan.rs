@@ -1,16 +1,8 @@
 //! How much of each card a command gets.
 
 use anyhow::{Context, Result, ensure};
-use tranche_core::{
-    Bytes, Share,
-    compute::{Compute, DEFAULT_WEIGHT},
-    slices::SLICE,
-};
-use tranche_ledger::{
-    MAX_CARDS,
-    compute::{CardTime, ComputeFile, MAX_SLICE_US, Sharing, USUAL_SLICE_US, Window, scale_slice},
-    limit::Limit,
-};
+use tranche_core::{Bytes, Share, slices::SLICE};
+use tranche_ledger::{MAX_CARDS, limit::Limit};
 use tranche_node_agent::host::driver::Card;
 
 /// Checks a share against the largest of some cards, and returns its size there.
@@ -62,28 +54,4 @@ pub fn shortage(card: &Card, share: Share) -> Option<String> {
             card.index
         )
     })
-}
-
-/// A command's part of the time of each of its cards. No agent plans for the whole card here, so the
-/// default weight stands for the slice that every other process has.
-pub fn compute_file(compute: Compute, card_count: usize) -> ComputeFile {
-    let mut file = ComputeFile::default();
-    if compute.if_set().is_some() {
-        let percent = compute.limit_percent.map_or(100, u32::from);
-        let weight = 100 * u32::from(compute.weight());
-        // A limit lengthens the slice, so that the command gets its weight's worth while it runs.
-        let slice_us = scale_slice(USUAL_SLICE_US, weight, percent * u32::from(DEFAULT_WEIGHT));
-        // Windows start at random, so that limited commands do not all run at the same moments.
-        let start_percent = std::process::id().wrapping_mul(37);
-        let time = CardTime {
-            sharing: Sharing::Divided,
-            slice_us: slice_us.min(MAX_SLICE_US),
-            window: Window::of_limit(start_percent, percent),
-        };
-        file.cards
-            .iter_mut()
-            .take(card_count)
-            .for_each(|card| *card = Some(time));
-    }
-    file
 }

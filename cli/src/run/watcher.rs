@@ -2,7 +2,13 @@
 //! of `/tmp` deletes, keeps the job's record up to date, and removes both once the command and all of
 //! its descendants have ended.
 
-use std::{env, io, path::Path, process, ptr, thread::sleep};
+use std::{
+    env, io,
+    os::{fd::AsRawFd, unix::net::UnixDatagram},
+    path::Path,
+    process, ptr,
+    thread::sleep,
+};
 
 use rustix::process::{WaitOptions, setsid, waitpid};
 use tranche_ledger::limit::Limit;
@@ -18,10 +24,12 @@ use crate::workstation::{
     record::Time,
 };
 
-/// What a command has. Dropping it gives both up, the booking first.
+/// What a command has. Dropping it gives all of that up, the booking first.
 pub struct Holdings {
     pub booking: Option<OwnFile>,
     pub folder: PoolFolder,
+    /// They keep other commands' [compute limits](super::compute) away from this one's part of the time.
+    pub sockets: Vec<UnixDatagram>,
 }
 
 /// Starts the watcher for the command that this process is about to become.
@@ -60,9 +68,14 @@ pub fn start(holdings: &mut Holdings) -> io::Result<()> {
 
 /// Returns once no process uses the folder, and so removes it.
 fn watch(mut holdings: Holdings, command: Process) {
-    let Holdings { booking, folder } = &mut holdings;
+    let Holdings {
+        booking,
+        folder,
+        sockets,
+    } = &mut holdings;
     let mut kept = folder.descriptors().to_vec();
     kept.extend(booking.as_ref().map(OwnFile::descriptor));
+    kept.extend(sockets.iter().map(AsRawFd::as_raw_fd));
     // SAFETY: this process never returns to the code that owns any of the others.
     unsafe { close_descriptors_except(&kept) };
     let _ = env::set_current_dir("/");

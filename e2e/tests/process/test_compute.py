@@ -86,6 +86,27 @@ def test_a_limit_pauses_the_context_and_an_inner_run_cannot_undo_it(machine):
     assert time_slice == 4 * 2108 - 60 and 0.6 < paused < 0.95
 
 
+def test_limited_commands_get_different_windows_and_that_of_an_ended_one_returns(machine):
+    show = ["--compute-limit=50%", "sh", "-c", 'grep "card 0" "${LD_PRELOAD%/*}/compute"; read _']
+
+    def window_of(job):
+        period, start, length = map(int, job.stdout.readline().split()[-3:])
+        return {(start + time) % period for time in range(length)}
+
+    def next_window():
+        with machine.start(*show) as job:
+            return window_of(job)
+
+    # Every simulated machine has the same cards, and the last test's command may still have a window.
+    until(lambda: "tranche-window" not in Path("/proc/net/unix").read_text())
+    with machine.start(*show) as first, machine.start(*show) as second:
+        windows = window_of(first), window_of(second)
+        assert not windows[0] & windows[1] and next_window() not in windows
+        first.kill()
+        # The second of these starts as the first ends.
+        until(lambda: next_window() == next_window() == windows[0], 20)
+
+
 @pytest.mark.parametrize(
     ("flag", "advice"),
     [("--compute-weight=0", "from 1 to 100"), ("--compute-limit=1", "write 100% or 1%")],
