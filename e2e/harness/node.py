@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
-from harness.cluster import AGENT, cluster, ours, pod, process_of
+from harness.cluster import AGENT, cluster, metrics_of, ours, pod, process_of
 from support import ROOT, until
 
 DRIVER = "/run/nvidia/driver"
@@ -26,6 +27,14 @@ class Node:
     def agent(self):
         (agent,) = self.system.pods(*self.selection).values()
         return agent
+
+    def metric(self, name, **labels):
+        """The sum of the agent's series that have these labels."""
+        wanted = [f'{key}="{value}"' for key, value in labels.items()]
+        lines = re.findall(
+            rf"^tranche_{name}{{(.*)}} (\S+)$", metrics_of(self.agent()), re.MULTILINE
+        )
+        return sum(float(value) for found, value in lines if all(it in found for it in wanted))
 
     def tell_nvml(self, *faults):
         file = f"{DRIVER}/usr/lib/x86_64-linux-gnu/faults"

@@ -1,13 +1,12 @@
 """Compute weights, limits and the latency class on a node. Pods report what the driver was told."""
 
-import functools
 import json
 import re
 import time
 
 import pytest
 
-from harness.cluster import metrics_of, process_of, python_pod, send_signal, settle
+from harness.cluster import process_of, python_pod, send_signal, settle
 from harness.node import Node
 from support import until
 
@@ -46,11 +45,8 @@ def runs_with(team, name, microseconds, paused=0):
     until(find)
 
 
-def metric(node, team, name, pod):
-    found = re.search(
-        rf'tranche_{name}{{.*"{team.name}".*{pod}".*}} (.*)', metrics_of(node.agent())
-    )
-    return float(found[1]) if found else 0
+def gpu_seconds(node, team, pod):
+    return node.metric("gpu_seconds_total", namespace=team.name, workload=f"pod/{pod}")
 
 
 def test_weights_and_limits_follow_the_annotations_and_the_neighbours(node, team):
@@ -71,10 +67,13 @@ def test_gpu_time_is_divided_by_nvmls_samples_and_shown(node, team):
     team.apply(worker("plain", compute_weight="30"), worker("heavy"))
     runs_with(team, "plain", 6264)
     node.tell_nvml("0 busy 80", f"0 samples {process_of(team.get('pod', 'heavy'))} 3")
-    figure = functools.partial(metric, node, team)
-    until(lambda: figure("pod_gpu_time_ratio", "heavy") > 0.5)
-    assert 2.5 < figure("pod_gpu_time_ratio", "heavy") / figure("pod_gpu_time_ratio", "plain") < 3.7
-    assert figure("gpu_seconds_total", "heavy") > 2 * figure("gpu_seconds_total", "plain") > 0
+
+    def ratio(pod):
+        return node.metric("pod_gpu_time_ratio", namespace=team.name, pod=pod)
+
+    until(lambda: ratio("heavy") > 0.5)
+    assert 2.5 < ratio("heavy") / ratio("plain") < 3.7
+    assert gpu_seconds(node, team, "heavy") > 2 * gpu_seconds(node, team, "plain") > 0
     until(lambda: 50 <= node.status()["cards"][0].get("utilizationPercent", 0) <= 80)
     until(lambda: re.search(r"heavy .*~[456]\d%", team.tranche("top").stdout))
 
@@ -83,19 +82,18 @@ def test_a_pod_is_not_billed_for_the_next_one_to_wake_an_idle_card(node, team):
     def work_without(idle):
         node.tell_nvml("0 busy 100", f"0 samples {process_of(team.get('pod', idle))} 0")
 
-    seconds = functools.partial(metric, node, team, "gpu_seconds_total")
     team.apply(worker("first"), worker("second"))
     for name in ("first", "second"):
         runs_with(team, name, 2048)
     work_without("second")
-    until(lambda: seconds("first") > 3)
+    until(lambda: gpu_seconds(node, team, "first") > 3)
     node.tell_nvml()
     # Two readings find the card idle, and the counters catch up.
     time.sleep(6)
-    before = seconds("first")
+    before = gpu_seconds(node, team, "first")
     work_without("first")
-    until(lambda: seconds("second") > 3)
-    assert seconds("first") == before
+    until(lambda: gpu_seconds(node, team, "second") > 3)
+    assert gpu_seconds(node, team, "first") == before
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ from harness.cluster import (
     container,
     delivery,
     elastic,
-    metrics_of,
     ours,
     pod,
     python_pod,
@@ -101,18 +100,12 @@ def use_of(node, name, state):
     return until(find)
 
 
-def metric(node, name, **labels):
-    wanted = [f'{key}="{value}"' for key, value in labels.items()]
-    lines = re.findall(rf"^tranche_{name}{{(.*)}} (\S+)$", metrics_of(node.agent()), re.MULTILINE)
-    return sum(float(value) for found, value in lines if all(it in found for it in wanted))
-
-
 def test_a_pod_with_no_share_bursts_and_the_audit_and_the_scheduler_know_it(team, node):
     team.apply(elastic("burst", "0", "4Gi", hold="3Gi", node=NODE))
     assert team.held("burst") == (3072, 4096)
     until(lambda: use_of(node, "burst", "Awake")["usedBytes"] > 3 * GIB)
     assert use_of(node, "burst", "Awake")["elastic"]["grantBytes"] >= 3 * GIB
-    assert metric(node, "pool_burst_bytes", pod="burst") > 3 * GIB
+    assert node.metric("pool_burst_bytes", pod="burst") > 3 * GIB
     time.sleep(5)
     assert team.limited("burst")["reason"] == "Guard"
     assert node.status()["cards"][0]["unbookedUseBytes"] == 0
@@ -127,17 +120,17 @@ def test_a_pod_with_no_share_bursts_and_the_audit_and_the_scheduler_know_it(team
     team.event("burst", "in host memory")
     use = use_of(node, "burst", "Parked")
     assert use["usedBytes"] == 0 and use["elastic"]["parkedBytes"] > 3 * GIB
-    until(lambda: metric(node, "parked_byte_seconds_total", namespace=team.name) > 0)
+    until(lambda: node.metric("parked_byte_seconds_total", namespace=team.name) > 0)
 
 
 @pytest.mark.slow
 def test_six_servers_start_at_once_on_room_for_two_and_all_answer(team, node):
     names = [f"server-{number}" for number in range(6)]
-    before = metric(node, "parkings_total")
+    before = node.metric("parkings_total")
     start(team, *(server(name, limit="2304Mi") for name in names))
     for name in [*names, *names[::-1]]:
         ask(team, name)
-    assert metric(node, "parkings_total") - before >= 12
+    assert node.metric("parkings_total") - before >= 12
     assert {each["status"]["phase"] for each in team.pods().values()} == {"Running"}
 
 
@@ -149,7 +142,7 @@ def test_park_after_parks_a_pod_within_its_share_and_a_call_wakes_it(team, node)
         reaches(team, "timed", "Awake")
     reaches(team, "timed", "Parked")
     time.sleep(2.5)
-    assert GIB < metric(node, "pool_peak_bytes", pod="timed") < 1.25 * GIB
+    assert GIB < node.metric("pool_peak_bytes", pod="timed") < 1.25 * GIB
 
 
 @pytest.mark.slow
@@ -165,7 +158,7 @@ cuda.must("cuMemsetD32Async", block, mark, ctypes.c_size_t(1), None)"""
     team.apply(node.pod_on_card("booked", 0))
     team.held("booked")
     reaches(team, "wide", "Parked")
-    until(lambda: metric(node, "pool_parked_bytes", pod="wide") > 10 * GIB)
+    until(lambda: node.metric("pool_parked_bytes", pod="wide") > 10 * GIB)
     request(team, "wide")
     reaches(team, "wide", "NoRoom")
     team.kubectl("delete", "pod", "booked")
@@ -175,10 +168,10 @@ cuda.must("cuMemsetD32Async", block, mark, ctypes.c_size_t(1), None)"""
 def test_a_shared_allocator_gives_back_its_idle_memory_and_nothing_is_parked(team, node):
     cache = "from support.pool import *; heap = Pool(); heap.free(heap.alloc(3 * GIB))"
     start(team, server("cache", "MIB", limit="4Gi", more=f"{USE_PODS_ALLOCATOR}; {cache}"))
-    before = metric(node, "parkings_total")
+    before = node.metric("parkings_total")
     team.apply(pod("booked", "4Gi", hold="3Gi", node=NODE))
     team.held("booked")
-    assert metric(node, "parkings_total") == before
+    assert node.metric("parkings_total") == before
 
 
 def test_a_raise_parks_what_is_in_its_way_and_a_pod_with_no_room_says_so(team):
@@ -197,10 +190,10 @@ def test_a_raise_parks_what_is_in_its_way_and_a_pod_with_no_room_says_so(team):
 
 def test_raising_a_pods_own_share_over_its_burst_parks_nothing(team, node):
     start(team, server("own", "4 * GIB", limit="4608Mi"))
-    before = metric(node, "parkings_total")
+    before = node.metric("parkings_total")
     team.resize("own", "4608Mi")
     until(lambda: use_of(node, "own", "Awake")["elastic"]["shareBytes"] == 4608 * MIB)
-    assert metric(node, "parkings_total") == before
+    assert node.metric("parkings_total") == before
 
 
 def test_a_pod_that_cannot_be_parked_says_why_and_is_evicted_only_for_a_booking(team):
@@ -234,7 +227,7 @@ def test_containers_of_one_pool_and_of_their_own_are_parked(team, node):
     assert [team.held("three", name)[1] for name in ("app", "peer", "own")] == [2048, 2048, 1024]
     team.apply(pod("whole", "5Gi", hold="4900Mi", node=NODE))
     team.held("whole")
-    until(lambda: metric(node, "pool_parked_bytes", pod="three") > 1536 * MIB)
+    until(lambda: node.metric("pool_parked_bytes", pod="three") > 1536 * MIB)
     assert "three" in team.staying()
 
 
@@ -293,7 +286,7 @@ def test_busy_pods_that_do_not_fit_together_take_turns(team, node):
         settle(node.system)
         team.apply(*(elastic(name, "0", "4Gi", containers=[app], node=NODE) for name in "ab"))
         until(lambda: min(map(calls, "ab")) >= 10)
-        assert 3 <= metric(node, "parkings_total") <= 10
+        assert 3 <= node.metric("parkings_total") <= 10
 
 
 @pytest.mark.slow
