@@ -61,6 +61,15 @@ def test_three_limits_of_half_share_the_card_evenly(pods, alone, busy):
     assert percentages == pytest.approx([100 / len(busy)] * len(busy), abs=5)
 
 
+@pytest.mark.parametrize(("percent", "expected"), [(80, 49), (50, 42)])
+def test_a_pod_with_a_limit_keeps_its_weight_beside_one_with_none(pods, percent, expected):
+    with pods.annotated("compute_limit", first=f"{percent}%"):
+        limited, other = pods.measure(4, first="graphs", second="graphs")
+    part = 100 * limited / (limited + other)
+    print(f"with a limit of {percent}%, it does {part:.1f}% of the work")
+    assert part == pytest.approx(expected, abs=5)
+
+
 def check_estimates(alone, kinds, figures, parts):
     """A server works for what a request takes alone, and then rests for 15 ms. The figure of one that
     has to wait is its 99th percentile, so its part is only bounded."""

@@ -62,6 +62,12 @@ def test_weights_and_limits_follow_the_annotations_and_the_neighbours(node, team
     runs_with(team, "plain", 2048)
 
 
+def test_a_limit_of_half_gets_the_longest_slice_beside_a_busy_pod(node, team):
+    team.apply(worker("plain"), worker("limited", compute_limit="50%"))
+    runs_with(team, "limited", 16384, paused=0.5)
+    runs_with(team, "plain", 2048)
+
+
 def test_gpu_time_is_divided_by_nvmls_samples_and_shown(node, team):
     """They already show the time that each process has had, so a weight must not count again."""
     team.apply(worker("plain", compute_weight="30"), worker("heavy"))

@@ -5,6 +5,8 @@ use tranche_ledger::compute::{
     CardTime, MAX_SLICE_US, MIN_SLICE_US, Sharing, USUAL_SLICE_US, Window, scale_slice,
 };
 
+/// The period of every window, unless the card has a latency pod.
+const PERIOD_US: u32 = Window::LIMIT_PERIOD_US;
 /// Slices grow by at most this factor for the sake of a pod that has many contexts.
 const MAX_GROWTH: u32 = 4;
 /// In this time, each busy neighbour of a latency pod has one turn. As with the period of a limit, NVML's
@@ -12,6 +14,10 @@ const MAX_GROWTH: u32 = 4;
 const TURN_PERIOD_US: u32 = 323_600;
 /// Pausing takes a moment, so a turn ends this much before the next begins.
 const TURN_GAP_US: u32 = 2000;
+/// A pod that would get this percentage of its part keeps its slice.
+const NEAR_ENOUGH_PERCENT: u32 = 98;
+/// One pod's longer slice takes time from the others, so slices are worked out again, up to this often.
+const MAX_ROUNDS: usize = 16;
 
 /// What is known of a pod on the card.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,6 +44,15 @@ impl Pod {
         self.compute.is_some_and(|compute| compute.is_latency)
     }
 
+    fn is_busy_with_limit(self) -> bool {
+        self.is_busy && self.limit_percent() < 100
+    }
+
+    /// That of all of its contexts together.
+    fn longest_slice_us(self) -> u32 {
+        MAX_SLICE_US * self.contexts.div_ceil(100).max(1)
+    }
+
     /// In hundredths. A pod that runs for only part of the time needs longer slices, to get what its weight says.
     fn weight_while_running(self) -> u32 {
         self.weight() * 10_000 / self.limit_percent()
@@ -52,10 +67,13 @@ pub fn plan(pods: &[Pod]) -> Vec<CardTime> {
     }
     let windows = windows_of_limits(pods);
     if pods.iter().any(|pod| pod.is_latency()) {
-        beside_latency(pods, windows)
-    } else {
-        by_weight(pods, windows)
+        return beside_latency(pods, windows);
     }
+    let mut times = by_weight(pods, windows);
+    if pods.iter().any(|pod| pod.is_busy_with_limit()) {
+        lengthen_slices(pods, &mut times);
+    }
+    times
 }
 
 /// Limited pods should meet as little as they can, so each window starts where the last ended.
@@ -79,10 +97,7 @@ fn windows_of_limits(pods: &[Pod]) -> Vec<Window> {
 /// busy pods alone, and each one's window is centred on its part. No window is made shorter, so a pod can
 /// still have the time that the others leave.
 fn spread_busy_windows(pods: &[Pod], windows: &mut [Window]) {
-    const PERIOD_US: u32 = Window::LIMIT_PERIOD_US;
-    let parts = divide(PERIOD_US, pods, |pod| {
-        pod.is_busy && pod.limit_percent() < 100
-    });
+    let parts = divide(PERIOD_US, pods, Pod::is_busy_with_limit);
     let total: u32 = parts.iter().flatten().sum();
     let count = u32::try_from(parts.iter().flatten().count()).unwrap_or(u32::MAX);
     let gap = (PERIOD_US - total) / count.max(1);
@@ -131,11 +146,55 @@ fn by_weight(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
             } else {
                 Sharing::Divided
             },
-            slice_us: slice_us.min(MAX_SLICE_US * pod.contexts.div_ceil(100).max(1)),
+            slice_us: slice_us.min(pod.longest_slice_us()),
             window,
         }
     };
     pods.iter().zip(windows).map(time_of).collect()
+}
+
+/// A pod with a limit must get its whole part while its window is open, against whoever else is running
+/// then. So each busy pod that would fall short gets a longer slice, as far as there is one.
+fn lengthen_slices(pods: &[Pod], times: &mut [CardTime]) {
+    let parts = divide(PERIOD_US, pods, |pod| pod.is_busy);
+    for _ in 0..MAX_ROUNDS {
+        let before = times.to_vec();
+        for (place, running_us) in running_times(pods, &before).into_iter().enumerate() {
+            let falls_short = |part: &u32| running_us * 100 < part * NEAR_ENOUGH_PERCENT;
+            if let Some(part) = parts[place].filter(falls_short) {
+                let needed = scale_slice(before[place].slice_us, part, running_us);
+                times[place].slice_us = needed.min(pods[place].longest_slice_us());
+            }
+        }
+        if times == before {
+            break;
+        }
+    }
+}
+
+/// For how many microseconds of the period each pod runs, if the busy ones use whole slices.
+fn running_times(pods: &[Pod], times: &[CardTime]) -> Vec<u32> {
+    let busy: Vec<_> = (0..pods.len())
+        .filter(|place| pods[*place].is_busy)
+        .collect();
+    let mut totals = vec![0; pods.len()];
+    let mut now = 0;
+    while now < u64::from(PERIOD_US) {
+        let window = |place: &usize| times[*place].window.at(now);
+        let slice = |place: &usize| u64::from(times[*place].slice_us);
+        // Until some window opens or closes, the same pods take their slices in turn.
+        let lasts = busy
+            .iter()
+            .map(|place| window(place).1)
+            .fold(u64::from(PERIOD_US) - now, u64::min);
+        let running = busy.iter().filter(|place| window(place).0);
+        let round: u64 = running.clone().map(slice).sum();
+        for place in running {
+            totals[*place] += u32::try_from(lasts * slice(place) / round).unwrap_or(0);
+        }
+        now += lasts;
+    }
+    totals
 }
 
 /// Only one busy neighbour runs at a time, and with the shortest slice. So the latency pod waits for one
@@ -352,7 +411,34 @@ mod tests {
             percentages(&[busy(10, Some(50)), busy(90, Some(30))]),
             [47, 28]
         );
-        assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [16, 84]);
+        assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [17, 83]);
+    }
+
+    #[test]
+    fn a_limit_well_above_what_a_pods_weight_gives_it_takes_nothing_away() {
+        for (weight, neighbours) in [(10, 1), (10, 2), (10, 4), (5, 1), (20, 1)] {
+            let mut pods = vec![plain(); neighbours + 1];
+            pods[0] = busy(weight, None);
+            let part = exact_percentages(&pods, 60)[0];
+            for limit in (1..100).filter(|limit| f64::from(*limit) > 1.7 * part || *limit > 80) {
+                pods[0] = busy(weight, Some(limit));
+                let limited = exact_percentages(&pods, 60)[0];
+                assert!((limited - part).abs() < 2.0, "{pods:?}: {limited}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_pod_that_is_due_its_whole_limit_gets_the_longest_slice_unless_it_needs_none() {
+        let half = busy(10, Some(50));
+        assert_eq!(percentages(&[half, plain()]), [42, 58]);
+        let light = Pod {
+            is_busy: false,
+            ..plain()
+        };
+        let slice_beside = |other| plan(&[half, other])[0].slice_us;
+        assert_eq!(slice_beside(plain()), MAX_SLICE_US);
+        assert_eq!(slice_beside(light), scale_slice(USUAL_SLICE_US, 2, 1));
     }
 
     #[test]
