@@ -30,8 +30,15 @@ def count_with_the_allocator():
         shown = subprocess.check_output([TRANCHE, "top", "--local", "-o", "json"])
         return max(pool["refusals"] or 0 for pool in json.loads(shown)["pools"])
 
-    tranche.empty(3 * GIB)
     cuda = Cuda()
-    assert cuda.alloc(3 * GIB) and refusals() == 1
+    # Now and then the allocator's own thread makes room before the guard's last try. Then nothing is refused.
+    for _ in range(10):
+        tranche.empty(3 * GIB)
+        block = cuda.alloc(3 * GIB)
+        assert block
+        if refusals():
+            break
+        cuda.free(block)
+    assert refusals() == 1
     time.sleep(0.2)  # Refusals within 0.1 s count as one.
     assert not cuda.alloc(3 * GIB) and refusals() > 1
