@@ -46,7 +46,10 @@ def helm(*arguments):
 def builds(node="node2"):
     """Each of the node's files of libraries, with what would show it to have been written."""
     find = ["find", "/var/lib/tranche/lib", "-name", "*.so", "-printf", "%p %i %T@\n"]
-    return set(cluster("on", node, *find).stdout.splitlines())
+    done = cluster("on", node, *find, check=False)
+    # The agent may remove a build while it is being listed.
+    assert done.returncode == 0 or (done.stdout and "No such file" in done.stderr), done.stderr
+    return set(done.stdout.splitlines())
 
 
 def import_next_release(folder):
