@@ -48,7 +48,9 @@ def builds(node="node2"):
     find = ["find", "/var/lib/tranche/lib", "-name", "*.so", "-printf", "%p %i %T@\n"]
     done = cluster("on", node, *find, check=False)
     # The agent may remove a build while it is being listed.
-    assert done.returncode == 0 or (done.stdout and "No such file" in done.stderr), done.stderr
+    errors = {line.rpartition(": ")[2] for line in done.stderr.splitlines()}
+    was_removed = done.stdout and errors == {"No such file or directory"}
+    assert done.returncode == 0 or was_removed, done.stderr
     return set(done.stdout.splitlines())
 
 
