@@ -1,5 +1,6 @@
-"""Asks vLLM servers for completions, all at once: vllm_client.py SECONDS CALLERS ADDRESS...
+"""Asks vLLM servers for completions, all at once: vllm_client.py SECONDS CALLERS REST ADDRESS...
 
+Each caller rests for REST seconds after an answer.
 For each server, it prints the seconds that each request took. One that fails, or comes back short, ends it.
 """
 
@@ -18,7 +19,7 @@ REQUEST = {
 }
 
 
-def ask_until(deadline, address):
+def ask_until(deadline, rest, address):
     body, headers = json.dumps(REQUEST).encode(), {"Content-Type": "application/json"}
     request, times = urllib.request.Request(f"http://{address}/v1/completions", body, headers), []
     while (began := time.monotonic()) < deadline:
@@ -28,11 +29,15 @@ def ask_until(deadline, address):
             answer
         )
         times.append(time.monotonic() - began)
+        time.sleep(rest)
     return times
 
 
 if __name__ == "__main__":
-    end, callers, addresses = time.monotonic() + float(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+    end, callers = time.monotonic() + float(sys.argv[1]), int(sys.argv[2])
+    rest, addresses = float(sys.argv[3]), sys.argv[4:]
     with ThreadPoolExecutor(callers * len(addresses)) as threads:
-        calls = [[threads.submit(ask_until, end, to) for _ in range(callers)] for to in addresses]
+        calls = [
+            [threads.submit(ask_until, end, rest, to) for _ in range(callers)] for to in addresses
+        ]
     print(json.dumps([[took for call in each for took in call.result()] for each in calls]))

@@ -14,7 +14,7 @@ from support import TRANCHE
 
 JOBS = {
     "plain": ([], 1),
-    **{f"weight {n}": ([f"--compute-weight={n}"], 1) for n in (8, 10, 30, 72)},
+    **{f"weight {n}": ([f"--compute-weight={n}"], 1) for n in (10, 30, 90)},
     **{f"limit {n}": ([f"--compute-limit={n}%"], 1) for n in (20, 50, 80)},
     "four": (["--compute-weight=10"], 4),
 }
@@ -44,12 +44,9 @@ def rates(request, jobs):
     return lambda *names: [rate / alone for rate in of(*names)]
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "ratio"),
-    [("plain", "weight 10", 1), ("plain", "weight 30", 3), ("weight 8", "weight 72", 9)],
-)
-def test_weights_give_their_ratio_and_lose_little(rates, first, second, ratio):
-    light, heavy = rates(first, second)
+@pytest.mark.parametrize("ratio", [1, 3, 9])
+def test_weights_give_their_ratio_and_lose_little(rates, ratio):
+    light, heavy = rates("plain", f"weight {10 * ratio}")
     print(f"1 to {ratio}: ratio {heavy / light:.2f}, together {light + heavy:.3f}")
     assert heavy / light == pytest.approx(ratio, rel=0.1) and light + heavy >= 0.88
 

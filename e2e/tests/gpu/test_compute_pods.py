@@ -1,11 +1,13 @@
 """Compute in pods, judged by throughput: weights, limits, the latency class, and the estimate of GPU time."""
 
+import sys
 import time
 
 import pytest
 
+from harness.cluster import send_signal, settle
 from harness.load_pods import LoadPods
-from harness.loads import KINDS
+from harness.loads import KINDS, PROGRAM, Load, measure
 
 BATCH = ["first", "second", "third"]
 
@@ -42,12 +44,32 @@ def test_weights_give_their_ratio(pods, alone, kind, other, weights):
     assert other == "four" or together >= 0.88
 
 
+def test_the_least_and_the_greatest_weight_give_their_ratio(pods):
+    """They need nearly the shortest slice and the longest."""
+    with pods.annotated("compute_weight", first=1, second=100):
+        light, heavy = pods.measure(10, first="graphs", second="graphs")
+    print(f"1 to 100: ratio {heavy / light:.0f}")
+    assert heavy / light == pytest.approx(100, rel=0.2)
+
+
+def test_a_pod_that_has_the_card_is_as_fast_as_a_process_without_tranche(pods):
+    with Load([sys.executable, PROGRAM]) as process:
+        (full_rate,) = measure((process, "launches"))
+    rates = pods.measure(first="launches")
+    with pods.annotated("compute_weight", first=1):
+        rates += pods.measure(first="launches")
+    plain, weighted = (rate / full_rate for rate in rates)
+    print(f"with no annotation on the card: {plain:.3f}, and with a weight of 1: {weighted:.3f}")
+    assert min(plain, weighted) >= 0.98
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("percent", [20, 50, 80])
-def test_a_limit_holds_on_an_idle_card(pods, alone, percent):
+def test_a_limit_holds_on_an_idle_card(pods, alone, kind, percent):
     with pods.annotated("compute_limit", first=f"{percent}%"):
-        (rate,) = pods.measure(first="graphs")
-    print(f"a limit of {percent}% gives {100 * rate / alone['graphs']:.1f}%")
-    assert 100 * rate / alone["graphs"] == pytest.approx(percent, abs=5)
+        (rate,) = pods.measure(first=kind)
+    print(f"a limit of {percent}% gives {100 * rate / alone[kind]:.1f}%")
+    assert 100 * rate / alone[kind] == pytest.approx(percent, abs=5)
 
 
 @pytest.mark.parametrize("busy", [["first", "second"], ["first", "third"], BATCH], ids="+".join)
@@ -61,7 +83,7 @@ def test_three_limits_of_half_share_the_card_evenly(pods, alone, busy):
     assert percentages == pytest.approx([100 / len(busy)] * len(busy), abs=5)
 
 
-@pytest.mark.parametrize(("percent", "expected"), [(80, 49), (50, 42)])
+@pytest.mark.parametrize(("percent", "expected"), [(80, 49), (50, 44)])
 def test_a_pod_with_a_limit_keeps_its_weight_beside_one_with_none(pods, percent, expected):
     with pods.annotated("compute_limit", first=f"{percent}%"):
         limited, other = pods.measure(4, first="graphs", second="graphs")
@@ -94,6 +116,20 @@ def check_estimates(alone, kinds, figures, parts):
 def test_the_estimate_of_gpu_time_is_within_ten_points(pods, alone, key, values, kinds):
     with pods.annotated(key, **values):
         assert all([*check_estimates(alone, kinds, *pods.estimated(40, **kinds))])
+
+
+def test_a_limit_outlasts_the_agent_and_the_next_one_lifts_it(kubernetes, pods, alone):
+    with pods.annotated("compute_limit", first="20%"):
+        send_signal(pods.agent, "STOP", "agent")
+        rates = pods.measure(first="graphs")
+        send_signal(pods.agent, "KILL", "agent")
+        rates += pods.measure(first="graphs")
+        settle(kubernetes)
+    time.sleep(1)
+    rates += pods.measure(first="graphs")
+    percentages = [round(100 * rate / alone["graphs"], 1) for rate in rates]
+    print(f"with the agent stopped, killed, and back with no limit: {percentages}%")
+    assert percentages == pytest.approx([20, 20, 100], abs=5)
 
 
 def test_a_latency_pod_stays_fast_beside_three_busy_ones(pods, alone):

@@ -17,12 +17,18 @@ from support.nvml import Peaks
 SERVERS = ["first", "second"]
 SHARES = {"first": 10 * GIB, "second": 10 * GIB, "hog": 8 * GIB}
 SECONDS = 8
+RESTS = [0.15, 0]
 
 
-def ask(team, callers, *names, seconds=SECONDS):
+def ask(team, callers, *names, seconds=SECONDS, rest=0):
     addresses = [f"{team.get('pod', name)['status']['podIP']}:8000" for name in names]
-    client = [sys.executable, PROGRAMS / "vllm_client.py", seconds, callers, *addresses]
+    client = [sys.executable, PROGRAMS / "vllm_client.py", seconds, callers, rest, *addresses]
     return json.loads(cluster("on", "control", *client).stdout)
+
+
+def describe(times):
+    middle, longest = 1e3 * median(times), 1e3 * max(times)
+    return f"{len(times)} requests, median {middle:.0f} ms, longest {longest:.0f}"
 
 
 def test_a_server_in_the_latency_class_is_faster_beside_training(needs, kubernetes, team, image):
@@ -40,17 +46,17 @@ def test_a_server_in_the_latency_class_is_faster_beside_training(needs, kubernet
         (full_rate,), slower = pods.measure(trainer="training"), {}
         for name in servers:
             (alone,) = ask(team, 1, name, seconds=3)
-            rate = threads.submit(pods.measure, 6, trainer="training")
-            time.sleep(SETTLING)
-            (crowded,) = ask(team, 1, name, seconds=6)
-            slower[name] = max(crowded) / max(alone)
-            for label, times in (("alone", alone), ("beside training", crowded)):
-                print(f"{name}, {label}: {len(times)} requests,", end=" ")
-                print(f"median {1e3 * median(times):.0f} ms, longest {1e3 * max(times):.0f}")
-            print(f"  the trainer keeps {rate.result()[0] / full_rate:.2f} of its rate alone")
+            print(f"{name}, alone: {describe(alone)}")
+            for rest in RESTS:
+                rate = threads.submit(pods.measure, SECONDS, trainer="training")
+                time.sleep(SETTLING)
+                (crowded,) = ask(team, 1, name, rest=rest)
+                slower[name, rest] = median(crowded) / median(alone)
+                print(f"{name}, beside training, with rests of {rest} s: {describe(crowded)}")
+                print(f"  the trainer keeps {rate.result()[0] / full_rate:.2f} of its rate alone")
             team.kubectl("delete", "pod", name)
     # Without a margin, a class that did nothing would pass every other time.
-    assert slower["latency"] < 0.9 * slower["plain"]
+    assert all(slower["latency", rest] < 0.9 * slower["plain", rest] for rest in RESTS)
 
 
 def test_two_servers_answer_while_a_third_pod_is_refused_memory(needs, card, team, image):

@@ -51,12 +51,12 @@ def gpu_seconds(node, team, pod):
 
 def test_weights_and_limits_follow_the_annotations_and_the_neighbours(node, team):
     team.apply(worker("plain"), worker("heavy", compute_weight="30"))
-    runs_with(team, "heavy", 6264)
+    runs_with(team, "heavy", 5994)
     runs_with(team, "plain", 2048)
     team.kubectl("annotate", "--overwrite", "pod", "heavy", "tranche.dev/compute-weight=5")
-    runs_with(team, "plain", 4296)
+    runs_with(team, "plain", 4021)
     team.kubectl("annotate", "pod", "plain", "tranche.dev/compute-limit=25%")
-    runs_with(team, "plain", 16384, paused=0.75)
+    runs_with(team, "plain", 32768, paused=0.75)
     team.kubectl("annotate", "pod", "plain", "tranche.dev/compute-limit-")
     team.kubectl("delete", "pod", "heavy", "--wait=false", "--grace-period=1")
     runs_with(team, "plain", 2048)
@@ -64,14 +64,14 @@ def test_weights_and_limits_follow_the_annotations_and_the_neighbours(node, team
 
 def test_a_limit_of_half_gets_the_longest_slice_beside_a_busy_pod(node, team):
     team.apply(worker("plain"), worker("limited", compute_limit="50%"))
-    runs_with(team, "limited", 16384, paused=0.5)
+    runs_with(team, "limited", 32768, paused=0.5)
     runs_with(team, "plain", 2048)
 
 
 def test_gpu_time_is_divided_by_nvmls_samples_and_shown(node, team):
     """They already show the time that each process has had, so a weight must not count again."""
     team.apply(worker("plain", compute_weight="30"), worker("heavy"))
-    runs_with(team, "plain", 6264)
+    runs_with(team, "plain", 5994)
     node.tell_nvml("0 busy 80", f"0 samples {process_of(team.get('pod', 'heavy'))} 3")
 
     def ratio(pod):

@@ -66,7 +66,9 @@ def has_slice(program: Program, microseconds):
     return until(lambda: abs(program.run("time_slice()") / microseconds - 1) < 0.25, 20)
 
 
-@pytest.mark.parametrize(("weight", "microseconds"), [("30", 6264), (" 10", 2048), ("1", 256)])
+@pytest.mark.parametrize(
+    ("weight", "microseconds"), [("30", 5994), (" 10", 2048), ("1", 272), ("100", 19805)]
+)
 def test_a_weight_sets_the_time_slice_and_pauses_nothing(machine, weight, microseconds):
     (time_slice, paused), said = under(
         machine, ["--compute-weight", weight], "[time_slice(), part_paused(0.5)]"
@@ -83,7 +85,7 @@ def test_a_limit_pauses_the_context_and_an_inner_run_cannot_undo_it(machine):
     inner = [TRANCHE, "run", "--compute-weight=100", "--compute-limit=100%"]
     flags = ["--compute-limit=25%", "--", *inner]
     (time_slice, paused), _ = under(machine, flags, "[time_slice(), part_paused()]")
-    assert time_slice == 4 * 2108 - 60 and 0.6 < paused < 0.95
+    assert time_slice == 4 * 1973 + 75 and 0.6 < paused < 0.95
 
 
 def test_limited_commands_get_different_windows_and_that_of_an_ended_one_returns(machine):
@@ -117,14 +119,14 @@ def test_a_bad_value_is_refused_with_the_fix(machine, flag, advice):
 
 
 def test_a_slice_is_divided_among_the_processes_that_have_work(pool):
-    give_time(pool, "card 0 divided 8432 100000 0 100000")
+    give_time(pool, "card 0 divided 7967 100000 0 100000")
     programs = [pool.start(START) for _ in range(3)]
     programs[0].run("keep_working()")
-    has_slice(programs[0], 8432)
+    has_slice(programs[0], 7967)
     programs[1].run("keep_working()")
-    has_slice(programs[0], 4186)
+    has_slice(programs[0], 4021)
     programs[1].kill()
-    has_slice(programs[0], 8432)
+    has_slice(programs[0], 7967)
 
 
 def test_busy_processes_take_turns_and_the_turn_of_a_dead_one_returns(pool):

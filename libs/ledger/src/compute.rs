@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! tranche-compute 1
-//! card 0 divided 6264 83970 16794 23679
+//! card 0 divided 5994 83970 16794 23679
 //! end
 //! ```
 //!
@@ -21,13 +21,10 @@ pub const MAX_SIZE: usize = 2048;
 pub const USUAL_SLICE_US: u32 = 2048;
 /// With shorter slices the card does little but switch between contexts.
 pub const MIN_SLICE_US: u32 = 256;
-/// The driver accepts a longer slice, but a context then runs for no longer.
-pub const MAX_SLICE_US: u32 = 16_384;
-/// A context runs on for about this long after its slice has ended. It lies between what the throughput
-/// of two machines implied: 250 more than the slice, and 85 less.
-const SLICE_OVERRUN_US: u32 = 60;
-/// A slice that is shorter than this loses about as much to starting as it overruns.
-const SHORT_SLICE_US: u32 = 900;
+/// The driver allows more, but a neighbour's work can have to wait for a whole slice.
+pub const MAX_SLICE_US: u32 = 32_768;
+/// So much of each slice goes to switching to the context, by throughput on an H100 and an H200.
+const SWITCH_US: u32 = 75;
 /// A longer period is taken for damage, since it would hold a program up for so long.
 const MAX_PERIOD_US: u32 = 1_000_000;
 
@@ -36,16 +33,8 @@ const LAST_LINE: &str = "end\n";
 
 /// The slice with which a context runs for `numerator / denominator` times as long as with `slice_us`.
 pub fn scale_slice(slice_us: u32, numerator: u32, denominator: u32) -> u32 {
-    let running = scale(
-        slice_us.saturating_add(SLICE_OVERRUN_US),
-        numerator,
-        denominator,
-    );
-    let if_short = scale(slice_us, numerator, denominator).min(SHORT_SLICE_US);
-    running
-        .saturating_sub(SLICE_OVERRUN_US)
-        .max(if_short)
-        .max(MIN_SLICE_US)
+    let running_us = scale(slice_us.saturating_sub(SWITCH_US), numerator, denominator);
+    running_us.saturating_add(SWITCH_US).max(MIN_SLICE_US)
 }
 
 fn scale(value: u32, numerator: u32, denominator: u32) -> u32 {

@@ -9,6 +9,8 @@ use tranche_ledger::compute::{
 const PERIOD_US: u32 = Window::LIMIT_PERIOD_US;
 /// Slices grow by at most this factor for the sake of a pod that has many contexts.
 const MAX_GROWTH: u32 = 4;
+/// It is long enough for most requests. Two latency pods on one card wait this long for each other.
+const LATENCY_SLICE_US: u32 = 16_384;
 /// In this time, each busy neighbour of a latency pod has one turn. As with the period of a limit, NVML's
 /// samples fall evenly over it.
 const TURN_PERIOD_US: u32 = 323_600;
@@ -211,7 +213,7 @@ fn beside_latency(pods: &[Pod], windows: Vec<Window>) -> Vec<CardTime> {
         if pod.is_latency() {
             return CardTime {
                 sharing: Sharing::Whole,
-                slice_us: MAX_SLICE_US,
+                slice_us: LATENCY_SLICE_US,
                 window,
             };
         }
@@ -289,8 +291,8 @@ mod tests {
     }
 
     /// Each busy pod's percentage of the time, if the driver gives each runnable context its slice in turn.
-    /// A context runs for `overrun_us` longer than any but a short slice.
-    fn exact_percentages(pods: &[Pod], overrun_us: i32) -> Vec<f64> {
+    /// A context loses `switch_us` of each slice.
+    fn exact_percentages(pods: &[Pod], switch_us: u32) -> Vec<f64> {
         let times = plan(pods);
         let mut totals = vec![0.0; pods.len()];
         for now in (0..30_000).map(|step| step * 1013) {
@@ -301,8 +303,7 @@ mod tests {
                     _ => time.slice_us,
                 };
                 let is_runnable = pod.is_busy && time.window.at(now).0;
-                let runs_us = slice.saturating_add_signed(if slice < 900 { 0 } else { overrun_us });
-                f64::from(u32::from(is_runnable) * contexts * runs_us)
+                f64::from(u32::from(is_runnable) * contexts * (slice - switch_us))
             };
             let round: Vec<_> = pods.iter().zip(&times).map(running).collect();
             let length: f64 = round.iter().sum();
@@ -319,7 +320,7 @@ mod tests {
                 .find(|whole| f64::from(*whole) + 0.5 > total)
                 .unwrap()
         };
-        exact_percentages(pods, 60)
+        exact_percentages(pods, 75)
             .into_iter()
             .map(rounded)
             .collect()
@@ -344,20 +345,21 @@ mod tests {
             (1, 3, [25, 75]),
             (10, 90, [10, 90]),
             (1, 49, [2, 98]),
+            (1, 99, [1, 99]),
         ] {
             let pods = [busy(first, None), busy(second, None)];
             assert_eq!(percentages(&pods), expected);
-            assert!(second > 7 * first || plan(&pods)[0].slice_us == USUAL_SLICE_US);
+            assert!(second > 16 * first || plan(&pods)[0].slice_us == USUAL_SLICE_US);
         }
         assert_eq!(percentages(&[plain(), busy(30, None)]), [25, 75]);
     }
 
     #[test]
-    fn weights_hold_within_a_tenth_on_both_machines_that_were_measured() {
-        for (overrun_us, weight) in [(-85, 3), (-85, 9), (250, 3), (250, 9)] {
-            let parts = exact_percentages(&[busy(1, None), busy(weight, None)], overrun_us);
+    fn weights_hold_within_a_tenth_on_a_card_that_switches_faster_or_more_slowly() {
+        for (switch_us, weight) in [(0, 3), (0, 16), (225, 3), (225, 16)] {
+            let parts = exact_percentages(&[busy(1, None), busy(weight, None)], switch_us);
             let error = parts[1] / parts[0] / f64::from(weight) - 1.0;
-            assert!(error.abs() < 0.1, "{overrun_us}, {weight}: {error}");
+            assert!(error.abs() < 0.1, "{switch_us}, {weight}: {error}");
         }
     }
 
@@ -411,7 +413,7 @@ mod tests {
             percentages(&[busy(10, Some(50)), busy(90, Some(30))]),
             [47, 28]
         );
-        assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [17, 83]);
+        assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [18, 82]);
     }
 
     #[test]
@@ -419,10 +421,10 @@ mod tests {
         for (weight, neighbours) in [(10, 1), (10, 2), (10, 4), (5, 1), (20, 1)] {
             let mut pods = vec![plain(); neighbours + 1];
             pods[0] = busy(weight, None);
-            let part = exact_percentages(&pods, 60)[0];
+            let part = exact_percentages(&pods, 75)[0];
             for limit in (1..100).filter(|limit| f64::from(*limit) > 1.7 * part || *limit > 80) {
                 pods[0] = busy(weight, Some(limit));
-                let limited = exact_percentages(&pods, 60)[0];
+                let limited = exact_percentages(&pods, 75)[0];
                 assert!((limited - part).abs() < 2.0, "{pods:?}: {limited}");
             }
         }
@@ -431,7 +433,7 @@ mod tests {
     #[test]
     fn a_pod_that_is_due_its_whole_limit_gets_the_longest_slice_unless_it_needs_none() {
         let half = busy(10, Some(50));
-        assert_eq!(percentages(&[half, plain()]), [42, 58]);
+        assert_eq!(percentages(&[half, plain()]), [44, 56]);
         let light = Pod {
             is_busy: false,
             ..plain()
@@ -459,7 +461,7 @@ mod tests {
         {
             let mut pods = vec![busy(10, Some(limit)); count.into()];
             let expected = (0.94 * f64::from(limit)).min(100.0 / f64::from(count));
-            for part in exact_percentages(&pods, 60) {
+            for part in exact_percentages(&pods, 75) {
                 assert!((part - expected).abs() < 0.5, "{count} at {limit}%: {part}");
             }
             pods.push(plain());
