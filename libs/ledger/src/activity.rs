@@ -32,9 +32,15 @@ impl Activity {
     /// The number of contexts that have work, in hundredths. One that has work half as often as the
     /// busiest counts as half.
     pub fn contexts_in_hundredths(self) -> u32 {
-        (100 * self.switches)
-            .checked_div(self.most_switches)
-            .unwrap_or(0)
+        let most = self.most_switches.max(1);
+        // Contexts that always have work still differ a little, since each reads its count at another
+        // moment. That must not change their slices in every interval.
+        let (whole, slack) = (self.switches.div_ceil(most), (most / 10).max(2));
+        if self.switches + whole * slack >= whole * most {
+            100 * whole
+        } else {
+            100 * self.switches / most
+        }
     }
 
     /// Adds a context to an interval's sums, and gives them as they were before.
@@ -116,5 +122,24 @@ mod tests {
         );
         assert_eq!(read(now + 1).contexts_in_hundredths(), 100);
         assert_eq!(read(now + 2), Activity::default());
+    }
+
+    #[test]
+    fn contexts_with_nearly_equal_counts_are_whole_and_a_light_one_is_not() {
+        for (counts, expected) in [
+            (&[20, 18, 17, 18][..], 400),
+            (&[70, 64, 65, 62], 400),
+            (&[9, 8], 200),
+            (&[20, 2], 110),
+            (&[1], 100),
+            (&[0, 0], 0),
+        ] {
+            let activity = Activity {
+                busy_contexts: 0,
+                switches: counts.iter().sum(),
+                most_switches: *counts.iter().max().unwrap(),
+            };
+            assert_eq!(activity.contexts_in_hundredths(), expected, "{counts:?}");
+        }
     }
 }
