@@ -46,6 +46,7 @@ def rates(request, jobs):
 
 @pytest.mark.parametrize("ratio", [1, 3, 9])
 def test_weights_give_their_ratio_and_lose_little(rates, ratio):
+    """The idle jobs with limits are paused all the while, which must not cut these two's slices short."""
     light, heavy = rates("plain", f"weight {10 * ratio}")
     print(f"1 to {ratio}: ratio {heavy / light:.2f}, together {light + heavy:.3f}")
     assert heavy / light == pytest.approx(ratio, rel=0.1) and light + heavy >= 0.88

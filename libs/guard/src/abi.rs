@@ -448,6 +448,16 @@ layout! {
 pub const NVA06C_CTRL_CMD_SET_TIMESLICE: u32 = 0xA06C_0103;
 pub const NVA06C_CTRL_CMD_GET_TIMESLICE: u32 = 0xA06C_0104;
 
+pub const NVA06C_CTRL_CMD_PREEMPT: u32 = 0xA06C_0105;
+
+layout! {
+    NVA06C_CTRL_PREEMPT_PARAMS in "ctrla06c.h", size 8 {
+        bWait: u8 = 0,
+        bManualTimeout: u8 = 1,
+        timeoutUs: u32 = 4,
+    }
+}
+
 pub const NV2080_CTRL_CMD_FIFO_DISABLE_CHANNELS: u32 = 0x2080_110B;
 pub const NV2080_CTRL_FIFO_DISABLE_CHANNELS_MAX_ENTRIES: usize = 64;
 

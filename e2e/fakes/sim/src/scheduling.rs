@@ -13,6 +13,8 @@ use std::{
 use crate::{cards, raw::Raw};
 
 static SLICE_US: AtomicU64 = AtomicU64::new(2048);
+static IS_DISABLED: AtomicBool = AtomicBool::new(false);
+/// A context whose channels are only kept from being scheduled runs on until it is preempted.
 static IS_PAUSED: AtomicBool = AtomicBool::new(false);
 static HAS_USUAL_SLICES: LazyLock<bool> =
     LazyLock::new(|| cards::faults(0).iter().any(|line| line == "usual-slices"));
@@ -24,8 +26,11 @@ pub fn control(card: u32, command: u32, size: u32, parameters: Raw) -> Option<()
     match (command, size) {
         (0xA06C_0103, 8) if !has("no-slices") => SLICE_US.store(parameters.get(0), SeqCst),
         (0xA06C_0104, 8) => parameters.set(0, SLICE_US.load(SeqCst)),
+        (0xA06C_0105, 8) => IS_PAUSED.store(IS_DISABLED.load(SeqCst), SeqCst),
         (0x2080_110B, 536) if !has("no-pausing") => {
-            IS_PAUSED.store(parameters.get::<u8>(0) != 0, SeqCst);
+            let [disable, only_scheduling] = [0, 8].map(|offset| parameters.get::<u8>(offset) != 0);
+            IS_DISABLED.store(disable, SeqCst);
+            IS_PAUSED.store(disable && !only_scheduling, SeqCst);
         }
         (0x2080_1215, 32) => {
             for offset in [8, 12, 24] {

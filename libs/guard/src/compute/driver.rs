@@ -47,7 +47,14 @@ impl ComputeGroup {
 
     /// A kernel that is running is preempted, and carries on when the channels are resumed.
     pub(super) fn pause(&self) -> Option<()> {
-        self.disable(self.channels(), true)
+        self.disable(self.channels(), true)?;
+        let request = abi::NVA06C_CTRL_PREEMPT_PARAMS {
+            bWait: 1,
+            bManualTimeout: 0,
+            timeoutUs: 0,
+        };
+        self.control(self.key.handle, abi::NVA06C_CTRL_CMD_PREEMPT, request)
+            .map(drop)
     }
 
     pub(super) fn resume(&self) {
@@ -63,7 +70,8 @@ impl ComputeGroup {
         let mut request = NV2080_CTRL_FIFO_DISABLE_CHANNELS_PARAMS {
             bDisable: is_disabled.into(),
             numChannels: channels.len().try_into().ok()?,
-            bOnlyDisableScheduling: 0,
+            // Otherwise the driver preempts whichever context has the card, which cuts its slice short.
+            bOnlyDisableScheduling: 1,
             bRewindGpPut: 0,
             pRunlistPreemptEvent: 0,
             hClientList: [self.key.client; _],
