@@ -83,7 +83,7 @@ def test_three_limits_of_half_share_the_card_evenly(pods, alone, busy):
     assert percentages == pytest.approx([100 / len(busy)] * len(busy), abs=5)
 
 
-@pytest.mark.parametrize(("percent", "expected"), [(80, 49), (50, 44)])
+@pytest.mark.parametrize(("percent", "expected"), [(80, 49), (50, 43)])
 def test_a_pod_with_a_limit_keeps_its_weight_beside_one_with_none(pods, percent, expected):
     with pods.annotated("compute_limit", first=f"{percent}%"):
         limited, other = pods.measure(4, first="graphs", second="graphs")

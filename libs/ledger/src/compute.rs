@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! tranche-compute 1
-//! card 0 divided 5994 83970 16794 23679
+//! card 0 divided 5994 83970 16794 23175
 //! end
 //! ```
 //!
@@ -85,12 +85,12 @@ impl Window {
         )
     }
 
-    /// For how long a limit lets a context run in each period. That is 6% less than the limit
-    /// says, because a card that is limited by its power runs up to 15% faster after a pause.
+    /// For how long a limit lets a context run in each period. That is up to 4 points less than the
+    /// limit says, because a card that is limited by its power gains up to 8 points from the pauses.
     pub fn length_of_limit(period_us: u32, limit_percent: u32) -> u32 {
         match limit_percent {
             100.. => period_us,
-            percent => scale(period_us, 94 * percent, 10_000),
+            percent => scale(period_us, 100 * percent - (8 * percent).min(400), 10_000),
         }
     }
 

@@ -408,12 +408,12 @@ mod tests {
 
     #[test]
     fn limits_hold_alone_and_together() {
-        assert_eq!(percentages(&[busy(10, Some(20))]), [19]);
+        assert_eq!(percentages(&[busy(10, Some(20))]), [18]);
         assert_eq!(
             percentages(&[busy(10, Some(50)), busy(90, Some(30))]),
-            [47, 28]
+            [46, 28]
         );
-        assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [18, 82]);
+        assert_eq!(percentages(&[busy(10, Some(20)), plain()]), [17, 83]);
     }
 
     #[test]
@@ -433,7 +433,7 @@ mod tests {
     #[test]
     fn a_pod_that_is_due_its_whole_limit_gets_the_longest_slice_unless_it_needs_none() {
         let half = busy(10, Some(50));
-        assert_eq!(percentages(&[half, plain()]), [44, 56]);
+        assert_eq!(percentages(&[half, plain()]), [43, 57]);
         let light = Pod {
             is_busy: false,
             ..plain()
@@ -451,7 +451,7 @@ mod tests {
             is_busy: false,
             ..half
         };
-        assert_eq!(percentages(&[half, idle, half, idle]), [47, 0, 47, 0]);
+        assert_eq!(percentages(&[half, idle, half, idle]), [46, 0, 46, 0]);
     }
 
     #[test]
@@ -460,7 +460,8 @@ mod tests {
             (2..=7u8).flat_map(|count| [15, 30, 50, 80].map(|limit| (count, limit)))
         {
             let mut pods = vec![busy(10, Some(limit)); count.into()];
-            let expected = (0.94 * f64::from(limit)).min(100.0 / f64::from(count));
+            let allowed = f64::from(Window::length_of_limit(10_000, limit.into())) / 100.0;
+            let expected = allowed.min(100.0 / f64::from(count));
             for part in exact_percentages(&pods, 75) {
                 assert!((part - expected).abs() < 0.5, "{count} at {limit}%: {part}");
             }
@@ -480,7 +481,7 @@ mod tests {
             ..plain()
         };
         let pods = [plain(), server(), busy(30, None), light, busy(90, Some(20))];
-        assert_eq!(percentages(&pods), [20, 0, 60, 0, 18]);
+        assert_eq!(percentages(&pods), [20, 0, 61, 0, 18]);
         let times = plan(&pods);
         for now in (0..600_000).step_by(1000) {
             let open = [0, 2, 4].map(|place| u8::from(times[place].window.at(now).0));
