@@ -7,17 +7,20 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 WORDS = 32000
+# A step of the small one is so short that the CPU sets its pace.
+SIZES = {
+    "small": {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 8},
+    "7B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+}
 
 
-def prepare():
+def prepare(size="small"):
     """Gives the model's folder."""
     folder = tempfile.mkdtemp()
     LlamaConfig(
         architectures=["LlamaForCausalLM"],
         vocab_size=WORDS,
-        hidden_size=2048,
-        intermediate_size=5632,
-        num_hidden_layers=8,
+        **SIZES[size],
         num_attention_heads=32,
         num_key_value_heads=4,
         dtype="bfloat16",

@@ -35,9 +35,8 @@ def test_a_server_in_the_latency_class_is_faster_beside_training(needs, kubernet
     needs("vllm", programs=["gcc"])
     servers = {"latency": ours(compute_class="latency"), "plain": {}}
     for name, annotations in servers.items():
-        team.apply(
-            framework_pod(name, "10Gi", image, "vllm_server.py", "0.8", annotations=annotations)
-        )
+        command = ["vllm_server.py", "0.8", "7B"]
+        team.apply(framework_pod(name, "24Gi", image, *command, annotations=annotations))
     with LoadPods(kubernetes, image) as pods, ThreadPoolExecutor() as threads:
         pods.start("trainer")
         pods.measure(0.1, trainer="training")
