@@ -1,6 +1,8 @@
 """Compute weights and limits in the shipped guard, over the simulated driver."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness.elastic_pool import ElasticPool, Program
+from harness.workstation import watcher_in
 from support import GIB, TRANCHE, until
 
 START = """
@@ -86,6 +89,15 @@ def test_a_limit_pauses_the_context_and_an_inner_run_cannot_undo_it(machine):
     flags = ["--compute-limit=25%", "--", *inner]
     (time_slice, paused), _ = under(machine, flags, "[time_slice(), part_paused()]")
     assert time_slice == 4 * 1973 + 75 and 0.6 < paused < 0.95
+
+
+def test_a_command_whose_watcher_is_killed_runs_on_under_its_limit(machine):
+    source = f"{START}\nprint(flush=True); input(); time.sleep(0.8); print(part_paused())"
+    with machine.start("--compute-limit=25%", sys.executable, "-c", source) as job:
+        job.stdout.readline()
+        os.kill(watcher_in(machine.tmp), signal.SIGKILL)
+        paused, _ = job.communicate("\n", timeout=30)
+    assert 0.6 < float(paused) < 0.95
 
 
 def test_limited_commands_get_different_windows_and_that_of_an_ended_one_returns(machine):
