@@ -35,7 +35,8 @@ impl Activity {
         let most = self.most_switches.max(1);
         // Contexts that always have work still differ a little, since each reads its count at another
         // moment. That must not change their slices in every interval.
-        let (whole, slack) = (self.switches.div_ceil(most), (most / 10).max(2));
+        let slack = (most / 10).max(2).min(most / 4);
+        let whole = self.switches.div_ceil(most);
         if self.switches + whole * slack >= whole * most {
             100 * whole
         } else {
@@ -131,6 +132,7 @@ mod tests {
             (&[70, 64, 65, 62], 400),
             (&[9, 8], 200),
             (&[20, 2], 110),
+            (&[5, 1], 120),
             (&[1], 100),
             (&[0, 0], 0),
         ] {
