@@ -42,7 +42,7 @@ def test_a_server_in_the_latency_class_is_faster_beside_training(needs, kubernet
         pods.measure(0.1, trainer="training")
         until(lambda: all(says(team, name, "startup complete") for name in servers), 300, pause=1)
         ask(team, 1, *servers, seconds=1)
-        (full_rate,), slower = pods.measure(trainer="training"), {}
+        (full_rate,), slower = pods.measure(trainer="training"), {"latency": [], "plain": []}
         for name in servers:
             (alone,) = ask(team, 1, name, seconds=3)
             print(f"{name}, alone: {describe(alone)}")
@@ -50,12 +50,13 @@ def test_a_server_in_the_latency_class_is_faster_beside_training(needs, kubernet
                 rate = threads.submit(pods.measure, SECONDS, trainer="training")
                 time.sleep(SETTLING)
                 (crowded,) = ask(team, 1, name, rest=rest)
-                slower[name, rest] = median(crowded) / median(alone)
+                slower[name] += [figure(crowded) / figure(alone) for figure in (median, max)]
                 print(f"{name}, beside training, with rests of {rest} s: {describe(crowded)}")
                 print(f"  the trainer keeps {rate.result()[0] / full_rate:.2f} of its rate alone")
             team.kubectl("delete", "pod", name)
     # Without a margin, a class that did nothing would pass every other time.
-    assert all(slower["latency", rest] < 0.9 * slower["plain", rest] for rest in RESTS)
+    for latency, plain in zip(slower["latency"], slower["plain"], strict=True):
+        assert latency < 0.9 * plain
 
 
 def test_two_servers_answer_while_a_third_pod_is_refused_memory(needs, card, team, image):

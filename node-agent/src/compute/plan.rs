@@ -456,12 +456,12 @@ mod tests {
 
     #[test]
     fn equal_pods_get_equal_time_whatever_their_limits_add_up_to() {
-        for (count, limit) in
-            (2..=7u8).flat_map(|count| [15, 30, 50, 80].map(|limit| (count, limit)))
+        let limits = [(15, 13.8), (30, 27.6), (50, 46.0), (80, 76.0)];
+        for (count, (limit, allowed)) in
+            (2..=7u8).flat_map(|count| limits.map(|limit| (count, limit)))
         {
             let mut pods = vec![busy(10, Some(limit)); count.into()];
-            let allowed = f64::from(Window::length_of_limit(10_000, limit.into())) / 100.0;
-            let expected = allowed.min(100.0 / f64::from(count));
+            let expected = f64::min(allowed, 100.0 / f64::from(count));
             for part in exact_percentages(&pods, 75) {
                 assert!((part - expected).abs() < 0.5, "{count} at {limit}%: {part}");
             }
